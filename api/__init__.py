@@ -1,0 +1,28 @@
+"""One machine-checked definition of each tensor operator: proved, run, tested and documented."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opsem import ops as ops
+    from opsem.spec import DefinitionError as DefinitionError
+    from opsem.spec import SpecError as SpecError
+
+# Where each public name lives. Nothing is imported until it is used.
+_HOMES = {
+    "DefinitionError": "opsem.spec",
+    "SpecError": "opsem.spec",
+}
+
+__all__ = ["ops", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = getattr(importlib.import_module(_HOMES[name]), name)
+    elif name == "ops":
+        value = importlib.import_module("opsem.ops")
+    else:
+        raise AttributeError(f"module 'opsem' has no attribute {name!r}")
+    globals()[name] = value
+    return value

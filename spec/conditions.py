@@ -1,0 +1,192 @@
+"""Where a term is defined: its reads in bounds, its divisors not zero, its calls given what they require.
+
+The prover makes these its goals, and the evaluator checks them, so both mean the same by "defined".
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from opsem.spec.expr import Expr
+from opsem.spec.sorts import INT
+from opsem.spec.terms import BINDERS, FALSE, Kind, Term, apply, bind, node, substitute, variable
+from opsem.spec.traces import Trace, implication
+
+
+class Topic(Enum):
+    SIZES = "sizes are naturals"
+    READS = "reads are in bounds"
+    CALLS = "calls meet their requirements"
+    REALS = "real functions are defined"
+    """In IEEE arithmetic a breach of these still has a value, so only statements about reals need them."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    topic: Topic
+    label: str
+    claim: Term
+    """Closed: it holds the binders and guards that stand round the place it speaks of."""
+
+
+def conditions(term: Term, is_sound: Callable[[Trace], bool] = lambda _: False) -> list[Condition]:
+    """Innermost first, so that each may take those before it for granted.
+
+    The body of a call that `is_sound` is known to be defined wherever its requirements hold, reals aside.
+    """
+    return _Collector(is_sound).of(term)
+
+
+class _Collector:
+    def __init__(self, is_sound: Callable[[Trace], bool]) -> None:
+        self.is_sound = is_sound
+        self.found: dict[Term, list[Condition]] = {}
+
+    def of(self, term: Term) -> list[Condition]:
+        if term not in self.found:
+            own = _OWN[term.kind](term, *map(Expr, term.args)) if term.kind in _OWN else ()
+            every = [*self._inherited(term), *[Condition(topic, label, c.term) for topic, label, c in own]]
+            self.found[term] = list({condition.claim: condition for condition in every}.values())
+        return self.found[term]
+
+    def _guarded(self, guards: list[Term], term: Term) -> list[Condition]:
+        return [replace(c, claim=implication(guards, c.claim)) for c in self.of(term)]
+
+    def _inherited(self, term: Term) -> Iterator[Condition]:
+        kind, args = term.kind, term.args
+        if kind is Kind.WHERE:
+            yield from self.of(args[0])
+            yield from self._guarded([args[0]], args[1])
+            yield from self._guarded([node(Kind.NOT, args[0])], args[2])
+        elif kind in (Kind.AND, Kind.OR):
+            for k, arg in enumerate(args):
+                yield from self._guarded([a if kind is Kind.AND else node(Kind.NOT, a) for a in args[:k]], arg)
+        elif kind in BINDERS:
+            yield from self.of(args[0])
+            yield from self._bound(args[1], args[0])
+        elif kind is Kind.RECURSE:
+            yield from self.of(args[0])
+            yield from self.of(args[1])
+            yield from self._steps(term)
+        elif kind is Kind.EVERY:
+            yield from self._bound(args[0], None)
+        elif kind is Kind.APPLY and args[0].kind is Kind.LAMBDA:
+            for arg in (*args[1:], apply(*args)):
+                yield from self.of(arg)
+        elif kind is not Kind.LAMBDA:  # a function is only judged where it is applied
+            for arg in args:
+                yield from self.of(arg)
+            if kind is Kind.CALL:
+                yield from self._call(term)
+
+    def _bound(self, function: Term, domain: Term | None) -> Iterator[Condition]:
+        (bound,) = function.variables
+        point = variable("k" if bound.sort is INT else "i", bound.sort)
+        for condition in self.of(apply(function, point)):
+            claim = bind([point], condition.claim)
+            yield replace(condition, claim=node(Kind.ALL, domain, claim) if domain else node(Kind.EVERY, claim))
+
+    def _steps(self, term: Term) -> Iterator[Condition]:
+        count, start, step = term.args
+        k, previous = variable("k", INT), variable("previous", start.sort)
+        for condition in self.of(apply(step, k, previous)):
+            claim = substitute(condition.claim, {previous: node(Kind.RECURSE, k, start, step)})
+            yield replace(condition, claim=node(Kind.ALL, count, bind([k], claim)))
+
+    def _call(self, term: Term) -> Iterator[Condition]:
+        trace, which = term.payload
+        values = dict(zip(trace.variables, term.args, strict=True))
+        needs = trace.definition.needs(trace)
+        for needed in needs:
+            claim = substitute(needed.condition, values)
+            yield Condition(Topic.CALLS, f"{trace}: {needed.label}", claim)
+        sound = self.is_sound(trace) and not any(arg.sort.is_function for arg in term.args)
+        for part in (*[needed.condition for needed in needs], trace.meaning(which)):
+            if sound:
+                reals = [c for c in self.of(part) if c.topic is Topic.REALS]
+                yield from [replace(c, claim=substitute(c.claim, values)) for c in reals]
+            else:
+                yield from self.of(substitute(part, values))
+
+
+_Own = Iterator[tuple[Topic, str, Expr]]
+
+
+def _same_extent(term: Term, *operands: Expr) -> _Own:
+    wholes = [operand for operand in operands if operand.term.sort.parts]
+    if len(wholes) == 2:
+        a, b = wholes
+        if a.term.sort.is_tensor:
+            yield Topic.READS, f"{a} and {b} have one shape", a.shape == b.shape
+        else:
+            yield Topic.READS, f"{a} and {b} have one length", a.len == b.len
+
+
+def _division(term: Term, a: Expr, b: Expr) -> _Own:
+    yield from _same_extent(term, a, b)
+    topic = Topic.REALS if term.kind is Kind.DIV else Topic.READS
+    yield topic, f"the divisor {b} is not 0", _each(b, lambda entry: entry != 0)
+
+
+def _each(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:
+    if value.term.sort.is_scalar:
+        return holds(value)
+    k = variable("k", INT)
+    return Expr(node(Kind.ALL, value.len.term, bind([k], holds(value[Expr(k)]).term)))
+
+
+def _math(term: Term, *operands: Expr) -> _Own:
+    yield from _same_extent(term, *operands)
+    if term.payload == "log":
+        yield Topic.REALS, f"{operands[0]} is positive, for log", operands[0] > 0
+    if term.payload == "sqrt":
+        yield Topic.REALS, f"{operands[0]} is not negative, for sqrt", operands[0] >= 0
+
+
+def _constant(term: Term) -> _Own:
+    if isinstance(term.payload, float) and not math.isfinite(term.payload):
+        yield Topic.REALS, f"{term} is a real number", Expr(FALSE)
+
+
+def _at(term: Term, seq: Expr, k: Expr) -> _Own:
+    yield Topic.READS, f"{term} is in bounds", (0 <= k) & (k < seq.len)
+
+
+def _slice(term: Term, seq: Expr, start: Expr, stop: Expr) -> _Own:
+    yield Topic.READS, f"{term} is in bounds", (0 <= start) & (start <= stop) & (stop <= seq.len)
+
+
+def _read(term: Term, x: Expr, i: Expr) -> _Own:
+    yield Topic.READS, f"the index in {term} is as long as the rank", i.len == x.rank
+    yield Topic.READS, f"{term} is in bounds", (0 <= i) & (i < x.shape)
+
+
+def _sizes(term: Term, sizes: Expr, *_: Expr) -> _Own:
+    yield Topic.SIZES, f"{sizes} is not negative", sizes >= 0
+
+
+def _not_empty(term: Term, domain: Expr, _: Expr) -> _Own:
+    yield Topic.READS, f"the maximum over {domain} is not empty", domain >= 1
+
+
+def _power(term: Term, domain: Expr, function: Expr) -> _Own:
+    # x ** n is a product that ignores its variable, and an empty product would make x ** -1 equal 1.
+    if function.term.variables[0] not in function.term.body.free:
+        yield from _sizes(term, domain)
+
+
+_OWN: dict[Kind, Callable[..., _Own]] = {
+    **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.LT, Kind.LE), _same_extent),
+    **dict.fromkeys((Kind.DIV, Kind.FLOORDIV, Kind.MOD), _division),
+    **dict.fromkeys((Kind.SEQ, Kind.TENSOR, Kind.RECURSE), _sizes),
+    Kind.MATH: _math,
+    Kind.CONST: _constant,
+    Kind.AT: _at,
+    Kind.SLICE: _slice,
+    Kind.READ: _read,
+    Kind.MAX: _not_empty,
+    Kind.PRODUCT: _power,
+}

@@ -1,0 +1,226 @@
+"""`@definition` and `@operator`: Python functions that become terms by being run once on symbols."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from opsem.spec.errors import DefinitionError
+from opsem.spec.expr import Expr, describe, lift
+from opsem.spec.parameters import Parameter, parameters_of
+from opsem.spec.sorts import REAL, Sort
+from opsem.spec.terms import Kind, Term, make, substitute, variable
+from opsem.spec.traces import Recorder, Requirement, Trace, current_recorder, record, recording
+from opsem.spec.words import tensor
+
+if TYPE_CHECKING:
+    from opsem.spec.gradients import Gradient
+
+Variant = tuple[Any, ...]
+"""For each parameter, its Sort or else the Python value that was chosen for it."""
+
+
+class Definition:
+    """A named function in the term language. Calling it inside another definition gives a term."""
+
+    noun = "definition"
+    inherits_requirements = True
+    """Whether it takes on the requirements of what it calls. Otherwise they are goals."""
+
+    def __init__(self, function: Callable[..., Any], opaque: bool = False) -> None:
+        self.function = function
+        self.name: str = function.__name__
+        self.__doc__ = inspect.getdoc(function) or ""
+        self.opaque = opaque
+        self._traces: dict[Variant, Trace] = {}
+
+    @property
+    def doc(self) -> str:
+        return self.__doc__ or ""
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return parameters_of(self.function)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        return inspect.Signature(
+            [inspect.Parameter(p.name, kinds[p.keyword_only], default=p.default) for p in self.parameters]
+        )
+
+    def variant(self, arguments: Mapping[str, Any]) -> Variant:
+        """The variant for these arguments. A parameter that is left out has its default."""
+        chosen = []
+        for parameter in self.parameters:
+            value = arguments.get(parameter.name, parameter.default)
+            if parameter.is_choice(value):
+                chosen.append(value)
+            elif parameter.type is not None:
+                chosen.append(parameter.type.sort)
+            elif value is inspect.Parameter.empty:
+                chosen.append(parameter.choices[0])
+            else:
+                choices = " or ".join(map(repr, parameter.choices))
+                raise DefinitionError(f"{parameter.name} of {self.name} must be {choices}, not {value!r}")
+        return tuple(chosen)
+
+    def traces(self) -> list[Trace]:
+        """One for each choice of options."""
+        each = [[*([p.type.sort] if p.type else []), *p.choices] for p in self.parameters]
+        return [self.trace(variant) for variant in itertools.product(*each)]
+
+    def trace(self, variant: Variant | None = None) -> Trace:
+        variant = self.variant({}) if variant is None else variant
+        if variant not in self._traces:
+            chosen = list(zip([parameter.name for parameter in self.parameters], variant, strict=True))
+            options = {name: value for name, value in chosen if not isinstance(value, Sort)}
+            variables = tuple(variable(name, sort) for name, sort in chosen if isinstance(sort, Sort))
+            trace = self._traces[variant] = Trace(self, options, variables)
+            try:
+                self._fill(trace)
+            except BaseException:
+                del self._traces[variant]
+                raise
+        return self._traces[variant]
+
+    def _fill(self, trace: Trace) -> None:
+        symbols = {symbol.payload: Expr(symbol) for symbol in trace.variables}
+        for parameter in self.parameters:
+            if parameter.type and parameter.name in symbols:
+                label = f"{parameter.name} is a {parameter.type.name}"
+                facts = parameter.type.facts(symbols[parameter.name])
+                trace.requirements += [Requirement(fact.term, label, implicit=True) for fact in facts]
+        result = self._run(trace, {**symbols, **trace.options})
+        if result is None:
+            raise DefinitionError(f"{self.name} returns nothing")
+        trace.is_tuple = isinstance(result, tuple)
+        with recording(Recorder(trace, trace.promises)):
+            trace.results = tuple(self._result(part) for part in (result if trace.is_tuple else [result]))
+        if not trace.results:
+            raise DefinitionError(f"{self.name} returns an empty tuple")
+        terms = [*trace.results, *[r.condition for r in (*trace.requirements, *trace.promises)]]
+        for term in (*terms, *[step.claim for step in trace.steps]):
+            for stray in term.free.difference(trace.variables):
+                raise DefinitionError(f"{self.name} uses `{stray}`, which is not one of its parameters")
+
+    def _run(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
+        with recording(Recorder(trace, trace.requirements)):
+            return self._call_function(arguments)
+
+    def _call_function(self, arguments: Mapping[str, Any]) -> Any:
+        positional = [arguments[p.name] for p in self.parameters if not p.keyword_only]
+        return self.function(*positional, **{p.name: arguments[p.name] for p in self.parameters if p.keyword_only})
+
+    def _result(self, value: Any) -> Term:
+        return lift(value)
+
+    def written_gradient(self) -> Gradient | None:
+        return None
+
+    def meaning(self, trace: Trace, which: int) -> Term:
+        return trace.results[which]
+
+    def needs(self, trace: Trace) -> list[Requirement]:
+        """What a caller has to establish."""
+        return trace.requirements
+
+    def __call__(self, *positional: Any, **named: Any) -> Expr:
+        recorder = current_recorder()
+        if recorder is None:
+            raise DefinitionError(
+                f"{self.name} can only be called inside another definition. "
+                f"To run it on values, write opsem.evaluate({self.name}, ...)"
+            )
+        try:
+            bound = self.signature.bind(*positional, **named)
+        except TypeError as error:
+            raise DefinitionError(f"{self.name}{self.signature}: {error}") from None
+        bound.apply_defaults()
+        variant, arguments = list(self.variant(bound.arguments)), []
+        for position, (name, value) in enumerate(bound.arguments.items()):
+            if isinstance(variant[position], Sort):
+                try:
+                    arguments.append(_argument(value, variant[position]))
+                except DefinitionError as error:
+                    raise DefinitionError(f"argument {name} of {self.name}: {error}") from None
+                variant[position] = arguments[-1].sort
+        return self._called(self.trace(tuple(variant)), tuple(arguments), recorder)
+
+    def _called(self, trace: Trace, arguments: tuple[Term, ...], caller: Recorder) -> Expr:
+        if not trace.results:
+            raise DefinitionError(f"{self.name} calls itself: write recurse(n, start, lambda k, previous: ...)")
+        # A binder may range over nothing, and then a helper under it needs nothing.
+        if caller.trace.definition.inherits_requirements and (isinstance(self, Operator) or not caller.binders):
+            values = dict(zip(trace.variables, arguments, strict=True))
+            for needed in trace.requirements:
+                condition = substitute(needed.condition, values)
+                if not needed.implicit and condition.free.issubset(caller.trace.variables):
+                    record(Requirement(condition, f"{self.name}: {needed.label}"), caller)
+        results = [
+            Expr(make(Kind.CALL, result.sort, arguments, (trace, which))) for which, result in enumerate(trace.results)
+        ]
+        # To a type checker an Expr unpacks as a tuple does.
+        return cast(Expr, tuple(results)) if trace.is_tuple else results[0]
+
+    def __repr__(self) -> str:
+        return f"<{self.noun} {self.name}>"
+
+
+def _argument(value: Any, sort: Sort) -> Term:
+    """A Tensor parameter also takes a tensor of integers or truths, which stay what they are."""
+    if isinstance(value, Expr) and sort.is_tensor and value.term.sort.is_tensor and sort.element is REAL:
+        return value.term
+    if sort.is_seq and isinstance(value, list | tuple) and not value and sort.element.is_scalar:
+        return make(Kind.LIST, sort)
+    return lift(value, sort)
+
+
+class Operator(Definition):
+    """A definition whose results are tensors, or lists of them."""
+
+    noun = "operator"
+    _gradient: Gradient | None = None
+    _is_written = False
+
+    @property
+    def gradient(self) -> Gradient:
+        """The first gradient that was written for this operator, or else the one derived from its term."""
+        if self._gradient is None:
+            from opsem.spec.gradients import DerivedGradient
+
+            self._gradient = DerivedGradient(self)
+        return self._gradient
+
+    def adopt(self, gradient: Gradient) -> None:
+        if self._gradient is None:
+            self._gradient, self._is_written = gradient, True
+
+    def written_gradient(self) -> Gradient | None:
+        return self._gradient if self._is_written else None
+
+    def _result(self, value: Any) -> Term:
+        term = lift(value)
+        if term.sort.is_scalar:
+            return tensor([], lambda _: value).term
+        if not (term.sort.is_tensor or (term.sort.is_seq and term.sort.element.is_tensor)):
+            raise DefinitionError(f"{self.name} must return tensors, but {describe(term)}")
+        return term
+
+
+def operator(function: Callable[..., Any]) -> Operator:
+    """Define a tensor operator."""
+    return Operator(function)
+
+
+def definition(function: Callable[..., Any]) -> Definition:
+    """Name any other function: of shapes, indices, numbers or rows."""
+    return Definition(function)
+
+
+def abstraction(function: Callable[..., Any]) -> Definition:
+    """A definition that proofs keep folded while the rank is unknown, so that lemmas about it can match."""
+    return Definition(function, opaque=True)

@@ -1,0 +1,123 @@
+"""Gradients: written with `@gradient`, or derived from the operator's term."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from opsem.spec.adjoints import adjoints, differentiable_inputs, float_results
+from opsem.spec.definitions import Operator
+from opsem.spec.errors import DefinitionError
+from opsem.spec.expr import Expr
+from opsem.spec.parameters import Parameter, Tensor, Tensors, parameters_of, type_of
+from opsem.spec.terms import Kind, Term, make, substitute
+from opsem.spec.traces import Recorder, Requirement, Trace, recording
+from opsem.spec.words import for_all
+
+
+class Gradient(Operator):
+    """`f_grad(dy, *args)`: one `dy` for each float result of `f`, one result for each differentiable input."""
+
+    noun = "gradient"
+    inherits_requirements = False
+
+    def __init__(self, of: Operator, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.of = of
+
+    @cached_property
+    def _cotangents(self) -> tuple[Parameter, ...]:
+        results = float_results(self.of.trace())
+        names = ["dy"] if len(results) == 1 else [f"dy{k}" for k in range(len(results))]
+        taken = {parameter.name for parameter in self.of.parameters}
+        return tuple(
+            Parameter(name + "_" * (name in taken), type_of(Tensors if result.sort.is_seq else Tensor))
+            for name, result in zip(names, results, strict=True)
+        )
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        written, expected = parameters_of(self.function), (*self._cotangents, *self.of.parameters)
+        if [(p.type, p.choices) for p in written] != [(p.type, p.choices) for p in expected]:
+            wanted = ", ".join(f"{p.name}: {p.type.name}" if p.type else p.name for p in expected)
+            raise DefinitionError(f"{self.name} must take dy and then what {self.of.name} takes: ({wanted})")
+        return written
+
+    def forward(self, trace: Trace) -> tuple[Trace, dict[Term, Term]]:
+        """The operator's trace for the same options, and our variable for each of its variables."""
+        sorts = {symbol.payload: symbol.sort for symbol in trace.variables}
+        shared = self.parameters[len(self._cotangents) :]
+        forward = self.of.trace(tuple({**sorts, **trace.options}[p.name] for p in shared))
+        return forward, dict(zip(forward.variables, trace.variables[len(self._cotangents) :], strict=True))
+
+    def at_call(self, call: Term, cotangent: Term) -> list[tuple[Term, Term]]:
+        """Each differentiable argument of a call of the operator, with its gradient."""
+        forward = call.payload[0]
+        arguments = dict(zip(forward.variables, call.args, strict=True))
+        chosen = {**{given.payload: given.sort for given in forward.variables}, **forward.options}
+        trace = self.trace((cotangent.sort, *[chosen[p.name] for p in self.of.parameters]))
+        return [
+            (arguments[given], make(Kind.CALL, given.sort, (cotangent, *call.args), (trace, which)))
+            for which, given in enumerate(differentiable_inputs(forward))
+        ]
+
+    def _run(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
+        forward, ours = self.forward(trace)
+        if not differentiable_inputs(forward):
+            raise DefinitionError(f"{self.of.name} has no gradient: its results vary with no float input")
+        for needed in forward.requirements:
+            if not needed.implicit:
+                trace.requirements.append(Requirement(substitute(needed.condition, ours), needed.label))
+        for dy, result in zip(trace.variables, float_results(forward), strict=False):
+            fits = _same_shape(Expr(dy), Expr(substitute(result, ours)))
+            trace.requirements.append(Requirement(fits.term, f"{dy} has the shape of {self.of.name}'s result"))
+        with recording(Recorder(trace, trace.promises)):
+            return self._body(trace, arguments)
+
+    def _body(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
+        return self._call_function(arguments)
+
+    def _fill(self, trace: Trace) -> None:
+        super()._fill(trace)
+        inputs = differentiable_inputs(self.forward(trace)[0])
+        if [result.sort for result in trace.results] != [given.sort for given in inputs]:
+            names = ", ".join(given.payload for given in inputs)
+            raise DefinitionError(f"{self.name} must return one float gradient for each of: {names}")
+
+
+class DerivedGradient(Gradient):
+    def __init__(self, of: Operator) -> None:
+        super().__init__(of, of.function)
+        self.name = f"{of.name}_grad"
+        self.__doc__ = f"The gradient of {of.name}, derived from its term."
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return (*self._cotangents, *self.of.parameters)
+
+    def _body(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
+        forward, ours = self.forward(trace)
+        results = [substitute(result, ours) for result in float_results(forward)]
+        inputs = [ours[given] for given in differentiable_inputs(forward)]
+        found = adjoints(list(zip(results, trace.variables, strict=False)), inputs)
+        return Expr(found[0]) if len(found) == 1 else tuple(map(Expr, found))
+
+
+def _same_shape(dy: Expr, result: Expr) -> Expr:
+    if result.term.sort.is_tensor:
+        return dy.shape == result.shape
+    return (dy.len == result.len) & for_all(result.len, lambda k: dy[k].shape == result[k].shape)
+
+
+def gradient(of: Operator) -> Callable[[Callable[..., Any]], Gradient]:
+    """Write an operator's gradient. It inherits the requirements, and that `dy` has the result's shape."""
+    if not isinstance(of, Operator):
+        raise DefinitionError(f"write @gradient(operator), with the operator in brackets, not {of!r}")
+
+    def decorate(function: Callable[..., Any]) -> Gradient:
+        written = Gradient(of, function)
+        of.adopt(written)
+        return written
+
+    return decorate

@@ -1,0 +1,70 @@
+"""Broadcasting, its adjoint, and arithmetic that broadcasts."""
+
+from opsem.spec import Mask, Shape, Tensor, gradient, operator, require, sequence, sum_over, tensor, words
+from opsem.spec.theory.broadcasting import bc_index, broadcasting, stretches
+from opsem.spec.theory.shapes import pad
+
+
+@operator
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    """x repeated to fill a shape. The two are aligned from the right, and a size-1 or missing axis repeats."""
+    require(stretches(x.shape, shape), "x broadcasts to the shape")
+    return tensor(shape, lambda i: x[bc_index(x.shape, i)])
+
+
+@operator
+def sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """x summed down to a shape that broadcasts to its own: the adjoint of broadcast_to."""
+    require(stretches(shape, x.shape), "the shape broadcasts to x")
+    lead, kept = x.rank - shape.len, pad(shape, x.rank)
+    copies = sequence(x.rank, lambda k: words.where(kept[k] == 1, x.shape[k], 1))
+    return tensor(
+        shape,
+        lambda j: sum_over(copies, lambda t: x[t + sequence(x.rank, lambda k: words.where(k < lead, 0, j[k - lead]))]),
+    )
+
+
+@gradient(broadcast_to)
+def broadcast_to_grad(dy: Tensor, x: Tensor, shape: Shape) -> Tensor:
+    """dy summed over the repeats."""
+    return sum_to(dy, x.shape)
+
+
+@gradient(sum_to)
+def sum_to_grad(dy: Tensor, x: Tensor, shape: Shape) -> Tensor:
+    """dy repeated for each term of its sum."""
+    return broadcast_to(dy, x.shape)
+
+
+@operator
+def add(x: Tensor, y: Tensor) -> Tensor:
+    """x + y, entry by entry. Both broadcast."""
+    return broadcasting(lambda a, b: a + b, x, y)
+
+
+@operator
+def sub(x: Tensor, y: Tensor) -> Tensor:
+    """x - y, entry by entry. Both broadcast."""
+    return broadcasting(lambda a, b: a - b, x, y)
+
+
+@operator
+def mul(x: Tensor, y: Tensor) -> Tensor:
+    """x * y, entry by entry. Both broadcast."""
+    return broadcasting(lambda a, b: a * b, x, y)
+
+
+@operator
+def div(x: Tensor, y: Tensor) -> Tensor:
+    """x / y, entry by entry, for floats. Both broadcast."""
+    return broadcasting(lambda a, b: a / b, x, y)
+
+
+@operator
+def where(mask: Mask, x: Tensor, y: Tensor) -> Tensor:
+    """x where the mask is true, and y elsewhere. All three broadcast."""
+    return broadcasting(words.where, mask, x, y)
+
+
+where_grad = where.gradient
+add_grad, sub_grad, mul_grad, div_grad = add.gradient, sub.gradient, mul.gradient, div.gradient

@@ -1,0 +1,59 @@
+"""The same entries in another arrangement."""
+
+from opsem.spec import (
+    Int,
+    Shape,
+    Tensor,
+    axis_of,
+    flatten,
+    gradient,
+    is_permutation,
+    numel,
+    operator,
+    require,
+    sequence,
+    setd,
+    tensor,
+    unflatten,
+)
+from opsem.spec.theory.shapes import compose, inverse
+
+
+@operator
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """The same row-major sequence of entries, in another shape."""
+    require(numel(shape) == numel(x.shape), "the element counts are equal")
+    return tensor(shape, lambda i: x[unflatten(x.shape, flatten(shape, i))])
+
+
+@gradient(reshape)
+def reshape_grad(dy: Tensor, x: Tensor, shape: Shape) -> Tensor:
+    """dy in the shape of x."""
+    return reshape(dy, x.shape)
+
+
+@operator
+def permute(x: Tensor, perm: Shape) -> Tensor:
+    """x with its axes reordered: axis k of the result is axis perm[k] of x."""
+    require(perm.len == x.rank, "one entry for each axis")
+    require(is_permutation(perm), "each axis is listed once")
+    return tensor(sequence(x.rank, lambda k: x.shape[perm[k]]), lambda i: x[compose(i, inverse(perm))])
+
+
+@gradient(permute)
+def permute_grad(dy: Tensor, x: Tensor, perm: Shape) -> Tensor:
+    """dy with its axes put back."""
+    return tensor(x.shape, lambda j: dy[compose(j, perm)])
+
+
+@operator
+def flip(x: Tensor, axis: Int) -> Tensor:
+    """x with one axis reversed."""
+    a = axis_of(x, axis)
+    return tensor(x.shape, lambda i: x[setd(i, a, x.shape[a] - 1 - i[a])])
+
+
+@gradient(flip)
+def flip_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """dy with that axis reversed."""
+    return flip(dy, axis)

@@ -1,0 +1,85 @@
+"""Reductions over one axis."""
+
+from opsem.spec import (
+    Int,
+    Tensor,
+    axis_of,
+    gradient,
+    insert,
+    max_over,
+    operator,
+    remove,
+    require,
+    rounded,
+    sequence,
+    setd,
+    sum_over,
+    tensor,
+)
+from opsem.spec.theory.trees import tree
+
+
+@operator
+def sum_axis(x: Tensor, axis: Int) -> Tensor:
+    """The sum over one axis, which is dropped."""
+    a = axis_of(x, axis)
+    return tensor(remove(x.shape, a), lambda i: sum_over(x.shape[a], lambda k: x[insert(i, a, k)]))
+
+
+@gradient(sum_axis)
+def sum_axis_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """dy repeated along the axis."""
+    a = axis_of(x, axis)
+    return tensor(x.shape, lambda j: dy[remove(j, a)])
+
+
+@operator
+def sum_axis_keep(x: Tensor, axis: Int) -> Tensor:
+    """The sum over one axis, which is kept with size 1."""
+    a = axis_of(x, axis)
+    return tensor(setd(x.shape, a, 1), lambda i: sum_over(x.shape[a], lambda k: x[setd(i, a, k)]))
+
+
+@gradient(sum_axis_keep)
+def sum_axis_keep_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """dy repeated along the axis."""
+    a = axis_of(x, axis)
+    return tensor(x.shape, lambda j: dy[setd(j, a, 0)])
+
+
+@operator
+def mean_axis(x: Tensor, axis: Int) -> Tensor:
+    """The sum over one axis, divided by its size. The mean of nothing is NaN."""
+    size = x.shape[axis_of(x, axis)]
+    return sum_axis(x, axis) / size
+
+
+@gradient(mean_axis)
+def mean_axis_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """dy repeated along the axis, and divided by its size."""
+    return sum_axis_grad(dy, x, axis) / x.shape[axis_of(x, axis)]
+
+
+@operator
+def max_axis(x: Tensor, axis: Int) -> Tensor:
+    """The maximum over one axis, which is dropped. A NaN wins, and equal maxima share the gradient."""
+    a = axis_of(x, axis)
+    require(x.shape[a] >= 1, "the axis is not empty")
+    return tensor(remove(x.shape, a), lambda i: max_over(x.shape[a], lambda k: x[insert(i, a, k)]))
+
+
+max_axis_grad = max_axis.gradient
+
+
+@operator
+def tree_sum(x: Tensor) -> Tensor:
+    """A vector summed in one fixed order: neighbours in pairs, an odd last cell carried up, until one is left."""
+    (n,) = x.dims(1)
+    require(n >= 1, "the vector is not empty")
+    return tree(lambda a, b: rounded(a + b), sequence(n, lambda k: x[k]))
+
+
+@gradient(tree_sum)
+def tree_sum_grad(dy: Tensor, x: Tensor) -> Tensor:
+    """dy for each entry."""
+    return tensor(x.shape, lambda j: dy[()])

@@ -1,0 +1,85 @@
+"""Softmax and its kin. Each subtracts the maximum, so that no finite input overflows."""
+
+from opsem.spec import (
+    Expr,
+    Index,
+    Int,
+    Real,
+    Tensor,
+    axis_of,
+    exp,
+    finite_or_zero,
+    gradient,
+    insert,
+    log,
+    max_over,
+    operator,
+    remove,
+    require,
+    setd,
+    sum_over,
+    tensor,
+)
+
+
+def _nonempty_axis(x: Tensor, axis: Int) -> Int:
+    a = axis_of(x, axis)
+    require(x.shape[a] >= 1, "the axis is not empty")
+    return a
+
+
+def _peak(x: Tensor, a: Int, i: Index) -> Real:
+    return max_over(x.shape[a], lambda k: x[setd(i, a, k)])
+
+
+def _mass(x: Tensor, a: Int, i: Index, shift: Expr) -> Real:
+    return sum_over(x.shape[a], lambda k: exp(x[setd(i, a, k)] - shift))
+
+
+@operator
+def softmax(x: Tensor, axis: Int) -> Tensor:
+    """exp(x), scaled so that each line along the axis sums to 1. An entry of -inf is masked out."""
+    a = _nonempty_axis(x, axis)
+    return tensor(x.shape, lambda i: exp(x[i] - _peak(x, a, i)) / _mass(x, a, i, _peak(x, a, i)))
+
+
+@gradient(softmax)
+def softmax_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """y · (dy - Σ dy · y), where y is the softmax."""
+    a, y = axis_of(x, axis), softmax(x, axis)
+    return tensor(
+        x.shape, lambda j: y[j] * (dy[j] - sum_over(x.shape[a], lambda k: dy[setd(j, a, k)] * y[setd(j, a, k)]))
+    )
+
+
+@operator
+def log_softmax(x: Tensor, axis: Int) -> Tensor:
+    """The logarithm of the softmax."""
+    a = _nonempty_axis(x, axis)
+    return tensor(x.shape, lambda i: x[i] - _peak(x, a, i) - log(_mass(x, a, i, _peak(x, a, i))))
+
+
+@gradient(log_softmax)
+def log_softmax_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """dy - softmax · Σ dy."""
+    a, y = axis_of(x, axis), softmax(x, axis)
+    return tensor(x.shape, lambda j: dy[j] - y[j] * sum_over(x.shape[a], lambda k: dy[setd(j, a, k)]))
+
+
+@operator
+def logsumexp(x: Tensor, axis: Int) -> Tensor:
+    """log Σ exp(x) over one axis, which is dropped. A line that is all -inf gives -inf."""
+    a = _nonempty_axis(x, axis)
+
+    def entry(i: Index) -> Real:
+        shift = finite_or_zero(_peak(x, a, insert(i, a, 0)))
+        return log(_mass(x, a, insert(i, a, 0), shift)) + shift
+
+    return tensor(remove(x.shape, a), entry)
+
+
+@gradient(logsumexp)
+def logsumexp_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """dy · softmax."""
+    a, y = axis_of(x, axis), softmax(x, axis)
+    return tensor(x.shape, lambda j: dy[remove(j, a)] * y[j])

@@ -1,0 +1,16 @@
+"""Tiling."""
+
+from opsem.spec import Shape, Tensor, gradient, operator, require, sum_over, tensor
+
+
+@operator
+def tile(x: Tensor, reps: Shape) -> Tensor:
+    """Repeat x along every axis."""
+    require(reps.len == x.rank, "one count for each axis")
+    return tensor(x.shape * reps, lambda i: x[i % x.shape])
+
+
+@gradient(tile)
+def tile_grad(dy: Tensor, x: Tensor, reps: Shape) -> Tensor:
+    """Each entry of x gets the sum over its copies."""
+    return tensor(x.shape, lambda j: sum_over(reps, lambda t: dy[t * x.shape + j]))
