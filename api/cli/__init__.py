@@ -1,0 +1,41 @@
+"""The command line. Each verb is a module of this package, which is imported only when the verb is used."""
+
+import importlib
+from typing import Any, cast
+
+import click
+
+_VERBS = {
+    "list": "List the operators, gradients, definitions and theorems.",
+    "show": "Print a definition's formula, requirements and proof status.",
+    "shape": "Infer the shape of a result, on numbers or symbols.",
+    "prove": "Prove operators, gradients and theorems for every size and rank.",
+    "check": "Test a kernel against an operator's definition.",
+    "replay": "Run a saved case again.",
+    "docs": "Write a Markdown page for each operator.",
+}
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> Any:
+        return [*_VERBS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS:
+            from opsem.names import nearest
+
+            raise click.UsageError(f"there is no command {cmd_name!r}{nearest(cmd_name, _VERBS)}", ctx)
+        return cast(click.Command, importlib.import_module(f"{__name__}.{cmd_name}").command)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([*_VERBS.items()])
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="opsem")
+def main() -> None:
+    """One machine-checked definition of each tensor operator.
+
+    The exit status is 0 if all is well, 1 for a finding and 2 for a wrong call.
+    """

@@ -1,0 +1,3 @@
+from opsem.cli import main
+
+main(prog_name="opsem")

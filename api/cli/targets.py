@@ -1,0 +1,160 @@
+"""From what a user typed to the objects that it names. Every failure is a wrong call, with exit status 2."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any
+from zlib import crc32
+
+import click
+
+from opsem import names
+from opsem.spec import Definition, DefinitionError, Operator
+from opsem.spec.operators import defined_in
+
+
+class WrongCall(click.UsageError):
+    """A wrong call that the usage line would not explain."""
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        click.ClickException.show(self, file)
+
+
+@contextmanager
+def users_code(definition: Definition | None = None) -> Iterator[None]:
+    """Run code that a user wrote. What it prints goes to stderr, and an error is given with their file and line."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except click.ClickException:
+        raise
+    except (Exception, SystemExit) as error:
+        raise WrongCall(_located(error, definition)) from None
+
+
+def _located(error: BaseException, definition: Definition | None) -> str:
+    cause = str(error) if isinstance(error, DefinitionError) else f"{type(error).__name__}: {error}"
+    libraries = ("<", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "opsem"
+        and not frame.f_code.co_filename.startswith(libraries)
+    ]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places, cause = [(error.filename, error.lineno)], f"{type(error).__name__}: {error.msg}"
+    elif not places and definition is not None:
+        places = [(definition.function.__code__.co_filename, definition.function.__code__.co_firstlineno)]
+    if not places:
+        return cause
+    file, line = places[-1]
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}: {cause}"
+
+
+def _importable_from(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _file(path: Path) -> ModuleType:
+    """The module that `import` would give beside the file, so that it sees its neighbours and loads once."""
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    _importable_from(root)
+    name = ".".join(parts)
+    try:
+        found = importlib.util.find_spec(name)
+    except (ModuleNotFoundError, ValueError):
+        found = None
+    if found is None or found.origin is None or Path(found.origin).resolve() != path:
+        name = f"_file_{crc32(bytes(path)):08x}"  # its own name is taken, as by operator.py, or is not a name
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, module.__spec__ = str(path), importlib.util.spec_from_file_location(name, path)
+        module.__package__ = name if path.stem == "__init__" else name.rpartition(".")[0]
+        if path.stem == "__init__":
+            module.__path__ = [str(path.parent)]
+        try:
+            # Never from cached bytecode, which misses an edit made within the same second.
+            exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _is_path(place: str) -> bool:
+    return place.endswith(".py") or "/" in place or os.sep in place
+
+
+def module_at(place: str) -> ModuleType:
+    """`path/to/file.py`, or a module that can be imported from the current folder."""
+    path = Path(place).expanduser()
+    if _is_path(place) and not path.is_file():
+        neighbours = [str(file) for file in path.parent.glob("*.py")]
+        problem = f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}"
+        raise WrongCall(problem + names.nearest(place, neighbours))
+    if not _is_path(place) and not _is_module(place):
+        raise WrongCall(f"there is no module {place!r}{names.nearest(place, [f.stem for f in Path().glob('*.py')])}")
+    with users_code():
+        return _file(path.resolve()) if _is_path(place) else importlib.import_module(place)
+
+
+def _is_module(name: str) -> bool:
+    _importable_from(Path.cwd())
+    first = name.partition(".")[0]
+    return first.isidentifier() and (first in sys.modules or importlib.util.find_spec(first) is not None)
+
+
+def object_at(target: str) -> Any:
+    """`module:name` or `path/to/file.py:name`. The name may have dots."""
+    place, _, dotted = target.rpartition(":")
+    if not place or not dotted:
+        raise WrongCall(f"expected module:name or path/to/file.py:name, not {target!r}")
+    found: Any = module_at(place)
+    for name in dotted.split("."):
+        with users_code():
+            forward = getattr(found, name.removesuffix("_grad"), None)
+            if hasattr(found, name):
+                found = getattr(found, name)
+            elif isinstance(forward, Operator):
+                found = forward.gradient
+            else:
+                raise WrongCall(f"{place} has no {dotted!r}{names.nearest(name, dir(found))}")
+    return found
+
+
+def _traced(definition: Definition) -> Definition:
+    """A definition runs when it is first used. Do that here, where its errors are known to be its author's."""
+    with users_code(definition):
+        definition.traces()
+    return definition
+
+
+def definition_named(target: str) -> Definition:
+    """A built-in name, `module:name` or `path/to/file.py:name`."""
+    if ":" not in target:
+        if _is_path(target):
+            raise WrongCall(f"name one definition of the file, as in {target}:my_operator")
+        try:
+            return names.built_in(target)
+        except LookupError as error:
+            raise WrongCall(str(error)) from None
+    found = object_at(target)
+    if not isinstance(found, Definition):
+        raise WrongCall(f"{target} is a {type(found).__name__}, not an @operator, a @gradient or a @theorem")
+    return _traced(found)
+
+
+def definitions_in(place: str) -> dict[str, Definition]:
+    """Everything that a file or module defines, in order."""
+    return {name: _traced(found) for name, found in defined_in(module_at(place), Definition).items()}

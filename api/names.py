@@ -1,0 +1,50 @@
+"""The built-in definitions, by the names that users type."""
+
+import difflib
+import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from opsem.spec import Claim, Definition
+from opsem.spec.operators import catalogue, defined_in, defined_under
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+@cache
+def _theory_by_module() -> dict[str, Definition]:
+    package = "opsem.spec.theory"
+    return {
+        f"{file.name}.{name}": found
+        for file in pkgutil.iter_modules(importlib.import_module(package).__path__)
+        for name, found in defined_in(importlib.import_module(f"{package}.{file.name}"), Definition).items()
+    }
+
+
+@cache
+def theory() -> dict[str, Definition]:
+    """What operators are built from. One whose name is taken has its module in front, as in `shapes.pad`."""
+    named: dict[str, Definition] = {}
+    for full, found in _theory_by_module().items():
+        short = full.partition(".")[2]
+        named[full if short in catalogue() or short in named else short] = found
+    return named
+
+
+def theorems() -> Mapping[str, Claim]:
+    return defined_under("opsem.proofs.theorems", Claim)
+
+
+def built_in(name: str) -> Definition:
+    """Raises LookupError, with the nearest name."""
+    # The theorems come last, since they load the prover.
+    for table in (catalogue, theory, _theory_by_module, theorems):
+        if name in table():
+            return table()[name]
+    known = [*catalogue(), *theory(), *theorems()]
+    raise LookupError(f"there is no operator, definition or theorem {name!r}{nearest(name, known)}")
