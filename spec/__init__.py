@@ -5,7 +5,7 @@ from opsem.spec.errors import DefinitionError, SpecError
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import Gradient, gradient
 from opsem.spec.parameters import Bool, Index, Indices, Int, Mask, Nat, Real, Row, Shape, Tensor, Tensors
-from opsem.spec.theorems import Claim, calculation, have, induction, theorem, use
+from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
 from opsem.spec.theory.broadcasting import broadcasting
 from opsem.spec.theory.shapes import axis_of, flatten, insert, is_permutation, join, numel, remove, setd, unflatten
 from opsem.spec.words import (
@@ -96,6 +96,7 @@ __all__ = [
     "tensor",
     "theorem",
     "unflatten",
+    "unfolding",
     "use",
     "where",
 ]

@@ -6,7 +6,7 @@ The prover makes these its goals, and the evaluator checks them, so both mean th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -37,17 +37,22 @@ def conditions(term: Term, is_sound: Callable[[Trace], bool] = lambda _: False) 
 
     The body of a call that `is_sound` is known to be defined wherever its requirements hold, reals aside.
     """
-    return _Collector(is_sound).of(term)
+    return Collector(_OWN, is_sound).of(term)
 
 
-class _Collector:
-    def __init__(self, is_sound: Callable[[Trace], bool]) -> None:
-        self.is_sound = is_sound
+Own = Iterator[tuple[Topic, str, Expr]]
+
+
+class Collector:
+    """Gathers what `rules` ask of each node, under the binders and guards that stand round it."""
+
+    def __init__(self, rules: Mapping[Kind, Callable[..., Own]], is_sound: Callable[[Trace], bool]) -> None:
+        self.rules, self.is_sound = rules, is_sound
         self.found: dict[Term, list[Condition]] = {}
 
     def of(self, term: Term) -> list[Condition]:
         if term not in self.found:
-            own = _OWN[term.kind](term, *map(Expr, term.args)) if term.kind in _OWN else ()
+            own = self.rules[term.kind](term, *map(Expr, term.args)) if term.kind in self.rules else ()
             every = [*self._inherited(term), *[Condition(topic, label, c.term) for topic, label, c in own]]
             self.found[term] = list({condition.claim: condition for condition in every}.values())
         return self.found[term]
@@ -112,10 +117,7 @@ class _Collector:
                 yield from self.of(substitute(part, values))
 
 
-_Own = Iterator[tuple[Topic, str, Expr]]
-
-
-def _same_extent(term: Term, *operands: Expr) -> _Own:
+def _same_extent(term: Term, *operands: Expr) -> Own:
     wholes = [operand for operand in operands if operand.term.sort.parts]
     if len(wholes) == 2:
         a, b = wholes
@@ -125,7 +127,7 @@ def _same_extent(term: Term, *operands: Expr) -> _Own:
             yield Topic.READS, f"{a} and {b} have one length", a.len == b.len
 
 
-def _division(term: Term, a: Expr, b: Expr) -> _Own:
+def _division(term: Term, a: Expr, b: Expr) -> Own:
     yield from _same_extent(term, a, b)
     topic = Topic.REALS if term.kind is Kind.DIV else Topic.READS
     yield topic, f"the divisor {b} is not 0", _each(b, lambda entry: entry != 0)
@@ -138,7 +140,7 @@ def _each(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:
     return Expr(node(Kind.ALL, value.len.term, bind([k], holds(value[Expr(k)]).term)))
 
 
-def _math(term: Term, *operands: Expr) -> _Own:
+def _math(term: Term, *operands: Expr) -> Own:
     yield from _same_extent(term, *operands)
     if term.payload == "log":
         yield Topic.REALS, f"{operands[0]} is positive, for log", operands[0] > 0
@@ -146,39 +148,39 @@ def _math(term: Term, *operands: Expr) -> _Own:
         yield Topic.REALS, f"{operands[0]} is not negative, for sqrt", operands[0] >= 0
 
 
-def _constant(term: Term) -> _Own:
+def _constant(term: Term) -> Own:
     if isinstance(term.payload, float) and not math.isfinite(term.payload):
         yield Topic.REALS, f"{term} is a real number", Expr(FALSE)
 
 
-def _at(term: Term, seq: Expr, k: Expr) -> _Own:
+def _at(term: Term, seq: Expr, k: Expr) -> Own:
     yield Topic.READS, f"{term} is in bounds", (0 <= k) & (k < seq.len)
 
 
-def _slice(term: Term, seq: Expr, start: Expr, stop: Expr) -> _Own:
+def _slice(term: Term, seq: Expr, start: Expr, stop: Expr) -> Own:
     yield Topic.READS, f"{term} is in bounds", (0 <= start) & (start <= stop) & (stop <= seq.len)
 
 
-def _read(term: Term, x: Expr, i: Expr) -> _Own:
+def _read(term: Term, x: Expr, i: Expr) -> Own:
     yield Topic.READS, f"the index in {term} is as long as the rank", i.len == x.rank
     yield Topic.READS, f"{term} is in bounds", (0 <= i) & (i < x.shape)
 
 
-def _sizes(term: Term, sizes: Expr, *_: Expr) -> _Own:
+def _sizes(term: Term, sizes: Expr, *_: Expr) -> Own:
     yield Topic.SIZES, f"{sizes} is not negative", sizes >= 0
 
 
-def _not_empty(term: Term, domain: Expr, _: Expr) -> _Own:
+def _not_empty(term: Term, domain: Expr, _: Expr) -> Own:
     yield Topic.READS, f"the maximum over {domain} is not empty", domain >= 1
 
 
-def _power(term: Term, domain: Expr, function: Expr) -> _Own:
+def _power(term: Term, domain: Expr, function: Expr) -> Own:
     # x ** n is a product that ignores its variable, and an empty product would make x ** -1 equal 1.
     if function.term.variables[0] not in function.term.body.free:
         yield from _sizes(term, domain)
 
 
-_OWN: dict[Kind, Callable[..., _Own]] = {
+_OWN: dict[Kind, Callable[..., Own]] = {
     **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.LT, Kind.LE), _same_extent),
     **dict.fromkeys((Kind.DIV, Kind.FLOORDIV, Kind.MOD), _division),
     **dict.fromkeys((Kind.SEQ, Kind.TENSOR, Kind.RECURSE), _sizes),

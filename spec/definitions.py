@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr, describe, lift
-from opsem.spec.parameters import Parameter, parameters_of
+from opsem.spec.parameters import Parameter, parameters_of, well_formed
 from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, current_recorder, record, recording
@@ -92,8 +92,9 @@ class Definition:
         for parameter in self.parameters:
             if parameter.type and parameter.name in symbols:
                 label = f"{parameter.name} is a {parameter.type.name}"
-                facts = parameter.type.facts(symbols[parameter.name])
-                trace.requirements += [Requirement(fact.term, label, implicit=True) for fact in facts]
+                inherent = [fact.term for fact in well_formed(symbols[parameter.name])]
+                for fact in parameter.type.facts(symbols[parameter.name]):
+                    trace.requirements.append(Requirement(fact.term, label, True, fact.term in inherent))
         result = self._run(trace, {**symbols, **trace.options})
         if result is None:
             raise DefinitionError(f"{self.name} returns nothing")
@@ -126,7 +127,7 @@ class Definition:
 
     def needs(self, trace: Trace) -> list[Requirement]:
         """What a caller has to establish."""
-        return trace.requirements
+        return [needed for needed in trace.requirements if not needed.inherent]
 
     def __call__(self, *positional: Any, **named: Any) -> Expr:
         recorder = current_recorder()

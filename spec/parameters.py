@@ -23,15 +23,15 @@ class Type:
 
     def facts(self, value: Expr) -> list[Expr]:
         """What holds of every value of this type, beyond its sort."""
-        return [*_well_formed(value), *([value >= 0] if self.natural else [])]
+        return [*well_formed(value), *([value >= 0] if self.natural else [])]
 
 
-def _well_formed(value: Expr) -> list[Expr]:
+def well_formed(value: Expr) -> list[Expr]:
     sort = value.term.sort
     if sort.is_tensor:
         return [value.rank >= 0, value.shape >= 0]
     if sort.is_seq and sort.element.parts:
-        return [value.len >= 0, binder(Kind.ALL, value.len, lambda k: _both(_well_formed(value[k])))]
+        return [value.len >= 0, binder(Kind.ALL, value.len, lambda k: _both(well_formed(value[k])))]
     return [value.len >= 0] if sort.is_seq else []
 
 

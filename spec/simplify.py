@@ -41,26 +41,29 @@ MOST_AXES = 64
 
 
 @lru_cache(maxsize=1 << 16)
-def simplify(term: Term, store: bool = False) -> Term:
-    """With `store`, a closed tensor that holds a fold stays a node of its own, to be computed once."""
+def simplify(term: Term, store: bool = False, folded: bool = False) -> Term:
+    """With `store`, a closed tensor that holds a fold stays a node of its own, to be computed once.
+
+    With `folded`, a call of an `@abstraction` stays a call unless the rank of its first shape is known.
+    """
     if not term.args and term.kind is not Kind.CALL:
         return term
     if term.kind is Kind.LAMBDA:
-        return bind(term.variables, simplify(term.body, store), build)
-    args = tuple(simplify(arg, store) for arg in term.args)
-    if term.kind is Kind.CALL and not term.payload[0].opaque:
-        return unfold(make(Kind.CALL, term.sort, args, term.payload), store)
+        return bind(term.variables, simplify(term.body, store, folded), build)
+    args = tuple(simplify(arg, store, folded) for arg in term.args)
+    if term.kind is Kind.CALL and not (folded and term.payload[0].opaque):
+        return unfold(make(Kind.CALL, term.sort, args, term.payload), store, folded)
     if term.kind in BINDERS and args[1].sort.parts[:-1] == (INDEX,):
-        # The index is as long as the shape.
         shape, function = args
-        args = shape, lam(INDEX, lambda i: call(function, sequence(length(shape), lambda k: at(i, k))))
+        args = shape, lam(INDEX, lambda i: call(function, point_of(i, shape)))
     return build(term.kind, term.sort, args, (store or None) if term.kind is Kind.TENSOR else term.payload)
 
 
-def unfold(term: Term, store: bool = False) -> Term:
+def unfold(term: Term, store: bool = False, folded: bool = True) -> Term:
     """The body of a call whose arguments are simplified."""
     trace, which = term.payload
-    return replace(simplify(trace.meaning(which), store), dict(zip(trace.variables, term.args, strict=True)))
+    body = simplify(trace.meaning(which), store, folded)
+    return replace(body, dict(zip(trace.variables, term.args, strict=True)))
 
 
 def build(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any = None) -> Term:
@@ -77,6 +80,28 @@ def replace(term: Term, values: Mapping[Term, Term]) -> Term:
     return substitute(term, values, build)
 
 
+def rewrite(term: Term, changes: Mapping[Term, Term]) -> Term:
+    """Replace whole subterms. Neither they nor their replacements may have a free bound variable."""
+    done = dict(changes)
+
+    def visit(term: Term) -> Term:
+        if term not in done:
+            args = tuple([visit(arg) for arg in term.args])
+            if args == term.args:
+                done[term] = term
+            elif term.kind is Kind.LAMBDA:
+                done[term] = bind(term.variables, args[-1], build)
+            else:
+                done[term] = build(term.kind, term.sort, args, term.payload)
+        return done[term]
+
+    return visit(term) if changes else term
+
+
+def conjuncts(claim: Term) -> tuple[Term, ...]:
+    return claim.args if claim.kind is Kind.AND else () if claim is TRUE else (claim,)
+
+
 @lru_cache(maxsize=1 << 16)
 def call(function: Term, *arguments: Term) -> Term:
     return apply(function, *arguments, build=build)
@@ -89,9 +114,12 @@ def lam(sort: Sort, body: Callable[[Term], Term]) -> Term:
 
 def over(kind: Kind, domain: Term, body: Callable[[Term], Term]) -> Term:
     """A binder over a count or a shape."""
-    if domain.sort is INT:
-        return op(kind, domain, lam(INT, body))
-    return op(kind, domain, lam(INDEX, lambda i: body(sequence(length(domain), lambda k: at(i, k)))))
+    return op(kind, domain, lam(domain.sort, lambda point: body(point_of(point, domain))))
+
+
+def point_of(point: Term, domain: Term) -> Term:
+    """A point of a domain, spelt so that an index is as long as the shape."""
+    return point if domain.sort is INT else sequence(length(domain), lambda k: at(point, k))
 
 
 def sequence(count: Term, entry: Callable[[Term], Term]) -> Term:
@@ -114,6 +142,7 @@ def implies(a: Term, b: Term) -> Term:
     return op(Kind.OR, op(Kind.NOT, a), b)
 
 
+@lru_cache(maxsize=1 << 12)
 def inside(point: Term, domain: Term) -> Term:
     """That a position is below a count, or an index lies in a shape."""
     if domain.sort is INT:
@@ -245,8 +274,8 @@ def _length(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Ter
     (seq,) = args
     if seq.kind is Kind.LIST:
         return const(len(seq.args))
-    if seq.kind is Kind.CALL:
-        return length(unfold(seq))
+    if seq.kind is Kind.CALL and unfold(seq).kind is Kind.SEQ:
+        seq = unfold(seq)
     return seq.args[0] if seq.kind is Kind.SEQ else None
 
 

@@ -33,7 +33,7 @@ class Claim(Definition):
                 raise DefinitionError(f"{self.name} can only mention itself inside use(...)")
 
     def meaning(self, trace: Trace, which: int) -> Term:
-        return implication([hypothesis.condition for hypothesis in trace.requirements], trace.results[0])
+        return implication([hypothesis.condition for hypothesis in super().needs(trace)], trace.results[0])
 
     def needs(self, trace: Trace) -> list[Requirement]:
         return []
@@ -78,3 +78,13 @@ def induction(measure: Any) -> None:
     if trace.measure is not None:
         raise DefinitionError(f"{trace} has two inductions: move one to a lemma")
     trace.measure = lift(measure, INT)
+
+
+def unfolding(*abstractions: Definition) -> None:
+    """Let the proof see the bodies of definitions that it would keep folded, such as `numel`."""
+    _proof("unfolding").unfolded.extend(abstractions)
+
+
+def trigger(*calls: Expr) -> None:
+    """Have the prover try this library theorem wherever it meets all of these calls of abstractions."""
+    _proof("trigger").triggers.append(tuple(call.term for call in calls))

@@ -21,6 +21,8 @@ class Requirement:
     label: str
     implicit: bool = False
     """It comes from a parameter's annotation: that a Shape holds naturals, say."""
+    inherent: bool = False
+    """It holds of any value that is defined: that a tensor's sizes are naturals, say."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     measure: Term | None = None
     """The natural number that goes down when a theorem's proof uses the theorem itself."""
+    triggers: list[tuple[Term, ...]] = field(default_factory=list)
+    """Groups of calls. The prover tries the theorem wherever it meets every call of one group."""
+    unfolded: list[Definition] = field(default_factory=list)
+    """The abstractions whose bodies a theorem's proof needs."""
 
     @property
     def opaque(self) -> bool:

@@ -27,7 +27,7 @@ def spass(add: Addition, row: Row) -> Row:
     )
 
 
-@definition
+@abstraction
 def passes(add: Addition, r: Nat, row: Row) -> Row:
     """r passes over a row."""
     return recurse(r, row, lambda _, previous: spass(add, previous))
