@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opsem import ops as ops
+    from opsem.inference import shape as shape
+    from opsem.proofs import prove as prove
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "DefinitionError": "opsem.spec",
     "SpecError": "opsem.spec",
+    "prove": "opsem.proofs",
+    "shape": "opsem.inference",
 }
 
 __all__ = ["ops", *_HOMES]

@@ -1,36 +1,43 @@
-"""Terms as the formulas that a reader expects."""
+"""Terms as the formulas that a reader expects.
+
+Operators bind as Python's do. `⇒` binds more loosely than `or`, and a binder reaches as far right as it can.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain, count
 
 from opsem.spec.sorts import INDEX, INT
-from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable
+from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable, zero_of
 
-_BINDER, _OR, _AND, _NOT, _COMPARE, _ADD, _MUL, _SIGN, _ATOM = range(9)
+_BINDER, _OR, _AND, _NOT, _COMPARE, _ADD, _MUL, _SIGN, _POWER, _ATOM = range(10)
 _Text = tuple[str, int]
 """A formula, and how tightly it holds together."""
 
 
-def formula(term: Term) -> str:
-    return _Printer(term).text(term)
+def formula(term: Term, taken: Iterable[str] = ()) -> str:
+    """No bound variable gets a name that is `taken`."""
+    return _Printer(term, taken).text(term)
 
 
-def equations(name: str, term: Term) -> list[str]:
-    """Lines that define a result: its shape or length, and then its entries."""
-    printer = _Printer(term)
+def equations(name: str, term: Term, taken: Iterable[str] = ()) -> list[str]:
+    """Lines that define a name: its shape or length, and then its entries."""
+    printer = _Printer(term, taken)
     lines = []
+    if term.kind is Kind.LAMBDA:
+        names, term = printer.open(term)
+        name = f"{name}({names})"
     while term.kind in (Kind.TENSOR, Kind.SEQ):
         lines.append(f"{name}.{'len' if term.kind is Kind.SEQ else 'shape'} = {printer.text(term.args[0])}")
-        names, term = printer.open(term.args[1])
-        name = f"{name}[{names}]"
+        names, term = printer.open(term.args[1], "ij" if term.kind is Kind.TENSOR else "")
+        name = f"{name}[{names or '()'}]"
     return [*lines, f"{name} = {printer.text(term)}"]
 
 
 class _Printer:
-    def __init__(self, root: Term) -> None:
-        self.taken = [free.payload for free in root.free]
+    def __init__(self, root: Term, taken: Iterable[str]) -> None:
+        self.taken = [*taken, *[free.payload for free in root.free]]
         self.witnesses: dict[Term, str] = {}
 
     def text(self, term: Term, context: int = _BINDER) -> str:
@@ -40,22 +47,25 @@ class _Printer:
     def listed(self, terms: tuple[Term, ...]) -> str:
         return ", ".join(map(self.text, terms))
 
-    def fresh(self, term: Term) -> str:
-        letters = "ijtuv" if term.sort is INDEX else "kmpqr" if term.sort is INT else "abcd"
+    def fresh(self, term: Term, preferred: str = "") -> str:
+        letters = preferred + ("ijtuv" if term.sort is INDEX else "kmpqr" if term.sort is INT else "abcd")
         names = chain(letters, (f"{letters[0]}{n}" for n in count(1)))
         self.taken.append(next(name for name in names if name not in self.taken))
         return str(self.taken[-1])
 
-    def open(self, function: Term) -> tuple[str, Term]:
-        named = [variable(self.fresh(bound), bound.sort) for bound in function.variables]
+    def open(self, function: Term, preferred: str = "") -> tuple[str, Term]:
+        named = [variable(self.fresh(bound, preferred), bound.sort) for bound in function.variables]
         return ", ".join(name.payload for name in named), apply(function, *named)
+
+    def close(self, names: str) -> None:
+        for name in filter(None, names.split(", ")):
+            self.taken.remove(name)
 
     def bound(self, function: Term, template: str, domain: Term | None = None) -> str:
         over = self.text(domain, _ADD) if domain else ""
         names, body = self.open(function)
-        text = template.format(names=names, over=over, body=self.text(body))
-        for name in filter(None, names.split(", ")):
-            self.taken.remove(name)
+        text = template.format(names=names or "()", over=over, body=self.text(body))
+        self.close(names)
         return text
 
 
@@ -82,12 +92,24 @@ def _negated(term: Term) -> Term | None:
     return node(Kind.MUL, *factors) if len(factors) > 1 else factors[0]
 
 
-def _add(printer: _Printer, term: Term, first: Term, *rest: Term) -> _Text:
+def _add(printer: _Printer, term: Term, *parts: Term) -> _Text:
+    # Only integers may change their order: floats round.
+    first, *rest = sorted(parts, key=lambda part: bool(_negated(part))) if term.sort is INT else parts
     text = printer.text(first, _ADD)
     for part in rest:
         subtracted = _negated(part)
         text += f" - {printer.text(subtracted, _MUL)}" if subtracted else f" + {printer.text(part, _MUL)}"
     return text, _ADD
+
+
+def _multiply(printer: _Printer, term: Term, first: Term, *rest: Term) -> _Text:
+    if first is const(-1):
+        first, rest = node(Kind.NEG, rest[0]), rest[1:]
+    if not rest:
+        return printer.text(first), _SIGN
+    if all(factor is first for factor in rest):
+        return f"{printer.text(first, _ATOM)} ** {len(rest) + 1}", _POWER
+    return _infix("*", _MUL)(printer, term, first, *rest)
 
 
 def _infix(symbol: str, tightness: int) -> Callable[..., _Text]:
@@ -99,20 +121,44 @@ def _infix(symbol: str, tightness: int) -> Callable[..., _Text]:
     return rule
 
 
+_ORDERS = {Kind.LT: "<", Kind.LE: "<="}
+
+
+def _order(printer: _Printer, term: Term, a: Term, b: Term) -> _Text:
+    if a.kind is Kind.CONST and b.kind is not Kind.CONST:
+        return _infix(_ORDERS[term.kind].replace("<", ">"), _COMPARE)(printer, term, b, a)
+    return _infix(_ORDERS[term.kind], _COMPARE)(printer, term, a, b)
+
+
 def _not(printer: _Printer, term: Term, claim: Term) -> _Text:
     if claim.kind is Kind.EQ:
         return _infix("!=", _COMPARE)(printer, claim, *claim.args)
+    if claim.kind is Kind.ALL and claim.args[1].body.kind is Kind.NOT:
+        over = printer.text(claim.args[0], _ADD)
+        names, body = printer.open(claim.args[1])
+        text = f"∃({names} < {over}) {printer.text(body.args[0])}"
+        printer.close(names)
+        return text, _BINDER
     return f"not {printer.text(claim, _ATOM)}", _NOT
+
+
+def _and(printer: _Printer, term: Term, *parts: Term) -> _Text:
+    if len(parts) == 2 and all(part.kind in _ORDERS for part in parts) and parts[0].args[1] is parts[1].args[0]:
+        low, middle, high = [printer.text(side, _ADD) for side in (*parts[0].args, parts[1].args[1])]
+        return f"{low} {_ORDERS[parts[0].kind]} {middle} {_ORDERS[parts[1].kind]} {high}", _COMPARE
+    return " and ".join(printer.text(part, _AND) for part in parts), _AND
 
 
 def _or(printer: _Printer, term: Term, *parts: Term) -> _Text:
     if len(parts) == 2 and parts[0].kind is Kind.NOT and parts[0].args[0].kind is not Kind.EQ:
         return f"{printer.text(parts[0].args[0], _AND)} ⇒ {printer.text(parts[1], _AND)}", _BINDER
-    return _infix("or", _OR)(printer, term, *parts)
+    return " or ".join(printer.text(part, _OR) for part in parts), _OR
 
 
-def _named(name: Callable[[Term], object]) -> Callable[..., _Text]:
-    return lambda printer, term, *args: (f"{name(term)}({printer.listed(args)})", _ATOM)
+def _where(printer: _Printer, term: Term, test: Term, a: Term, b: Term) -> _Text:
+    if term.sort is INT and test.kind in _ORDERS and test.args in ((a, b), (b, a)):
+        return f"{'minimum' if test.args[0] is a else 'maximum'}({printer.listed(test.args)})", _ATOM
+    return f"where({printer.listed(term.args)})", _ATOM
 
 
 def _cast(printer: _Printer, term: Term, value: Term) -> _Text:
@@ -121,9 +167,18 @@ def _cast(printer: _Printer, term: Term, value: Term) -> _Text:
     return f"{term.payload}({printer.text(value)})", _ATOM
 
 
+def _position(printer: _Printer, seq: Term, k: Term) -> str:
+    """`s.len - 1` is written -1, as it is typed. A position that really is negative is never written so."""
+    back = _negated(k.args[1]) if k.kind is Kind.ADD and k.args[:-1] == (node(Kind.LEN, seq),) else None
+    if back and back.kind is Kind.CONST and back.payload > 0:
+        return f"-{back.payload}"
+    text = printer.text(k)
+    return f"0 - {text[1:]}" if text.startswith("-") and text[1:].isdigit() else text
+
+
 def _slice(printer: _Printer, term: Term, seq: Term, start: Term, stop: Term) -> _Text:
-    first = "" if start is ZERO else printer.text(start)
-    last = "" if stop is node(Kind.LEN, seq) else printer.text(stop)
+    first = "" if start is ZERO else _position(printer, seq, start)
+    last = "" if stop is node(Kind.LEN, seq) else _position(printer, seq, stop)
     return f"{printer.text(seq, _ATOM)}[{first}:{last}]", _ATOM
 
 
@@ -140,7 +195,10 @@ def _shape(printer: _Printer, term: Term, tensor: Term) -> _Text:
 
 
 def _entry(printer: _Printer, term: Term, whole: Term, point: Term) -> _Text:
-    key = printer.listed(point.args) if point.kind is Kind.LIST else printer.text(point)
+    if term.kind is Kind.AT:
+        key = _position(printer, whole, point)
+    else:
+        key = (printer.listed(point.args) or "()") if point.kind is Kind.LIST else printer.text(point)
     return f"{printer.text(whole, _ATOM)}[{key}]", _ATOM
 
 
@@ -155,14 +213,33 @@ def _binder(template: str, tightness: int = _BINDER) -> Callable[..., _Text]:
     return lambda printer, term, domain, function: (printer.bound(function, template, domain), tightness)
 
 
+def _sum(printer: _Printer, term: Term, domain: Term, function: Term) -> _Text:
+    over = printer.text(domain, _ADD)
+    names, body = printer.open(function)
+    guards = []
+    while body.kind is Kind.WHERE and body.args[2] is zero_of(body.sort):
+        guard, body = body.args[:2]
+        guards.append(guard)
+    only = f" if {' and '.join(printer.text(guard, _AND) for guard in guards)}" if guards else ""
+    text = f"Σ({names} < {over}{only}) {printer.text(body)}"
+    printer.close(names)
+    return text, _BINDER
+
+
+def _product(printer: _Printer, term: Term, domain: Term, function: Term) -> _Text:
+    if domain.sort is INT and domain.kind is not Kind.CONST and function.variables[0] not in function.body.free:
+        return f"{printer.text(function.body, _ATOM)} ** {printer.text(domain, _ATOM)}", _POWER
+    return printer.bound(function, "Π({names} < {over}) {body}", domain), _BINDER
+
+
 _RULES: dict[Kind, Callable[..., _Text]] = {
     Kind.VAR: lambda printer, term: (term.payload, _ATOM),
     Kind.BOUND: lambda printer, term: (f"#{term.payload}", _ATOM),
     Kind.CONST: _constant,
     Kind.WITNESS: _witness,
     Kind.ADD: _add,
-    Kind.MUL: _infix("*", _MUL),
-    Kind.NEG: lambda printer, term, value: (f"-{printer.text(value, _ATOM)}", _SIGN),
+    Kind.MUL: _multiply,
+    Kind.NEG: lambda printer, term, value: (f"-{printer.text(value, _POWER)}", _SIGN),
     Kind.DIV: _infix("/", _MUL),
     Kind.FLOORDIV: _infix("//", _MUL),
     Kind.MOD: _infix("%", _MUL),
@@ -172,12 +249,12 @@ _RULES: dict[Kind, Callable[..., _Text]] = {
     ),
     Kind.CAST: _cast,
     Kind.EQ: _infix("==", _COMPARE),
-    Kind.LT: _infix("<", _COMPARE),
-    Kind.LE: _infix("<=", _COMPARE),
+    Kind.LT: _order,
+    Kind.LE: _order,
     Kind.NOT: _not,
-    Kind.AND: _infix("and", _AND),
+    Kind.AND: _and,
     Kind.OR: _or,
-    Kind.WHERE: _named(lambda term: "where"),
+    Kind.WHERE: _where,
     Kind.LIST: lambda printer, term, *items: (f"[{printer.listed(items)}]", _ATOM),
     Kind.SEQ: _binder("[{body} for {names} < {over}]", _ATOM),
     Kind.SLICE: _slice,
@@ -189,10 +266,10 @@ _RULES: dict[Kind, Callable[..., _Text]] = {
     Kind.LAMBDA: lambda printer, term, *_: (printer.bound(term, "({names}) ↦ {body}"), _BINDER),
     Kind.APPLY: lambda printer, term, f, *args: (f"{printer.text(f, _ATOM)}({printer.listed(args)})", _ATOM),
     Kind.CALL: _call,
-    Kind.SUM: _binder("Σ({names} < {over}) {body}"),
-    Kind.PRODUCT: _binder("Π({names} < {over}) {body}"),
+    Kind.SUM: _sum,
+    Kind.PRODUCT: _product,
     Kind.MAX: _binder("max({names} < {over}) {body}"),
     Kind.ALL: _binder("∀({names} < {over}) {body}"),
     Kind.EVERY: lambda printer, term, function: (printer.bound(function, "∀({names}) {body}"), _BINDER),
-    Kind.RECURSE: _named(lambda term: "recurse"),
+    Kind.RECURSE: lambda printer, term, *args: (f"recurse({printer.listed(args)})", _ATOM),
 }

@@ -17,7 +17,6 @@ import click
 
 from opsem import names
 from opsem.spec import Definition, DefinitionError, Operator
-from opsem.spec.operators import defined_in
 
 
 class WrongCall(click.UsageError):
@@ -28,14 +27,14 @@ class WrongCall(click.UsageError):
 
 
 @contextmanager
-def users_code(definition: Definition | None = None) -> Iterator[None]:
+def users_code(definition: Definition | None = None, only: type[Exception] = Exception) -> Iterator[None]:
     """Run code that a user wrote. What it prints goes to stderr, and an error is given with their file and line."""
     try:
         with redirect_stdout(sys.stderr):
             yield
     except click.ClickException:
         raise
-    except (Exception, SystemExit) as error:
+    except (only, SystemExit) as error:
         raise WrongCall(_located(error, definition)) from None
 
 
@@ -155,6 +154,34 @@ def definition_named(target: str) -> Definition:
     return _traced(found)
 
 
+def is_place(target: str) -> bool:
+    """Whether this is a whole file or module. A built-in name comes before a module of that name."""
+    if ":" in target and not target.endswith(".py"):
+        return False
+    try:
+        names.built_in(target)
+    except LookupError:
+        return _is_path(target) or _is_module(target)
+    return False
+
+
 def definitions_in(place: str) -> dict[str, Definition]:
-    """Everything that a file or module defines, in order."""
-    return {name: _traced(found) for name, found in defined_in(module_at(place), Definition).items()}
+    """All that a file or module defines, in order: what it only imports is left out, and private names are not."""
+    module = module_at(place)
+    found: dict[Definition, str] = {}
+    for name, value in list(vars(module).items()):
+        for key, member in _members(name, value):
+            home = sys.modules.get(member.function.__module__, module)
+            if home is module or not any(member is other for other in vars(home).values()):
+                found.setdefault(member, key)
+    for definition in list(found):
+        written = definition.written_gradient()  # it may have no name, or have lost it to a later one
+        if written and written.function.__module__ == module.__name__:
+            found.setdefault(written, f"{found[definition]}.gradient")
+    return {name: _traced(definition) for definition, name in found.items()}
+
+
+def _members(name: str, value: Any) -> list[tuple[str, Definition]]:
+    pairs = enumerate(value) if type(value) in (list, tuple) else value.items() if type(value) is dict else ()
+    named = [(name, value), *[(f"{name}[{key!r}]", member) for key, member in pairs]]
+    return [(key, member) for key, member in named if isinstance(member, Definition)]
