@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from opsem.naturals import certain, conjuncts, possible, reduced
+from opsem.naturals import conjuncts, reduced
 from opsem.sizes import Symbols, items
 from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import Topic
 from opsem.spec.printing import formula
 from opsem.spec.ranked import Ranked, picks_axes
-from opsem.spec.simplify import at, length, op, over, replace
+from opsem.spec.simplify import at, length, op, over, replace, sequence
 from opsem.spec.sorts import INDEX, INT, Sort
-from opsem.spec.terms import FOLDS, TRUE, Kind, Term, const, make, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, TRUE, ZERO, Kind, Term, const, make, subterms, variable
 from opsem.spec.traces import Trace
 
 _Sizes = tuple[int | str, ...]
@@ -96,7 +96,7 @@ def _fixed(given: Term, name: str, form: Any, slots: dict[Term, str]) -> Term:
         sizes = make(Kind.LIST, INDEX, tuple(slot(f"axis {k} of {name}") for k in range(len(form))))
         return over(Kind.TENSOR, sizes, lambda i: op(Kind.READ, given, i))
     pieces = [_fixed(at(given, const(k)), f"{name}[{k}]", piece, slots) for k, piece in enumerate(form)]
-    return make(Kind.LIST, given.sort, tuple(pieces))
+    return make(Kind.LIST, given.sort, tuple(pieces)) if pieces else sequence(ZERO, lambda k: at(given, k))
 
 
 @lru_cache(maxsize=1 << 10)
@@ -131,49 +131,56 @@ def _form(value: Any, keeps_numbers: bool) -> Any:
     return value if keeps_numbers and value.kind is Kind.CONST else None
 
 
-def _read(symbols: Symbols, sort: Sort, given: Any) -> Any:
+def _read(symbols: Symbols, sort: Sort, given: Any, picks_axis: bool = False) -> Any:
     if sort is INT:
-        return symbols.size(given)
+        number = symbols.size(given)
+        if picks_axis and number.kind is not Kind.CONST:
+            raise SpecError(f"it decides an axis or a rank, so it must be a number, not {given!r}")
+        return number
     if sort is INDEX:
         return symbols.shape(given.tolist() if hasattr(given, "tolist") else given)
     if sort.is_tensor:
-        return symbols.shape(given)
+        sizes = symbols.shape(given)
+        if any(size.kind is Kind.CONST and size.payload < 0 for size in sizes):
+            raise SpecError(f"a size cannot be negative, as in {given!r}: write a name for one that is not known")
+        return sizes
     if not isinstance(given, str | list | tuple):
         raise SpecError(f"expected a list of shapes, not {given!r}")
-    return [symbols.shape(part) for part in (items(given) if isinstance(given, str) else given)]
+    return [_read(symbols, sort.element, part) for part in (items(given) if isinstance(given, str) else given)]
 
 
 class _Call:
     def __init__(self, trace: Trace, arguments: Mapping[str, Any]) -> None:
         self.trace, self.symbols = trace, Symbols()
         self.given: dict[Term, Any] = {}
+        picks = picks_axes(trace)
         for given in trace.variables:
             if given.sort in (INT, INDEX) or given.sort.is_tensor or (given.sort.is_seq and given.sort.element.parts):
                 try:
-                    self.given[given] = _read(self.symbols, given.sort, arguments[given.payload])
+                    self.given[given] = _read(self.symbols, given.sort, arguments[given.payload], given in picks)
                 except SpecError as error:
                     raise SpecError(f"argument {given.payload} of {trace}: {error}") from None
-        forms = {given: _form(value, given in picks_axes(trace)) for given, value in self.given.items()}
+        forms = {given: _form(value, given in picks) for given, value in self.given.items()}
         self.template = _template(trace, tuple(forms.items()))
         sizes = [
             size
             for given, value in self.given.items()
             for size in _leaves(value)
-            if _form(size, given in picks_axes(trace)) is None
+            if _form(size, given in picks) is None
         ]
         self.sizes = dict(zip(self.template.slots, sizes, strict=True))
         self.known: list[Term] = []
         self.notes: list[str] = []
 
     def inferred(self) -> Inferred:
-        conditions = {}
+        conditions = []
         for label, mentioned, demand in self.template.demands:
-            claim = self._filled(demand)
-            if not possible(claim, self.known):
+            claim = reduced(self._filled(demand), self.known)
+            if claim is FALSE:
                 raise Mismatch(f'{self.trace} requires "{label}", but {self._evidence(demand, mentioned)}')
-            if not certain(claim, self.known):
-                self.known.append(reduced(claim, self.known))
-                conditions[f"{formula(self.known[-1])} ({label})"] = None
+            if claim is not TRUE:
+                self.known.append(claim)
+                conditions.append(f"{formula(claim)} ({label})")
         results = [self._result(result) for result in self.template.ranked.results]
         found = Inferred(results if self.trace.is_tuple or isinstance(results[0], Each) else results[0])
         found.results = results
@@ -198,7 +205,8 @@ class _Call:
                 text = str(value) if given.sort is INT else written(_nested(value, given.sort))
                 facts.append(f"{given} {'is' if given.sort in (INT, INDEX) else 'has shape'} {text}")
         earlier = [formula(fact) for fact in self.known if fact.free & self._filled(demand).free]
-        return " and ".join(facts or ["it never holds"]) + (f", where {' and '.join(earlier)}" if earlier else "")
+        listed = " and ".join(filter(None, [", ".join(facts[:-1]), *facts[-1:]])) or "it never holds"
+        return listed + (f", where {' and '.join(earlier)}" if earlier else "")
 
     def _result(self, result: Term) -> _Sizes | list[_Sizes] | Each:
         if result.sort.is_tensor:

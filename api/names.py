@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from opsem.spec import Claim, Definition
-from opsem.spec.operators import catalogue, defined_in, defined_under
+from opsem.spec.operators import catalogue as catalogue
+from opsem.spec.operators import defined_in, defined_under
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

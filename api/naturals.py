@@ -34,10 +34,6 @@ def possible(claim: Term, known: Sequence[Term] = ()) -> bool:
     return True
 
 
-def certain(claim: Term, known: Sequence[Term] = ()) -> bool:
-    return not possible(op(Kind.NOT, claim), known)
-
-
 def _positive(fact: Term) -> Term:
     """The fact with an outer `not` pushed inward, and `<` written with `<=`."""
     inner = fact.args[0] if fact.kind is Kind.NOT else fact
@@ -128,7 +124,7 @@ def reduced(term: Term, known: Sequence[Term]) -> Term:
 
 def _settled(term: Term, known: Sequence[Term]) -> Term:
     if term.sort is BOOL and term.args:
-        return FALSE if not possible(term, known) else TRUE if certain(term, known) else term
+        return FALSE if not possible(term, known) else term if possible(op(Kind.NOT, term), known) else TRUE
     if term.kind is Kind.WHERE and term.sort is INT:
         test, a, b = term.args
         for kept, elsewhere in ((b, test), (a, op(Kind.NOT, test))):

@@ -122,12 +122,13 @@ def _infix(symbol: str, tightness: int) -> Callable[..., _Text]:
 
 
 _ORDERS = {Kind.LT: "<", Kind.LE: "<="}
+_RELATIONS = {**_ORDERS, Kind.EQ: "=="}
 
 
-def _order(printer: _Printer, term: Term, a: Term, b: Term) -> _Text:
+def _relation(printer: _Printer, term: Term, a: Term, b: Term) -> _Text:
     if a.kind is Kind.CONST and b.kind is not Kind.CONST:
-        return _infix(_ORDERS[term.kind].replace("<", ">"), _COMPARE)(printer, term, b, a)
-    return _infix(_ORDERS[term.kind], _COMPARE)(printer, term, a, b)
+        return _infix(_RELATIONS[term.kind].replace("<", ">"), _COMPARE)(printer, term, b, a)
+    return _infix(_RELATIONS[term.kind], _COMPARE)(printer, term, a, b)
 
 
 def _not(printer: _Printer, term: Term, claim: Term) -> _Text:
@@ -248,9 +249,7 @@ _RULES: dict[Kind, Callable[..., _Text]] = {
         _ATOM,
     ),
     Kind.CAST: _cast,
-    Kind.EQ: _infix("==", _COMPARE),
-    Kind.LT: _order,
-    Kind.LE: _order,
+    **dict.fromkeys(_RELATIONS, _relation),
     Kind.NOT: _not,
     Kind.AND: _and,
     Kind.OR: _or,

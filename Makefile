@@ -1,0 +1,47 @@
+# `make demo` and `make test` need only Python 3.11 or newer. Each keeps its own virtual environment.
+
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+SOURCES = api differential kernels proofs reference spec
+PYTEST_ARGS ?= -q -n auto --maxprocesses 4
+
+extras-test = [test,lint]
+
+.PHONY: demo test lint docs clean FORCE
+.PRECIOUS: .venv-%/bin/pip .venv-%/installed
+
+demo: .venv-demo/installed
+	.venv-demo/bin/opsem prove $$(.venv-demo/bin/python -c 'from opsem import ops; print(*ops.__all__)')
+	.venv-demo/bin/opsem check --library numpy
+	@echo; echo "Now a kernel with a fault, which opsem must catch:"
+	.venv-demo/bin/opsem check tile examples/faulty_kernels.py:faulty_tile; test $$? -eq 1
+	@echo; echo "The fault was caught, and that ends the demo."
+
+test: .venv-test/installed
+	.venv-test/bin/pytest $(PYTEST_ARGS)
+
+# mypy also reads the optional libraries, which .ci/run installs.
+lint: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy --strict -p opsem
+	.venv-test/bin/lint-imports --no-cache
+
+docs: .venv-demo/installed
+	.venv-demo/bin/opsem docs --out docs/operators
+
+clean:
+	rm -rf .venv-demo .venv-test build opsem.egg-info
+
+.venv-%/bin/pip:
+	@test -n "$(PYTHON)" || { echo "opsem needs Python 3.11 or newer: install it, or set PYTHON." >&2; exit 1; }
+	$(PYTHON) -m venv .venv-$*
+
+# A strict editable install is a tree of links under build/, so it is redone when the list of files changes.
+.venv-%/installed: .venv-%/bin/pip FORCE
+	@state=$$({ find $(SOURCES) -name '*.py' | sort; cat pyproject.toml; } | cksum); \
+	if [ "$$state" != "$$(cat $@ 2>/dev/null)" ] || [ ! -d build ]; then \
+		echo "Installing opsem in .venv-$*"; \
+		.venv-$*/bin/python -m pip install --quiet -e ".$(extras-$*)" --config-settings editable_mode=strict \
+		&& echo "$$state" > $@; \
+	fi
