@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from opsem import ops as ops
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
+    from opsem.reference import evaluate as evaluate
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DefinitionError": "opsem.spec",
     "SpecError": "opsem.spec",
+    "evaluate": "opsem.reference",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",
 }

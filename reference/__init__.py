@@ -1,0 +1,8 @@
+"""Terms on NumPy values."""
+
+from opsem.reference.calls import Call, evaluate
+from opsem.reference.dtypes import Takes, accepted_dtypes, result_dtypes
+from opsem.reference.program import Program
+from opsem.reference.runtime.tensors import TooLarge
+
+__all__ = ["Call", "Program", "Takes", "TooLarge", "accepted_dtypes", "evaluate", "result_dtypes"]

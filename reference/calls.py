@@ -1,0 +1,186 @@
+"""A definition applied to values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opsem.reference import arguments
+from opsem.reference.blame import Blame
+from opsem.reference.dtypes import Array, DType, accepted_dtypes, default_dtype, is_values
+from opsem.reference.plans import plan, takes_with
+from opsem.reference.program import Program
+from opsem.reference.runtime.numbers import integers
+from opsem.reference.runtime.tensors import TooLarge
+from opsem.spec.definitions import Definition
+from opsem.spec.errors import DefinitionError, SpecError
+from opsem.spec.ranked import picks_axes
+from opsem.spec.simplify import MOST_AXES
+from opsem.spec.sorts import INDEX, REAL
+from opsem.spec.traces import Trace
+
+
+def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
+    """Run an operator, a gradient, a theorem or any other definition on NumPy values.
+
+    Raises SpecError if the arguments break a requirement or have the wrong type.
+    """
+    return Call(definition, *args, **options).evaluate()
+
+
+class _Signature:
+    """How one trace takes its arguments."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.takes, self.dtype = trace, accepted_dtypes(trace), default_dtype(trace)
+        numbered = list(enumerate(trace.variables))
+        self.plain = [
+            (k, v.payload, arguments.CONVERTERS[v.sort]) for k, v in numbered if v.sort in arguments.CONVERTERS
+        ]
+        self.functions = [(k, v) for k, v in numbered if v.sort.is_function]
+        self.tensors = [(k, v.payload, v.sort.element.is_tensor) for k, v in numbered if is_values(v)]
+        self.reals = [(k, v.payload) for k, v in numbered if v.sort is REAL]
+        self.picks = picks_axes(trace)
+
+    def convert(self, values: list[Any]) -> DType:
+        """Replace each argument by its value, and give the dtype of the value tensors."""
+        for k, name, converter in self.plain:
+            values[k] = converter(name, values[k])
+        for k, given in self.functions:
+            values[k] = arguments.function(self.trace, given, values[k])
+        names, tensors = [], []
+        for k, name, is_list in self.tensors:
+            names += [f"{name}[{p}]" for p in range(len(values[k]))] if is_list else [name]
+            tensors += values[k] if is_list else [values[k]]
+        takes, dtype = self.takes, self.dtype
+        if self.functions:
+            takes = takes_with(self.trace, tuple((given, values[k]) for k, given in self.functions))
+        if tensors:
+            arrays, dtype = arguments.value_tensors(names, tensors, takes)
+            if dtype.kind in "US":  # a string to pad with is not cut short
+                dtype = np.result_type(
+                    dtype, *[np.array(arguments.real(n, values[k], dtype) or "") for k, n in self.reals]
+                )
+                arrays = [array.astype(dtype, copy=False) for array in arrays]
+            remaining = iter(arrays)
+            for k, _, is_list in self.tensors:
+                values[k] = [next(remaining) for _ in values[k]] if is_list else next(remaining)
+        for k, name in self.reals:
+            values[k] = arguments.real(name, values[k], dtype)
+        return dtype
+
+    def layout(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        layout = []
+        for given, value in zip(self.trace.variables, values, strict=True):
+            sort, fix = given.sort, None
+            if sort.name == "tensor":
+                fix = value.ndim
+            elif given in self.picks or sort.name == "function":
+                fix = value
+            elif sort is INDEX:
+                fix = len(value) if len(value) <= MOST_AXES else None
+            elif type(value) is list:
+                ranks = {part.ndim for part in value} or {1}
+                if len(ranks) > 1:
+                    raise SpecError(f"the tensors of {given} must have one rank, not {sorted(ranks)}")
+                (fix,) = ranks
+            elif sort.parts and value.ndim != 1:
+                raise SpecError(f"{given} must be a row of numbers, not an array of shape {value.shape}")
+            layout.append(fix)
+        return tuple(layout)
+
+
+_signature = lru_cache(maxsize=1 << 10)(_Signature)
+
+
+@lru_cache(maxsize=1 << 10)
+def _plain_trace(definition: Definition) -> Trace | None:
+    """The only trace of a definition that has no options."""
+    has_options = any(parameter.choices or parameter.keyword_only for parameter in definition.parameters)
+    return None if has_options else definition.trace()
+
+
+def _bound(definition: Definition, args: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Trace, list[Any]]:
+    trace = _plain_trace(definition)
+    if trace and not options and len(args) == len(trace.variables):
+        return trace, list(args)
+    try:
+        bound = definition.signature.bind(*args, **options)
+        bound.apply_defaults()
+        named = {name: v.item() if isinstance(v, np.bool_ | np.str_) else v for name, v in bound.arguments.items()}
+        variant = definition.variant(named)
+    except DefinitionError as error:
+        raise SpecError(str(error)) from None
+    except TypeError as error:
+        raise SpecError(f"{error}; the parameters are {definition.signature}") from None
+    trace = definition.trace(variant)
+    return trace, [bound.arguments[given.payload] for given in trace.variables]
+
+
+class Call:
+    """A definition with arguments that meet its requirements. Making one checks them, and computes nothing else.
+
+    `values` has one value for each of `trace.variables`, and `dtype` is that of the value tensors.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, definition: Definition, /, *args: Any, **options: Any) -> None:
+        if not isinstance(definition, Definition):
+            raise SpecError(f"the first argument must be a definition, such as ops.tile, not {definition!r:.60}")
+        try:
+            self.trace, self.values = _bound(definition, args, options)
+            signature = _signature(self.trace)
+            self.dtype = signature.convert(self.values)
+            self.layout = signature.layout(self.values)
+        except SpecError as error:
+            raise SpecError(f"{definition.name}: {error}") from error.__cause__
+        self.plan = plan(self.trace, self.layout)
+        if not self.run(self.plan.is_valid)[0]:
+            self._blame([(f"requires that {r.label}", r.condition, term) for r, term in self.plan.requirements])
+
+    def run(self, program: Program, *more: Any) -> tuple[Any, ...]:
+        try:
+            return program.run(self.dtype, [*self.values, *more] if more else self.values)
+        except (TooLarge, MemoryError, OverflowError) as error:
+            raise TooLarge(f"{self.trace}: {error}") from None
+
+    @np.errstate(all="ignore")
+    def evaluate(self) -> Any:
+        results = self.run(self.plan.results)
+        self._check_defined()
+        return results if self.trace.is_tuple else results[0]
+
+    @np.errstate(all="ignore")
+    def shapes(self) -> tuple[Any, ...]:
+        """For each result its shape, or a list of shapes. No entry is computed."""
+        self._check_defined()
+        return self.run(self.plan.shapes)
+
+    @np.errstate(all="ignore")
+    def entries(self, points: Any, which: int = 0, position: int = 0) -> Array:
+        """Result number `which` at each index in `points`, without the rest. `position` picks from a list."""
+        shape = self.shapes()[which]
+        if isinstance(shape, list):
+            if not 0 <= position < len(shape):
+                raise SpecError(f"{self.trace}: there is no position {position} in a list of {len(shape)}")
+            shape = shape[position]
+        indices = [arguments.CONVERTERS[INDEX]("an index", point) for point in points]
+        for index in indices:
+            if len(index) != len(shape) or not all(0 <= k < size for k, size in zip(index, shape, strict=True)):
+                raise SpecError(f"{self.trace}: the index {index} is outside the shape {shape}")
+        table = integers(indices).reshape(len(indices), len(shape))
+        found: Array = self.run(self.plan.entries(which), position, table)[0]
+        return found
+
+    def _check_defined(self) -> None:
+        if not self.run(self.plan.is_defined)[0]:
+            self._blame([(f"is undefined here: it needs that {c.label}", c.claim, t) for c, t in self.plan.conditions])
+
+    def _blame(self, claims: Sequence[tuple[str, Any, Any]]) -> NoReturn:
+        blame = Blame(self.trace.variables, self.values, self.dtype)
+        label, stated, term = next(claim for claim in claims if not blame.value(claim[2]))
+        formula = "" if label.endswith(str(stated)) else f"\n  needs: {stated}"
+        raise SpecError(f"{self.trace} {label}{formula}\n  given: {blame.explain(stated, term)}")

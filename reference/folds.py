@@ -1,0 +1,144 @@
+"""The lines for a sum, product, maximum or ∀, by the first pattern that fits it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from opsem.reference.truths import hastened
+from opsem.spec import patterns
+from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, read, tabulated
+from opsem.spec.simplify import op
+from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
+from opsem.spec.terms import ONE, Kind, Term
+
+if TYPE_CHECKING:
+    from opsem.reference.rules import Planner
+
+_UFUNCS = {Kind.SUM: "add", Kind.PRODUCT: "multiply", Kind.MAX: "maximum", Kind.ALL: "logical_and"}
+
+
+def fold(planner: Planner, term: Term) -> str:
+    nest = patterns.nest(term)
+    dtype = {REAL: planner.work, INT: "None", BOOL: planner.dtype("bool")}[term.sort]
+    folder = _Folder(planner, f"(np.{_UFUNCS[term.kind]}, {dtype})")
+    total = planner.unless_empty(nest.axes, folder.neutral, lambda: folder.value(nest))
+    return total if term.sort is REAL or axes_in(term) else f"np.asarray({total}).item()"
+
+
+class _Folder:
+    def __init__(self, planner: Planner, monoid: str) -> None:
+        self.planner, self.monoid, self.neutral = planner, monoid, f"neutral({monoid})"
+
+    def value(self, nest: Nest) -> str:
+        """The fold over axes that are not empty."""
+        outer = [guard for guard in nest.guards if not nest.is_inner(guard)]
+        if outer:
+            return self._masked(outer, self.value(nest.without(*outer)), nest)
+        if not nest.axes:
+            return self.planner.value(nest.body)
+        rules = self._running, self._scatter, self._join, self._ragged, self._contraction, self._sum_of_sums
+        found = next(filter(None, (rule(nest) for rule in rules)), None)
+        return self.planner.let(found or (self._chunked(nest) if patterns.is_expansive(nest) else self._plain(nest)))
+
+    def _mask(self, guards: Iterable[Term]) -> str:
+        return self.planner.value(op(Kind.AND, *map(hastened, guards)))
+
+    def _masked(self, guards: Iterable[Term], value: str, nest: Nest) -> str:
+        mask = self._mask(guards)
+        if mask == "True":
+            return value
+        if nest.body.sort is INT:
+            value = f"integers({value})"
+        return self.planner.let(f"select({mask}, {value}, {self.neutral})")
+
+    def _extents(self, axes: Iterable[Term]) -> str:
+        return "{" + ", ".join(f"{self.planner.position(axis)}: {self.planner.extent(axis)}" for axis in axes) + "}"
+
+    def _over(self, axes: Iterable[Term], value: str) -> str:
+        return f"fold({self.monoid}, {value}, {self._extents(axes)}, N)"
+
+    def _plain(self, nest: Nest) -> str:
+        if nest.kind is Kind.SUM and nest.body is ONE:
+            return self._over(nest.axes, self._mask(nest.guards))
+        return self._over(nest.axes, self._masked(nest.guards, self.planner.value(nest.body), nest))
+
+    def _chunked(self, nest: Nest) -> str:
+        """In pieces along one axis, so that the whole grid is never built."""
+        planner, spanned = self.planner, axes_in(nest.body, *nest.guards)
+        axis = next(axis for axis in nest.axes if axis in spanned)
+        others = " * ".join(["1", *map(planner.extent, in_order(spanned - {axis}))])
+        planner.hoist([nest.body, *nest.guards], [axis])
+        total = planner.variable("None")
+        start, count = planner.symbol(planner.name(), INT), planner.symbol(planner.name(), INT)
+        step = new_axis(count, nest.grid - {axis})
+        with planner.block(f"for {start.payload}, {count.payload} in chunks({planner.extent(axis)}, {others})", count):
+            piece = planner.let(self._plain(nest.changed({axis: op(Kind.ADD, start, step)}, [step])))
+            planner.write(f"{total} = merged({self.monoid}, {total}, {piece}) if {start.payload} else {piece}")
+        return total
+
+    def _running(self, nest: Nest) -> str | None:
+        limit = patterns.running(nest)
+        if limit is None:
+            return None
+        if later := [axis for axis in nest.axes if axis in limit.bound.free]:
+            return self._over(later, self.value(nest.without(*later)))
+        planner, position = self.planner, self.planner.position(limit.axis)
+        entries, extent = self.value(nest.without(limit.guard, limit.axis)), planner.extent(limit.axis)
+        table = f"accumulated({self.monoid}, {entries}, {position}, {extent}, {limit.is_upper}, N)"
+        return f"look_up({table}, {position}, {planner.coordinate(limit.bound)}, N)"
+
+    def _scattered(self, rest: Nest, sources: Iterable[Term], keys: Iterable[str]) -> str:
+        keyed = [axis for axis in rest.axes if axis in axes_in(*sources)]
+        entries = self.value(rest.without(*keyed))
+        return f"scattered({self.monoid}, {entries}, {{{', '.join(keys)}}}, {self._extents(keyed)}, N)"
+
+    def _scatter(self, nest: Nest) -> str | None:
+        planner, (keys, rest) = self.planner, patterns.scatter(nest)
+        places = [f"{planner.position(to)}: ({planner.coordinate(keys[to])}, {planner.extent(to)})" for to in keys]
+        return self._scattered(rest, keys.values(), places) if keys else None
+
+    def _join(self, nest: Nest) -> str | None:
+        found = patterns.join(nest)
+        if found is None:
+            return None
+        planner, (key, wanted, rest) = self.planner, found
+        groups = planner.let(f"grouped({planner.value(key)}, {planner.value(wanted)})")
+        position = planner.position(new_axis(ONE, nest.grid))
+        table = self._scattered(rest, [key], [f"{position}: ({groups}[0], {groups}[2])"])
+        return f"look_up({table}, {position}, {groups}[1], N)"
+
+    def _ragged(self, nest: Nest) -> str | None:
+        """The segments laid end to end on one axis, and scattered back to their owners."""
+        limit = patterns.ragged(nest)
+        if limit is None:
+            return None
+        planner, owners = self.planner, in_order(axes_in(limit.bound))
+        points = planner.let(f"unrolled({planner.value(tabulated(owners, limit.bound))}, {planner.extent(limit.axis)})")
+        point = new_axis(planner.symbol(planner.let(f"{points}[0]"), INT), nest.grid)
+        tables = [planner.symbol(planner.let(f"{points}[1][{k}]"), tensor_of(INT)) for k in range(len(owners) + 1)]
+        values = {axis: read(table, [point]) for axis, table in zip([*owners, limit.axis], tables, strict=True)}
+        owned = [op(Kind.EQ, values[owner], owner) for owner in owners]
+        flat = nest.without(limit.guard).changed(values, [point], owned)
+        return planner.unless_empty([point], self.neutral, lambda: self._scatter(flat) or self.value(flat))
+
+    def _contraction(self, nest: Nest) -> str | None:
+        factors = patterns.contraction(nest)
+        if factors is None:
+            return None
+        # Each guard goes with the factor to which it adds fewer axes.
+        a, b = map(axes_in, factors)
+        left = [guard for guard in nest.guards if len(axes_in(guard) - a) <= len(axes_in(guard) - b)]
+        masks = f"{self._mask(left)}, {self._mask(nest.without(*left).guards)}"
+        operands = ", ".join(self.planner.values(factors))
+        return f"contract({self.monoid}, ({operands}), ({masks}), {self._extents(nest.axes)}, N)"
+
+    def _sum_of_sums(self, nest: Nest) -> str | None:
+        """Σ (a·b + c·d) is two matrix products."""
+        if nest.kind is not Kind.SUM or nest.body.kind is not Kind.ADD or not patterns.is_expansive(nest):
+            return None
+        parts = [replace(nest, body=part) for part in nest.body.args]
+        if nest.body.sort is INT or not any(map(patterns.contraction, parts)):
+            return None
+        return f"merged({self.monoid}, {self.value(parts[0])}, {self.value(parts[1])})"

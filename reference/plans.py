@@ -1,0 +1,96 @@
+"""The programs of a definition at fixed ranks. Each is planned when it is first needed, and kept."""
+
+from __future__ import annotations
+
+from functools import cache, cached_property, lru_cache
+
+from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
+from opsem.reference.program import Program
+from opsem.reference.truths import hastened, split
+from opsem.spec.conditions import Condition, Topic, conditions
+from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
+from opsem.spec.ranked import Layout, ranked
+from opsem.spec.simplify import at, length, op, sequence, simplify
+from opsem.spec.sorts import INT, tensor_of
+from opsem.spec.terms import FALSE, ZERO, Kind, Term, const, substitute, variable
+from opsem.spec.traces import Requirement, Trace
+
+
+class Plan:
+    def __init__(self, trace: Trace, layout: Layout) -> None:
+        self.trace, self.ranked = trace, ranked(trace, layout)
+        self._functions = {given: f for given, f in zip(trace.variables, layout, strict=True) if isinstance(f, Term)}
+        self.entries = cache(self._entries)
+
+    @cached_property
+    def requirements(self) -> list[tuple[Requirement, Term]]:
+        """Up to the first that the ranks alone break, after which none has a meaning."""
+        found: list[tuple[Requirement, Term]] = []
+        for needed in self.trace.requirements:
+            found.append((needed, self.ranked.fix(needed.condition)))
+            if found[-1][1] is FALSE:
+                break
+        return found
+
+    @cached_property
+    def _required(self) -> Term:
+        return op(Kind.AND, *[split(term) for _, term in self.requirements])
+
+    @cached_property
+    def is_valid(self) -> Program:
+        return Program(self.trace.variables, [self._required])
+
+    @cached_property
+    def conditions(self) -> list[tuple[Condition, Term]]:
+        found = self.ranked.conditions
+        if self._functions:  # what a function does is only judged where it is applied
+            terms = [*[needed.condition for needed in self.trace.requirements], *self.trace.results]
+            own = [each for term in terms for each in conditions(substitute(term, self._functions))]
+            found = [(condition, self.ranked.fix(condition.claim)) for condition in own]
+        return [(condition, claim) for condition, claim in found if condition.topic is not Topic.REALS]
+
+    @cached_property
+    def is_defined(self) -> Program:
+        """For valid arguments: whether each read is in bounds, each divisor not 0 and each size natural."""
+        known = set(conjuncts(self._required))
+        claims = dict.fromkeys(claim for _, claim in self.conditions)
+        return Program(self.trace.variables, [hastened(op(Kind.AND, *[split(claim, known) for claim in claims]))])
+
+    @cached_property
+    def _dtypes(self) -> list[str]:
+        return [dtype_name(simplify(substitute(result, self._functions))) for result in self.trace.results]
+
+    @cached_property
+    def results(self) -> Program:
+        return Program(self.trace.variables, self.ranked.results, self._dtypes)
+
+    @cached_property
+    def shapes(self) -> Program:
+        return Program(self.trace.variables, list(map(_shape, self.ranked.results)))
+
+    def _entries(self, which: int) -> Program:
+        """Of one result, given also a position in it if it is a list, and a matrix with an index in each row."""
+        result = self.ranked.fix(self.trace.results[which], store=False)
+        position, points = variable("position", INT), variable("points", tensor_of(INT))
+        tensor = at(result, position) if result.sort.is_seq else result
+        row = new_axis(at(op(Kind.SHAPE, points), ZERO), ())
+        index = [read(points, [row, const(k)]) for k in range(length(op(Kind.SHAPE, tensor)).payload)]
+        chosen = tabulated([row], read(tensor, index))
+        return Program([*self.trace.variables, position, points], [chosen], [self._dtypes[which]])
+
+
+def _shape(result: Term) -> Term:
+    if result.sort.is_seq and result.sort.element.parts:
+        return sequence(length(result), lambda k: _shape(at(result, k)))
+    if result.sort.is_tensor:
+        return op(Kind.SHAPE, result)
+    return op(Kind.LIST, length(result)) if result.sort.is_seq else op(Kind.LIST)
+
+
+plan = lru_cache(maxsize=1 << 12)(Plan)
+
+
+@lru_cache(maxsize=1 << 10)
+def takes_with(trace: Trace, functions: tuple[tuple[Term, Term], ...]) -> Takes:
+    """The accepted dtypes, once the function parameters are known."""
+    return max(accepted_dtypes(trace), takes(simplify(substitute(term, dict(functions))) for term in trace.results))

@@ -1,0 +1,91 @@
+"""Ranked terms as one Python function over NumPy, planned once and run at any size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opsem.reference.dtypes import FLOAT64, INTEGERS, VALUES, DType, is_values, scalar_sort
+from opsem.reference.rules import Planner, listed
+from opsem.reference.runtime import numbers, reductions, tensors
+from opsem.spec.patterns import new_axis, tabulated
+from opsem.spec.simplify import at, length
+from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.terms import Kind, Term
+
+_RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), "F": FLOAT64}
+
+
+class Program:
+    """The values of ranked terms. What they share is computed once.
+
+    A tensor or a row comes back as a fresh array, a list of tensors as a list, an index as a tuple, and a scalar
+    as Python's. Reals are float64 and not yet rounded, or integers if the value tensors are, unless `dtypes` names
+    a dtype for each term. A term that is undefined has some value: `Call.evaluate` is what checks that none is.
+    """
+
+    def __init__(self, variables: Sequence[Term], terms: Sequence[Term], dtypes: Sequence[str] | None = None) -> None:
+        self.variables, self.terms, self.dtypes = tuple(variables), tuple(terms), dtypes
+        self._functions: dict[bool, Callable[..., tuple[Any, ...]]] = {}
+
+    def __call__(self, *values: Any, dtype: Any = None) -> tuple[Any, ...]:
+        """Each term's value. `dtype` is what `rounded` rounds to: by default that of the value tensors."""
+        given = list(values)
+        for k, (symbol, value) in enumerate(zip(self.variables, values, strict=True)):
+            if symbol.sort.is_tensor:
+                given[k] = numbers.integers(value) if symbol.sort.element is INT else np.asarray(value)
+            if dtype is None and is_values(symbol):
+                dtype = next((part.dtype for part in (value if type(value) is list else [given[k]])), None)
+        with np.errstate(all="ignore"):
+            return self.run(np.dtype(dtype), given)
+
+    def run(self, dtype: DType, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The same for the values of a `Call`, with NumPy's warnings left to the caller."""
+        on_integers = dtype in INTEGERS
+        if on_integers not in self._functions:
+            planner = Planner(self.variables, on_integers)
+            code = compile(self._source(planner), "<opsem program>", "exec")
+            scope = {**_RUNTIME, **planner.constants, "N": planner.ndim}
+            exec(code, scope)
+            self._functions[on_integers] = scope["run"]
+        return self._functions[on_integers](dtype, *values)
+
+    def _source(self, planner: Planner) -> str:
+        parameters = ["D", *planner.names.values()]
+        arrays = [
+            ("*" if symbol.sort.element.is_tensor else "") + name
+            for symbol, name in planner.names.items()
+            if symbol.sort.is_tensor or is_values(symbol)
+        ]
+        taken = planner.variable(f"[{', '.join(arrays)}]")
+        names = self.dtypes or [None] * len(self.terms)
+        results = [_result(planner, term, name, taken) for term, name in zip(self.terms, names, strict=True)]
+        planner.write(f"return {listed(results)}")
+        return planner.text(parameters)
+
+
+def _result(planner: Planner, term: Term, name: str | None, taken: str) -> str:
+    term, sort = planner.spelt_out(term), scalar_sort(term.sort)
+    dtype = planner.dtype("D" if name == VALUES else name or {BOOL: "bool", INT: "int64", REAL: planner.work}[sort])
+    if term.sort.is_scalar:
+        return planner.let(f"{planner.rounded(term, dtype)}.item()") if sort is REAL else planner.value(term)
+    if term.kind is Kind.LIST and term.sort.element is not REAL:
+        items = listed(_result(planner, item, name, taken) for item in term.args)
+        return planner.let(f"list({items})" if term.sort.element.parts else items)
+    if term.sort.is_seq and term.sort.element.parts:
+        planner.hoist([term])
+        results, position = planner.variable("[]"), planner.symbol(planner.name(), INT)
+        count = planner.value(length(term))
+        planner.write(f"room(({count}, 16), F)")
+        with planner.block(f"for {position.payload} in range({count})", object()):
+            planner.write(f"{results}.append({_result(planner, at(term, position), name, 'None')})")
+        return results
+    if term.sort.is_seq:
+        axis = new_axis(length(term), ())
+        term = tabulated([axis], at(term, axis))
+        if sort is not REAL:
+            return planner.let(f"tuple({planner.value(term)}.tolist())")
+    array = planner.tensor(term, dtype) if term.kind is Kind.TENSOR and name else planner.value(term)
+    return planner.variable(f"fresh({array}, {dtype}, {taken})")

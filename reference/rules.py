@@ -1,0 +1,342 @@
+"""From each kind of term to the lines of NumPy that compute it on the grid.
+
+In the source, `D` is the values' dtype, `F` is float64 and `N` is the number of the grid's dimensions.
+An integer or a truth without axes is Python's own. A real is held in any dtype that keeps it exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import numpy as np
+
+from opsem.reference import folds, recursion
+from opsem.reference.dtypes import follows_values
+from opsem.reference.source import Source
+from opsem.spec.errors import SpecError
+from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, new_axis
+from opsem.spec.simplify import at, call, length, unfold
+from opsem.spec.sorts import BOOL, INT, REAL, Sort
+from opsem.spec.terms import FOLDS, ONE, Kind, Term, subterms, variable
+
+
+def listed(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+class Planner(Source):
+    def __init__(self, variables: Sequence[Term], on_integers: bool) -> None:
+        super().__init__()
+        self.names = {given: f"a{k}" for k, given in enumerate(variables)}
+        self.on_integers = on_integers
+        self.work = "D" if on_integers else "F"
+        """The dtype that reals are computed in at this place."""
+        self.ndim = 0
+
+    def value(self, term: Term) -> str:
+        """The name that holds a term's value."""
+        with self.working_on(term):
+            key = (term, self.work if term.sort not in (INT, BOOL) else None)
+            return str(self.remembered(key, lambda: self.let(_RULES.get(term.kind, _unrunnable)(self, term))))
+
+    def values(self, terms: Iterable[Term]) -> list[str]:
+        return [self.value(term) for term in terms]
+
+    @contextmanager
+    def working_on(self, *terms: Term) -> Iterator[None]:
+        outer = self.work
+        if self.on_integers and terms[0].sort is REAL and (follows := follows_values(*terms)) is not None:
+            self.work = "D" if follows else "F"
+        yield
+        self.work = outer
+
+    def symbol(self, name: str, sort: Sort) -> Term:
+        """A variable for a value that the source already has."""
+        given = variable(name, sort)
+        self.names[given] = name
+        return given
+
+    def position(self, axis: Term) -> int:
+        self.ndim = max(self.ndim, axis.payload.position + 1)
+        return int(axis.payload.position)
+
+    def extent(self, axis: Term) -> str:
+        return self.value(axis.payload.extent)
+
+    def unless_empty(self, axes: Iterable[Term], otherwise: str, compute: Callable[[], str]) -> str:
+        """Nothing is computed on an empty grid, however long its other axes are."""
+        doubted = {axis.payload.extent: self.extent(axis) for axis in axes if axis.payload.extent not in self.facts}
+        if not doubted:
+            return compute()
+        result = self.variable(otherwise)
+        with self.block("if " + " and ".join(f"{size} > 0" for size in doubted.values()), *doubted):
+            self.write(f"{result} = {compute()}")
+        return result
+
+    def hoist(self, terms: Iterable[Term], changing: Iterable[Term] = ()) -> None:
+        """Before a loop, compute the costly parts that are the same in each turn."""
+        moving = frozenset(changing)
+
+        def is_ready(term: Term) -> bool:
+            costly = term.kind in (*FOLDS, Kind.RECURSE) or (term.sort is REAL and term.args)
+            return bool(costly or term.payload is True) and not term.level and moving.isdisjoint(term.free)
+
+        for term in filter(is_ready, subterms(terms, lambda term: not is_ready(term))):
+            if term.kind is Kind.RECURSE:
+                self.spelt_out(term)
+            else:
+                self.value(term)
+
+    def spelt_out(self, term: Term) -> Term:
+        """A call or a recursion as a term that the other rules know."""
+        if term.kind is Kind.RECURSE:
+            found: Term = self.remembered(("spelt", term), lambda: recursion.final_state(self, term))
+            return found
+        return self.spelt_out(unfold(term)) if term.kind is Kind.CALL else term
+
+    def magnitude(self, term: Term) -> str:
+        """A Python integer above every absolute value that an integer takes on the grid."""
+        if term.kind is Kind.CONST:
+            return str(abs(term.payload) + 1)
+        if not axes_in(term):
+            return self.let(f"abs({self.value(term)}) + 1")
+        if term.kind is Kind.VAR:
+            return self.extent(term)
+        if term.kind in (Kind.FLOORDIV, Kind.MOD):
+            return self.magnitude(term.args[term.kind is Kind.MOD])
+        if term.kind in (Kind.ADD, Kind.MUL, Kind.WHERE):
+            parts = term.args[1:] if term.kind is Kind.WHERE else term.args
+            joint = " * " if term.kind is Kind.MUL else " + "
+            return str(self.remembered(("size", term), lambda: self.let(joint.join(map(self.magnitude, parts)))))
+        return self.let(f"magnitude({self.value(term)})")
+
+    def coordinate(self, term: Term) -> str:
+        """An index along one dimension: a walk if it is affine."""
+        wraps = term.kind is Kind.MOD and not axes_in(term.args[1])
+        steps = affine(term.args[0] if wraps else term)
+        if steps is None:
+            return self.value(term)
+        axes = in_order(steps.keys() - {ONE})
+        moves = listed(f"({self.position(axis)}, {self.value(steps[axis])}, {self.extent(axis)})" for axis in axes)
+        return f"({self.value(steps[ONE])}, {moves}, {self.value(term.args[1]) if wraps else 0})"
+
+    def rounded(self, term: Term, dtype: str) -> str:
+        """A number in a dtype. What is only moved is never widened, so it keeps its bits."""
+        return str(self.remembered((term, "as", dtype), lambda: self.let(self._rounded(term, dtype))))
+
+    def _rounded(self, term: Term, dtype: str) -> str:
+        if term.kind is Kind.WHERE:
+            condition, a, b = term.args
+            return f"select({self.value(condition)}, {self.rounded(a, dtype)}, {self.rounded(b, dtype)})"
+        if term.kind is Kind.CAST and term.sort is REAL and dtype == self.dtype(term.payload or dtype):
+            return self.rounded(term.args[0], dtype)
+        if term.sort is REAL and term.kind in _BASIC and not self.on_integers:
+            return "once({}, {}, {}, {})".format(*_operation(self, term), dtype)
+        return f"narrow({self.unadapted(term) if term.kind is not Kind.CAST else self.value(term)}, {dtype})"
+
+    def unadapted(self, term: Term) -> str:
+        """A constant or a parameter as it was given, which may not fit the values' dtype."""
+        if term.kind is Kind.CONST and term.sort is REAL and self.on_integers and term.payload.is_integer():
+            return f"({int(term.payload)})"
+        if term.kind is Kind.CAST and term.payload is None and self.on_integers:
+            return self.value(term.args[0])
+        return self.names.get(term) or self.value(term)
+
+    def dtype(self, name: str) -> str:
+        if name not in ("D", "F") and name not in self.constants:
+            self.constants[f"{name}_"] = np.dtype(name)
+            return f"{name}_"
+        return name
+
+    def tensor(self, term: Term, dtype: str | None = None) -> str:
+        """A tensor that is given by a formula, rounded if there is a dtype."""
+        sizes, function = term.args
+        if sizes.kind is not Kind.LIST:
+            raise SpecError(f"a tensor of shape {sizes} cannot be run: its rank depends on more than ranks and axes")
+        axes: list[Term] = []
+        for size in sizes.args:
+            axes.append(new_axis(size, axes))
+            self.position(axes[-1])
+        shape, body = self.let(listed(self.values(sizes.args))), call(function, *axes)
+        self.write(f"room({shape}, {dtype or 'F'})")
+        zero = f"np.zeros((), {dtype or {REAL: 'D', INT: 'int', BOOL: 'bool'}[body.sort]})"
+        entries = self.unless_empty(axes, zero, lambda: self.rounded(body, dtype) if dtype else self.value(body))
+        if body.sort is INT and not dtype:
+            entries = f"integers({entries})"
+        return self.let(f"whole({entries}, {shape})")
+
+
+def _unrunnable(planner: Planner, term: Term) -> NoReturn:
+    reason = "a ∀ over a whole type" if term.kind is Kind.EVERY else f"a {term.sort} of this kind"
+    raise SpecError(f"{reason} cannot be run on values")
+
+
+def _variable(planner: Planner, term: Term) -> str:
+    if type(term.payload) is Axis:
+        extent = planner.extent(term)
+        planner.write(f"room(({extent},), F)")
+        return f"along(np.arange({extent}), {planner.position(term)}, N)"
+    return f"narrow({planner.names[term]}, {planner.work})" if term.sort is REAL else planner.names[term]
+
+
+def _constant(planner: Planner, term: Term) -> str:
+    if term.sort is not REAL:
+        return repr(term.payload)
+    if planner.work == "D":
+        return f"narrow({planner.unadapted(term)}, D)"
+    return planner.constant(np.float64(term.payload))
+
+
+def _exactly(planner: Planner, template: str, operands: Sequence[Term], *largest: Term) -> str:
+    """Integer arithmetic on the grid: in int64 if the `largest` terms are sure to fit, and otherwise in Python's."""
+    names = planner.values(operands)
+    bound = " + ".join(map(planner.magnitude, largest))
+    return f"{template.format(*names)} if {bound} < LIMIT else {template.format(*map('unbounded({})'.format, names))}"
+
+
+_BASIC = {Kind.ADD: "np.add", Kind.MUL: "np.multiply", Kind.DIV: "np.divide"}
+
+
+def _operation(planner: Planner, term: Term) -> tuple[str, ...]:
+    a, b = term.args
+    if term.kind is Kind.ADD and b.kind is Kind.NEG:
+        return "np.subtract", *planner.values((a, b.args[0]))
+    return _BASIC[term.kind], *planner.values((a, b))
+
+
+def _arithmetic(planner: Planner, term: Term) -> str:
+    if term.sort is REAL:
+        return "{}({}, {}, dtype={})".format(*_operation(planner, term), planner.work)
+    # Scalars first, so that each array is touched once.
+    operands = sorted(term.args, key=lambda arg: len(axes_in(arg)))
+    template = (" + " if term.kind is Kind.ADD else " * ").join(["{}"] * len(operands))
+    return _exactly(planner, template, operands, term) if axes_in(term) else template.format(*planner.values(operands))
+
+
+def _division(planner: Planner, term: Term) -> str:
+    if axes_in(term):
+        template = "quotient({}, {})" if term.kind is Kind.FLOORDIV else "remainder({}, {})"
+        return _exactly(planner, template, term.args, *term.args)
+    a, b = planner.values(term.args)
+    return f"{a} // {b} if {b} else 0" if term.kind is Kind.FLOORDIV else f"{a} % {b} if {b} else {a}"
+
+
+_FUNCTIONS = {
+    **{name: f"np.{name}({{}}, dtype=F)" for name in ("exp", "log", "sqrt", "sin", "cos", "tanh")},
+    **{name: f"np.{name}({{}}, {{}})" for name in ("maximum", "minimum")},
+    "abs": "np.abs({})",
+    "erf": "erf({}, F)",
+    "finite_or_zero": "finite_or_zero({})",
+    "pi": f"np.float64({math.pi})",
+}
+
+
+def _math(planner: Planner, term: Term) -> str:
+    if term.payload != "rounded":
+        return _FUNCTIONS[term.payload].format(*planner.values(term.args))
+    return planner.rounded(term.args[0], planner.work if planner.on_integers else "D")
+
+
+def _cast(planner: Planner, term: Term) -> str:
+    (value,) = term.args
+    if term.payload is None:
+        return f"narrow({planner.value(value)}, {planner.work})"
+    cast = planner.rounded(value, planner.dtype(term.payload))
+    return f"narrow({cast}, F)" if term.sort is REAL else f"integers({cast})" if axes_in(term) else f"{cast}.item()"
+
+
+def _compare(planner: Planner, term: Term) -> str:
+    symbol = {Kind.EQ: "==", Kind.LT: "<", Kind.LE: "<="}[term.kind]
+    with planner.working_on(*term.args):
+        a, b = map(planner.unadapted if planner.on_integers else planner.value, term.args)
+    return f"bool({a} {symbol} {b})" if term.args[0].sort is REAL and not axes_in(term) else f"{a} {symbol} {b}"
+
+
+def _connective(planner: Planner, term: Term) -> str:
+    """Once a Python truth has decided it, the rest is skipped."""
+    is_and = term.kind is Kind.AND
+    result = planner.variable(planner.value(term.args[0]))
+    passed: list[object] = []
+    for part in term.args[1:]:
+        passed.append(object())
+        with planner.block(f"if {result} is not {not is_and}", *passed):
+            value = planner.value(part)
+            planner.write(f"{result} = {value} if {result} is {is_and} else {result} {'&' if is_and else '|'} {value}")
+    return result
+
+
+def _where(planner: Planner, term: Term) -> str:
+    condition, a, b = planner.values(term.args)
+    if not axes_in(term.args[0]):
+        return f"{a} if {condition} else {b}"
+    if term.sort is INT:
+        return _exactly(planner, f"select({condition}, {{}}, {{}})", term.args[1:], term)
+    return f"select({condition}, {a}, {b})"
+
+
+def _entries(planner: Planner, term: Term, tensor: str, index: Sequence[Term]) -> str:
+    if axes_in(*index):
+        return f"read({tensor}, {listed(map(planner.coordinate, index))}, N)"
+    return f"entry_at({tensor}, {listed(planner.values(index))})" + ("" if term.sort is REAL else ".item()")
+
+
+def _read(planner: Planner, term: Term) -> str:
+    tensor, index = term.args[0], term.args[1].args
+    if tensor.kind is Kind.TENSOR and axes_in(tensor):
+        return planner.value(call(tensor.args[1], *index))
+    if tensor.kind is Kind.AT:
+        parts, which = planner.values(tensor.args)
+        if axes_in(tensor):
+            return f"read_parts({parts}, {which}, {listed(planner.values(index))}, D, N)"
+        return _entries(planner, term, f"part_at({parts}, {which}, {len(index)}, D)", index)
+    if (flat := flat_position(tensor, index)) and flat.args and affine(flat.args[0]):
+        return _entries(planner, term, f"{planner.value(tensor)}.reshape(-1)", [flat])
+    return _entries(planner, term, planner.value(tensor), index)
+
+
+def _at(planner: Planner, term: Term) -> str:
+    seq, position = term.args
+    if seq.kind in (Kind.RECURSE, Kind.CALL):
+        return planner.value(at(planner.spelt_out(seq), position))
+    if seq.kind is Kind.SHAPE and seq.args[0].kind is Kind.AT:
+        (parts, which), dim = seq.args[0].args, planner.value(position)
+        if axes_in(which):
+            return _entries(planner, term, f"part_sizes({planner.value(parts)}, {dim})", [which])
+        return f"part_at({planner.value(parts)}, {planner.value(which)}, {dim} + 1, D).shape[{dim}]"
+    name = planner.value(seq)
+    if term.sort is not INT or axes_in(position):
+        return _entries(planner, term, f"integers({name})" if term.sort is INT else name, [position])
+    k = planner.value(position)
+    return f"{name}[{k}] if 0 <= {k} < len({name}) else 0"
+
+
+def _length(planner: Planner, term: Term) -> str:
+    (seq,) = term.args
+    if seq.kind in (Kind.RECURSE, Kind.CALL):
+        return planner.value(length(planner.spelt_out(seq)))
+    return f"len({planner.value(seq)})"
+
+
+_RULES: dict[Kind, Callable[[Planner, Term], str]] = {
+    Kind.VAR: _variable,
+    Kind.CONST: _constant,
+    **dict.fromkeys(_BASIC, _arithmetic),
+    Kind.NEG: lambda planner, term: f"np.negative({planner.value(term.args[0])})",
+    **dict.fromkeys((Kind.FLOORDIV, Kind.MOD), _division),
+    Kind.MATH: _math,
+    Kind.CAST: _cast,
+    **dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE), _compare),
+    Kind.NOT: lambda planner, term: f"{planner.value(term.args[0])} ^ True",
+    **dict.fromkeys((Kind.AND, Kind.OR), _connective),
+    Kind.WHERE: _where,
+    Kind.LEN: _length,
+    Kind.AT: _at,
+    Kind.TENSOR: Planner.tensor,
+    Kind.SHAPE: lambda planner, term: f"{planner.value(term.args[0])}.shape",
+    Kind.READ: _read,
+    **dict.fromkeys((Kind.CALL, Kind.RECURSE), lambda planner, term: planner.value(planner.spelt_out(term))),
+    **dict.fromkeys(FOLDS, folds.fold),
+}

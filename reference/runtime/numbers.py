@@ -1,0 +1,129 @@
+"""Entry by entry: rounding, exact integers, and the functions that NumPy lacks."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opsem.reference.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, Array, DType
+from opsem.spec.errors import SpecError
+
+LIMIT = 2**63
+"""Integers whose magnitude may reach this are held as Python's."""
+
+
+def narrow(value: Any, dtype: DType) -> Array:
+    """The value in a dtype. Floats round once, and integers wrap."""
+    array = np.asarray(value)
+    if array.dtype == dtype:
+        return array
+    if dtype.kind in "iu":
+        return _wrapped(array).astype(dtype)
+    if dtype == BFLOAT16:
+        return _odd_float32(array).astype(dtype)
+    if dtype.kind in "fbcO" or array.dtype.kind in "US":
+        return array.astype(dtype)
+    if array.any():
+        raise SpecError(f"a tensor of {dtype} cannot hold the number {array.flat[np.flatnonzero(array)[0]]}")
+    return np.zeros(array.shape, dtype)
+
+
+def _wrapped(array: Array) -> Array:
+    if array.dtype.kind in "iub":
+        return array
+    if array.dtype.kind == "O":
+        return np.asarray(array % 2**64, object).astype(np.uint64)
+    whole = np.fmod(finite_or_zero(array.astype(FLOAT64)), 2.0**64)
+    return np.asarray(np.abs(whole).astype(np.uint64) * np.sign(whole).astype(INT64).astype(np.uint64))
+
+
+def _odd_float32(array: Array) -> Array:
+    """Rounded to odd, after which rounding to bfloat16 is as good as rounding once."""
+    wide = array.astype(np.longdouble) if array.dtype.kind in "iuO" else array.astype(FLOAT64, copy=False)
+    near = wide.astype(FLOAT32)
+    bits = near.view(np.uint32)
+    inexact = near != wide
+    bits -= np.abs(near) > np.abs(wide)
+    bits |= inexact
+    return near
+
+
+def once(ufunc: np.ufunc, a: Array, b: Array, dtype: DType) -> Any:
+    """One of + - * /, rounded. On float32 operands the hardware's result is that of rounding float64's."""
+    if dtype == FLOAT32 and a.dtype == dtype and b.dtype == dtype:
+        return ufunc(a, b)
+    return narrow(ufunc(a, b, dtype=FLOAT64), dtype)
+
+
+def integers(value: Any) -> Array:
+    """As int64, or as Python's integers if that cannot hold them."""
+    array = np.asarray(value, None if isinstance(value, np.ndarray | np.generic) else object)
+    if array.dtype == INT64:
+        return array
+    return array.astype(object if array.dtype.itemsize == 8 and magnitude(array) > LIMIT else INT64)
+
+
+def magnitude(value: Any) -> int:
+    """More than the absolute value of every entry."""
+    if not isinstance(value, np.ndarray):
+        return abs(int(value)) + 1
+    if value.size <= 32:
+        return int(max(map(abs, value.ravel().tolist()), default=0)) + 1
+    return max(int(value.max()), -int(value.min())) + 1
+
+
+def unbounded(value: Any) -> Array:
+    return np.asarray(value).astype(object)
+
+
+def quotient(a: Any, b: Any) -> Any:
+    """a // b, and 0 where b is 0."""
+    if isinstance(b, int):
+        return a // b if b else 0
+    return np.where(b == 0, 0, a // np.where(b == 0, 1, b)[()])
+
+
+def remainder(a: Any, b: Any) -> Any:
+    """a % b, and a where b is 0."""
+    if isinstance(b, int):
+        # NumPy divides by a scalar much faster than it takes a remainder.
+        return a if not b else a - a // b * b if getattr(a, "size", 0) > 512 else a % b
+    return np.where(b == 0, a, a % np.where(b == 0, 1, b)[()])
+
+
+def select(condition: Any, then: Any, otherwise: Any) -> Any:
+    if type(condition) is bool:
+        return then if condition else otherwise
+    return np.where(condition, then, otherwise)
+
+
+def finite_or_zero(value: Any) -> Array:
+    return np.where(np.isfinite(value), value, np.zeros((), value.dtype))
+
+
+_NODES = 256
+"""Nodes of erf's table in each unit. Six terms of the series then leave an error below 2⁻⁶⁰."""
+
+
+@cache
+def _erf_series() -> Array:
+    nodes = np.arange(6 * _NODES + 1) / _NODES
+    slope = 2 / math.sqrt(math.pi) * np.exp(-nodes * nodes)
+    hermite = np.polynomial.hermite.hermvander(-nodes, 5).T
+    return np.array([list(map(math.erf, nodes)), *[slope * h / math.factorial(k) for k, h in enumerate(hermite, 1)]])
+
+
+def erf(value: Any, dtype: DType) -> Any:
+    """Taylor's series about the nearest node."""
+    size = np.minimum(np.abs(value, dtype=dtype), 6.0)
+    node = np.rint(size * _NODES)
+    step, index = size - node / _NODES, node.astype(np.intp)
+    *lower, highest = _erf_series()
+    total = highest.take(index, mode="clip")
+    for coefficients in reversed(lower):
+        total *= step
+        total += coefficients.take(index, mode="clip")
+    return np.copysign(total, value, dtype=dtype)

@@ -1,0 +1,193 @@
+"""Folds on the grid: plain, running, scattered, and as matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
+from opsem.reference.runtime.numbers import LIMIT, magnitude, select
+from opsem.reference.runtime.tensors import along, coordinates, read, room
+
+Extents = Mapping[int, int]
+"""The extent of the axis at each of some positions."""
+
+Monoid = tuple[np.ufunc, DType | None]
+"""How to combine, and in which dtype. None is for exact integers."""
+
+_CHUNK = 1 << 18
+"""How many entries of a large grid are built at a time."""
+
+
+def neutral(monoid: Monoid) -> Any:
+    ufunc, dtype = monoid
+    if ufunc is not np.maximum:
+        return ufunc.identity if dtype is None else dtype.type(ufunc.identity)
+    return 1 - LIMIT if dtype is None else dtype.type(-math.inf if dtype.kind == "f" else np.iinfo(dtype).min)
+
+
+def _accumulator(monoid: Monoid, value: Array, count: int) -> Any:
+    """The dtype in which to fold this many of the value's entries."""
+    ufunc, dtype = monoid
+    if dtype is not None:
+        return FLOAT32 if ufunc is np.maximum and value.dtype == FLOAT32 else dtype
+    if value.dtype.kind in "Ou":
+        return object
+    if ufunc is np.maximum or (value.dtype.kind == "b" and count < LIMIT):
+        return INT64
+    most = magnitude(value) - 1
+    return INT64 if (most * count < LIMIT if ufunc is np.add else most ** min(count, 64) < LIMIT) else object
+
+
+def _spread(value: Any, extents: Extents, ndim: int) -> Array:
+    """The value at its full size along some axes."""
+    array = np.asarray(value)
+    shape = tuple([extents.get(k, size) for k, size in enumerate(array.shape or (1,) * ndim)])
+    return array if shape == array.shape else np.broadcast_to(array, shape)
+
+
+def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
+    ufunc, array = monoid[0], np.asarray(value)
+    count = math.prod(extents.values())
+    if count == 1:
+        return array if monoid[1] is not None or array.dtype.kind != "b" else array.astype(INT64)
+    dtype = _accumulator(monoid, array, count)
+    if ufunc is np.multiply:
+        array = _spread(array, extents, ndim)
+    positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
+    total = ufunc.reduce(array, positions, dtype, keepdims=True) if positions else array.astype(dtype)
+    repeats = count // (array.size // total.size)
+    if repeats == 1 or ufunc is not np.add:
+        return total
+    return np.multiply(total, np.asarray(repeats).astype(dtype), dtype=dtype)
+
+
+def merged(monoid: Monoid, a: Any, b: Any) -> Any:
+    dtype = np.result_type(*[_accumulator(monoid, np.asarray(value), 2) for value in (a, b)])
+    return monoid[0](np.asarray(a, dtype), np.asarray(b, dtype))
+
+
+def chunks(extent: int, others: int) -> Iterator[tuple[int, int]]:
+    """The start and length of each piece of an axis, beside which the grid has `others` entries."""
+    step = max(1, _CHUNK // others)
+    for start in range(0, extent, step):
+        yield start, min(step, extent - start)
+
+
+def contract(monoid: Monoid, factors: Sequence[Any], masks: Sequence[Any], extents: Extents, ndim: int) -> Any:
+    """The sum of a · b where both masks hold."""
+    dtype = monoid[1]
+    a, b = (_spread(factor, {}, ndim) for factor in factors)
+    if a.size * b.size <= 4096 or math.prod(extents.values()) == 1:
+        return _term_by_term(monoid, a, b, masks[0] & masks[1], extents, ndim)
+    a, b = (_spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
+    # A masked-out product is 0 even if its other factor is not finite.
+    if all(mask is True or np.isfinite(other).all() for mask, other in zip(masks, (b, a), strict=True)):
+        return _matrix_product(_spread(a, extents, ndim), _spread(b, extents, ndim), list(extents), dtype)
+    longest = max(extents, key=extents.__getitem__)
+    operands = [_spread(value, extents, ndim) for value in (a, b, masks[0] & masks[1])]
+    total = neutral(monoid)
+    for start, count in chunks(extents[longest], np.broadcast(*operands).size // extents[longest]):
+        a, b, mask = (value[(slice(None),) * longest + (slice(start, start + count),)] for value in operands)
+        total = total + _term_by_term(monoid, a, b, mask, {**extents, longest: count}, ndim)
+    return total
+
+
+def _term_by_term(monoid: Monoid, a: Array, b: Array, mask: Any, extents: Extents, ndim: int) -> Any:
+    terms = np.multiply(a, b, dtype=monoid[1])
+    return fold(monoid, terms if mask is True else np.where(mask, terms, neutral(monoid)), extents, ndim)
+
+
+def _matrix_product(a: Array, b: Array, inner: list[int], dtype: Any) -> Array:
+    outer = [k for k in range(a.ndim) if k not in inner]
+    rows, columns = ([k for k in outer if mine.shape[k] > other.shape[k]] for mine, other in ((a, b), (b, a)))
+    batch = [k for k in outer if k not in rows and k not in columns]
+    shape = [1 if k in inner else max(a.shape[k], b.shape[k]) for k in range(a.ndim)]
+    room(tuple(shape), dtype)
+    left, right = _matrices(a, batch, rows, inner), _matrices(b, batch, inner, columns)
+    product = _blockwise(left, right, dtype)
+    order = [*batch, *rows, *columns, *inner]
+    return product.reshape([shape[k] for k in order]).transpose(np.argsort(order))
+
+
+def _matrices(x: Array, *groups: list[int]) -> Array:
+    order = [k for group in groups for k in group]
+    x_ordered = x.transpose(*order, *[k for k in range(x.ndim) if k not in order])
+    return x_ordered.reshape([math.prod([x.shape[k] for k in group]) for group in groups])
+
+
+def _blockwise(left: Array, right: Array, dtype: DType) -> Array:
+    """A matrix product. Where widening the operands is most of the work, it is done in pieces that stay in cache."""
+    (count, m, n), k = (*left.shape[:2], right.shape[2]), left.shape[2]
+    if min(m, n) > 1 or left.dtype == right.dtype == dtype or left.size + right.size < _CHUNK:
+        return np.asarray(np.matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False)))
+    if n > 1:
+        return _blockwise(right.swapaxes(1, 2), left.swapaxes(1, 2), dtype).swapaxes(1, 2)
+    dim = max(range(3), key=lambda d: (left.shape[d] > 1, abs(left.strides[d])))
+    product = np.zeros((count, m, n), dtype)
+    for start, size in chunks(left.shape[dim], 4 * count * m * k // left.shape[dim]):
+        batch, rows, inner = (slice(start, start + size) if d == dim else slice(None) for d in range(3))
+        product[batch, rows] += np.matmul(left[batch, rows, inner].astype(dtype), right[batch, inner].astype(dtype))
+    return product
+
+
+def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper: bool, ndim: int) -> Array:
+    """At each k from 0 to the extent, the fold of the entries before k, or else of those from k on."""
+    array = _spread(value, {position: extent}, ndim)
+    dtype = _accumulator(monoid, np.asarray(value), extent)
+    table = np.empty([size + (k == position) for k, size in enumerate(array.shape)], dtype)
+    source, target = (np.moveaxis(x, position, 0)[:: 1 if is_upper else -1] for x in (array, table))
+    target[0] = neutral(monoid)
+    monoid[0].accumulate(source, 0, dtype, target[1:])
+    return table
+
+
+def look_up(table: Array, position: int, entry: Any, ndim: int) -> Array:
+    """The table with one of its axes read at a value on the grid, or at the nearer end."""
+    size = table.shape[position]
+    index: list[Any] = [(0, ((k, 1, n),), 0) for k, n in enumerate(table.shape)]
+    index[position] = np.clip(coordinates(entry, size, ndim), 0, size - 1)
+    return read(table, index, ndim)
+
+
+def scattered(monoid: Monoid, value: Any, keys: Mapping[int, tuple[Any, int]], extents: Extents, ndim: int) -> Array:
+    """The fold over `extents` of the entries whose keys are the place: `keys` has a key and a size by position."""
+    array = _spread(value, extents, ndim)
+    places = {position: coordinates(key, size, ndim) for position, (key, size) in keys.items()}
+    grid = np.broadcast_shapes(array.shape, *[place.shape for place in places.values()])
+    shape = tuple([keys[k][1] if k in keys else 1 if k in extents else size for k, size in enumerate(grid)])
+    dtype = np.dtype(_accumulator(monoid, np.asarray(value), math.prod(extents.values())))
+    room(shape, dtype)
+    end = math.prod(shape)
+    flat, missed = np.zeros((), INT64), np.False_
+    for k, size in enumerate(shape):
+        if k in places and (places[k].min() < 0 or places[k].max() >= size):
+            missed = missed | (places[k] < 0) | (places[k] >= size)
+        if size > 1:
+            place = places[k] if k in places else along(np.arange(size), k, ndim)
+            flat = flat + place * math.prod(shape[k + 1 :])
+    total = np.zeros(end + 1, dtype) if monoid[0] is np.add else np.full(end + 1, neutral(monoid), dtype)
+    flat = np.where(missed, end, flat) if missed.any() else flat
+    flat, array = (x if x.shape == grid else np.broadcast_to(x, grid) for x in (flat, array))
+    monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
+    return total[:end].reshape(shape)
+
+
+def grouped(key: Any, wanted: Any) -> tuple[Array, Array, int]:
+    """Each key and each wanted value as the number of its group, and how many numbers there are."""
+    distinct, groups = np.unique(key, return_inverse=True)
+    found = np.minimum(np.searchsorted(distinct, wanted), len(distinct) - 1)
+    # The last group is empty, for what no key equals.
+    return groups.reshape(np.shape(key)), np.where(distinct[found] == wanted, found, len(distinct)), len(distinct) + 1
+
+
+def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]]:
+    """The points of segments with these lengths: their number, each one's segment by coordinate, and its place."""
+    counts = np.clip(lengths, 0, most).astype(INT64).ravel()
+    total = int(counts.sum())
+    room((total,), INT64)
+    owners = [np.repeat(coordinate.ravel(), counts) for coordinate in np.indices(lengths.shape)]
+    return total, [*owners, np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)]

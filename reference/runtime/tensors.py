@@ -1,0 +1,194 @@
+"""From tensors onto the grid, and back."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opsem.reference.dtypes import INT64, Array, DType
+from opsem.reference.runtime.numbers import LIMIT, narrow
+from opsem.spec.errors import SpecError
+
+Walk = tuple[int, tuple[tuple[int, int, int], ...], int]
+"""An affine coordinate: its start; for each axis a position, a step and an extent; and a modulus, or 0."""
+
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
+
+
+class TooLarge(SpecError):
+    """A tensor that this machine cannot hold."""
+
+
+def room(shape: tuple[int, ...], dtype: DType) -> None:
+    if 0 < min(shape, default=0) and (size := math.prod(shape) * dtype.itemsize) > _MEMORY:
+        raise TooLarge(
+            f"a tensor of shape {shape} needs {size:,} bytes of {dtype}, and this machine has {_MEMORY / 2**30:.0f} GiB"
+        )
+
+
+def along(values: Array, position: int, ndim: int) -> Array:
+    return values.reshape((1,) * position + (-1,) + (1,) * (ndim - position - 1))
+
+
+def _ends(walk: Walk) -> tuple[int, int]:
+    low = high = walk[0]
+    for _, step, extent in walk[1]:
+        if step < 0:
+            low += step * (extent - 1)
+        else:
+            high += step * (extent - 1)
+    return low, high
+
+
+def coordinates(entry: Any, size: int, ndim: int) -> Any:
+    """A walk or a value as integers that can index: those outside [0, size) stay outside it."""
+    if type(entry) is tuple:
+        (low, high), (entry, steps, modulus) = _ends(entry), entry
+        dtype = INT64 if 2 * max(-low, high, abs(modulus)) < LIMIT else object
+        for position, step, extent in steps:
+            if step and extent > 1:
+                entry = entry + along(np.arange(0, step * extent, step, dtype), position, ndim)
+        entry = entry % modulus if modulus else entry
+    if not isinstance(entry, np.ndarray):
+        return np.array(max(-1, min(entry, size)))
+    return np.asarray(np.clip(entry, -1, size), INT64) if entry.dtype.hasobject else entry
+
+
+def _view(x: Array, index: Sequence[Any], ndim: int) -> Array | None:
+    """The read, if it only walks inside the tensor."""
+    shape, strides, offset = [1] * ndim, [0] * ndim, 0
+    for walk, size, stride in zip(index, x.shape, x.strides, strict=True):
+        if type(walk) is not tuple:
+            return None
+        low, high = _ends(walk)
+        if low < 0 or high >= size or (walk[2] and high >= walk[2]):
+            return None
+        offset += walk[0] * stride
+        for position, step, extent in walk[1]:
+            if step and stride and extent > 1:
+                shape[position] = extent
+                strides[position] += step * stride
+    if x.flags.c_contiguous:
+        return np.ndarray(shape, x.dtype, x, offset, strides)
+    first = x[tuple([slice(walk[0], None) for walk in index])]
+    bits = np.lib.stride_tricks.as_strided(first.view(f"V{x.itemsize}"), shape, strides, writeable=False)
+    return bits.view(x.dtype)
+
+
+def _volume(index: Sequence[Any], ndim: int) -> int:
+    shape = [1] * ndim
+    for entry in index:
+        if type(entry) is tuple:
+            for position, step, extent in entry[1]:
+                shape[position] = extent if step else shape[position]
+        elif getattr(entry, "ndim", 0):
+            shape = list(map(max, shape, entry.shape))
+    return math.prod(shape)
+
+
+def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tuple[Array, Any]:
+    """A tensor in which this coordinate is a plain walk, if one can be made within the budget."""
+    size, before = x.shape[dim], (slice(None),) * dim
+    most = budget // (x.size // size)
+    if type(entry) is tuple:
+        (start, steps, modulus), (low, high) = entry, _ends(entry)
+        if 0 <= low and high < min(size, modulus or size):
+            return x, entry
+        first, last = min(low, 0), max(high + 1, size)
+        if last - first <= most and not modulus:
+            padded = np.zeros((*x.shape[:dim], last - first, *x.shape[dim + 1 :]), x.dtype)
+            padded[(*before, slice(-first, size - first))] = x
+            return padded, (start - first, steps, 0)
+        copies = -(first // size) - (-last // size)
+        if copies * size <= most and modulus == size:
+            repeated = np.tile(x, [copies if k == dim else 1 for k in range(x.ndim)])
+            return repeated, (start - first // size * size, steps, 0)
+    places = coordinates(entry, size, ndim)
+    if places.size > most or not (x.flags.c_contiguous or x.size <= budget):
+        return x, places
+    steps = tuple((k, math.prod(places.shape[k + 1 :]), n) for k, n in enumerate(places.shape) if n > 1)
+    return x.take(places.ravel(), dim, mode="clip"), (0, steps, 0)
+
+
+def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
+    """x at an index, each of whose coordinates is a walk or a value on the grid."""
+    if not x.size:
+        return np.zeros((), x.dtype)
+    if not x.dtype.hasobject:
+        view = _view(x, index, ndim)
+        if view is not None:
+            return view
+        if (volume := _volume(index, ndim)) > 1024:
+            index = list(index)
+            for dim in reversed(range(x.ndim)):
+                x, index[dim] = _straightened(x, dim, index[dim], 3 * volume, ndim)
+            if (view := _view(x, index, ndim)) is not None:
+                return view
+    places = tuple([coordinates(entry, size, ndim) for entry, size in zip(index, x.shape, strict=True)])
+    if x.flags.c_contiguous:
+        return np.asarray(x.take(np.ravel_multi_index(places, x.shape, mode="clip")), x.dtype)
+    return x[(*[np.clip(place, 0, size - 1) for place, size in zip(places, x.shape, strict=True)], ...)]
+
+
+def entry_at(x: Array, index: tuple[int, ...]) -> Array:
+    for k, size in zip(index, x.shape, strict=True):
+        if not 0 <= k < size:
+            return np.zeros((), x.dtype)
+    return x[(*index, ...)]
+
+
+def part_at(parts: Sequence[Array], position: int, rank: int, dtype: DType) -> Array:
+    return parts[position] if 0 <= position < len(parts) else np.zeros((0,) * rank, dtype)
+
+
+def part_sizes(parts: Sequence[Array], dim: int) -> Array:
+    return np.array([part.shape[dim] for part in parts], INT64)
+
+
+def read_parts(parts: Sequence[Array], which: Any, index: Sequence[Any], dtype: DType, ndim: int) -> Array:
+    """A read of a list's tensors, in which the position in the list varies too."""
+    flat = np.concatenate([np.zeros(0, dtype), *[part.ravel() for part in parts]])
+    offset = 0
+    for dim, entry in enumerate(index):
+        offset = offset * read(part_sizes(parts, dim), [which], ndim) + coordinates(entry, flat.size, ndim)
+    starts = np.cumsum([0, *[part.size for part in parts]])
+    return read(flat, [read(starts, [which], ndim) + offset], ndim)
+
+
+def whole(value: Any, shape: tuple[int, ...]) -> Array:
+    """The tensor whose axes are the grid's first. It may be a view."""
+    array = np.asarray(value)
+    if array.ndim != len(shape):
+        array = array.reshape(array.shape[: len(shape)])
+    if array.shape == shape:
+        return array
+    shape = tuple([max(size, 0) for size in shape])
+    if math.prod(filter(None, shape)) * array.itemsize >= LIMIT:
+        raise TooLarge(f"NumPy cannot make a tensor of shape {shape}")
+    if math.prod(shape) > 4096:
+        return np.broadcast_to(array, shape)
+    filled = np.empty(shape, array.dtype)
+    filled[...] = array
+    return filled
+
+
+def fresh(array: Array, dtype: DType, taken: list[Array] | None) -> Array:
+    """A result: contiguous, writable, and apart from the arrays that are `taken`, which it then joins."""
+    if array.dtype != dtype:
+        return np.asarray(narrow(array, dtype), order="C")
+    if taken is None or array.size < 4096 or not array.flags.carray:
+        return array.copy()
+    if any(np.may_share_memory(array, other) for other in taken):
+        return array.copy()
+    taken.append(array)
+    return array
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return bool((a == b).all()) if a.dtype.hasobject else a.tobytes() == b.tobytes()

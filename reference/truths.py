@@ -1,0 +1,116 @@
+"""Cheaper ways to the truth of a ∀: split it by axis, and try the ends of each range before its entries."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from functools import lru_cache
+from itertools import combinations
+
+from opsem.spec.patterns import axes_in, linear, new_axis, slack
+from opsem.spec.simplify import build, call, minus, op
+from opsem.spec.sorts import INT
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, variable
+
+_DUAL = {Kind.AND: Kind.OR, Kind.OR: Kind.AND}
+
+
+def split(truth: Term, known: Container[Term] = ()) -> Term:
+    """The same truth, with each ∀ round as little as can be. Parts that are `known` are dropped."""
+    if truth.kind is Kind.NOT and truth.args[0].kind in _DUAL:
+        truth = op(_DUAL[truth.args[0].kind], *[op(Kind.NOT, part) for part in truth.args[0].args])
+    if truth.kind in _DUAL:
+        return op(truth.kind, *[split(part, known) for part in truth.args])
+    if truth.kind is Kind.ALL:
+        point = variable("k", INT)
+        return _for_all(truth.args[0], point, split(call(truth.args[1], point), known), known)
+    gap = slack(truth)
+    truth = op(Kind.LE, ZERO, gap) if gap and not _reads(gap) else truth
+    return TRUE if truth in known else truth
+
+
+def _reads(term: Term) -> bool:
+    """Data stays on its own side of a comparison, where it needs no arithmetic."""
+    return term.kind is Kind.READ or (term.kind in (Kind.ADD, Kind.MUL) and any(map(_reads, term.args)))
+
+
+def _for_all(domain: Term, point: Term, body: Term, known: Container[Term]) -> Term:
+    if point not in body.free:
+        return op(Kind.OR, op(Kind.LE, domain, ZERO), body)
+    if body.kind is Kind.AND:
+        return op(Kind.AND, *[_for_all(domain, point, part, known) for part in body.args])
+    parts = body.args if body.kind is Kind.OR else (body,)
+    if parts[-1].kind is Kind.AND:
+        claims = [op(Kind.OR, *parts[:-1], claim) for claim in parts[-1].args]
+        return op(Kind.AND, *[_for_all(domain, point, claim, known) for claim in claims])
+    # a >= 0 or b >= 0, if a + b >= -1.
+    for pair in combinations(filter(None, map(slack, parts)), 2):
+        if op(Kind.LE, const(-1), op(Kind.ADD, *pair)) is TRUE:
+            return TRUE
+    inner = op(Kind.OR, *[part for part in parts if point in part.free])
+    whole = op(Kind.ALL, domain, bind([point], inner, build))
+    return TRUE if whole in known else op(Kind.OR, *[part for part in parts if point not in part.free], whole)
+
+
+def hastened(truth: Term) -> Term:
+    """The same truth, in which each part first tries `surely`."""
+    if truth.kind in _DUAL:
+        return op(truth.kind, *map(hastened, truth.args))
+    return op(Kind.OR, surely(truth), truth)
+
+
+@lru_cache(maxsize=1 << 12)
+def surely(truth: Term) -> Term:
+    """A truth without axes that implies this one along all of its axes, wherever no divisor is 0."""
+    if truth.kind is Kind.ALL:
+        extent = _extreme(truth.args[0], True)
+        if extent is None:
+            return FALSE
+        return surely(call(truth.args[1], new_axis(extent, axes_in(truth))))
+    if truth.kind in _DUAL:
+        return op(truth.kind, *map(surely, truth.args))
+    if not axes_in(truth):
+        return truth
+    gap = slack(truth)
+    least = gap and _extreme(gap, False)
+    return op(Kind.LE, ZERO, least) if least else FALSE
+
+
+@lru_cache(maxsize=1 << 12)
+def _extreme(term: Term, upper: bool) -> Term | None:
+    """A bound on an integer along its axes."""
+    if not axes_in(term):
+        return term
+    if term.kind is Kind.VAR:
+        return minus(term.payload.extent, ONE) if upper else ZERO
+    if term.kind is Kind.WHERE:
+        a, b = (_extreme(branch, upper) for branch in term.args[1:])
+        if a and b and axes_in(term.args[0]):
+            return build(Kind.MATH, INT, (a, b), "maximum" if upper else "minimum")
+        return a and b and op(Kind.WHERE, term.args[0], a, b)
+    if term.kind in (Kind.MOD, Kind.FLOORDIV) and not axes_in(term.args[1]):
+        a, b = term.args
+        if term.kind is Kind.FLOORDIV:
+            end = _scaled_end(a, b, upper)
+            return end and op(Kind.FLOORDIV, end, b)
+        return _by_sign(b, *((minus(b, ONE), ZERO) if upper else (ZERO, op(Kind.ADD, b, ONE))))
+    parts = linear(term) if term.kind in (Kind.ADD, Kind.MUL) else None
+    if parts is None:
+        return None
+    total = ZERO
+    for factor, coefficient in parts.items():
+        end = _scaled_end(factor, coefficient, upper)
+        if end is None:
+            return None
+        total = op(Kind.ADD, total, op(Kind.MUL, coefficient, end))
+    return total
+
+
+def _scaled_end(term: Term, scale: Term, upper: bool) -> Term | None:
+    """The end of the term's range that gives the wanted end once it is scaled."""
+    same, opposite = _extreme(term, upper), _extreme(term, not upper)
+    return same and opposite and _by_sign(scale, same, opposite)
+
+
+def _by_sign(term: Term, natural: Term, negative: Term) -> Term:
+    is_size = term.kind is Kind.AT and term.args[0].kind is Kind.SHAPE
+    return natural if is_size else op(Kind.WHERE, op(Kind.LE, ZERO, term), natural, negative)

@@ -1,0 +1,308 @@
+"""The shapes of ranked terms that can be run faster than they read: affine reads, scatters, running sums.
+
+A binder is opened onto an `Axis`, a variable that knows its extent. An opened term means the same wherever it
+stands, so equal terms can share one value. Every rewrite here holds for floats, up to the order of a sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from opsem.spec import polynomials
+from opsem.spec.polynomials import Polynomial, as_term, difference, polynomial
+from opsem.spec.simplify import at, build, call, inside, minus, op, replace
+from opsem.spec.sorts import INDEX, INT, REAL
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms
+
+
+@dataclass(frozen=True, repr=False)
+class Axis:
+    """The payload of a variable that takes every value below `extent`, which mentions no axis."""
+
+    position: int
+    extent: Term
+
+    def __repr__(self) -> str:
+        return f"axis{self.position}:{self.extent.digest}"
+
+
+def axes_in(*terms: Term) -> frozenset[Term]:
+    return frozenset(free for term in terms for free in term.free if type(free.payload) is Axis)
+
+
+def in_order(axes: Iterable[Term]) -> list[Term]:
+    return sorted(axes, key=lambda axis: axis.payload.position)
+
+
+def new_axis(extent: Term, beside: Iterable[Term]) -> Term:
+    """An axis at the first position that the others leave free."""
+    taken = {axis.payload.position for axis in beside}
+    return make(Kind.VAR, INT, (), Axis(next(k for k in count() if k not in taken), extent))
+
+
+def tabulated(axes: Sequence[Term], body: Term) -> Term:
+    """The tensor of a term's values along its axes."""
+    shape = make(Kind.LIST, INDEX, tuple(axis.payload.extent for axis in axes))
+    return op(Kind.TENSOR, shape, bind(axes, body, build))
+
+
+def read(tensor: Term, index: Sequence[Term]) -> Term:
+    return op(Kind.READ, tensor, make(Kind.LIST, INDEX, tuple(index)))
+
+
+def ceiling(term: Term) -> Term:
+    """An integer's greatest value along its axes."""
+    for axis in reversed(in_order(axes_in(term))):
+        term = op(Kind.MAX, axis.payload.extent, bind([axis], term, build))
+    return term
+
+
+def linear(term: Term) -> dict[Term, Term] | None:
+    """An integer as a coefficient for each factor that has axes, and the rest under ONE."""
+    parts: dict[Term, list[Polynomial]] = {}
+    for factors, number in polynomial(term).items():
+        varying = [factor for factor in factors if axes_in(factor)]
+        if len(varying) > 1:
+            return None
+        rest = tuple(factor for factor in factors if factor not in varying)
+        parts.setdefault(varying[0] if varying else ONE, []).append({rest: number})
+    return {factor: as_term(polynomials.total(part)) for factor, part in parts.items()}
+
+
+def affine(term: Term) -> dict[Term, Term] | None:
+    """An integer as a step for each axis, and a start under ONE. Neither mentions an axis."""
+    parts = linear(term)
+    if parts is None:
+        return None
+    steps = {ONE: ZERO}
+    for factor, coefficient in parts.items():
+        own = {factor: ONE}
+        if factor.kind is Kind.WHERE and not axes_in(factor.args[0]):
+            a, b = map(affine, factor.args[1:])
+            if a is None or b is None:
+                return None
+            own = {key: op(Kind.WHERE, factor.args[0], a.get(key, ZERO), b.get(key, ZERO)) for key in {**a, **b}}
+        elif factor.args:
+            return None
+        for key, step in own.items():
+            steps[key] = op(Kind.ADD, steps.get(key, ZERO), op(Kind.MUL, coefficient, step))
+    return steps
+
+
+def flat_position(tensor: Term, index: Sequence[Term]) -> Term | None:
+    """The row-major position, if the index is that position taken apart."""
+    if len(index) < 2 or index[-1].kind is not Kind.MOD:
+        return None
+    position, inner = index[-1].args[0], ONE
+    for k in reversed(range(len(index))):
+        size = at(op(Kind.SHAPE, tensor), const(k))
+        if index[k] is not op(Kind.MOD, op(Kind.FLOORDIV, position, inner), size):
+            return None
+        inner = op(Kind.MUL, inner, size)
+    return op(Kind.MOD, position, inner)
+
+
+def conjuncts(truth: Term) -> tuple[Term, ...]:
+    if truth.kind is Kind.NOT and truth.args[0].kind is Kind.OR:
+        return tuple(part for arg in truth.args[0].args for part in conjuncts(op(Kind.NOT, arg)))
+    return () if truth is TRUE else truth.args if truth.kind is Kind.AND else (truth,)
+
+
+def slack(truth: Term) -> Term | None:
+    """For an inequality of integers, the integer that is not negative exactly where it holds."""
+    if truth.kind is Kind.NOT:
+        opposite = slack(truth.args[0])
+        return opposite and minus(const(-1), opposite)
+    if truth.kind not in (Kind.LT, Kind.LE) or truth.args[0].sort is not INT:
+        return None
+    return minus(minus(truth.args[1], truth.args[0]), ONE if truth.kind is Kind.LT else ZERO)
+
+
+def _root(gap: Polynomial, axis: Term) -> Term | None:
+    """The value of the axis at which the gap is 0, if it can be read off."""
+    sign = gap.get((axis,))
+    if sign not in (1, -1):
+        return None
+    root = as_term(polynomials.total([{(axis,): 1}, polynomials.scaled(gap, -sign)]))
+    return None if axis in root.free else root
+
+
+def _is_equation(guard: Term) -> bool:
+    return guard.kind is Kind.EQ and guard.args[0].sort is INT
+
+
+def _solutions(guard: Term, axes: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
+    for axis in axes if _is_equation(guard) else ():
+        if root := _root(difference(*guard.args), axis):
+            yield axis, root
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A guard that says `axis < bound`, or else `bound <= axis`."""
+
+    guard: Term
+    axis: Term
+    bound: Term
+    is_upper: bool
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Folds of one kind taken together: over the axes, where all guards hold, of the body."""
+
+    kind: Kind
+    axes: tuple[Term, ...]
+    guards: tuple[Term, ...]
+    body: Term
+
+    @property
+    def grid(self) -> frozenset[Term]:
+        return axes_in(self.body, *self.guards, *self.axes)
+
+    def is_inner(self, term: Term) -> bool:
+        return not term.free.isdisjoint(self.axes)
+
+    def without(self, *dropped: Term) -> Nest:
+        """Less some axes, which stay open, and some guards."""
+        axes, guards = (tuple(term for term in terms if term not in dropped) for terms in (self.axes, self.guards))
+        return Nest(self.kind, axes, guards, self.body)
+
+    def changed(self, values: Mapping[Term, Term], axes: Sequence[Term] = (), guards: Sequence[Term] = ()) -> Nest:
+        """With values for some variables, and with more axes and guards."""
+        every = [*[replace(guard, values) for guard in self.guards], *guards]
+        kept = tuple(dict.fromkeys(part for guard in every for part in conjuncts(guard)))
+        return Nest(self.kind, (*self.without(*values).axes, *axes), kept, replace(self.body, values))
+
+    def limits(self) -> Iterator[Limit]:
+        """The guards that bound one of the axes by something that varies."""
+        for guard in self.guards:
+            gap = slack(guard)
+            for axis in reversed(self.axes):
+                if gap and (root := _root(polynomial(gap), axis)) and axes_in(root):
+                    is_upper = polynomial(gap)[axis,] < 0
+                    yield Limit(guard, axis, op(Kind.ADD, root, ONE) if is_upper else root, is_upper)
+
+
+_NEUTRAL = {Kind.SUM: 0, Kind.PRODUCT: 1, Kind.MAX: -math.inf}
+
+
+def nest(fold: Term) -> Nest:
+    """A fold and those directly inside it, opened. Axes that a guard fixes are gone, and windows are cut out."""
+    found = Nest(fold.kind, (), (), fold)
+    while following := _peeled(found) or _one_point(found):
+        found = following
+    for axis in found.axes:
+        found = _windowed(found, axis) or found
+    return found
+
+
+def _counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
+    """A new axis for a domain. One that varies becomes a guard."""
+    axis = new_axis(ceiling(domain), outer.grid | axes_in(domain))
+    return axis, [op(Kind.LT, axis, domain)] if axes_in(domain) else []
+
+
+def _peeled(outer: Nest) -> Nest | None:
+    kind, body = outer.kind, outer.body
+    if body.kind is kind:
+        axis, guards = _counted(outer, body.args[0])
+        return Nest(kind, (*outer.axes, axis), (*outer.guards, *guards), call(body.args[1], axis))
+    if body.kind is Kind.WHERE:
+        condition, a, b = body.args
+        for guard, kept, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
+            if other.kind is Kind.CONST and other.payload == _NEUTRAL.get(kind):
+                return Nest(kind, outer.axes, (*outer.guards, *conjuncts(guard)), kept)
+    return None
+
+
+def _one_point(outer: Nest) -> Nest | None:
+    for guard in filter(_is_equation, outer.guards):
+        rest = outer.without(guard)
+        scatters = any(_solutions(guard, axes_in(guard).difference(outer.axes)))
+        for axis, point in _solutions(guard, outer.axes):
+            if not (scatters and outer.is_inner(point)):
+                return rest.changed({axis: point}, guards=[inside(point, axis.payload.extent)])
+        # Σ(p < n) [where(c, 0, p) == e] f(p) is a whole sum at e == 0 if c holds, and otherwise one point.
+        for side, point in (guard.args, guard.args[::-1]):
+            if side.kind is Kind.WHERE and side.args[1] is ZERO and side.args[2] in outer.axes:
+                repeats, _, axis = side.args
+                if not axes_in(repeats) and not outer.is_inner(point):
+                    extent = axis.payload.extent
+                    copy = new_axis(op(Kind.WHERE, repeats, extent, ONE), outer.grid)
+                    reached = inside(point, op(Kind.WHERE, repeats, ONE, extent))
+                    return rest.changed({axis: op(Kind.WHERE, repeats, copy, point)}, [copy], [reached])
+    return None
+
+
+def _windowed(outer: Nest, axis: Term) -> Nest | None:
+    """An axis that is bounded on both sides runs from its lower bound."""
+    sides = {limit.is_upper: limit for limit in outer.limits() if limit.axis is axis}
+    if len(sides) < 2 or any(outer.is_inner(limit.bound) for limit in sides.values()):
+        return None
+    start = build(Kind.MATH, INT, (sides[False].bound, ZERO), "maximum")
+    stop = build(Kind.MATH, INT, (sides[True].bound, axis.payload.extent), "minimum")
+    step, guards = _counted(outer, minus(stop, start))
+    rest = outer.without(sides[False].guard, sides[True].guard)
+    return rest.changed({axis: op(Kind.ADD, start, step)}, [step], guards)
+
+
+def running(whole: Nest) -> Limit | None:
+    """A limit whose bound moves along an axis that nothing else mentions: one accumulation serves all its values."""
+    for limit in whole.limits():
+        if axes_in(limit.bound) - axes_in(whole.body, *whole.without(limit.guard).guards):
+            return limit
+    return None
+
+
+def ragged(whole: Nest) -> Limit | None:
+    """The only axis, if data sets its length: padding each to the longest could cost far more than they all do."""
+    for limit in whole.limits() if len(whole.axes) == 1 and not contraction(whole) else ():
+        if limit.is_upper and any(part.kind is Kind.READ for part in subterms([limit.bound])):
+            return limit
+    return None
+
+
+def scatter(whole: Nest) -> tuple[dict[Term, Term], Nest]:
+    """For each outer axis that a guard equates with a key, that key. What is left mentions none of those axes."""
+    keys: dict[Term, Term] = {}
+    while True:
+        free = in_order(whole.grid - axes_in(*whole.axes, *keys.values()))
+        found = ((guard, *pair) for guard in filter(whole.is_inner, whole.guards) for pair in _solutions(guard, free))
+        for guard, axis, key in found:
+            keys[axis], whole = key, whole.without(guard).changed({axis: key})
+            break
+        else:
+            return keys, whole
+
+
+def join(whole: Nest) -> tuple[Term, Term, Nest] | None:
+    """A key that a guard equates with a value from outside, that value, and the rest: group once, then look up."""
+    for guard in filter(_is_equation, whole.guards):
+        rest = whole.without(guard)
+        for key, wanted in (guard.args, guard.args[::-1]):
+            if not whole.is_inner(wanted) and axes_in(wanted) - rest.grid - axes_in(key):
+                return key, wanted, rest
+    return None
+
+
+def contraction(whole: Nest) -> tuple[Term, Term] | None:
+    """The two factors, if this is a sum of products that a matrix product can do."""
+    body, negated = (whole.body.args[0], True) if whole.body.kind is Kind.NEG else (whole.body, False)
+    if whole.kind is not Kind.SUM or body.kind is not Kind.MUL or body.sort is not REAL:
+        return None
+    a, b = body.args
+    if not (whole.is_inner(a) and whole.is_inner(b)) or (is_expansive(whole) and whole.grid in map(axes_in, (a, b))):
+        return None
+    return op(Kind.NEG, a) if negated else a, b
+
+
+def is_expansive(whole: Nest) -> bool:
+    """Whether the grid is not that of one read, so that it may be far larger than every input."""
+    terms = (whole.body, *whole.guards)
+    spanned = axes_in(*terms)
+    reads = (part for part in subterms(terms) if part.kind in (Kind.READ, Kind.AT))
+    return any(map(whole.is_inner, terms)) and all(axes_in(part) != spanned for part in reads)
