@@ -10,7 +10,7 @@ from typing import Any
 from opsem.naturals import conjuncts, reduced
 from opsem.sizes import Symbols, items
 from opsem.spec import Operator, SpecError
-from opsem.spec.conditions import Topic
+from opsem.spec.conditions import Condition, Topic, conditions
 from opsem.spec.printing import formula
 from opsem.spec.ranked import Ranked, picks_axes
 from opsem.spec.simplify import at, length, op, over, replace, sequence
@@ -78,8 +78,8 @@ class _Template:
 
     ranked: Ranked
     slots: dict[Term, str]
-    demands: list[tuple[str, frozenset[Term], Term]]
-    """Each thing that sizes alone must satisfy: its label, the parameters it speaks of, and its formula."""
+    demands: dict[Term, tuple[str, frozenset[Term]]]
+    """Each thing that sizes alone must satisfy, with its label and the parameters that it speaks of."""
 
 
 def _fixed(given: Term, name: str, form: Any, slots: dict[Term, str]) -> Term:
@@ -104,15 +104,21 @@ def _template(trace: Trace, forms: tuple[tuple[Term, Any], ...]) -> _Template:
     slots: dict[Term, str] = {}
     ranked = Ranked(trace, {given: _fixed(given, given.payload, form, slots) for given, form in forms})
     stated = [(needed.label, needed.condition.free, term) for needed, term in ranked.requirements]
-    # An operator that has not been proved may have sizes that are not defined. Its entries do not matter here.
-    defined = [(c.label, c.claim.free, term) for c, term in ranked.conditions if c.topic is not Topic.REALS]
-    demands = [
-        (label, mentioned, part)
-        for k, (label, mentioned, term) in enumerate([*stated, *defined])
-        for part in conjuncts(term)
-        if part is not TRUE and part.free <= slots.keys() and (k < len(stated) or not _has_loop(part))
-    ]
+    defined = [(needed.label, needed.claim.free, ranked.fix(needed.claim)) for needed in _size_conditions(trace)]
+    demands: dict[Term, tuple[str, frozenset[Term]]] = {}
+    for k, (label, mentioned, term) in enumerate([*stated, *defined]):
+        for part in conjuncts(term):
+            if part.free <= slots.keys() and (k < len(stated) or not _has_loop(part)):
+                demands.setdefault(part, (label, mentioned))
     return _Template(ranked, slots, demands)
+
+
+@lru_cache(maxsize=1 << 10)
+def _size_conditions(trace: Trace) -> list[Condition]:
+    """An operator that is not proved may have sizes that are not defined. Conditions on its entries are each a ∀."""
+    terms = [*[needed.condition for needed in trace.requirements], *trace.results]
+    found = [needed for term in terms for needed in conditions(term) if needed.topic is not Topic.REALS]
+    return [needed for needed in found if needed.claim.kind is not Kind.ALL]
 
 
 def _has_loop(term: Term) -> bool:
@@ -173,18 +179,18 @@ class _Call:
         self.notes: list[str] = []
 
     def inferred(self) -> Inferred:
-        conditions = []
-        for label, mentioned, demand in self.template.demands:
+        provisos = []
+        for demand, (label, mentioned) in self.template.demands.items():
             claim = reduced(self._filled(demand), self.known)
             if claim is FALSE:
                 raise Mismatch(f'{self.trace} requires "{label}", but {self._evidence(demand, mentioned)}')
             if claim is not TRUE:
                 self.known.append(claim)
-                conditions.append(f"{formula(claim)} ({label})")
+                provisos.append(f"{formula(claim)} ({label})")
         results = [self._result(result) for result in self.template.ranked.results]
         found = Inferred(results if self.trace.is_tuple or isinstance(results[0], Each) else results[0])
         found.results = results
-        found.conditions, found.notes = tuple(conditions), tuple(dict.fromkeys(self.notes))
+        found.conditions, found.notes = tuple(provisos), tuple(dict.fromkeys(self.notes))
         return found
 
     def _filled(self, term: Term) -> Term:

@@ -4,6 +4,7 @@ It works by cases and substitution, and when in doubt it says that something is 
 """
 
 from collections.abc import Iterator, Sequence
+from math import gcd
 
 from opsem.spec.polynomials import as_term, difference, polynomial
 from opsem.spec.simplify import build, op, replace
@@ -64,7 +65,11 @@ def _is_comparison(fact: Term) -> bool:
 def _is_false(fact: Term) -> bool:
     if not _is_comparison(fact):
         return fact is FALSE
-    return _exceeds(*fact.args) or (fact.kind is Kind.EQ and _exceeds(*reversed(fact.args)))
+    if fact.kind is Kind.LE:
+        return _exceeds(*fact.args)
+    gap = difference(*fact.args)
+    step = gcd(*[n for factors, n in gap.items() if factors])
+    return _exceeds(*fact.args) or _exceeds(*reversed(fact.args)) or (step > 1 and gap.get((), 0) % step != 0)
 
 
 def _solutions(fact: Term) -> Iterator[tuple[Term, Term]]:
@@ -116,6 +121,8 @@ def _rebuilt(term: Term, new: dict[Term, Term]) -> Term:
 
 def reduced(term: Term, known: Sequence[Term]) -> Term:
     """A simpler term that is equal wherever what is known holds."""
+    if term.sort is BOOL and not possible(op(Kind.NOT, term), known):
+        return TRUE
     new: dict[Term, Term] = {}
     for part in subterms([term], lambda part: part.kind is not Kind.LAMBDA):
         new[part] = _settled(_rebuilt(part, new), known)
