@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from opsem.spec.adjoints import holds_reals
-from opsem.spec.simplify import simplify, unfold
+from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
@@ -58,8 +58,6 @@ def _sources(term: Term) -> frozenset[str]:
         return frozenset([VALUES] if is_values(term) else [])
     if kind is Kind.CAST:
         return frozenset([term.payload] if term.payload else [])
-    if kind is Kind.CALL:
-        return _sources(unfold(term))
     if sort is INT:  # positions and sizes say nothing of an entry's dtype
         parts = {Kind.READ: term.args[:1], Kind.AT: term.args[:1]}.get(kind, term.args)
         parts = term.args[1:] if term.args and term.args[-1].kind is Kind.LAMBDA else parts
@@ -81,7 +79,7 @@ def follows_values(*terms: Term) -> bool | None:
 
 
 _MOVES = {Kind.READ, Kind.AT, Kind.WHERE, Kind.LIST, Kind.SEQ, Kind.TENSOR, Kind.LAMBDA, Kind.RECURSE, Kind.APPLY}
-_MOVES |= {Kind.SHAPE, Kind.LEN, Kind.EQ, Kind.CALL}
+_MOVES |= {Kind.SHAPE, Kind.LEN, Kind.EQ}
 
 
 def takes(terms: Iterable[Term]) -> Takes:
@@ -92,11 +90,9 @@ def takes(terms: Iterable[Term]) -> Takes:
         operands = [arg for arg in term.args if holds_reals(arg.sort)]
         met = frozenset().union(*map(_sources, [*operands, term] if holds_reals(term.sort) else operands))
         met = met - {term.payload} if term.kind is Kind.CAST else met
-        if term.kind is Kind.CALL and operands:
-            found = max(found, takes([unfold(term)]))
-        elif (VALUES in met and len(met) > 1) or (term.kind is Kind.RECURSE and met - {VALUES}):
+        if (VALUES in met and len(met) > 1) or (term.kind is Kind.RECURSE and met - {VALUES}):
             return Takes.FLOATS
-        elif term.kind not in _MOVES and operands and met <= {VALUES}:
+        if term.kind not in _MOVES and operands and met <= {VALUES}:
             found = max(found, Takes.NUMBERS)
     return found
 

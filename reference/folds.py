@@ -53,11 +53,8 @@ class _Folder:
             value = f"integers({value})"
         return self.planner.let(f"select({mask}, {value}, {self.neutral})")
 
-    def _extents(self, axes: Iterable[Term]) -> str:
-        return "{" + ", ".join(f"{self.planner.position(axis)}: {self.planner.extent(axis)}" for axis in axes) + "}"
-
     def _over(self, axes: Iterable[Term], value: str) -> str:
-        return f"fold({self.monoid}, {value}, {self._extents(axes)}, N)"
+        return f"fold({self.monoid}, {value}, {self.planner.extents(axes)}, N)"
 
     def _plain(self, nest: Nest) -> str:
         if nest.kind is Kind.SUM and nest.body is ONE:
@@ -92,7 +89,7 @@ class _Folder:
     def _scattered(self, rest: Nest, sources: Iterable[Term], keys: Iterable[str]) -> str:
         keyed = [axis for axis in rest.axes if axis in axes_in(*sources)]
         entries = self.value(rest.without(*keyed))
-        return f"scattered({self.monoid}, {entries}, {{{', '.join(keys)}}}, {self._extents(keyed)}, N)"
+        return f"scattered({self.monoid}, {entries}, {{{', '.join(keys)}}}, {self.planner.extents(keyed)}, N)"
 
     def _scatter(self, nest: Nest) -> str | None:
         planner, (keys, rest) = self.planner, patterns.scatter(nest)
@@ -132,7 +129,7 @@ class _Folder:
         left = [guard for guard in nest.guards if len(axes_in(guard) - a) <= len(axes_in(guard) - b)]
         masks = f"{self._mask(left)}, {self._mask(nest.without(*left).guards)}"
         operands = ", ".join(self.planner.values(factors))
-        return f"contract({self.monoid}, ({operands}), ({masks}), {self._extents(nest.axes)}, N)"
+        return f"contract({self.monoid}, ({operands}), ({masks}), {self.planner.extents(nest.axes)}, N)"
 
     def _sum_of_sums(self, nest: Nest) -> str | None:
         """Σ (a·b + c·d) is two matrix products."""

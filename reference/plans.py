@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache, cached_property, lru_cache
 
+from opsem.reference.definedness import definedness
 from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split
@@ -41,20 +42,22 @@ class Plan:
         return Program(self.trace.variables, [self._required])
 
     @cached_property
+    def _terms(self) -> tuple[Term, ...]:
+        """What a function does is only judged where it is applied, so the functions are put in."""
+        terms = [*[needed.condition for needed in self.trace.requirements], *self.trace.results]
+        return tuple(substitute(term, self._functions) for term in terms)
+
+    @cached_property
     def conditions(self) -> list[tuple[Condition, Term]]:
-        found = self.ranked.conditions
-        if self._functions:  # what a function does is only judged where it is applied
-            terms = [*[needed.condition for needed in self.trace.requirements], *self.trace.results]
-            own = [each for term in terms for each in conditions(substitute(term, self._functions))]
-            found = [(condition, self.ranked.fix(condition.claim)) for condition in own]
-        return [(condition, claim) for condition, claim in found if condition.topic is not Topic.REALS]
+        """The parts of `is_defined`, to name the one that fails."""
+        found = [each for term in self._terms for each in conditions(term) if each.topic is not Topic.REALS]
+        return [(condition, self.ranked.fix(condition.claim)) for condition in found]
 
     @cached_property
     def is_defined(self) -> Program:
         """For valid arguments: whether each read is in bounds, each divisor not 0 and each size natural."""
-        known = set(conjuncts(self._required))
-        claims = dict.fromkeys(claim for _, claim in self.conditions)
-        return Program(self.trace.variables, [hastened(op(Kind.AND, *[split(claim, known) for claim in claims]))])
+        claim = split(self.ranked.fix(definedness(self._terms)), frozenset(conjuncts(self._required)))
+        return Program(self.trace.variables, [hastened(claim)])
 
     @cached_property
     def _dtypes(self) -> list[str]:

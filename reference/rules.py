@@ -13,12 +13,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from opsem.reference import folds, recursion
+from opsem.reference import choices, folds, recursion
 from opsem.reference.dtypes import follows_values
 from opsem.reference.source import Source
 from opsem.spec.errors import SpecError
 from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, new_axis
-from opsem.spec.simplify import at, call, length, unfold
+from opsem.spec.simplify import at, call, length
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, subterms, variable
 
@@ -66,6 +66,9 @@ class Planner(Source):
     def extent(self, axis: Term) -> str:
         return self.value(axis.payload.extent)
 
+    def extents(self, axes: Iterable[Term]) -> str:
+        return "{" + ", ".join(f"{self.position(axis)}: {self.extent(axis)}" for axis in axes) + "}"
+
     def unless_empty(self, axes: Iterable[Term], otherwise: str, compute: Callable[[], str]) -> str:
         """Nothing is computed on an empty grid, however long its other axes are."""
         doubted = {axis.payload.extent: self.extent(axis) for axis in axes if axis.payload.extent not in self.facts}
@@ -91,11 +94,11 @@ class Planner(Source):
                 self.value(term)
 
     def spelt_out(self, term: Term) -> Term:
-        """A call or a recursion as a term that the other rules know."""
-        if term.kind is Kind.RECURSE:
-            found: Term = self.remembered(("spelt", term), lambda: recursion.final_state(self, term))
-            return found
-        return self.spelt_out(unfold(term)) if term.kind is Kind.CALL else term
+        """A recursion as a term that the other rules know."""
+        if term.kind is not Kind.RECURSE:
+            return term
+        found: Term = self.remembered(("spelt", term), lambda: recursion.final_state(self, term))
+        return found
 
     def magnitude(self, term: Term) -> str:
         """A Python integer above every absolute value that an integer takes on the grid."""
@@ -129,8 +132,7 @@ class Planner(Source):
 
     def _rounded(self, term: Term, dtype: str) -> str:
         if term.kind is Kind.WHERE:
-            condition, a, b = term.args
-            return f"select({self.value(condition)}, {self.rounded(a, dtype)}, {self.rounded(b, dtype)})"
+            return choices.choice(self, term, lambda branch: self.rounded(branch, dtype))
         if term.kind is Kind.CAST and term.sort is REAL and dtype == self.dtype(term.payload or dtype):
             return self.rounded(term.args[0], dtype)
         if term.sort is REAL and term.kind in _BASIC and not self.on_integers:
@@ -269,12 +271,12 @@ def _connective(planner: Planner, term: Term) -> str:
 
 
 def _where(planner: Planner, term: Term) -> str:
-    condition, a, b = planner.values(term.args)
-    if not axes_in(term.args[0]):
-        return f"{a} if {condition} else {b}"
+    if term.sort is REAL or not axes_in(term.args[0]):
+        return choices.choice(planner, term, planner.value)
+    template = f"select({planner.value(term.args[0])}, {{}}, {{}})"
     if term.sort is INT:
-        return _exactly(planner, f"select({condition}, {{}}, {{}})", term.args[1:], term)
-    return f"select({condition}, {a}, {b})"
+        return _exactly(planner, template, term.args[1:], term)
+    return template.format(*planner.values(term.args[1:]))
 
 
 def _entries(planner: Planner, term: Term, tensor: str, index: Sequence[Term]) -> str:
@@ -299,7 +301,7 @@ def _read(planner: Planner, term: Term) -> str:
 
 def _at(planner: Planner, term: Term) -> str:
     seq, position = term.args
-    if seq.kind in (Kind.RECURSE, Kind.CALL):
+    if seq.kind is Kind.RECURSE:
         return planner.value(at(planner.spelt_out(seq), position))
     if seq.kind is Kind.SHAPE and seq.args[0].kind is Kind.AT:
         (parts, which), dim = seq.args[0].args, planner.value(position)
@@ -310,13 +312,15 @@ def _at(planner: Planner, term: Term) -> str:
     if term.sort is not INT or axes_in(position):
         return _entries(planner, term, f"integers({name})" if term.sort is INT else name, [position])
     k = planner.value(position)
+    if seq.kind is Kind.SHAPE and position.kind is Kind.CONST:
+        return f"{name}[{k}]"
     return f"{name}[{k}] if 0 <= {k} < len({name}) else 0"
 
 
 def _length(planner: Planner, term: Term) -> str:
     (seq,) = term.args
-    if seq.kind in (Kind.RECURSE, Kind.CALL):
-        return planner.value(length(planner.spelt_out(seq)))
+    if seq.kind is Kind.RECURSE:
+        return planner.value(recursion.lengths(seq) or length(planner.spelt_out(seq)))
     return f"len({planner.value(seq)})"
 
 
@@ -337,6 +341,7 @@ _RULES: dict[Kind, Callable[[Planner, Term], str]] = {
     Kind.TENSOR: Planner.tensor,
     Kind.SHAPE: lambda planner, term: f"{planner.value(term.args[0])}.shape",
     Kind.READ: _read,
-    **dict.fromkeys((Kind.CALL, Kind.RECURSE), lambda planner, term: planner.value(planner.spelt_out(term))),
+    Kind.RECURSE: lambda planner, term: planner.value(planner.spelt_out(term)),
     **dict.fromkeys(FOLDS, folds.fold),
+    Kind.ALL: lambda planner, term: recursion.at_every_step(planner, term) or folds.fold(planner, term),
 }

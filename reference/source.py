@@ -49,7 +49,7 @@ class Source:
         return name
 
     def let(self, expression: str) -> str:
-        if expression.isidentifier() or expression.isdigit():
+        if expression.isidentifier() or expression.removeprefix("-").isdigit():
             return expression
         return str(self.remembered(expression, lambda: self.variable(expression)))
 

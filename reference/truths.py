@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, count
 
 from opsem.spec.patterns import axes_in, linear, new_axis, slack
 from opsem.spec.simplify import build, call, minus, op
 from opsem.spec.sorts import INT
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, variable
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, make
 
 _DUAL = {Kind.AND: Kind.OR, Kind.OR: Kind.AND}
 
 
-def split(truth: Term, known: Container[Term] = ()) -> Term:
+@lru_cache(maxsize=1 << 14)
+def split(truth: Term, known: frozenset[Term] = frozenset()) -> Term:
     """The same truth, with each ∀ round as little as can be. Parts that are `known` are dropped."""
     if truth.kind is Kind.NOT and truth.args[0].kind in _DUAL:
         truth = op(_DUAL[truth.args[0].kind], *[op(Kind.NOT, part) for part in truth.args[0].args])
     if truth.kind in _DUAL:
         return op(truth.kind, *[split(part, known) for part in truth.args])
     if truth.kind is Kind.ALL:
-        point = variable("k", INT)
+        point = next(p for k in count() if (p := make(Kind.VAR, INT, (), f"point {k}:")) not in truth.free)
         return _for_all(truth.args[0], point, split(call(truth.args[1], point), known), known)
     gap = slack(truth)
     truth = op(Kind.LE, ZERO, gap) if gap and not _reads(gap) else truth
@@ -33,7 +33,7 @@ def _reads(term: Term) -> bool:
     return term.kind is Kind.READ or (term.kind in (Kind.ADD, Kind.MUL) and any(map(_reads, term.args)))
 
 
-def _for_all(domain: Term, point: Term, body: Term, known: Container[Term]) -> Term:
+def _for_all(domain: Term, point: Term, body: Term, known: frozenset[Term]) -> Term:
     if point not in body.free:
         return op(Kind.OR, op(Kind.LE, domain, ZERO), body)
     if body.kind is Kind.AND:

@@ -13,7 +13,7 @@ from itertools import count
 
 from opsem.spec import polynomials
 from opsem.spec.polynomials import Polynomial, as_term, difference, polynomial
-from opsem.spec.simplify import at, build, call, inside, minus, op, replace
+from opsem.spec.simplify import at, build, call, inside, minus, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT, REAL
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms
 
@@ -130,14 +130,73 @@ def _root(gap: Polynomial, axis: Term) -> Term | None:
     return None if axis in root.free else root
 
 
-def _is_equation(guard: Term) -> bool:
+def is_equation(guard: Term) -> bool:
     return guard.kind is Kind.EQ and guard.args[0].sort is INT
 
 
-def _solutions(guard: Term, axes: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
-    for axis in axes if _is_equation(guard) else ():
+def solutions(guard: Term, axes: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
+    for axis in axes if is_equation(guard) else ():
         if root := _root(difference(*guard.args), axis):
             yield axis, root
+
+
+def _extremum(name: str, a: Term, b: Term) -> Term:
+    return build(Kind.MATH, INT, (a, b), name)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Evenly spaced points of the axis `whole`: start + step · axis."""
+
+    whole: Term
+    start: Term
+    step: Term
+    axis: Term
+    quotients: Mapping[Term, Term]
+    """Divisions that come out exactly at these points."""
+
+    def enter(self, term: Term) -> Term:
+        point = op(Kind.ADD, self.start, op(Kind.MUL, self.step, self.axis))
+        return replace(rewrite(term, self.quotients), {self.whole: point})
+
+
+def box(condition: Term) -> tuple[dict[Term, Window], Term]:
+    """The windows to which a condition confines single axes, and the rest of the condition."""
+    rest, windows = list(conjuncts(condition)), {}
+    for axis in in_order(axes_in(condition)):
+        start, stop, step, division, count = ZERO, axis.payload.extent, ONE, None, len(rest)
+        for part in [part for part in rest if axes_in(part) == {axis}]:
+            steps = affine(gap) if (gap := slack(part)) else None
+            if steps and axis in steps and steps[axis].kind is Kind.CONST and (slope := steps[axis].payload):
+                edge = op(Kind.FLOORDIV, steps[ONE], const(abs(slope)))
+                if slope > 0:
+                    start = _extremum("maximum", start, op(Kind.NEG, edge))
+                else:
+                    stop = _extremum("minimum", stop, op(Kind.ADD, edge, ONE))
+                rest.remove(part)
+            elif not division and (division := _exact_division(part, axis)):
+                rest.remove(part)
+        if division:
+            a, b = division
+            step = _extremum("maximum", _extremum("maximum", b, op(Kind.NEG, b)), ONE)
+            start = op(Kind.ADD, start, op(Kind.MOD, op(Kind.NEG, replace(a, {axis: start})), step))
+        if len(rest) < count:
+            extent = op(Kind.NEG, op(Kind.FLOORDIV, minus(start, stop), step))
+            new, quotients = make(Kind.VAR, INT, (), Axis(axis.payload.position, extent)), {}
+            if division:
+                first, pace = op(Kind.FLOORDIV, replace(a, {axis: start}), b), op(Kind.FLOORDIV, step, b)
+                quotients[op(Kind.FLOORDIV, a, b)] = op(Kind.ADD, first, op(Kind.MUL, pace, new))
+            windows[axis] = Window(axis, start, step, new, quotients)
+    return windows, op(Kind.AND, *rest)
+
+
+def _exact_division(truth: Term, axis: Term) -> tuple[Term, ...] | None:
+    """a and b, if this says that b divides a, which is the axis plus a constant."""
+    if is_equation(truth) and truth.args[0].kind is Kind.MOD and truth.args[1] is ZERO:
+        a, b = truth.args[0].args
+        if not axes_in(minus(a, axis), b):
+            return a, b
+    return None
 
 
 @dataclass(frozen=True)
@@ -208,7 +267,7 @@ def _counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
 
 def _peeled(outer: Nest) -> Nest | None:
     kind, body = outer.kind, outer.body
-    if body.kind is kind:
+    if body.kind is kind and not (outer.axes and visited_recursion(body)):
         axis, guards = _counted(outer, body.args[0])
         return Nest(kind, (*outer.axes, axis), (*outer.guards, *guards), call(body.args[1], axis))
     if body.kind is Kind.WHERE:
@@ -219,11 +278,21 @@ def _peeled(outer: Nest) -> Nest | None:
     return None
 
 
+def visited_recursion(fold: Term) -> Term | None:
+    """A recursion in a ∀ whose count is that ∀'s variable: one run passes through each state that is spoken of."""
+    if fold.kind is Kind.ALL:
+        (bound,) = fold.args[1].variables
+        for part in subterms([fold.args[1].body], lambda part: bound in part.free):
+            if part.kind is Kind.RECURSE and part.args[0] is bound and not any(arg.level for arg in part.args[1:]):
+                return part
+    return None
+
+
 def _one_point(outer: Nest) -> Nest | None:
-    for guard in filter(_is_equation, outer.guards):
+    for guard in filter(is_equation, outer.guards):
         rest = outer.without(guard)
-        scatters = any(_solutions(guard, axes_in(guard).difference(outer.axes)))
-        for axis, point in _solutions(guard, outer.axes):
+        scatters = any(solutions(guard, axes_in(guard).difference(outer.axes)))
+        for axis, point in solutions(guard, outer.axes):
             if not (scatters and outer.is_inner(point)):
                 return rest.changed({axis: point}, guards=[inside(point, axis.payload.extent)])
         # Σ(p < n) [where(c, 0, p) == e] f(p) is a whole sum at e == 0 if c holds, and otherwise one point.
@@ -243,8 +312,8 @@ def _windowed(outer: Nest, axis: Term) -> Nest | None:
     sides = {limit.is_upper: limit for limit in outer.limits() if limit.axis is axis}
     if len(sides) < 2 or any(outer.is_inner(limit.bound) for limit in sides.values()):
         return None
-    start = build(Kind.MATH, INT, (sides[False].bound, ZERO), "maximum")
-    stop = build(Kind.MATH, INT, (sides[True].bound, axis.payload.extent), "minimum")
+    start = _extremum("maximum", sides[False].bound, ZERO)
+    stop = _extremum("minimum", sides[True].bound, axis.payload.extent)
     step, guards = _counted(outer, minus(stop, start))
     rest = outer.without(sides[False].guard, sides[True].guard)
     return rest.changed({axis: op(Kind.ADD, start, step)}, [step], guards)
@@ -271,7 +340,7 @@ def scatter(whole: Nest) -> tuple[dict[Term, Term], Nest]:
     keys: dict[Term, Term] = {}
     while True:
         free = in_order(whole.grid - axes_in(*whole.axes, *keys.values()))
-        found = ((guard, *pair) for guard in filter(whole.is_inner, whole.guards) for pair in _solutions(guard, free))
+        found = ((guard, *pair) for guard in filter(whole.is_inner, whole.guards) for pair in solutions(guard, free))
         for guard, axis, key in found:
             keys[axis], whole = key, whole.without(guard).changed({axis: key})
             break
@@ -281,7 +350,7 @@ def scatter(whole: Nest) -> tuple[dict[Term, Term], Nest]:
 
 def join(whole: Nest) -> tuple[Term, Term, Nest] | None:
     """A key that a guard equates with a value from outside, that value, and the rest: group once, then look up."""
-    for guard in filter(_is_equation, whole.guards):
+    for guard in filter(is_equation, whole.guards):
         rest = whole.without(guard)
         for key, wanted in (guard.args, guard.args[::-1]):
             if not whole.is_inner(wanted) and axes_in(wanted) - rest.grid - axes_in(key):

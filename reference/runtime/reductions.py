@@ -10,10 +10,16 @@ import numpy as np
 
 from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
 from opsem.reference.runtime.numbers import LIMIT, magnitude, select
-from opsem.reference.runtime.tensors import along, coordinates, read, room
+from opsem.reference.runtime.tensors import SMALL, along, coordinates, read, room
 
 Extents = Mapping[int, int]
 """The extent of the axis at each of some positions."""
+
+Keys = Mapping[int, tuple[Any, int]]
+"""For each of some positions, a coordinate along it and its size."""
+
+Windows = Mapping[int, tuple[int, int, int]]
+"""A start, a step and a count at each of some positions."""
 
 Monoid = tuple[np.ufunc, DType | None]
 """How to combine, and in which dtype. None is for exact integers."""
@@ -81,7 +87,7 @@ def contract(monoid: Monoid, factors: Sequence[Any], masks: Sequence[Any], exten
     """The sum of a · b where both masks hold."""
     dtype = monoid[1]
     a, b = (_spread(factor, {}, ndim) for factor in factors)
-    if a.size * b.size <= 4096 or math.prod(extents.values()) == 1:
+    if a.size * b.size <= SMALL or math.prod(extents.values()) == 1:
         return _term_by_term(monoid, a, b, masks[0] & masks[1], extents, ndim)
     a, b = (_spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
     # A masked-out product is 0 even if its other factor is not finite.
@@ -153,27 +159,90 @@ def look_up(table: Array, position: int, entry: Any, ndim: int) -> Array:
     return read(table, index, ndim)
 
 
-def scattered(monoid: Monoid, value: Any, keys: Mapping[int, tuple[Any, int]], extents: Extents, ndim: int) -> Array:
-    """The fold over `extents` of the entries whose keys are the place: `keys` has a key and a size by position."""
+def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: int) -> Array:
+    """At each place, the fold over `extents` of the entries whose keys are that place."""
     array = _spread(value, extents, ndim)
+    dtype = np.dtype(_accumulator(monoid, np.asarray(value), math.prod(extents.values())))
+    windows = _disjoint_windows(keys)
+    if windows is not None:
+        for position, (key, _) in keys.items():
+            array = array.swapaxes(position, key[1][0][0])
+        sizes = {position: size for position, (_, size) in keys.items()}
+        dtype = array.dtype if array.dtype == FLOAT32 else dtype
+        return assembled(
+            (np.asarray(neutral(monoid), dtype), {}), (array.astype(dtype, copy=False), windows), sizes, ndim
+        )
+    shape, flat, array = _destinations(array, keys, extents, ndim)
+    total = _filled((math.prod(shape) + 1,), np.asarray(neutral(monoid), dtype), dtype)
+    monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
+    return total[:-1].reshape(shape)
+
+
+def _disjoint_windows(keys: Keys) -> Windows | None:
+    """The places, if each key steps forward along an axis of its own and never misses."""
+    windows, sources = {}, set()
+    for position, (key, size) in keys.items():
+        if type(key) is not tuple or key[2] or len(key[1]) != 1:
+            return None
+        start, ((source, step, count),), _ = key
+        if start < 0 or step <= 0 or start + step * (count - 1) >= size or source in sources:
+            return None
+        windows[position] = start, step, count
+        sources.add(source)
+    return windows
+
+
+def _destinations(array: Array, keys: Keys, extents: Extents, ndim: int) -> tuple[tuple[int, ...], Array, Array]:
+    """The shape scattered into, and each entry with its row-major place there: one past the end if it misses."""
     places = {position: coordinates(key, size, ndim) for position, (key, size) in keys.items()}
     grid = np.broadcast_shapes(array.shape, *[place.shape for place in places.values()])
     shape = tuple([keys[k][1] if k in keys else 1 if k in extents else size for k, size in enumerate(grid)])
-    dtype = np.dtype(_accumulator(monoid, np.asarray(value), math.prod(extents.values())))
-    room(shape, dtype)
-    end = math.prod(shape)
-    flat, missed = np.zeros((), INT64), np.False_
+    room(shape, array.dtype)
+    flat, missed = np.zeros((), INT64), None
     for k, size in enumerate(shape):
-        if k in places and (places[k].min() < 0 or places[k].max() >= size):
-            missed = missed | (places[k] < 0) | (places[k] >= size)
+        if k in places and places[k].astype(np.uint64).max() >= size:
+            missed = (places[k] < 0) | (places[k] >= size) | (False if missed is None else missed)
         if size > 1:
             place = places[k] if k in places else along(np.arange(size), k, ndim)
             flat = flat + place * math.prod(shape[k + 1 :])
-    total = np.zeros(end + 1, dtype) if monoid[0] is np.add else np.full(end + 1, neutral(monoid), dtype)
-    flat = np.where(missed, end, flat) if missed.any() else flat
+    flat = flat if missed is None else np.where(missed, math.prod(shape), flat)
     flat, array = (x if x.shape == grid else np.broadcast_to(x, grid) for x in (flat, array))
-    monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
-    return total[:end].reshape(shape)
+    return shape, flat, array
+
+
+def _filled(shape: Sequence[int], value: Any, dtype: DType) -> Array:
+    room(tuple(shape), dtype)
+    if value.size == 1 and not value.dtype.hasobject and not any(value.tobytes()):
+        return np.zeros(shape, dtype)
+    array = np.empty(shape, dtype)
+    array[...] = value
+    return array
+
+
+def dotted(value: Any, otherwise: Any, keys: Keys, ndim: int) -> Array:
+    """Each entry at the place that its key names, among copies of a constant."""
+    shape, flat, array = _destinations(_spread(value, {}, ndim), keys, {}, ndim)
+    total = _filled((math.prod(shape) + 1,), otherwise.reshape(()), np.result_type(array, otherwise))
+    total[flat] = array
+    return total[:-1].reshape(shape)
+
+
+def assembled(below: tuple[Any, Windows], above: tuple[Any, Windows], extents: Extents, ndim: int) -> Any:
+    """One value laid over another, each in its windows. Together they cover the extents. An empty one is None."""
+    if above[0] is None or below[0] is None:
+        return above[0] if below[0] is None else below[0]
+    if all(count == extents[k] for k, (_, _, count) in above[1].items()):
+        return above[0]
+    sizes = zip(below[0].shape or (1,) * ndim, above[0].shape or (1,) * ndim, strict=True)
+    shape, dtype = [extents.get(k) or max(pair) for k, pair in enumerate(sizes)], np.result_type(below[0], above[0])
+    room(tuple(shape), dtype)
+    total = np.empty(shape, dtype) if below[1] else _filled(shape, below[0], dtype)
+    for value, windows in (below, above) if below[1] else (above,):
+        index = [slice(None)] * ndim
+        for k, (start, step, count) in windows.items():
+            index[k] = slice(start, start + step * count, step)
+        total[tuple(index)] = value
+    return total
 
 
 def grouped(key: Any, wanted: Any) -> tuple[Array, Array, int]:

@@ -16,6 +16,9 @@ from opsem.spec.errors import SpecError
 Walk = tuple[int, tuple[tuple[int, int, int], ...], int]
 """An affine coordinate: its start; for each axis a position, a step and an extent; and a modulus, or 0."""
 
+SMALL = 2048
+"""Up to this many entries, the way with the fewest calls is the fastest."""
+
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
 
 
@@ -122,7 +125,7 @@ def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
         view = _view(x, index, ndim)
         if view is not None:
             return view
-        if (volume := _volume(index, ndim)) > 1024:
+        if (volume := _volume(index, ndim)) > SMALL:
             index = list(index)
             for dim in reversed(range(x.ndim)):
                 x, index[dim] = _straightened(x, dim, index[dim], 3 * volume, ndim)
@@ -169,7 +172,7 @@ def whole(value: Any, shape: tuple[int, ...]) -> Array:
     shape = tuple([max(size, 0) for size in shape])
     if math.prod(filter(None, shape)) * array.itemsize >= LIMIT:
         raise TooLarge(f"NumPy cannot make a tensor of shape {shape}")
-    if math.prod(shape) > 4096:
+    if math.prod(shape) > SMALL:
         return np.broadcast_to(array, shape)
     filled = np.empty(shape, array.dtype)
     filled[...] = array
@@ -180,7 +183,7 @@ def fresh(array: Array, dtype: DType, taken: list[Array] | None) -> Array:
     """A result: contiguous, writable, and apart from the arrays that are `taken`, which it then joins."""
     if array.dtype != dtype:
         return np.asarray(narrow(array, dtype), order="C")
-    if taken is None or array.size < 4096 or not array.flags.carray:
+    if taken is None or array.size < SMALL or not array.flags.carray:
         return array.copy()
     if any(np.may_share_memory(array, other) for other in taken):
         return array.copy()
@@ -188,7 +191,9 @@ def fresh(array: Array, dtype: DType, taken: list[Array] | None) -> Array:
     return array
 
 
-def same_bits(a: Array, b: Array) -> bool:
+def same_bits(a: Any, b: Any) -> bool:
+    if not isinstance(a, np.ndarray):
+        return bool(a == b)
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     return bool((a == b).all()) if a.dtype.hasobject else a.tobytes() == b.tobytes()
