@@ -8,7 +8,7 @@ from functools import cache
 
 from opsem.spec import Claim, Definition
 from opsem.spec.operators import catalogue as catalogue
-from opsem.spec.operators import defined_in, defined_under
+from opsem.spec.operators import defined_in
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -38,7 +38,9 @@ def theory() -> dict[str, Definition]:
 
 
 def theorems() -> Mapping[str, Claim]:
-    return defined_under("opsem.proofs.theorems", Claim)
+    from opsem.proofs import library
+
+    return library()
 
 
 def built_in(name: str) -> Definition:

@@ -5,7 +5,7 @@ Operators bind as Python's do. `⇒` binds more loosely than `or`, and a binder 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count
 
 from opsem.spec.sorts import INDEX, INT
@@ -191,7 +191,7 @@ def _length(printer: _Printer, term: Term, seq: Term) -> _Text:
 
 def _shape(printer: _Printer, term: Term, tensor: Term) -> _Text:
     if tensor.kind is Kind.TENSOR:
-        return printer.text(tensor.args[0], _ATOM), _ATOM
+        return _RULES[tensor.args[0].kind](printer, tensor.args[0], *tensor.args[0].args)
     return f"{printer.text(tensor, _ATOM)}.shape", _ATOM
 
 
@@ -203,10 +203,22 @@ def _entry(printer: _Printer, term: Term, whole: Term, point: Term) -> _Text:
     return f"{printer.text(whole, _ATOM)}[{key}]", _ATOM
 
 
+def _arguments(printer: _Printer, args: tuple[Term, ...]) -> Iterator[str]:
+    """All the results of one call, in order, are written `*f(x)`."""
+    while args:
+        first, used = args[0], 1
+        if first.kind is Kind.CALL and (trace := first.payload[0]).is_tuple:
+            whole = [(Kind.CALL, first.args, (trace, which)) for which in range(len(trace.results))]
+            if [(arg.kind, arg.args, arg.payload) for arg in args[: len(whole)]] == whole:
+                used = len(whole)
+        yield printer.text(first) if used == 1 else f"*{printer.text(first).removesuffix('[0]')}"
+        args = args[used:]
+
+
 def _call(printer: _Printer, term: Term, *args: Term) -> _Text:
     trace, which = term.payload
     options = [f"{name}={value!r}" for name, value in trace.options.items()]
-    text = f"{trace}({', '.join([*map(printer.text, args), *options])})"
+    text = f"{trace}({', '.join([*_arguments(printer, args), *options])})"
     return (f"{text}[{which}]" if trace.is_tuple else text), _ATOM
 
 
@@ -269,6 +281,6 @@ _RULES: dict[Kind, Callable[..., _Text]] = {
     Kind.PRODUCT: _product,
     Kind.MAX: _binder("max({names} < {over}) {body}"),
     Kind.ALL: _binder("∀({names} < {over}) {body}"),
-    Kind.EVERY: lambda printer, term, function: (printer.bound(function, "∀({names}) {body}"), _BINDER),
+    Kind.EVERY: lambda printer, term, f: (printer.bound(f, f"∀({{names}}: {f.sort.parts[0]}) {{body}}"), _BINDER),
     Kind.RECURSE: lambda printer, term, *args: (f"recurse({printer.listed(args)})", _ATOM),
 }

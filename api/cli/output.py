@@ -26,9 +26,11 @@ def with_progress(named: Mapping[str, T], doing: str) -> Iterator[tuple[str, T]]
 
     columns = TextColumn(doing), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     # Rich lifts what is printed above the bar, by way of stderr: that is only right if stdout is the terminal too.
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+    # Its refreshing thread stays off, since a second thread could collect the solver's objects in mid-query.
+    console, lifts = Console(stderr=True), sys.stdout.isatty()
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=lifts) as bar:
         task = bar.add_task("", total=len(named))
         for name, value in named.items():
-            bar.update(task, description=name)
+            bar.update(task, description=name, refresh=True)
             yield name, value
             bar.advance(task)

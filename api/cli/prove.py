@@ -49,7 +49,7 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
     if as_json:
         echo_json({"theorems": [_entry(name, proof) for name, proof in proofs.items()]})
     elif len(chosen) == 1:
-        click.echo(*proofs.values())
+        click.echo(proof)
     else:
         for name in failed:
             click.echo(f"\n{proofs[name]}")

@@ -53,7 +53,7 @@ class Description:
     proof: Verdict | None = None
     gradient: Description | None = None
     gradient_note: str = ""
-    """Why an operator has no gradient, or what a gradient inherits."""
+    """Why an operator has no gradient."""
     uses: tuple[Description, ...] = ()
 
 
@@ -62,7 +62,7 @@ def describe(definition: Definition, name: str | None = None) -> Description:
     whole, called = _proved(definition)
     if isinstance(definition, Operator) and not isinstance(definition, Gradient):
         try:
-            gradient, also = _proved(_gradient_of(definition))
+            gradient, also = _proved(_gradient_of(definition), with_requirements=False)
             whole, called = replace(whole, gradient=gradient), [*called, *also]
         except DefinitionError as error:
             if definition.written_gradient():
@@ -73,7 +73,7 @@ def describe(definition: Definition, name: str | None = None) -> Description:
         if helper not in uses and helper is not definition:
             uses[helper], further = _stated(helper)
             if isinstance(helper, Operator) and helper in names.catalogue().values():  # it has its own page
-                uses[helper] = replace(uses[helper], requirements=[], cases=[], abbreviations=[], gradient_note="")
+                uses[helper] = replace(uses[helper], requirements=[], cases=[], abbreviations=[])
             else:
                 called += further
     return replace(whole, name=name or whole.name, uses=tuple(uses.values()))
@@ -85,16 +85,14 @@ def _gradient_of(operator: Operator) -> Gradient:
     return operator.gradient
 
 
-def _proved(definition: Definition) -> tuple[Description, list[Definition]]:
-    stated, called = _stated(definition)
+def _proved(definition: Definition, with_requirements: bool = True) -> tuple[Description, list[Definition]]:
+    stated, called = _stated(definition, with_requirements)
     if not isinstance(definition, Operator | Claim):
         return stated, called
     proof = opsem.prove(definition, raise_exception=False)
-    goals: dict[str, str] = {}
-    for goal in proof.goals:
-        if goals.get(goal.title, "proved") == "proved":
-            goals[goal.title] = goal.status
-    return replace(stated, proof=Verdict(proof.status, proof.scope, goals, proof.assumptions, proof.lemmas)), called
+    goals = {goal.title: goal.status for goal in proof.goals}
+    lemmas = proof.lemmas if isinstance(definition, Claim) else []  # an operator's are the prover's own business
+    return replace(stated, proof=Verdict(proof.status, proof.scope, goals, proof.assumptions, lemmas)), called
 
 
 def signature(definition: Definition) -> str:
@@ -130,7 +128,6 @@ def _tidied(trace: Trace, shared: dict[tuple[str, object], Term]) -> tuple[list[
     same = {given: shared.setdefault((given.payload, given.sort), given) for given in trace.variables}
     stated = [replace(r, condition=substitute(r.condition, same)) for r in trace.requirements if not r.implicit]
     results = map(Tidier(r.condition for r in stated).tidy, [substitute(result, same) for result in trace.results])
-    stated = [] if isinstance(trace.definition, Gradient) else stated
     stated = [replace(needed, condition=Tidier().tidy(needed.condition)) for needed in stated]
     return [needed for needed in stated if needed.condition is not TRUE], list(results)
 
@@ -148,10 +145,11 @@ def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: li
     return Case(_options(trace), requirements, lines, meanings)
 
 
-def _stated(definition: Definition) -> tuple[Description, list[Definition]]:
+def _stated(definition: Definition, with_requirements: bool = True) -> tuple[Description, list[Definition]]:
     """What needs no proof, and the definitions that it mentions."""
     shared: dict[tuple[str, object], Term] = {}
     tidied = {trace: _tidied(trace, shared) for trace in dict.fromkeys([definition.trace(), *definition.traces()])}
+    tidied = {trace: (needs if with_requirements else [], results) for trace, (needs, results) in tidied.items()}
     roots = [term for needs, results in tidied.values() for term in (*[r.condition for r in needs], *results)]
     called = [term.payload[0].definition for term in subterms(roots) if term.kind is Kind.CALL]
     taken = [*[parameter.name for parameter in definition.parameters], *[helper.name for helper in called]]
@@ -166,10 +164,5 @@ def _stated(definition: Definition) -> tuple[Description, list[Definition]]:
             for trace, (needs, results) in tidied.items()
         ]
     name = next((name for name, known in names.theory().items() if known is definition), definition.name)
-    stated = Description(
-        name, definition.noun, signature(definition), definition.doc, common.requirements, common.abbreviations, cases
-    )
-    if isinstance(definition, Gradient):
-        note = f"It requires what {definition.of.name} does, and that dy has the shape of the result."
-        stated = replace(stated, gradient_note=note)
-    return stated, called
+    heading = name, definition.noun, signature(definition), definition.doc
+    return Description(*heading, common.requirements, common.abbreviations, cases), called

@@ -13,6 +13,7 @@ from opsem.spec.terms import (
     FOLDS,
     ONE,
     TRUE,
+    ZERO,
     Kind,
     Term,
     apply,
@@ -109,6 +110,10 @@ class Tidier:
         kind, args, first = term.kind, term.args, term.args[0]
         if kind is Kind.WHERE and first.kind is Kind.CONST:
             return args[1] if first is TRUE else args[2]
+        if kind is Kind.APPLY and first.kind is Kind.LAMBDA:
+            return self.tidy(apply(*args))
+        if kind is Kind.LE and first is ZERO and args[1].kind is Kind.LEN and args[1].args[0].kind is Kind.VAR:
+            return TRUE
         if kind is Kind.NOT and first.kind in (Kind.CONST, Kind.NOT):
             return const(not first.payload) if first.kind is Kind.CONST else first.args[0]
         if kind in (Kind.AND, Kind.OR):

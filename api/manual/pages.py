@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from opsem.manual.description import Description, Needed, Verdict
 
@@ -56,11 +57,12 @@ def _verdict(proof: Verdict) -> Iterator[_Block]:
 
 
 def _blocks(entry: Description) -> Iterator[_Block]:
-    yield from ([entry.signature], entry.doc, entry.gradient_note if entry.kind == "gradient" else "")
+    yield from ([entry.signature], entry.doc)
     yield from _statement(entry, 2)
     if entry.gradient:
         gradient = entry.gradient
-        yield from (_Heading("Gradient", 2), [gradient.signature], gradient.doc, gradient.gradient_note)
+        yield from (_Heading("Gradient", 2), [gradient.signature])
+        yield f"{gradient.doc} It requires what {entry.name} does, and that dy has the result's shape.".lstrip()
         yield from _statement(gradient, 3)
     elif entry.kind == "operator":
         yield from (_Heading("Gradient", 2), entry.gradient_note)
@@ -85,11 +87,12 @@ def _merged(entry: Description) -> list[_Block]:
 
 def plain(entry: Description) -> str:
     lines, depth = [], 0
-    for block in _merged(entry):
+    for previous, block in pairwise(["", *_merged(entry)]):
         if isinstance(block, _Heading):
             depth = block.level - 1
             lines += ["", "  " * (depth - 1) + block.text]
         else:
+            lines += [""] * (isinstance(block, str) and isinstance(previous, list) and depth > 0)
             lines.append(textwrap.indent(block if isinstance(block, str) else "\n".join(block), "  " * depth))
     return "\n".join(lines)
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -71,6 +72,16 @@ def test_prove_by_name(cli):
     assert (result.exit_code, statuses(result)) == (0, {"tile": "proved", "tile_grad": "proved"})
     assert all(entry["scope"] == "all" and entry["seconds"] >= 0 for entry in json.loads(result.stdout)["theorems"])
     assert "2 of 2 proved" in cli("prove", "tile", "mv").output
+
+
+def test_a_terminal_gets_a_progress_bar_and_json_stays_clean():
+    leader, follower = pytest.importorskip("pty").openpty()
+    call = [sys.executable, "-m", "opsem.cli", "prove", "mv", "dot", "--json"]
+    result = subprocess.run(call, stdout=subprocess.PIPE, stderr=follower, env={**os.environ, "TERM": "xterm"})
+    os.close(follower)
+    with open(leader, "rb", buffering=0) as terminal:
+        assert b"Proving" in terminal.read(4096)
+    assert statuses(result) == {"mv": "proved", "dot": "proved"}
 
 
 def test_prove_misses_nothing_that_a_file_defines(cli, write):

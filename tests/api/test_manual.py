@@ -108,6 +108,7 @@ def test_show_gives_the_whole_definition(cli):
         "∂x[i] = Σ(j < reps) dy[j * x.shape + i]",
     ]:
         assert part in result.output
+    assert "dy has the shape of tile's result: dy.shape == x.shape * reps" in cli("show", "tile_grad").output
     assert result.output.count("Status: proved, for every size and rank.") == 2
 
 
@@ -126,7 +127,7 @@ def test_show_gives_the_real_status(cli, write):
         "mine.py",
         """
         @operator
-        def shifted(x: Tensor) -> Tensor:
+        def shifted(x: Indices) -> Tensor:
             return tensor(x.shape, lambda i: x[i + 1])
 
         @theorem
@@ -177,9 +178,9 @@ def test_docs_of_one_file_leave_those_of_another(cli, write, tmp_path):
 
 def test_a_users_text_stays_text(cli, write, tmp_path):
     doc = "# <b>a*b*c</b> | [bold]x[/] _y_ `z` &amp;\n\n1. one\n---"
-    write("mine.py", DOUBLE.replace('"""Twice x."""', f"{doc!r}\n    require(x.rank >= 0, '```')"))
+    write("mine.py", DOUBLE.replace('"""Twice x."""', f"{doc!r}\n    require(x.rank >= 1, '```')"))
     assert doc in cli("show", "mine.py:double").output
     cli("docs", "mine.py", "--out", ".")
     page = MarkdownIt().render((tmp_path / "double.md").read_text("utf-8"))
     assert "<p># &lt;b&gt;a*b*c&lt;/b&gt; | [bold]x[/] _y_ `z` &amp;amp;</p>\n<p>1. one\n---</p>" in page
-    assert "```: x.rank &gt;= 0\n</code>" in page
+    assert "```: x.rank &gt;= 1\n</code>" in page

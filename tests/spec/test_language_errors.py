@@ -99,6 +99,14 @@ def test_wrong_parameters():
     fails(operator(two_types), "parameter x of two_types needs one annotation")
 
 
+def test_a_function_is_not_a_value():
+    @definition
+    def passes_back(f: Callable[[Int], Int]):
+        return f
+
+    fails(passes_back, "a function can only be applied or passed on")
+
+
 def test_words_outside_a_definition():
     with pytest.raises(DefinitionError, match=re.escape("write opsem.evaluate(tile, ...)")):
         ops.tile([1.0], (2,))

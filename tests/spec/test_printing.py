@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 
 from opsem.reference.exact import Undefined, exact
-from opsem.spec import Expr, count, exists, for_all, implies, maximum, minimum, sum_over, tensor, where
+from opsem.spec import Expr, Int, count, definition, exists, for_all, implies, maximum, minimum, sum_over, tensor, where
 from opsem.spec.printing import equations, formula
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INDEX, INT, REAL, tensor_of
@@ -103,6 +103,20 @@ def test_a_negative_coefficient_is_a_minus_sign():
     assert formula(simplify((-a).term)) == "-a"
     assert formula(simplify((3 - a).term)) == "3 - a"
     assert formula(simplify((b - 2 * a).term)) == "b - 2 * a"
+
+
+def test_the_results_of_one_call_passed_on_whole():
+    @definition
+    def swap(p: Int, q: Int):
+        return q, p
+
+    @definition
+    def both_ways(p: Int, q: Int):
+        first, second = swap(p, q)
+        return swap(first, second)[0], swap(second, first)[0]
+
+    texts = [formula(result) for result in both_ways.trace().results]
+    assert texts == ["swap(*swap(p, q))[0]", "swap(swap(p, q)[1], swap(p, q)[0])[0]"]
 
 
 def test_a_bound_name_never_hides_another():
