@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import reprlib
 from collections.abc import Callable, Sequence
@@ -30,7 +31,8 @@ def _array(name: str, value: Any) -> Array:
         given, value = value, _converted(name, value)
         if value.dtype.hasobject and not hasattr(given, "dtype") and not all(type(v) is int for v in value.flat):
             _refuse(name, "an array, a number or nested lists of numbers", given)
-    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+    array: Array = value
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _converted(name: str, value: Any) -> Array:
@@ -116,7 +118,7 @@ def function(trace: Trace, given: Term, value: Any) -> Term:
 def real(name: str, value: Any, dtype: DType) -> Any:
     """A scalar that meets the value tensors."""
     number = _scalar(value)
-    if dtype.kind in "US" and isinstance(number, str | bytes):
+    if isinstance(number, {"S": bytes, "U": str, "T": str, "O": object}.get(dtype.kind, ())):
         return number
     if not isinstance(number, numbers.Real) or (isinstance(number, bool) and dtype.kind != "b"):
         _refuse(name, "a number", value)
@@ -124,7 +126,7 @@ def real(name: str, value: Any, dtype: DType) -> Any:
         return int(number) if isinstance(number, numbers.Integral) else float(number)
     if number % 1 != 0:
         _refuse(name, f"a whole number, since the tensors hold {dtype}", value)
-    return int(number // 1)
+    return math.floor(number)
 
 
 def value_tensors(names: Sequence[str], values: Sequence[Any], takes: Takes) -> tuple[list[Array], DType]:
@@ -148,6 +150,11 @@ def value_tensors(names: Sequence[str], values: Sequence[Any], takes: Takes) -> 
         wanted = "floats" if takes is Takes.FLOATS else "floats or integers"
         raise SpecError(f"{names[typed[0] if typed else 0]} must hold {wanted}, not {dtype}")
     return arrays, dtype
+
+
+def floats(name: str, value: Any) -> Array:
+    """A tensor of floats that need not be in the dtype of the others."""
+    return value_tensors([name], [value], Takes.FLOATS)[0][0]
 
 
 def _has_dtype(value: Any) -> bool:

@@ -10,15 +10,17 @@ import numpy as np
 
 from opsem.reference import arguments
 from opsem.reference.blame import Blame
-from opsem.reference.dtypes import Array, DType, accepted_dtypes, default_dtype, is_values
+from opsem.reference.dtypes import VALUES, Array, DType, accepted_dtypes, default_dtype, dtype_name, is_values
 from opsem.reference.plans import plan, takes_with
 from opsem.reference.program import Program
 from opsem.reference.runtime.numbers import integers
 from opsem.reference.runtime.tensors import TooLarge
+from opsem.spec.adjoints import float_results
 from opsem.spec.definitions import Definition
 from opsem.spec.errors import DefinitionError, SpecError
+from opsem.spec.gradients import Gradient
 from opsem.spec.ranked import picks_axes
-from opsem.spec.simplify import MOST_AXES
+from opsem.spec.simplify import MOST_AXES, simplify
 from opsem.spec.sorts import INDEX, REAL
 from opsem.spec.traces import Trace
 
@@ -31,6 +33,12 @@ def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
     return Call(definition, *args, **options).evaluate()
 
 
+def _cast_cotangents(trace: Trace) -> list[int]:
+    """Which of a gradient's arguments have the dtype of a result that is cast, and not that of the values."""
+    results = float_results(trace.definition.forward(trace)[0]) if isinstance(trace.definition, Gradient) else []
+    return [k for k, result in enumerate(results) if result.sort.is_tensor and dtype_name(simplify(result)) != VALUES]
+
+
 class _Signature:
     """How one trace takes its arguments."""
 
@@ -40,8 +48,12 @@ class _Signature:
         self.plain = [
             (k, v.payload, arguments.CONVERTERS[v.sort]) for k, v in numbered if v.sort in arguments.CONVERTERS
         ]
+        apart = _cast_cotangents(trace)
+        self.plain += [(k, trace.variables[k].payload, arguments.floats) for k in apart]
         self.functions = [(k, v) for k, v in numbered if v.sort.is_function]
-        self.tensors = [(k, v.payload, v.sort.element.is_tensor) for k, v in numbered if is_values(v)]
+        self.tensors = [
+            (k, v.payload, v.sort.element.is_tensor) for k, v in numbered if is_values(v) and k not in apart
+        ]
         self.reals = [(k, v.payload) for k, v in numbered if v.sort is REAL]
         self.picks = picks_axes(trace)
 
@@ -51,7 +63,8 @@ class _Signature:
             values[k] = converter(name, values[k])
         for k, given in self.functions:
             values[k] = arguments.function(self.trace, given, values[k])
-        names, tensors = [], []
+        names: list[str] = []
+        tensors: list[Any] = []
         for k, name, is_list in self.tensors:
             names += [f"{name}[{p}]" for p in range(len(values[k]))] if is_list else [name]
             tensors += values[k] if is_list else [values[k]]
@@ -61,9 +74,8 @@ class _Signature:
         if tensors:
             arrays, dtype = arguments.value_tensors(names, tensors, takes)
             if dtype.kind in "US":  # a string to pad with is not cut short
-                dtype = np.result_type(
-                    dtype, *[np.array(arguments.real(n, values[k], dtype) or "") for k, n in self.reals]
-                )
+                texts = [np.array(text) for k, n in self.reals if (text := arguments.real(n, values[k], dtype))]
+                dtype = np.result_type(dtype, *[text.dtype for text in texts if text.dtype.kind == dtype.kind])
                 arrays = [array.astype(dtype, copy=False) for array in arrays]
             remaining = iter(arrays)
             for k, _, is_list in self.tensors:
@@ -139,7 +151,7 @@ class Call:
             raise SpecError(f"{definition.name}: {error}") from error.__cause__
         self.plan = plan(self.trace, self.layout)
         if not self.run(self.plan.is_valid)[0]:
-            self._blame([(f"requires that {r.label}", r.condition, term) for r, term in self.plan.requirements])
+            self._blame([(f"requirement not met: {r.label}", r.condition, term) for r, term in self.plan.requirements])
 
     def run(self, program: Program, *more: Any) -> tuple[Any, ...]:
         try:
@@ -176,11 +188,11 @@ class Call:
         return found
 
     def _check_defined(self) -> None:
-        if not self.run(self.plan.is_defined)[0]:
-            self._blame([(f"is undefined here: it needs that {c.label}", c.claim, t) for c, t in self.plan.conditions])
+        if not (self.run(self.plan.is_surely_defined)[0] or self.run(self.plan.is_defined)[0]):
+            self._blame([(f"undefined, since it is false that {c.label}", c.claim, t) for c, t in self.plan.conditions])
 
     def _blame(self, claims: Sequence[tuple[str, Any, Any]]) -> NoReturn:
         blame = Blame(self.trace.variables, self.values, self.dtype)
         label, stated, term = next(claim for claim in claims if not blame.value(claim[2]))
         formula = "" if label.endswith(str(stated)) else f"\n  needs: {stated}"
-        raise SpecError(f"{self.trace} {label}{formula}\n  given: {blame.explain(stated, term)}")
+        raise SpecError(f"{self.trace}: {label}{formula}\n  given: {blame.explain(stated, term)}")

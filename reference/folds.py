@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from opsem.reference.truths import hastened
 from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, read, tabulated
+from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import op
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
 from opsem.spec.terms import ONE, Kind, Term
@@ -40,7 +40,15 @@ class _Folder:
             return self.planner.value(nest.body)
         rules = self._running, self._scatter, self._join, self._ragged, self._contraction, self._sum_of_sums
         found = next(filter(None, (rule(nest) for rule in rules)), None)
-        return self.planner.let(found or (self._chunked(nest) if patterns.is_expansive(nest) else self._plain(nest)))
+        return self.planner.let(found or self._dense(nest))
+
+    def _dense(self, nest: Nest) -> str:
+        return self._chunked(nest) if patterns.is_expansive(nest) else self._plain(nest)
+
+    def _bound_last(self, nest: Nest, limit: Limit) -> str | None:
+        """The axes that move a limit's bound are folded after the rest."""
+        later = [axis for axis in nest.axes if axis in limit.bound.free]
+        return self._over(later, self.value(nest.without(*later))) if later else None
 
     def _mask(self, guards: Iterable[Term]) -> str:
         return self.planner.value(op(Kind.AND, *map(hastened, guards)))
@@ -79,8 +87,8 @@ class _Folder:
         limit = patterns.running(nest)
         if limit is None:
             return None
-        if later := [axis for axis in nest.axes if axis in limit.bound.free]:
-            return self._over(later, self.value(nest.without(*later)))
+        if folded := self._bound_last(nest, limit):
+            return folded
         planner, position = self.planner, self.planner.position(limit.axis)
         entries, extent = self.value(nest.without(limit.guard, limit.axis)), planner.extent(limit.axis)
         table = f"accumulated({self.monoid}, {entries}, {position}, {extent}, {limit.is_upper}, N)"
@@ -107,12 +115,23 @@ class _Folder:
         return f"look_up({table}, {position}, {groups}[1], N)"
 
     def _ragged(self, nest: Nest) -> str | None:
-        """The segments laid end to end on one axis, and scattered back to their owners."""
         limit = patterns.ragged(nest)
         if limit is None:
             return None
+        if folded := self._bound_last(nest, limit):
+            return folded
         planner, owners = self.planner, in_order(axes_in(limit.bound))
-        points = planner.let(f"unrolled({planner.value(tabulated(owners, limit.bound))}, {planner.extent(limit.axis)})")
+        segments = f"{planner.value(tabulated(owners, limit.bound))}, {planner.extent(limit.axis)}"
+        points, total = planner.let(f"unrolled({segments})"), planner.name()
+        with planner.block(f"if {points} is None", object()):
+            planner.write(f"{total} = {self._dense(nest)}")
+        with planner.block("else", object()):
+            planner.write(f"{total} = {self._end_to_end(nest, limit, points)}")
+        return total
+
+    def _end_to_end(self, nest: Nest, limit: Limit, points: str) -> str:
+        """The segments laid along one axis, and scattered back to their owners."""
+        planner, owners = self.planner, in_order(axes_in(limit.bound))
         point = new_axis(planner.symbol(planner.let(f"{points}[0]"), INT), nest.grid)
         tables = [planner.symbol(planner.let(f"{points}[1][{k}]"), tensor_of(INT)) for k in range(len(owners) + 1)]
         values = {axis: read(table, [point]) for axis, table in zip([*owners, limit.axis], tables, strict=True)}

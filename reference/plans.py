@@ -7,7 +7,7 @@ from functools import cache, cached_property, lru_cache
 from opsem.reference.definedness import definedness
 from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.program import Program
-from opsem.reference.truths import hastened, split
+from opsem.reference.truths import hastened, split, surely
 from opsem.spec.conditions import Condition, Topic, conditions
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
@@ -54,10 +54,18 @@ class Plan:
         return [(condition, self.ranked.fix(condition.claim)) for condition in found]
 
     @cached_property
+    def _defined(self) -> Term:
+        return split(self.ranked.fix(definedness(self._terms)), frozenset(conjuncts(self._required)))
+
+    @cached_property
     def is_defined(self) -> Program:
         """For valid arguments: whether each read is in bounds, each divisor not 0 and each size natural."""
-        claim = split(self.ranked.fix(definedness(self._terms)), frozenset(conjuncts(self._required)))
-        return Program(self.trace.variables, [hastened(claim)])
+        return Program(self.trace.variables, [hastened(self._defined)])
+
+    @cached_property
+    def is_surely_defined(self) -> Program:
+        """Implies `is_defined`. It looks at the ends of ranges alone, which is usually enough."""
+        return Program(self.trace.variables, [surely(self._defined)])
 
     @cached_property
     def _dtypes(self) -> list[str]:

@@ -34,10 +34,13 @@ class Program:
         """Each term's value. `dtype` is what `rounded` rounds to: by default that of the value tensors."""
         given = list(values)
         for k, (symbol, value) in enumerate(zip(self.variables, values, strict=True)):
-            if symbol.sort.is_tensor:
-                given[k] = numbers.integers(value) if symbol.sort.element is INT else np.asarray(value)
-            if dtype is None and is_values(symbol):
-                dtype = next((part.dtype for part in (value if type(value) is list else [given[k]])), None)
+            if symbol.sort.is_tensor and symbol.sort.element is INT:
+                given[k] = numbers.integers(value)
+            elif symbol.sort.is_tensor or is_values(symbol):
+                is_list = symbol.sort.element.is_tensor
+                arrays = [np.asarray(part) for part in (value if is_list else [value])]
+                given[k] = arrays if is_list else arrays[0]
+                dtype = arrays[0].dtype if dtype is None and arrays and is_values(symbol) else dtype
         with np.errstate(all="ignore"):
             return self.run(np.dtype(dtype), given)
 
@@ -60,7 +63,7 @@ class Program:
             if symbol.sort.is_tensor or is_values(symbol)
         ]
         taken = planner.variable(f"[{', '.join(arrays)}]")
-        names = self.dtypes or [None] * len(self.terms)
+        names: Sequence[str | None] = self.dtypes or [None] * len(self.terms)
         results = [_result(planner, term, name, taken) for term, name in zip(self.terms, names, strict=True)]
         planner.write(f"return {listed(results)}")
         return planner.text(parameters)

@@ -49,9 +49,9 @@ def at_every_step(planner: Planner, term: Term) -> str | None:
         return None
     point, placeholder = variable("k", INT), variable("state", found.sort)
     claim, states = call(term.args[1], point), op(Kind.RECURSE, point, *found.args[1:])
-    if states.sort.parts and (sizes := lengths(states)):
-        if states not in subterms([shorter := rewrite(claim, {length(states): sizes})]):
-            claim, states, placeholder = shorter, sizes, variable("state", INT)
+    sizes = lengths(states) if states.sort.parts else None
+    if sizes and states not in subterms([shorter := rewrite(claim, {length(states): sizes})]):
+        claim, states, placeholder = shorter, sizes, variable("state", INT)
     claim = rewrite(claim, {states: placeholder})
     settles = point not in claim.free
     claim = op(Kind.OR, op(Kind.LE, term.args[0], point), claim)

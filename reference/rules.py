@@ -133,7 +133,7 @@ class Planner(Source):
     def _rounded(self, term: Term, dtype: str) -> str:
         if term.kind is Kind.WHERE:
             return choices.choice(self, term, lambda branch: self.rounded(branch, dtype))
-        if term.kind is Kind.CAST and term.sort is REAL and dtype == self.dtype(term.payload or dtype):
+        if term.kind is Kind.CAST and term.sort is REAL and (not term.payload or dtype == self.dtype(term.payload)):
             return self.rounded(term.args[0], dtype)
         if term.sort is REAL and term.kind in _BASIC and not self.on_integers:
             return "once({}, {}, {}, {})".format(*_operation(self, term), dtype)
@@ -148,10 +148,10 @@ class Planner(Source):
         return self.names.get(term) or self.value(term)
 
     def dtype(self, name: str) -> str:
-        if name not in ("D", "F") and name not in self.constants:
-            self.constants[f"{name}_"] = np.dtype(name)
-            return f"{name}_"
-        return name
+        if name in ("D", "F"):
+            return name
+        self.constants[f"{name}_"] = np.dtype(name)
+        return f"{name}_"
 
     def tensor(self, term: Term, dtype: str | None = None) -> str:
         """A tensor that is given by a formula, rounded if there is a dtype."""

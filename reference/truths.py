@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from itertools import combinations, count
 
-from opsem.spec.patterns import axes_in, linear, new_axis, slack
+from opsem.spec.patterns import axes_in, box, linear, new_axis, slack
 from opsem.spec.simplify import build, call, minus, op
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, make
@@ -33,6 +33,7 @@ def _reads(term: Term) -> bool:
     return term.kind is Kind.READ or (term.kind in (Kind.ADD, Kind.MUL) and any(map(_reads, term.args)))
 
 
+@lru_cache(maxsize=1 << 14)
 def _for_all(domain: Term, point: Term, body: Term, known: frozenset[Term]) -> Term:
     if point not in body.free:
         return op(Kind.OR, op(Kind.LE, domain, ZERO), body)
@@ -48,13 +49,18 @@ def _for_all(domain: Term, point: Term, body: Term, known: frozenset[Term]) -> T
             return TRUE
     inner = op(Kind.OR, *[part for part in parts if point in part.free])
     whole = op(Kind.ALL, domain, bind([point], inner, build))
-    return TRUE if whole in known else op(Kind.OR, *[part for part in parts if point not in part.free], whole)
+    outer = [part for part in parts if point not in part.free]
+    if whole in known or not outer:
+        return TRUE if whole in known else whole
+    return op(Kind.OR, op(Kind.LE, domain, ZERO), *outer, whole)
 
 
 def hastened(truth: Term) -> Term:
     """The same truth, in which each part first tries `surely`."""
-    if truth.kind in _DUAL:
-        return op(truth.kind, *map(hastened, truth.args))
+    if truth.kind is Kind.AND:
+        return op(Kind.AND, *map(hastened, truth.args))
+    if truth.kind is Kind.OR:
+        return op(Kind.OR, surely(truth), *[hastened(part) if part.kind is Kind.AND else part for part in truth.args])
     return op(Kind.OR, surely(truth), truth)
 
 
@@ -65,7 +71,16 @@ def surely(truth: Term) -> Term:
         extent = _extreme(truth.args[0], True)
         if extent is None:
             return FALSE
-        return surely(call(truth.args[1], new_axis(extent, axes_in(truth))))
+        each = surely(call(truth.args[1], new_axis(extent, axes_in(truth))))
+        return op(Kind.OR, op(Kind.LE, extent, ZERO), each)
+    if truth.kind is Kind.OR:
+        # It can only fail inside this box.
+        windows, rest = box(op(Kind.NOT, truth))
+        for window in windows.values():
+            rest = window.enter(rest)
+        if windows:
+            empty = [op(Kind.LE, window.axis.payload.extent, ZERO) for window in windows.values()]
+            return op(Kind.OR, *empty, surely(split(op(Kind.NOT, rest))))
     if truth.kind in _DUAL:
         return op(truth.kind, *map(surely, truth.args))
     if not axes_in(truth):

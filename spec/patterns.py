@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 
 from opsem.spec import polynomials
@@ -30,7 +31,7 @@ class Axis:
 
 
 def axes_in(*terms: Term) -> frozenset[Term]:
-    return frozenset(free for term in terms for free in term.free if type(free.payload) is Axis)
+    return frozenset([free for term in terms for free in term.free if type(free.payload) is Axis])
 
 
 def in_order(axes: Iterable[Term]) -> list[Term]:
@@ -60,7 +61,8 @@ def ceiling(term: Term) -> Term:
     return term
 
 
-def linear(term: Term) -> dict[Term, Term] | None:
+@lru_cache(maxsize=1 << 12)
+def linear(term: Term) -> Mapping[Term, Term] | None:
     """An integer as a coefficient for each factor that has axes, and the rest under ONE."""
     parts: dict[Term, list[Polynomial]] = {}
     for factors, number in polynomial(term).items():
@@ -111,6 +113,7 @@ def conjuncts(truth: Term) -> tuple[Term, ...]:
     return () if truth is TRUE else truth.args if truth.kind is Kind.AND else (truth,)
 
 
+@lru_cache(maxsize=1 << 12)
 def slack(truth: Term) -> Term | None:
     """For an inequality of integers, the integer that is not negative exactly where it holds."""
     if truth.kind is Kind.NOT:
@@ -167,12 +170,8 @@ def box(condition: Term) -> tuple[dict[Term, Window], Term]:
         start, stop, step, division, count = ZERO, axis.payload.extent, ONE, None, len(rest)
         for part in [part for part in rest if axes_in(part) == {axis}]:
             steps = affine(gap) if (gap := slack(part)) else None
-            if steps and axis in steps and steps[axis].kind is Kind.CONST and (slope := steps[axis].payload):
-                edge = op(Kind.FLOORDIV, steps[ONE], const(abs(slope)))
-                if slope > 0:
-                    start = _extremum("maximum", start, op(Kind.NEG, edge))
-                else:
-                    stop = _extremum("minimum", stop, op(Kind.ADD, edge, ONE))
+            if steps:
+                start, stop = _confined(start, stop, steps.get(axis, ZERO), steps[ONE])
                 rest.remove(part)
             elif not division and (division := _exact_division(part, axis)):
                 rest.remove(part)
@@ -188,6 +187,18 @@ def box(condition: Term) -> tuple[dict[Term, Window], Term]:
                 quotients[op(Kind.FLOORDIV, a, b)] = op(Kind.ADD, first, op(Kind.MUL, pace, new))
             windows[axis] = Window(axis, start, step, new, quotients)
     return windows, op(Kind.AND, *rest)
+
+
+def _confined(start: Term, stop: Term, slope: Term, offset: Term) -> tuple[Term, Term]:
+    """The part of a range in which slope · k + offset >= 0."""
+    rises, falls = op(Kind.LT, ZERO, slope), op(Kind.LT, slope, ZERO)
+    first = op(Kind.NEG, op(Kind.FLOORDIV, offset, slope))
+    end = op(Kind.ADD, op(Kind.FLOORDIV, offset, op(Kind.NEG, slope)), ONE)
+    otherwise = op(Kind.WHERE, op(Kind.OR, rises, op(Kind.LE, ZERO, offset)), stop, ZERO)
+    return (
+        op(Kind.WHERE, rises, _extremum("maximum", start, first), start),
+        op(Kind.WHERE, falls, _extremum("minimum", stop, end), otherwise),
+    )
 
 
 def _exact_division(truth: Term, axis: Term) -> tuple[Term, ...] | None:
@@ -312,6 +323,9 @@ def _windowed(outer: Nest, axis: Term) -> Nest | None:
     sides = {limit.is_upper: limit for limit in outer.limits() if limit.axis is axis}
     if len(sides) < 2 or any(outer.is_inner(limit.bound) for limit in sides.values()):
         return None
+    guarded = axes_in(*[limit.guard for limit in sides.values()])
+    if any(guarded <= axes for axes in _read_axes(outer.body)):
+        return None  # the guards add nothing to the grid of a read, as with a convolution's padding
     start = _extremum("maximum", sides[False].bound, ZERO)
     stop = _extremum("minimum", sides[True].bound, axis.payload.extent)
     step, guards = _counted(outer, minus(stop, start))
@@ -328,8 +342,8 @@ def running(whole: Nest) -> Limit | None:
 
 
 def ragged(whole: Nest) -> Limit | None:
-    """The only axis, if data sets its length: padding each to the longest could cost far more than they all do."""
-    for limit in whole.limits() if len(whole.axes) == 1 and not contraction(whole) else ():
+    """An axis whose length is set by data: padding each to the longest could cost far more than they all do."""
+    for limit in whole.limits() if not contraction(whole) else ():
         if limit.is_upper and any(part.kind is Kind.READ for part in subterms([limit.bound])):
             return limit
     return None
@@ -372,6 +386,8 @@ def contraction(whole: Nest) -> tuple[Term, Term] | None:
 def is_expansive(whole: Nest) -> bool:
     """Whether the grid is not that of one read, so that it may be far larger than every input."""
     terms = (whole.body, *whole.guards)
-    spanned = axes_in(*terms)
-    reads = (part for part in subterms(terms) if part.kind in (Kind.READ, Kind.AT))
-    return any(map(whole.is_inner, terms)) and all(axes_in(part) != spanned for part in reads)
+    return any(map(whole.is_inner, terms)) and axes_in(*terms) not in _read_axes(*terms)
+
+
+def _read_axes(*terms: Term) -> set[frozenset[Term]]:
+    return {axes_in(part) for part in subterms(terms) if part.kind in (Kind.READ, Kind.AT)}

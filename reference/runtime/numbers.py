@@ -23,7 +23,7 @@ def narrow(value: Any, dtype: DType) -> Array:
     if dtype.kind in "iu":
         return _wrapped(array).astype(dtype)
     if dtype == BFLOAT16:
-        return _odd_float32(array).astype(dtype)
+        return _untied_float32(array).astype(dtype)
     if dtype.kind in "fbcO" or array.dtype.kind in "US":
         return array.astype(dtype)
     if array.any():
@@ -40,14 +40,15 @@ def _wrapped(array: Array) -> Array:
     return np.asarray(np.abs(whole).astype(np.uint64) * np.sign(whole).astype(INT64).astype(np.uint64))
 
 
-def _odd_float32(array: Array) -> Array:
-    """Rounded to odd, after which rounding to bfloat16 is as good as rounding once."""
+def _untied_float32(array: Array) -> Array:
+    """In float32, from which rounding to bfloat16 is as good as rounding once."""
     wide = array.astype(np.longdouble) if array.dtype.kind in "iuO" else array.astype(FLOAT64, copy=False)
     near = wide.astype(FLOAT32)
     bits = near.view(np.uint32)
-    inexact = near != wide
-    bits -= np.abs(near) > np.abs(wide)
-    bits |= inexact
+    # Only a value that has just become a tie can go the wrong way.
+    doubtful = (bits.astype(np.uint16) == 0x8000) & (near != wide)
+    if doubtful.any():
+        bits[doubtful] = (bits[doubtful] - (np.abs(near[doubtful]) > np.abs(wide[doubtful]))) | 1
     return near
 
 

@@ -92,7 +92,9 @@ def contract(monoid: Monoid, factors: Sequence[Any], masks: Sequence[Any], exten
     a, b = (_spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
     # A masked-out product is 0 even if its other factor is not finite.
     if all(mask is True or np.isfinite(other).all() for mask, other in zip(masks, (b, a), strict=True)):
-        return _matrix_product(_spread(a, extents, ndim), _spread(b, extents, ndim), list(extents), dtype)
+        left, right = _spread(a, extents, ndim), _spread(b, extents, ndim)
+        if left.size + right.size <= 4 * (a.size + b.size) + _CHUNK:
+            return _matrix_product(left, right, list(extents), dtype)
     longest = max(extents, key=extents.__getitem__)
     operands = [_spread(value, extents, ndim) for value in (a, b, masks[0] & masks[1])]
     total = neutral(monoid)
@@ -127,7 +129,7 @@ def _matrices(x: Array, *groups: list[int]) -> Array:
 
 def _blockwise(left: Array, right: Array, dtype: DType) -> Array:
     """A matrix product. Where widening the operands is most of the work, it is done in pieces that stay in cache."""
-    (count, m, n), k = (*left.shape[:2], right.shape[2]), left.shape[2]
+    (count, m, k), n = left.shape, right.shape[2]
     if min(m, n) > 1 or left.dtype == right.dtype == dtype or left.size + right.size < _CHUNK:
         return np.asarray(np.matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False)))
     if n > 1:
@@ -159,7 +161,7 @@ def look_up(table: Array, position: int, entry: Any, ndim: int) -> Array:
     return read(table, index, ndim)
 
 
-def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: int) -> Array:
+def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: int) -> Any:
     """At each place, the fold over `extents` of the entries whose keys are that place."""
     array = _spread(value, extents, ndim)
     dtype = np.dtype(_accumulator(monoid, np.asarray(value), math.prod(extents.values())))
@@ -253,10 +255,15 @@ def grouped(key: Any, wanted: Any) -> tuple[Array, Array, int]:
     return groups.reshape(np.shape(key)), np.where(distinct[found] == wanted, found, len(distinct)), len(distinct) + 1
 
 
-def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]]:
-    """The points of segments with these lengths: their number, each one's segment by coordinate, and its place."""
+def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
+    """The points of segments with these lengths: their number, each one's segment by coordinate, and its place.
+
+    None if padding them all to the `most` wastes little.
+    """
     counts = np.clip(lengths, 0, most).astype(INT64).ravel()
     total = int(counts.sum())
+    if counts.size * most <= 4 * total + SMALL:
+        return None
     room((total,), INT64)
     owners = [np.repeat(coordinate.ravel(), counts) for coordinate in np.indices(lengths.shape)]
     return total, [*owners, np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)]

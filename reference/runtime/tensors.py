@@ -51,10 +51,10 @@ def coordinates(entry: Any, size: int, ndim: int) -> Any:
     """A walk or a value as integers that can index: those outside [0, size) stay outside it."""
     if type(entry) is tuple:
         (low, high), (entry, steps, modulus) = _ends(entry), entry
-        dtype = INT64 if 2 * max(-low, high, abs(modulus)) < LIMIT else object
+        dtype: Any = INT64 if 2 * max(-low, high, abs(modulus)) < LIMIT else object
         for position, step, extent in steps:
             if step and extent > 1:
-                entry = entry + along(np.arange(0, step * extent, step, dtype), position, ndim)
+                entry = entry + along(np.arange(extent, dtype=dtype) * step, position, ndim)
         entry = entry % modulus if modulus else entry
     if not isinstance(entry, np.ndarray):
         return np.array(max(-1, min(entry, size)))
@@ -141,7 +141,8 @@ def entry_at(x: Array, index: tuple[int, ...]) -> Array:
     for k, size in zip(index, x.shape, strict=True):
         if not 0 <= k < size:
             return np.zeros((), x.dtype)
-    return x[(*index, ...)]
+    place: Any = (*index, ...)
+    return np.asarray(x[place])
 
 
 def part_at(parts: Sequence[Array], position: int, rank: int, dtype: DType) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opsem import ops
-from opsem.reference import Call, evaluate, result_dtypes
+from opsem.reference import Call, accepted_dtypes, evaluate, result_dtypes
 
 torch = pytest.importorskip("torch")
 
@@ -180,6 +180,29 @@ def test_operator_and_gradient_agree_with_pytorch(name):
     for seed in range(10):
         draw = Draw(seed, large=seed >= 7)
         assert_agrees(name, function, arguments(draw), draw)
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"tree_sum", "one_hot"}))
+def test_each_dtype_gives_the_float64_result_rounded(name):
+    op, args = getattr(ops, name), CASES[name][1](Draw(9, large=True))
+    args = [2 if isinstance(arg, float) else arg for arg in args]
+
+    def converted(values, dtype):
+        is_real = [isinstance(value, np.ndarray) and value.dtype.kind == "f" for value in values]
+        return [
+            np.rint(8 * v).astype(int).astype(dtype) if real else v for v, real in zip(values, is_real, strict=True)
+        ]
+
+    for definition, given in [(op, args), (op.gradient, [evaluate(op, *args) * 0 + 1, *args])]:
+        given = [np.asarray(value) if isinstance(value, np.generic) else value for value in given]
+        wide = evaluate(definition, *converted(given, "float64"))
+        for dtype in ("float32", "float16", "bfloat16", "int32"):
+            if dtype in accepted_dtypes(definition.trace()):
+                found = evaluate(definition, *converted(given, dtype))
+                for a, b in zip(found, wide, strict=True) if isinstance(wide, tuple) else [(found, wide)]:
+                    assert a.dtype == dtype
+                    with np.errstate(over="ignore"):
+                        np.testing.assert_array_equal(a.astype(float), b.astype(dtype).astype(float))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
