@@ -11,7 +11,7 @@ from opsem.spec import Claim, Definition, DefinitionError, Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.parameters import Parameter
 from opsem.spec.printing import equations, formula
-from opsem.spec.terms import TRUE, Kind, Term, substitute, subterms
+from opsem.spec.terms import TRUE, Kind, Term, node, substitute, subterms
 from opsem.spec.traces import Requirement, Trace
 
 
@@ -139,7 +139,9 @@ def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: li
     labels = ["" if needed.label == formula(needed.condition) else needed.label for needed in needs]
     requirements = [Needed(label, formula(term, taken)) for label, term in zip(labels, short, strict=False)]
     lines = []
-    for name, result in zip(_result_names(trace), short[len(needs) :], strict=False):
+    for name, whole, result in zip(_result_names(trace), results, short[len(needs) :], strict=False):
+        if whole.sort.is_tensor and result.kind is not Kind.TENSOR:
+            lines.append(f"{name}.shape = {formula(Tidier().tidy(node(Kind.SHAPE, whole)), taken)}")
         lines += [formula(result, taken)] if isinstance(trace.definition, Claim) else equations(name, result, taken)
     meanings = [line for name, term in named.items() for line in equations(name.payload, term, taken)]
     return Case(_options(trace), requirements, lines, meanings)

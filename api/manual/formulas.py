@@ -21,6 +21,7 @@ from opsem.spec.terms import (
     const,
     make,
     node,
+    substitute,
     subterms,
     variable,
     zero_of,
@@ -112,6 +113,10 @@ class Tidier:
             return args[1] if first is TRUE else args[2]
         if kind is Kind.APPLY and first.kind is Kind.LAMBDA:
             return self.tidy(apply(*args))
+        if kind is Kind.SHAPE and first.kind is Kind.CALL:
+            trace, which = first.payload
+            body = substitute(trace.results[which], dict(zip(trace.variables, first.args, strict=True)))
+            return self.tidy(node(Kind.SHAPE, body))
         if kind is Kind.LE and first is ZERO and args[1].kind is Kind.LEN and args[1].args[0].kind is Kind.VAR:
             return TRUE
         if kind is Kind.NOT and first.kind in (Kind.CONST, Kind.NOT):

@@ -44,6 +44,7 @@ CALLS = [
     (ops.mse, (2, 2), (2, 2)),
     (ops.div, (2, 1), (3,)),
     (ops.matmul, (2, 1, 2), (2, 3)),
+    (ops.mean_axis, (2, 3), 0),
     (ops.max_axis, (2, 3), -1),
     (ops.gather_rows, (2, 2), (3,)),
     (ops.strided_slice, (5,), [1], [5], [2]),
@@ -83,6 +84,8 @@ def test_tidying_and_naming_keep_the_meaning(call):
     ("op", "lines"),
     [
         (ops.mv, ["out[i] = Σ(k < w.shape[1]) w[i, k] * x[k]"]),
+        (ops.mean_axis, ["out.shape = remove(x.shape, a)"]),
+        (ops.mv_grad, ["∂x.shape = [w.shape[1]]", "∂x = mtv(w, dy)"]),
         (ops.dot_grad, ["∂x[i] = dy[()] * y[i]"]),
         (ops.sum_axis, ["out[i] = Σ(k < x.shape[a]) x[insert(i, a, k)]", "a = from_front(axis, x.rank)"]),
         (
