@@ -129,7 +129,9 @@ def real(name: str, value: Any, dtype: DType) -> Any:
     return math.floor(number)
 
 
-def value_tensors(names: Sequence[str], values: Sequence[Any], takes: Takes) -> tuple[list[Array], DType]:
+def value_tensors(
+    names: Sequence[str], values: Sequence[Any], takes: Takes, reals: Sequence[Any] = ()
+) -> tuple[list[Array], DType]:
     """Arrays of one dtype. Python's lists and scalars take the dtype of the others."""
     arrays = [_array(name, value) for name, value in zip(names, values, strict=True)]
     typed = [k for k, value in enumerate(values) if _has_dtype(value)]
@@ -137,8 +139,9 @@ def value_tensors(names: Sequence[str], values: Sequence[Any], takes: Takes) -> 
         dtype = arrays[typed[0]].dtype
     else:
         found = [array.dtype for array in arrays if array.size] or [FLOAT64]
-        dtype = max(found, key=lambda dtype: "biuOf".find(dtype.kind))
-        dtype = FLOAT64 if dtype.kind in "iuO" and takes is Takes.FLOATS else INT64 if dtype.kind == "O" else dtype
+        dtype = max(found, key=lambda dtype: "biuOfc".find(dtype.kind))
+        needs_floats = takes is Takes.FLOATS or any(isinstance(number, float) for number in reals)
+        dtype = FLOAT64 if dtype.kind in "iuO" and needs_floats else INT64 if dtype.kind == "O" else dtype
     if dtype.kind in "US":
         dtype = np.result_type(*[array.dtype for array in arrays if array.dtype.kind == dtype.kind])
     for k, array in enumerate(arrays):

@@ -72,7 +72,7 @@ class _Signature:
         if self.functions:
             takes = takes_with(self.trace, tuple((given, values[k]) for k, given in self.functions))
         if tensors:
-            arrays, dtype = arguments.value_tensors(names, tensors, takes)
+            arrays, dtype = arguments.value_tensors(names, tensors, takes, [values[k] for k, _ in self.reals])
             if dtype.kind in "US":  # a string to pad with is not cut short
                 texts = [np.array(text) for k, n in self.reals if (text := arguments.real(n, values[k], dtype))]
                 dtype = np.result_type(dtype, *[text.dtype for text in texts if text.dtype.kind == dtype.kind])

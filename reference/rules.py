@@ -157,7 +157,7 @@ class Planner(Source):
         """A tensor that is given by a formula, rounded if there is a dtype."""
         sizes, function = term.args
         if sizes.kind is not Kind.LIST:
-            raise SpecError(f"a tensor of shape {sizes} cannot be run: its rank depends on more than ranks and axes")
+            raise SpecError(f"a tensor of shape {sizes} cannot be run: its rank is above 64 or depends on data")
         axes: list[Term] = []
         for size in sizes.args:
             axes.append(new_axis(size, axes))

@@ -262,7 +262,7 @@ def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
     """
     counts = np.clip(lengths, 0, most).astype(INT64).ravel()
     total = int(counts.sum())
-    if counts.size * most <= 4 * total + SMALL:
+    if counts.size * most <= 2 * total + SMALL:
         return None
     room((total,), INT64)
     owners = [np.repeat(coordinate.ravel(), counts) for coordinate in np.indices(lengths.shape)]

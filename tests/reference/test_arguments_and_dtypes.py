@@ -90,6 +90,7 @@ def test_any_integer_dtype_indexes(dtype):
 
 def test_lists_take_the_dtype_of_the_arrays():
     assert_array_equal(evaluate(ops.add, [0.1], np.float32([0])), np.float32([0.1]), strict=True)
+    assert_array_equal(evaluate(ops.pad, [1], [1], [0], [0], 0.5), np.array([0.5, 1]), strict=True)
     assert_array_equal(evaluate(ops.add, [1], 0.5), np.array([1.5]), strict=True)
     assert_array_equal(evaluate(ops.sum_axis, x=[1, 2], axis=np.int8(0)), np.array(3), strict=True)
 

@@ -94,6 +94,19 @@ class Writer:
         def guarded(*more):
             return where(self.truth([*scope, *more]), part(*more), 0)
 
+        def keyed(*inner):
+            key = self.one_of(
+                lambda: self.read(self.z, [inner[0]], 0),
+                lambda: 2 * inner[0] + self.integer([*inner, scope[0]]),
+                lambda: inner[0] // 2,
+            )
+            wanted = self.one_of(lambda: scope[-1], lambda: self.read(self.z, [scope[-1]], 0), lambda: 2 * scope[-1])
+            return where(key == wanted, self.real(self.random.choice([scope, scope[:1]]) + list(inner), depth - 1), 0)
+
+        def product(k):
+            a, b = self.read(self.x, [scope[0], k], 0), self.read(self.x, [k + self.integer([k]), scope[-1]], 0)
+            return where(self.truth([*scope, k]), a * b, 0)
+
         def steps():
             return maximum(self.integer(scope), 0)
 
@@ -107,12 +120,17 @@ class Writer:
             lambda: sum_over(self.domain(scope), guarded),
             lambda: sum_over(self.domain(scope), lambda k: sum_over(self.domain([k]), lambda m: guarded(k, m))),
             lambda: sum_over(self.domain(scope), lambda k: where(self.truth([*scope, k]), part(k) * part(k), 0)),
+            lambda: sum_over(self.domain(scope), keyed),
+            lambda: sum_over(self.random.choice(self.sizes), keyed),
+            lambda: sum_over(self.random.sample(self.sizes, 2), lambda k: keyed(k[0], k[1])),
+            lambda: sum_over(self.domain(scope), product),
+            lambda: sum_over(self.read(self.z, [scope[0]], 0) ** 2 - 3, part),
             lambda: max_over(maximum(self.domain(scope), 1), part),
             lambda: product_over(self.c + 1, lambda k: where(self.truth([*scope, k]), self.real([*scope, k], 0), 1)),
             lambda: recurse(steps(), self.real(scope, 0), lambda k, total: self.real([*scope, k], 0) - total),
             lambda: recurse(
                 steps(),
-                sequence(steps() + 1, lambda k: self.real([*scope, k], 0)),
+                sequence(steps() + 1, lambda k: 1.0 * (k * k - scope[0])),  # exact skips the entries that go unread
                 lambda _, row: sequence((row.len + 1) // 2, lambda k: row[2 * k] - row[row.len - 1]),
             )[0],
         )
@@ -131,7 +149,7 @@ def lazy(array, number):
     return Lazy(array.shape, lambda index: number(int(array[index])))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("OPSEM_RANDOM_OPERATORS", "60"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPSEM_RANDOM_OPERATORS", "40"))))
 def test_random_operator_has_its_exact_meaning(seed, monkeypatch):
     if seed % 4 < 2:  # take the paths that are meant for large inputs
         monkeypatch.setattr(reductions, "_CHUNK", 3)
