@@ -1,6 +1,7 @@
 """The command line. Each verb is a module of this package, which is imported only when the verb is used."""
 
 import importlib
+import sys
 from typing import Any, cast
 
 import click
@@ -26,6 +27,16 @@ class _Verbs(click.Group):
 
             raise click.UsageError(f"there is no command {cmd_name!r}{nearest(cmd_name, _VERBS)}", ctx)
         return cast(click.Command, importlib.import_module(f"{__name__}.{cmd_name}").command)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception:
+            # Python's own status for this is 1, which would pass for a finding.
+            sys.excepthook(*sys.exc_info())
+            raise SystemExit(3) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

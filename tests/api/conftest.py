@@ -9,7 +9,7 @@ from opsem.cli import main
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
-    """Runs `opsem` in an empty folder. A traceback fails the test."""
+    """Runs `opsem` in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     before = set(sys.modules)

@@ -58,6 +58,13 @@ def test_every_verb_has_help(cli):
         assert f" {verb} " in cli(verb, "--help").output
 
 
+def test_a_crash_is_not_a_finding(cli, monkeypatch):
+    monkeypatch.setattr("opsem.cli.prove.prove", lambda *_, **__: 1 / 0)
+    result = cli("prove", "tile")
+    assert (result.exit_code, result.stdout) == (3, "")
+    assert "ZeroDivisionError" in result.stderr
+
+
 def test_list(cli, write):
     listed = json.loads(cli("list", "--json").stdout)
     assert {entry["name"] for entry in listed["operators"] + listed["gradients"]} == set(ops.__all__)
