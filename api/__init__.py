@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
     from opsem.reference import evaluate as evaluate
+    from opsem.differential import check as check
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DefinitionError": "opsem.spec",
     "SpecError": "opsem.spec",
+    "check": "opsem.differential",
     "evaluate": "opsem.reference",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",

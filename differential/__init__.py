@@ -1,0 +1,48 @@
+"""Testing a kernel against an operator's definition."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opsem.differential.checker import Checker
+from opsem.differential.domain import UsageError
+from opsem.differential.libraries import Autograd, laid_out
+from opsem.differential.report import Failure, Report
+from opsem.differential.settings import settings_from
+from opsem.spec import Operator
+
+__all__ = ["Autograd", "Failure", "Report", "UsageError", "check", "laid_out"]
+
+
+def check(
+    op: Operator,
+    kernel: Callable[..., Any],
+    dtypes: Sequence[Any] = ("float32",),
+    library: str = "numpy",
+    effort: str = "standard",
+    seed: int = 0,
+    raise_exception: bool = True,
+    **options: Any,
+) -> Report:
+    """Test a kernel against an operator or a gradient, on cases that are built from its requirements.
+
+    Raises AssertionError, with the whole report, unless the kernel passes. With `raise_exception=False` the report
+    is returned instead. The options are described in docs/checking.md:
+
+    how it is called:  device, precision, gradients, out, inplace, overwrites
+    what it is for:    ranks, fixed, vary, layouts, index_dtypes, min_size, max_size, finite, requires, shapes
+    how it is run:     validation, isolate, timeout, seconds, max_failures, save
+    """
+    __tracebackhide__ = True
+    settings = settings_from({"dtypes": dtypes, "library": library, "effort": effort, "seed": seed, **options})
+    checker = Checker(op, kernel, settings)
+    try:
+        report = checker.run()
+    except KeyboardInterrupt:
+        print(checker.report, file=sys.stderr)
+        raise
+    if raise_exception and not report.ok:
+        raise AssertionError(str(report))
+    return report

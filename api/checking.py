@@ -1,0 +1,117 @@
+"""Checks of kernels that are known by name: a library's own, or one that the command line was given."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+from xml.etree import ElementTree
+
+from opsem.cli.targets import object_at
+from opsem.differential import Report, UsageError
+from opsem.differential.checker import Checker, autograd
+from opsem.differential.fills import dtype_named, is_float
+from opsem.differential.isolation import Runner
+from opsem.differential.settings import settings_from
+from opsem.kernels.bindings import LIBRARIES, Narrowed
+from opsem.reference import accepted_dtypes
+from opsem.spec import Gradient, Operator
+from opsem.spec.operators import catalogue
+
+
+def bindings(library: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"opsem.kernels.bindings.{library}")
+    except ModuleNotFoundError as error:
+        raise UsageError(f'{error.name} is not installed: in opsem\'s folder, run pip install ".[{library}]"') from None
+
+
+@dataclass
+class Named:
+    """A kernel that a worker process finds for itself, so that compiled code never has to be pickled."""
+
+    opsem_target: str
+    """`module:name`, `path/to/file.py:name`, or `library/operator` for a binding."""
+
+    @cached_property
+    def __wrapped__(self) -> Callable[..., Any]:
+        library, _, name = self.opsem_target.partition("/")
+        if library not in LIBRARIES or ":" in name:
+            found = object_at(self.opsem_target)
+        elif (found := bindings(library).KERNELS.get(name)) is None:
+            raise UsageError(f"{library} has no kernel for {name}")
+        kernel = found.kernel if isinstance(found, Narrowed) else found
+        if not callable(kernel):
+            raise UsageError(f"{self.opsem_target} is a {type(kernel).__name__}, not a function")
+        return kernel  # type: ignore[no-any-return]
+
+    @property
+    def __name__(self) -> str:
+        return self.opsem_target.rpartition(":")[2] if ":" in self.opsem_target else self.opsem_target.partition("/")[0]
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.__wrapped__(*args, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (self.opsem_target,)
+
+
+def _loaded(target: str) -> Callable[..., Any]:
+    return Named(target).__wrapped__
+
+
+def library_checks(library: str, only: Sequence[Operator], options: Mapping[str, Any], runner: Runner) -> list[Checker]:
+    """One for each operator that the library has, and each of the dtypes that the operator takes."""
+    module = bindings(library)
+    return [
+        each
+        for op in only or catalogue().values()
+        for each in _checks(module, library, op, bool(only), options, runner)
+    ]
+
+
+def _checks(
+    module: ModuleType, library: str, op: Operator, is_asked: bool, options: Mapping[str, Any], runner: Runner
+) -> Iterator[Checker]:
+    forward = op.of if isinstance(op, Gradient) else op
+    bound = module.KERNELS.get(forward.name) if catalogue().get(forward.name) is forward else None
+    if bound is None or (op is not forward and module.ARRAYS == "numpy"):
+        if is_asked:
+            raise UsageError(
+                f"{library} has no kernel for {op.name}: name one, as in `opsem check {op.name} file.py:name`"
+            )
+        return
+    kernel: Callable[..., Any] = Named(f"{library}/{forward.name}")
+    kernel = kernel if op is forward else autograd(forward, kernel, module.ARRAYS)
+    narrowed = bound if isinstance(bound, Narrowed) else Narrowed(bound, "")
+    settings = settings_from({**narrowed.options, **options, "library": module.ARRAYS, "gradients": False})
+    for name in settings.dtypes:
+        dtype = dtype_named(name)
+        if is_asked or (dtype in accepted_dtypes(op.trace()) and (op is forward or is_float(dtype))):
+            checker = Checker(op, kernel, replace(settings, dtypes=[name]), runner)
+            checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)
+            checker.declines = re.compile(module.UNSUPPORTED)
+            yield checker
+
+
+def junit(reports: Sequence[Report]) -> bytes:
+    def text(value: object) -> str:
+        return re.sub(r"[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]", "\ufffd", str(value))  # not in XML
+
+    tags = {"failed": "failure", "undecided": "failure", "interrupted": "error", "unsupported": "skipped"}
+    found = [tags.get(report.status) for report in reports]
+    counts = {"failures": found.count("failure"), "errors": found.count("error"), "skipped": found.count("skipped")}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", {k: str(n) for k, n in {"tests": len(found), **counts}.items()})
+    suite.attrib |= {"name": "opsem", "time": f"{sum(report.seconds for report in reports):.3f}"}
+    for report, tag in zip(reports, found, strict=True):
+        name = f"{report.operator}[{','.join(report.dtypes)}]"
+        test = ElementTree.SubElement(suite, "testcase", classname=text(report.kernel), name=text(name))
+        test.set("time", f"{report.seconds:.3f}")
+        message = text(report.failures[0].message if report.failures else report.status)
+        ElementTree.SubElement(test, tag or "system-out", {"message": message} if tag else {}).text = text(report)
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))

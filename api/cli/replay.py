@@ -1,0 +1,46 @@
+"""`opsem replay`."""
+
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from opsem.checking import Named
+from opsem.cli.check import finish, operator_named, wrong_calls
+from opsem.cli.output import json_option
+from opsem.cli.targets import WrongCall
+from opsem.differential.checker import Checker, autograd
+from opsem.differential.isolation import Worker
+from opsem.differential.saving import load
+from opsem.differential.settings import settings_from
+from opsem.spec import Gradient
+
+
+@click.command("replay")
+@click.argument("case", type=click.Path(path_type=Path))
+@click.argument("kernel", required=False)
+@click.option("--operator", metavar="NAME", help="The operator, if it has moved or had no name.")
+@click.option("--timeout", type=float, default=30.0, show_default=True, help="The seconds after which it has hung.")
+@json_option
+def command(case: Path, kernel: str | None, operator: str | None, timeout: float, as_json: bool) -> None:
+    """Run a saved case again, on the kernel that failed it or on KERNEL.
+
+    The case names that kernel's file, which is imported. The exit status is 1 if the case still fails.
+    """
+    with wrong_calls(), closing(Worker()) as worker:
+        saved = load(case)
+        operator, kernel = operator or saved.field("operator", str | None), kernel or saved.field("kernel", str | None)
+        if operator is None:
+            raise WrongCall(
+                "the case's operator has no name that can be imported: give it with --operator file.py:name"
+            )
+        if kernel is None:
+            raise WrongCall(f"the case's kernel has no name that can be imported: run opsem replay {case} file.py:name")
+        op, settings = operator_named(operator), settings_from({**saved.field("settings", dict), "timeout": timeout})
+        named = Named(kernel)
+        is_derived = saved.field("autograd", bool) and isinstance(op, Gradient)
+        function = autograd(op.of, named, settings.library) if is_derived and isinstance(op, Gradient) else named
+        report = Checker(op, function, settings, worker).replay(saved.cases(op))
+    if not as_json:
+        click.echo(str(report))
+    finish([report], as_json)

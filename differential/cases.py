@@ -1,0 +1,99 @@
+"""One call of a kernel: its arguments, how they lie in memory, and what can be wrong with the answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from opsem.differential.fills import Array, is_float
+from opsem.differential.frames import Frame, Recipe
+from opsem.differential.layouts import Placed, poison
+from opsem.differential.solver import Values
+from opsem.spec import Operator
+
+OUT = "out="
+"""Stands among the arguments' names for the buffer that a kernel writes to."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a case was built from, which is what shrinking varies."""
+
+    frame: Frame
+    sizes: Values
+    recipe: Recipe
+    values: Values
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    op: Operator
+    arguments: Mapping[str, Any]
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    """For each tensor that is not contiguous."""
+    origin: Origin | None = None
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple([self.arguments[p.name] for p in self.op.parameters if not p.keyword_only])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            p.name: self.arguments[p.name] for p in self.op.parameters if p.keyword_only and p.name in self.arguments
+        }
+
+    def tensors(self) -> Iterator[tuple[str, Array]]:
+        for name, value in self.arguments.items():
+            if type(value) is np.ndarray:
+                yield name, value
+            elif type(value) is list:
+                yield from ((name, item) for item in value if type(item) is np.ndarray)
+
+    def with_floats(self, change: Callable[[Array], Any]) -> Case:
+        def changed(value: Any) -> Any:
+            if type(value) is list:
+                return [*map(changed, value)]
+            if type(value) is np.ndarray and is_float(value.dtype):
+                return np.asarray(change(value.astype(np.float64))).astype(value.dtype)
+            return value
+
+        return replace(self, arguments={name: changed(value) for name, value in self.arguments.items()}, origin=None)
+
+    def laid_out(self) -> Case:
+        """With each tensor as a view that has its layout."""
+
+        def view(name: str, value: Any) -> Any:
+            if type(value) is list:
+                return [view(name, item) for item in value]
+            return Placed(value, self.layouts[name], poison(value.dtype)).view if name in self.layouts else value
+
+        return replace(self, arguments={name: view(name, value) for name, value in self.arguments.items()})
+
+    def holds(self, test: Callable[[Array], Any]) -> bool:
+        """Whether some float entry passes the test."""
+        return any(is_float(array.dtype) and test(array).any() for _, array in self.tensors())
+
+
+def built(op: Operator, frame: Frame, sizes: Values, recipe: Recipe, values: Values | None = None) -> Case | None:
+    """None if no entries were found that meet the requirements at these sizes."""
+    values = frame.mended(frame.drawn(sizes, recipe) if values is None else values, sizes, recipe)
+    return (
+        None if values is None else Case(op, frame.variant.arguments(values), {}, Origin(frame, sizes, recipe, values))
+    )
+
+
+@dataclass(frozen=True)
+class Flaw:
+    kind: str
+    """wrong value, wrong shape, wrong dtype, wrong structure, input changed, stray write, state kept, exception,
+    crash, hang or missing validation."""
+    message: str
+    result: str = "out"
+    index: tuple[int, ...] | None = None
+    expected: Any = None
+    actual: Any = None
+    bound: float | None = None

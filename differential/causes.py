@@ -1,0 +1,142 @@
+"""What a shrunk failure depends on, found by changing one thing at a time, and the argument that would narrow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opsem.differential.cases import Case
+from opsem.differential.frames import Frame
+from opsem.differential.shrinking import Shrinker
+from opsem.spec.terms import Term
+
+
+@dataclass(frozen=True)
+class Cause:
+    text: str
+    narrowing: str | None = None
+    """The argument of `check` that leaves such cases out."""
+    is_in: Callable[[Case], bool] = lambda _: True
+    """Whether another case has the same feature."""
+
+
+def causes(shrinker: Shrinker) -> Iterator[Cause]:
+    is_explained = False
+    for experiment in (_calling, _layouts, _values, _sizes):
+        for cause in experiment(shrinker):
+            is_explained = is_explained or bool(cause.narrowing)
+            yield cause
+    if not is_explained:
+        yield from _frames(shrinker)
+
+
+def _passes(shrinker: Shrinker, cases: Iterable[Case | None]) -> bool:
+    """Whether there is such a case, and none of them fails."""
+    found = [case for case in cases if case is not None]
+    return bool(found) and not any(map(shrinker.flaw_of, found))
+
+
+def _calling(shrinker: Shrinker) -> Iterator[Cause]:
+    flaw = shrinker.flaw
+    if flaw.kind == "input changed":
+        name = flaw.result
+        yield Cause(f"the kernel writes to {name}", f'inplace="{name}" or overwrites=["{name}"]')
+    if flaw.kind == "hang":
+        yield Cause("it may only be slow", "a longer timeout=")
+
+
+def _layouts(shrinker: Shrinker) -> Iterator[Cause]:
+    case = shrinker.case
+    if case.layouts and _passes(shrinker, [replace(case, layouts={})]):
+        names = " and ".join(name.rstrip("=") for name in case.layouts)
+        verb = "is" if len(case.layouts) == 1 else "are"
+        yield Cause(f"passes when {names} {verb} contiguous", 'layouts=["contiguous"]', lambda c: bool(c.layouts))
+
+
+def _values(shrinker: Shrinker) -> Iterator[Cause]:
+    case = shrinker.case
+    if case.holds(_is_special):
+        if _passes(shrinker, [case.with_floats(lambda x: np.where(_is_special(x), 1, x))]):
+            has_nan = case.holds(np.isnan)
+            test = np.isnan if has_nan else np.isinf
+            yield Cause(f"passes without {'NaN' if has_nan else 'infinities'}", "finite=True", lambda c: c.holds(test))
+    elif case.holds(_is_large) and _passes(shrinker, [case.with_floats(lambda x: np.where(_is_large(x), 1, x))]):
+        name = next(name for name, array in case.tensors() if _is_large(array).any())
+        narrowing = f"requires=lambda {name}: abs({name}) <= 20"
+        yield Cause("passes when no value is beyond ±20", narrowing, lambda c: c.holds(_is_large))
+
+
+def _is_special(array: np.ndarray) -> np.ndarray:
+    return np.asarray(~np.isfinite(array))
+
+
+def _is_large(array: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(array.astype(np.float64)) > 20)
+
+
+def _longest(case: Case) -> int:
+    return max([abs(case.origin.sizes[role]) for role in case.origin.frame.roles], default=0) if case.origin else 0
+
+
+def _is_empty(case: Case) -> bool:
+    return case.origin is not None and any(case.origin.sizes[role] == 0 for role in case.origin.frame.roles)
+
+
+def _sizes(shrinker: Shrinker) -> Iterator[Cause]:
+    origin = shrinker.origin
+
+    def passes_at(role: Term, *sizes: int) -> bool:
+        for size in sizes:
+            cases = [c for c in shrinker.resizings({role: size}) if c and c.origin and c.origin.sizes[role] == size]
+            if not _passes(shrinker, cases):
+                return False
+        return True
+
+    for role in origin.frame.roles:
+        size, (slot,) = origin.sizes[role], role.free
+        if size == 0 and passes_at(role, 1, 2):
+            narrowing = "min_size=1" if slot.sort.is_tensor else f"requires=lambda {slot}: {slot} >= 1"
+            yield Cause(f"passes when {role} is not 0", narrowing, _is_empty)
+        elif size > 2 and passes_at(role, size - 1):
+            narrowing = f"max_size={size - 1}" if size > 8 and slot.sort.is_tensor else ""
+            yield Cause(f"first fails when {role} is {size}", narrowing, lambda c, n=size: _longest(c) >= n)  # type: ignore[misc]
+        if slot.sort.is_tensor and size % 128 and origin.frame.cost(origin.sizes) < 2000 and "[" not in slot.payload:
+            block = 128 * (size // 128 + 1)
+            if passes_at(role, block):
+                steps = (2, 4, 8, 16, 32, 64, 128)
+                step = next((m for m in steps if size % m and passes_at(role, block + m, (size // m + 1) * m)), None)
+                if step and not passes_at(role, block + 1):
+                    axis = role.args[1].payload - len(origin.frame.sizes[slot])
+                    narrowing = f"requires=lambda {slot}: {slot}.shape[{axis}] % {step} == 0"
+                    yield Cause(f"passes when {role} is a multiple of {step}", narrowing)
+
+
+def _frames(shrinker: Shrinker) -> Iterator[Cause]:
+    """Whether it is a matter of the rank, or of an axis."""
+    own, recipe = shrinker.origin.frame, shrinker.origin.recipe
+
+    def passes(frame: Frame) -> bool:
+        sizes = shrinker.space.sized(frame, {}, (2, 3, 4), 1000, recipe.dtype, shrinker.random)
+        return _passes(shrinker, [None if sizes is None else shrinker.variation(frame, sizes, fill="normal")])
+
+    if passes(own):
+        return
+    verdicts = {frame: passes(frame) for frame in shrinker.space.frames if frame.rank <= max(3, own.rank)}
+    for slot, value in own.fixed.items():
+        values = [frame.fixed.get(slot) for frame in verdicts]
+        good = [v for v in dict.fromkeys(values) if all(ok for f, ok in verdicts.items() if f.fixed.get(slot) == v)]
+        good = [v for v in good if v is not None and values.count(v) > 1]
+        if good and value not in good:
+            narrowing = f'fixed={{"{slot}": {good[0]}}}'
+            yield Cause(f"passes when {slot} is {' or '.join(map(str, good))}", narrowing, _outside(slot, good))
+            return
+    ranks = sorted({f.rank for f in verdicts} - {f.rank for f, ok in verdicts.items() if not ok} - {own.rank})
+    if ranks and ranks[-1] > min(1, own.rank):
+        text = f"passes at rank {' or '.join(map(str, ranks))}"
+        yield Cause(text, f"ranks={ranks}", lambda c: c.origin is not None and c.origin.frame.rank not in ranks)
+
+
+def _outside(slot: Term, good: list[object]) -> Callable[[Case], bool]:
+    return lambda case: case.arguments.get(slot.payload) not in good

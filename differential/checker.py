@@ -1,0 +1,332 @@
+"""One check from start to end: run the schedule, judge each call, and make a gift of each failure."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from opsem.differential import saving
+from opsem.differential.cases import Case, Flaw
+from opsem.differential.causes import Cause, causes
+from opsem.differential.domain import UsageError
+from opsem.differential.fills import dtype_named, is_float
+from opsem.differential.harness import Harness, Outcome, Request
+from opsem.differential.huge import huge_cases
+from opsem.differential.isolation import Runner, Worker
+from opsem.differential.judge import Expectation, Verdict
+from opsem.differential.libraries import Autograd, flattened
+from opsem.differential.report import Failure, Report
+from opsem.differential.schedule import EFFORTS, Schedule
+from opsem.differential.settings import Settings
+from opsem.differential.shrinking import OutOfTries, Shrinker
+from opsem.differential.snippets import name_of, snippet, target_of
+from opsem.differential.space import Space
+from opsem.differential.validation import breaches
+from opsem.reference import TooLarge
+from opsem.spec import Gradient, Operator, SpecError
+from opsem.spec.adjoints import differentiable_inputs, holds_reals
+from opsem.spec.sorts import INT, tensor_of
+
+_TRIES = {"crash": 24, "hang": 6}
+"""Shrinking these costs a new worker each time."""
+_CALLING = ("library", "device", "precision", "out", "inplace", "overwrites")
+
+_Job = tuple[Case, Expectation]
+
+
+def autograd(op: Operator, kernel: Callable[..., Any], library: str) -> Autograd:
+    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)}
+    if not names:
+        raise UsageError(f"gradients: {op.name} has none, as its results vary with no float input")
+    inputs = tuple(p.name if p.keyword_only else k for k, p in enumerate(op.parameters) if p.name in names)
+    floats = tuple(k for k, result in enumerate(op.trace().results) if holds_reals(result.sort))
+    return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None)
+
+
+class Checker:
+    """`report` is up to date at every moment, so that an interrupted check can say what it had found."""
+
+    def __init__(
+        self, op: Operator, kernel: Callable[..., Any], settings: Settings, runner: Runner | None = None
+    ) -> None:
+        """A runner that is given is left open, for the next check."""
+        if not isinstance(op, Operator):
+            raise UsageError(f"the first argument must be an operator or a gradient, such as ops.tile, not {op!r:.60}")
+        if not callable(kernel):
+            raise UsageError(f"the kernel must be a function, not {kernel!r:.60}")
+        self.op, self.kernel, self.settings, self._given = op, kernel, settings, runner
+        self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision)
+        self.declines: re.Pattern[str] | None = None
+        """The error with which a library says that it has no kernel for a dtype."""
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self._began = time.perf_counter()
+        self.runner = self._given or (Worker() if self.settings.isolate else Runner())
+        try:
+            with np.errstate(all="ignore"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the inputs are meant to provoke them
+                yield
+        except KeyboardInterrupt:
+            self.report.interrupted = True
+            raise
+        finally:
+            if self._given is None or self.report.interrupted:
+                self.runner.close()
+            self.report.seconds = time.perf_counter() - self._began
+
+    def run(self) -> Report:
+        with self._running():
+            self._check(self.op, self.kernel, self.settings.dtypes)
+            floats = [name for name in self.settings.dtypes if is_float(dtype_named(name))]
+            if self.settings.gradients and not self._is_done():
+                self._check(self.op.gradient, autograd(self.op, self.kernel, self.settings.library), floats)
+        return self.report
+
+    def replay(self, cases: list[Case]) -> Report:
+        """Each case after a call with other values, which shows a kernel that keeps state."""
+        with self._running():
+            self._use(self.op, self.kernel, cases[0])
+            for case in cases:
+                dtype = next((array.dtype.name for _, array in case.tensors()), "none")
+                self.report.dtypes.setdefault(dtype, 0)
+                try:
+                    expectation = Expectation(case, self.settings.precision)
+                except SpecError as error:
+                    if not self.settings.validation:
+                        raise UsageError(f"the saved arguments are not valid: {error}") from None
+                    flaw = self._unrefused(case, str(error))
+                else:
+                    self._call(expectation.request(_unlike(case)))
+                    verdict = self._verdict(expectation, self._call(expectation.request(case)))
+                    self.report.note(case, dtype, verdict, expectation.size)
+                    flaw = verdict.flaw
+                self.report.dtypes[dtype] += 1  # one case may be all about a shape, or an exception
+                if flaw:
+                    self.report.failures.append(Failure(case, flaw, dtype))
+        return self.report
+
+    def _use(self, op: Operator, kernel: Callable[..., Any], example: Case) -> None:
+        settings = self.settings
+        keywords = frozenset(p.name for p in op.parameters if p.keyword_only)
+        indices = frozenset(p.name for p in op.parameters if p.type and p.type.sort is tensor_of(INT))
+        how = settings.library, settings.device, settings.out, settings.inplace, settings.overwrites
+        self.harness = Harness(kernel, keywords, indices, *how)
+        is_named = hasattr(kernel, "opsem_target")
+        options = [*example.options, *["out"] * settings.out]
+        try:
+            inspect.signature(kernel.__wrapped__ if is_named else kernel, follow_wrapped=False).bind(
+                *example.args, **dict.fromkeys(options)
+            )
+        except ValueError:
+            pass  # compiled code need not have a signature
+        except TypeError as error:
+            call = ", ".join(
+                [*[name for name in example.arguments if name not in options], *[f"{o}=" for o in options]]
+            )
+            raise UsageError(f"{name_of(kernel)} cannot be called as a kernel of {op.name}({call}): {error}") from None
+        self.runner.use(self.harness, settings.timeout)
+
+    def _check(self, op: Operator, kernel: Callable[..., Any], dtypes: Any) -> None:
+        settings, effort = self.settings, EFFORTS[self.settings.effort]
+        domains = settings.domains(op)
+        spaces = [Space(op, domain, Random(settings.seed), effort.frames, effort.top_rank) for domain in domains]
+        for name in dtypes:
+            if dtype_named(name) not in spaces[0].takes:
+                raise UsageError(f"dtypes: {op.name} takes {spaces[0].takes.name.lower()}, not {name}")
+        is_used = False
+        for name in dtypes if spaces[0].frames[0].values or len(spaces[0].frames[-1].values) else dtypes[:1]:
+            for space in spaces:
+                if self._is_done():
+                    return
+                self.report.dtypes.setdefault(name, 0)
+                schedule = Schedule(space, settings, dtype_named(name), Random(f"{settings.seed} {name}"))
+                if not is_used:
+                    self._use(op, kernel, schedule.example())
+                    is_used = True
+                self._follow(schedule, name)
+            if settings.validation and not self._is_done() and op is self.op:
+                self._validate(spaces[0], name)
+            if settings.effort == "thorough" and not self._is_done():
+                self._go_huge(spaces[0], name)
+
+    def _is_done(self) -> bool:
+        report, limit = self.report, self.settings.seconds
+        if limit is not None and report.cases and time.perf_counter() - self._began > limit:
+            gap = f"the cases that did not fit in {limit:g} s"
+            report.gaps += [gap] * (gap not in report.gaps)
+            return True
+        return len(report.failures) >= self.settings.max_failures
+
+    def _jobs(self, schedule: Schedule) -> Iterator[tuple[_Job, Request]]:
+        for cases in schedule:
+            try:
+                expectation = Expectation(cases[0], self.settings.precision)
+            except TooLarge:
+                continue
+            except SpecError as error:
+                raise UsageError(f"{error}\nThe fault is in the definition; `opsem prove` finds such inputs.") from None
+            if expectation.size <= 64 * EFFORTS[self.settings.effort].budget << 2 or schedule.space.domain.shapes:
+                yield from (((case, expectation), expectation.request(case)) for case in cases)
+
+    def _follow(self, schedule: Schedule, dtype: str) -> None:
+        report, known = self.report, len(self.report.failures)
+
+        def like(case: Case) -> list[str]:
+            """The kinds of the known failures whose causes the case shares."""
+            return [f.kind for f in report.failures[known:] if all(cause.is_in(case) for cause in f.causes)]
+
+        def is_wanted(job: _Job) -> bool:
+            return len(report.failures) == known or _TRIES.keys().isdisjoint(like(job[0]))
+
+        for (case, expectation), outcome in self.runner.each(self._jobs(schedule), is_wanted):
+            report.cases += 1
+            report.kernel_seconds += outcome.seconds
+            verdict = self._verdict(expectation, outcome)
+            report.note(case, dtype, verdict, expectation.size)
+            if verdict.flaw is None:
+                self._try_fused(expectation, outcome, verdict)
+            elif self.declines and verdict.flaw.kind == "exception" and self.declines.search(verdict.flaw.message):
+                report.is_supported = False
+                report.gaps.append(verdict.flaw.message.partition("\n")[0])
+                break
+            elif verdict.flaw.kind not in like(case):
+                self._found(schedule.space, Failure(case, verdict.flaw, dtype))
+            if self._is_done():
+                break
+        if schedule.unbuilt:
+            report.gaps.append(f"{schedule.unbuilt} {dtype} cases, for whose sizes no valid entries were found")
+
+    def _call(self, request: Request) -> Outcome:
+        outcome = self.runner.one(request)
+        self.report.cases += 1
+        self.report.kernel_seconds += outcome.seconds
+        return outcome
+
+    def _verdict(self, expectation: Expectation, outcome: Outcome, precision: str | None = None) -> Verdict:
+        if outcome.flaw:
+            return Verdict(outcome.flaw)
+        return expectation.judge(outcome.results, self.settings.library == "jax", precision)
+
+    def _try_fused(self, expectation: Expectation, outcome: Outcome, verdict: Verdict) -> None:
+        is_half = expectation.format in ("float16", "bfloat16") and self.settings.precision == "standard"
+        if is_half and self.report.fused is not False and "within a bound" in verdict.entries and not verdict.is_old:
+            self.report.fused = self._verdict(expectation, outcome, "fused").flaw is None
+
+    def _flaw(self, case: Case, primed: bool = False, precision: str | None = None) -> Flaw | None:
+        try:
+            expectation = Expectation(case, precision or self.settings.precision)
+        except SpecError:
+            return Flaw("outside the domain", "")
+        if primed:
+            self._call(expectation.request(_unlike(case)))
+        return self._verdict(expectation, self._call(expectation.request(case))).flaw
+
+    def _found(self, space: Space, failure: Failure) -> None:
+        self.report.failures.append(failure)
+        case, kind, primed, repeats = failure.case, failure.kind, False, 1
+        if kind == "hang":  # it has had its chance to be slow
+            assert isinstance(self.runner, Worker)
+            self.runner.timeout = min(self.settings.timeout, 2.0)
+        if kind not in _TRIES:
+            first = self._call(Expectation(case).request(case))
+            again = self._verdict(Expectation(case, self.settings.precision), first).flaw
+            if again is None or kind == "state kept":
+                primed, repeats = True, 3
+                failure.causes.append(Cause("it does not fail every time: look for kept state, a race or unset memory"))
+            elif kind == "wrong value" and self._echoes(case, first):
+                primed = True
+                failure.causes.append(Cause("the kernel gives the same result for other values of these shapes"))
+
+        def run(trial: Case) -> Flaw | None:
+            return next(filter(None, (self._flaw(trial, primed) for _ in range(repeats))), None)
+
+        assert self.settings.layouts is not None
+        shrinker = Shrinker(space, case, failure.flaw, run, _TRIES.get(kind, 900))
+        try:
+            with contextlib.suppress(OutOfTries):
+                shrinker.shrink("contiguous" in self.settings.layouts)
+            shrinker.tries = _TRIES.get(kind, 900) // 2
+            with contextlib.suppress(OutOfTries):
+                failure.causes += causes(shrinker)
+        finally:
+            failure.case, failure.flaw = shrinker.case, shrinker.flaw
+            self.runner.timeout = self.settings.timeout
+            self._save(failure)
+        if kind == "wrong value" and failure.dtype == "float32" and self.settings.precision == "standard":
+            if not any(self._flaw(each, precision="tf32") for each in (case, failure.case)):
+                failure.causes.append(
+                    Cause("the error is no more than products in TF32 would give", 'precision="tf32"')
+                )
+
+    def _echoes(self, case: Case, first: Outcome) -> bool:
+        other = _unlike(case)
+        with contextlib.suppress(SpecError):
+            expectation = Expectation(other)
+            second = self._call(expectation.request(other))
+            given = [[np.asarray(part).tobytes() for part in flattened(each.results)] for each in (first, second)]
+            right = [[part.tobytes() for part in each.rounded] for each in (Expectation(case), expectation)]
+            return given[0] == given[1] and right[0] != right[1]
+        return False
+
+    def _unrefused(self, case: Case, breach: str) -> Flaw | None:
+        flaw = self._call(Request(case.arguments, {}, ())).flaw
+        if flaw is not None and flaw.kind in ("exception", *_TRIES):
+            return None if flaw.kind == "exception" else flaw
+        return Flaw("missing validation", f"the kernel raised no error, although {' '.join(breach.split())}")
+
+    def _validate(self, space: Space, dtype: str) -> None:
+        if self.settings.out:
+            raise UsageError("validation: arguments that are not valid have no result, so there is no buffer for out=")
+        for cases in breaches(space, dtype_named(dtype), Random(self.settings.seed)):
+            for case, breach in cases:
+                if not self._is_done() and (flaw := self._unrefused(case, breach)):
+                    self.report.failures.append(Failure(case, flaw, dtype))
+                    self._save(self.report.failures[-1])
+                    break
+
+    def _go_huge(self, space: Space, dtype: str) -> None:
+        for case, flaw, entries in huge_cases(space, self.settings, dtype_named(dtype), self._call, self.report.gaps):
+            self.report.most_entries = max(self.report.most_entries, entries)
+            if flaw:
+                cause = Cause("it only shows past 2³¹ entries, so it is not shrunk or saved", "max_size=")
+                self.report.failures.append(Failure(case, flaw, dtype, [cause]))
+                return
+
+    def _save(self, failure: Failure) -> None:
+        case, kernel, settings = failure.case, self.harness.kernel, self.settings
+        entry = {"arguments": case.arguments, "layouts": case.layouts}
+        try:
+            expectation: Expectation | None = Expectation(case, settings.precision)
+        except SpecError:
+            expectation = None
+        if expectation:
+            entry |= expectation.as_saved()
+        header = {
+            "operator": target_of(case.op),
+            "kernel": target_of(kernel.kernel if isinstance(kernel, Autograd) else kernel),
+            "autograd": isinstance(kernel, Autograd) and isinstance(case.op, Gradient),
+            "settings": {name: getattr(settings, name) for name in _CALLING} | {"validation": expectation is None},
+            "failure": {"kind": failure.kind, "message": failure.message},
+        }
+        if settings.save is not None:
+            try:
+                failure.saved = saving.save(Path(settings.save), case.op.name, header, [entry])
+            except OSError as error:
+                failure.unsaved = f"{error}; choose another folder with save="
+        failure.snippet = snippet(case, self.harness, expectation and expectation.slots, failure.saved)
+
+
+def _unlike(case: Case) -> Case:
+    """The same shapes with other floats."""
+    return replace(case.with_floats(lambda x: np.where(x == 2, 3, 2) + np.zeros(x.shape)), origin=case.origin)

@@ -1,0 +1,191 @@
+"""The part of an operator's domain that a kernel claims, as further requirements."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from opsem.spec import DefinitionError, Expr, Operator, sequence, tensor
+from opsem.spec.conditions import Topic, conditions
+from opsem.spec.expr import lift
+from opsem.spec.parameters import Parameter
+from opsem.spec.simplify import simplify
+from opsem.spec.sorts import BOOL, INDEX, Sort
+from opsem.spec.terms import Kind, Term, make, substitute, subterms, variable
+from opsem.spec.traces import Recorder, Requirement, Trace, recording
+
+_LIST_LENGTHS = (2, 3, 1, 0, 5)
+
+
+class UsageError(ValueError):
+    """A check that cannot be run as it was asked for."""
+
+
+@dataclass(frozen=True)
+class Domain:
+    ranks: Sequence[int] | Mapping[str, Sequence[int]] | None = None
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    vary: Sequence[str] = ()
+    min_size: int = 0
+    max_size: int | None = None
+    requires: Callable[..., Any] | None = None
+    inplace: str | None = None
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The exact shapes of some tensors."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """An operator with its options chosen, its fixed arguments put in, and a variable for each item of a list."""
+
+    trace: Trace
+    sources: Mapping[str, Any]
+    """For each argument of the kernel: its variable, a list of variables, or its value."""
+    given: Mapping[Term, Any]
+    """The tensors whose entries are fixed."""
+
+    def also(self, *claims: Expr) -> Variant:
+        more = [Requirement(claim.term, "narrowed") for claim in claims]
+        return replace(self, trace=replace(self.trace, requirements=[*self.trace.requirements, *more]))
+
+    def arguments(self, values: Mapping[Term, Any]) -> dict[str, Any]:
+        def value(source: Any) -> Any:
+            if isinstance(source, list):
+                return [values[item] for item in source]
+            return values[source] if isinstance(source, Term) else source
+
+        return {name: value(source) for name, source in self.sources.items()}
+
+
+def known_names(op: Operator, option: str, names: Any) -> None:
+    known = [parameter.name for parameter in op.parameters]
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{option}: {op.name} has no parameter {name!r}; it takes {', '.join(known)}")
+
+
+def is_tensor(parameter: Parameter) -> bool:
+    return parameter.type is not None and parameter.type.sort.is_tensor
+
+
+def variants(op: Operator, domain: Domain) -> list[Variant]:
+    named = {"fixed": domain.fixed, "vary": domain.vary, "shapes": domain.shapes}
+    named |= {"inplace": [domain.inplace] * bool(domain.inplace)}
+    for option, names in {**named, "ranks": domain.ranks if isinstance(domain.ranks, Mapping) else ()}.items():
+        known_names(op, option, names)
+    values = {p.name: p.default for p in op.parameters if p.keyword_only and p.has_default}
+    hidden = set(values) - set(domain.vary) - set(domain.fixed) - set(domain.shapes)
+    values = {**{name: values[name] for name in hidden}, **domain.fixed}
+    choices = [_choices(op, parameter, values, domain) for parameter in op.parameters]
+    traces = [op.trace(chosen) for chosen in itertools.product(*choices)]
+    found = []
+    for trace in traces:
+        lists = [v for v in trace.variables if _is_list(v.sort) and v.payload not in values]
+        for lengths in itertools.product(_LIST_LENGTHS, repeat=len(lists)):
+            variant = _variant(trace, values, dict(zip(lists, lengths, strict=True)), domain)
+            found.append(replace(variant, sources={k: v for k, v in variant.sources.items() if k not in hidden}))
+    return found
+
+
+def _is_list(sort: Sort) -> bool:
+    return sort.is_seq and sort is not INDEX
+
+
+def _choices(op: Operator, parameter: Parameter, values: Mapping[str, Any], domain: Domain) -> list[Any]:
+    if parameter.name in values:
+        position = op.parameters.index(parameter)
+        return [op.variant({parameter.name: values[parameter.name]})[position]]
+    if parameter.type and parameter.type.sort.is_function:
+        raise UsageError(f"{parameter.name} of {op.name} is a function, and the tester cannot make those up")
+    is_needed = parameter.name in domain.shapes or parameter.name == domain.inplace
+    return [*([parameter.type.sort] if parameter.type else []), *([] if is_needed else parameter.choices)]
+
+
+def _variant(trace: Trace, values: Mapping[str, Any], lengths: Mapping[Term, int], domain: Domain) -> Variant:
+    sources: dict[str, Any] = dict(trace.options)
+    stand_ins: dict[Term, Term] = {}
+    slots: list[Term] = []
+    given: dict[Term, Any] = {}
+    claims: list[Expr] = []
+    for symbol in trace.variables:
+        name, sort = symbol.payload, symbol.sort
+        if symbol in lengths or (name in values and sort.is_seq and sort.element.is_tensor):
+            count = lengths[symbol] if symbol in lengths else len(values[name])
+            items = sources[name] = [variable(f"{name}[{k}]", sort.element) for k in range(count)]
+            stand_ins[symbol] = make(Kind.LIST, sort, tuple(items)) if items else _nothing(symbol)
+            slots += items
+            if sort.element.is_tensor:
+                claims += [Expr(a).rank == Expr(b).rank for a, b in itertools.pairwise(items)]
+                given.update(zip(items, map(np.asarray, values.get(name, ())), strict=False))
+        elif name in values and not sort.is_tensor:
+            value = values[name]
+            sources[name] = tuple(value) if sort.is_seq and isinstance(value, list) else value
+            try:
+                stand_ins[symbol] = lift(value, sort)
+            except DefinitionError as error:
+                raise UsageError(f"fixed: {name}={value!r} does not fit: {error}") from None
+        else:
+            sources[name] = symbol
+            slots.append(symbol)
+            if name in values:
+                given[symbol] = np.asarray(values[name])
+    claims += [Expr(symbol).shape == list(array.shape) for symbol, array in given.items()]
+    claims += _narrowing(trace, domain, slots)
+    ordered = {parameter.name: sources[parameter.name] for parameter in trace.definition.parameters}
+    if not stand_ins and not claims:
+        return Variant(trace, ordered, given)
+    needed = [*trace.requirements, *[Requirement(claim.term, "narrowed") for claim in claims]]
+    narrowed = replace(
+        trace,
+        variables=tuple(slots),
+        requirements=[replace(r, condition=substitute(r.condition, stand_ins)) for r in needed],
+        results=tuple(substitute(result, stand_ins) for result in trace.results),
+    )
+    return Variant(narrowed, ordered, given)
+
+
+def _nothing(symbol: Term) -> Term:
+    """An empty list of this sort. A LIST with no items has none to show for a read that is never made."""
+    return sequence(0, lambda _: tensor([], lambda _: 0.0) if symbol.sort.element.is_tensor else 0.0).term
+
+
+def _narrowing(trace: Trace, domain: Domain, slots: list[Term]) -> Iterator[Expr]:
+    symbols = {symbol.payload: Expr(symbol) for symbol in trace.variables}
+    results = [Expr(result) for result in trace.results if result.sort.is_tensor]
+    for name, shape in domain.shapes.items():
+        yield symbols[name].shape == list(shape)
+    if domain.inplace:
+        if not results or not symbols[domain.inplace].term.sort.is_tensor:
+            raise UsageError(f"inplace: {domain.inplace} and the first result must both be tensors")
+        yield symbols[domain.inplace].shape == results[0].shape
+    if domain.min_size or domain.max_size is not None:
+        for whole in (*[Expr(slot) for slot in slots if slot.sort.is_tensor], *results):
+            shape = whole.shape
+            if all(part.kind is not Kind.READ for part in subterms([simplify(shape.term)])):
+                yield shape >= domain.min_size
+                if domain.max_size is not None:
+                    yield shape <= domain.max_size
+    if domain.requires is not None:
+        yield from _predicate(trace, domain.requires, {**symbols, **trace.options})
+
+
+def _predicate(trace: Trace, requires: Callable[..., Any], symbols: Mapping[str, Any]) -> Iterator[Expr]:
+    names = list(inspect.signature(requires).parameters)
+    assert isinstance(trace.definition, Operator)
+    known_names(trace.definition, "requires", names)
+    recorded: list[Requirement] = []
+    with recording(Recorder(trace, recorded)):
+        result = requires(*[symbols[name] for name in names])
+    for claim in (*[needed.condition for needed in recorded], *([] if result is None else [lift(result, BOOL)])):
+        # What a predicate speaks of has to exist: x.shape[-1] needs an axis.
+        yield from (Expr(c.claim) for c in conditions(claim) if c.topic is not Topic.REALS and not _reads(c.claim))
+        yield Expr(claim)
+
+
+def _reads(claim: Term) -> bool:
+    return any(part.kind is Kind.READ for part in subterms([claim]))

@@ -1,0 +1,368 @@
+"""Tensors whose entries meet the requirements on them: limits, totals, order and distinctness.
+
+Each of those is read off the ranked requirement and built directly. For any other, the solver takes over.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from random import Random
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from opsem.differential.fills import INDEX_STYLES, Array, DType, Shape, is_float, limits
+from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
+from opsem.reference.program import Program
+from opsem.spec.polynomials import as_term, difference, scaled
+from opsem.spec.simplify import at, build, op, over, replace
+from opsem.spec.sorts import INDEX, INT, REAL
+from opsem.spec.terms import ONE, ZERO, Kind, Term, apply, bind, const, make, node, subterms, variable
+
+MOST_SOLVED = 48
+"""The solver is given at most this many entries of one tensor."""
+
+Evaluate = Callable[[Term], Any]
+"""The value of a term over the sizes and the tensors that are already built."""
+
+
+@dataclass(frozen=True)
+class _Limit:
+    value: Term
+    """A scalar, or a tensor with a limit for each entry."""
+    is_lower: bool
+    region: tuple[Term | None, ...] = ()
+    """The coordinate on each axis, or None for the whole axis."""
+
+
+@dataclass
+class Rule:
+    """What is required of one tensor's entries."""
+
+    limits: list[_Limit] = field(default_factory=list)
+    totals: list[tuple[_Limit, tuple[int, ...]]] = field(default_factory=list)
+    """Limits on the sums over some axes."""
+    escapes: list[Term] = field(default_factory=list)
+    """Values that are let off the limits."""
+    shunned: list[Term] = field(default_factory=list)
+    axis: int | None = None
+    """The axis along which entries are sorted, distinct, or both."""
+    direction: int = 0
+    distinct: bool = False
+
+    def range(self, shape: Shape, evaluate: Evaluate, low: Any, high: Any) -> tuple[Any, Any]:
+        ends = [high, low]
+        for limit in self.limits:
+            value, tighter = evaluate(limit.value), np.maximum if limit.is_lower else np.minimum
+            if any(limit.region) and not self.direction:
+                ends[limit.is_lower] = array = np.array(np.broadcast_to(ends[limit.is_lower], shape))
+                region = tuple(slice(k := evaluate(c), k + 1) if c else slice(None) for c in limit.region)
+                array[region] = tighter(array[region], value)
+            elif not any(limit.region) or (ZERO in limit.region) == (limit.is_lower == (self.direction > 0)):
+                ends[limit.is_lower] = tighter(ends[limit.is_lower], value)
+        return ends[1], ends[0]
+
+    def drawn(self, shape: Shape, dtype: DType, evaluate: Evaluate, rng: Generator, style: str, wild: bool) -> Array:
+        """Integers. Where nothing limits them they are small, or if `wild`, now and then as large as can be."""
+        info = limits(dtype)
+        least, most = max(info.min, -(2**63) + 1), min(info.max, 2**63 - 2)
+        low, high = self.range(shape, evaluate, least, most)
+        span = int(rng.choice((2, 5, 5, 40, 2**16, 2**61) if wild else (2, 3, 6))) + self.distinct * max((0, *shape))
+        for limit, axes in self.totals:
+            span = 2 * abs(evaluate(limit.value)) // max(1, math.prod(shape[axis] for axis in axes)) + 1
+        bottom = np.where(low == least, np.maximum(np.minimum(high, 0) - span, least), low)
+        top = np.where(high == most, np.minimum(np.maximum(bottom, 0) + span, most), high)
+        array = self.fitted(INDEX_STYLES[style](rng, shape, bottom, np.maximum(top, bottom)), evaluate, rng)
+        for escape in self.escapes:
+            array = np.where(rng.random(shape) < rng.choice((0, 0.3, 0.3, 1)), evaluate(escape), array)
+        return array.astype(dtype)
+
+    def fitted(self, array: Array, evaluate: Evaluate, rng: Generator) -> Array:
+        """The array, changed as little as will make it follow the rule."""
+        if not array.size or self == _FREE:
+            return array
+        dtype, floats = array.dtype, is_float(array.dtype)
+        given = array = array.astype(np.float64 if floats else np.int64)
+        low, high = self.range(array.shape, evaluate, *((-math.inf, math.inf) if floats else (-(2**63), 2**63 - 1)))
+        if floats:
+            array = _folded(array, low, high, dtype)
+        else:
+            low, high = _whole(low, np.ceil), _whole(high, np.floor)
+        array = np.asarray(np.clip(array, low, high))
+        for value in map(evaluate, self.shunned):
+            array = np.where(array == value, np.where(value + 1 <= high, value + 1, value - 1), array)
+        for escape in self.escapes:
+            array = np.where(given == evaluate(escape), given, array)
+        for limit, axes in self.totals:
+            array = _totalled(
+                array, np.max(low) if np.max(low) > -(2**62) else None, evaluate(limit.value), limit, axes
+            )
+        if self.axis is not None:
+            array = self._arranged(array.astype(dtype).astype(array.dtype), np.max(low), np.min(high), rng)
+            for limit in self.limits:
+                if any(limit.region):
+                    region = tuple(slice(k := evaluate(c), k + 1) if c else slice(None) for c in limit.region)
+                    array[region] = (np.maximum if limit.is_lower else np.minimum)(array[region], evaluate(limit.value))
+        return array.astype(dtype)
+
+    def _arranged(self, array: Array, low: Any, high: Any, rng: Generator) -> Array:
+        assert self.axis is not None
+        lines = np.moveaxis(array, self.axis, -1)
+        order = np.argsort(lines, kind="stable")
+        ascending = np.take_along_axis(lines, order, -1)
+        if self.distinct:
+            steps = np.arange(lines.shape[-1]) * (1 if array.dtype.kind == "i" else 2.0**-3)
+            ascending = np.minimum(np.maximum.accumulate(ascending - steps, -1), high - steps[-1]) + steps
+        if self.direction:
+            lines[...] = ascending[..., :: self.direction]
+        else:
+            np.put_along_axis(lines, order, ascending, -1)
+        return array
+
+
+_FREE = Rule()
+
+
+def _whole(limit: Any, rounding: np.ufunc) -> Any:
+    return (
+        rounding(np.clip(limit, -(2.0**62), 2.0**62)).astype(np.int64) if np.asarray(limit).dtype.kind == "f" else limit
+    )
+
+
+def _folded(array: Array, low: Any, high: Any, dtype: DType) -> Array:
+    """Reals reflected into a range, so that they stay varied, and clear of an end that the dtype cannot hold."""
+    array = np.where(np.isnan(array), 1.0, array)
+    width = np.minimum(high - low, 1e300)
+    inward = np.where(array < low, low + (low - array) % width, high - (array - high) % width)
+    array = np.where((low <= array) & (array <= high), array, inward).astype(dtype).astype(np.float64)
+    middle = np.where(np.isfinite(high - low), (low + high) / 2, np.clip(0.0, low + 1, high - 1))
+    return np.where((low <= array) & (array <= high), array, middle)
+
+
+def _totalled(array: Array, least: int | None, total: int, limit: _Limit, axes: tuple[int, ...]) -> Array:
+    """Each line whose sum is past the limit is rescaled to meet it."""
+    moved = np.moveaxis(array, axes, range(-len(axes), 0))
+    lines = moved.reshape(-1, math.prod(array.shape[axis] for axis in axes))
+    least = min(0, int(lines.min()), total) if least is None else least
+    shares = (lines - least).astype(np.float64)
+    shares[:, -1] += shares.sum(1) == 0
+    cuts = np.rint(shares.cumsum(1) / shares.sum(1, keepdims=True) * (total - least * lines.shape[1]))
+    past = lines.sum(1, keepdims=True) < total if limit.is_lower else lines.sum(1, keepdims=True) > total
+    moved[...] = np.where(past, np.diff(cuts, prepend=0).astype(np.int64) + least, lines).reshape(moved.shape)
+    return array
+
+
+def reads_in(term: Term) -> list[Term]:
+    return [part for part in subterms([term]) if part.kind is Kind.READ and part.args[0].kind is Kind.VAR]
+
+
+class Rules:
+    """The requirements that speak of entries, sorted by the tensor that has to give way."""
+
+    def __init__(self, constraints: Sequence[Term], tensors: Sequence[Term], sizes: Sequence[Term]) -> None:
+        self.constraints, self.tensors, self._sizes = constraints, tensors, frozenset(sizes)
+        self.of = {tensor: Rule() for tensor in tensors}
+        self.implied: list[Term] = []
+        """What the sizes have to meet for there to be any such entries."""
+        self.late: dict[Term, Term] = {}
+        """The sizes that are whatever the entries make them."""
+        self._read = {read.args[0] for constraint in constraints for read in reads_in(constraint)}
+        for constraint in constraints:
+            self._learn(constraint, [])
+        for tensor, rule in self.of.items():
+            self.implied += self._feasible(tensor, rule) if tensor in self._read else []
+
+    def _learn(self, claim: Term, loops: list[Term]) -> None:
+        if claim.kind is Kind.AND:
+            for part in claim.args:
+                self._learn(part, loops)
+        elif claim.kind is Kind.ALL:
+            k = variable("k", INT)
+            self._learn(apply(claim.args[1], k, build=build), [*loops, k])
+        elif claim.kind is Kind.OR:
+            *others, last = sorted(claim.args, key=lambda part: (part.kind is not Kind.EQ, bool(reads_in(part))))
+            for other in others:
+                self._escape(other)
+            self._learn(last, loops)
+        elif claim.kind in (Kind.EQ, Kind.LT, Kind.LE):
+            self._compare(claim.kind, *claim.args, loops)
+        elif claim.kind is Kind.NOT and claim.args[0].kind in (Kind.LT, Kind.LE):
+            b, a = claim.args[0].args
+            self._compare(Kind.LE if claim.args[0].kind is Kind.LT else Kind.LT, a, b, loops)
+        elif claim.kind is Kind.NOT and claim.args[0].kind is Kind.EQ:
+            self._unequal(*claim.args[0].args)
+
+    def _is_scalar(self, term: Term) -> bool:
+        return leaves(term) <= self._sizes
+
+    def _against_scalar(self, a: Term, b: Term) -> Iterator[tuple[Rule, Term]]:
+        for read, value in ((a, b), (b, a)):
+            if read.kind is Kind.READ and read.args[0] in self.of and self._is_scalar(value):
+                yield self.of[read.args[0]], value
+
+    def _escape(self, claim: Term) -> None:
+        if claim.kind is Kind.EQ:
+            for rule, value in self._against_scalar(*claim.args):
+                rule.escapes.append(value)
+
+    def _unequal(self, a: Term, b: Term) -> None:
+        for rule, value in self._against_scalar(a, b):
+            rule.shunned.append(value)
+        self._ordered(a, b, distinct=True, sorts=False)
+
+    def _ordered(self, a: Term, b: Term, distinct: bool, sorts: bool) -> bool:
+        if not (a.kind is b.kind is Kind.READ and a.args[0] is b.args[0] and a.args[0] in self.of):
+            return False
+        rule = self.of[a.args[0]]
+        for axis, (earlier, later) in enumerate(zip(a.args[1].args, b.args[1].args, strict=True)):
+            if earlier is not later:
+                rule.axis, rule.distinct = axis, rule.distinct or distinct
+                rule.direction = sorts * (-1 if difference(later, earlier).get((), 0) < 0 else 1) or rule.direction
+        return True
+
+    def _compare(self, kind: Kind, a: Term, b: Term, loops: list[Term]) -> None:
+        if kind is not Kind.EQ and self._ordered(a, b, distinct=kind is Kind.LT, sorts=True):
+            return
+        found = list(_isolated(kind, a, b))
+        owned = [each for each in found if _summand(each[0])[0].args[0] in self.of]
+        owned.sort(key=lambda each: self.tensors.index(_summand(each[0])[0].args[0]))
+        for target, value, is_lower in (each for each in owned if each[0] is owned[-1][0]):
+            read, summed = _summand(target)
+            rule, index = self.of[read.args[0]], read.args[1].args
+            if summed and self._is_scalar(value):
+                axes = tuple(axis for axis, k in enumerate(index) if k in summed)
+                rule.totals.append((_Limit(value, is_lower), axes))
+            elif kind is Kind.EQ and self._defines(a, b):
+                return
+            elif not summed and self._is_scalar(value):
+                region = tuple(k if self._is_scalar(k) else None for k in index)
+                rule.limits.append(_Limit(value, is_lower, region))
+            elif not summed and set(index) <= set(loops) and value.free.isdisjoint({*loops, read.args[0]} - {*index}):
+                sizes = [at(op(Kind.SHAPE, read.args[0]), const(axis)) for axis in range(len(index))]
+                each = node(Kind.TENSOR, make(Kind.LIST, INDEX, tuple(sizes)), bind(index, value))
+                rule.limits.append(_Limit(each, is_lower))
+        if not owned and kind is Kind.EQ:
+            self._defines(a, b)
+
+    def _defines(self, a: Term, b: Term) -> bool:
+        for size, value in ((a, b), (b, a)):
+            if size in self._sizes and size.free.isdisjoint(self._read) and size not in subterms([value]):
+                self.late[size] = value
+                return True
+        return False
+
+    def _feasible(self, tensor: Term, rule: Rule) -> Iterator[Term]:
+        sizes = sorted((s for s in self._sizes if s.free == {tensor}), key=lambda size: size.args[1].payload)
+        if tensor.sort.element is not INT:
+            return
+        empty = op(Kind.OR, const(False), *[op(Kind.EQ, size, ZERO) for size in sizes])
+        whole = [limit for limit in rule.limits if limit.value.sort is INT and not any(limit.region)]
+        room = op(Kind.ADD, sizes[rule.axis], const(-1)) if rule.distinct and rule.axis is not None else ZERO
+        for low in (limit.value for limit in whole if limit.is_lower):
+            for high in (limit.value for limit in whole if not limit.is_lower):
+                yield op(Kind.OR, empty, op(Kind.LE, op(Kind.ADD, low, room), high))
+        for total, axes in rule.totals:
+            count = op(Kind.MUL, ONE, *[sizes[axis] for axis in axes])
+            no_lines = [op(Kind.EQ, size, ZERO) for axis, size in enumerate(sizes) if axis not in axes]
+            ends = [op(Kind.MUL, count, limit.value) for limit in whole if limit.is_lower != total.is_lower]
+            for end, excuse in (*[(end, []) for end in ends], (ZERO, [op(Kind.LT, ZERO, count)])):
+                pair = (total.value, end) if total.is_lower else (end, total.value)
+                yield op(Kind.OR, *no_lines, *excuse, op(Kind.LE, *pair))
+
+    def solved(self, values: Values, sizes: Values, random: Random) -> Values | None:
+        """The tensors, by the solver, with the entries that they have now as wishes."""
+        tensors = [tensor for tensor in self.tensors if tensor in self._read]
+        if any(values[tensor].size > MOST_SOLVED for tensor in tensors):
+            return None
+        known = tuple((size, value) for size, value in sizes.items() if size not in self.late)
+        solver, cells = _spelt_out(tuple(self.constraints), known, tuple((t, values[t].shape) for t in tensors))
+        if solver is None:
+            return None
+        wishes = {cell: wish for t in tensors for cell, wish in zip(cells[t], values[t].ravel().tolist(), strict=True)}
+        found = solver.solve(wishes, random)
+        if found is None:
+            return None
+        return {
+            t: np.array([found[c] for c in cells[t]]).astype(values[t].dtype).reshape(values[t].shape) for t in cells
+        }
+
+
+@lru_cache(maxsize=1 << 8)
+def _spelt_out(
+    constraints: tuple[Term, ...], sizes: tuple[tuple[Term, Any], ...], shapes: tuple[tuple[Term, Shape], ...]
+) -> tuple[Solver | None, Mapping[Term, list[Term]]]:
+    """The constraints on a variable for each entry. No solver if they use what it does not know."""
+    cells = {t: [variable("entry", t.sort.element) for _ in range(math.prod(shape))] for t, shape in shapes}
+    stand_ins = {tensor: _table(shape, cells[tensor], tensor) for tensor, shape in shapes}
+    numbers = {size: const(value) for size, value in sizes}
+
+    def with_sizes(term: Term) -> Term:
+        if term in numbers or not term.args:
+            return numbers.get(term, term)
+        if term.kind is Kind.LAMBDA:
+            return bind(term.variables, with_sizes(term.body), build)
+        return build(term.kind, term.sort, tuple(map(with_sizes, term.args)), term.payload)
+
+    unknowns = [cell for tensor in cells for cell in cells[tensor]]
+    spelt = conjuncts(replace(with_sizes(constraint), stand_ins) for constraint in constraints)
+    known = [claim for claim in spelt if leaves(claim) <= set(unknowns)]
+    return Solver(known, unknowns) if known else None, cells
+
+
+def _table(shape: Shape, cells: list[Term], tensor: Term) -> Term:
+    strides = [const(math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+    row = node(Kind.LIST, *(cells or [variable("entry", tensor.sort.element)]))
+
+    def entry(i: Term) -> Term:
+        return at(row, op(Kind.ADD, ZERO, *[op(Kind.MUL, at(i, const(k)), step) for k, step in enumerate(strides)]))
+
+    return over(Kind.TENSOR, make(Kind.LIST, INDEX, tuple(map(const, shape))), entry)
+
+
+def _summand(term: Term) -> tuple[Term, list[Term]]:
+    summed: list[Term] = []
+    while term.kind is Kind.SUM:
+        summed += term.args[1].variables
+        term = term.args[1].body
+    return term, summed
+
+
+def _isolated(kind: Kind, a: Term, b: Term) -> Iterator[tuple[Term, Term, bool]]:
+    """Each read, or sum of reads, that the comparison limits: with the limit, and whether it is a lower one."""
+    if a.sort is INT:
+        gap = {**difference(a, b)}  # gap ≤ 0
+        gap[()] = gap.get((), 0) + (kind is Kind.LT)
+        for factors, sign in gap.items():
+            if len(factors) == 1 and abs(sign) == 1 and _summand(factors[0])[0].kind is Kind.READ:
+                rest = as_term(scaled({key: n for key, n in gap.items() if n and key != factors}, -sign))
+                yield from (
+                    (factors[0], rest, lower) for lower in (False, True) if kind is Kind.EQ or lower == (sign < 0)
+                )
+    elif a.sort is REAL:
+        for side, other, is_lower in ((a, b, False), (b, a, True)):
+            if kind is Kind.LT:  # a little inside, by more than nothing in any dtype's own format
+                size = make(Kind.MATH, REAL, (other,), "abs")
+                margin = node(Kind.ADD, node(Kind.MUL, size, const(2.0**-40)), const(2.0**-100))
+                other = node(Kind.ADD, other, margin if is_lower else node(Kind.NEG, margin))
+            if side.kind is Kind.READ:
+                yield from ((side, other, lower) for lower in (False, True) if kind is Kind.EQ or lower == is_lower)
+            elif side.payload == "abs" and side.args[0].kind is Kind.READ and not is_lower:
+                yield from ((side.args[0], other, False), (side.args[0], node(Kind.NEG, other), True))
+
+
+@lru_cache(maxsize=1 << 12)
+def program(variables: tuple[Term, ...], term: Term) -> Program:
+    return Program(variables, [term])
+
+
+def evaluator(variables: tuple[Term, ...], sizes: Values, values: Values, dtype: DType) -> Evaluate:
+    def evaluate(term: Term) -> Any:
+        if leaves(term) <= sizes.keys():
+            return formula(term)(sizes)
+        return program(variables, term)(*[values[given] for given in variables], dtype=dtype)[0]
+
+    return evaluate

@@ -1,0 +1,269 @@
+"""Valid arguments, built from an operator's requirements: first the ranks and axes, then the sizes, then entries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from opsem.differential.costs import Cost
+from opsem.differential.domain import Variant
+from opsem.differential.entries import Rules, evaluator
+from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, is_float, painted
+from opsem.differential.solver import Solver, Values, conjuncts, leaves
+from opsem.spec import Gradient
+from opsem.spec.ranked import Layout, picks_axes, ranked
+from opsem.spec.simplify import at, length, op, replace, simplify
+from opsem.spec.sorts import BOOL, INDEX, INT, REAL
+from opsem.spec.terms import FALSE, Kind, Term, const, make, subterms
+from opsem.spec.traces import Trace
+
+
+_REALS = (1e-5, 1e-5, 1e-6, 1e-3, 0.1, 0.3, 0.5, 1.0, 2.0, 7.5, -1.5, 0.0)
+_REPRESENTABLE = (0.0, -0.0, 1.0, 2.5, -3.0, 7.0, -math.inf)
+_WHOLE = (0, 1, 3, 7)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the tensors of a case are filled."""
+
+    dtype: DType
+    fill: str
+    seed: int
+    lead: int = 0
+    """Which value tensor the fill is about."""
+    style: str = "uniform"
+    index_dtype: DType = np.dtype("int64")  # noqa: RUF009
+    repeats: bool = False
+    """Whether each tensor is constant along some axis, so that it can be a view with stride 0."""
+
+
+def _extent(slot: Term) -> Term:
+    return length(op(Kind.SHAPE, slot) if slot.sort.is_tensor else slot)
+
+
+def _cotangents(trace: Trace) -> frozenset[Term]:
+    """A gradient's `dy`, whose shape follows from the other arguments."""
+    definition = trace.definition
+    count = len(definition.parameters) - len(definition.of.parameters) if isinstance(definition, Gradient) else 0
+    names = [parameter.name for parameter in definition.parameters[:count]]
+    return frozenset(slot for slot in trace.variables if slot.payload.partition("[")[0] in names)
+
+
+def _within(constraints: Sequence[Term], unknowns: Sequence[Term]) -> list[Term]:
+    return [constraint for constraint in constraints if leaves(constraint).issubset(unknowns)]
+
+
+class Ranks:
+    """The ranks, lengths and axes that a trace's requirements allow."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.picks, self.cotangents = trace, picks_axes(trace), _cotangents(trace)
+        self.slots = sorted(trace.variables, key=lambda slot: slot in self.cotangents)
+        self.extents = {slot: _extent(slot) for slot in self.slots if slot.sort.parts}
+        self.axes = [slot for slot in self.slots if slot in self.picks and slot.sort is INT]
+        self.constraints = conjuncts(simplify(needed.condition) for needed in trace.requirements)
+        late = [self.extents[slot] for slot in self.slots if slot in self.cotangents]
+        unknowns = [*[extent for extent in self.extents.values() if extent not in late], *self.axes, *late]
+        self.solver = Solver(_within(self.constraints, unknowns), unknowns)
+        self._lists: dict[tuple[Any, ...], Solver] = {}
+
+    def drawn(self, rank: int, turn: int, random: Random) -> Layout | None:
+        """With the ranks at `rank`, or some of them below it. As `turn` counts up, each axis comes round."""
+        is_even = turn % 3 == 0
+        wishes = {extent: rank if is_even else random.randint(0, rank) for extent in self.extents.values()}
+        wishes |= {axis: random.randint(-rank, max(rank - 1, 0)) for axis in self.axes}
+        if self.axes and rank:
+            wishes[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][turn % (2 * rank)]
+        found = self.solver.solve(wishes, random)
+        if found is None:
+            return None
+        fixes = {slot: found[extent] for slot, extent in self.extents.items()} | {a: found[a] for a in self.axes}
+        lists = {slot: _entries(slot, fixes[slot]) for slot in self.slots if slot in self.picks and slot.sort is INDEX}
+        if lists:
+            solver = self._solver_for(fixes, lists)
+            orders = [zip(own, random.sample(range(len(own)), len(own)), strict=True) for own in lists.values()]
+            if (found := solver.solve({entry: k for order in orders for entry, k in order}, random)) is None:
+                return None
+            fixes |= {slot: tuple(found[entry] for entry in own) for slot, own in lists.items()}
+        return tuple(fixes.get(slot) for slot in self.trace.variables)
+
+    def _solver_for(self, fixes: Mapping[Term, Any], lists: Mapping[Term, list[Term]]) -> Solver:
+        key = tuple(None if slot in lists else fixes.get(slot) for slot in self.trace.variables)
+        lengths = (*key, *map(len, lists.values()))
+        if lengths not in self._lists:
+            values = {**ranked(self.trace, key).values}
+            values |= {slot: make(Kind.LIST, INDEX, tuple(own)) for slot, own in lists.items()}
+            unknowns = [entry for own in lists.values() for entry in own]
+            constraints = conjuncts(replace(constraint, values) for constraint in self.constraints)
+            self._lists[lengths] = Solver(_within(constraints, unknowns), unknowns)
+        return self._lists[lengths]
+
+    def top(self, layout: Layout) -> int:
+        """The highest rank among the operator's own arguments."""
+        fixes = dict(zip(self.trace.variables, layout, strict=True))
+        own = [fixes[slot] for slot in self.extents if slot not in self.cotangents]
+        return max([fix if isinstance(fix, int) else len(fix) for fix in own], default=0)
+
+
+ranks_of = lru_cache(maxsize=1 << 10)(Ranks)
+
+
+def _entries(seq: Term, count: int) -> list[Term]:
+    return [at(seq, const(k)) for k in range(count)]
+
+
+class Frame:
+    """A variant with its ranks and axes fixed. What is left to choose are the sizes and the entries."""
+
+    def __init__(self, variant: Variant, layout: Layout) -> None:
+        trace = variant.trace
+        ranks = ranks_of(trace)
+        self.variant, self.layout, self.rank = variant, layout, ranks.top(layout)
+        self.ranked, self.cotangents = ranked(trace, layout), ranks.cotangents
+        fixes = dict(zip(trace.variables, layout, strict=True))
+        self.fixed = {slot: fix for slot, fix in fixes.items() if slot in ranks.picks}
+        self.sizes: dict[Term, list[Term]] = {
+            slot: _entries(op(Kind.SHAPE, slot) if slot.sort.is_tensor else slot, fixes[slot])
+            for slot in ranks.slots
+            if slot.sort.parts and slot not in self.fixed
+        }
+        self.tensors = [slot for slot in self.sizes if slot.sort.is_tensor]
+        self.values = [slot for slot in self.tensors if slot.sort.element is REAL]
+        self.scalars = [slot for slot in ranks.slots if slot.sort.is_scalar and slot not in self.fixed]
+        unknowns = [
+            unknown for slot in ranks.slots if slot not in self.fixed for unknown in self.sizes.get(slot, [slot])
+        ]
+        constraints = conjuncts(term for _, term in self.ranked.requirements)
+        plain = _within(constraints, unknowns)
+        self.rules = Rules([c for c in constraints if c not in plain], self.tensors, unknowns)
+        self.solver = Solver([*plain, *conjuncts(self.rules.implied)], unknowns)
+        self.is_possible = FALSE not in constraints
+        self.roles = [
+            unknown
+            for unknown in self.solver.unknowns
+            if unknown.sort is INT and unknown not in self.rules.late and unknown.free.isdisjoint(self.cotangents)
+        ]
+        """The sizes and counts that can be chosen."""
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost([self.sizes[tensor] for tensor in self.tensors], self.ranked.results)
+
+    @cached_property
+    def _sizing(self) -> frozenset[Term]:
+        """The tensors whose entries add up to a size, and so have to be small."""
+        binders = (Kind.TENSOR, Kind.SEQ, Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE)
+        extents = [term.args[0] for term in subterms(self.ranked.results) if term.kind in binders]
+        reached = subterms([*extents, *self.rules.late.values()], lambda t: t.sort is not BOOL and t.kind != Kind.MOD)
+        return frozenset(term.args[0] for term in reached if term.kind is Kind.READ)
+
+    def wishes(self, random: Random, dtype: DType, moves: bool, sizes: Sequence[int]) -> Values:
+        reals: Sequence[Any] = _WHOLE if not is_float(dtype) else _REPRESENTABLE if moves else _REALS
+        pools = {INT: sizes, BOOL: (False, True), REAL: reals[:2] if dtype.kind == "b" else reals}
+        wishes = {unknown: random.choice(pools[unknown.sort]) for unknown in self.solver.unknowns}
+        for unknown in self.roles:
+            # An offset or a count is often 0, and an integer that is not a size may be negative.
+            if not next(iter(unknown.free)).sort.is_tensor and random.random() < 0.2:
+                wishes[unknown] = random.choice((0, 0, -1, -3) if unknown.kind is Kind.VAR else (0, 1))
+        return wishes
+
+    def shape(self, slot: Term, sizes: Values) -> Shape:
+        return tuple([sizes[size] for size in self.sizes[slot]])
+
+    def drawn(self, sizes: Values, recipe: Recipe) -> Values:
+        """A value for each variable."""
+        rng = np.random.Generator(np.random.SFC64(recipe.seed))
+        lead = self.values[recipe.lead % len(self.values)] if self.values else None
+        # dy only takes part in a fill that is about it, or about sums.
+        shared = FILLS[recipe.fill].kinds == "fi" or "sparse" in recipe.fill
+
+        def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
+            rule = self.rules.of[slot]
+            if slot.sort.element is INT:
+                array = rule.drawn(shape, recipe.index_dtype, evaluate, rng, recipe.style, slot not in self._sizing)
+            elif slot.sort.element is BOOL:
+                array = np.asarray(rng.random(shape) < (rng.integers(2) if recipe.style == "equal" else 0.5))
+            else:
+                fill = recipe.fill if shared or slot is lead or slot not in self.cotangents else "normal"
+                array = painted(fill, Canvas(rng, shape, recipe.dtype, self.values.index(slot)), slot is lead)
+            if recipe.repeats and array.size > 1 and not rule.totals and rule.axis is None:
+                axis = rng.choice([k for k, size in enumerate(shape) if size > 1])
+                array = np.broadcast_to(array.take([0], axis), shape).copy()
+            return array if slot.sort.element is INT else rule.fitted(array, evaluate, rng)
+
+        return self._built(sizes, recipe, paint)
+
+    def resized(self, sizes: Values, recipe: Recipe, old: Values, from_end: bool = False) -> Values:
+        """The same, with as much of the old tensors as fits."""
+        rng = np.random.default_rng(recipe.seed)
+
+        def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
+            array = old.get(slot, np.ones((), recipe.dtype))
+            if array.ndim != len(shape):
+                array = np.resize(array, shape)
+            elif array.size and array.shape != shape:
+                places = [np.arange(new) + (was - new) * from_end for was, new in zip(array.shape, shape, strict=True)]
+                array = array[np.ix_(*[k % was for k, was in zip(places, array.shape, strict=True)])]
+            return self.rules.of[slot].fitted(
+                array if array.shape == shape else np.ones(shape, array.dtype), evaluate, rng
+            )
+
+        return self._built(sizes, recipe, paint)
+
+    def _built(self, sizes: Values, recipe: Recipe, paint: Callable[..., Array]) -> Values:
+        values = {**self.fixed, **{slot: sizes[slot] for slot in self.scalars}}
+        values |= {slot: self.shape(slot, sizes) for slot in self.sizes}
+        if self.rules.constraints:
+            for slot in self.tensors:
+                dtype = {INT: recipe.index_dtype, BOOL: bool, REAL: recipe.dtype}[slot.sort.element]
+                values[slot] = np.broadcast_to(np.zeros((), dtype), values[slot])
+        evaluate = evaluator(self.variant.trace.variables, sizes, values, recipe.dtype)
+        waiting = {slot for size in self._late for slot in size.free}
+        for slot in self.tensors:
+            if slot not in waiting:
+                given = self.variant.given.get(slot)
+                values[slot] = (
+                    paint(slot, self.shape(slot, sizes), evaluate) if given is None else _as(given, slot, recipe)
+                )
+        if waiting:
+            found = {self.solver.leader[size]: evaluate(term) for size, term in self.rules.late.items()}
+            sizes = {size: found.get(lead, sizes[size]) for size, lead in self.solver.leader.items()}
+            for slot in self.variant.trace.variables:
+                if slot in waiting and slot.sort.is_tensor:
+                    values[slot] = paint(slot, tuple(max(0, size) for size in self.shape(slot, sizes)), evaluate)
+                elif slot in waiting:
+                    values[slot] = self.shape(slot, sizes) if slot.sort.parts else sizes[slot]
+        return values
+
+    @cached_property
+    def _late(self) -> list[Term]:
+        leads = {self.solver.leader[size] for size in self.rules.late}
+        return [size for size, lead in self.solver.leader.items() if lead in leads]
+
+    def mended(self, values: Values, sizes: Values, recipe: Recipe) -> Values | None:
+        """The values if they meet the requirements on entries, and otherwise the solver's if it finds any."""
+        if not self.rules.constraints or self._holds(values, recipe):
+            return values
+        solved = self.rules.solved(values, sizes, Random(recipe.seed))
+        if solved is None:
+            return None
+        values = self.resized(sizes, recipe, values | solved) if self.rules.late else values | solved
+        return values if self._holds(values, recipe) else None
+
+    def _holds(self, values: Values, recipe: Recipe) -> bool:
+        return bool(evaluator(self.variant.trace.variables, {}, values, recipe.dtype)(self._required))
+
+    @cached_property
+    def _required(self) -> Term:
+        return op(Kind.AND, *self.rules.constraints, *(self.solver.constraints if self.rules.late else ()))
+
+
+def _as(given: Array, slot: Term, recipe: Recipe) -> Array:
+    return given.astype(recipe.dtype) if slot.sort.element is REAL else given

@@ -1,0 +1,141 @@
+"""Calling a kernel once, and watching what it does to memory."""
+
+from __future__ import annotations
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opsem.differential.cases import OUT, Flaw
+from opsem.differential.fills import DType, Shape
+from opsem.differential.layouts import Placed, poison
+from opsem.differential.libraries import NumPy, flattened, library_named
+
+_AROUND_RESULT = 0x3C
+"""An ordinary number in every float format, so that adding to a guard cell changes it."""
+
+
+class Slot(NamedTuple):
+    """What one tensor of the result is to be."""
+
+    shape: Shape
+    dtype: DType
+
+
+class Request(NamedTuple):
+    arguments: Mapping[str, Any]
+    layouts: Mapping[str, str]
+    results: Any
+    """A Slot, or a tuple or list of them, as the operator's results are."""
+
+
+class Outcome(NamedTuple):
+    results: Any = None
+    """As the kernel gave them, with NumPy's arrays for its own and a description for anything else."""
+    flaw: Flaw | None = None
+    seconds: float = 0.0
+
+
+@dataclass
+class Harness:
+    kernel: Callable[..., Any]
+    keywords: frozenset[str] = frozenset()
+    """The arguments that are passed by name."""
+    indices: frozenset[str] = frozenset()
+    library: str = "numpy"
+    device: str | None = None
+    out: bool = False
+    inplace: str | None = None
+    overwrites: Sequence[str] = ()
+    _last: list[tuple[Any, bytes]] = field(default_factory=list)
+
+    def __call__(self, request: Request) -> Outcome:
+        library = library_named(self.library, self.device)
+        placed: list[tuple[str, Placed]] = []
+
+        def place(name: str, value: Any) -> Any:
+            layout = request.layouts.get(name, "contiguous")
+            if type(value) is Slot:
+                blank = np.frombuffer(bytes([poison(value.dtype)]) * value.dtype.itemsize, value.dtype)
+                placed.append((name, Placed(np.broadcast_to(blank[0], value.shape), layout, _AROUND_RESULT)))
+            elif type(value) is np.ndarray:
+                # A kernel that strays among indices should give a wrong value, and not take the process down.
+                is_index = name in self.indices
+                around = 0 if is_index else _AROUND_RESULT if name == self.inplace else poison(value.dtype)
+                placed.append((name, Placed(value, layout, around, is_index)))
+            else:
+                return type(value)([place(name, v) for v in value]) if name == OUT or type(value) is list else value
+            return placed[-1][1]
+
+        given = {name: place(name, value) for name, value in request.arguments.items()}
+        if self.out:
+            given[OUT] = place(OUT, request.results)
+        with library.calling([each for _, each in placed]):
+            handed = {each: library.handed(each) for _, each in placed}
+            given = {name: _swapped(value, handed) for name, value in given.items()}
+            args = [value for name, value in given.items() if name not in self.keywords and name != OUT]
+            options = {name.rstrip("="): v for name, v in given.items() if name in self.keywords or name == OUT}
+            for slot in dict.fromkeys(_slots(request.results)[:4]):
+                library.dirty(math.prod(slot.shape) * slot.dtype.itemsize, poison(slot.dtype))
+            began = time.perf_counter()
+            try:
+                returned = self.kernel(*args, **options)
+                if self.out:
+                    returned = given[OUT]
+                elif self.inplace:
+                    rest = returned[1:] if type(request.results) is tuple else ()
+                    returned = (given[self.inplace], *rest) if rest else given[self.inplace]
+                results = _taken(library, returned)  # a library that runs ahead reports its errors here
+            except (Exception, SystemExit) as error:
+                return Outcome(flaw=Flaw("exception", _described(error)))
+            seconds = time.perf_counter() - began
+        for each, tensor in handed.items():
+            library.copy_back(each, tensor)
+        return Outcome(results, self._damage(placed) or self._overwritten(library, returned, results), seconds)
+
+    def _damage(self, placed: list[tuple[str, Placed]]) -> Flaw | None:
+        for name, each in placed:
+            if each.is_untouched():
+                continue
+            if each.has_stray_write():
+                return Flaw("stray write", f"memory next to {name.rstrip('=')} was written to, outside the tensor")
+            if name not in (OUT, self.inplace, *self.overwrites):
+                return Flaw("input changed", f"{name} was changed by the call", name)
+        return None
+
+    def _overwritten(self, library: NumPy, returned: Any, results: Any) -> Flaw | None:
+        """Whether this call has changed what the last one returned."""
+        changed = any(library.taken(old).tobytes() != was for old, was in self._last)  # type: ignore[union-attr]
+        pairs = zip(flattened(returned)[:4], flattened(results), strict=False)
+        self._last = [(old, array.tobytes()) for old, array in pairs if type(array) is np.ndarray and array.size < 4096]
+        return Flaw("state kept", "the call overwrote the result of the call before it") if changed else None
+
+
+def _slots(results: Any) -> list[Slot]:
+    return [results] if type(results) is Slot else [slot for part in results for slot in _slots(part)]
+
+
+def _swapped(value: Any, handed: Mapping[Placed, Any]) -> Any:
+    if type(value) is Placed:
+        return handed[value]
+    return type(value)([_swapped(part, handed) for part in value]) if type(value) in (list, tuple) else value
+
+
+def _taken(library: NumPy, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_taken(library, part) for part in value]
+    array = library.taken(value)
+    return "None" if value is None else f"a {type(value).__name__}" if array is None else array.copy()
+
+
+def _described(error: BaseException) -> str:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    theirs = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("opsem.differential")]
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame in theirs[:1]]
+    where = f" (at {theirs[0].f_code.co_filename}:{lines[0]})" if theirs else ""
+    return f"{type(error).__name__}: {str(error).strip():.600}{where}"

@@ -1,0 +1,2 @@
+def huge_cases(*a):
+    return []

@@ -1,0 +1,197 @@
+"""Where kernels run: in this process, or in a worker whose crash or hang is only a finding."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future
+from functools import lru_cache
+from typing import IO, Any, TypeVar
+
+import numpy as np
+
+from opsem.differential.cases import Flaw
+from opsem.differential.domain import UsageError
+from opsem.differential.harness import Harness, Outcome, Request
+from opsem.differential.libraries import flattened, library_named
+
+T = TypeVar("T")
+Jobs = Iterator[tuple[T, Request]]
+
+_MOST_CALLS, _MOST_ENTRIES = 96, 1 << 19
+_HEADER = 16
+"""The worker's log starts with the number of the call that it is in. What faulthandler writes follows."""
+
+
+class Runner:
+    """Runs a kernel here."""
+
+    def use(self, harness: Harness, timeout: float) -> None:
+        self.harness, self.timeout = harness, timeout
+        library_named(harness.library, harness.device)
+
+    def one(self, request: Request) -> Outcome:
+        return self.harness(request)
+
+    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool]) -> Iterator[tuple[T, Outcome]]:
+        return ((job, self.one(request)) for job, request in jobs if is_wanted(job))
+
+    def close(self) -> None:
+        pass
+
+
+class Worker(Runner):
+    """Runs a kernel in another process, a batch of calls at a time, while this one judges the batch before."""
+
+    def __init__(self) -> None:
+        self._executor: Any = None
+        self._running: Future[list[Outcome]] | None = None
+        self._finished: dict[Future[list[Outcome]], dict[int, Outcome]] = {}
+        self._log = tempfile.NamedTemporaryFile(prefix="opsem-worker-")  # noqa: SIM115
+        self.slowest = 0.0
+
+    def use(self, harness: Harness, timeout: float) -> None:
+        import cloudpickle
+
+        self._wait()
+        self._finished.clear()
+        self.timeout, self.slowest = timeout, 0.0
+        try:
+            self._harness = cloudpickle.dumps(harness)
+        except Exception as error:
+            raise UsageError(f"isolate: the kernel cannot be sent to a worker process: {error}") from None
+
+    def _start(self, requests: list[Request]) -> Future[list[Outcome]]:
+        import loky
+
+        self._wait()
+        if self._executor is None:
+            self._executor = loky.ProcessPoolExecutor(1, initializer=_prepare, initargs=(self._log.name, os.getpid()))
+        os.pwrite(self._log.fileno(), b"-1".ljust(_HEADER), 0)
+        self._log.truncate(_HEADER)
+        self._running = running = self._executor.submit(_work, self._harness, requests, self.timeout, self.slowest)
+        return running
+
+    def _wait(self) -> None:
+        """Until the worker is idle. If it dies, the call that it was in has that for its outcome."""
+        running, self._running = self._running, None
+        if running is None:
+            return
+        try:
+            self._finished[running] = outcomes = dict(enumerate(running.result()))
+            self.slowest = max([self.slowest, *[outcome.seconds for outcome in outcomes.values()]])
+        except BrokenExecutor as error:
+            self._stop()
+            log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
+            if int(log[:_HEADER]) < 0:
+                raise UsageError(f"isolate: the worker process died before it called the kernel: {error}") from None
+            self._finished[running] = {int(log[:_HEADER]): Outcome(flaw=_death(log[_HEADER:], str(error)))}
+
+    def _outcomes(self, running: Future[list[Outcome]]) -> dict[int, Outcome]:
+        self._wait()
+        return self._finished.pop(running)
+
+    def one(self, request: Request) -> Outcome:
+        return self._outcomes(self._start([request]))[0]
+
+    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool]) -> Iterator[tuple[T, Outcome]]:
+        again: deque[tuple[T, Request]] = deque()
+
+        def taken(most: int) -> list[tuple[T, Request]]:
+            batch, entries = [], 0
+            while (
+                len(batch) < most
+                and entries < _MOST_ENTRIES
+                and (job := again.popleft() if again else next(jobs, None))
+            ):
+                if is_wanted(job[0]):
+                    batch.append(job)
+                    entries += sum(np.size(value) for value in flattened([*job[1].arguments.values()]))
+            return batch
+
+        sent: list[tuple[T, Request]] = []
+        running, most = None, 4
+        while (batch := taken(most)) or sent:
+            judged, outcomes = sent, self._outcomes(running) if running else {}
+            if len(outcomes) < len(judged) or self._executor is None and judged:
+                # The worker died. What it had done goes round again, once the finding is known.
+                again.extendleft(reversed([*[job for k, job in enumerate(judged) if k not in outcomes], *batch]))
+                batch = []
+            sent, running = batch, self._start([request for _, request in batch]) if batch else None
+            most = min(2 * most, _MOST_CALLS, 1 + int(1 / (self.slowest + 1e-9)))
+            yield from ((judged[k][0], outcome) for k, outcome in outcomes.items())
+
+    def _stop(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown(kill_workers=True)
+        self._executor = self._running = None
+
+    def close(self) -> None:
+        self._stop()
+        self._log.close()
+
+
+def _death(log: str, error: str) -> Flaw:
+    frames = re.findall(r'File "(.+)", line (\d+)', log.rpartition("(most recent call first)")[2])
+    ours = os.path.dirname(os.path.realpath(__file__))
+    theirs = [frame for frame in frames[:1] if not os.path.realpath(frame[0]).startswith(ours)]
+    where = "".join(f" (at {file}:{line})" for file, line in theirs)
+    if waited := re.match(r"Timeout \((\d+):(\d+):([\d.]+)\)", log):
+        hours, minutes, seconds = map(float, waited.groups())
+        return Flaw("hang", f"no result after {3600 * hours + 60 * minutes + seconds:.3g} s{where}")
+    code = re.search(r"exit codes of the workers are \{(.+?)\}", error)
+    return Flaw("crash", f"the process died{f' with {code[1]}' if code else ''}{where}")
+
+
+_log: IO[bytes]
+
+
+def _prepare(path: str, parent: int) -> None:
+    global _log
+    _log = open(path, "r+b", buffering=0)  # noqa: SIM115
+    faulthandler.enable(_log, all_threads=False)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, once it has said what was found
+    os.dup2(2, 1)  # what a kernel prints must not get into a report
+    sys.stdout = sys.stderr
+    np.seterr(all="ignore")
+    warnings.simplefilter("ignore")
+
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+@lru_cache(maxsize=1)
+def _loaded(pickled: bytes) -> Harness:
+    try:
+        harness: Harness = pickle.loads(pickled)
+    except Exception as error:
+        raise UsageError(f"isolate: the worker process cannot load the kernel: {error}") from None
+    library_named(harness.library, harness.device)
+    return harness
+
+
+def _work(pickled: bytes, requests: list[Request], timeout: float, slowest: float) -> list[Outcome]:
+    harness, outcomes = _loaded(pickled), []
+    for number, request in enumerate(requests):
+        _log.seek(0)
+        _log.write(str(number).encode().ljust(_HEADER))
+        # A slow kernel gets longer. This watchdog needs no interpreter, so it also ends a loop in C.
+        faulthandler.dump_traceback_later(timeout + 20 * slowest, file=_log, exit=True)
+        outcomes.append(harness(request))
+        slowest = max(slowest, outcomes[-1].seconds)
+    faulthandler.cancel_dump_traceback_later()
+    return outcomes

@@ -1,0 +1,303 @@
+"""Whether a kernel's results are right: by bits, by exact probes, or within a derived bound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from opsem.differential.cases import Case, Flaw
+from opsem.differential.fills import Array, DType, bits, is_float, limits
+from opsem.differential.harness import Request, Slot
+from opsem.differential.libraries import flattened
+from opsem.differential.traits import traits
+from opsem.reference import Call, Program, result_dtypes
+from opsem.reference.bounds import UNITS, bound
+from opsem.reference.bounds_units import Units, on_integers, units
+from opsem.reference.runtime.numbers import narrow
+from opsem.spec.terms import Kind, Term
+from opsem.spec.traces import Trace
+
+
+@dataclass
+class Verdict:
+    flaw: Flaw | None = None
+    entries: dict[str, int] = field(default_factory=dict)
+    """How many were compared by "bits", "exactly" or "within a bound", and how many were "undecided"."""
+    worst: float = 0.0
+    """The greatest error, as a share of its bound."""
+    is_old: bool = False
+    """Whether the same results have been judged before, in another layout."""
+
+    def count(self, how: str, entries: int) -> None:
+        self.entries[how] = self.entries.get(how, 0) + entries
+
+
+@lru_cache(maxsize=1 << 12)
+def _bounding(variables: tuple[Term, ...], results: tuple[Term, ...], kinks: bool) -> Program:
+    return Program([*variables, *UNITS], [*results, *[bound(result, kinks) for result in results]])
+
+
+@lru_cache(maxsize=1 << 12)
+def _dtypes(trace: Trace, dtype: DType) -> tuple[tuple[DType, ...], str | None]:
+    """Those of the results, and the name of the coarsest float that the call has."""
+    found = result_dtypes(trace, dtype)
+    floats = [each for each in (dtype, *found) if is_float(each)]
+    return found, max(floats, key=lambda each: float(limits(each).eps)).name if floats else None
+
+
+@cache
+def _extremes(dtype: DType) -> tuple[float, float]:
+    """The greatest number, and one below which a bound is as good as none."""
+    return float(limits(dtype).max), min(math.sqrt(limits(dtype).tiny), 2.0**-14)
+
+
+class Expectation:
+    """What the definition says of one case. Each part is computed when a result first needs it."""
+
+    def __init__(self, case: Case, precision: str = "standard") -> None:
+        self.case, self.precision = case, precision
+        self.call = call = Call(case.op, *case.args, **case.options)
+        self.traits = traits(call.trace)
+        dtypes, self.format = _dtypes(call.trace, call.dtype)
+        slots = [
+            [Slot(shape, dtype) for shape in shapes] if type(shapes) is list else Slot(shapes, dtype)
+            for shapes, dtype in zip(call.shapes(), dtypes, strict=True)
+        ]
+        self.slots = tuple(slots) if call.trace.is_tuple else slots[0]
+        self.size = sum(math.prod(slot.shape) for _, slot, _ in _matched("out", self.slots, self.slots))
+        self._judged: tuple[list[bytes], Verdict] | None = None
+
+    def request(self, case: Case) -> Request:
+        return Request(case.arguments, case.layouts, self.slots)
+
+    @cached_property
+    def rounded(self) -> list[Array]:
+        return flattened(self.call.run(self.call.plan.results))
+
+    def bounded(self, given: Units[float], kinks: bool) -> tuple[list[Array], list[Array]]:
+        """The results before their last rounding, and their bounds."""
+        program = _bounding(self.call.trace.variables, self.call.plan.ranked.results, kinks)
+        both = flattened(self.call.run(program, *given))
+        return both[: len(both) // 2], both[len(both) // 2 :]
+
+    def bounds(self, precision: str) -> tuple[list[Array], list[Array]]:
+        assert self.format is not None
+        usual = units(self.format, precision)
+        values, found = self.bounded(usual, self.traits.has_kinks)
+        for tighter in on_integers(usual) if self.is_probe else ():
+            found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1]))
+        return values, found
+
+    @cached_property
+    def _usual(self) -> tuple[list[Array], list[Array]]:
+        return self.bounds(self.precision)
+
+    @cached_property
+    def is_probe(self) -> bool:
+        reals = [value for value in self.call.values if type(value) is float]
+        return (
+            self.traits.is_polynomial
+            and not any(v % 1 for v in reals)
+            and not self.case.holds(lambda x: np.rint(x) != x)
+        )
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether no rounding is left open."""
+        casts = any(map(is_float, _dtypes(self.call.trace, self.call.dtype)[0]))
+        return self.traits.moves or self.traits.is_ordered or not (is_float(self.call.dtype) or casts)
+
+    def judge(self, results: Any, widened: bool = False, precision: str | None = None) -> Verdict:
+        """With `widened`, int32 stands for int64."""
+        names, arrays = [], []
+        for name, slot, given in _matched("out", self.slots, results):
+            flaw = _misfit(name, slot, given, widened)
+            if flaw:
+                return Verdict(flaw)
+            names.append(name)
+            arrays.append(given.astype(slot.dtype, copy=False))
+        key = [array.tobytes() for array in arrays]
+        if not precision and self._judged and self._judged[0] == key:
+            self._judged[1].is_old = True
+            return self._judged[1]
+        verdict = self._compared(names, arrays, key, precision)
+        self._judged = self._judged if precision else (key, verdict)
+        return verdict
+
+    def as_saved(self) -> dict[str, Any]:
+        """Each tensor of the result, in order. A bound is on the distance from the exact value."""
+        if self.is_exact:
+            return {"expected": self.rounded}
+        return {"expected": self.rounded, "exact": self._usual[0], "bounds": self._usual[1]}
+
+    def _compared(self, names: list[str], arrays: list[Array], key: list[bytes], precision: str | None) -> Verdict:
+        verdict, found = Verdict(), self.traits
+        likely_equal = self.is_exact or self.is_probe or (found.is_single and not found.folds) or not self.size
+        if likely_equal and key == [array.tobytes() for array in self.rounded]:
+            verdict.count("bits" if self.is_exact else "exactly", self.size)
+            return verdict
+        if self.is_exact:
+            for name, actual, expected in zip(names, arrays, self.rounded, strict=True):
+                verdict.flaw = verdict.flaw or _entry(name, self._differing(actual, expected), expected, actual)
+            verdict.count("bits", self.size)
+            return verdict
+        values, bounds = self.bounds(precision) if precision else self._usual
+        for k, (name, actual) in enumerate(zip(names, arrays, strict=True)):
+            wrong = self._beyond(k, actual, values[k], bounds[k], verdict)
+            verdict.flaw = verdict.flaw or _entry(name, wrong, values[k], actual, bounds[k])
+        if found.tied and not verdict.flaw and len(found.tied) == len(arrays):
+            verdict.flaw = self._unshared(arrays, values, bounds)
+        return verdict
+
+    def _differing(self, actual: Array, expected: Array) -> Array:
+        wrong: Array = bits(actual) != bits(expected)
+        if is_float(actual.dtype):
+            is_computed = self.traits.is_gradient or not self.traits.moves or actual.dtype != self.call.dtype
+            if is_computed:
+                wrong &= ~(np.isnan(actual) & np.isnan(expected))
+            if self.traits.is_gradient:  # an adjoint is a sum, so its zeros have either sign
+                wrong &= (actual != expected) & ~(np.isnan(actual) & self._may_spread_nan)
+        return wrong
+
+    def _beyond(self, k: int, actual: Array, value: Array, allowed: Array, verdict: Verdict) -> Array | None:
+        """The entries that are wrong."""
+        if not is_float(actual.dtype):
+            undecided = np.isnan(allowed)
+            verdict.count("undecided", int(undecided.sum()))
+            verdict.count("exactly", int((~undecided).sum()))
+            return np.asarray((actual != narrow(value, actual.dtype)) & ~undecided)
+        greatest, negligible = _extremes(actual.dtype)
+        given = actual.astype(np.float64)
+        gap = np.abs(given - value)
+        passed = (gap <= allowed) & (gap < np.inf)
+        decided = passed & (allowed <= np.abs(value) + negligible)
+        wrong = None
+        if not passed.all():
+            same = (given == value) | (np.isnan(given) & np.isnan(value))
+            overflows = np.abs(value) + np.minimum(allowed, np.abs(value)) >= greatest
+            same |= overflows & (given == np.copysign(np.inf, value))
+            wrong = ~(passed | same)
+            if wrong.any():
+                wrong = wrong & self._is_fixed(k, given, value, allowed)
+            decided |= (same & ~np.isfinite(given)) | wrong
+        if self.traits.keeps_signs:
+            wrong = ((value == 0) & (given == 0) & (np.signbit(value) != np.signbit(given))) | (
+                wrong is not None and wrong
+            )
+        count = int(np.count_nonzero(decided))
+        verdict.count("within a bound", count)
+        verdict.count("undecided", actual.size - count)
+        verdict.worst = float(np.fmax.reduce(gap / allowed, None, where=passed & decided, initial=verdict.worst))
+        return wrong
+
+    def _is_fixed(self, k: int, given: Array, value: Array, allowed: Array) -> Array:
+        """The entries on which all correct kernels agree. They differ where a formula meets ∞ - ∞ or 0·∞."""
+        found = self.traits
+        is_plain = found.is_single and not found.folds
+        infinite_input = self.case.holds(np.isinf)
+        by_ieee = is_plain or (infinite_input and (found.is_single or found.is_polynomial))
+        fixed = np.where(np.isfinite(value), ~np.isnan(allowed), np.isinf(value) & (np.isfinite(allowed) | by_ieee))
+        if np.isnan(value).any():
+            fixed |= np.isnan(value) & ((by_ieee and found.is_single and not found.is_gradient) or self._sure_nan[k])
+        return np.asarray(fixed & ~(np.isnan(given) & self._may_spread_nan))
+
+    @cached_property
+    def _may_spread_nan(self) -> bool:
+        """A mask may be a factor of 0, and autograd multiplies through the branch that was not taken."""
+        if self.traits.masks:
+            return self.case.holds(lambda x: ~np.isfinite(x))
+        cotangent = flattened(self.case.args[:1]) if self.traits.is_gradient else []
+        return any(not np.isfinite(dy).all() for dy in cotangent) or (
+            self.traits.is_gradient and self.case.holds(lambda x: ~(x < np.inf))
+        )
+
+    @cached_property
+    def _sure_nan(self) -> list[Array]:
+        """Where the result is NaN however tame the input, and so not by way of an overflow or an infinity."""
+
+        def at(change: Any) -> list[Array]:
+            values = self.case.with_floats(lambda x: change(np.clip(x, -4, 4))).arguments
+            given = [
+                values.get(v.payload, old) for v, old in zip(self.call.trace.variables, self.call.values, strict=True)
+            ]
+            return flattened(self.call.plan.results.run(self.call.dtype, given))
+
+        sure = [np.isnan(array) for array in at(lambda x: x)]
+        if not (self.traits.masks or self.traits.is_gradient):
+            return sure
+        # Only where the NaN of an input really counts.
+        one, other = (at(lambda x, c=c: np.where(np.isnan(x), c, x)) for c in (0.75, 4.5))
+        return [nan & (a != b) & ~np.isnan(a) for nan, a, b in zip(sure, one, other, strict=True)]
+
+    def _unshared(self, arrays: list[Array], values: list[Array], bounds: list[Array]) -> Flaw | None:
+        """Entries that tie may share their gradient in any way, but moving them together has one derivative."""
+        assert self.format is not None
+        if self.case.holds(lambda x: ~np.isfinite(x)):
+            return None
+        usual = units(self.format, self.precision)
+        sure = self.bounded(usual, False)[1]
+        given = dict(zip(self.call.trace.variables, self.call.values, strict=True))
+        thresholds = [t.payload if t.kind is Kind.CONST else given[t] for t in self.traits.thresholds]
+        inputs = [self.case.arguments[name] for name in self.traits.tied]
+        at_tie = [
+            ~(wide <= tight) & ~np.isin(x, np.array(thresholds).astype(x.dtype))
+            for wide, tight, x in zip(bounds, sure, inputs, strict=True)
+        ]
+
+        def gathered(parts: list[Array]) -> Array:
+            return np.concatenate([part[mask].astype(np.float64) for part, mask in zip(parts, at_tie, strict=True)])
+
+        levels, which = np.unique(gathered(inputs), return_inverse=True)
+        actual, expected = gathered(arrays), gathered(values)
+        slack = 4 * gathered(sure) + 4 * (usual.step + usual.last) * (np.abs(actual) + np.abs(expected))
+        actual, expected, slack = (np.bincount(which, part) for part in (actual, expected, slack))
+        for level in np.flatnonzero((np.abs(actual - expected) > slack) | (np.isnan(actual) & (slack < 1e30)))[:1]:
+            message = (
+                f"the entries that tie at {levels[level]:g} may share their gradient in any way, "
+                f"but it has to add up to {expected[level]:.7g}, not {actual[level]:.7g}"
+            )
+            return Flaw("wrong value", message, "out", None, expected[level], actual[level], slack[level])
+        return None
+
+
+def _matched(name: str, slots: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each tensor of the result, or else the first place where the structure differs."""
+    if type(slots) is Slot or not isinstance(given, list | tuple) or len(given) != len(slots):
+        yield name, slots, given
+    else:
+        for k, (slot, part) in enumerate(zip(slots, given, strict=True)):
+            yield from _matched(f"{name}[{k}]", slot, part)
+
+
+def _misfit(name: str, slot: Any, given: Any, widened: bool) -> Flaw | None:
+    if type(slot) is not Slot or type(given) is not np.ndarray:
+        wanted = "a tensor" if type(slot) is Slot else f"a {type(slot).__name__} of {len(slot)}"
+        found = given if type(given) is str else f"a sequence of {len(given)}" if type(given) is list else "one tensor"
+        return Flaw("wrong structure", f"{name} should be {wanted}, but is {found}", name)
+    if given.shape != slot.shape:
+        return Flaw("wrong shape", f"{name} should have shape {slot.shape}, but has {given.shape}", name)
+    if given.dtype != slot.dtype and not (widened and (given.dtype, slot.dtype) == (np.int32, np.int64)):
+        return Flaw("wrong dtype", f"{name} should be {slot.dtype}, but is {given.dtype}", name)
+    return None
+
+
+def _entry(name: str, wrong: Array | None, expected: Array, actual: Array, allowed: Array | None = None) -> Flaw | None:
+    if wrong is None or not wrong.any():
+        return None
+    index = tuple(map(int, np.unravel_index(np.argmax(wrong), actual.shape)))
+    right, given = narrow(expected[index], actual.dtype)[()], actual[index]
+    limit = None if allowed is None or not np.isfinite(np.float64(right) + allowed[index]) else float(allowed[index])
+    shown = [str(right), str(given)]
+    if shown[0] == shown[1]:
+        shown = [f"{value} (bits {bits(np.asarray(value))[()]:#x})" for value in (right, given)]
+    message = f"{name}[{', '.join(map(str, index)) or '()'}] should be {shown[0]}, but is {shown[1]}"
+    if limit and np.isfinite(given):
+        message += f": off by {abs(float(given) - float(expected[index])):.3g}, where rounding explains {limit:.3g}"
+    if actual.size > 1:
+        message += f" ({int(wrong.sum())} of {actual.size} entries wrong)"
+    return Flaw("wrong value", message, name, index, right.item(), given.item(), limit or 0.0)

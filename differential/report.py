@@ -1,0 +1,189 @@
+"""What a check found and what it covered, as an object, as text and as JSON."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opsem.differential.cases import Case, Flaw
+from opsem.differential.causes import Cause
+from opsem.differential.judge import Verdict
+
+
+@dataclass
+class Failure:
+    case: Case
+    flaw: Flaw
+    dtype: str
+    causes: list[Cause] = field(default_factory=list)
+    snippet: str = ""
+    """Python that runs the case."""
+    saved: Path | None = None
+    unsaved: str | None = None
+    """Why it could not be saved."""
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The kernel's arguments as NumPy values, laid out in memory as they were."""
+        return self.case.laid_out().args
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.case.laid_out().options
+
+    @property
+    def kind(self) -> str:
+        return self.flaw.kind
+
+    @property
+    def message(self) -> str:
+        return self.flaw.message
+
+    def arguments(self) -> list[str]:
+        layouts = self.case.layouts
+        lines = [f"{name} = {_shown(value, layouts.get(name))}" for name, value in self.case.arguments.items()]
+        return lines + [f"{name} is {layout}" for name, layout in layouts.items() if name not in self.case.arguments]
+
+    def __str__(self) -> str:
+        lines = [f"{self.kind} in {self.case.op.name} ({self.dtype}): {self.message}", "smallest failing input:"]
+        lines += [textwrap.indent(line, "  ") for line in self.arguments()]
+        if self.causes:
+            lines += ["what it depends on:", *[f"  {cause.text}" for cause in self.causes]]
+        if narrowings := [*dict.fromkeys(cause.narrowing for cause in self.causes if cause.narrowing)]:
+            lines.append(f"if the kernel is not meant for this, pass {', or '.join(narrowings)}")
+        if self.snippet:
+            lines += ["to reproduce it:", textwrap.indent(self.snippet, "  ")]
+        if self.saved or self.unsaved:
+            lines.append(f"saved: opsem replay {self.saved}" if self.saved else f"not saved: {self.unsaved}")
+        return lines[0] + "\n" + textwrap.indent("\n".join(lines[1:]), "  ")
+
+    def as_json(self) -> dict[str, Any]:
+        flaw = self.flaw
+        entry = {name: _plain(getattr(flaw, name)) for name in ("result", "index", "expected", "actual", "bound")}
+        return {
+            "operator": self.case.op.name,
+            "kind": flaw.kind,
+            "dtype": self.dtype,
+            "message": flaw.message,
+            **(entry if flaw.kind == "wrong value" else {}),
+            "arguments": self.arguments(),
+            "depends_on": [cause.text for cause in self.causes],
+            "narrow_with": [cause.narrowing for cause in self.causes if cause.narrowing],
+            "snippet": self.snippet,
+            "saved": self.saved and str(self.saved),
+        }
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return value if not isinstance(value, float) else float(value) if np.isfinite(value) else str(value)
+
+
+def _shown(value: Any, layout: str | None) -> str:
+    if type(value) is list:
+        return "[" + ", ".join(_shown(item, layout) for item in value) + "]"
+    if type(value) is not np.ndarray:
+        return repr(value)
+    text = np.array2string(value, separator=", ", threshold=24, edgeitems=3, formatter={"all": str})
+    return f"{' '.join(text.split())}  ({value.dtype}, shape {value.shape}{f', {layout}' if layout else ''})"
+
+
+@dataclass
+class Report:
+    operator: str
+    kernel: str
+    seed: int
+    precision: str
+    cases: int = 0
+    """How many times the kernel was called."""
+    failures: list[Failure] = field(default_factory=list)
+    entries: Counter[str] = field(default_factory=Counter)
+    """How many entries were compared by "bits", "exactly" or "within a bound", or left "undecided"."""
+    worst: float = 0.0
+    """The greatest error among the entries that passed, as a share of its bound."""
+    fused: bool | None = None
+    """In half precision, whether the kernel also kept to the bound of precision="fused"."""
+    ranks: set[int] = field(default_factory=set)
+    sizes: set[int] = field(default_factory=set)
+    most_entries: int = 0
+    layouts: set[str] = field(default_factory=set)
+    dtypes: dict[str, int] = field(default_factory=dict)
+    """For each dtype that was tried, how many entries were decided."""
+    gaps: list[str] = field(default_factory=list)
+    """What was not covered, and why."""
+    interrupted: bool = False
+    is_supported: bool = True
+    seconds: float = 0.0
+    kernel_seconds: float = 0.0
+
+    @property
+    def status(self) -> str:
+        if self.failures or self.interrupted:
+            return "failed" if self.failures else "interrupted"
+        if not self.is_supported:
+            return "unsupported"
+        return "passed" if self.dtypes and all(self.dtypes.values()) else "undecided"
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "passed"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def note(self, case: Case, dtype: str, verdict: Verdict, size: int) -> None:
+        for name, array in case.tensors():
+            self.ranks.add(array.ndim)
+            self.sizes.update(array.shape)
+            self.layouts.add(case.layouts.get(name, "contiguous"))
+            size = max(size, array.size)
+        self.most_entries, self.worst = max(self.most_entries, size), max(self.worst, verdict.worst)
+        for how, count in verdict.entries.items():
+            self.entries[how] += count
+            self.dtypes[dtype] += count * (how != "undecided")
+
+    @property
+    def headline(self) -> str:
+        return f"{self.kernel} as {self.operator}: {self.status} ({self.cases:,} cases, {self.seconds:.2f} s)"
+
+    def coverage(self) -> list[str]:
+        compared = [f"{count:,} {how.replace('bits', 'bit for bit')}" for how, count in self.entries.items() if count]
+        lines = [
+            f"covered: {', '.join(self.dtypes) or 'nothing'}; seed {self.seed}; ranks {_span(self.ranks)}; "
+            f"{len(self.sizes)} sizes, {_span(self.sizes)}; up to {self.most_entries:,} entries",
+            f"layouts: {', '.join(sorted(self.layouts)) or 'none'}",
+            f"entries: {', '.join(sorted(compared, key=lambda text: 'undecided' in text)) or 'none'}",
+        ]
+        if self.entries["within a bound"]:
+            fused = {None: "", True: '; it also meets precision="fused"', False: '; it does not meet precision="fused"'}
+            lines.append(f"worst passing entry: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
+        if self.status == "undecided":
+            lines.append("no entry could be decided, so this is not a pass: widen the domain")
+        return lines + [f"not covered: {gap}" for gap in self.gaps]
+
+    def __str__(self) -> str:
+        return self.headline + "\n" + textwrap.indent("\n".join([*map(str, self.failures), *self.coverage()]), "  ")
+
+    __repr__ = __str__
+
+    def as_json(self) -> dict[str, Any]:
+        names = ("operator", "kernel", "status", "ok", "cases", "seed", "precision", "worst", "fused", "seconds")
+        covered = {name: sorted(getattr(self, name)) for name in ("dtypes", "ranks", "sizes", "layouts")}
+        return {
+            **{name: getattr(self, name) for name in names},
+            "failures": [failure.as_json() for failure in self.failures],
+            "entries": dict(self.entries),
+            "covered": covered,
+            "not_covered": self.gaps,
+        }
+
+
+def _span(numbers: set[int]) -> str:
+    return (
+        "none" if not numbers else f"{min(numbers):,} to {max(numbers):,}" if len(numbers) > 1 else f"{min(numbers):,}"
+    )

@@ -1,0 +1,258 @@
+"""Which cases a check runs, and in what order: a few of every kind first, and small before large."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from opsem.differential.cases import OUT, Case, built
+from opsem.differential.fills import INDEX_STYLES, DType, dtype_named
+from opsem.differential.frames import Frame, Recipe
+from opsem.differential.settings import Settings
+from opsem.differential.space import SMALL, Space
+from opsem.spec.terms import Term
+
+_ROOMY = (2, 3, 3, 4, 5, 6, 7, 8)
+_BESIDE = (2, 2, 3)
+"""The other axes, while one is long."""
+_DISTINCT = (2, 3, 4, 5, 6, 7)
+
+_SIZE_FILLS = ("normal", "integers", "negative", "sparse", "counting", "limits")
+"""What shows a lost block or tail."""
+_LONG_FILLS = (
+    *("integers", "equal", "nan last", "sparse", "spikes", "negative", "normal", "nan inside", "sparse and wide"),
+    *("positive", "counting", "ties", "masked", "nan first", "ramp", "inf last", "any bits", "close integers"),
+)
+"""What shows a narrow accumulator, or a path that only long inputs take."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    frames: int
+    top_rank: int
+    rounds: int
+    """How many times each fill is tried on small tensors."""
+    layouts: int
+    """How many more layouts each small case is tried in."""
+    roles: int
+    """How many axes get every size."""
+    powers: range
+    long: Sequence[tuple[int, int]]
+    """A size, and how many fills each of those axes gets just past it."""
+    blocks: int
+    """How many cases have several long axes."""
+    budget: int
+    """The most entries of such a case."""
+
+
+EFFORTS = {
+    "quick": Effort(6, 3, 2, 8, 2, range(4, 9), [(64, 8), (4096, 2)], 1, 1 << 12),
+    "standard": Effort(26, 6, 3, 2, 8, range(3, 13), [(64, 24), (1024, 8), (4096, 6), (65536, 2)], 12, 1 << 16),
+    "thorough": Effort(90, 8, 20, 3, 24, range(3, 18), [(64, 48), (1024, 24), (8192, 18), (1 << 17, 8)], 80, 1 << 20),
+}
+
+
+@dataclass(frozen=True)
+class _Step:
+    frame: Frame
+    fills: Sequence[str]
+    """Each is one case, and all have the same sizes."""
+    focus: Mapping[Term, int] = field(default_factory=dict)
+    pool: Sequence[int] = SMALL
+    budget: float = 1500
+    lead: int | None = None
+
+
+class Schedule:
+    """Iterating gives each case in several layouts, which share their expected result."""
+
+    def __init__(self, space: Space, settings: Settings, dtype: DType, random: Random) -> None:
+        self.space, self.settings, self.dtype, self.random = space, settings, dtype, random
+        self.effort = EFFORTS[settings.effort]
+        self.fills = space.fills(dtype, settings.finite)
+        self.unbuilt = 0
+        """How many cases were dropped because no entries were found for them."""
+        self._turns: dict[Sequence[str], Iterator[str]] = {}
+        assert settings.layouts is not None
+        self._plain = "contiguous" if "contiguous" in settings.layouts else settings.layouts[0]
+        self._layouts = [layout for layout in settings.layouts if layout not in (self._plain, "broadcast")]
+        self._can_repeat = "broadcast" in settings.layouts
+
+    def __iter__(self) -> Iterator[list[Case]]:
+        stages = self._own_shapes() if self.space.domain.shapes else self._stages()
+        steps = [(start + k / len(stage) * span, step) for start, span, stage in stages for k, step in enumerate(stage)]
+        for _, step in sorted(steps, key=lambda entry: entry[0]):
+            yield from self._cases(step)
+
+    def example(self) -> Case:
+        """Arguments with the right names, to try a kernel's signature on."""
+        return Case(self.space.op, self.space.frames[0].variant.sources)
+
+    def _next(self, count: int, among: Sequence[str]) -> list[str]:
+        """The names in turn, so that each gets its share."""
+        if among not in self._turns:
+            known = [name for name in among if name in (*self.fills, *self._layouts, *INDEX_STYLES)]
+            self._turns[among] = itertools.cycle(known or self.fills)
+        return list(itertools.islice(self._turns[among], count))
+
+    def _shuffled(self, steps: list[_Step]) -> list[_Step]:
+        self.random.shuffle(steps)
+        return steps
+
+    def _own_shapes(self) -> list[tuple[float, float, list[_Step]]]:
+        count = {"quick": 3, "standard": 10, "thorough": 30}[self.settings.effort]
+        fills = [*dict.fromkeys(["normal", *self._next(count, _LONG_FILLS)])][:count]
+        frames = self.space.frames[: max(2, count // 3)]
+        return [
+            (0, 1, [_Step(frame, fills[: count if k == 0 else 2], budget=math.inf) for k, frame in enumerate(frames)])
+        ]
+
+    def _stages(self) -> list[tuple[float, float, list[_Step]]]:
+        """Each with the share of the run at which it starts, and over which it is spread."""
+        major, minor = self._roles()
+        stages = [(0.0, 0.15, self._opening()), (0.02, 0.5, self._edges()), (0.03, 0.6, self._values())]
+        stages += [(0.1, 0.7, self._ladder(major, minor)), (0.2, 0.7, self._blocks(major))]
+        for k, (size, count) in enumerate(self.effort.long):
+            stages.append((0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)))
+        return stages
+
+    def _roles(self) -> tuple[list[tuple[Frame, Term]], list[tuple[Frame, Term]]]:
+        """The axes of the simplest frames that have two, and the rest. The two spellings of an axis count once."""
+        frames = [frame for frame in self.space.frames if frame.roles]
+        frames.sort(key=lambda frame: (max(frame.rank, 2), -frame.rank * (len(frame.roles) < 4 * frame.rank)))
+        unique = {frame.ranked.results: frame for frame in reversed(frames)}.values()
+        chosen = [frame for frame in frames if frame in unique]
+        lowest = [frame for frame in chosen if frame.rank == 1][:1]
+        major = [(frame, role) for frame in lowest for role in frame.roles[:2]]
+        for frame in chosen:
+            if len(major) < self.effort.roles - 1 and frame not in lowest and (frame.rank or not major):
+                major += [(frame, role) for role in frame.roles]
+        major = major[: self.effort.roles * 3 // 2]
+        minor = [(frame, role) for frame in frames for role in frame.roles if (frame, role) not in major]
+        self.random.shuffle(minor)
+        return major, minor
+
+    def _opening(self) -> list[_Step]:
+        """Every frame, with sizes that all differ, and then with any."""
+        steps = []
+        for frame in sorted(self.space.frames, key=lambda frame: abs(frame.rank - 1.6)):
+            sizes = self.random.sample(_DISTINCT[: max(3, len(frame.roles))], min(len(frame.roles), len(_DISTINCT)))
+            focus = dict(zip(frame.roles, sizes, strict=False))
+            steps.append(_Step(frame, ["normal", *self._next(1, _SIZE_FILLS)], focus, budget=6000))
+        for frame in self.space.frames * (self.effort.rounds - 1):
+            steps.append(_Step(frame, self._next(1, _SIZE_FILLS)))
+        return steps
+
+    def _edges(self) -> list[_Step]:
+        """A 0 and a 1 on each axis in turn, and all axes alike."""
+        steps = []
+        for frame in self.space.frames:
+            roles = frame.roles if frame.rank <= max(2, self.space.frames[0].rank) else frame.roles[:0]
+            for size in (0, 1):
+                chosen = roles or self.random.sample(frame.roles, min(len(frame.roles), 1 + (frame.rank == 3)))
+                steps += [_Step(frame, self._next(1, _SIZE_FILLS), {role: size}, _ROOMY) for role in chosen]
+            steps += [
+                _Step(frame, ["normal"], pool=pool) for pool in ((0, 0, 2), (1,), (3,), (4,))[: 1 + 3 * bool(roles)]
+            ]
+        return self._shuffled(steps)
+
+    def _values(self) -> list[_Step]:
+        """Every fill, with each tensor in turn as the one that it is about."""
+        frames = [frame for frame in self.space.frames if 0 < frame.rank <= max(3, self.space.frames[0].rank)]
+        frames = frames or self.space.frames
+        leads = min(4, max(len(frame.values) for frame in frames))
+        steps = []
+        for turn in range(max(self.effort.rounds, leads + 1)):
+            fills = self.random.sample(self.fills, len(self.fills)) * math.ceil(8 / len(self.fills))
+            for k in range(0, len(fills), 4):
+                frame = self.random.choice(frames)
+                first = sum(slot not in frame.cotangents for slot in frame.values[:1]) - 1
+                lead = turn if turn < leads else max(first, 0)
+                steps.append(_Step(frame, fills[k : k + 4], pool=_ROOMY, lead=lead))
+        return steps
+
+    def _ladder(self, major: list[tuple[Frame, Term]], minor: list[tuple[Frame, Term]]) -> list[_Step]:
+        """Sizes at and beside powers of two, and some between them."""
+        steps, others = [], itertools.cycle(minor or major)
+        for power in self.effort.powers if major else ():
+            size = 1 << power
+            between = self.random.randrange(size + 2, 2 * size - 1)
+            for k, (frame, role) in enumerate((*major, next(others), next(others))):
+                sizes = [size, size + 1, (size - 1, between, size * 3 // 2)[(k + power) % 3]]
+                for each in sizes if power < 10 else [sizes[(k + power) % 3]]:
+                    steps.append(_Step(frame, self._next(1, _SIZE_FILLS), {role: each}, _BESIDE, 8 * each + 1500))
+        return steps
+
+    def _long(
+        self, major: list[tuple[Frame, Term]], minor: list[tuple[Frame, Term]], size: int, count: int
+    ) -> list[_Step]:
+        """One axis well past a size, with other values each time."""
+        among = tuple(self.fills) if size <= 256 else _LONG_FILLS
+        count = min(count, max(2, len(self.fills) // 2 if size > 256 else len(self.fills)))
+        steps = []
+        for frame, role in (*major, *minor[: len(major) // 2]):
+            is_major = (frame, role) in major
+            length = size + (self.random.randrange(3 * size if size <= 4096 else size // 16) | 1)
+            fills = self._next(count if is_major else 1, among)
+            for k in range(0, len(fills), 6):
+                steps.append(_Step(frame, fills[k : k + 6], {role: length}, _BESIDE, 6 * length + 1500))
+        return self._shuffled(steps)
+
+    def _blocks(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
+        """Several long axes at once, as tiled kernels need, and one case with very many entries."""
+        frames = [frame for frame in self.space.frames if len(frame.roles) > 1]
+        simplest = [frame for frame in dict.fromkeys(frame for frame, _ in major) if frame in frames]
+        steps = []
+        for k in range(self.effort.blocks if frames else 0):
+            frame = self.random.choice(simplest if k % 3 and simplest else frames)
+            sizes = [role for role in frame.roles if next(iter(role.free)).sort.is_tensor] or frame.roles
+            last = [role for role in sizes if any(role in own[-2:] for own in frame.sizes.values())] or sizes
+            roles = last if k % 3 == 1 else self.random.sample(sizes, min(len(sizes), 2 + k % 2))
+            scale = (17, 65, 33, 129)[k % 4]
+            focus = {role: scale - 1 if k % 5 == 4 else scale + self.random.randrange(scale) for role in roles}
+            steps.append(_Step(frame, self._next(1, _SIZE_FILLS), focus, _BESIDE, self.effort.budget * (0.3 + k % 2)))
+        for frame, role in major[-1:] if self.effort.blocks > 1 else ():
+            many = 16 * self.effort.budget if self.space.moves or self.space.traits[0].is_single else 0
+            if many:
+                focus = {role: 1049 * math.isqrt(many) // 1024}
+                focus = dict.fromkeys(frame.roles[:2], focus[role]) if len(frame.roles) > 1 else {role: many + 3}
+                steps.append(_Step(frame, self._next(1, ("integers", "counting")), focus, (1,), 1.1 * many))
+        return steps
+
+    def _cases(self, step: _Step) -> Iterator[list[Case]]:
+        frame, random = step.frame, self.random
+        sizes = self.space.sized(frame, step.focus, step.pool, step.budget, self.dtype, random)
+        for fill in step.fills if sizes is not None else ():
+            assert sizes is not None
+            is_small = step.budget <= 6000
+            recipe = Recipe(
+                self.dtype,
+                fill,
+                random.getrandbits(60),
+                random.choice((0, 0, random.randrange(60))) if step.lead is None else step.lead,
+                "equal" if fill == "equal" else self._next(1, ("uniform", *INDEX_STYLES))[0],
+                dtype_named(random.choice(self.settings.index_dtypes)),
+                repeats=self._can_repeat and is_small and fill in ("normal", "counting") and random.random() < 0.2,
+            )
+            case = built(self.space.op, frame, sizes, recipe)
+            if case is None:
+                self.unbuilt += 1
+                continue
+            names = [*dict.fromkeys(name for name, _ in case.tensors()), *[OUT] * self.settings.out]
+            layouts = self._next(self.effort.layouts if is_small else 1, tuple(self._layouts)) if self._layouts else []
+            layouts = [*["broadcast"] * recipe.repeats, *layouts[: len(self._layouts)]]
+            if not is_small:
+                layouts = layouts if layouts and random.random() < 0.3 else [self._plain]
+            yield [self._laid_out(case, names, layout) for layout in [*[self._plain] * is_small, *layouts]]
+
+    def _laid_out(self, case: Case, names: list[str], layout: str) -> Case:
+        """With the layout for all the tensors, or for one."""
+        if layout == "contiguous":
+            return case
+        chosen = names if len(names) < 2 or self.random.random() < 0.5 else [self.random.choice(names)]
+        written = (OUT, self.settings.inplace, *self.settings.overwrites) if layout == "broadcast" else ()
+        layouts = {name: layout if name in chosen and name not in written else self._plain for name in names}
+        return replace(case, layouts={name: each for name, each in layouts.items() if each != "contiguous"})

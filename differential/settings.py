@@ -1,0 +1,136 @@
+"""Everything that a user can say about a check. docs/checking.md describes each field."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from opsem.differential.domain import Domain, UsageError, is_tensor, known_names
+from opsem.differential.layouts import LAYOUTS
+from opsem.differential.libraries import LIBRARIES
+from opsem.reference.bounds_units import PRECISIONS
+from opsem.spec import Gradient, Operator
+from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
+
+DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
+EFFORTS = ("quick", "standard", "thorough")
+
+
+@dataclass
+class Settings:
+    dtypes: Sequence[Any] = ("float32",)
+    library: str = "numpy"
+    effort: str = "standard"
+    seed: int = 0
+
+    device: str | None = None
+    precision: str = "standard"
+    gradients: bool = False
+    out: bool = False
+    inplace: str | None = None
+    overwrites: Sequence[str] = ()
+
+    ranks: Any = None
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    vary: Sequence[str] = ()
+    layouts: Sequence[str] | None = None
+    index_dtypes: Sequence[Any] = ("int64",)
+    min_size: int = 0
+    max_size: int | None = None
+    finite: bool = False
+    requires: Callable[..., Any] | None = None
+    shapes: Sequence[Any] = ()
+    validation: bool = False
+
+    isolate: bool = False
+    timeout: float = 30.0
+    seconds: float | None = None
+    max_failures: int = 1
+    save: str | os.PathLike[str] | None = "opsem-failures"
+
+    def __post_init__(self) -> None:
+        self.dtypes = [_one_of("dtypes", _dtype_name(dtype), DTYPES) for dtype in _several(self.dtypes)]
+        self.index_dtypes = [
+            _one_of("index_dtypes", _dtype_name(d), INTEGER_DTYPES) for d in _several(self.index_dtypes)
+        ]
+        self.vary, self.overwrites = _several(self.vary), _several(self.overwrites)
+        _one_of("library", self.library, LIBRARIES)
+        _one_of("effort", self.effort, EFFORTS)
+        _one_of("precision", self.precision, PRECISIONS)
+        possible = LIBRARIES[self.library].layouts
+        wanted = (
+            possible if self.layouts is None else [_one_of("layouts", each, LAYOUTS) for each in _several(self.layouts)]
+        )
+        self.layouts = [layout for layout in wanted if layout in possible]
+        self.device = None if self.device is None else str(self.device)
+        if isinstance(self.ranks, Mapping):
+            self.ranks = {name: _several(ranks) for name, ranks in self.ranks.items()}
+        elif self.ranks is not None:
+            self.ranks = _several(self.ranks)
+        for name in ("dtypes", "index_dtypes", "layouts", "ranks"):
+            if getattr(self, name) == []:
+                raise UsageError(f"{name}: there is nothing in it that {self.library} can be tested with")
+        if (self.out or self.inplace) and not LIBRARIES[self.library].is_mutable:
+            raise UsageError(f"out, inplace: {self.library}'s arrays cannot be written to")
+        if self.gradients and (self.library == "numpy" or self.out or self.inplace):
+            raise UsageError('gradients: it needs library="torch" or "jax", and a kernel that returns its result')
+        if self.timeout <= 0 or self.max_failures < 1:
+            raise UsageError("timeout and max_failures must be positive")
+
+    def domains(self, op: Operator) -> list[Domain]:
+        """The one that cases are drawn from, and then one for each of the user's own shapes."""
+        known_names(op, "overwrites", self.overwrites)
+        found = [Domain(self.ranks, self.fixed, self.vary, self.min_size, self.max_size, self.requires, self.inplace)]
+        own = op.of if isinstance(op, Gradient) else op
+        tensors = [parameter.name for parameter in op.parameters if is_tensor(parameter)]
+        for given in self.shapes:
+            if not isinstance(given, Mapping):
+                if not isinstance(given, Sequence):
+                    raise UsageError(f"shapes: it takes a list, as in shapes=[(8, 4096)], not {self.shapes!r}")
+                each = given if given and isinstance(given[0], Sequence) else [given]
+                names = [parameter.name for parameter in own.parameters if is_tensor(parameter)]
+                if len(each) > len(names):
+                    raise UsageError(
+                        f"shapes: {given} has {len(each)} shapes, but {own.name} takes {len(names)} tensors"
+                    )
+                given = dict(zip(names, each, strict=False))
+            known_names(op, "shapes", given)
+            shapes = {name: tuple(value) for name, value in given.items() if name in tensors and value is not None}
+            fixed = {**self.fixed, **{name: value for name, value in given.items() if name not in shapes}}
+            found.append(Domain(None, fixed, self.vary, requires=self.requires, inplace=self.inplace, shapes=shapes))
+        return found
+
+
+def settings_from(options: Mapping[str, Any]) -> Settings:
+    for name in options:
+        _one_of("an option", name, [each.name for each in fields(Settings)])
+    return Settings(**options)
+
+
+def _several(value: Any) -> list[Any]:
+    return (
+        list(value)
+        if isinstance(value, list | tuple | range)
+        else sorted(value, key=str)
+        if type(value) is set
+        else [value]
+    )
+
+
+def _dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, type) or hasattr(dtype, "dtype"):
+        return np.dtype(dtype).name
+    return str(dtype).removeprefix("torch.")
+
+
+def _one_of(what: str, name: Any, known: Collection[str]) -> Any:
+    if name not in known:
+        close = difflib.get_close_matches(str(name), list(known), n=1)
+        hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+        raise UsageError(f"{what}: {name!r} is not known; {hint}")
+    return name

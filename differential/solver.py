@@ -1,0 +1,202 @@
+"""Numbers that meet constraints, as near to given wishes as they can be.
+
+An unknown whose wish fails takes the values at which its comparisons turn. Z3 does what that does not reach.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from random import Random
+from typing import Any
+
+from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.terms import Kind, Term, subterms
+
+Values = dict[Term, Any]
+Formula = Callable[[Mapping[Term, Any]], Any]
+
+_STEPS = 300
+_COMPARISONS = (Kind.EQ, Kind.LT, Kind.LE)
+_MATH: dict[str, Callable[..., Any]] = {"abs": abs, "maximum": max, "minimum": min}
+_OPERATIONS: dict[Kind, Callable[..., Any]] = {
+    Kind.ADD: lambda *parts: sum(parts),
+    Kind.MUL: lambda *parts: math.prod(parts),
+    Kind.NEG: operator.neg,
+    Kind.DIV: lambda a, b: a / b if b else math.nan,
+    Kind.FLOORDIV: lambda a, b: a // b if b else 0,
+    Kind.MOD: lambda a, b: a % b if b else a,
+    Kind.EQ: operator.eq,
+    Kind.LT: operator.lt,
+    Kind.LE: operator.le,
+    Kind.NOT: operator.not_,
+    Kind.AND: lambda *parts: all(parts),
+    Kind.OR: lambda *parts: any(parts),
+    Kind.WHERE: lambda condition, a, b: a if condition else b,
+}
+
+
+def _operation(term: Term) -> Callable[..., Any] | None:
+    if term.kind is Kind.CAST and term.payload is None:
+        return float
+    return _MATH.get(term.payload) if term.kind is Kind.MATH else _OPERATIONS.get(term.kind)
+
+
+@lru_cache(maxsize=1 << 14)
+def leaves(term: Term) -> frozenset[Term]:
+    """What a term is plain arithmetic over: sizes, ranks, variables, reads and folds."""
+    if term.kind is Kind.CONST:
+        return frozenset()
+    return frozenset().union(*map(leaves, term.args)) if _operation(term) else frozenset([term])
+
+
+@lru_cache(maxsize=1 << 14)
+def formula(term: Term) -> Formula:
+    """A term as a function of the values of its leaves."""
+    if term.kind is Kind.CONST:
+        return lambda _: term.payload
+    operation = _operation(term)
+    if operation is None:
+        return operator.itemgetter(term)
+    parts = [formula(arg) for arg in term.args]
+    if len(parts) == 2:
+        a, b = parts
+        return lambda values: operation(a(values), b(values))
+    return lambda values: operation(*[part(values) for part in parts])
+
+
+def conjuncts(terms: Iterable[Term]) -> list[Term]:
+    parts = (part for term in terms for part in (term.args if term.kind is Kind.AND else [term]))
+    return [part for part in dict.fromkeys(parts) if part.payload is not True]
+
+
+def _divisors(number: int) -> list[int]:
+    low = [d for d in range(1, min(math.isqrt(number), 2048) + 1) if number % d == 0]
+    return [*low, *[number // d for d in low]]
+
+
+class Solver:
+    def __init__(self, constraints: Sequence[Term], unknowns: Sequence[Term]) -> None:
+        self.leader = {unknown: unknown for unknown in unknowns}
+        """Unknowns that must be equal are led by the first of them."""
+        for constraint in constraints:
+            if constraint.kind is Kind.EQ and all(side in self.leader for side in constraint.args):
+                first, second = sorted((self.leader[side] for side in constraint.args), key=unknowns.index)
+                self.leader = {key: first if lead is second else lead for key, lead in self.leader.items()}
+        self.unknowns = list(dict.fromkeys(self.leader.values()))
+        self._followers = {lead: [key for key in unknowns if self.leader[key] is lead] for lead in self.unknowns}
+        self.constraints = list(constraints)
+        self._over = {c: frozenset(self.leader[leaf] for leaf in leaves(c)) for c in constraints}
+        self._about = {lead: [c for c in constraints if lead in self._over[c]] for lead in self.unknowns}
+        self._groups = {lead: frozenset([lead]) for lead in self.unknowns}
+        for over in self._over.values():
+            joined = frozenset().union(*[self._groups[lead] for lead in over])
+            self._groups.update(dict.fromkeys(joined, joined))
+        self._impossible = not all(formula(c)({}) for c in constraints if not self._over[c])
+
+    def solve(self, wishes: Mapping[Term, Any], random: Random, first: Sequence[Term] = ()) -> Values | None:
+        """`wishes` has a value for each of `self.unknowns`. Those in `first` give way last."""
+        values = {unknown: wishes[lead] for unknown, lead in self.leader.items()}
+        order = list(dict.fromkeys([*first, *self.unknowns]))
+        broken = [c for c in self.constraints if not formula(c)(values)]
+        for group in dict.fromkeys(self._groups[lead] for c in broken for lead in self._over[c]):
+            mine = [lead for lead in order if lead in group]
+            if self._impossible or not self._repair(values, mine, first, random):
+                return None
+        return None if self._impossible else values
+
+    def _repair(self, values: Values, order: list[Term], first: Collection[Term], random: Random) -> bool:
+        wishes = {lead: values[lead] for lead in order}
+        modest = {lead: wish if lead in first or lead.sort is not INT else 1 for lead, wish in wishes.items()}
+        for wanted in (wishes, modest):
+            for lead in order:
+                self._set(values, lead, wanted[lead])
+            if self._search(values, order, random, [_STEPS]):
+                return True
+        from opsem.differential.smt import nearest
+
+        constraints = [c for c in self.constraints if not self._over[c].isdisjoint(order)]
+        found = nearest(constraints, wishes)
+        self._impossible = found is False
+        if isinstance(found, dict):
+            values.update(found)
+        return isinstance(found, dict) and all(formula(c)(values) for c in constraints)
+
+    def _set(self, values: Values, lead: Term, value: Any) -> None:
+        for unknown in self._followers[lead]:
+            values[unknown] = value
+
+    def _search(self, values: Values, open_: list[Term], random: Random, steps: list[int]) -> bool:
+        """The unknowns that are still open hold their wishes meanwhile."""
+        if not open_:
+            return True
+        lead, rest = open_[0], open_[1:]
+        settled = [c for c in self._about[lead] if self._over[c].isdisjoint(rest)]
+        wish, tried = values[lead], set()
+        for candidate in self._candidates(values, lead, settled, rest, random):
+            if candidate in tried:
+                continue
+            tried.add(candidate)
+            steps[0] -= 1
+            self._set(values, lead, candidate)
+            if all(formula(c)(values) for c in settled) and self._search(values, rest, random, steps):
+                return True
+            if steps[0] < 0:
+                break
+        self._set(values, lead, wish)
+        return False
+
+    def _candidates(
+        self, values: Values, lead: Term, settled: list[Term], rest: list[Term], random: Random
+    ) -> Iterator[Any]:
+        wish, trial = values[lead], dict(values)
+        yield wish
+        if lead.sort is BOOL:
+            yield not wish
+            return
+        broken = [c for c in settled if not formula(c)(trial)]
+        if broken and broken[0].kind is Kind.EQ and lead.sort is INT:
+            yield from self._turns(trial, lead, broken[:1], random)
+            if not any(part.kind in (Kind.MOD, Kind.FLOORDIV, Kind.WHERE) for part in subterms(broken[:1])):
+                return
+        yield from self._turns(trial, lead, broken, random)
+        pending = [c for c in self._about[lead] if c not in settled]
+        for filler in (None, 0, 1):
+            for other in rest if filler is not None else ():
+                self._set(trial, other, filler)
+            yield from self._turns(trial, lead, pending, random)
+        yield from (1.0, 0.5, 0.0, -1.0) if lead.sort is REAL else (1, 0, 2, 3, 4, 5, wish + 1, wish - 1, -1)
+
+    def _turns(self, values: Values, lead: Term, constraints: list[Term], random: Random) -> list[Any]:
+        """Where each comparison in the constraints changes its truth, if it is linear in the unknown."""
+        wish, moved = values[lead], dict(values)
+        self._set(moved, lead, wish + 1)
+        found: list[Any] = []
+        for part in subterms(constraints, lambda term: _operation(term) is not None):
+            if part.kind not in (*_COMPARISONS, Kind.MOD) or part.args[0].sort is BOOL:
+                continue
+            (a, b), (next_a, next_b) = [[formula(side)(at) for side in part.args] for at in (values, moved)]
+            slope = (next_a - next_b) - (a - b)
+            if not slope or not math.isfinite(slope):
+                continue
+            if part.kind is Kind.MOD:
+                found += _divisors(abs(a)) if next_b != b else [wish + -a % b] if b else []
+            elif lead.sort is REAL or not isinstance(slope, int):
+                root = wish - (a - b) / slope
+                near = [root, root + 0.25, root - 0.25, root + 2, root - 2]
+                found += near if lead.sort is REAL else map(round, near)
+            elif part.kind is Kind.EQ:
+                root = wish - (a - b) // slope
+                # In a product of several unknowns, this one can be any factor.
+                is_factor = any(side.kind is Kind.MUL for side in part.args) and len(self._over_of(part)) > 2
+                found += [root, *(_divisors(abs(a - b - slope * wish)) if is_factor else [])]
+            else:
+                root = wish - (a - b) // slope
+                found += [root, root + 1, root - 1, random.randint(0, root) if 0 < root < wish else root]
+        random.shuffle(found)
+        return found
+
+    def _over_of(self, term: Term) -> set[Term]:
+        return {self.leader[leaf] for leaf in leaves(term)}

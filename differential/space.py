@@ -1,0 +1,107 @@
+"""The frames of an operator within a domain, and sizes for them that keep to a budget."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, reduce
+from random import Random
+
+from opsem.differential.domain import Domain, UsageError, Variant, variants
+from opsem.differential.fills import FILLS, DType, is_float
+from opsem.differential.frames import Frame, ranks_of
+from opsem.differential.solver import Values
+from opsem.differential.traits import traits
+from opsem.reference import accepted_dtypes
+from opsem.spec import Expr, Operator
+from opsem.spec.ranked import Layout
+from opsem.spec.terms import Term
+
+SMALL = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
+_SHARES = {0: 2, 1: 4, 2: 8, 3: 8, 4: 5, 5: 2}
+"""How many layouts of each rank are taken for every one of a higher rank."""
+_FOR_MOVES = ("counting", "any bits", "normal", "specials", "limits")
+_FOR_TRUTHS = ("normal", "equal", "negative", "limits")
+
+_frame = lru_cache(maxsize=1 << 11)(Frame)
+
+
+def _with_ranks(variant: Variant, domain: Domain) -> Variant:
+    """Ranks that name no tensor hold for each tensor that can have one of them, the first first."""
+    if domain.ranks is None:
+        return variant
+    random, ranks = Random(0), ranks_of(variant.trace)
+    tensors = [slot for slot in ranks.slots if slot.sort.is_tensor]
+    is_named = isinstance(domain.ranks, Mapping)
+    for slot in tensors:
+        name = slot.payload.partition("[")[0]
+        allowed = domain.ranks.get(name) if isinstance(domain.ranks, Mapping) else domain.ranks
+        if allowed is not None and (is_named or slot not in ranks.cotangents):
+            narrowed = variant.also(reduce(operator.or_, [Expr(slot).rank == rank for rank in allowed]))
+            if is_named or slot is tensors[0] or ranks_of(narrowed.trace).drawn(max(allowed), 0, random):
+                variant = narrowed
+    return variant
+
+
+class Space:
+    def __init__(self, op: Operator, domain: Domain, random: Random, most: int, top: int) -> None:
+        """At most `most` frames, with ranks up to `top` unless the requirements need more."""
+        self.op, self.domain = op, domain
+        each = [_with_ranks(variant, domain) for variant in variants(op, domain)]
+        traces = [op.trace(op.variant(variant.trace.options)) for variant in each]
+        self.traits, self.takes = [*map(traits, traces)], max(map(accepted_dtypes, traces))
+        self.moves = all(found.moves for found in self.traits)
+        levels: dict[int, dict[tuple[Variant, Layout], None]] = {}
+        for rank in range(top + 1):
+            for turn in range(max(2, 2 * rank, min(4 * rank, most // len(each)))):
+                for variant in each:
+                    ranks = ranks_of(variant.trace)
+                    if (layout := ranks.drawn(rank, turn, random)) is not None:
+                        levels.setdefault(ranks.top(layout), {})[variant, layout] = None
+        ordered = [(k / _SHARES.get(rank, 1), rank, key) for rank in levels for k, key in enumerate(levels[rank])]
+        self.frames: list[Frame] = []
+        for *_, key in sorted(ordered, key=lambda entry: entry[:2]):
+            if len(self.frames) < max(most, len(each)):
+                frame = _frame(*key)
+                if (
+                    frame.is_possible
+                    and frame.solver.solve(dict.fromkeys(frame.solver.unknowns, 1), random) is not None
+                ):
+                    self.frames.append(frame)
+        self.frames.sort(key=lambda frame: frame.rank)
+        if not self.frames:
+            needs = "; ".join(dict.fromkeys(r.label for r in traces[0].requirements if not r.implicit))
+            own = f"shapes={dict(domain.shapes)} and " if domain.shapes else ""
+            raise UsageError(
+                f"no arguments fit {own}the narrowed domain and what {op.name} requires ({needs or 'nothing'})"
+            )
+
+    def fills(self, dtype: DType, finite: bool) -> list[str]:
+        if dtype.kind == "b":
+            return list(_FOR_TRUTHS)
+        if not any(frame.values for frame in self.frames):
+            return ["normal"]
+        kind = "f" if is_float(dtype) else "i"
+        names = [name for name in (_FOR_MOVES if self.moves else FILLS) if kind in FILLS[name].kinds]
+        # Arithmetic may flush subnormals, and a reordered product of several huge numbers may overflow.
+        unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
+        unfair |= {"all huge"} if any(found.folds for found in self.traits) else set()
+        return [name for name in names if name not in unfair and (FILLS[name].is_finite or not finite or kind == "i")]
+
+    def sized(
+        self, frame: Frame, focus: Mapping[Term, int], pool: Sequence[int], budget: float, dtype: DType, random: Random
+    ) -> Values | None:
+        """Sizes as in `focus`, and otherwise from `pool`. The others give way to the budget first."""
+        cheapest, focus = None, dict(focus)
+        for smaller in (pool, (2, 2, 3), (2,), (1, 1, 2), (1,), *[(1, 2)] * 8):
+            wishes = frame.wishes(random, dtype, self.moves, smaller) | focus
+            sizes = frame.solver.solve(wishes, random, [*focus])
+            if sizes is not None and frame.cost(sizes) <= budget:
+                return sizes
+            if smaller == (1,):
+                if max(focus.values(), default=0) <= 1:
+                    return sizes  # the domain has nothing smaller
+                cheapest = sizes
+            if cheapest is not None:
+                focus = {role: size // 2 | 1 for role, size in focus.items()}
+        return None

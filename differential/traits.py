@@ -1,0 +1,106 @@
+"""What an operator's term says about how its kernels are to be judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from opsem.spec import Gradient
+from opsem.spec.adjoints import differentiable_inputs
+from opsem.spec.simplify import simplify, unfold
+from opsem.spec.sorts import BOOL, REAL
+from opsem.spec.terms import Kind, Term, subterms
+from opsem.spec.traces import Trace
+
+_SELECTING = (Kind.MAX, "maximum", "minimum")
+_EXACT = (*_SELECTING, Kind.NEG, "abs", "rounded", "finite_or_zero")
+_MOVING = (Kind.READ, Kind.AT, Kind.WHERE, Kind.CONST, Kind.VAR, Kind.BOUND, Kind.RECURSE, Kind.CAST, Kind.CALL)
+_POLYNOMIAL = (Kind.ADD, Kind.MUL, Kind.SUM)
+
+
+@dataclass(frozen=True)
+class Traits:
+    moves: bool
+    """It only moves data, so every bit is kept."""
+    is_ordered: bool
+    """It says where each rounding is, so its bits are fixed too."""
+    is_polynomial: bool
+    """On small whole numbers it is exact in any order."""
+    is_single: bool
+    """It has at most one operation that rounds, so IEEE 754 fixes what infinities give."""
+    keeps_signs: bool
+    """It is one product or quotient of matching entries, so a zero has a sign."""
+    folds: bool
+    masks: bool
+    """It leaves out or masks computed terms, which a kernel may do by multiplying them by 0."""
+    is_gradient: bool
+    has_kinks: bool
+    tied: tuple[str, ...]
+    """For a gradient whose kinks are all ties between inputs: the input that each result belongs to."""
+    thresholds: tuple[Term, ...]
+    """The constants and parameters that values are compared with."""
+
+
+def _name(term: Term) -> object:
+    return term.payload if term.kind is Kind.MATH else term.kind
+
+
+def _parts(terms: Iterable[Term]) -> list[Term]:
+    found = list(subterms(terms))
+    calls = [unfold(term) for term in found if term.kind is Kind.CALL and term.sort is REAL]
+    return found + _parts(calls) if calls else found
+
+
+def _rounding(terms: Iterable[Term]) -> list[Term]:
+    return [term for term in _parts(terms) if term.sort is REAL and _name(term) not in (*_MOVING, *_EXACT)]
+
+
+def _is_masked(term: Term) -> bool:
+    if term.kind is Kind.CONST:
+        return isinstance(term.payload, float) and math.isinf(term.payload)
+    if term.kind is not Kind.SUM or term.sort is not REAL or not _rounding([term.args[1]]):
+        return False
+    inside = subterms([term.args[1]], lambda part: part.kind is not Kind.READ)
+    return any(part.kind is Kind.WHERE and part.sort is REAL for part in inside) or term.args[0].level > 0
+
+
+@lru_cache(maxsize=1 << 10)
+def traits(trace: Trace) -> Traits:
+    results = [simplify(result) for result in trace.results]
+    parts, rounding = _parts(results), _rounding(results)
+    reals = [term for term in parts if term.sort is REAL]
+    compared = [side for term in parts if term.sort is BOOL for side in term.args if side.sort is REAL]
+    pinned = {term.args[0] for term in reals if _name(term) == "rounded"}
+    is_gradient = isinstance(trace.definition, Gradient)
+    tied: tuple[str, ...] = ()
+    if isinstance(trace.definition, Gradient) and compared:
+        forward, ours = trace.definition.forward(trace)
+        inputs = [ours[given] for given in differentiable_inputs(forward)]
+        under = [term for term in subterms(compared) if term.sort is REAL]
+        sources = {term.args[0] for term in under if term.kind is Kind.READ}
+        if all(_name(term) in (*_MOVING, *_SELECTING) for term in under) and sources <= {*inputs}:
+            tied = tuple(given.payload for given in inputs if given.sort.is_tensor)
+    return Traits(
+        moves=not compared and all(_name(term) in _MOVING for term in reals),
+        is_ordered=bool(rounding) and all(t in pinned and t.kind in (Kind.ADD, Kind.MUL, Kind.DIV) for t in rounding),
+        is_polynomial=all(term.kind in _POLYNOMIAL for term in rounding)
+        and all(term.payload % 1 == 0 for term in reals if term.kind is Kind.CONST),
+        is_single=len(rounding) <= 1 and all(term.kind is not Kind.RECURSE for term in reals),
+        keeps_signs=not is_gradient
+        and [term.kind for term in reals if _name(term) not in _MOVING] in ([Kind.MUL], [Kind.DIV])
+        and not _is_outer(rounding[0]),
+        folds=any(term.kind in (Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE) for term in reals),
+        masks=any(map(_is_masked, parts)),
+        is_gradient=is_gradient,
+        has_kinks=is_gradient and bool(compared),
+        tied=tied,
+        thresholds=tuple(t for t in subterms(compared) if t.sort is REAL and t.kind in (Kind.CONST, Kind.VAR)),
+    )
+
+
+def _is_outer(product: Term) -> bool:
+    """Whether its operands are read along fixed, different axes. A matrix product gives that, and adds it to +0."""
+    axes = [{part for part in subterms([arg]) if part.kind is Kind.AT and part.level} for arg in product.args]
+    return all(axes) and all(part.args[1].kind is Kind.CONST for part in axes[0]) and axes[0].isdisjoint(axes[1])

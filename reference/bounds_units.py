@@ -1,0 +1,81 @@
+"""The numbers that a rounding bound is written in, for each dtype and each claim about a kernel's precision."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
+
+import ml_dtypes
+
+from opsem.spec.words import FLOAT_DTYPES
+
+T = TypeVar("T")
+
+PRECISIONS = ("standard", "fused", "tf32", *FLOAT_DTYPES)
+"""A dtype's name says that sums are accumulated in it."""
+
+
+class Units(NamedTuple, Generic[T]):
+    step: T
+    """The relative error of rounding one operation's result."""
+    inner: T
+    """The unit roundoff in which functions such as exp are computed."""
+    summing: T
+    """The unit roundoff of the accumulator."""
+    handed: T
+    """The further relative error of each computed operand of a product."""
+    fed: T
+    """The further relative error of each product that goes into a sum."""
+    last: T
+    """The relative error of rounding the result to its dtype, where `step` does not cover that."""
+    tiny: T
+    """The absolute error of an operation that underflows."""
+    least: T
+    """Below this a reciprocal overflows."""
+    big: T
+    """Above this an intermediate value may overflow."""
+    top: T
+    """The same for the last operation, whose overflow is otherwise part of the right result."""
+
+
+def unit_roundoff(dtype: str) -> float:
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def accumulator(dtype: str, precision: str) -> str:
+    return precision if precision in FLOAT_DTYPES else "float64" if dtype == "float64" else "float32"
+
+
+@cache
+def units(dtype: str, precision: str) -> Units[float]:
+    summed = accumulator(dtype, precision)
+    inner = "float64" if dtype == summed == "float64" else "float32"
+    own, fine = unit_roundoff(dtype), unit_roundoff(inner)
+    fused = precision == "fused" and own > fine
+    reference = unit_roundoff("float64")
+    # A result that is computed in one format and kept in another is rounded twice.
+    step = fine if fused or dtype == inner else own + fine
+    formats = [ml_dtypes.finfo(name) for name in (dtype, inner, summed)]
+    # Arithmetic may flush subnormals, except in float16, which is converted and not computed in.
+    tiny = max(float(f.smallest_subnormal if f.dtype == "float16" else f.tiny) for f in formats)
+    return Units(
+        step=step + reference,
+        inner=fine + reference,
+        summing=unit_roundoff(summed) + reference,
+        handed=own if fused else 0.0,
+        fed=2.0**-9 if precision == "tf32" else 0.0,  # two operands, each cut to 11 bits
+        last=own if fused else 0.0,
+        tiny=max(tiny, 2.0**-14 if summed == "float16" != dtype else 0.0),
+        least=1 / float(formats[0].max),
+        big=min(float(f.max) for f in formats[1:]) / 2,
+        top=math.inf,
+    )
+
+
+@cache
+def on_integers(usual: Units[float]) -> list[Units[float]]:
+    """For sums and products of whole numbers, tightest first. Each gives NaN where the numbers outgrow it."""
+    coarsest = 1 / max(usual.step, usual.summing, usual.handed, usual.fed)
+    exact = Units(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, coarsest, coarsest)
+    return [exact, usual._replace(summing=0.0, tiny=0.0, big=1 / usual.summing, top=1 / usual.summing)]
