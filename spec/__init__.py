@@ -6,8 +6,8 @@ from opsem.spec.expr import Expr
 from opsem.spec.gradients import Gradient, gradient
 from opsem.spec.parameters import Bool, Index, Indices, Int, Mask, Nat, Real, Row, Shape, Tensor, Tensors
 from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
-from opsem.spec.theory.broadcasting import broadcasting
-from opsem.spec.theory.shapes import axis_of, flatten, insert, is_permutation, join, numel, remove, setd, unflatten
+from opsem.spec.theory.broadcasting import bc_shape, broadcastable, broadcasting, stretches
+from opsem.spec.theory.shapes import axis_of, compose, flatten, insert, is_permutation, join, numel, remove, setd, unflatten
 from opsem.spec.words import (
     cast,
     cos,
@@ -56,7 +56,11 @@ __all__ = [
     "Tensor",
     "Tensors",
     "axis_of",
+    "bc_shape",
+    "broadcastable",
     "broadcasting",
+    "compose",
+    "stretches",
     "calculation",
     "cast",
     "cos",

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from opsem.spec.expr import Expr
+from opsem.spec.parameters import well_formed
 from opsem.spec.sorts import INT
 from opsem.spec.terms import BINDERS, FALSE, Kind, Term, apply, bind, node, substitute, variable
 from opsem.spec.traces import Trace, implication
@@ -98,7 +99,8 @@ class Collector:
         count, start, step = term.args
         k, previous = variable("k", INT), variable("previous", start.sort)
         for condition in self.of(apply(step, k, previous)):
-            claim = substitute(condition.claim, {previous: node(Kind.RECURSE, k, start, step)})
+            claim = implication([fact.term for fact in well_formed(Expr(previous))], condition.claim)
+            claim = substitute(claim, {previous: node(Kind.RECURSE, k, start, step)})
             yield replace(condition, claim=node(Kind.ALL, count, bind([k], claim)))
 
     def _call(self, term: Term) -> Iterator[Condition]:

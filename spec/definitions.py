@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from opsem.spec.errors import DefinitionError
-from opsem.spec.expr import Expr, describe, lift
+from opsem.spec.expr import Expr, describe, first_order, lift
 from opsem.spec.parameters import Parameter, parameters_of, well_formed
 from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, variable
@@ -117,7 +117,7 @@ class Definition:
         return self.function(*positional, **{p.name: arguments[p.name] for p in self.parameters if p.keyword_only})
 
     def _result(self, value: Any) -> Term:
-        return lift(value)
+        return first_order(lift(value))
 
     def written_gradient(self) -> Gradient | None:
         return None

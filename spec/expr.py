@@ -217,17 +217,23 @@ def convert(term: Term, sort: Sort) -> Term:
     raise DefinitionError(f"expected {'an' if sort is INT else 'a'} {sort}, but {describe(term)}")
 
 
+def first_order(term: Term) -> Term:
+    if term.sort.is_function:
+        raise DefinitionError(f"a function can only be applied or passed on, but {describe(term)}")
+    return term
+
+
 def unify(terms: Sequence[Term]) -> list[Term]:
     """The terms, converted to one sort."""
     widest = max(terms, key=lambda term: REAL in (term.sort, *term.sort.parts), default=ONE).sort
-    return [convert(term, widest) for term in terms]
+    return [convert(first_order(term), widest) for term in terms]
 
 
 def function(sorts: Sequence[Sort], body: Callable[..., Any]) -> Term:
     """Run a Python function on new variables, and bind them."""
     variables = [variable("i" if sort is INDEX else "k", sort) for sort in sorts]
     with under_binder():
-        return bind(variables, lift(body(*map(Expr, variables))))
+        return bind(variables, first_order(lift(body(*map(Expr, variables)))))
 
 
 def binder(kind: Kind, domain: Any, body: Callable[[Expr], Any]) -> Expr:

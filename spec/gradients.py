@@ -70,7 +70,7 @@ class Gradient(Operator):
             if not needed.implicit:
                 trace.requirements.append(Requirement(substitute(needed.condition, ours), needed.label))
         for dy, result in zip(trace.variables, float_results(forward), strict=False):
-            fits = _same_shape(Expr(dy), Expr(substitute(result, ours)))
+            fits = same_shape(Expr(dy), Expr(substitute(result, ours)))
             trace.requirements.append(Requirement(fits.term, f"{dy} has the shape of {self.of.name}'s result"))
         with recording(Recorder(trace, trace.promises)):
             return self._body(trace, arguments)
@@ -104,7 +104,7 @@ class DerivedGradient(Gradient):
         return Expr(found[0]) if len(found) == 1 else tuple(map(Expr, found))
 
 
-def _same_shape(dy: Expr, result: Expr) -> Expr:
+def same_shape(dy: Expr, result: Expr) -> Expr:
     if result.term.sort.is_tensor:
         return dy.shape == result.shape
     return (dy.len == result.len) & for_all(result.len, lambda k: dy[k].shape == result[k].shape)

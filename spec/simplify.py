@@ -297,7 +297,11 @@ def _as_list(seq: Term) -> Term:
     known = entries(seq)
     if known is not None:
         return make(Kind.LIST, INDEX, tuple(known))
-    return seq if seq.kind is Kind.SEQ else sequence(length(seq), lambda k: at(seq, k))
+    return _spelt_out(seq)
+
+
+def _spelt_out(seq: Term) -> Term:
+    return seq if seq.kind in (Kind.SEQ, Kind.LIST) else sequence(length(seq), lambda k: at(seq, k))
 
 
 def _coordinates(function: Term, rank: int) -> tuple[list[Term], Term]:
@@ -339,11 +343,12 @@ def _apply(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term
     return call(*args) if args[0].kind is Kind.LAMBDA else None
 
 
-def _call(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term | None:
+def _call(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:
     ranks = [length(arg) for arg in args if arg.sort is INDEX]
     if ranks and ranks[0].kind is Kind.CONST:
         return unfold(make(kind, sort, args, payload))
-    return None
+    # With its lengths spelt out, a call learns of them when they are rewritten.
+    return make(kind, sort, tuple(_spelt_out(arg) if arg.sort.is_seq else arg for arg in args), payload)
 
 
 COMBINE = {Kind.SUM: (Kind.ADD, ZERO), Kind.PRODUCT: (Kind.MUL, ONE), Kind.ALL: (Kind.AND, TRUE)}

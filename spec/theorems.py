@@ -44,6 +44,14 @@ class Claim(Definition):
         return Expr(make(Kind.CALL, BOOL, arguments, (trace, 0)))
 
 
+class Lemma(Claim):
+    """A library theorem that the prover tries unasked, where its `trigger` says."""
+
+
+class Restatement(Claim):
+    """A library theorem `op(...) == formula`. Gradient laws differentiate the formula in the operator's place."""
+
+
 def theorem(function: Callable[..., Any]) -> Claim:
     """State a claim: `require` gives its hypotheses, and the function returns its conclusion."""
     return Claim(function)

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from opsem.spec.errors import DefinitionError
-from opsem.spec.expr import Expr, arithmetic, binder, describe, each, function, lift, unify
+from opsem.spec.expr import Expr, arithmetic, binder, describe, each, first_order, function, lift, unify
 from opsem.spec.parameters import type_of
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
 from opsem.spec.terms import Kind, make, node
@@ -90,7 +90,7 @@ def where(condition: Any, then: Any, otherwise: Any) -> Expr:
 
 def recurse(steps: Any, start: Any, step: Callable[[Expr, Expr], Any]) -> Expr:
     """Recursion on a natural number: `start` at 0, and `step(k, the value at k)` at `k + 1`."""
-    first = lift(start)
+    first = first_order(lift(start))
     if first.sort.is_tensor or (first.sort.parts and first.sort.element.parts):
         raise DefinitionError(f"recurse carries a scalar or a sequence of scalars, but {describe(first)}")
     following = function([INT, first.sort], lambda k, previous: Expr(lift(step(k, previous), first.sort)))

@@ -1,0 +1,16 @@
+"""The library of theorems. One may rest on those before it, in the order of `SUBJECTS`."""
+
+import importlib
+from functools import cache
+
+from opsem.spec import Claim
+from opsem.spec.operators import defined_in
+
+SUBJECTS = ("arithmetic", "counting", "positions", "permutations", "broadcasting", "index_maps", "flat_kernels", "trees", "layers", "rewrites")
+
+
+@cache
+def library() -> dict[str, Claim]:
+    """Every built-in theorem, by name."""
+    modules = [importlib.import_module(f"{__name__}.{subject}") for subject in SUBJECTS]
+    return {name: claim for module in modules for name, claim in defined_in(module, Claim).items()}

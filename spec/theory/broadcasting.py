@@ -46,11 +46,19 @@ def stretches(a: Shape, o: Shape) -> Bool:
 
 
 @definition
-def bc_shape(a: Shape, b: Shape) -> Shape:
-    """What a and b broadcast to."""
+def broadcastable(a: Shape, b: Shape) -> Bool:
+    """On each axis the sizes are equal, or one of them is 1."""
     r = maximum(a.len, b.len)
     p, q = pad(a, r), pad(b, r)
-    require(for_all(r, lambda k: (p[k] == q[k]) | (p[k] == 1) | (q[k] == 1)), "sizes are equal or 1")
+    return for_all(r, lambda k: (p[k] == q[k]) | (p[k] == 1) | (q[k] == 1))
+
+
+@definition
+def bc_shape(a: Shape, b: Shape) -> Shape:
+    """What a and b broadcast to."""
+    require(broadcastable(a, b), "sizes are equal or 1")
+    r = maximum(a.len, b.len)
+    p, q = pad(a, r), pad(b, r)
     return sequence(r, lambda k: where(p[k] == 1, q[k], p[k]))
 
 

@@ -1,0 +1,278 @@
+"""Finds a small input that meets some hypotheses and breaks a claim.
+
+Z3 proposes ranks, then sizes, then entries, each smallest first. An input counts only once the exact
+reference has confirmed it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import partial
+from itertools import islice
+from typing import Any
+from zlib import crc32
+
+from opsem.proofs.kernel.facts import unfolded
+from opsem.proofs.kernel.outlines import normal
+from opsem.proofs.models import Models
+from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed, points
+from opsem.spec.ranked import picks_axes
+from opsem.spec.simplify import (
+    MOST_AXES, at, build, call, implies, inside, length, op, over, replace, rewrite, sequence, simplify,
+)
+from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort
+from opsem.spec.terms import FOLDS, TRUE, ZERO, Kind, Term, bind, const, make, subterms, variable
+from opsem.spec.traces import Trace
+
+Example = dict[Term, Any]
+
+_MOST_LAYOUTS, _MOST_SIZES, _MOST_INPUTS = 48, 24, 300
+_MOST_ENTRIES = 150
+_WORK = 60_000
+
+
+def _listed(seq: Term, count: int) -> Term:
+    return make(Kind.LIST, seq.sort, tuple(at(seq, const(k)) for k in range(count)))
+
+
+def _extent(whole: Term) -> Term:
+    return op(Kind.SHAPE, whole) if whole.sort.is_tensor else whole
+
+
+def _with_shape(tensor: Term, shape: Term) -> Term:
+    return over(Kind.TENSOR, shape, lambda i: op(Kind.READ, tensor, i))
+
+
+def _peeled(claim: Term, points_named: list[Term]) -> Term:
+    """The claim with a new variable for each outer ∀. It is false for some value of them if the claim is."""
+    if claim.kind in (Kind.AND, Kind.OR):
+        return op(claim.kind, *[_peeled(part, points_named) for part in claim.args])
+    if claim.kind in (Kind.ALL, Kind.EVERY) and claim.args[-1].sort.parts[0] is INT:
+        point = variable(f"k{len(points_named)}", INT)
+        points_named.append(point)
+        body = _peeled(call(claim.args[-1], point), points_named)
+        return implies(inside(point, claim.args[0]), body) if claim.kind is Kind.ALL else body
+    return claim
+
+
+def _unrolled(term: Term, done: dict[Term, Term]) -> Term:
+    """With each short sum, maximum and recursion written out."""
+    if term not in done:
+        if len(done) > _WORK:
+            raise Undecided("too much work")
+        result = term
+        if term.kind is not Kind.LAMBDA and term.args:
+            result = build(term.kind, term.sort, tuple(_unrolled(arg, done) for arg in term.args), term.payload)
+        count = result.args[0] if result.kind in (*FOLDS, Kind.RECURSE) else None
+        if count and count.kind is Kind.CONST and count.payload <= MOST_AXES:
+            if result.kind is not Kind.MAX:
+                result = _unrolled(unfolded(result), done)
+            elif count.payload > 0:
+                last, before = call(result.args[1], const(count.payload - 1)), const(count.payload - 1)
+                rest = op(Kind.MAX, before, result.args[1]) if before.payload else last
+                result = _unrolled(build(Kind.MATH, result.sort, (rest, last), "maximum"), done)
+        elif result is not term and any(part.kind in FOLDS or part.kind is Kind.RECURSE for part in result.args):
+            result = _unrolled(result, done) if result not in done else done[result]
+        done[term] = result
+    return done[term]
+
+
+def _invented(sort: Sort, style: int, name: str, position: int) -> Any:
+    """Entries that count up from 1, or else entries that are scattered and signed."""
+    noise = crc32(f"{style}{name}{position}".encode())
+    if sort is REAL:
+        return Fraction(position + 1 if style == 0 else noise % 19 - 9 or 10)
+    return bool(noise & 4) if sort is BOOL else noise % (style + 1)
+
+
+def _flat(index: Sequence[int], shape: Sequence[int]) -> int:
+    return sum(k * math.prod(shape[axis + 1 :]) for axis, k in enumerate(index))
+
+
+class _Search:
+    def __init__(self, trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool) -> None:
+        self.trace, self.hypotheses, self.claim, self.lenient = trace, hypotheses, claim, lenient
+        self.inputs_left = _MOST_INPUTS
+
+    def run(self) -> Example | None:
+        for values in islice(self._layouts(), _MOST_LAYOUTS):
+            found = self._sized(values)
+            if found is not None or self.inputs_left <= 0:
+                return found
+        return None
+
+    def _layouts(self) -> Iterator[dict[Term, Term]]:
+        """Each parameter with its rank fixed, and with its value if that picks an axis."""
+        picks = picks_axes(self.trace)
+        unknowns: dict[Term, list[Term]] = {}
+        for given in self.trace.variables:
+            if given.sort.is_seq and given.sort.element.is_tensor:
+                unknowns[given] = [length(given), length(_extent(at(given, ZERO)))]
+            elif given.sort.is_tensor or given.sort is INDEX:
+                unknowns[given] = [length(_extent(given))]
+            elif given in picks:
+                unknowns[given] = [given]
+        every = [unknown for group in unknowns.values() for unknown in group]
+        limits = [inside(unknown, const(MOST_AXES + 1)) for unknown in every if unknown.kind is Kind.LEN]
+        models = Models([*map(normal, self.hypotheses), op(Kind.NOT, normal(self.claim)), *limits], every)
+        for model in models.ascending(every):
+            yield {given: _ranked(given, *[model[u] for u in group]) for given, group in unknowns.items()}
+
+    def _sized(self, ranked: dict[Term, Term]) -> Example | None:
+        hypotheses = [replace(simplify(hypothesis), ranked) for hypothesis in self.hypotheses]
+        places: list[Term] = []
+        claim = _peeled(replace(simplify(self.claim), ranked), places)
+        spelt = {given: ranked.get(given, given) for given in self.trace.variables}
+        sizes = [size for value in spelt.values() for size in _sizes(value)]
+        models = Models([*hypotheses, op(Kind.NOT, claim)], [*sizes, *places])
+        for model in islice(models.ascending(sizes), _MOST_SIZES):
+            self.inputs_left -= 1
+            numbers = {size: const(model[size]) for size in sizes}
+            sized = {given: _with_sizes(value, numbers) for given, value in spelt.items()}
+            at_places = {place: model[place] for place in places}
+            for entry in self._entries(sized):
+                example = {given: _value(value, entry) for given, value in sized.items()}
+                if self._confirms(example, claim, at_places):
+                    return example
+        return None
+
+    def _entries(self, sized: dict[Term, Term]) -> Iterator[Callable[..., Any]]:
+        """Ways to give each entry a value, from the whole that holds it and its place there."""
+        yield partial(_made_up, 0)
+        yield partial(_made_up, 1)
+        if sum(map(_count, sized.values())) > _MOST_ENTRIES:
+            return
+        try:
+            done: dict[Term, Term] = {}
+            parts = [*self.hypotheses, op(Kind.NOT, simplify(self.claim))]
+            claims = [_unrolled(replace(simplify(part), sized), done) for part in parts]
+        except (Undecided, RecursionError):
+            return
+        closed = [part for part in subterms(claims, lambda part: part.kind is not Kind.LAMBDA) if part.sort.is_scalar]
+        cells = {cell: _place(cell) for cell in closed if cell.kind in (Kind.VAR, Kind.READ, Kind.AT, Kind.APPLY)}
+        cells = {cell: place for cell, place in cells.items() if all(part.sort.is_scalar for part in place[1])}
+        unknowns = list(dict.fromkeys([*cells, *[part for _, place in cells.values() for part in place]]))
+        if (model := Models(claims, unknowns).simple()) is not None:
+            table = {(whole, *[model[part] for part in place]): model[cell] for cell, (whole, place) in cells.items()}
+            yield lambda whole, sort, place, flat: table.get((whole, *place), _made_up(0, whole, sort, place, flat))
+
+    def _confirms(self, example: Example, claim: Term, places: Mapping[Term, int]) -> bool:
+        for hypothesis in self.hypotheses:
+            try:
+                if not exact(hypothesis, example, _WORK):
+                    return False
+            except Undefined:
+                if not self.lenient:
+                    return False
+            except Undecided:
+                return False
+        for term, values in ((self.claim, example), (claim, {**example, **places})):
+            try:
+                return not exact(term, values, _WORK)
+            except Undefined:
+                return False
+            except Undecided:
+                continue  # too large to run whole, but Z3 has said where to look
+        return False
+
+
+def _ranked(given: Term, first: int, rank: int = 0) -> Term:
+    if given.sort is INT:
+        return const(first)
+    if given.sort.is_tensor:
+        return _with_shape(given, _listed(_extent(given), first))
+    if given.sort is INDEX:
+        return _listed(given, first)
+    if not first:
+        return sequence(ZERO, lambda k: _ranked(at(given, k), rank))
+    return make(Kind.LIST, given.sort, tuple(_ranked(at(given, const(k)), rank) for k in range(first)))
+
+
+def _sizes(value: Term) -> list[Term]:
+    """The unknown integers of a ranked argument."""
+    if value.kind is Kind.LIST:
+        return [size for item in value.args for size in _sizes(item)]
+    if value.kind is Kind.TENSOR:
+        return list(value.args[0].args)
+    if value.kind is Kind.VAR and value.sort.is_seq:
+        return [length(value)]
+    return [value] if value.sort is INT and value.kind is not Kind.CONST else []
+
+
+def _count(value: Term) -> int:
+    """How many entries a sized argument has."""
+    if value.kind is Kind.TENSOR:
+        return math.prod(map(_number, value.args[0].args))
+    return _number(value.args[0]) if value.kind is Kind.SEQ else sum(map(_count, value.args))
+
+
+def _number(term: Term) -> int:
+    return int(term.payload)
+
+
+def _with_sizes(value: Term, numbers: Mapping[Term, Term]) -> Term:
+    if value.kind is Kind.VAR and value.sort.is_seq:
+        return sequence(numbers[length(value)], lambda k: at(value, k))
+    return rewrite(value, numbers)
+
+
+def _place(cell: Term) -> tuple[Term, tuple[Term, ...]]:
+    if cell.kind is Kind.READ:
+        return cell.args[0], cell.args[1].args if cell.args[1].kind is Kind.LIST else cell.args[1:]
+    return (cell.args[0], cell.args[1:]) if cell.args else (cell, ())
+
+
+def _made_up(style: int, whole: Term, sort: Sort, place: Sequence[Any], flat: int) -> Any:
+    return _invented(sort, style, str(whole.digest), flat)
+
+
+def _value(value: Term, entry: Callable[..., Any]) -> Any:
+    """A ranked and sized argument, as the exact reference takes it."""
+    if value.kind is Kind.CONST:
+        return value.payload
+    if value.kind is Kind.LIST:
+        return listed(_value(item, entry) for item in value.args)
+    if value.kind is Kind.TENSOR:
+        shape, cell = tuple(map(_number, value.args[0].args)), value.args[1].body
+        return Lazy(shape, lambda i: entry(cell.args[0], cell.sort, i, _flat(i, shape)))
+    if value.kind is Kind.SEQ:
+        cell = value.args[1].body
+        return Lazy(_number(value.args[0]), lambda k: entry(cell.args[0], cell.sort, (k,), k))
+    if value.sort.is_function:
+        return Table(value, entry)
+    return entry(value, value.sort, (), 1)
+
+
+class Table:
+    """A made-up function, which remembers where it was asked so that it can be shown."""
+
+    def __init__(self, function: Term, entry: Callable[..., Any]) -> None:
+        self.function, self.entry = function, entry
+        self.asked: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        key = tuple(tuple(value) if isinstance(value, Lazy) else value for value in arguments)
+        if any(not isinstance(part, int | Fraction | tuple) for part in key):
+            raise Undecided("a made-up function is asked at an inexact number")
+        noise, sort = crc32(repr(key).encode()) % 97, self.function.sort.element
+        if key not in self.asked:
+            if sort.is_seq:
+                size = next((len(part) for part in key if isinstance(part, tuple)), 1)
+                self.asked[key] = listed(_invented(sort.element, 1, repr(key), k) for k in range(size))
+            else:
+                self.asked[key] = self.entry(self.function, sort, key, noise)
+        return self.asked[key]
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            return f"[{', '.join(map(shown, value))}]" if isinstance(value, tuple | Lazy) else str(value)
+
+        cases = [f"({', '.join(map(shown, key))}) ↦ {shown(value)}" for key, value in self.asked.items()]
+        return "{" + ", ".join(cases) + "}"
+
+
+def find(trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool = False) -> Example | None:
+    """With `lenient`, a hypothesis may be undefined: the claim is then about that."""
+    return _Search(trace, hypotheses, claim, lenient).run()

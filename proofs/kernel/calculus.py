@@ -1,0 +1,94 @@
+"""What the kernel asks of SymPy: the slopes of real functions, and identities between them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, equal, insist
+from opsem.proofs.kernel.sums import as_real
+from opsem.reference.exact import real
+from opsem.spec.simplify import build, op
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import Kind, Term, const
+
+SMOOTH = ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "pi")
+
+
+class Translation:
+    """Reals as SymPy expressions. SymPy turns x / x into 1 at once, so `needs` keeps where they are defined."""
+
+    def __init__(self) -> None:
+        import sympy
+
+        self.sympy = sympy
+        self.symbols: dict[Term, Any] = {}
+        self.needs: list[Term] = []
+
+    def __call__(self, term: Term) -> Any:
+        if term.kind is Kind.CONST and math.isfinite(term.payload):
+            return self.sympy.Rational(real(term.payload))
+        if term.kind in _ARITHMETIC:
+            if term.kind is Kind.DIV:
+                self.needs.append(op(Kind.NOT, op(Kind.EQ, term.args[1], const(0.0))))
+            return _ARITHMETIC[term.kind](*map(self, term.args))
+        if term.kind is Kind.MATH and term.payload in SMOOTH:
+            if term.payload in ("log", "sqrt"):
+                self.needs.append(op(Kind.LT if term.payload == "log" else Kind.LE, const(0.0), term.args[0]))
+            function = getattr(self.sympy, term.payload)
+            return function(*map(self, term.args)) if term.args else function
+        return self.symbols.setdefault(term, self.sympy.Symbol(f"v{len(self.symbols)}", real=True))
+
+
+_ARITHMETIC: dict[Kind, Callable[..., Any]] = {
+    Kind.ADD: lambda *parts: reduce(operator.add, parts),
+    Kind.MUL: lambda *parts: reduce(operator.mul, parts),
+    Kind.NEG: operator.neg,
+    Kind.DIV: operator.truediv,
+}
+
+
+def identity(a: Term, b: Term) -> Fact | None:
+    """a == b wherever both are defined, if SymPy reduces their difference to exactly 0."""
+    insist(a.sort is REAL and b.sort is REAL, "SymPy is only asked about reals")
+    translate = Translation()
+    gap = translate(a) - translate(b)
+    sympy = translate.sympy
+    if sympy.count_ops(gap) > 200 or sympy.simplify(gap.rewrite(sympy.tanh, sympy.exp)) is not sympy.S.Zero:
+        return None
+    return Fact(SEAL, equal(a, b), tuple(dict.fromkeys(translate.needs)))
+
+
+@cache
+def _slope(name: str) -> Any:
+    import sympy
+
+    x = sympy.Symbol("x", positive=name in ("log", "sqrt"))
+    return sympy.diff(getattr(sympy, name)(x), x)
+
+
+def slope(name: str, x: Term) -> Term:
+    """The derivative of a smooth function, at x."""
+    return _from_sympy(_slope(name), x)
+
+
+def _from_sympy(expression: Any, x: Term) -> Term:
+    if expression.is_Symbol:
+        return x
+    if expression.is_Rational:
+        return op(Kind.DIV, as_real(const(int(expression.p))), as_real(const(int(expression.q))))
+    if expression.is_Pow and expression.exp.is_Rational and expression.exp.q <= 2:
+        base = _from_sympy(expression.base, x)
+        base = build(Kind.MATH, REAL, (base,), "sqrt") if expression.exp.q == 2 else base
+        step = Kind.MUL if expression.exp.p > 0 else Kind.DIV
+        return reduce(lambda value, _: op(step, value, base), range(abs(expression.exp.p)), const(1.0))
+    args = tuple(_from_sympy(arg, x) for arg in expression.args)
+    if expression.is_Add or expression.is_Mul:
+        return reduce(lambda a, b: op(Kind.ADD if expression.is_Add else Kind.MUL, a, b), args)
+    name = type(expression).__name__.lower()
+    if name not in SMOOTH:
+        raise KernelError(f"SymPy gave a slope that has no term: {expression}")
+    return build(Kind.MATH, REAL, args, name)

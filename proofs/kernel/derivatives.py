@@ -1,0 +1,119 @@
+"""The partial derivative of a term by one entry of a tensor. It shares no code with `spec.adjoints`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opsem.proofs.kernel.calculus import SMOOTH, slope
+from opsem.proofs.kernel.facts import KernelError, conjunction, equal, root
+from opsem.proofs.kernel.sums import total
+from opsem.spec.conditions import Collector, Own, Topic
+from opsem.spec.expr import Expr
+from opsem.spec.simplify import call, implies, op, over, unfold
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import Kind, Term, const
+
+_ZERO, _HALF, _ONE = const(0.0), const(0.5), const(1.0)
+
+
+def _where(condition: Term, a: Term, b: Term = _ZERO) -> Term:
+    return op(Kind.WHERE, condition, a, b)
+
+
+def _times(change: Term, factor: Term, kind: Kind = Kind.MUL) -> Term:
+    return _ZERO if change is _ZERO else op(kind, change, factor)
+
+
+def _negative(change: Term) -> Term:
+    return _ZERO if change is _ZERO else op(Kind.NEG, change)
+
+
+class Derivative:
+    """By `source[point]`. The point is an index, after a position if the source is a list of tensors."""
+
+    def __init__(self, source: Term, point: Sequence[Term]) -> None:
+        self.source, self.point = source, point
+        self.done: dict[Term, Term] = {}
+
+    def __call__(self, term: Term) -> Term:
+        if term.sort is not REAL or self.source not in term.free:
+            return _ZERO
+        if term not in self.done:
+            self.done[term] = self._rule(term, *term.args)
+        return self.done[term]
+
+    def _rule(self, term: Term, *args: Term) -> Term:
+        kind, d = term.kind, self
+        if kind is Kind.READ and root(term) is self.source:
+            read = [args[1]] if args[0] is self.source else [args[0].args[1], args[1]]
+            return _where(conjunction(equal(a, b) for a, b in zip(read, self.point, strict=True)), _ONE)
+        if kind is Kind.READ and root(term).kind is Kind.VAR:
+            return _ZERO
+        if kind is Kind.ADD:
+            return total(d(arg) for arg in args if d(arg) is not _ZERO)
+        if kind is Kind.NEG:
+            return _negative(d(args[0]))
+        if kind is Kind.MUL:
+            a, b = args
+            return total([_times(d(a), b), _times(d(b), a)])
+        if kind is Kind.DIV:
+            a, b = args
+            return _times(total([d(a), _negative(_times(d(b), term))]), b, Kind.DIV)
+        if kind is Kind.WHERE:
+            return _where(args[0], d(args[1]), d(args[2]))
+        if kind is Kind.CAST:
+            return d(args[0])
+        if kind is Kind.CALL:
+            return d(unfold(term))
+        if kind is Kind.MATH:
+            return self._function(term.payload, *args)
+        if kind in (Kind.SUM, Kind.MAX, Kind.PRODUCT):
+            return over(Kind.SUM, args[0], lambda k: self._share(term, k))
+        raise KernelError(f"there is no rule for the derivative of {term}")
+
+    def _function(self, name: str, a: Term, *rest: Term) -> Term:
+        if name in SMOOTH:
+            return _times(self(a), slope(name, a))
+        if name == "abs":
+            return _where(op(Kind.LT, _ZERO, a), self(a), _where(op(Kind.LT, a, _ZERO), _negative(self(a))))
+        if name in ("maximum", "minimum"):
+            (b,) = rest
+            a_wins, b_wins = op(Kind.LT, b, a), op(Kind.LT, a, b)
+            a_wins, b_wins = (a_wins, b_wins) if name == "maximum" else (b_wins, a_wins)
+            mine = _where(a_wins, _ONE, _where(b_wins, _ZERO, _HALF))
+            other = _where(b_wins, _ONE, _where(a_wins, _ZERO, _HALF))
+            return total([_times(self(a), mine), _times(self(b), other)])
+        if name in ("rounded", "finite_or_zero"):
+            return self(a)
+        raise KernelError(f"there is no rule for the derivative of {name}")
+
+    def _share(self, fold: Term, k: Term) -> Term:
+        """What the point k adds to the derivative of a fold."""
+        domain, f = fold.args
+        change = self(call(f, k))
+        if fold.kind is Kind.PRODUCT:
+            return _times(change, over(Kind.PRODUCT, domain, lambda m: _where(equal(m, k), _ONE, call(f, m))))
+        if fold.kind is Kind.MAX:
+            # Away from a kink, all the terms that reach the maximum have one slope, which is their mean slope.
+            ties = over(Kind.SUM, domain, lambda m: _where(op(Kind.EQ, call(f, m), fold), _ONE))
+            return _where(op(Kind.EQ, call(f, k), fold), _times(change, ties, Kind.DIV))
+        return change
+
+    def kinks(self, term: Term) -> list[Term]:
+        """That no two reals which the term compares are crossing here. This leaves out a set of measure zero."""
+
+        def apart(a: Term, b: Term) -> Term:
+            return implies(op(Kind.EQ, a, b), equal(self(a), self(b)))
+
+        def compared(term: Term, *args: Expr) -> Own:
+            if (term.kind is not Kind.MATH or term.payload in ("abs", "maximum", "minimum")) and args[0].term.sort is REAL:
+                yield Topic.REALS, "", Expr(apart(*[*term.args, _ZERO][:2]))
+
+        def tied(term: Term, *_: Expr) -> Own:
+            domain, f = term.args
+            if term.sort is REAL:
+                pairs = over(Kind.ALL, domain, lambda k: over(Kind.ALL, domain, lambda m: apart(call(f, k), call(f, m))))
+                yield Topic.REALS, "", Expr(pairs)
+
+        rules = {**dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE, Kind.MATH), compared), Kind.MAX: tied}
+        return [found.claim for found in Collector(rules, lambda _: True).of(term) if found.topic is Topic.REALS]

@@ -1,0 +1,207 @@
+"""What it means to prove a definition: the things assumed and the things to show, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from opsem.proofs.kernel.derivatives import Derivative
+from opsem.proofs.kernel.facts import KernelError, conjunction, equal
+from opsem.proofs.kernel.sums import Expander, Loop, nested, total
+from opsem.spec import Claim, DefinitionError, Gradient
+from opsem.spec.adjoints import differentiable_inputs, float_results
+from opsem.spec.conditions import Collector, Own, Topic, conditions
+from opsem.spec.expr import Expr
+from opsem.spec.gradients import same_shape
+from opsem.spec.simplify import implies, length, op, simplify
+from opsem.spec.terms import FALSE, Kind, Term, apply, bind, make, node, substitute, subterms, variable
+from opsem.spec.traces import Step, Trace, implication
+
+CONCLUSION, STEPS, ADJOINT = "the conclusion holds", "the steps hold", "it is the adjoint of the derivative"
+
+
+class Role(Enum):
+    HYPOTHESIS = auto()
+    DEFINED = auto()
+    """From here on, the hypotheses are known to be defined."""
+    ASSUMPTION = auto()
+    """A hypothesis that a gradient's law adds."""
+    CITATION = auto()
+    GOAL = auto()
+    STEP = auto()
+    """A goal that is no part of the statement."""
+
+
+@dataclass(frozen=True)
+class Line:
+    role: Role
+    claim: Term
+    title: str = ""
+    label: str = ""
+    is_kept: bool = False
+    """Whether later goals may use it."""
+    tidied: Callable[[], Term] | None = None
+    """An equivalent form to prove in its place."""
+    has_kinks: bool = False
+
+
+class Library(Protocol):
+    def is_proved(self, trace: Trace) -> bool: ...
+
+    def restatement(self, trace: Trace) -> Trace | None:
+        """A theorem that gives an operator's value in a form that can be differentiated."""
+
+
+def normal(term: Term) -> Term:
+    return simplify(term, False, True)
+
+
+def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term | None) -> Iterator[Line]:
+    """A goal is only meaningful once those before it hold."""
+    is_claim = isinstance(trace.definition, Claim)
+
+    def defined(term: Term, role: Role = Role.GOAL, reals: bool = is_claim) -> Iterator[Line]:
+        # A theorem's use of itself is guarded by the measure, so it is defined by induction.
+        for found in conditions(term, lambda callee: callee is trace or library.is_proved(callee)):
+            if reals or found.topic is not Topic.REALS:
+                yield Line(role, found.claim, found.topic.value if role is Role.GOAL else STEPS, found.label)
+
+    yield from (Line(Role.HYPOTHESIS, needed.condition, label=needed.label) for needed in trace.requirements)
+    for needed in trace.requirements:
+        if not needed.implicit:
+            yield from defined(needed.condition)
+    yield Line(Role.DEFINED, conjunction([]))
+    if measure is not None:
+        yield from defined(measure, Role.STEP)
+    for step in steps:
+        yield from defined(step.claim, Role.STEP)
+        if step.cited:
+            yield Line(Role.CITATION, _cited(step.claim, trace, library, measure))
+        else:
+            yield Line(Role.STEP, step.claim, STEPS, repr(step.claim), is_kept=True)
+    if isinstance(trace.definition, Gradient):
+        forward, ours = trace.definition.forward(trace)
+        if not library.is_proved(forward):
+            for result in forward.results:
+                yield from defined(substitute(result, ours))
+    for promise in trace.promises:
+        yield from defined(promise.condition)
+        yield Line(Role.GOAL, promise.condition, Topic.CALLS.value, promise.label)
+    for result in trace.results:
+        yield from defined(result)
+    if is_claim:
+        yield Line(Role.GOAL, trace.results[0], CONCLUSION, repr(trace.results[0]))
+    if isinstance(trace.definition, Gradient):
+        yield from _adjoint_law(trace, trace.definition, library)
+
+
+class Unproved(KernelError):
+    """A proof cites a theorem that is not proved."""
+
+    def __init__(self, lemma: Trace) -> None:
+        super().__init__(f"it uses {lemma}, which is not proved")
+
+
+def _cited(claim: Term, trace: Trace, library: Library, measure: Term | None) -> Term:
+    """The citation as a truth: calls of proved theorems, under ∀, `&` and premises."""
+    kind, args = claim.kind, claim.args
+    if kind is Kind.AND:
+        return node(kind, *[_cited(arg, trace, library, measure) for arg in args])
+    if kind is Kind.OR:
+        return node(kind, *args[:-1], _cited(args[-1], trace, library, measure))
+    if kind in (Kind.ALL, Kind.EVERY):
+        point = variable("k", args[-1].sort.parts[0])
+        return node(kind, *args[:-1], bind([point], _cited(apply(args[-1], point), trace, library, measure)))
+    if kind is not Kind.CALL or not isinstance(claim.payload[0].definition, Claim):
+        raise DefinitionError(f"use takes calls of theorems, not `{claim}`: to prove a claim first, write have(...)")
+    lemma = claim.payload[0]
+    if lemma is not trace:
+        if not library.is_proved(lemma):
+            raise Unproved(lemma)
+        return claim
+    if measure is None:
+        raise DefinitionError(f"{trace} uses itself, so it must say what gets smaller: write induction(n)")
+    smaller = Expr(substitute(measure, dict(zip(trace.variables, args, strict=True))))
+    return implication([((0 <= smaller) & (smaller < Expr(measure))).term], claim)
+
+
+def _restated(term: Term, library: Library) -> Term:
+    """The term with every operator that has a restatement replaced by it."""
+    if not any(part.kind is Kind.CALL for part in subterms([term])):
+        return term
+    if term.kind is Kind.LAMBDA:
+        return bind(term.variables, _restated(term.body, library))
+    args = tuple(_restated(arg, library) for arg in term.args)
+    if term.kind is not Kind.CALL or term.payload[0].opaque:
+        return make(term.kind, term.sort, args, term.payload)
+    callee, which = term.payload
+    theorem = library.restatement(callee)
+    if theorem is None:
+        return substitute(_restated(callee.meaning(which), library), dict(zip(callee.variables, args, strict=True)))
+    theirs = dict(zip(callee.variables, theorem.variables, strict=True))
+    needs = {substitute(needed.condition, theirs) for needed in callee.requirements}
+    (statement,) = theorem.results
+    is_about_it = statement.kind is Kind.EQ and statement.args[0] is make(term.kind, term.sort, theorem.variables, term.payload)
+    if not (is_about_it and needs.issuperset(h.condition for h in theorem.requirements) and library.is_proved(theorem)):
+        raise Unproved(theorem)
+    return substitute(statement.args[1], dict(zip(theorem.variables, args, strict=True)))
+
+
+def _smooth_root(term: Term, *operands: Expr) -> Own:
+    if term.payload == "sqrt":
+        yield Topic.REALS, f"{operands[0]} is not 0, where sqrt has no slope", operands[0] != 0
+
+
+def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
+    """Loops over a tensor or a list of them, and the way to that entry in anything of its shape."""
+    loops: list[Loop] = []
+
+    def entry(value: Term) -> Term:
+        for loop in loops:
+            value = op(Kind.AT if value.sort.is_seq else Kind.READ, value, loop.point)
+        return value
+
+    while (part := entry(whole)).sort.parts:
+        loops.append(Loop.over(length(part) if part.sort.is_seq else op(Kind.SHAPE, part)))
+    return loops, entry
+
+
+def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[Line]:
+    """grad[j] is the derivative of Σ dy[i]·out[i] by x[j], wherever `out` is defined and has no kink."""
+    forward, ours = gradient.forward(trace)
+    outputs = [substitute(result, ours) for result in float_results(forward)]
+    inputs = [ours[given] for given in differentiable_inputs(forward)]
+
+    def real_conditions(terms: Sequence[Term], collect: Callable[[Term], list]) -> Iterator[tuple[Term, str]]:  # type: ignore[type-arg]
+        found = [c for term in terms for c in collect(term) if c.topic is Topic.REALS]
+        # An infinite constant stands for any real, so the law also covers the limit.
+        return iter({c.claim: c.label for c in found if FALSE not in subterms([c.claim])}.items())
+
+    for collect in (conditions, Collector({Kind.MATH: _smooth_root}, lambda _: False).of):
+        yield from (Line(Role.ASSUMPTION, claim, label=label) for claim, label in real_conditions(outputs, collect))
+    for claim, label in real_conditions(trace.results, conditions):
+        yield Line(Role.GOAL, claim, Topic.REALS.value, label)
+
+    parts = []
+    for dy, output in zip(trace.variables, outputs, strict=False):
+        value = normal(_restated(output, library))
+        loops, entry = _entry(value)
+        parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
+    for given, result in zip(inputs, trace.results, strict=True):
+        shape_label = f"the gradient to {given} has its shape"
+        yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label)
+        yield _law(total(parts), given, normal(result))
+
+
+def _law(pairing: Term, given: Term, result: Term) -> Line:
+    loops, entry = _entry(given)
+    derivative = Derivative(given, [loop.point for loop in loops])
+
+    def law(tidy: Callable[[Term], Term]) -> Term:
+        kinks = conjunction(map(normal, derivative.kinks(tidy(pairing))))
+        return nested(Kind.ALL, loops, implies(kinks, equal(tidy(entry(result)), tidy(derivative(tidy(pairing))))))
+
+    label = f"the gradient to {given} is the derivative of Σ dy·out by {given}"
+    return Line(Role.GOAL, law(lambda term: term), ADJOINT, label, False, lambda: law(Expander(defined=True).tidy), bool(derivative.kinks(pairing)))

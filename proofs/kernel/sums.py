@@ -1,0 +1,299 @@
+"""The rules of finite sums: multiplying out, changing the variables of summation, and cancelling."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, reduce
+
+from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equal, insist, pruned, tidy_index
+from opsem.reference.exact import real
+from opsem.spec.simplify import at, build, call, conjuncts, implies, inside, length, op, over, point_of, replace
+from opsem.spec.sorts import INT, REAL
+from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, const, variable
+
+_MOST_TERMS = 2_000
+_MOST_UNROLLED = 8
+_NOTHING = const(0.0)
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: Term
+    domain: Term
+    """It may mention the loops before this one."""
+
+    @staticmethod
+    def over(domain: Term) -> Loop:
+        return Loop(variable("k" if domain.sort is INT else "i", domain.sort), domain)
+
+    @cached_property
+    def point(self) -> Term:
+        return point_of(self.variable, self.domain)
+
+
+def nested(kind: Kind, loops: Sequence[Loop], body: Term) -> Term:
+    for loop in reversed(loops):
+        body = op(kind, loop.domain, bind([loop.variable], body, build))
+    return body
+
+
+def as_real(term: Term) -> Term:
+    return term if term.sort is REAL else build(Kind.CAST, REAL, (term,))
+
+
+def scale(coefficient: Fraction, term: Term) -> Term:
+    top, bottom = (as_real(const(part)) for part in (coefficient.numerator, coefficient.denominator))
+    term = term if coefficient.numerator == 1 else op(Kind.MUL, top, term)
+    return term if coefficient.denominator == 1 else op(Kind.DIV, term, bottom)
+
+
+def total(terms: Iterable[Term]) -> Term:
+    parts = list(terms)
+    return op(Kind.ADD, *parts) if len(parts) > 1 else next(iter(parts), _NOTHING)
+
+
+@dataclass(frozen=True)
+class Monomial:
+    """coefficient · Σ over the loops of (the product of the powers where all guards hold, and otherwise 0)."""
+
+    coefficient: Fraction = Fraction(1)
+    loops: tuple[Loop, ...] = ()
+    guards: tuple[Term, ...] = ()
+    powers: tuple[tuple[Term, int], ...] = ()
+    """A factor may stand twice, with both signs: x / x is not 1 at 0."""
+
+    @cached_property
+    def body(self) -> Term:
+        value = const(1.0)
+        for factor, power in sorted(self.powers, key=lambda pair: (pair[1] < 0, pair[0].digest)):
+            for _ in range(abs(power)):
+                is_first = power > 0 and value is const(1.0)
+                value = factor if is_first else op(Kind.MUL if power > 0 else Kind.DIV, value, factor)
+        guards = sorted(self.guards, key=lambda guard: guard.digest)
+        return op(Kind.WHERE, conjunction(guards), value, _NOTHING)
+
+    @cached_property
+    def term(self) -> Term:
+        """Without the coefficient."""
+        return nested(Kind.SUM, self.loops, self.body)
+
+    def at(self, values: Mapping[Term, Term], loops: Sequence[Loop]) -> Monomial:
+        guards = conjuncts(pruned(replace(conjunction(self.guards), values)))
+        powers = tuple((pruned(replace(factor, values)), power) for factor, power in self.powers)
+        return Monomial(self.coefficient, tuple(loops), guards, powers)
+
+    def renamed(self) -> Monomial:
+        values: dict[Term, Term] = {}
+        loops = []
+        for old in self.loops:
+            loops.append(Loop.over(replace(old.domain, values)))
+            values[old.variable] = loops[-1].variable
+        return self.at(values, loops) if loops else self
+
+
+def written(monomials: Iterable[Monomial]) -> Term:
+    return total(scale(m.coefficient, m.term) for m in sorted(monomials, key=lambda m: m.term.digest))
+
+
+class Expander:
+    """Writes a number as a sum of monomials.
+
+    With `defined`, the result is only equal where no divisor is 0 and each logarithm has a positive argument.
+    """
+
+    def __init__(self, defined: bool = False) -> None:
+        self.defined = defined
+        self.done: dict[Term, list[Monomial]] = {}
+        self.tidied: dict[Term, Term] = {}
+
+    def __call__(self, term: Term) -> list[Monomial]:
+        if term not in self.done:
+            merged: dict[Term, Monomial] = {}
+            for m in self._parts(term):
+                same = merged.get(m.term)
+                merged[m.term] = _times(same.coefficient + m.coefficient, m, m.coefficient) if same else m
+            self.done[term] = [m for m in merged.values() if m.coefficient and FALSE not in m.guards]
+        return self.done[term]
+
+    def tidy(self, term: Term) -> Term:
+        """Any closed term, with each real in it multiplied out."""
+        return written(self(term)) if term.sort is REAL else self._inside(term)
+
+    def _inside(self, term: Term) -> Term:
+        if term not in self.tidied:
+            if term.kind in FOLDS:
+                domain, function = term.args
+                self.tidied[term] = over(term.kind, domain, lambda k: self.tidy(call(function, k)))
+            elif term.kind in _TRANSPARENT:
+                self.tidied[term] = build(term.kind, term.sort, tuple(map(self.tidy, term.args)), term.payload)
+            else:
+                self.tidied[term] = term
+        return self.tidied[term]
+
+    def _parts(self, term: Term) -> list[Monomial]:
+        kind, args = term.kind, term.args
+        if kind is Kind.CONST and (term.sort is INT or math.isfinite(term.payload)):
+            return [Monomial(Fraction(term.payload) if term.sort is INT else real(term.payload))]
+        if kind is Kind.ADD:
+            return [m for arg in args for m in self(arg)]
+        if kind is Kind.NEG:
+            return [_times(Fraction(-1), m) for m in self(args[0])]
+        if kind is Kind.MUL:
+            return reduce(self._product, map(self, args))
+        if kind is Kind.DIV:
+            return self._product(self(args[0]), self._inverse(args[1]))
+        if kind is Kind.WHERE:
+            condition = self.tidy(args[0])
+            branches = zip((condition, op(Kind.NOT, condition)), args[1:], strict=True)
+            return [m for c, arg in branches for m in self._product([Monomial(guards=conjuncts(c))], self(arg))]
+        if kind is Kind.SUM:
+            return self._sum(*args)
+        if (kind is Kind.CAST and term.sort is REAL) or (kind is Kind.MATH and term.payload in _IDENTITIES):
+            return self(args[0])
+        if kind is Kind.MATH and term.payload == "exp":
+            return [self._joined(*map(_exponential, self(args[0])))]
+        if kind is Kind.MATH and term.payload == "log" and self.defined:
+            return self._logarithm(args[0])
+        return [Monomial(powers=((as_real(self._inside(term)), 1),))]
+
+    def _joined(self, *parts: Monomial) -> Monomial:
+        powers: Counter[tuple[Term, bool]] = Counter()
+        for factor, power in (pair for part in parts for pair in part.powers):
+            powers[factor, power < 0 and not (self.defined or _is_exp(factor))] += power
+        return Monomial(
+            math.prod((part.coefficient for part in parts), start=Fraction(1)),
+            tuple(loop for part in parts for loop in part.loops),
+            conjuncts(conjunction(guard for part in parts for guard in part.guards)),
+            tuple((factor, power) for (factor, _), power in powers.items() if power),
+        )
+
+    def _product(self, left: list[Monomial], right: list[Monomial]) -> list[Monomial]:
+        if len(left) * len(right) > _MOST_TERMS:
+            raise KernelError("multiplying out gives too many terms")
+        return [self._joined(a, b.renamed() if a.loops else b) for a in left for b in right]
+
+    def _sum(self, domain: Term, function: Term) -> list[Monomial]:
+        if domain.kind is Kind.CONST and domain.payload <= _MOST_UNROLLED:
+            return [m for k in range(domain.payload) for m in self(call(function, const(k)))]
+        loop = Loop.over(domain)
+        parts = []
+        for m in self(call(function, loop.point)):
+            if loop.variable in m.term.free:
+                parts.append(Monomial(m.coefficient, (loop, *m.loops), m.guards, m.powers))
+            else:
+                parts += self._product(self(_size(domain)), [m])
+        return parts
+
+    def _content(self, term: Term, wanted: bool = False) -> tuple[Monomial, Term]:
+        """The factors that every monomial has outside its loops, and what is left. With `wanted`, only exps."""
+        parts = self(term)
+        looped = {loop.variable for m in parts for loop in m.loops}
+        shared = [
+            pair
+            for pair in (parts[0].powers if parts else ())
+            if all(pair in m.powers for m in parts) and looped.isdisjoint(pair[0].free)
+            if _is_exp(pair[0]) or not wanted
+        ]
+        lead = parts[0].coefficient if len(parts) == 1 and not wanted else Fraction(1)
+        rest = [
+            Monomial(m.coefficient / lead, m.loops, m.guards, tuple(p for p in m.powers if p not in shared))
+            for m in parts
+        ]
+        return Monomial(lead, powers=tuple(shared)), written(rest)
+
+    def _inverse(self, term: Term) -> list[Monomial]:
+        content, rest = self._content(term)
+        powers = [*content.powers, *([] if rest is const(1.0) else [(rest, 1)])]
+        return [Monomial(1 / content.coefficient, powers=tuple((factor, -power) for factor, power in powers))]
+
+    def _logarithm(self, term: Term) -> list[Monomial]:
+        content, rest = self._content(term, wanted=True)
+        parts = [_times(Fraction(power), m) for factor, power in content.powers for m in self(factor.args[0])]
+        if rest is not const(1.0):
+            parts.append(Monomial(powers=((build(Kind.MATH, REAL, (rest,), "log"), 1),)))
+        return parts
+
+
+_IDENTITIES = ("rounded", "finite_or_zero")
+_TRANSPARENT = (Kind.EQ, Kind.LT, Kind.LE, Kind.NOT, Kind.AND, Kind.OR, Kind.MATH)
+
+
+def _is_exp(factor: Term) -> bool:
+    return factor.kind is Kind.MATH and factor.payload == "exp"
+
+
+def _times(factor: Fraction, m: Monomial, instead_of: Fraction = Fraction(1)) -> Monomial:
+    return Monomial(m.coefficient * factor / instead_of, m.loops, m.guards, m.powers)
+
+
+def _exponential(m: Monomial) -> Monomial:
+    """exp(n·a) = exp(a)ⁿ"""
+    power = int(m.coefficient) if m.coefficient.denominator == 1 and abs(m.coefficient) <= 4 else 0
+    power = power or (1 if m.coefficient > 0 else -1)
+    return Monomial(powers=((build(Kind.MATH, REAL, (scale(m.coefficient / power, m.term),), "exp"), power),))
+
+
+def _size(domain: Term) -> Term:
+    if domain.sort is INT:
+        return op(Kind.WHERE, op(Kind.LT, domain, ZERO), ZERO, domain)
+    return over(Kind.PRODUCT, length(domain), lambda k: _size(at(domain, k)))
+
+
+def expansion(term: Term) -> tuple[list[Monomial], Fact]:
+    insist(not term.level and term.sort in (INT, REAL), "only a closed number is multiplied out")
+    monomials = Expander()(term)
+    return monomials, Fact(SEAL, equal(as_real(term), written(monomials)))
+
+
+def _placed(loops: Sequence[Loop], points: Sequence[Term], own: Sequence[Loop]) -> tuple[dict[Term, Term], list[Term]]:
+    """Each loop's variable set to a point written in the `own` loops, and that the points are in the domains."""
+    values: dict[Term, Term] = {}
+    inside_domains = []
+    for loop, point in zip(loops, points, strict=True):
+        domain = replace(loop.domain, values)
+        if not any(point is known.point and domain is known.domain for known in own):
+            point = tidy_index(point, domain)
+            inside_domains.append(inside(point, domain))
+        values[loop.variable] = point
+    return values, inside_domains
+
+
+def reindexing(
+    m: Monomial, loops: Sequence[Loop], forward: Sequence[Term], backward: Sequence[Term]
+) -> tuple[Monomial, Fact]:
+    """The same sum over other loops, provided that `backward` undoes `forward` wherever the guards hold.
+
+    `forward` has a point for each new loop, written in the old ones, and `backward` the reverse. With fewer
+    loops this is the one-point rule, and with the same loops in another order it exchanges sums.
+    """
+    old, new = ({loop.variable for loop in group} for group in (m.loops, loops))
+    insist(len(old) == len(m.loops) and len(new) == len(loops), "a variable is bound twice")
+    for group, points, others in ((m.loops, backward, new), (loops, forward, old)):
+        own = {loop.variable for loop in group}
+        insist(all(own.isdisjoint(point.free) for point in points), "a map mentions the loops that it gives")
+        for k, loop in enumerate(group):
+            unbound = others | {later.variable for later in group[k:]}
+            insist(unbound.isdisjoint(loop.domain.free), "a domain mentions a loop that is not round it")
+    insist(new.isdisjoint(m.body.free) and new.isdisjoint(old), "the new loops are not new")
+
+    there, lands = _placed(loops, forward, m.loops)
+    back, comes_from = _placed(m.loops, backward, loops)
+    returns = [equal(replace(back[loop.variable], there), loop.point) for loop in m.loops]
+    is_image = [equal(replace(there[loop.variable], back), loop.point) for loop in loops]
+    moved = m.at(back, loops)
+    guards = conjuncts(pruned(conjunction([*comes_from, *is_image, *moved.guards])))
+    moved = Monomial(m.coefficient, moved.loops, guards, moved.powers)
+    injective = nested(Kind.ALL, m.loops, implies(conjunction(m.guards), conjunction([*lands, *returns])))
+    return moved, Fact(SEAL, equal(m.term, moved.term), conjuncts(pruned(injective)))
+
+
+def cancellation(monomials: Sequence[Monomial]) -> Fact:
+    """Sums over the same loops add up to 0 if their terms do."""
+    loops = monomials[0].loops
+    insist(all(m.loops == loops for m in monomials), "these sums have different loops")
+    pointwise = equal(total(scale(m.coefficient, m.body) for m in monomials), _NOTHING)
+    return Fact(SEAL, equal(written(monomials), _NOTHING), conjuncts(nested(Kind.ALL, loops, pointwise)))

@@ -1,0 +1,273 @@
+"""Gathers, round by round, the facts that the terms of a goal call for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import Protocol
+
+from opsem.proofs.kernel import facts as rules
+from opsem.proofs.kernel.facts import Fact, root
+from opsem.proofs.kernel.theorems import Theorem, call_congruence, specialisation
+from opsem.proofs.tactics.solving import first_point, solve
+from opsem.spec.simplify import call, op, point_of
+from opsem.spec.sorts import BOOL, INDEX, INT
+from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable
+from opsem.spec.traces import Trace
+
+_MOST_FACTS = 2_500
+_MOST_UNROLLED = 16
+
+
+class Lemmas(Protocol):
+    def theorem(self, trace: Trace) -> Theorem | None: ...
+
+    def automatic(self) -> Sequence[Trace]: ...
+
+    def unfolds(self, trace: Trace) -> bool: ...
+
+    def may_use(self, lemma: Trace) -> bool: ...
+
+
+Slot = tuple[object, ...]
+"""A place where an argument stands: the positions of one sequence, one axis of one tensor, and so on."""
+
+
+def _family(term: Term) -> object:
+    """What terms must share for their arguments to be worth comparing."""
+    if term.kind in (Kind.AT, Kind.SHAPE):
+        return term.kind, _family(term.args[0])
+    if term.kind is Kind.APPLY:
+        return term.args[0]
+    return term.payload if term.kind is Kind.CALL else term.kind if term.kind is Kind.RECURSE else term
+
+
+def _slots(term: Term) -> Iterator[tuple[Slot, Term]]:
+    if term.kind in (Kind.AT, Kind.READ, Kind.APPLY):
+        family, arguments = _family(term.args[0]), term.args[1:]
+    elif term.kind is Kind.CALL:
+        family, arguments = term.payload, tuple(arg for arg in term.args if arg.sort is INT)
+    else:
+        return
+    for position, argument in enumerate(arguments):
+        yield (term.kind, family, position), argument
+        if argument.kind is Kind.LIST and term.kind is Kind.READ:
+            yield from (((family, axis), coordinate) for axis, coordinate in enumerate(argument.args))
+
+
+@lru_cache(maxsize=1 << 12)
+def _patterns(claim: Term) -> tuple[Term, list[tuple[Slot, Term]]]:
+    """A name for a ∀'s variable, and the arguments in its body that are written in that alone."""
+    bound = variable("bound", claim.args[-1].sort.parts[0])
+    body = call(claim.args[-1], point_of(bound, claim.args[0]) if claim.kind is Kind.ALL else bound)
+    found = [pair for term in subterms([body], lambda term: bound in term.free) for pair in _slots(term)]
+    return bound, [(slot, pattern) for slot, pattern in dict.fromkeys(found) if bound in pattern.free and not pattern.level]
+
+
+@lru_cache(maxsize=1 << 14)
+def _match(claim: Term, pattern: Term, ground: Term) -> Term | None:
+    bound = _patterns(claim)[0]
+    domain = claim.args[0] if claim.kind is Kind.ALL else None
+    if pattern is bound or (domain and pattern is point_of(bound, domain)):
+        return ground
+    if bound.sort not in (INT, INDEX) or (pattern.kind is Kind.AT and bound.sort is INT):
+        return None
+    return solve(bound, {bound: domain}, [op(Kind.EQ, pattern, ground)])
+
+
+@lru_cache(maxsize=1 << 12)
+def _heads(term: Term) -> frozenset[object]:
+    """The tensors, sequences and functions that a fold's body takes values from."""
+    kinds = (Kind.READ, Kind.APPLY, Kind.CALL, Kind.MATH)
+    return frozenset(part.payload or root(part) for part in subterms([term.args[1]]) if part.kind in kinds and part.level)
+
+
+class Saturation:
+    def __init__(self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term) -> None:
+        self.lemmas = lemmas
+        self.facts: dict[Term, Fact] = {}
+        self.terms: dict[Term, None] = {}
+        """Every closed term met so far, in order."""
+        self.fresh: list[Term] = []
+        self.signs: set[tuple[Term, bool]] = set()
+        self.universals: list[Term] = []
+        self.witnesses: list[Term] = []
+        self.arguments: dict[Slot, dict[Term, None]] = defaultdict(dict)
+        self.kin: dict[object, list[Term]] = defaultdict(list)
+        self.tried: set[tuple[object, ...]] = set()
+        self.hypotheses = hypotheses
+        self._claim(goal, False)
+        self.original = set(self.terms)
+        # At first only the goal says which terms matter.
+        plain = [part for part in hypotheses if part.kind in (Kind.ALL, Kind.EVERY)]
+        for hypothesis in plain:
+            self._claim(hypothesis, True)
+
+    def widen(self) -> None:
+        """Let the terms of the hypotheses call for facts too."""
+        before = set(self.terms)
+        for hypothesis in self.hypotheses:
+            self._claim(hypothesis, True)
+        self.original |= self.terms.keys() - before
+
+    def add(self, fact: Fact, scanned: Term | None = None) -> None:
+        """`scanned` is the part of the claim that is news."""
+        if fact.claim not in self.facts and len(self.facts) < _MOST_FACTS:
+            self.facts[fact.claim] = fact
+            self._claim(scanned or fact.claim, True)
+
+    def _claim(self, claim: Term, holds: bool) -> None:
+        """Note a truth that the solver may have to take as true, or as false."""
+        if (claim, holds) in self.signs:
+            return
+        self.signs.add((claim, holds))
+        if claim.kind in (Kind.AND, Kind.OR, Kind.NOT):
+            for part in claim.args:
+                self._claim(part, holds != (claim.kind is Kind.NOT))
+            return
+        self._term(claim)
+        if claim.kind in (Kind.ALL, Kind.EVERY):
+            if holds:
+                self.universals.append(claim)
+            elif claim not in self.hypotheses:
+                point = rules.witness(claim)
+                self.witnesses.append(point)
+                self.facts[rules.fails_at_witness(claim).claim] = rules.fails_at_witness(claim)
+                self._claim(rules.within(claim, point), True)
+                self._claim(call(claim.args[-1], point), False)
+
+    def _term(self, term: Term) -> None:
+        if term in self.terms:
+            return
+        self.terms[term] = None
+        for part in _closed_parts(term):
+            if part.sort is BOOL:
+                self._claim(part, True)
+                self._claim(part, False)
+            else:
+                self._term(part)
+        self.fresh.append(term)
+        for slot, argument in _slots(term):
+            self.arguments[slot][argument] = None
+
+    def step(self, eager: bool) -> bool:
+        """One round. With `eager`, also unfold what the goal and hypotheses fold. Says if it found anything."""
+        before = len(self.facts)
+        if eager:
+            for term in [term for term in self.terms if term in self.original and _can_unfold(term)]:
+                self.add(rules.unfolding(term))
+        if any(term.kind is Kind.CALL for term in self.terms):
+            self._lemmas()
+        fresh, self.fresh = self.fresh, []
+        for term in fresh:
+            self._axioms(term)
+            if term.args and term.args[0].kind is Kind.CONST:  # a short fold is unrolled at once
+                fresh += [new for new in self.fresh if new.kind is term.kind]
+                self.fresh = [new for new in self.fresh if new.kind is not term.kind]
+        arguments = {slot: list(found) for slot, found in self.arguments.items()}
+        witnesses = self.witnesses[:]
+        for claim in self.universals:  # it grows as nested ones are opened
+            for point in self._points(claim, arguments, witnesses):
+                if (claim, point) not in self.tried:
+                    self.tried.add((claim, point))
+                    self.add(rules.for_all_elim(claim, point), rules.instance(claim, point))
+        return len(self.facts) > before
+
+    def _points(self, claim: Term, arguments: dict[Slot, list[Term]], witnesses: list[Term]) -> Iterator[Term]:
+        bound, patterns = _patterns(claim)
+        matches = [_match(claim, pattern, ground) for slot, pattern in patterns for ground in arguments.get(slot, ())]
+        yield from filter(None, matches)
+        # A ∀ over the axes that matches nothing is about other sequences. Any other may still say something.
+        is_about_axes = bound.sort is INT and any(slot[0] is Kind.AT for slot, _ in patterns)
+        if not any(matches) and not is_about_axes:
+            yield from (point for point in witnesses if point.sort is bound.sort)
+            if claim.kind is Kind.ALL:
+                yield first_point(claim.args[0])
+
+    def _axioms(self, term: Term) -> None:
+        kind = term.kind
+        if kind is Kind.MAX:
+            self.add(rules.extreme(term))
+        if kind is Kind.SUM and _looks_signed(term):
+            self.add(rules.sum_sign(term))
+        if kind is Kind.APPLY and term.sort.is_seq:
+            self.add(rules.natural_length(term))
+        if kind is Kind.CALL and self.lemmas.unfolds(term.payload[0]) and term in self.original:
+            self.add(rules.unfolding(term))
+            self.original.update(part for part in subterms([rules.unfolded(term)]) if _can_unfold(part))
+        if _can_unfold(term) and term.args[0].kind is Kind.CONST and term.args[0].payload <= _MOST_UNROLLED:
+            self.add(rules.unfolding(term))
+            return
+        if kind in (Kind.READ, Kind.APPLY) and root(term).kind is Kind.VAR:
+            self._pairs(term, term.args[0])
+        elif kind in FOLDS and kind is not Kind.ALL:
+            self._pairs(term, (kind, term.sort, term.args[0].sort, _heads(term)))
+        elif kind is Kind.CALL:
+            self._pairs(term, (term.payload, *[arg for arg in term.args if arg.sort.is_function]))
+
+    def _pairs(self, term: Term, key: object) -> None:
+        for other in self.kin[key]:
+            if term.kind is Kind.CALL:
+                theorem = self.lemmas.theorem(term.payload[0])
+                if theorem and any(a is not b and a.sort.parts for a, b in zip(term.args, other.args, strict=True)):
+                    self.add(call_congruence(theorem, other, term))
+            elif term.kind in FOLDS or not all(map(_is_spelt_out, (*term.args[1:], *other.args[1:]))):
+                self.add(rules.congruence(other, term))
+        self.kin[key].append(term)
+
+    def _lemmas(self) -> None:
+        calls: dict[object, list[Term]] = defaultdict(list)
+        for term in self.terms:
+            if term.kind is Kind.CALL:
+                calls[term.payload].append(term)
+        for lemma in self.lemmas.automatic():
+            for group in lemma.triggers:
+                for found in product(*[calls[pattern.payload] for pattern in group]):
+                    values = _bindings(group, found)
+                    key = (lemma, frozenset(found) if len({p.payload for p in group}) == 1 else found)
+                    if values and len(set(found)) == len(found) and key not in self.tried:
+                        self.tried.add(key)
+                        if theorem := self.lemmas.theorem(lemma):
+                            self.add(specialisation(theorem, values))
+
+
+def _bindings(patterns: Sequence[Term], found: Sequence[Term]) -> dict[Term, Term] | None:
+    values: dict[Term, Term] = {}
+    for pattern, term in zip(patterns, found, strict=True):
+        for given, value in zip(pattern.args, term.args, strict=True):
+            if (values.setdefault(given, value) if given.kind is Kind.VAR else given) is not value:
+                return None
+    return values
+
+
+@lru_cache(maxsize=1 << 16)
+def _closed_parts(term: Term) -> tuple[Term, ...]:
+    """The largest closed terms inside a term."""
+    if term.kind in (Kind.ALL, Kind.EVERY):
+        return ()
+    inside = subterms(term.args, lambda part: part.level > 0 or part.kind is Kind.LAMBDA)
+    return tuple(part for part in inside if not part.level and part.kind is not Kind.LAMBDA)
+
+
+def _is_spelt_out(argument: Term) -> bool:
+    """Z3 compares such arguments unaided."""
+    return argument.sort.is_scalar or argument.kind is Kind.LIST
+
+
+def _can_unfold(term: Term) -> bool:
+    return term.kind in (Kind.RECURSE, Kind.SUM, Kind.PRODUCT) and term.args[0].sort is INT
+
+
+def _looks_signed(term: Term) -> bool:
+    """Whether a value is plainly never negative, as a count, a square or an exponential is."""
+    kind, args = term.kind, term.args
+    if kind is Kind.CONST:
+        return bool(term.payload >= 0)
+    if kind is Kind.MATH:
+        return term.payload in ("exp", "abs", "sqrt")
+    if kind in (Kind.SUM, Kind.WHERE):
+        return all(map(_looks_signed, args[1:] if kind is Kind.WHERE else [args[1].body]))
+    is_square = kind is Kind.MUL and len(args) == 2 and args[0] is args[1]
+    return is_square or (kind in (Kind.ADD, Kind.MUL, Kind.DIV, Kind.CAST) and all(map(_looks_signed, args)))

@@ -1,0 +1,36 @@
+"""Integers: multiples, digits and partial sums."""
+
+from opsem.spec import Bool, Int, Nat, Real, Shape, implies, induction, require, sum_over, theorem, use
+
+
+@theorem
+def multiple_order(c: Int, d: Int) -> Bool:
+    """How c·d compares with d. The prover turns to this wherever unknowns are multiplied."""
+    positive = implies(c >= 1, c * d >= d) & implies(c <= -1, c * d <= -d)
+    negative = implies(c >= 1, c * d <= d) & implies(c <= -1, c * d >= -d)
+    exact = implies((c == 0) | (d == 0), c * d == 0) & implies(c == 1, c * d == d) & implies(c == -1, c * d == -d)
+    return implies(d >= 0, positive) & implies(d <= 0, negative) & exact
+
+
+@theorem
+def remainder_digits(j: Int, n: Int, m: Int) -> Bool:
+    """A remainder by m·n has two digits."""
+    require((n >= 1) & (m >= 1))
+    return j % (m * n) == j // n % m * n + j % n
+
+
+@theorem
+def prefix_sum_bound(terms: Shape, k: Nat) -> Bool:
+    """A partial sum of naturals lies between 0 and the whole sum."""
+    require(k < terms.len)
+    induction(terms.len + k)
+    use(implies(k >= 1, prefix_sum_bound(terms, k - 1)), prefix_sum_bound(terms[:-1], k))
+    so_far = sum_over(k, lambda m: terms[m])
+    return (0 <= so_far) & (so_far + terms[k] <= sum_over(terms.len, lambda m: terms[m]))
+
+
+@theorem
+def power_of_one(n: Nat, one: Real) -> Bool:
+    """Every power of 1 is 1."""
+    require(one == 1)
+    return one**n == 1

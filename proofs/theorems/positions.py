@@ -1,0 +1,150 @@
+"""Row-major positions, and the indices that they stand for."""
+
+from collections.abc import Callable
+
+from opsem.proofs.theorems.arithmetic import remainder_digits
+from opsem.proofs.theorems.counting import inner_numel, numel_append, numel_around, numel_last, numel_remove
+from opsem.spec import (Bool, Index, Int, Nat, Real, Shape, flatten, for_all, have, implies, induction, join, numel, require, sum_over, theorem, unflatten, unfolding, use)
+from opsem.spec.theorems import Lemma, trigger
+from opsem.spec.theory.shapes import inner
+
+
+def is_in(i: Index, s: Shape) -> Bool:
+    return (i.len == s.len) & (0 <= i) & (i < s)
+
+
+@theorem
+def inner_append(a: Shape, b: Shape, k: Nat) -> Bool:
+    """The strides of appended shapes."""
+    use(inner_numel(join(a, b), k), inner_numel(a, k), implies(k < a.len, numel_append(a[k + 1 :], b)))
+    use(inner_numel(join(a, b), a.len + k), inner_numel(b, k))
+    have(implies(k < a.len, inner(join(a, b), k) == inner(a, k) * numel(b)))
+    return implies(k < a.len, inner(join(a, b), k) == inner(a, k) * numel(b)) & (inner(join(a, b), a.len + k) == inner(b, k))
+
+
+@theorem
+def flatten_append(a: Shape, b: Shape, i: Index, j: Index) -> Bool:
+    """The position in appended shapes, from the position in each."""
+    require((i.len == a.len) & (j.len == b.len))
+    unfolding(flatten)
+    use(for_all(Nat, lambda k: inner_append(a, b, k)))
+    return flatten(join(a, b), join(i, j)) == flatten(a, i) * numel(b) + flatten(b, j)
+
+
+@theorem
+def flatten_empty(s: Shape, i: Index) -> Bool:
+    """A scalar has one position."""
+    require((s.len == 0) & (i.len == 0))
+    return (flatten(s, i) == 0) & (numel(s) == 1)
+
+
+@theorem
+def flatten_first(s: Shape, i: Index) -> Bool:
+    """The position, one axis at a time from the front."""
+    require((i.len == s.len) & (s.len >= 1))
+    use(flatten_append([s[0]], s[1:], [i[0]], i[1:]), numel_append([s[0]], s[1:]))
+    return (flatten(s, i) == i[0] * numel(s[1:]) + flatten(s[1:], i[1:])) & (numel(s) == s[0] * numel(s[1:]))
+
+
+@theorem
+def flatten_last(s: Shape, i: Index) -> Bool:
+    """The position, one axis at a time from the back."""
+    require((i.len == s.len) & (s.len >= 1))
+    use(flatten_append(s[:-1], [s[-1]], i[:-1], [i[-1]]), numel_last(s))
+    return (flatten(s, i) == flatten(s[:-1], i[:-1]) * s[-1] + i[-1]) & (numel(s) == numel(s[:-1]) * s[-1])
+
+
+@Lemma
+def flatten_inside(s: Shape, i: Index) -> Bool:
+    """An index in a shape has a position below the element count."""
+    trigger(flatten(s, i))
+    require(is_in(i, s))
+    induction(s.len)
+    use(flatten_empty(s, i), flatten_first(s, i), implies(s.len >= 1, flatten_inside(s[1:], i[1:])))
+    return (0 <= flatten(s, i)) & (flatten(s, i) < numel(s))
+
+
+@Lemma
+def unflatten_inside(s: Shape, j: Int) -> Bool:
+    """Every position stands for an index in the shape."""
+    trigger(unflatten(s, j))
+    require(s >= 1)
+    unfolding(unflatten)
+    return is_in(unflatten(s, j), s)
+
+
+@theorem
+def unflatten_first(s: Shape, j: Int) -> Bool:
+    """The index, one axis at a time from the front."""
+    require((s >= 1) & (s.len >= 1))
+    unfolding(unflatten)
+    use(inner_numel(s, 0), for_all(Nat, lambda k: inner_append([s[0]], s[1:], k)))
+    have(for_all(s.len - 1, lambda k: inner(s, k + 1) == inner(s[1:], k)))
+    return (unflatten(s, j)[0] == j // numel(s[1:]) % s[0]) & (unflatten(s, j)[1:] == unflatten(s[1:], j))
+
+
+@theorem
+def flatten_unflatten_wraps(s: Shape, j: Int) -> Bool:
+    """Positions past the last start again from the first."""
+    require(s >= 1)
+    induction(s.len)
+    i = unflatten(s, j)
+    use(flatten_empty(s, i), flatten_first(s, i), unflatten_first(s, j))
+    use(implies(s.len >= 1, flatten_unflatten_wraps(s[1:], j) & remainder_digits(j, numel(s[1:]), s[0])))
+    have(implies(s.len >= 1, flatten(s[1:], i[1:]) == j % numel(s[1:])))
+    return flatten(s, i) == j % numel(s)
+
+
+@Lemma
+def flatten_unflatten(s: Shape, j: Int) -> Bool:
+    """Flattening undoes unflattening."""
+    trigger(unflatten(s, j))
+    require((0 <= j) & (j < numel(s)))
+    use(flatten_unflatten_wraps(s, j))
+    return flatten(s, unflatten(s, j)) == j
+
+
+@Lemma
+def flatten_injective(s: Shape, i: Index, t: Shape, j: Index) -> Bool:
+    """Different indices have different positions."""
+    trigger(flatten(s, i), flatten(t, j))
+    require((s == t) & is_in(i, s) & is_in(j, t))
+    require(flatten(s, i) == flatten(t, j))
+    induction(s.len)
+    use(flatten_first(s, i), flatten_first(s, j), implies(s.len >= 1, flatten_injective(s[1:], i[1:], s[1:], j[1:])))
+    have(implies(s.len >= 1, (i[0] == j[0]) & (flatten(s[1:], i[1:]) == flatten(s[1:], j[1:]))))
+    return i == j
+
+
+@theorem
+def unflatten_flatten(s: Shape, i: Index) -> Bool:
+    """Unflattening undoes flattening."""
+    require(is_in(i, s))
+    return unflatten(s, flatten(s, i)) == i
+
+
+@theorem
+def flatten_cut(s: Shape, i: Index, n: Nat) -> Bool:
+    """The position in a shape that is cut in two."""
+    require((i.len == s.len) & (n <= s.len))
+    use(flatten_append(s[:n], s[n:], i[:n], i[n:]))
+    return flatten(s, i) == flatten(s[:n], i[:n]) * numel(s[n:]) + flatten(s[n:], i[n:])
+
+
+@theorem
+def unflatten_cut(s: Shape, j: Nat, n: Nat) -> Bool:
+    """The index in a shape that is cut in two."""
+    require((j < numel(s)) & (n <= s.len))
+    i, size = unflatten(s, j), numel(s[n:])
+    have(is_in(i, s) & (flatten(s, i) == j))
+    high, low = flatten(s[:n], i[:n]), flatten(s[n:], i[n:])
+    have((0 <= low) & (low < size))
+    use(flatten_cut(s, i, n), unflatten_flatten(s[:n], i[:n]), unflatten_flatten(s[n:], i[n:]))
+    have((j // size == high) & (j % size == low))
+    return (i[:n] == unflatten(s[:n], j // size)) & (i[n:] == unflatten(s[n:], j % size))
+
+
+@theorem
+def sum_flat(s: Shape, f: Callable[[Index], Real]) -> Bool:
+    """A sum over a shape is the sum over its positions."""
+    return sum_over(s, f) == sum_over(numel(s), lambda j: f(unflatten(s, j)))

@@ -1,0 +1,150 @@
+"""From an attempt at a proof to a verdict: proved, refuted, vacuous or unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Literal
+
+from opsem.proofs.attempts import Available, Failure, attempt
+from opsem.proofs.examples import Example, find
+from opsem.proofs.kernel.facts import KernelError, conjunction
+from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Line, Role, normal, outline
+from opsem.proofs.kernel.theorems import Stuck, Theorem
+from opsem.proofs.tactics.auto import Auto
+from opsem.reference.exact import exact
+from opsem.spec import Expr, Gradient
+from opsem.spec.adjoints import differentiable_inputs, float_results
+from opsem.spec.conditions import Topic
+from opsem.spec.expr import function
+from opsem.spec.simplify import conjuncts
+from opsem.spec.terms import FALSE, Kind, Term, make, substitute, subterms, zero_of
+from opsem.spec.traces import Trace
+
+Status = Literal["proved", "refuted", "vacuous", "unknown"]
+SATISFIABLE = "the requirements can be met"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    trace: Trace
+    status: Status
+    lines: Sequence[Line]
+    """The outline as far as it is known."""
+    theorem: Theorem | None = None
+    at_fault: Line | None = None
+    """The goal that is false or stuck. None if it is the requirements that could not be met."""
+    example: Example | None = None
+    """An input at which that goal is false."""
+    why: str = ""
+
+
+def _given(lines: Sequence[Line]) -> list[Term]:
+    return [line.claim for line in lines if line.role in (Role.HYPOTHESIS, Role.ASSUMPTION)]
+
+
+def _plain_functions(given: Term) -> list[Term]:
+    """Functions that meet most hypotheses about a whole type: zero, and one that returns an argument."""
+    *takes, gives = given.sort.parts
+    zero = Expr(zero_of(gives) if gives.is_scalar else make(Kind.LIST, gives))
+    keeps = [k for k, sort in enumerate(takes) if sort is gives]
+    return [function(takes, lambda *_: zero), *[function(takes, lambda *a, k=k: a[k]) for k in keeps[:1]]]
+
+
+def _search(trace: Trace, hypotheses: list[Term], claim: Term, lenient: bool = False) -> Example | None:
+    """A hypothesis about a whole type cannot be run, so it is proved of particular functions."""
+    boundless = [h for h in hypotheses if any(part.kind is Kind.EVERY for part in subterms([normal(h)]))]
+    if not boundless:
+        return find(trace, hypotheses, claim, lenient)
+    functions = [given for given in trace.variables if given.sort.is_function]
+    for choice in list(product(*map(_plain_functions, functions)))[:: max(1, 2 ** len(functions) - 1)]:
+        values = dict(zip(functions, choice, strict=True))
+        rest = [substitute(h, values) for h in hypotheses if h not in boundless]
+        wanted = conjunction(normal(substitute(h, values)) for h in boundless)
+        if Auto(Available(trace))(conjuncts(conjunction(map(normal, rest))), wanted):
+            example = find(trace, rest, substitute(claim, values), lenient)
+            if example is not None:
+                return example | {given: Named(value) for given, value in values.items()}
+    return None
+
+
+class Named:
+    def __init__(self, formula: Term) -> None:
+        self.formula = formula
+
+    def __call__(self, *arguments: object) -> object:
+        return exact(self.formula, {})(*arguments)
+
+    def __repr__(self) -> str:
+        return repr(self.formula)
+
+
+def _not_empty(trace: Trace) -> Iterator[Term]:
+    """A gradient's law says nothing of empty tensors, so its assumptions must allow others."""
+    if isinstance(trace.definition, Gradient):
+        forward, ours = trace.definition.forward(trace)
+        inputs = [ours[given] for given in differentiable_inputs(forward)]
+        for whole in map(Expr, (*trace.variables[: len(float_results(forward))], *inputs)):
+            yield (whole.shape >= 1 if whole.term.sort.is_tensor else whole.len >= 1).term
+
+
+def _unmet(trace: Trace, lines: Sequence[Line]) -> Verdict | None:
+    hypotheses = _given(lines)
+    if any(line.role is Role.ASSUMPTION for line in lines):
+        hypotheses += _not_empty(trace)
+    if _search(trace, hypotheses, FALSE) is not None:
+        return None
+    if Auto(Available(trace))(conjuncts(conjunction(map(normal, hypotheses))), FALSE):
+        return Verdict(trace, "vacuous", lines, why="no input meets all of the hypotheses")
+    return Verdict(trace, "unknown", lines, why="no input was found that meets all of the hypotheses")
+
+
+def _statement(trace: Trace) -> list[Line]:
+    lines = []
+    try:
+        for line in outline(trace, Available(trace), (), None):
+            lines.append(line)
+    except KernelError:
+        pass  # the attempt met the same refusal, and it is reported from there
+    return lines
+
+
+def _is_easy(trace: Trace, lines: Sequence[Line], line: Line) -> bool:
+    """Most goals that come after a stuck one are plainly true, and proving that is quicker than a search."""
+    known = conjuncts(conjunction(map(normal, _given(lines))))
+    return line.title not in (CONCLUSION, ADJOINT) and bool(Auto(Available(trace))(known, normal(line.claim), True))
+
+
+def _refutation(trace: Trace, lines: Sequence[Line], line: Line) -> Example | None:
+    if line.title == Topic.REALS.value and FALSE in subterms([line.claim]):
+        return None  # an infinite constant is outside the theory, not wrong
+    return _search(trace, _given(lines), line.claim, all(known.role is not Role.DEFINED for known in lines))
+
+
+@cache
+def verdict(trace: Trace) -> Verdict:
+    outcome = attempt(trace)
+    if isinstance(outcome, Theorem):
+        return _unmet(trace, outcome.lines) or Verdict(trace, "proved", outcome.lines, outcome)
+    return _judged(trace, outcome)
+
+
+def _judged(trace: Trace, failure: Failure) -> Verdict:
+    lines, stuck = _statement(trace), failure.reason if isinstance(failure.reason, Stuck) else None
+    shown = {line.claim for line in stuck.shown} if stuck else set()
+    doubts = [k for k, line in enumerate(lines) if line.role is Role.GOAL and line.claim not in shown]
+    doubts = [k for k in doubts if not _is_easy(trace, lines[:k], lines[k])]
+    # A gradient that runs and gives a wrong value tells more than one that fails to run.
+    for k in sorted(doubts, key=lambda k: lines[k].title != ADJOINT):
+        granted = [replace(lines[before], role=Role.ASSUMPTION) for before in doubts if before < k]
+        if (example := _refutation(trace, [*lines[:k], *granted], lines[k])) is not None:
+            return Verdict(trace, "refuted", lines, at_fault=lines[k], example=example)
+    if (unmet := _unmet(trace, lines)) and unmet.status == "vacuous":
+        return unmet
+    if stuck is None:
+        return Verdict(trace, "unknown", lines, at_fault=lines[-1], why=str(failure.reason))
+    example = _refutation(trace, stuck.shown, stuck.line) if stuck.line.role is Role.STEP else None
+    why = "this step is false" if example is not None else f"tried: {'; '.join(failure.tried)}"
+    return Verdict(trace, "unknown", lines, at_fault=stuck.line, example=example, why=why)
