@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from opsem import ops
+from opsem import names, ops
 
 GOOD = """
 @operator
@@ -79,6 +79,13 @@ def test_prove_by_name(cli):
     assert (result.exit_code, statuses(result)) == (0, {"tile": "proved", "tile_grad": "proved"})
     assert all(entry["scope"] == "all" and entry["seconds"] >= 0 for entry in json.loads(result.stdout)["theorems"])
     assert "2 of 2 proved" in cli("prove", "tile", "mv").output
+
+
+def test_prove_without_names_takes_the_catalogue_and_the_library(cli, monkeypatch):
+    first = next(iter(names.theorems().items()))
+    monkeypatch.setattr(names, "catalogue", lambda: {"mv": ops.mv})
+    monkeypatch.setattr(names, "theorems", lambda: dict([first]))
+    assert statuses(cli("prove", "--json")) == {"mv": "proved", first[0]: "proved"}
 
 
 def test_a_terminal_gets_a_progress_bar_and_json_stays_clean():
