@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from opsem.proofs import prove as prove
     from opsem.reference import evaluate as evaluate
     from opsem.differential import check as check
+    from opsem.differential.strategy import cases as cases
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DefinitionError": "opsem.spec",
     "SpecError": "opsem.spec",
+    "cases": "opsem.differential.strategy",
     "check": "opsem.differential",
     "evaluate": "opsem.reference",
     "prove": "opsem.proofs",

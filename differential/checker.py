@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import re
 import time
 import warnings
@@ -15,13 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential import saving
+from opsem.differential import huge, saving
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.causes import Cause, causes
 from opsem.differential.domain import UsageError
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.harness import Harness, Outcome, Request
-from opsem.differential.huge import huge_cases
 from opsem.differential.isolation import Runner, Worker
 from opsem.differential.judge import Expectation, Verdict
 from opsem.differential.libraries import Autograd, flattened
@@ -35,6 +35,7 @@ from opsem.differential.validation import breaches
 from opsem.reference import TooLarge
 from opsem.spec import Gradient, Operator, SpecError
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
+from opsem.spec.operators import catalogue
 from opsem.spec.sorts import INT, tensor_of
 
 _TRIES = {"crash": 24, "hang": 6}
@@ -77,6 +78,8 @@ class Checker:
             with np.errstate(all="ignore"), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the inputs are meant to provoke them
                 yield
+        except SpecError as error:
+            raise UsageError(f"{error}\nThe fault is in the definition, not the kernel: run `opsem prove`.") from None
         except KeyboardInterrupt:
             self.report.interrupted = True
             raise
@@ -142,10 +145,9 @@ class Checker:
         domains = settings.domains(op)
         spaces = [Space(op, domain, Random(settings.seed), effort.frames, effort.top_rank) for domain in domains]
         for name in dtypes:
-            if dtype_named(name) not in spaces[0].takes:
-                raise UsageError(f"dtypes: {op.name} takes {spaces[0].takes.name.lower()}, not {name}")
+            spaces[0].require_dtype(name)
         is_used = False
-        for name in dtypes if spaces[0].frames[0].values or len(spaces[0].frames[-1].values) else dtypes[:1]:
+        for name in dtypes if any(frame.values for frame in spaces[0].frames) else dtypes[:1]:
             for space in spaces:
                 if self._is_done():
                     return
@@ -169,14 +171,17 @@ class Checker:
         return len(report.failures) >= self.settings.max_failures
 
     def _jobs(self, schedule: Schedule) -> Iterator[tuple[_Job, Request]]:
+        is_built_in = catalogue().get(schedule.space.op.name) is schedule.space.op
+        low = max(2, schedule.space.frames[0].rank)
         for cases in schedule:
             try:
                 expectation = Expectation(cases[0], self.settings.precision)
+                # The built-in operators are proved. Any other is watched where that is cheap, and wherever it fails.
+                if not is_built_in and all(x.ndim <= low and x.size < 256 for _, x in cases[0].tensors()):
+                    expectation.check_defined()
             except TooLarge:
                 continue
-            except SpecError as error:
-                raise UsageError(f"{error}\nThe fault is in the definition; `opsem prove` finds such inputs.") from None
-            if expectation.size <= 64 * EFFORTS[self.settings.effort].budget << 2 or schedule.space.domain.shapes:
+            if expectation.size <= 256 * EFFORTS[self.settings.effort].budget or schedule.space.domain.shapes:
                 yield from (((case, expectation), expectation.request(case)) for case in cases)
 
     def _follow(self, schedule: Schedule, dtype: str) -> None:
@@ -192,7 +197,9 @@ class Checker:
         for (case, expectation), outcome in self.runner.each(self._jobs(schedule), is_wanted):
             report.cases += 1
             report.kernel_seconds += outcome.seconds
+            began = time.thread_time()
             verdict = self._verdict(expectation, outcome)
+            schedule.took(case, time.thread_time() - began)
             report.note(case, dtype, verdict, expectation.size)
             if verdict.flaw is None:
                 self._try_fused(expectation, outcome, verdict)
@@ -201,9 +208,12 @@ class Checker:
                 report.gaps.append(verdict.flaw.message.partition("\n")[0])
                 break
             elif verdict.flaw.kind not in like(case):
+                expectation.check_defined()
                 self._found(schedule.space, Failure(case, verdict.flaw, dtype))
             if self._is_done():
                 break
+        if schedule.ceiling < math.inf:
+            report.gaps.append(f"cases of over {schedule.ceiling:,.0f} entries, on which the definition is too slow")
         if schedule.unbuilt:
             report.gaps.append(f"{schedule.unbuilt} {dtype} cases, for whose sizes no valid entries were found")
 
@@ -296,12 +306,23 @@ class Checker:
                     break
 
     def _go_huge(self, space: Space, dtype: str) -> None:
-        for case, flaw, entries in huge_cases(space, self.settings, dtype_named(dtype), self._call, self.report.gaps):
-            self.report.most_entries = max(self.report.most_entries, entries)
-            if flaw:
-                cause = Cause("it only shows past 2³¹ entries, so it is not shrunk or saved", "max_size=")
-                self.report.failures.append(Failure(case, flaw, dtype, [cause]))
-                return
+        settings, harness, gap = self.settings, self.harness, "the domain or the free memory allows no such case"
+        sampler = huge.Sampler(harness.kernel, harness.keywords, harness.indices, harness.library, harness.device)
+        self.runner.use(sampler, 20 * settings.timeout)
+        cases = huge.huge_cases(space, dtype_named(dtype), settings.precision, Random(settings.seed))
+        for spots in () if settings.out or settings.inplace else cases:
+            verdict = self._verdict(spots, self._call(spots.request(spots.case)))
+            if verdict.flaw and huge.OUT_OF_MEMORY.search(verdict.flaw.message):
+                gap = gap and "the kernel ran out of memory"
+                continue
+            self.report.note(spots.case, dtype, verdict, math.prod(spots.whole.shape))
+            gap = ""
+            if verdict.flaw:
+                cause = Cause("it shows past 2³¹ entries, so it is neither shrunk nor saved", "max_size=32768")
+                self.report.failures.append(Failure(spots.case, spots.located(verdict.flaw), dtype, [cause]))
+                break
+        self.report.gaps += [f"more than 2³¹ {dtype} entries: {gap}"] * bool(gap)
+        self.runner.use(harness, settings.timeout)
 
     def _save(self, failure: Failure) -> None:
         case, kernel, settings = failure.case, self.harness.kernel, self.settings

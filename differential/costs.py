@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from opsem.differential.solver import formula, leaves
+from opsem.differential.solver import conjuncts, formula, leaves
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FOLDS, Kind, Term
 
@@ -48,7 +48,7 @@ class Cost:
                 # A count that follows an outer position is at most that position's own.
                 inner[bound] = next((outer for k, outer in inner.items() if k in leaves(extent)), extent)
             if kind in FOLDS:
-                yield from _folded(args[1], inner)
+                yield from _folded(term, inner)
             elif kind is Kind.TENSOR or args[-1].body.sort.is_scalar:
                 yield 1.0, tuple(inner[bound] for bound in args[-1].variables[: len(own)])
             if kind is Kind.RECURSE and args[1].sort.is_scalar:
@@ -62,17 +62,22 @@ class Cost:
             yield from self._grids(arg.body if arg.kind is Kind.LAMBDA else arg, extents)
 
 
-def _folded(function: Term, extents: _Extents) -> Iterator[_Grid]:
-    """What a guard alone speaks of is not looped over: that makes a scatter, or a running sum."""
-    body, own = function.body, function.variables
+def _folded(fold: Term, extents: _Extents) -> Iterator[_Grid]:
+    body, own, guards = fold.args[1].body, fold.args[1].variables, [fold.args[0]]
     while body.kind is Kind.WHERE and body.args[2].kind is Kind.CONST:
+        guards += conjuncts([body.args[0]])
         body = body.args[1]
-    if body.kind in FOLDS and body.sort is not INT:
+    if body.kind in FOLDS:
         return
 
     def grid(*free: Term) -> tuple[Term, ...]:
         return tuple(extent for bound, extent in extents.items() if bound in free)
 
-    yield _MATRIX_PRODUCT if body.kind is Kind.MUL else 1.0, grid(*body.free, *own)
+    # Equations alone make a scatter, and one limit alone a running sum. Neither loops over what only it mentions.
+    outer = [guard for guard in guards if grid(*guard.free.difference(body.free, own))]
+    is_scatter = all(guard.kind is Kind.EQ for guard in outer)
+    is_running = len(outer) == 1 and all(side.sort is INT for side in outer[0].args if side.sort.is_scalar)
+    free = (*body.free, *own, *[bound for guard in outer if not (is_scatter or is_running) for bound in guard.free])
+    yield _MATRIX_PRODUCT if body.kind is Kind.MUL else 1.0, grid(*free)
     if body.kind is Kind.MUL:
         yield from ((1.0, grid(*factor.free)) for factor in body.args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -48,6 +49,10 @@ class Variant:
     """For each argument of the kernel: its variable, a list of variables, or its value."""
     given: Mapping[Term, Any]
     """The tensors whose entries are fixed."""
+
+    @property
+    def shortest_list(self) -> float:
+        return min([len(source) for source in self.sources.values() if isinstance(source, list)], default=math.inf)
 
     def also(self, *claims: Expr) -> Variant:
         more = [Requirement(claim.term, "narrowed") for claim in claims]

@@ -19,7 +19,7 @@ from opsem.differential.fills import INDEX_STYLES, Array, DType, Shape, is_float
 from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.reference.program import Program
 from opsem.spec.polynomials import as_term, difference, scaled
-from opsem.spec.simplify import at, build, op, over, replace
+from opsem.spec.simplify import at, build, op, over, replace, rewrite
 from opsem.spec.sorts import INDEX, INT, REAL
 from opsem.spec.terms import ONE, ZERO, Kind, Term, apply, bind, const, make, node, subterms, variable
 
@@ -165,6 +165,7 @@ class Rules:
 
     def __init__(self, constraints: Sequence[Term], tensors: Sequence[Term], sizes: Sequence[Term]) -> None:
         self.constraints, self.tensors, self._sizes = constraints, tensors, frozenset(sizes)
+        self._variables = frozenset().union(*[constraint.free for constraint in constraints])
         self.of = {tensor: Rule() for tensor in tensors}
         self.implied: list[Term] = []
         """What the sizes have to meet for there to be any such entries."""
@@ -250,7 +251,8 @@ class Rules:
 
     def _defines(self, a: Term, b: Term) -> bool:
         for size, value in ((a, b), (b, a)):
-            if size in self._sizes and size.free.isdisjoint(self._read) and size not in subterms([value]):
+            is_closed = value.free <= self._variables and size not in subterms([value])
+            if size in self._sizes and size.free.isdisjoint(self._read) and is_closed:
                 self.late[size] = value
                 return True
         return False
@@ -300,15 +302,8 @@ def _spelt_out(
     stand_ins = {tensor: _table(shape, cells[tensor], tensor) for tensor, shape in shapes}
     numbers = {size: const(value) for size, value in sizes}
 
-    def with_sizes(term: Term) -> Term:
-        if term in numbers or not term.args:
-            return numbers.get(term, term)
-        if term.kind is Kind.LAMBDA:
-            return bind(term.variables, with_sizes(term.body), build)
-        return build(term.kind, term.sort, tuple(map(with_sizes, term.args)), term.payload)
-
     unknowns = [cell for tensor in cells for cell in cells[tensor]]
-    spelt = conjuncts(replace(with_sizes(constraint), stand_ins) for constraint in constraints)
+    spelt = conjuncts(replace(rewrite(constraint, numbers), stand_ins) for constraint in constraints)
     known = [claim for claim in spelt if leaves(claim) <= set(unknowns)]
     return Solver(known, unknowns) if known else None, cells
 

@@ -222,7 +222,21 @@ FILLS: dict[str, Fill] = {
 _TRUE_SHARE = {"equal": 1.0, "negative": 0.0, "limits": 0.02}
 
 
+VAST = 1 << 22
+"""In the fill "vast", a tensor of more entries than this is left nearly all zeros, which take no memory."""
+
+
+def mark_vast(zeros: Array) -> Array:
+    flat, span = zeros.reshape(-1), 1 << 17
+    for k, start in enumerate((0, 2**30 - span // 2, 2**31 - span // 2, flat.size - span)):
+        part = flat[start : start + span]
+        part[:] = (np.arange(len(part)) + 5 * k) % (13 + 6 * k) % (2 if zeros.dtype.kind == "b" else 8)
+    return zeros
+
+
 def painted(fill: str, canvas: Canvas, leads: bool) -> Array:
+    if fill == "vast":
+        return mark_vast(np.zeros(canvas.shape, canvas.dtype)) if canvas.size > VAST else painted("counting", canvas, leads)
     if canvas.dtype.kind == "b":
         return np.asarray(canvas.rng.random(canvas.shape) < _TRUE_SHARE.get(fill, 0.5))
     found = FILLS[fill]

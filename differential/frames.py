@@ -18,7 +18,7 @@ from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, is_floa
 from opsem.differential.solver import Solver, Values, conjuncts, leaves
 from opsem.spec import Gradient
 from opsem.spec.ranked import Layout, picks_axes, ranked
-from opsem.spec.simplify import at, length, op, replace, simplify
+from opsem.spec.simplify import at, length, op, replace, rewrite, simplify
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
 from opsem.spec.terms import FALSE, Kind, Term, const, make, subterms
 from opsem.spec.traces import Trace
@@ -142,6 +142,11 @@ class Frame:
         ]
         constraints = conjuncts(term for _, term in self.ranked.requirements)
         plain = _within(constraints, unknowns)
+        # A size that is known lets a ∀ over it be written out.
+        sides = [pair for c in plain if c.kind is Kind.EQ for pair in (c.args, c.args[::-1])]
+        known = {size: value for size, value in sides if size in unknowns and value.kind is Kind.CONST}
+        constraints = conjuncts(c if c in plain or not known else rewrite(c, known) for c in constraints)
+        plain = _within(constraints, unknowns)
         self.rules = Rules([c for c in constraints if c not in plain], self.tensors, unknowns)
         self.solver = Solver([*plain, *conjuncts(self.rules.implied)], unknowns)
         self.is_possible = FALSE not in constraints
@@ -154,7 +159,7 @@ class Frame:
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost([self.sizes[tensor] for tensor in self.tensors], self.ranked.results)
+        return Cost([self.sizes[tensor] for tensor in self.tensors], [*self.ranked.results, *self.rules.constraints])
 
     @cached_property
     def _sizing(self) -> frozenset[Term]:
@@ -182,7 +187,7 @@ class Frame:
         rng = np.random.Generator(np.random.SFC64(recipe.seed))
         lead = self.values[recipe.lead % len(self.values)] if self.values else None
         # dy only takes part in a fill that is about it, or about sums.
-        shared = FILLS[recipe.fill].kinds == "fi" or "sparse" in recipe.fill
+        shared = recipe.fill == "vast" or "sparse" in recipe.fill or FILLS[recipe.fill].kinds == "fi"
 
         def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
             rule = self.rules.of[slot]

@@ -92,7 +92,7 @@ class Harness:
                     returned = (given[self.inplace], *rest) if rest else given[self.inplace]
                 results = _taken(library, returned)  # a library that runs ahead reports its errors here
             except (Exception, SystemExit) as error:
-                return Outcome(flaw=Flaw("exception", _described(error)))
+                return Outcome(flaw=Flaw("exception", described(error)))
             seconds = time.perf_counter() - began
         for each, tensor in handed.items():
             library.copy_back(each, tensor)
@@ -133,7 +133,7 @@ def _taken(library: NumPy, value: Any) -> Any:
     return "None" if value is None else f"a {type(value).__name__}" if array is None else array.copy()
 
 
-def _described(error: BaseException) -> str:
+def described(error: BaseException) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     theirs = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("opsem.differential")]
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame in theirs[:1]]

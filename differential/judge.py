@@ -66,23 +66,30 @@ class Expectation:
         dtypes, self.format = _dtypes(call.trace, call.dtype)
         slots = [
             [Slot(shape, dtype) for shape in shapes] if type(shapes) is list else Slot(shapes, dtype)
-            for shapes, dtype in zip(call.shapes(), dtypes, strict=True)
+            for shapes, dtype in zip(call.run(call.plan.shapes), dtypes, strict=True)
         ]
         self.slots = tuple(slots) if call.trace.is_tuple else slots[0]
         self.size = sum(math.prod(slot.shape) for _, slot, _ in _matched("out", self.slots, self.slots))
+        self.exact = call.plan.results
+        self.more: tuple[Any, ...] = ()
+        """What `exact` takes beside the arguments."""
         self._judged: tuple[list[bytes], Verdict] | None = None
+
+    def check_defined(self) -> None:
+        """Raises SpecError if the definition itself reads out of bounds here. Planning that costs more than a case."""
+        self.call.shapes()
 
     def request(self, case: Case) -> Request:
         return Request(case.arguments, case.layouts, self.slots)
 
     @cached_property
     def rounded(self) -> list[Array]:
-        return flattened(self.call.run(self.call.plan.results))
+        return flattened(self.call.run(self.exact, *self.more))
 
     def bounded(self, given: Units[float], kinks: bool) -> tuple[list[Array], list[Array]]:
         """The results before their last rounding, and their bounds."""
-        program = _bounding(self.call.trace.variables, self.call.plan.ranked.results, kinks)
-        both = flattened(self.call.run(program, *given))
+        program = _bounding(self.exact.variables, self.exact.terms, kinks)
+        both = flattened(self.call.run(program, *self.more, *given))
         return both[: len(both) // 2], both[len(both) // 2 :]
 
     def bounds(self, precision: str) -> tuple[list[Array], list[Array]]:

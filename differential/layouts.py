@@ -77,6 +77,15 @@ class Placed:
         self.view[...] = array
         self._before = self.buffer.tobytes()
 
+    @classmethod
+    def zeros(cls, shape: Shape, dtype: DType) -> Placed:
+        """Contiguous and unwatched, in memory that is not there until it is written."""
+        placed = cls(np.zeros((), dtype), "contiguous", 0)
+        placed.strides, _, span = _geometry("contiguous", shape, ())
+        placed.buffer = np.zeros(2 * GUARD + span * dtype.itemsize, np.uint8)
+        placed.view = np.ndarray(shape, dtype, placed.buffer, GUARD)
+        return placed
+
     def is_untouched(self) -> bool:
         return self.buffer.tobytes() == self._before
 

@@ -75,6 +75,7 @@ class Schedule:
         self.fills = space.fills(dtype, settings.finite)
         self.unbuilt = 0
         """How many cases were dropped because no entries were found for them."""
+        self.ceiling = math.inf
         self._turns: dict[Sequence[str], Iterator[str]] = {}
         assert settings.layouts is not None
         self._plain = "contiguous" if "contiguous" in settings.layouts else settings.layouts[0]
@@ -90,6 +91,13 @@ class Schedule:
     def example(self) -> Case:
         """Arguments with the right names, to try a kernel's signature on."""
         return Case(self.space.op, self.space.frames[0].variant.sources)
+
+    def took(self, case: Case, seconds: float) -> None:
+        """A definition may cost far more than its sizes suggest. Larger cases would then take hours."""
+        if seconds > 0.25 and case.origin and not self.space.domain.shapes:
+            cost = case.origin.frame.cost(case.origin.sizes)
+            if cost > 2000 and seconds > 1e-5 * cost:
+                self.ceiling = min(self.ceiling, cost // 2)
 
     def _next(self, count: int, among: Sequence[str]) -> list[str]:
         """The names in turn, so that each gets its share."""
@@ -122,6 +130,8 @@ class Schedule:
     def _roles(self) -> tuple[list[tuple[Frame, Term]], list[tuple[Frame, Term]]]:
         """The axes of the simplest frames that have two, and the rest. The two spellings of an axis count once."""
         frames = [frame for frame in self.space.frames if frame.roles]
+        # A list of one item simplifies a term, and so hides what it costs to run.
+        frames = [frame for frame in frames if frame.variant.shortest_list > 1] or frames
         frames.sort(key=lambda frame: (max(frame.rank, 2), -frame.rank * (len(frame.roles) < 4 * frame.rank)))
         unique = {frame.ranked.results: frame for frame in reversed(frames)}.values()
         chosen = [frame for frame in frames if frame in unique]
@@ -203,7 +213,7 @@ class Schedule:
 
     def _blocks(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
         """Several long axes at once, as tiled kernels need, and one case with very many entries."""
-        frames = [frame for frame in self.space.frames if len(frame.roles) > 1]
+        frames = [frame for frame in self.space.frames if len(frame.roles) > 1 and frame.variant.shortest_list > 1]
         simplest = [frame for frame in dict.fromkeys(frame for frame, _ in major) if frame in frames]
         steps = []
         for k in range(self.effort.blocks if frames else 0):
@@ -224,7 +234,7 @@ class Schedule:
 
     def _cases(self, step: _Step) -> Iterator[list[Case]]:
         frame, random = step.frame, self.random
-        sizes = self.space.sized(frame, step.focus, step.pool, step.budget, self.dtype, random)
+        sizes = self.space.sized(frame, step.focus, step.pool, min(step.budget, self.ceiling), self.dtype, random)
         for fill in step.fills if sizes is not None else ():
             assert sizes is not None
             is_small = step.budget <= 6000

@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from random import Random
 
 from opsem.differential.domain import Domain, UsageError, Variant, variants
-from opsem.differential.fills import FILLS, DType, is_float
+from opsem.differential.fills import FILLS, DType, dtype_named, is_float
 from opsem.differential.frames import Frame, ranks_of
 from opsem.differential.solver import Values
 from opsem.differential.traits import traits
@@ -76,6 +76,10 @@ class Space:
                 f"no arguments fit {own}the narrowed domain and what {op.name} requires ({needs or 'nothing'})"
             )
 
+    def require_dtype(self, name: str) -> None:
+        if dtype_named(name) not in self.takes:
+            raise UsageError(f"dtypes: {self.op.name} takes {self.takes.name.lower()}, not {name}")
+
     def fills(self, dtype: DType, finite: bool) -> list[str]:
         if dtype.kind == "b":
             return list(_FOR_TRUTHS)
@@ -83,9 +87,12 @@ class Space:
             return ["normal"]
         kind = "f" if is_float(dtype) else "i"
         names = [name for name in (_FOR_MOVES if self.moves else FILLS) if kind in FILLS[name].kinds]
-        # Arithmetic may flush subnormals, and a reordered product of several huge numbers may overflow.
+        # Arithmetic may flush subnormals, and an equivalent formula may overflow where the definition does not.
         unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
-        unfair |= {"all huge"} if any(found.folds for found in self.traits) else set()
+        if not all(found.is_single for found in self.traits):
+            unfair.add("near the limit")
+            if any(found.folds for found in self.traits):
+                unfair |= {"all huge"} if dtype.name == "float16" else {"all huge", "huge"}
         return [name for name in names if name not in unfair and (FILLS[name].is_finite or not finite or kind == "i")]
 
     def sized(
@@ -96,8 +103,9 @@ class Space:
         for smaller in (pool, (2, 2, 3), (2,), (1, 1, 2), (1,), *[(1, 2)] * 8):
             wishes = frame.wishes(random, dtype, self.moves, smaller) | focus
             sizes = frame.solver.solve(wishes, random, [*focus])
-            if sizes is not None and frame.cost(sizes) <= budget:
-                return sizes
+            if sizes is not None and (cost := frame.cost(sizes)) <= budget:
+                # A stride far beyond every axis shows nothing new, and some libraries take minutes over it.
+                return sizes if max([0, *map(sizes.get, focus)]) <= max(cost, 300) else None
             if smaller == (1,):
                 if max(focus.values(), default=0) <= 1:
                     return sizes  # the domain has nothing smaller

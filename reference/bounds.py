@@ -27,7 +27,7 @@ _FUNCTION_UNITS = {"exp": 4.0, "log": 4.0, "sqrt": 4.0, "sin": 4.0, "cos": 4.0, 
 @lru_cache(maxsize=1 << 12)
 def bound(result: Term, kinks: bool = False) -> Term:
     """A bound for each entry of a tensor or of a list of them. With `kinks`, a tie may be settled either way."""
-    return _Analysis(kinks).each(result)
+    return _Analysis(kinks, any(map(_is_logistic, subterms([result])))).each(result)
 
 
 def _plus(*terms: Term) -> Term:
@@ -128,6 +128,11 @@ def _is_exp(term: Term) -> bool:
     return term.kind is Kind.MATH and term.payload == "exp"
 
 
+def _is_logistic(term: Term) -> bool:
+    """A sum such as 1 + exp(x)."""
+    return term.kind is Kind.ADD and any(map(_is_exp, _parts(term, Kind.ADD))) and _is_positive(term)
+
+
 @dataclass(frozen=True)
 class _Bounded:
     error: Term
@@ -142,8 +147,8 @@ class _Bounded:
 
 
 class _Analysis:
-    def __init__(self, kinks: bool) -> None:
-        self.kinks = kinks
+    def __init__(self, kinks: bool, has_logistic: bool) -> None:
+        self.kinks, self.has_logistic = kinks, has_logistic
         self.known: dict[Term, _Bounded] = {}
         self.doubts: dict[Term, Term] = {}
         self.carried: dict[Term, Term] = {}
@@ -284,10 +289,11 @@ class _Analysis:
         above = self.of(a).mass if _reads_tensors(b) or self.of(a).count is not _0 else _finite(_size(a))
         below, quotient = _size(b), _over(above, _size(b))
         error_b, underflow = self.error(b), UNITS.tiny
-        addends = list(_parts(b, Kind.ADD))
-        if len(addends) > 1 and any(map(_is_exp, addends)) and _is_positive(b):
-            # When the exp in 1 + exp(x) overflows, the quotient becomes 0 and is hardly the worse.
-            error_b, underflow = self._added(b, addends, [self.of(x).error for x in addends]).error, UNITS.least
+        if _is_logistic(b):
+            # Its exp may overflow, which makes the quotient 0, and it may be computed as (1 + tanh) / 2.
+            addends = list(_parts(b, Kind.ADD))
+            error_b = self._added(b, addends, [self.of(addend).error for addend in addends]).error
+            underflow = _plus(UNITS.least, _times(4, UNITS.inner))
         computed = sum(error is not _0 for error in (self.error(a), error_b))
         inherited = _over(_plus(self.error(a), _times(quotient, error_b)), _minus(below, error_b))
         rate = _plus(_times(2, UNITS.step), _times(2, UNITS.inner), _times(computed, UNITS.handed))
@@ -359,7 +365,9 @@ class _Analysis:
     def exp(self, term: Term, a: Term) -> _Bounded:
         slack = _plus(self.error(a), _times(2, UNITS.inner, _finite(_size(a))))  # as 2 ** (a · log₂e)
         top = _math("exp", _plus(a, slack))
-        return _Bounded(_plus(_times(_plus(slack, self._own(term)), top), UNITS.tiny), term, peak=top, is_own=True)
+        # Autograd gets exp(-x) back from y = 1 / (1 + exp(-x)) as 1 - y, which has only absolute accuracy.
+        floor = _times(2, _plus(UNITS.step, UNITS.inner)) if self.has_logistic else UNITS.tiny
+        return _Bounded(_plus(_times(_plus(slack, self._own(term)), top), floor), term, peak=top, is_own=True)
 
     def log(self, term: Term, a: Term) -> Term:
         error = self.error(a)

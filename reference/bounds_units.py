@@ -68,7 +68,7 @@ def units(dtype: str, precision: str) -> Units[float]:
         last=own if fused else 0.0,
         tiny=max(tiny, 2.0**-14 if summed == "float16" != dtype else 0.0),
         least=1 / float(formats[0].max),
-        big=min(float(f.max) for f in formats[1:]) / 2,
+        big=min(float(f.max) ** 0.95 for f in formats[1:]),  # room for the order of a product's factors
         top=math.inf,
     )
 

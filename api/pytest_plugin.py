@@ -1,0 +1,60 @@
+"""pytest: a table from operator to kernel, as generated tests. Loading the plugin imports nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opsem", "checks of kernels")
+    group.addoption("--opsem-effort", choices=["quick", "standard", "thorough"], help="the effort of every check")
+    group.addoption("--opsem-seed", type=int, metavar="N", help="the seed of every check")
+
+
+def kernel_tests(
+    table: Mapping[Any, Any],
+    dtypes: Sequence[Any] = ("float32",),
+    known_failures: Mapping[Any, str] | None = None,
+    **options: Any,
+) -> Callable[..., None]:
+    """One test for each operator and each dtype that it takes. Assign the result to a name that starts with `test`.
+
+    A key is an operator or a built-in one's name. A value is a kernel, or a kernel and a dict of its own options for
+    `check`. `known_failures` gives the reason for an operator, or for an (operator, dtype) pair: such a test is
+    expected to fail, and is reported once it passes.
+    """
+    from opsem import check, ops
+    from opsem.differential import UsageError
+    from opsem.differential.settings import settings_from
+    from opsem.reference import accepted_dtypes
+
+    def name_of(key: Any) -> Any:
+        return (name_of(key[0]), settings_from({"dtypes": key[1]}).dtypes[0]) if type(key) is tuple else getattr(key, "name", key)
+
+    reasons = {name_of(key): reason for key, reason in (known_failures or {}).items()}
+    tests, names = [], set()
+    for key, entry in table.items():
+        op = getattr(ops, key) if isinstance(key, str) else key
+        kernel, own = entry if isinstance(entry, tuple) else (entry, {})
+        given = {"dtypes": dtypes, **options, **own}
+        every = settings_from(given).dtypes
+        for dtype in [name for name in every if name in accepted_dtypes(op.trace())] or every:
+            names |= {op.name, (op.name, dtype)}
+            reason = reasons.get((op.name, dtype), reasons.get(op.name))
+            marks = [] if reason is None else [pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)]
+            chosen = {**given, "dtypes": [dtype], **({"save": None} if marks else {})}
+            tests.append(pytest.param((op, kernel, chosen), marks=marks, id=f"{op.name}-{dtype}"))
+    for stray in reasons.keys() - names:
+        raise UsageError(f"known_failures: {stray} is not among the tests")
+
+    @pytest.mark.parametrize("kernel_check", tests)
+    def test_kernel(kernel_check: Any, request: pytest.FixtureRequest) -> None:
+        __tracebackhide__ = True
+        op, kernel, chosen = kernel_check
+        flags = {name: request.config.getoption(f"opsem_{name}", None) for name in ("effort", "seed")}
+        print(check(op, kernel, **{**chosen, **{name: flag for name, flag in flags.items() if flag is not None}}))
+
+    return test_kernel
