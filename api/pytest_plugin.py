@@ -32,7 +32,11 @@ def kernel_tests(
     from opsem.reference import accepted_dtypes
 
     def name_of(key: Any) -> Any:
-        return (name_of(key[0]), settings_from({"dtypes": key[1]}).dtypes[0]) if type(key) is tuple else getattr(key, "name", key)
+        return (
+            (name_of(key[0]), settings_from({"dtypes": key[1]}).dtypes[0])
+            if type(key) is tuple
+            else getattr(key, "name", key)
+        )
 
     reasons = {name_of(key): reason for key, reason in (known_failures or {}).items()}
     tests, names = [], set()

@@ -293,7 +293,10 @@ class Checker:
         flaw = self._call(Request(case.arguments, {}, ())).flaw
         if flaw is not None and flaw.kind in ("exception", *_TRIES):
             return None if flaw.kind == "exception" else flaw
-        return Flaw("missing validation", f"the kernel raised no error, although {' '.join(breach.split())}")
+        return Flaw(
+            "missing validation",
+            f"the kernel raised no error, although these arguments break {' '.join(breach.split())}",
+        )
 
     def _validate(self, space: Space, dtype: str) -> None:
         if self.settings.out:

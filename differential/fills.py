@@ -236,7 +236,11 @@ def mark_vast(zeros: Array) -> Array:
 
 def painted(fill: str, canvas: Canvas, leads: bool) -> Array:
     if fill == "vast":
-        return mark_vast(np.zeros(canvas.shape, canvas.dtype)) if canvas.size > VAST else painted("counting", canvas, leads)
+        return (
+            mark_vast(np.zeros(canvas.shape, canvas.dtype))
+            if canvas.size > VAST
+            else painted("counting", canvas, leads)
+        )
     if canvas.dtype.kind == "b":
         return np.asarray(canvas.rng.random(canvas.shape) < _TRUE_SHARE.get(fill, 0.5))
     found = FILLS[fill]

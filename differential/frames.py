@@ -78,6 +78,8 @@ class Ranks:
         """With the ranks at `rank`, or some of them below it. As `turn` counts up, each axis comes round."""
         is_even = turn % 3 == 0
         wishes = {extent: rank if is_even else random.randint(0, rank) for extent in self.extents.values()}
+        own = [self.solver.leader[extent] for slot, extent in self.extents.items() if slot not in self.cotangents]
+        wishes |= dict.fromkeys(own and [random.choice(own)], rank)
         wishes |= {axis: random.randint(-rank, max(rank - 1, 0)) for axis in self.axes}
         if self.axes and rank:
             wishes[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][turn % (2 * rank)]

@@ -80,7 +80,9 @@ class Sampler(Harness):
         except Exception as error:
             return Outcome(flaw=Flaw("exception", described(error)))
         if result is None or result.shape != slot.shape:
-            return Outcome(flaw=Flaw("wrong shape", f"out should have shape {slot.shape}, not {getattr(result, 'shape', None)}"))
+            return Outcome(
+                flaw=Flaw("wrong shape", f"out should have shape {slot.shape}, not {getattr(result, 'shape', None)}")
+            )
         return Outcome(result[tuple(points.T)].reshape(len(points)))
 
 
@@ -101,7 +103,9 @@ class Spots(Expectation):
         def described(value: Any) -> Any:
             return Slot(value.shape, value.dtype) if type(value) is np.ndarray and value.size > VAST else value
 
-        return Request({name: described(value) for name, value in case.arguments.items()}, {}, (self.whole, self.points))
+        return Request(
+            {name: described(value) for name, value in case.arguments.items()}, {}, (self.whole, self.points)
+        )
 
     def located(self, flaw: Flaw) -> Flaw:
         if flaw.index is None:
@@ -131,7 +135,9 @@ def huge_cases(space: Space, dtype: DType, precision: str, random: Random) -> It
                 break
             made = math.prod(formula(size)(sizes) for size in result.args[0].args)
             has_input = max(counts.values()) > LIMIT
-            is_plain = all(n <= VAST or (t.sort.element is REAL and frame.rules.of[t] == Rule()) for t, n in counts.items())
+            is_plain = all(
+                n <= VAST or (t.sort.element is REAL and frame.rules.of[t] == Rule()) for t, n in counts.items()
+            )
             fits = LIMIT < max(made, *counts.values()) < 1.1 * LIMIT and made * dtype.itemsize < 0.6 * free
             if made and fits and is_plain and free and has_input not in seen:
                 case = built(space.op, frame, sizes, Recipe(dtype, "vast", 0, style="ends"))

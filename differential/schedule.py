@@ -49,8 +49,8 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(6, 3, 2, 8, 2, range(4, 9), [(64, 8), (4096, 2)], 1, 1 << 12),
-    "standard": Effort(26, 6, 3, 2, 8, range(3, 13), [(64, 24), (1024, 8), (4096, 6), (65536, 2)], 12, 1 << 16),
+    "quick": Effort(6, 3, 2, 5, 2, range(4, 9), [(64, 8), (4096, 2)], 1, 1 << 12),
+    "standard": Effort(26, 6, 3, 1, 8, range(3, 13), [(64, 24), (1024, 8), (4096, 6), (65536, 2)], 12, 1 << 16),
     "thorough": Effort(90, 8, 20, 3, 24, range(3, 18), [(64, 48), (1024, 24), (8192, 18), (1 << 17, 8)], 80, 1 << 20),
 }
 
@@ -152,7 +152,8 @@ class Schedule:
             sizes = self.random.sample(_DISTINCT[: max(3, len(frame.roles))], min(len(frame.roles), len(_DISTINCT)))
             focus = dict(zip(frame.roles, sizes, strict=False))
             steps.append(_Step(frame, ["normal", *self._next(1, _SIZE_FILLS)], focus, budget=6000))
-        for frame in self.space.frames * (self.effort.rounds - 1):
+        count = self.effort.frames * (self.effort.rounds - 1)
+        for frame in itertools.islice(itertools.cycle(self.space.frames), count):
             steps.append(_Step(frame, self._next(1, _SIZE_FILLS)))
         return steps
 
@@ -201,14 +202,17 @@ class Schedule:
     ) -> list[_Step]:
         """One axis well past a size, with other values each time."""
         among = tuple(self.fills) if size <= 256 else _LONG_FILLS
-        count = min(count, max(2, len(self.fills) // 2 if size > 256 else len(self.fills)))
+        count = count * max(self.effort.roles, len(major)) // max(len(major), 2)  # few axes leave room for more fills
+        count = min(count, max(4, len(self.fills) // 2 if size > 256 else len(self.fills)))
         steps = []
         for frame, role in (*major, *minor[: len(major) // 2]):
             is_major = (frame, role) in major
-            length = size + (self.random.randrange(3 * size if size <= 4096 else size // 16) | 1)
             fills = self._next(count if is_major else 1, among)
-            for k in range(0, len(fills), 6):
-                steps.append(_Step(frame, fills[k : k + 6], {role: length}, _BESIDE, 6 * length + 1500))
+            if size > 256 and is_major and self.dtype.name in ("float16", "bfloat16") and self.space.traits[0].folds:
+                fills = [*dict.fromkeys(["equal", *fills])]  # it stalls or overflows an accumulator that is too narrow
+            for k in range(0, len(fills), 4):
+                length = size + (self.random.randrange(3 * size if size <= 4096 else size // 16) | 1)
+                steps.append(_Step(frame, fills[k : k + 4], {role: length}, _BESIDE, 6 * length + 1500))
         return self._shuffled(steps)
 
     def _blocks(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
@@ -235,15 +239,19 @@ class Schedule:
     def _cases(self, step: _Step) -> Iterator[list[Case]]:
         frame, random = step.frame, self.random
         sizes = self.space.sized(frame, step.focus, step.pool, min(step.budget, self.ceiling), self.dtype, random)
-        for fill in step.fills if sizes is not None else ():
-            assert sizes is not None
-            is_small = step.budget <= 6000
+        if sizes is None:
+            return
+        is_small = step.budget <= 6000
+        if len(step.focus) == 1 and not is_small:
+            sizes = self.space.widened(frame, sizes, step.focus, random)
+        for k, fill in enumerate(step.fills):
+            style = "ends" if k == 0 and not is_small else self._next(1, ("uniform", *INDEX_STYLES))[0]
             recipe = Recipe(
                 self.dtype,
                 fill,
                 random.getrandbits(60),
                 random.choice((0, 0, random.randrange(60))) if step.lead is None else step.lead,
-                "equal" if fill == "equal" else self._next(1, ("uniform", *INDEX_STYLES))[0],
+                "equal" if fill == "equal" else style,
                 dtype_named(random.choice(self.settings.index_dtypes)),
                 repeats=self._can_repeat and is_small and fill in ("normal", "counting") and random.random() < 0.2,
             )

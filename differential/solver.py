@@ -134,6 +134,7 @@ class Solver:
             return True
         lead, rest = open_[0], open_[1:]
         settled = [c for c in self._about[lead] if self._over[c].isdisjoint(rest)]
+        products = [c for c in self._about[lead] if c.kind is Kind.EQ and c.args[0].sort is INT and c not in settled]
         wish, tried = values[lead], set()
         for candidate in self._candidates(values, lead, settled, rest, random):
             if candidate in tried:
@@ -141,12 +142,21 @@ class Solver:
             tried.add(candidate)
             steps[0] -= 1
             self._set(values, lead, candidate)
-            if all(formula(c)(values) for c in settled) and self._search(values, rest, random, steps):
+            holds = all(formula(c)(values) for c in settled) and all(self._divides(c, values, rest) for c in products)
+            if holds and self._search(values, rest, random, steps):
                 return True
             if steps[0] < 0:
                 break
         self._set(values, lead, wish)
         return False
+
+    def _divides(self, equation: Term, values: Values, rest: list[Term]) -> bool:
+        """Where one side is known and the other is a product, its known factors have to divide that."""
+        for product, other in (equation.args, equation.args[::-1]):
+            if product.kind is Kind.MUL and self._over_of(other).isdisjoint(rest):
+                known = math.prod(formula(f)(values) for f in product.args if self._over_of(f).isdisjoint(rest))
+                return bool(formula(other)(values) % known == 0 if known else formula(other)(values) == 0)
+        return True
 
     def _candidates(
         self, values: Values, lead: Term, settled: list[Term], rest: list[Term], random: Random

@@ -91,9 +91,19 @@ class Space:
         unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
         if not all(found.is_single for found in self.traits):
             unfair.add("near the limit")
-            if any(found.folds for found in self.traits):
+            if any(found.reuses_folds for found in self.traits):
                 unfair |= {"all huge"} if dtype.name == "float16" else {"all huge", "huge"}
         return [name for name in names if name not in unfair and (FILLS[name].is_finite or not finite or kind == "i")]
+
+    def widened(self, frame: Frame, sizes: Values, focus: Mapping[Term, int], random: Random) -> Values:
+        """With more on each other axis that adds nothing to the cost: a long table deserves many look-ups."""
+        most = 1.05 * frame.cost(sizes)
+        for role in frame.roles:
+            if role not in focus and next(iter(role.free)).sort.is_tensor:
+                wider = frame.solver.solve(sizes | {role: 21}, random, [*focus, role])
+                if wider and frame.cost(wider) <= most and all(wider[other] >= sizes[other] for other in frame.roles):
+                    sizes = wider
+        return sizes
 
     def sized(
         self, frame: Frame, focus: Mapping[Term, int], pool: Sequence[int], budget: float, dtype: DType, random: Random

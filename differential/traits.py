@@ -17,6 +17,7 @@ from opsem.spec.traces import Trace
 _SELECTING = (Kind.MAX, "maximum", "minimum")
 _EXACT = (*_SELECTING, Kind.NEG, "abs", "rounded", "finite_or_zero")
 _MOVING = (Kind.READ, Kind.AT, Kind.WHERE, Kind.CONST, Kind.VAR, Kind.BOUND, Kind.RECURSE, Kind.CAST, Kind.CALL)
+_FOLDS = (Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE)
 _POLYNOMIAL = (Kind.ADD, Kind.MUL, Kind.SUM)
 
 
@@ -33,6 +34,8 @@ class Traits:
     keeps_signs: bool
     """It is one product or quotient of matching entries, so a zero has a sign."""
     folds: bool
+    reuses_folds: bool
+    """It computes further with a sum or a maximum, as a normalisation does."""
     masks: bool
     """It leaves out or masks computed terms, which a kernel may do by multiplying them by 0."""
     is_gradient: bool
@@ -87,11 +90,14 @@ def traits(trace: Trace) -> Traits:
         is_ordered=bool(rounding) and all(t in pinned and t.kind in (Kind.ADD, Kind.MUL, Kind.DIV) for t in rounding),
         is_polynomial=all(term.kind in _POLYNOMIAL for term in rounding)
         and all(term.payload % 1 == 0 for term in reals if term.kind is Kind.CONST),
-        is_single=len(rounding) <= 1 and all(term.kind is not Kind.RECURSE for term in reals),
+        is_single=len(rounding) <= 1 and all(term.kind not in (Kind.RECURSE, Kind.PRODUCT) for term in reals),
         keeps_signs=not is_gradient
         and [term.kind for term in reals if _name(term) not in _MOVING] in ([Kind.MUL], [Kind.DIV])
         and not _is_outer(rounding[0]),
-        folds=any(term.kind in (Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE) for term in reals),
+        folds=any(term.kind in _FOLDS for term in reals),
+        reuses_folds=any(
+            t.kind in _FOLDS and t.sort is REAL for t in _parts(t for t in rounding if t.kind not in _FOLDS)
+        ),
         masks=any(map(_is_masked, parts)),
         is_gradient=is_gradient,
         has_kinks=is_gradient and bool(compared),

@@ -34,7 +34,7 @@ def breaches(space: Space, dtype: DType, random: Random) -> list[list[tuple[Case
                     Call(space.op, *broken.args, **broken.options)
                 except SpecError as error:
                     label = str(error).partition("\n")[0]
-                    if " requires that " in label and len(found.setdefault(label, [])) < _EACH:
+                    if "\n  given: " in str(error) and len(found.setdefault(label, [])) < _EACH:
                         found[label].append((broken, str(error)))
     return list(found.values())
 

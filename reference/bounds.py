@@ -163,7 +163,7 @@ class _Analysis:
         if whole.sort is not REAL:
             return _where(self.doubt(whole), _UNDECIDED, _0)
         error = self.error(whole, UNITS.top if self.of(whole).is_own else UNITS.big)
-        return error if error is _0 else _plus(error, _times(UNITS.last, _plus(_finite(_size(whole)), error)))
+        return error if error is _0 else _plus(error, _times(UNITS.last, _finite(_plus(_size(whole), error))))
 
     def of(self, term: Term) -> _Bounded:
         if term not in self.known:

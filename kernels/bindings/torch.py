@@ -51,7 +51,11 @@ KERNELS: Kernels = {
     "cross_entropy": functional.cross_entropy,
     "tile": torch.tile,
     "gather_rows": lambda x, rows: torch.index_select(x, 0, rows),
-    "one_hot": lambda indices, depth: functional.one_hot(indices, depth).float(),
+    "one_hot": Narrowed(
+        lambda indices, depth: functional.one_hot(indices, depth).float(),
+        "F.one_hot refuses a depth of 0",
+        {"requires": lambda depth: depth >= 1},
+    ),
     "softmax": torch.softmax,
     "log_softmax": torch.log_softmax,
     "logsumexp": torch.logsumexp,
