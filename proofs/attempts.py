@@ -11,7 +11,7 @@ from opsem.proofs.kernel.outlines import normal
 from opsem.proofs.kernel.theorems import Stuck, Theorem, establish
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.theorems import library
-from opsem.spec import Claim, Expr
+from opsem.spec import Claim, Definition, Expr
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FOLDS, Kind, Term, make, subterms
 from opsem.spec.theorems import Lemma, Restatement
@@ -25,7 +25,7 @@ class Failure:
 
 
 @cache
-def _positions() -> dict[Claim, int]:
+def _positions() -> dict[Definition, int]:
     return {claim: position for position, claim in enumerate(library().values())}
 
 
@@ -35,10 +35,9 @@ class Available:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
 
-    def may_use(self, lemma: Trace | Claim) -> bool:
+    def may_use(self, lemma: Definition) -> bool:
         positions = _positions()
-        claim = lemma.definition if isinstance(lemma, Trace) else lemma
-        return positions[claim] < positions.get(self.trace.definition, len(positions))  # type: ignore[index,call-overload]
+        return positions[lemma] < positions.get(self.trace.definition, len(positions))
 
     @cached_property
     def _automatic(self) -> list[Trace]:

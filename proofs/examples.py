@@ -17,13 +17,25 @@ from zlib import crc32
 from opsem.proofs.kernel.facts import unfolded
 from opsem.proofs.kernel.outlines import normal
 from opsem.proofs.models import Models
-from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed, points
+from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed
 from opsem.spec.ranked import picks_axes
 from opsem.spec.simplify import (
-    MOST_AXES, at, build, call, implies, inside, length, op, over, replace, rewrite, sequence, simplify,
+    MOST_AXES,
+    at,
+    build,
+    call,
+    implies,
+    inside,
+    length,
+    op,
+    over,
+    replace,
+    rewrite,
+    sequence,
+    simplify,
 )
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort
-from opsem.spec.terms import FOLDS, TRUE, ZERO, Kind, Term, bind, const, make, subterms, variable
+from opsem.spec.terms import FOLDS, ZERO, Kind, Term, const, make, subterms, variable
 from opsem.spec.traces import Trace
 
 Example = dict[Term, Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import time
 from collections.abc import Iterator
@@ -31,7 +32,8 @@ def prove(definition: Definition, *, raise_exception: bool = True) -> Proof:
     if not isinstance(definition, Definition):
         raise TypeError(f"prove takes a function marked @operator, @gradient or @theorem, not {definition!r}")
     started = time.perf_counter()
-    verdicts = [verdict(trace) for trace in definition.traces()]
+    with _collector_paused():
+        verdicts = [verdict(trace) for trace in definition.traces()]
     proof = report(verdicts, time.perf_counter() - started)
     if (export := _export.get()) is not None:
         for trace in definition.traces():
@@ -39,6 +41,18 @@ def prove(definition: Definition, *, raise_exception: bool = True) -> Proof:
     if raise_exception and proof.status != "proved":
         raise AssertionError(str(proof))
     return proof
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A proof makes very many terms and next to no cycles, and a full collection can take seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

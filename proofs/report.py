@@ -143,7 +143,9 @@ def _goals(verdicts: Sequence[Verdict], worst: Verdict) -> list[Goal]:
     definition = worst.trace.definition
     lines = [line for verdict in verdicts for line in verdict.lines if line.title]
     titles = [SATISFIABLE, Topic.SIZES.value, Topic.READS.value]
-    titles += [line.title for line in (*lines, *filter(None, [worst.at_fault])) if line.title not in (CONCLUSION, ADJOINT)]
+    titles += [
+        line.title for line in (*lines, *filter(None, [worst.at_fault])) if line.title not in (CONCLUSION, ADJOINT)
+    ]
     titles += [CONCLUSION] * isinstance(definition, Claim) + [ADJOINT] * isinstance(definition, Gradient)
     if worst.status == "proved":
         return [Goal(title, "proved") for title in dict.fromkeys(titles)]
@@ -170,7 +172,9 @@ def report(verdicts: Sequence[Verdict], seconds: float) -> Proof:
         name=definition.name,
         status=worst.status,
         seconds=seconds,
-        variables=[f"{p.name}: {p.type.name if p.type else ' | '.join(map(repr, p.choices))}" for p in definition.parameters],
+        variables=[
+            f"{p.name}: {p.type.name if p.type else ' | '.join(map(repr, p.choices))}" for p in definition.parameters
+        ],
         hypotheses=[repr(n.condition) + (f"  ({n.label})" if n.label != repr(n.condition) else "") for n in stated],
         assumptions=list(dict.fromkeys(assumed)),
         conclusion=conclusion,

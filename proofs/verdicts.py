@@ -17,7 +17,7 @@ from opsem.proofs.tactics.auto import Auto
 from opsem.reference.exact import exact
 from opsem.spec import Expr, Gradient
 from opsem.spec.adjoints import differentiable_inputs, float_results
-from opsem.spec.conditions import Topic
+from opsem.spec.conditions import infinite_constant
 from opsem.spec.expr import function
 from opsem.spec.simplify import conjuncts
 from opsem.spec.terms import FALSE, Kind, Term, make, substitute, subterms, zero_of
@@ -118,7 +118,7 @@ def _is_easy(trace: Trace, lines: Sequence[Line], line: Line) -> bool:
 
 
 def _refutation(trace: Trace, lines: Sequence[Line], line: Line) -> Example | None:
-    if line.title == Topic.REALS.value and FALSE in subterms([line.claim]):
+    if line.wording is infinite_constant:
         return None  # an infinite constant is outside the theory, not wrong
     return _search(trace, _given(lines), line.claim, all(known.role is not Role.DEFINED for known in lines))
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from functools import cache, cached_property, lru_cache
 
-from opsem.reference.definedness import definedness
 from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
-from opsem.spec.conditions import Condition, Topic, conditions
+from opsem.spec.conditions import Condition, Topic, conditions, definedness
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
 from opsem.spec.simplify import at, length, op, sequence, simplify

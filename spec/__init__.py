@@ -7,7 +7,18 @@ from opsem.spec.gradients import Gradient, gradient
 from opsem.spec.parameters import Bool, Index, Indices, Int, Mask, Nat, Real, Row, Shape, Tensor, Tensors
 from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
 from opsem.spec.theory.broadcasting import bc_shape, broadcastable, broadcasting, stretches
-from opsem.spec.theory.shapes import axis_of, compose, flatten, insert, is_permutation, join, numel, remove, setd, unflatten
+from opsem.spec.theory.shapes import (
+    axis_of,
+    compose,
+    flatten,
+    insert,
+    is_permutation,
+    join,
+    numel,
+    remove,
+    setd,
+    unflatten,
+)
 from opsem.spec.words import (
     cast,
     cos,
@@ -59,10 +70,9 @@ __all__ = [
     "bc_shape",
     "broadcastable",
     "broadcasting",
-    "compose",
-    "stretches",
     "calculation",
     "cast",
+    "compose",
     "cos",
     "count",
     "definition",
@@ -95,6 +105,7 @@ __all__ = [
     "setd",
     "sin",
     "sqrt",
+    "stretches",
     "sum_over",
     "tanh",
     "tensor",

@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache, partial
 
 from opsem.spec.expr import Expr
 from opsem.spec.parameters import well_formed
 from opsem.spec.sorts import INT
-from opsem.spec.terms import BINDERS, FALSE, Kind, Term, apply, bind, node, substitute, variable
+from opsem.spec.terms import BINDERS, FALSE, TRUE, Kind, Term, apply, bind, node, substitute, variable
 from opsem.spec.traces import Trace, implication
 
 
@@ -28,9 +29,13 @@ class Topic(Enum):
 @dataclass(frozen=True)
 class Condition:
     topic: Topic
-    label: str
+    wording: Callable[[], str]
     claim: Term
     """Closed: it holds the binders and guards that stand round the place it speaks of."""
+
+    @property
+    def label(self) -> str:
+        return self.wording()
 
 
 def conditions(term: Term, is_sound: Callable[[Trace], bool] = lambda _: False) -> list[Condition]:
@@ -41,7 +46,7 @@ def conditions(term: Term, is_sound: Callable[[Trace], bool] = lambda _: False) 
     return Collector(_OWN, is_sound).of(term)
 
 
-Own = Iterator[tuple[Topic, str, Expr]]
+Own = Iterator[tuple[Topic, Callable[[], str], Expr]]
 
 
 class Collector:
@@ -109,14 +114,45 @@ class Collector:
         needs = trace.definition.needs(trace)
         for needed in needs:
             claim = substitute(needed.condition, values)
-            yield Condition(Topic.CALLS, f"{trace}: {needed.label}", claim)
-        sound = self.is_sound(trace) and not any(arg.sort.is_function for arg in term.args)
+            yield Condition(Topic.CALLS, partial("{}: {}".format, trace, needed.label), claim)
+        sound = self.is_sound(trace) and all(map(self._is_total, term.args))
+        # The arguments have been seen to, so the body's uses of them add nothing.
+        body = type(self)(self.rules, self.is_sound)
+        body.found = {arg: [] for arg in term.args}
         for part in (*[needed.condition for needed in needs], trace.meaning(which)):
             if sound:
                 reals = [c for c in self.of(part) if c.topic is Topic.REALS]
                 yield from [replace(c, claim=substitute(c.claim, values)) for c in reals]
             else:
-                yield from self.of(substitute(part, values))
+                yield from body.of(substitute(part, values))
+
+    def _is_total(self, arg: Term) -> bool:
+        """Whether an argument that is a function is defined everywhere, as a parameter is."""
+        return arg.kind is not Kind.LAMBDA or not self.of(apply(arg, *[variable("a", v.sort) for v in arg.variables]))
+
+
+class _Merger(Collector):
+    def of(self, term: Term) -> list[Condition]:
+        if term not in self.found:
+            claims = [condition.claim for condition in super().of(term) if condition.topic is not Topic.REALS]
+            self.found[term] = [Condition(Topic.READS, str, node(Kind.AND, *claims))] if claims else []
+        return self.found[term]
+
+    def _call(self, term: Term) -> Iterator[Condition]:
+        if any(arg.sort.is_function for arg in term.args):
+            yield from super()._call(term)
+        else:
+            trace, which = term.payload
+            needs = [needed.condition for needed in trace.definition.needs(trace)]
+            claim = node(Kind.AND, *needs, definedness((*needs, trace.meaning(which))))
+            yield Condition(Topic.CALLS, str, substitute(claim, dict(zip(trace.variables, term.args, strict=True))))
+
+
+@lru_cache(maxsize=1 << 10)
+def definedness(terms: tuple[Term, ...]) -> Term:
+    """The conditions of these terms as one truth, those about reals aside. It is quicker to run than their list."""
+    merger = _Merger(_OWN, lambda _: False)
+    return node(Kind.AND, TRUE, *[condition.claim for term in terms for condition in merger.of(term)])
 
 
 def _same_extent(term: Term, *operands: Expr) -> Own:
@@ -124,15 +160,15 @@ def _same_extent(term: Term, *operands: Expr) -> Own:
     if len(wholes) == 2:
         a, b = wholes
         if a.term.sort.is_tensor:
-            yield Topic.READS, f"{a} and {b} have one shape", a.shape == b.shape
+            yield Topic.READS, lambda: f"{a} and {b} have one shape", a.shape == b.shape
         else:
-            yield Topic.READS, f"{a} and {b} have one length", a.len == b.len
+            yield Topic.READS, lambda: f"{a} and {b} have one length", a.len == b.len
 
 
 def _division(term: Term, a: Expr, b: Expr) -> Own:
     yield from _same_extent(term, a, b)
     topic = Topic.REALS if term.kind is Kind.DIV else Topic.READS
-    yield topic, f"the divisor {b} is not 0", _each(b, lambda entry: entry != 0)
+    yield topic, lambda: f"the divisor {b} is not 0", _each(b, lambda entry: entry != 0)
 
 
 def _each(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:
@@ -145,35 +181,39 @@ def _each(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:
 def _math(term: Term, *operands: Expr) -> Own:
     yield from _same_extent(term, *operands)
     if term.payload == "log":
-        yield Topic.REALS, f"{operands[0]} is positive, for log", operands[0] > 0
+        yield Topic.REALS, lambda: f"{operands[0]} is positive, for log", operands[0] > 0
     if term.payload == "sqrt":
-        yield Topic.REALS, f"{operands[0]} is not negative, for sqrt", operands[0] >= 0
+        yield Topic.REALS, lambda: f"{operands[0]} is not negative, for sqrt", operands[0] >= 0
+
+
+def infinite_constant() -> str:
+    return "each constant is a real number, not an infinity or NaN"
 
 
 def _constant(term: Term) -> Own:
     if isinstance(term.payload, float) and not math.isfinite(term.payload):
-        yield Topic.REALS, f"{term} is a real number", Expr(FALSE)
+        yield Topic.REALS, infinite_constant, Expr(FALSE)
 
 
 def _at(term: Term, seq: Expr, k: Expr) -> Own:
-    yield Topic.READS, f"{term} is in bounds", (0 <= k) & (k < seq.len)
+    yield Topic.READS, lambda: f"{term} is in bounds", (0 <= k) & (k < seq.len)
 
 
 def _slice(term: Term, seq: Expr, start: Expr, stop: Expr) -> Own:
-    yield Topic.READS, f"{term} is in bounds", (0 <= start) & (start <= stop) & (stop <= seq.len)
+    yield Topic.READS, lambda: f"{term} is in bounds", (0 <= start) & (start <= stop) & (stop <= seq.len)
 
 
 def _read(term: Term, x: Expr, i: Expr) -> Own:
-    yield Topic.READS, f"the index in {term} is as long as the rank", i.len == x.rank
-    yield Topic.READS, f"{term} is in bounds", (0 <= i) & (i < x.shape)
+    yield Topic.READS, lambda: f"the index in {term} is as long as the rank", i.len == x.rank
+    yield Topic.READS, lambda: f"{term} is in bounds", (0 <= i) & (i < x.shape)
 
 
 def _sizes(term: Term, sizes: Expr, *_: Expr) -> Own:
-    yield Topic.SIZES, f"{sizes} is not negative", sizes >= 0
+    yield Topic.SIZES, lambda: f"{sizes} is not negative", sizes >= 0
 
 
 def _not_empty(term: Term, domain: Expr, _: Expr) -> Own:
-    yield Topic.READS, f"the maximum over {domain} is not empty", domain >= 1
+    yield Topic.READS, lambda: f"the maximum over {domain} is not empty", domain >= 1
 
 
 def _power(term: Term, domain: Expr, function: Expr) -> Own:

@@ -115,7 +115,7 @@ class Expr:
             return reduce(Expr.__mul__, [self] * exponent)
         if lift(exponent).sort is not INT:
             raise DefinitionError("** takes a natural exponent: write sqrt(x), or exp(y * log(x))")
-        return binder(Kind.PRODUCT, exponent, lambda _: self)
+        return each(self, lambda base: binder(Kind.PRODUCT, exponent, lambda _: base))
 
     def __rpow__(self, base: Any) -> Expr:
         return Expr(lift(base)) ** self

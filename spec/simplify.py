@@ -92,7 +92,8 @@ def rewrite(term: Term, changes: Mapping[Term, Term]) -> Term:
             elif term.kind is Kind.LAMBDA:
                 done[term] = bind(term.variables, args[-1], build)
             else:
-                done[term] = build(term.kind, term.sort, args, term.payload)
+                rebuilt = build(term.kind, term.sort, args, term.payload)
+                done[term] = changes.get(rebuilt, rebuilt)
         return done[term]
 
     return visit(term) if changes else term
@@ -284,6 +285,8 @@ def _at(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term | 
     if seq.kind is Kind.SEQ:
         return call(seq.args[1], position)
     if seq.kind is not Kind.LIST:
+        return None
+    if not (sort.is_scalar or seq.args):
         return None
     result = zero_of(sort) if sort.is_scalar else seq.args[-1]
     if position.kind is Kind.CONST:

@@ -106,14 +106,18 @@ class Derivative:
             return implies(op(Kind.EQ, a, b), equal(self(a), self(b)))
 
         def compared(term: Term, *args: Expr) -> Own:
-            if (term.kind is not Kind.MATH or term.payload in ("abs", "maximum", "minimum")) and args[0].term.sort is REAL:
-                yield Topic.REALS, "", Expr(apart(*[*term.args, _ZERO][:2]))
+            if (term.kind is not Kind.MATH or term.payload in ("abs", "maximum", "minimum")) and args[
+                0
+            ].term.sort is REAL:
+                yield Topic.REALS, str, Expr(apart(*[*term.args, _ZERO][:2]))
 
         def tied(term: Term, *_: Expr) -> Own:
             domain, f = term.args
             if term.sort is REAL:
-                pairs = over(Kind.ALL, domain, lambda k: over(Kind.ALL, domain, lambda m: apart(call(f, k), call(f, m))))
-                yield Topic.REALS, "", Expr(pairs)
+                pairs = over(
+                    Kind.ALL, domain, lambda k: over(Kind.ALL, domain, lambda m: apart(call(f, k), call(f, m)))
+                )
+                yield Topic.REALS, str, Expr(pairs)
 
         rules = {**dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE, Kind.MATH), compared), Kind.MAX: tied}
         return [found.claim for found in Collector(rules, lambda _: True).of(term) if found.topic is Topic.REALS]

@@ -14,7 +14,22 @@ from typing import TYPE_CHECKING
 
 from opsem.proofs.kernel.smt import Script, is_contradictory
 from opsem.spec.simplify import (
-    COMBINE, at, build, call, conjuncts, implies, inside, lam, length, minus, op, over, point_of, rewrite, sequence, unfold,
+    COMBINE,
+    at,
+    build,
+    call,
+    conjuncts,
+    implies,
+    inside,
+    lam,
+    length,
+    minus,
+    op,
+    over,
+    point_of,
+    rewrite,
+    sequence,
+    unfold,
 )
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
 from opsem.spec.terms import FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, make, zero_of
@@ -55,7 +70,7 @@ def conjunction(claims: Iterable[Term]) -> Term:
 
 
 def equal(a: Term, b: Term) -> Term:
-    insist(a.sort is b.sort, f"{a} and {b} have different sorts")
+    insist(a.sort is b.sort, "only terms of one sort are compared")
     return TRUE if a is b else op(Kind.EQ, a, b)
 
 
@@ -106,7 +121,7 @@ def fails_at_witness(claim: Term) -> Fact:
 
 def tidy_index(point: Term, domain: Term) -> Term:
     """The point as a member of the domain is spelt: an index has the shape's length, and 0 past its ends."""
-    insist(point.sort is domain.sort, f"{point} is no point of {domain}")
+    insist(point.sort is domain.sort, "the point has the wrong sort")
     if domain.sort is INT:
         return point
     rank = length(domain)

@@ -11,12 +11,12 @@ from opsem.proofs.kernel.derivatives import Derivative
 from opsem.proofs.kernel.facts import KernelError, conjunction, equal
 from opsem.proofs.kernel.sums import Expander, Loop, nested, total
 from opsem.spec import Claim, DefinitionError, Gradient
-from opsem.spec.adjoints import differentiable_inputs, float_results
-from opsem.spec.conditions import Collector, Own, Topic, conditions
+from opsem.spec.adjoints import differentiable_inputs, holds_reals
+from opsem.spec.conditions import Collector, Condition, Own, Topic, conditions, infinite_constant
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import same_shape
 from opsem.spec.simplify import implies, length, op, simplify
-from opsem.spec.terms import FALSE, Kind, Term, apply, bind, make, node, substitute, subterms, variable
+from opsem.spec.terms import Kind, Term, apply, bind, make, node, substitute, subterms, variable
 from opsem.spec.traces import Step, Trace, implication
 
 CONCLUSION, STEPS, ADJOINT = "the conclusion holds", "the steps hold", "it is the adjoint of the derivative"
@@ -39,12 +39,16 @@ class Line:
     role: Role
     claim: Term
     title: str = ""
-    label: str = ""
+    wording: Callable[[], str] = str
     is_kept: bool = False
     """Whether later goals may use it."""
     tidied: Callable[[], Term] | None = None
     """An equivalent form to prove in its place."""
     has_kinks: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.wording()
 
 
 class Library(Protocol):
@@ -66,9 +70,9 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
         # A theorem's use of itself is guarded by the measure, so it is defined by induction.
         for found in conditions(term, lambda callee: callee is trace or library.is_proved(callee)):
             if reals or found.topic is not Topic.REALS:
-                yield Line(role, found.claim, found.topic.value if role is Role.GOAL else STEPS, found.label)
+                yield Line(role, found.claim, found.topic.value if role is Role.GOAL else STEPS, found.wording)
 
-    yield from (Line(Role.HYPOTHESIS, needed.condition, label=needed.label) for needed in trace.requirements)
+    yield from (Line(Role.HYPOTHESIS, needed.condition) for needed in trace.requirements)
     for needed in trace.requirements:
         if not needed.implicit:
             yield from defined(needed.condition)
@@ -80,7 +84,7 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
         if step.cited:
             yield Line(Role.CITATION, _cited(step.claim, trace, library, measure))
         else:
-            yield Line(Role.STEP, step.claim, STEPS, repr(step.claim), is_kept=True)
+            yield Line(Role.STEP, step.claim, STEPS, step.claim.__repr__, is_kept=True)
     if isinstance(trace.definition, Gradient):
         forward, ours = trace.definition.forward(trace)
         if not library.is_proved(forward):
@@ -88,11 +92,11 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
                 yield from defined(substitute(result, ours))
     for promise in trace.promises:
         yield from defined(promise.condition)
-        yield Line(Role.GOAL, promise.condition, Topic.CALLS.value, promise.label)
+        yield Line(Role.GOAL, promise.condition, Topic.CALLS.value, promise.label.__str__)
     for result in trace.results:
         yield from defined(result)
     if is_claim:
-        yield Line(Role.GOAL, trace.results[0], CONCLUSION, repr(trace.results[0]))
+        yield Line(Role.GOAL, trace.results[0], CONCLUSION, trace.results[0].__repr__)
     if isinstance(trace.definition, Gradient):
         yield from _adjoint_law(trace, trace.definition, library)
 
@@ -143,7 +147,9 @@ def _restated(term: Term, library: Library) -> Term:
     theirs = dict(zip(callee.variables, theorem.variables, strict=True))
     needs = {substitute(needed.condition, theirs) for needed in callee.requirements}
     (statement,) = theorem.results
-    is_about_it = statement.kind is Kind.EQ and statement.args[0] is make(term.kind, term.sort, theorem.variables, term.payload)
+    is_about_it = statement.kind is Kind.EQ and statement.args[0] is make(
+        term.kind, term.sort, theorem.variables, term.payload
+    )
     if not (is_about_it and needs.issuperset(h.condition for h in theorem.requirements) and library.is_proved(theorem)):
         raise Unproved(theorem)
     return substitute(statement.args[1], dict(zip(theorem.variables, args, strict=True)))
@@ -151,7 +157,13 @@ def _restated(term: Term, library: Library) -> Term:
 
 def _smooth_root(term: Term, *operands: Expr) -> Own:
     if term.payload == "sqrt":
-        yield Topic.REALS, f"{operands[0]} is not 0, where sqrt has no slope", operands[0] != 0
+        yield Topic.REALS, lambda: f"{operands[0]} is not 0, where sqrt has no slope", operands[0] != 0
+
+
+def _about_reals(terms: Sequence[Term], collect: Callable[[Term], list[Condition]]) -> list[Condition]:
+    """An infinite constant is let through. It then stands for any real, so the law holds of it as a limit."""
+    found = [condition for term in terms for condition in collect(term) if condition.topic is Topic.REALS]
+    return [condition for condition in found if condition.wording is not infinite_constant]
 
 
 def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
@@ -171,18 +183,15 @@ def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
 def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[Line]:
     """grad[j] is the derivative of Σ dy[i]·out[i] by x[j], wherever `out` is defined and has no kink."""
     forward, ours = gradient.forward(trace)
-    outputs = [substitute(result, ours) for result in float_results(forward)]
+    calls = [make(Kind.CALL, r.sort, tuple(ours.values()), (forward, k)) for k, r in enumerate(forward.results)]
+    outputs = [call for call in calls if holds_reals(call.sort)]
     inputs = [ours[given] for given in differentiable_inputs(forward)]
 
-    def real_conditions(terms: Sequence[Term], collect: Callable[[Term], list]) -> Iterator[tuple[Term, str]]:  # type: ignore[type-arg]
-        found = [c for term in terms for c in collect(term) if c.topic is Topic.REALS]
-        # An infinite constant stands for any real, so the law also covers the limit.
-        return iter({c.claim: c.label for c in found if FALSE not in subterms([c.claim])}.items())
-
-    for collect in (conditions, Collector({Kind.MATH: _smooth_root}, lambda _: False).of):
-        yield from (Line(Role.ASSUMPTION, claim, label=label) for claim, label in real_conditions(outputs, collect))
-    for claim, label in real_conditions(trace.results, conditions):
-        yield Line(Role.GOAL, claim, Topic.REALS.value, label)
+    roots = Collector({Kind.MATH: _smooth_root}, lambda _: False)
+    for found in (*_about_reals(outputs, conditions), *_about_reals(outputs, roots.of)):
+        yield Line(Role.ASSUMPTION, found.claim, wording=found.wording)
+    for found in _about_reals(trace.results, conditions):
+        yield Line(Role.GOAL, found.claim, Topic.REALS.value, found.wording)
 
     parts = []
     for dy, output in zip(trace.variables, outputs, strict=False):
@@ -191,7 +200,7 @@ def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator
         parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
     for given, result in zip(inputs, trace.results, strict=True):
         shape_label = f"the gradient to {given} has its shape"
-        yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label)
+        yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label.__str__)
         yield _law(total(parts), given, normal(result))
 
 
@@ -204,4 +213,12 @@ def _law(pairing: Term, given: Term, result: Term) -> Line:
         return nested(Kind.ALL, loops, implies(kinks, equal(tidy(entry(result)), tidy(derivative(tidy(pairing))))))
 
     label = f"the gradient to {given} is the derivative of Σ dy·out by {given}"
-    return Line(Role.GOAL, law(lambda term: term), ADJOINT, label, False, lambda: law(Expander(defined=True).tidy), bool(derivative.kinks(pairing)))
+    return Line(
+        Role.GOAL,
+        law(lambda term: term),
+        ADJOINT,
+        label.__str__,
+        False,
+        lambda: law(Expander(defined=True).tidy),
+        bool(derivative.kinks(pairing)),
+    )

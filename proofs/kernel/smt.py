@@ -63,7 +63,7 @@ def skeleton(root: Term) -> tuple[tuple[object, ...], tuple[Term, ...]]:
 
 
 class Script:
-    """With `linear`, a product of unknowns is uninterpreted too, but for the order of its factors, which Z3 always decides quickly."""
+    """With `linear`, all that is known of a product of unknowns is when it is 0 and that its factors commute."""
 
     def __init__(self, claims: Iterable[Term], linear: bool) -> None:
         self.linear = linear
@@ -103,6 +103,8 @@ class Script:
         spellings = [reduce(lambda a, b: self.function(sort, [a, b], sort, sort, sort), order) for order in orders]
         if spellings[1:]:
             self.assume(f"(= {' '.join(spellings)})")
+        zero = _number(0, sort)
+        self.assume(f"(= (= {spellings[0]} {zero}) (or {' '.join(f'(= {factor} {zero})' for factor in factors)}))")
         return spellings[0]
 
     @property

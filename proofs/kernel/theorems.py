@@ -7,11 +7,11 @@ from dataclasses import InitVar, dataclass
 
 from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist
 from opsem.proofs.kernel.outlines import Line, Role, normal, outline
-from opsem.proofs.kernel.sums import Expander
+from opsem.proofs.kernel.sums import Expander, Loop, nested
 from opsem.spec import Claim
-from opsem.spec.simplify import conjuncts, implies, replace, rewrite
+from opsem.spec.simplify import call, conjuncts, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
-from opsem.spec.terms import TRUE, Kind, Term, subterms
+from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, subterms
 from opsem.spec.traces import Step, Trace
 
 
@@ -31,11 +31,14 @@ class Theorem:
 
 class Stuck(Exception):
     def __init__(self, line: Line, shown: Sequence[Line]) -> None:
-        super().__init__(line.label)
         self.line, self.shown = line, shown
 
+    def __str__(self) -> str:
+        return self.line.label
 
-Tactic = Callable[[tuple[Term, ...], Term], Fact | None]
+
+Tactic = Callable[[tuple[Term, ...], Term, bool], Fact | None]
+"""From hypotheses, a goal, and whether that goal is only a guess."""
 
 
 class _Known:
@@ -43,15 +46,15 @@ class _Known:
 
     def __init__(self) -> None:
         self.claims: tuple[Term, ...] = ()
-        self.lengths: tuple[Term, ...] = ()
-        """The eliminated lengths: unlike other unknowns, they come back when two sequences are compared."""
+        self.sizes: tuple[Term, ...] = ()
+        """The equations of eliminated lengths and sizes, which come back in the instances of a ∀."""
         self.solved: list[dict[Term, Term]] = []
 
     def form(self, claim: Term) -> Term:
         claim = normal(claim)
         for change in self.solved:
             claim = rewrite(claim, change)
-        return rewrite(claim, dict.fromkeys(self.claims, TRUE))
+        return rewrite(claim, dict(pair for known in self.claims for pair in _settled(known)))
 
     def add(self, claim: Term) -> None:
         self.claims = conjuncts(conjunction([*self.claims, self.form(claim)]))
@@ -60,8 +63,8 @@ class _Known:
         for unknown, value in ((a, b), (b, a)):
             if _is_unknown(unknown) and unknown not in subterms([value]):
                 self.solved.append({unknown: value})
-                self.lengths = tuple(rewrite(known, self.solved[-1]) for known in self.lengths)
-                self.lengths += (equal(unknown, value),) if unknown.kind is Kind.LEN else ()
+                self.sizes = tuple(rewrite(known, self.solved[-1]) for known in self.sizes)
+                self.sizes += (equal(unknown, value),) if unknown.sort is INT and unknown.args else ()
                 self.claims = conjuncts(rewrite(conjunction(self.claims), self.solved[-1]))
                 return True
         return False
@@ -75,6 +78,16 @@ class _Known:
         for part in subterms([hypothesis], lambda part: part.kind is Kind.AND):
             if part.kind is Kind.EQ and all(arg.sort is INDEX for arg in part.args):
                 self.eliminate(*map(self.form, part.args))
+
+
+def _settled(known: Term) -> Iterator[tuple[Term, Term]]:
+    """The truth values that plainly follow from one claim."""
+    yield known, TRUE
+    if known.kind is Kind.NOT:
+        yield known.args[0], FALSE
+    if known.kind in (Kind.LT, Kind.LE):
+        yield op(Kind.LE, *known.args), TRUE
+        yield op(Kind.LT, *known.args[::-1]), FALSE
 
 
 def _is_unknown(term: Term) -> bool:
@@ -107,6 +120,21 @@ def _forms(line: Line, known: _Known, is_claim: bool) -> Iterator[Term]:
     yield goal
 
 
+def _premise_and_rest(claim: Term) -> tuple[Term, Term]:
+    """The hypotheses of a cited lemma, and what the citation says once they hold."""
+    if claim.kind is Kind.AND:
+        premises, rests = zip(*map(_premise_and_rest, claim.args), strict=True)
+        return conjunction(premises), conjunction(rests)
+    if claim.kind is Kind.ALL:
+        loop = Loop.over(claim.args[0])
+        premise, rest = _premise_and_rest(call(claim.args[1], loop.point))
+        return nested(Kind.ALL, [loop], premise), nested(Kind.ALL, [loop], rest)
+    if claim.kind is Kind.OR and claim.args[-2].kind is Kind.NOT:
+        *cases, unmet, conclusion = claim.args
+        return op(Kind.OR, FALSE, *cases, unmet.args[0]), op(Kind.OR, FALSE, *cases, conclusion)
+    return TRUE, claim
+
+
 def establish(
     trace: Trace,
     tactic: Tactic,
@@ -119,22 +147,28 @@ def establish(
     measure, steps = (induction[0], [induction[1], *trace.steps]) if induction else (trace.measure, trace.steps)
     lines: list[Line] = []
     facts: dict[Term, Fact] = {}
+
+    def show(goal: Term, is_guess: bool = False) -> bool:
+        hypotheses = (*known.claims, *known.sizes)
+        if goal not in facts and (fact := tactic(hypotheses, goal, is_guess)) is not None:
+            insist(isinstance(fact, Fact) and fact.claim is goal, "the tactic proved something else")
+            insist(set(hypotheses).issuperset(fact.hypotheses), "the tactic assumed more than is known")
+            facts[goal] = fact
+        return goal in facts
+
     for line in outline(trace, library, steps, measure):
-        if line.role in (Role.GOAL, Role.STEP):
-            for goal in _forms(line, known, isinstance(trace.definition, Claim)):
-                hypotheses = (*known.claims, *known.lengths)
-                fact = facts.get(goal) or tactic(hypotheses, goal)
-                if fact is not None:
-                    insist(isinstance(fact, Fact) and fact.claim is goal, "the tactic proved something else")
-                    insist(goal in facts or set(hypotheses).issuperset(fact.hypotheses), "the tactic assumed more")
-                    facts[goal] = fact
-                    break
-            else:
-                raise Stuck(line, lines)
+        is_goal = line.role in (Role.GOAL, Role.STEP)
+        if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim)))):
+            raise Stuck(line, lines)
         if line.role is Role.DEFINED:
             for needed in trace.requirements:
                 known.eliminate_sequences(needed.condition)
-        elif line.is_kept or line.role not in (Role.GOAL, Role.STEP):
+        elif line.role is Role.CITATION:
+            for part in conjuncts(known.form(line.claim)):
+                # Shown once here, a lemma's hypotheses need not be shown again for each goal.
+                premise, rest = _premise_and_rest(part)
+                known.add(rest if show(premise, is_guess=True) else part)
+        elif line.is_kept or not is_goal:
             known.add(line.claim)
         if line.role in (Role.HYPOTHESIS, Role.DEFINED):
             known.eliminate_integers()
@@ -149,7 +183,7 @@ def _requirements(theorem: Theorem, values: Mapping[Term, Term]) -> Term:
     for given, value in values.items():
         # A formula for a tensor, or for a function of a sequence, might look out of bounds, as a variable cannot.
         is_plain = not given.sort.is_tensor and all(part.is_scalar for part in given.sort.parts)
-        insist(is_plain and value.sort is given.sort and not value.level, f"{given} cannot be {value}")
+        insist(is_plain and value.sort is given.sort and not value.level, "a parameter cannot have that value")
     return replace(conjunction(normal(needed.condition) for needed in theorem.trace.requirements), values)
 
 
@@ -167,3 +201,10 @@ def call_congruence(theorem: Theorem, a: Term, b: Term) -> Fact:
     insist(all(x is y for x, y in pairs if x.sort.is_function), "functions cannot be compared")
     premise = _requirements(theorem, dict(zip(theorem.trace.variables, a.args, strict=True)))
     return Fact(SEAL, implies(conjunction([premise, *[equal(x, y) for x, y in pairs]]), equal(a, b)))
+
+
+def call_length(theorem: Theorem, term: Term) -> Fact:
+    """A sequence that is defined has a natural length."""
+    insist(term.kind is Kind.CALL and term.payload[0] is theorem.trace, "that is a call of something else")
+    premise = _requirements(theorem, dict(zip(theorem.trace.variables, term.args, strict=True)))
+    return Fact(SEAL, implies(premise, op(Kind.LE, ZERO, length(term))))

@@ -59,6 +59,7 @@ def multiples(terms: Iterable[Term], wide: bool) -> list[tuple[Term, Term]]:
             equations += [polynomials.difference(term, branch) for branch in term.args[1:]]
         elif term.sort is INT and term.kind in (Kind.ADD, Kind.MUL) and wide:
             compared.append(_expanded(term))
+    compared += list(_substituted(compared, equations))
     sizes.update((atom, None) for value in compared for factors in value if len(factors) > 1 for atom in factors)
     pairs = dict.fromkeys((c, size) for size in sizes for c in _cofactors(compared, size, wide))
     products = dict.fromkeys(factors for value in compared for factors in value if len(factors) > 1)
@@ -72,6 +73,16 @@ def multiples(terms: Iterable[Term], wide: bool) -> list[tuple[Term, Term]]:
         inner = [*[polynomial(c) for c, _ in pairs], *compared]
         pairs.update(((c, size), None) for size in sizes for c in _cofactors(inner, size, False))
     return list(pairs)
+
+
+def _substituted(compared: list[Polynomial], equations: list[Polynomial]) -> Iterator[Polynomial]:
+    """Where an equation says that an unknown is a product, each polynomial with that product in its place."""
+    for equation in equations:
+        alone = [factors for factors, c in equation.items() if len(factors) == 1 and abs(c) == 1]
+        if len(alone) == 1 and any(len(factors) > 1 for factors in equation):
+            for value in compared:
+                if alone[0] in value and value is not equation:
+                    yield polynomials.total([value, scaled(equation, -value[alone[0]] * equation[alone[0]])])
 
 
 def _cofactors(compared: list[Polynomial], size: Term, wide: bool) -> list[Term]:

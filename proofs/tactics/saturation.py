@@ -10,15 +10,17 @@ from typing import Protocol
 
 from opsem.proofs.kernel import facts as rules
 from opsem.proofs.kernel.facts import Fact, root
-from opsem.proofs.kernel.theorems import Theorem, call_congruence, specialisation
+from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, specialisation
 from opsem.proofs.tactics.solving import first_point, solve
+from opsem.spec import Definition
 from opsem.spec.simplify import call, op, point_of
 from opsem.spec.sorts import BOOL, INDEX, INT
 from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable
 from opsem.spec.traces import Trace
 
-_MOST_FACTS = 2_500
+_MOST_FACTS = 1_500
 _MOST_UNROLLED = 16
+_SMALL_FAMILY = 4
 
 
 class Lemmas(Protocol):
@@ -28,7 +30,7 @@ class Lemmas(Protocol):
 
     def unfolds(self, trace: Trace) -> bool: ...
 
-    def may_use(self, lemma: Trace) -> bool: ...
+    def may_use(self, lemma: Definition) -> bool: ...
 
 
 Slot = tuple[object, ...]
@@ -41,18 +43,29 @@ def _family(term: Term) -> object:
         return term.kind, _family(term.args[0])
     if term.kind is Kind.APPLY:
         return term.args[0]
-    return term.payload if term.kind is Kind.CALL else term.kind if term.kind is Kind.RECURSE else term
+    if term.kind is Kind.CALL:
+        return term.payload, *[arg for arg in term.args if arg.sort.parts]
+    return term.kind if term.kind is Kind.RECURSE else term
 
 
-def _slots(term: Term) -> Iterator[tuple[Slot, Term]]:
+def _slots(term: Term, bound: Term | None = None) -> Iterator[tuple[Slot, Term]]:
+    """With `bound`, the term is a pattern in that variable."""
     if term.kind in (Kind.AT, Kind.READ, Kind.APPLY):
         family, arguments = _family(term.args[0]), term.args[1:]
+    elif term.kind in (Kind.FLOORDIV, Kind.MOD) and term.args[1].kind is not Kind.CONST:
+        family, arguments = term.args[1], term.args[:1]
     elif term.kind is Kind.CALL:
-        family, arguments = term.payload, tuple(arg for arg in term.args if arg.sort is INT)
+        family, arguments = _family(term), tuple(arg for arg in term.args if arg.sort is INT)
     else:
         return
     for position, argument in enumerate(arguments):
-        yield (term.kind, family, position), argument
+        others = (*arguments[:position], *arguments[position + 1 :])
+        # Without this, a law of a function of several arguments would be tried at every mix of them.
+        is_pinned = term.kind is Kind.APPLY and others and not any(o.level or bound in o.free for o in others)
+        if is_pinned:
+            yield (term.kind, family, position, others), argument
+        if not (is_pinned and bound):
+            yield (term.kind, family, position), argument
         if argument.kind is Kind.LIST and term.kind is Kind.READ:
             yield from (((family, axis), coordinate) for axis, coordinate in enumerate(argument.args))
 
@@ -62,8 +75,10 @@ def _patterns(claim: Term) -> tuple[Term, list[tuple[Slot, Term]]]:
     """A name for a ∀'s variable, and the arguments in its body that are written in that alone."""
     bound = variable("bound", claim.args[-1].sort.parts[0])
     body = call(claim.args[-1], point_of(bound, claim.args[0]) if claim.kind is Kind.ALL else bound)
-    found = [pair for term in subterms([body], lambda term: bound in term.free) for pair in _slots(term)]
-    return bound, [(slot, pattern) for slot, pattern in dict.fromkeys(found) if bound in pattern.free and not pattern.level]
+    found = [pair for term in subterms([body], lambda term: bound in term.free) for pair in _slots(term, bound)]
+    return bound, [
+        (slot, pattern) for slot, pattern in dict.fromkeys(found) if bound in pattern.free and not pattern.level
+    ]
 
 
 @lru_cache(maxsize=1 << 14)
@@ -81,11 +96,13 @@ def _match(claim: Term, pattern: Term, ground: Term) -> Term | None:
 def _heads(term: Term) -> frozenset[object]:
     """The tensors, sequences and functions that a fold's body takes values from."""
     kinds = (Kind.READ, Kind.APPLY, Kind.CALL, Kind.MATH)
-    return frozenset(part.payload or root(part) for part in subterms([term.args[1]]) if part.kind in kinds and part.level)
+    return frozenset(
+        part.payload or root(part) for part in subterms([term.args[1]]) if part.kind in kinds and part.level
+    )
 
 
 class Saturation:
-    def __init__(self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term) -> None:
+    def __init__(self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term, background: int) -> None:
         self.lemmas = lemmas
         self.facts: dict[Term, Fact] = {}
         self.terms: dict[Term, None] = {}
@@ -93,24 +110,31 @@ class Saturation:
         self.fresh: list[Term] = []
         self.signs: set[tuple[Term, bool]] = set()
         self.universals: list[Term] = []
-        self.witnesses: list[Term] = []
+        self.witnesses: list[tuple[Term, Term]] = []
+        """Each with its domain."""
+        self.given = {part for hypothesis in hypotheses for part in _universals(hypothesis)}
         self.arguments: dict[Slot, dict[Term, None]] = defaultdict(dict)
         self.kin: dict[object, list[Term]] = defaultdict(list)
         self.tried: set[tuple[object, ...]] = set()
         self.hypotheses = hypotheses
         self._claim(goal, False)
+        # At first only the goal, and the premises that were taken from it, say which terms matter.
+        for position, hypothesis in enumerate(hypotheses):
+            for part in [hypothesis] if position >= background else _universals(hypothesis):
+                self._claim(part, True)
         self.original = set(self.terms)
-        # At first only the goal says which terms matter.
-        plain = [part for part in hypotheses if part.kind in (Kind.ALL, Kind.EVERY)]
-        for hypothesis in plain:
-            self._claim(hypothesis, True)
 
     def widen(self) -> None:
-        """Let the terms of the hypotheses call for facts too."""
-        before = set(self.terms)
+        """Let the terms of all the hypotheses call for facts."""
         for hypothesis in self.hypotheses:
             self._claim(hypothesis, True)
-        self.original |= self.terms.keys() - before
+        self.original |= self.terms.keys()
+
+    def take(self, facts: Iterable[Fact]) -> None:
+        """Facts whose terms matter as much as the goal's."""
+        for fact in facts:
+            self.add(fact)
+        self.original |= self.terms.keys()
 
     def add(self, fact: Fact, scanned: Term | None = None) -> None:
         """`scanned` is the part of the claim that is news."""
@@ -133,7 +157,7 @@ class Saturation:
                 self.universals.append(claim)
             elif claim not in self.hypotheses:
                 point = rules.witness(claim)
-                self.witnesses.append(point)
+                self.witnesses.append((point, claim.args[0]))
                 self.facts[rules.fails_at_witness(claim).claim] = rules.fails_at_witness(claim)
                 self._claim(rules.within(claim, point), True)
                 self._claim(call(claim.args[-1], point), False)
@@ -170,21 +194,29 @@ class Saturation:
         witnesses = self.witnesses[:]
         for claim in self.universals:  # it grows as nested ones are opened
             for point in self._points(claim, arguments, witnesses):
-                if (claim, point) not in self.tried:
+                if (claim, point) not in self.tried and len(self.facts) < _MOST_FACTS:
                     self.tried.add((claim, point))
                     self.add(rules.for_all_elim(claim, point), rules.instance(claim, point))
         return len(self.facts) > before
 
-    def _points(self, claim: Term, arguments: dict[Slot, list[Term]], witnesses: list[Term]) -> Iterator[Term]:
+    def _points(
+        self, claim: Term, arguments: dict[Slot, list[Term]], witnesses: list[tuple[Term, Term]]
+    ) -> Iterator[Term]:
         bound, patterns = _patterns(claim)
         matches = [_match(claim, pattern, ground) for slot, pattern in patterns for ground in arguments.get(slot, ())]
         yield from filter(None, matches)
+        domain = claim.args[0] if claim.kind is Kind.ALL else None
+        if any(matches):
+            yield from (point for point, source in witnesses if source is domain and bound.sort is INDEX)
+            return
         # A ∀ over the axes that matches nothing is about other sequences. Any other may still say something.
-        is_about_axes = bound.sort is INT and any(slot[0] is Kind.AT for slot, _ in patterns)
-        if not any(matches) and not is_about_axes:
-            yield from (point for point in witnesses if point.sort is bound.sort)
-            if claim.kind is Kind.ALL:
-                yield first_point(claim.args[0])
+        if bound.sort is INT and any(slot[0] is Kind.AT for slot, _ in patterns):
+            return
+        for point, source in witnesses:
+            if point.sort is bound.sort and (source is domain or bound.sort is INDEX or not patterns):
+                yield point
+        if domain and (claim not in self.given or bound.sort is INDEX):
+            yield first_point(domain)
 
     def _axioms(self, term: Term) -> None:
         kind = term.kind
@@ -194,6 +226,12 @@ class Saturation:
             self.add(rules.sum_sign(term))
         if kind is Kind.APPLY and term.sort.is_seq:
             self.add(rules.natural_length(term))
+        if (
+            kind is Kind.LEN
+            and term.args[0].kind is Kind.CALL
+            and (theorem := self.lemmas.theorem(term.args[0].payload[0]))
+        ):
+            self.add(call_length(theorem, term.args[0]))
         if kind is Kind.CALL and self.lemmas.unfolds(term.payload[0]) and term in self.original:
             self.add(rules.unfolding(term))
             self.original.update(part for part in subterms([rules.unfolded(term)]) if _can_unfold(part))
@@ -207,8 +245,14 @@ class Saturation:
         elif kind is Kind.CALL:
             self._pairs(term, (term.payload, *[arg for arg in term.args if arg.sort.is_function]))
 
+    def _is_relevant(self, pair: Iterable[Term], family: list[Term]) -> bool:
+        """In a large family, two terms that both turned up on the way are not compared."""
+        return len(family) <= _SMALL_FAMILY or not self.original.isdisjoint(pair)
+
     def _pairs(self, term: Term, key: object) -> None:
         for other in self.kin[key]:
+            if term.kind is Kind.CALL and not self._is_relevant((term, other), self.kin[key]):
+                continue
             if term.kind is Kind.CALL:
                 theorem = self.lemmas.theorem(term.payload[0])
                 if theorem and any(a is not b and a.sort.parts for a, b in zip(term.args, other.args, strict=True)):
@@ -227,10 +271,17 @@ class Saturation:
                 for found in product(*[calls[pattern.payload] for pattern in group]):
                     values = _bindings(group, found)
                     key = (lemma, frozenset(found) if len({p.payload for p in group}) == 1 else found)
-                    if values and len(set(found)) == len(found) and key not in self.tried:
+                    is_relevant = len(found) == 1 or self._is_relevant(found, calls[found[0].payload])
+                    if values and is_relevant and len(set(found)) == len(found) and key not in self.tried:
                         self.tried.add(key)
                         if theorem := self.lemmas.theorem(lemma):
                             self.add(specialisation(theorem, values))
+
+
+def _universals(claim: Term) -> list[Term]:
+    if claim.kind in (Kind.AND, Kind.OR):
+        return [found for part in claim.args for found in _universals(part)]
+    return [claim] if claim.kind in (Kind.ALL, Kind.EVERY) else []
 
 
 def _bindings(patterns: Sequence[Term], found: Sequence[Term]) -> dict[Term, Term] | None:

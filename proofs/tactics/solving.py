@@ -77,7 +77,7 @@ class _Undoing:
         if term is self.wanted:
             yield _Hit(None, value, conditions)
         elif kind is Kind.AT:
-            yield from self._entry(*args, value, conditions)
+            yield from self._entry(args[0], args[1], value, conditions)
         elif kind is Kind.WHERE:
             for test, branch in zip((args[0], op(Kind.NOT, args[0])), args[1:], strict=True):
                 yield from self.undo(branch, value, (*conditions, test) if self.is_known(test) else conditions)
@@ -105,8 +105,8 @@ class _Undoing:
     def _linear(self, term: Term, value: Term, conditions: tuple[Term, ...]) -> Iterator[_Hit]:
         rest, strides = polynomial(term), {}
         for atom in dict.fromkeys(factor for factors in rest for factor in factors if not self.is_known(factor)):
-            stride, rest = divided(rest, (atom,))
-            strides[atom] = as_term(stride)
+            cofactor, rest = divided(rest, (atom,))
+            strides[atom] = as_term(cofactor)
         if not strides or not all(map(self.is_known, strides.values())):
             return
         value = minus(value, as_term(rest))

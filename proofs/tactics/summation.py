@@ -9,7 +9,7 @@ from itertools import islice, permutations, product
 from opsem.proofs.kernel.facts import Fact, KernelError, conjunction, decide, equal, root
 from opsem.proofs.kernel.sums import Loop, Monomial, cancellation, expansion, reindexing, scale, written
 from opsem.proofs.tactics.solving import first_point, solve
-from opsem.spec.simplify import minus, op, replace
+from opsem.spec.simplify import minus, replace
 from opsem.spec.sorts import INT
 from opsem.spec.terms import Kind, Term, const, subterms
 
@@ -111,7 +111,9 @@ class Summation:
         proof = self.prove(conjunction(fact.hypotheses), is_guess)
         return proof and decide(self.hypotheses, fact.claim, [proof, fact])
 
-    def _moved(self, m: Monomial, loops: Sequence[Loop], there: list[Term], back: list[Term]) -> tuple[Monomial, Fact] | None:
+    def _moved(
+        self, m: Monomial, loops: Sequence[Loop], there: list[Term], back: list[Term]
+    ) -> tuple[Monomial, Fact] | None:
         try:
             moved, fact = reindexing(m, loops, there, back)
         except KernelError:
@@ -152,7 +154,7 @@ class Summation:
             seen.add((*there, *back))
 
     def _cancelled(self, group: list[Monomial]) -> list[Monomial]:
-        if len(group) < 2 and not any(m.loops for m in group) or not any(m.loops for m in group):
+        if (len(group) < 2 and not any(m.loops for m in group)) or not any(m.loops for m in group):
             return group
         for target in sorted(group, key=lambda m: len(m.loops)):
             others = [m for m in group if m is not target]

@@ -6,7 +6,18 @@ from functools import cache
 from opsem.spec import Claim
 from opsem.spec.operators import defined_in
 
-SUBJECTS = ("arithmetic", "counting", "positions", "permutations", "broadcasting", "index_maps", "flat_kernels", "trees", "layers", "rewrites")
+SUBJECTS = (
+    "arithmetic",
+    "counting",
+    "positions",
+    "permutations",
+    "broadcasting",
+    "index_maps",
+    "flat_kernels",
+    "trees",
+    "layers",
+    "rewrites",
+)
 
 
 @cache

@@ -1,6 +1,6 @@
 """Integers: multiples, digits and partial sums."""
 
-from opsem.spec import Bool, Int, Nat, Real, Shape, implies, induction, require, sum_over, theorem, use
+from opsem.spec import Bool, Int, Nat, Real, Shape, implies, induction, require, sum_over, theorem, use, where
 
 
 @theorem
@@ -30,7 +30,20 @@ def prefix_sum_bound(terms: Shape, k: Nat) -> Bool:
 
 
 @theorem
-def power_of_one(n: Nat, one: Real) -> Bool:
+def power_step(base: Real, n: Nat) -> Bool:
+    """One factor more."""
+    return base**n == where(n == 0, 1, base ** (n - 1) * base)
+
+
+@theorem
+def power_of_one(one: Real, n: Nat) -> Bool:
     """Every power of 1 is 1."""
     require(one == 1)
     return one**n == 1
+
+
+@theorem
+def growth_step(u: Real, value: Real, start: Real, factor: Real, next_factor: Real) -> Bool:
+    """What is within a factor of its start, and grows by a share u, is within 1 + u times that factor."""
+    require((u >= 0) & (value <= factor * start) & (next_factor == factor * (1 + u)))
+    return u * value <= next_factor * start - factor * start

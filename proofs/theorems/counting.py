@@ -1,6 +1,24 @@
 """Element counts and strides."""
 
-from opsem.spec import Bool, Index, Int, Nat, Shape, have, implies, induction, join, numel, remove, require, setd, theorem, unfolding, use, where
+from opsem.spec import (
+    Bool,
+    Index,
+    Int,
+    Nat,
+    Shape,
+    have,
+    implies,
+    induction,
+    join,
+    numel,
+    remove,
+    require,
+    setd,
+    theorem,
+    unfolding,
+    use,
+    where,
+)
 from opsem.spec.theorems import Lemma, trigger
 from opsem.spec.theory.shapes import at1, inner, ones_then, pad
 
@@ -29,12 +47,16 @@ def numel_append(a: Shape, b: Shape) -> Bool:
     return numel(join(a, b)) == numel(a) * numel(b)
 
 
+def require_cut(s: Shape, a: Index, b: Index) -> None:
+    require((a.len <= s.len) & (s[: a.len] == a) & (s[a.len :] == b), "s is a and then b")
+
+
 @theorem
-def numel_cut(s: Shape, n: Nat) -> Bool:
-    """The same, for a shape cut in two."""
-    require(n <= s.len)
-    use(numel_append(s[:n], s[n:]))
-    return numel(s) == numel(s[:n]) * numel(s[n:])
+def numel_cut(s: Shape, a: Index, b: Index) -> Bool:
+    """The same, for a shape that is cut in two."""
+    require_cut(s, a, b)
+    use(numel_append(a, b))
+    return numel(s) == numel(a) * numel(b)
 
 
 @theorem

@@ -3,14 +3,69 @@
 from collections.abc import Callable
 
 from opsem.proofs.theorems.counting import numel_remove
-from opsem.proofs.theorems.index_maps import (bmap_inside, bmap_position, drop_map_inside, drop_map_position, flatten_around, require_window, window_at, window_inside, window_position)
+from opsem.proofs.theorems.index_maps import (
+    bmap_inside,
+    bmap_position,
+    drop_map_inside,
+    drop_map_position,
+    flatten_around,
+    require_window,
+    window_at,
+    window_injective,
+    window_inside,
+    window_position,
+)
 from opsem.proofs.theorems.positions import is_in
-from opsem.spec import (Bool, Index, Int, Nat, Real, Row, Shape, Tensor, bc_shape, broadcastable, flatten, for_all, have, implies, numel, remove, require, setd, stretches, sum_over, theorem, unflatten, use, where)
+from opsem.spec import (
+    Bool,
+    Index,
+    Int,
+    Nat,
+    Real,
+    Row,
+    Shape,
+    Tensor,
+    bc_shape,
+    broadcastable,
+    flatten,
+    for_all,
+    have,
+    implies,
+    numel,
+    remove,
+    require,
+    setd,
+    stretches,
+    sum_over,
+    theorem,
+    unflatten,
+    use,
+    where,
+)
 from opsem.spec.operators.broadcast import sum_to
 from opsem.spec.operators.reductions import sum_axis, sum_axis_keep
 from opsem.spec.operators.windows import place, window
 from opsem.spec.theory.broadcasting import bc_index
-from opsem.spec.theory.flat_kernels import (Binary, Map, Slope, applied, d_div_a, d_div_b, d_id, d_mul_a, d_mul_b, d_neg, gather2_l, gather_l, grad2, map2, of_mat, place_l, scatter_l, to_mat, zeros)
+from opsem.spec.theory.flat_kernels import (
+    Binary,
+    Map,
+    Slope,
+    applied,
+    d_div_a,
+    d_div_b,
+    d_id,
+    d_mul_a,
+    d_mul_b,
+    d_neg,
+    gather2_l,
+    gather_l,
+    map2,
+    of_mat,
+    place_l,
+    scatter_l,
+    to_mat,
+    zeros,
+)
 from opsem.spec.theory.index_maps import bmap, drop_map, imap
 from opsem.spec.theory.layers import dotn
 
@@ -162,6 +217,7 @@ def place_l_cell(x: Tensor, update: Tensor, start: Shape, p: Nat) -> Bool:
     j = flatten(size, q - start)
     have(implies(is_hit, (0 <= j) & (j < numel(size)) & (unflatten(size, j) == q - start)))
     have(implies(is_hit, window_at(size, shape, start, j) == p))
+    _use_each(size, lambda k: implies(is_hit, window_injective(size, shape, start, j, k)))
     have(for_all(numel(size), lambda k: implies(window_at(size, shape, start, k) == p, is_hit & (k == j))))
     placed = place_l(of_mat(x), of_mat(update), lambda k: window_at(size, shape, start, k))
     return placed[p] == place(x, update, start)[q]

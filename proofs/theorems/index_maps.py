@@ -1,12 +1,31 @@
 """Each index map gives the position of the index that it stands for, and so stays inside its tensor."""
 
 from opsem.proofs.theorems.arithmetic import prefix_sum_bound
-from opsem.proofs.theorems.counting import inner_bound, inner_numel, numel_around, numel_remove
+from opsem.proofs.theorems.counting import inner_bound, inner_numel
 from opsem.proofs.theorems.positions import flatten_append, flatten_last, is_in
-from opsem.spec import (Bool, Index, Int, Nat, Shape, flatten, for_all, have, implies, join, numel, remove, require, sequence, stretches, sum_over, theorem, unflatten, unfolding, use)
+from opsem.spec import (
+    Bool,
+    Index,
+    Int,
+    Nat,
+    Shape,
+    flatten,
+    have,
+    implies,
+    join,
+    numel,
+    remove,
+    require,
+    stretches,
+    sum_over,
+    theorem,
+    unflatten,
+    unfolding,
+    use,
+)
 from opsem.spec.theory.broadcasting import bc_index
 from opsem.spec.theory.index_maps import bmap, drop_map, imap, window
-from opsem.spec.theory.shapes import at1, inner
+from opsem.spec.theory.shapes import inner
 
 
 def require_window(size: Shape, shape: Shape, start: Shape) -> None:

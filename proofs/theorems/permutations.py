@@ -1,7 +1,27 @@
 """Permutations of axes."""
 
 from opsem.proofs.theorems.counting import numel_last, numel_remove
-from opsem.spec import (Bool, Index, Int, Nat, Shape, compose, exists, for_all, have, implies, induction, is_permutation, numel, remove, require, sequence, theorem, unfolding, use, where)
+from opsem.spec import (
+    Bool,
+    Index,
+    Nat,
+    Shape,
+    compose,
+    exists,
+    for_all,
+    have,
+    implies,
+    induction,
+    is_permutation,
+    numel,
+    remove,
+    require,
+    sequence,
+    theorem,
+    unfolding,
+    use,
+    where,
+)
 from opsem.spec.theorems import Lemma, trigger
 from opsem.spec.theory.shapes import inverse
 

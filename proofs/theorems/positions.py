@@ -3,8 +3,28 @@
 from collections.abc import Callable
 
 from opsem.proofs.theorems.arithmetic import remainder_digits
-from opsem.proofs.theorems.counting import inner_numel, numel_append, numel_around, numel_last, numel_remove
-from opsem.spec import (Bool, Index, Int, Nat, Real, Shape, flatten, for_all, have, implies, induction, join, numel, require, sum_over, theorem, unflatten, unfolding, use)
+from opsem.proofs.theorems.counting import inner_numel, numel_append, numel_last, require_cut
+from opsem.spec import (
+    Bool,
+    Index,
+    Int,
+    Nat,
+    Real,
+    Shape,
+    flatten,
+    for_all,
+    have,
+    implies,
+    induction,
+    join,
+    numel,
+    require,
+    sum_over,
+    theorem,
+    unflatten,
+    unfolding,
+    use,
+)
 from opsem.spec.theorems import Lemma, trigger
 from opsem.spec.theory.shapes import inner
 
@@ -19,7 +39,9 @@ def inner_append(a: Shape, b: Shape, k: Nat) -> Bool:
     use(inner_numel(join(a, b), k), inner_numel(a, k), implies(k < a.len, numel_append(a[k + 1 :], b)))
     use(inner_numel(join(a, b), a.len + k), inner_numel(b, k))
     have(implies(k < a.len, inner(join(a, b), k) == inner(a, k) * numel(b)))
-    return implies(k < a.len, inner(join(a, b), k) == inner(a, k) * numel(b)) & (inner(join(a, b), a.len + k) == inner(b, k))
+    return implies(k < a.len, inner(join(a, b), k) == inner(a, k) * numel(b)) & (
+        inner(join(a, b), a.len + k) == inner(b, k)
+    )
 
 
 @theorem
@@ -124,24 +146,29 @@ def unflatten_flatten(s: Shape, i: Index) -> Bool:
 
 
 @theorem
-def flatten_cut(s: Shape, i: Index, n: Nat) -> Bool:
+def flatten_cut(s: Shape, i: Index, a: Index, b: Index) -> Bool:
     """The position in a shape that is cut in two."""
-    require((i.len == s.len) & (n <= s.len))
-    use(flatten_append(s[:n], s[n:], i[:n], i[n:]))
-    return flatten(s, i) == flatten(s[:n], i[:n]) * numel(s[n:]) + flatten(s[n:], i[n:])
+    require_cut(s, a, b)
+    require(i.len == s.len)
+    use(flatten_append(a, b, i[: a.len], i[a.len :]))
+    return flatten(s, i) == flatten(a, i[: a.len]) * numel(b) + flatten(b, i[a.len :])
 
 
 @theorem
-def unflatten_cut(s: Shape, j: Nat, n: Nat) -> Bool:
+def unflatten_cut(s: Shape, j: Nat, a: Index, b: Index) -> Bool:
     """The index in a shape that is cut in two."""
-    require((j < numel(s)) & (n <= s.len))
-    i, size = unflatten(s, j), numel(s[n:])
+    require_cut(s, a, b)
+    require(j < numel(s))
+    i, n = unflatten(s, j), a.len
     have(is_in(i, s) & (flatten(s, i) == j))
-    high, low = flatten(s[:n], i[:n]), flatten(s[n:], i[n:])
-    have((0 <= low) & (low < size))
-    use(flatten_cut(s, i, n), unflatten_flatten(s[:n], i[:n]), unflatten_flatten(s[n:], i[n:]))
-    have((j // size == high) & (j % size == low))
-    return (i[:n] == unflatten(s[:n], j // size)) & (i[n:] == unflatten(s[n:], j % size))
+    have(is_in(i[:n], a) & is_in(i[n:], b))
+    high, low = flatten(a, i[:n]), flatten(b, i[n:])
+    have((0 <= low) & (low < numel(b)))
+    use(flatten_cut(s, i, a, b), unflatten_flatten(a, i[:n]), unflatten_flatten(b, i[n:]))
+    have((j // numel(b) == high) & (j % numel(b) == low))
+    have(j // numel(b) < numel(a))
+    parts = (i[:n] == unflatten(a, j // numel(b))) & (i[n:] == unflatten(b, j % numel(b)))
+    return (0 <= j // numel(b)) & (j // numel(b) < numel(a)) & parts
 
 
 @theorem

@@ -2,7 +2,27 @@
 
 from collections.abc import Callable
 
-from opsem.spec import (Bool, Int, Mask, Nat, Real, Shape, Tensor, axis_of, bc_shape, broadcastable, compose, is_permutation, join, minimum, numel, require, setd, stretches, tensor, theorem, where)
+from opsem.spec import (
+    Bool,
+    Int,
+    Mask,
+    Nat,
+    Real,
+    Shape,
+    Tensor,
+    axis_of,
+    bc_shape,
+    broadcastable,
+    compose,
+    is_permutation,
+    minimum,
+    numel,
+    require,
+    setd,
+    stretches,
+    tensor,
+    theorem,
+)
 from opsem.spec.operators import broadcast
 from opsem.spec.operators.broadcast import add, broadcast_to, mul
 from opsem.spec.operators.layout import flip, permute, reshape

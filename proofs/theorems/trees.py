@@ -1,7 +1,29 @@
 """Tree sums. Unless a law says otherwise, nothing is assumed of the addition."""
 
-from opsem.proofs.theorems.arithmetic import power_of_one
-from opsem.spec import (Bool, Int, Nat, Real, Row, Tensor, for_all, have, implies, induction, maximum, minimum, require, rounded, sequence, sum_over, tensor, theorem, unfolding, use, where)
+from opsem.proofs.theorems.arithmetic import growth_step, power_of_one, power_step
+from opsem.spec import (
+    Bool,
+    Int,
+    Nat,
+    Real,
+    Row,
+    Tensor,
+    for_all,
+    have,
+    implies,
+    induction,
+    maximum,
+    minimum,
+    require,
+    rounded,
+    sequence,
+    sum_over,
+    tensor,
+    theorem,
+    unfolding,
+    use,
+    where,
+)
 from opsem.spec.operators.reductions import tree_sum
 from opsem.spec.theorems import Lemma, Restatement, trigger
 from opsem.spec.theory.trees import Addition, bal, balanced, blocks, left_to_right, passes, pw, spass, tree
@@ -75,6 +97,9 @@ def passes_cell(add: Addition, p: Nat, b: Nat, row: Row) -> Bool:
     use(pw_step(p), passes_step(add, p, row), bal_halves(add, p, b * pw(p), row))
     use(passes_cell(add, p - 1, 2 * b, row), passes_cell(add, p - 1, 2 * b + 1, row))
     have((b < passes(add, p, row).len) & implies(p >= 1, 2 * b + 1 < passes(add, p - 1, row).len))
+    halves = [passes(add, p - 1, row)[2 * b + k] for k in range(2)]
+    have(implies(p >= 1, passes(add, p, row)[b] == add(*halves)))
+    have(implies(p >= 1, b * pw(p) == 2 * b * pw(p - 1)))
     return passes(add, p, row)[b] == bal(add, p, b * pw(p), row)
 
 
@@ -113,7 +138,7 @@ def tree_is_passes(add: Addition, r: Nat, row: Row) -> Bool:
     return tree(add, row) == passes(add, r, row)[0]
 
 
-def _block(row: Row, first: Int, last: Int, size: Int) -> Row:
+def _block(row: Row, first: Int, last: Int, size: Int | int) -> Row:
     """The cells of the blocks from `first` up to `last`. The final block of a row may be short."""
     return row[first * size : minimum(last * size, row.len)]
 
@@ -129,7 +154,18 @@ def passes_are_local(add: Addition, p: Nat, first: Nat, last: Nat, row: Row) -> 
     use(passes_are_local(add, p - 1, 2 * first, 2 * last, row))
     have(implies(p >= 1, (first * pw(p) == 2 * first * pw(p - 1)) & (last * pw(p) == 2 * last * pw(p - 1))))
     have(implies(p >= 1, passes(add, p - 1, part) == _block(passes(add, p - 1, row), 2 * first, 2 * last, 1)))
-    return passes(add, p, part) == _block(passes(add, p, row), first, last, 1)
+    ours, theirs = passes(add, p, part), passes(add, p, row)
+    have(ours.len == minimum(last, theirs.len) - first)
+    ours_before, theirs_before = passes(add, p - 1, part), passes(add, p - 1, row)
+
+    def same_pair(k: Int) -> Bool:
+        paired = 2 * k + 1 < ours_before.len
+        second = implies(paired, ours_before[2 * k + 1] == theirs_before[2 * (first + k) + 1])
+        is_whole = paired == (2 * (first + k) + 1 < theirs_before.len)
+        return (ours_before[2 * k] == theirs_before[2 * (first + k)]) & is_whole & second
+
+    have(implies(p >= 1, for_all(ours.len, same_pair)))
+    return ours == _block(theirs, first, last, 1)
 
 
 @theorem
@@ -174,17 +210,23 @@ def left_to_right_step(add: Addition, n: Nat, row: Row) -> Bool:
 
 @theorem
 def spass_keeps_cells(add: Addition, k: Nat, row: Row) -> Bool:
-    """A pass keeps every cell, once and in order: it changes no sum by an associative addition, such as joining lists."""
-    require(for_all(Real, lambda a: for_all(Real, lambda b: for_all(Real, lambda c: add(add(a, b), c) == add(a, add(b, c))))))
+    """A pass keeps every cell, once and in order: it changes no associative sum, such as lists joined."""
+    require(
+        for_all(
+            Real, lambda a: for_all(Real, lambda b: for_all(Real, lambda c: add(add(a, b), c) == add(a, add(b, c))))
+        )
+    )
     require((1 <= k) & (k <= spass(add, row).len))
     induction(k)
     cells = minimum(2 * k, row.len)
+    so_far, a, b = left_to_right(add, 2 * k - 2, row), row[2 * k - 2], row[2 * k - 1]
+    have(implies((k >= 2) & (2 * k <= row.len), add(add(so_far, a), b) == add(so_far, add(a, b))))
     use(spass_keeps_cells(add, k - 1, row), left_to_right_step(add, k, spass(add, row)))
     use(left_to_right_step(add, cells, row), left_to_right_step(add, 2 * k - 1, row))
     return left_to_right(add, k, spass(add, row)) == left_to_right(add, cells, row)
 
 
-def _total(row: Row, n: Int | None = None) -> Real:
+def _total(row: Row, n: Int | int | None = None) -> Real:
     return sum_over(row.len if n is None else n, lambda k: row[k])
 
 
@@ -206,20 +248,30 @@ def addition_error(add: Addition, u: Real, a: Real, b: Real) -> Bool:
 
 
 @theorem
+def prefix_step(k: Nat, row: Row) -> Bool:
+    """One term more."""
+    require(k < row.len)
+    return (_total(row, k + 1) == _total(row, k) + row[k]) & (_mass(row, k + 1) == _mass(row, k) + abs(row[k]))
+
+
+@theorem
+def equal_rows(a: Row, b: Row) -> Bool:
+    """Equal rows have equal sums."""
+    return implies(a == b, (_total(a) == _total(b)) & (_mass(a) == _mass(b)))
+
+
+@theorem
 def spass_error(add: Addition, u: Real, k: Nat, row: Row) -> Bool:
     """What the first k cells of one pass lose, and how much they grow."""
     _require_accuracy(add, u)
     require(k <= spass(add, row).len)
     induction(k)
-    after, cells, before = spass(add, row), minimum(2 * k, row.len), 2 * k - 2
-    use(spass_error(add, u, k - 1, row))
-    use(implies((k >= 1) & (2 * k <= row.len), addition_error(add, u, row[before], row[before + 1])))
-    second = where(2 * k <= row.len, row[before + 1], 0)
-    for measure, of in ((_total, lambda cell: cell), (_mass, abs)):
-        have(implies(k >= 1, measure(row, before + 1) == measure(row, before) + of(row[before])))
-        have(implies(k >= 1, measure(row, cells) == measure(row, before) + of(row[before]) + of(second)))
-    have(implies(k >= 1, u * _mass(row, cells) == u * _mass(row, before) + u * abs(row[before]) + u * abs(second)))
-    have(implies(k >= 1, u * abs(row[before]) >= 0))
+    after, cells, last = spass(add, row), minimum(2 * k, row.len), 2 * k - 2
+    use(spass_error(add, u, k - 1, row), prefix_step(k - 1, after), prefix_step(last, row), prefix_step(last + 1, row))
+    use(implies((k >= 1) & (2 * k <= row.len), addition_error(add, u, row[last], row[last + 1])))
+    second = where(2 * k <= row.len, u * abs(row[last + 1]), 0)
+    have(implies(k >= 1, u * _mass(row, cells) == u * _mass(row, last) + u * abs(row[last]) + second))
+    have(implies(k >= 1, u * abs(row[last]) >= 0))
     lost = abs(_total(after, k) - _total(row, cells)) <= u * _mass(row, cells)
     return lost & (_mass(after, k) <= _mass(row, cells) + u * _mass(row, cells))
 
@@ -232,10 +284,12 @@ def passes_error(add: Addition, u: Real, d: Nat, row: Row) -> Bool:
     after, before = passes(add, d, row), passes(add, d - 1, row)
     use(passes_step(add, d, row), passes_error(add, u, d - 1, row))
     use(implies(d >= 1, spass_error(add, u, spass(add, before).len, before)))
-    for measure in (_total, _mass):
-        have(measure(after) == where(d == 0, measure(row), measure(spass(add, before))))
-    have(implies(d >= 1, u * _mass(before) <= u * ((1 + u) ** (d - 1) * _mass(row))))
-    have(implies(d >= 1, (1 + u) ** d * _mass(row) == (1 + u) ** (d - 1) * _mass(row) + u * ((1 + u) ** (d - 1) * _mass(row))))
+    use(equal_rows(after, row), implies(d >= 1, equal_rows(after, spass(add, before))))
+    use(
+        power_step(1 + u, d),
+        implies(d >= 1, growth_step(u, _mass(before), _mass(row), (1 + u) ** (d - 1), (1 + u) ** d)),
+    )
+    have(implies(d == 0, (1 + u) ** d * _mass(row) == _mass(row)))
     grown = (1 + u) ** d * _mass(row)
     return (abs(_total(after) - _total(row)) <= grown - _mass(row)) & (_mass(after) <= grown)
 
@@ -254,7 +308,7 @@ def tree_error(add: Addition, u: Real, d: Nat, row: Row) -> Bool:
 def tree_is_sum(add: Addition, row: Row) -> Bool:
     """With an exact addition, the tree is the plain sum."""
     require(for_all(Real, lambda a: for_all(Real, lambda b: add(a, b) == a + b)) & (row.len >= 1))
-    use(tree_error(add, 0, row.len, row), power_of_one(row.len, 1))
+    use(tree_error(add, 0, row.len, row), power_of_one(1, row.len))
     return tree(add, row) == _total(row)
 
 

@@ -1,8 +1,7 @@
 """Broadcasting, its adjoint, and arithmetic that broadcasts."""
 
 from opsem.spec import Mask, Shape, Tensor, gradient, operator, require, sequence, sum_over, tensor, words
-from opsem.spec.theory.broadcasting import bc_index, broadcasting, stretches
-from opsem.spec.theory.shapes import pad
+from opsem.spec.theory.broadcasting import aligned, bc_index, broadcasting, stretches
 
 
 @operator
@@ -16,7 +15,7 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """x summed down to a shape that broadcasts to its own: the adjoint of broadcast_to."""
     require(stretches(shape, x.shape), "the shape broadcasts to x")
-    lead, kept = x.rank - shape.len, pad(shape, x.rank)
+    lead, kept = x.rank - shape.len, aligned(shape, x.rank)
     copies = sequence(x.rank, lambda k: words.where(kept[k] == 1, x.shape[k], 1))
     return tensor(
         shape,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from opsem.spec.definitions import definition
 from opsem.spec.parameters import Bool, Index, Nat, Real, Shape, Tensor
-from opsem.spec.theory.shapes import pad
+from opsem.spec.theory.shapes import ones_then, pad
 from opsem.spec.words import for_all, maximum, require, sequence, tensor, where
 
 
@@ -46,10 +46,17 @@ def stretches(a: Shape, o: Shape) -> Bool:
 
 
 @definition
+def aligned(s: Shape, r: Nat) -> Shape:
+    """s with ones in front, at a rank that is at least its own."""
+    require(s.len <= r, "the rank is at least that of s")
+    return ones_then(r - s.len, s)
+
+
+@definition
 def broadcastable(a: Shape, b: Shape) -> Bool:
     """On each axis the sizes are equal, or one of them is 1."""
     r = maximum(a.len, b.len)
-    p, q = pad(a, r), pad(b, r)
+    p, q = aligned(a, r), aligned(b, r)
     return for_all(r, lambda k: (p[k] == q[k]) | (p[k] == 1) | (q[k] == 1))
 
 
@@ -58,7 +65,7 @@ def bc_shape(a: Shape, b: Shape) -> Shape:
     """What a and b broadcast to."""
     require(broadcastable(a, b), "sizes are equal or 1")
     r = maximum(a.len, b.len)
-    p, q = pad(a, r), pad(b, r)
+    p, q = aligned(a, r), aligned(b, r)
     return sequence(r, lambda k: where(p[k] == 1, q[k], p[k]))
 
 

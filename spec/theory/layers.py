@@ -174,7 +174,9 @@ def ForkL(f: Forward, f_back: Back, g: Forward, g_back: Back, x: Row, da: Row, d
 
 
 @definition
-def BothL(f: Forward, f_back: Back, g: Forward, g_back: Back, a: Row, b: Row, da: Row, db: Row) -> tuple[Row, Row, Row, Row]:
+def BothL(
+    f: Forward, f_back: Back, g: Forward, g_back: Back, a: Row, b: Row, da: Row, db: Row
+) -> tuple[Row, Row, Row, Row]:
     """One layer on each half of a pair: the pair of outputs, and the pair of gradients."""
     return _run(both(_layer(f, f_back), _layer(g, g_back)), (a, b), (da, db))
 
