@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -97,3 +98,10 @@ class Flaw:
     expected: Any = None
     actual: Any = None
     bound: float | None = None
+
+    @property
+    def symptom(self) -> str:
+        """What two failures share if they may have one cause: for an exception, its words."""
+        if self.kind != "exception":
+            return self.kind
+        return re.sub(r"\(at .*|\b(nan|inf|None|True|False)\b|\de|[^A-Za-z]", "", self.message.partition("\n")[0])[:200]

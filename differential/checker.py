@@ -67,6 +67,8 @@ class Checker:
             raise UsageError(f"the kernel must be a function, not {kernel!r:.60}")
         self.op, self.kernel, self.settings, self._given = op, kernel, settings, runner
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision)
+        self._repeats = 0
+        """How many failures shrank to one that was known."""
         self.declines: re.Pattern[str] | None = None
         """The error with which a library says that it has no kernel for a dtype."""
 
@@ -168,7 +170,7 @@ class Checker:
             gap = f"the cases that did not fit in {limit:g} s"
             report.gaps += [gap] * (gap not in report.gaps)
             return True
-        return len(report.failures) >= self.settings.max_failures
+        return len(report.failures) + self._repeats >= self.settings.max_failures
 
     def _jobs(self, schedule: Schedule) -> Iterator[tuple[_Job, Request]]:
         is_built_in = catalogue().get(schedule.space.op.name) is schedule.space.op
@@ -188,8 +190,8 @@ class Checker:
         report, known = self.report, len(self.report.failures)
 
         def like(case: Case) -> list[str]:
-            """The kinds of the known failures whose causes the case shares."""
-            return [f.kind for f in report.failures[known:] if all(cause.is_in(case) for cause in f.causes)]
+            """The symptoms of the known failures whose causes the case shares."""
+            return [f.flaw.symptom for f in report.failures[known:] if all(cause.is_in(case) for cause in f.causes)]
 
         def is_wanted(job: _Job) -> bool:
             return len(report.failures) == known or _TRIES.keys().isdisjoint(like(job[0]))
@@ -207,7 +209,7 @@ class Checker:
                 report.is_supported = False
                 report.gaps.append(verdict.flaw.message.partition("\n")[0])
                 break
-            elif verdict.flaw.kind not in like(case):
+            elif verdict.flaw.symptom not in like(case):
                 expectation.check_defined()
                 self._found(schedule.space, Failure(case, verdict.flaw, dtype))
             if self._is_done():
@@ -272,7 +274,14 @@ class Checker:
         finally:
             failure.case, failure.flaw = shrinker.case, shrinker.flaw
             self.runner.timeout = self.settings.timeout
-            self._save(failure)
+            if any(
+                other.arguments() == failure.arguments() and other.message == failure.message
+                for other in self.report.failures[:-1]
+            ):
+                self._repeats += 1
+                self.report.failures.pop()
+            else:
+                self._save(failure)
         if kind == "wrong value" and failure.dtype == "float32" and self.settings.precision == "standard":
             if not any(self._flaw(each, precision="tf32") for each in (case, failure.case)):
                 failure.causes.append(

@@ -219,7 +219,7 @@ FILLS: dict[str, Fill] = {
     "close integers": Fill(_close_integers, kinds="i"),
 }
 
-_TRUE_SHARE = {"equal": 1.0, "negative": 0.0, "limits": 0.02}
+_TRUE_SHARE = {"equal": 1.0, "limits": 0.02}
 
 
 VAST = 1 << 22
@@ -254,7 +254,8 @@ def _uniform(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:
 
 def _ends(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:
     chance = rng.random(shape)
-    return np.where(chance < 0.3, high, np.where(chance < 0.5, low, _uniform(rng, shape, low, high)))
+    near = np.where(chance < 0.25, high, np.maximum(high - rng.integers(32, size=shape), low))
+    return np.where(chance < 0.5, near, np.where(chance < 0.65, low, _uniform(rng, shape, low, high)))
 
 
 def _in_turn(shape: Shape, low: Any, high: Any) -> Array:

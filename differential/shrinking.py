@@ -53,7 +53,7 @@ class Shrinker:
 
     def _adopts(self, case: Case | None) -> bool:
         flaw = self.flaw_of(case)
-        if case is None or flaw is None or flaw.kind != self.flaw.kind:
+        if case is None or flaw is None or flaw.symptom != self.flaw.symptom:
             return False
         self.case, self.flaw = case, flaw
         return True
@@ -65,6 +65,9 @@ class Shrinker:
         origin = self.origin
         plainer = (self.variation(origin.frame, origin.sizes, fill=fill) for fill in ("equal", "counting"))
         self._is_plain = not origin.frame.rules.constraints and any(map(self._adopts, plainer))
+        for role in origin.frame.roles if sum(origin.sizes[role] == 0 for role in origin.frame.roles) > 1 else ():
+            if self.origin.sizes[role] == 0:  # keep only the zeros that matter
+                any(map(self._adopts, self.resizings({role: 1})))
         self._sizes()
         while self._lower_rank():
             self._sizes()

@@ -21,7 +21,7 @@ SMALL = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
 _SHARES = {0: 2, 1: 4, 2: 8, 3: 8, 4: 5, 5: 2}
 """How many layouts of each rank are taken for every one of a higher rank."""
 _FOR_MOVES = ("counting", "any bits", "normal", "specials", "limits")
-_FOR_TRUTHS = ("normal", "equal", "negative", "limits")
+_FOR_TRUTHS = ("normal", "counting", "integers", "equal", "limits")
 
 _frame = lru_cache(maxsize=1 << 11)(Frame)
 

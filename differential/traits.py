@@ -107,6 +107,6 @@ def traits(trace: Trace) -> Traits:
 
 
 def _is_outer(product: Term) -> bool:
-    """Whether its operands are read along fixed, different axes. A matrix product gives that, and adds it to +0."""
-    axes = [{part for part in subterms([arg]) if part.kind is Kind.AT and part.level} for arg in product.args]
-    return all(axes) and all(part.args[1].kind is Kind.CONST for part in axes[0]) and axes[0].isdisjoint(axes[1])
+    """Whether its operands are read along different axes. A matrix product gives that, and adds it to +0."""
+    a, b = ({free for free in arg.free if free.kind is Kind.BOUND} for arg in product.args)
+    return bool(a and b) and a.isdisjoint(b)

@@ -1,0 +1,61 @@
+"""Every faulty kernel of the corpus is caught, and no correct one."""
+
+import numpy as np
+import own_operators as own
+import pytest
+from corpus import CORRECT, FAULTY, erf, tanh_gelu, widened
+
+import opsem
+from opsem import ops
+from opsem.spec.operators import catalogue
+
+
+def each(entries):
+    return pytest.mark.parametrize("entry", entries, ids=[f"{e.op.name}-{e.name}-{e.dtype}" for e in entries])
+
+
+@each(FAULTY)
+def test_a_faulty_kernel_is_caught(entry):
+    report = opsem.check(entry.op, entry.kernel, entry.dtype, raise_exception=False, save=None, **entry.options)
+    assert report.status == "failed"
+
+
+@each(CORRECT)
+def test_a_correct_kernel_passes(entry):
+    effort = "standard" if entry.dtype in ("float32", "bfloat16") else "quick"
+    assert opsem.check(entry.op, entry.kernel, entry.dtype, effort=effort, **entry.options).worst <= 1
+
+
+OWN = [own.pieces, own.segment_sums, own.shuffled, own.even_entries, own.blocks, own.smoothed, own.pieces.gradient]
+
+
+@pytest.mark.parametrize("op", [*catalogue().values(), *OWN], ids=lambda op: op.name)
+def test_every_operator_gets_valid_cases(op):
+    report = opsem.check(op, lambda *args, **options: opsem.evaluate(op, *args, **options), effort="quick")
+    assert report.cases > 100
+
+
+def test_half_precision_says_which_bound_a_kernel_meets():
+    exact = widened(lambda x: 0.5 * x * (1 + erf(x / np.sqrt(2))))
+    assert opsem.check(own.gelu, exact, "bfloat16", effort="quick").fused is True
+    assert opsem.check(own.gelu, widened(tanh_gelu), "bfloat16", effort="quick").fused is False
+
+
+def test_a_run_that_decided_nothing_is_not_a_pass():
+    report = opsem.check(ops.tile, np.tile, max_size=0, ranks=[1], raise_exception=False)
+    assert (report.status, report.ok, report.failures) == ("undecided", False, [])
+    with pytest.raises(AssertionError, match="no entry could be decided"):
+        opsem.check(ops.tile, np.tile, max_size=0, ranks=[1])
+
+
+def test_an_unsound_definition_is_not_blamed_on_the_kernel():
+    with pytest.raises(ValueError, match="fault is in the definition"):
+        opsem.check(own.off_the_end, lambda x: np.roll(x, -1))
+
+
+def test_the_report_says_what_was_covered():
+    report = opsem.check(ops.sum_axis, np.sum, ["float32", "float64"])
+    assert report.ranks >= {1, 2, 3, 4, 5} and {0, 1, 256, 257} <= report.sizes and max(report.sizes) > 2**16
+    assert len(report.layouts) == 9 and list(report.dtypes) == ["float32", "float64"]
+    assert 0 < report.worst < 1 and report.entries["exactly"] and report.entries["undecided"]
+    assert all(word in str(report) for word in ("ranks", "transposed", "float64", "undecided", "of its standard bound"))
