@@ -16,7 +16,7 @@ from opsem.spec.conditions import Collector, Condition, Own, Topic, conditions, 
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import same_shape
 from opsem.spec.simplify import implies, length, op, simplify
-from opsem.spec.terms import Kind, Term, apply, bind, make, node, substitute, subterms, variable
+from opsem.spec.terms import TRUE, Kind, Term, apply, bind, make, node, substitute, subterms, variable
 from opsem.spec.traces import Step, Trace, implication
 
 CONCLUSION, STEPS, ADJOINT = "the conclusion holds", "the steps hold", "it is the adjoint of the derivative"
@@ -80,10 +80,11 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
     if measure is not None:
         yield from defined(measure, Role.STEP)
     for step in steps:
-        yield from defined(step.claim, Role.STEP)
         if step.cited:
-            yield Line(Role.CITATION, _cited(step.claim, trace, library, measure))
+            yield from defined(_cited(step.claim, trace, library, measure, _guarding_nothing), Role.STEP)
+            yield Line(Role.CITATION, _cited(step.claim, trace, library, measure, _if_smaller))
         else:
+            yield from defined(step.claim, Role.STEP)
             yield Line(Role.STEP, step.claim, STEPS, step.claim.__repr__, is_kept=True)
     if isinstance(trace.definition, Gradient):
         forward, ours = trace.definition.forward(trace)
@@ -108,16 +109,26 @@ class Unproved(KernelError):
         super().__init__(f"it uses {lemma}, which is not proved")
 
 
-def _cited(claim: Term, trace: Trace, library: Library, measure: Term | None) -> Term:
-    """The citation as a truth: calls of proved theorems, under ∀, `&` and premises."""
+def _if_smaller(use: Term, measure: Term, smaller: Expr) -> Term:
+    return implication([((0 <= smaller) & (smaller < Expr(measure))).term], use)
+
+
+def _guarding_nothing(use: Term, measure: Term, smaller: Expr) -> Term:
+    """What has to be defined in a theorem's use of itself, which may be false or be given a partial function."""
+    parts = [use, (0 <= smaller).term] if any(given.sort.is_function for given in measure.free) else [use]
+    return node(Kind.AND, *[node(Kind.OR, part, TRUE) for part in parts])
+
+
+def _cited(claim: Term, trace: Trace, library: Library, measure: Term | None, own: Callable[..., Term]) -> Term:
+    """The citation as a truth: calls of proved theorems, under ∀, `&` and premises. `own` takes those of itself."""
     kind, args = claim.kind, claim.args
     if kind is Kind.AND:
-        return node(kind, *[_cited(arg, trace, library, measure) for arg in args])
+        return node(kind, *[_cited(arg, trace, library, measure, own) for arg in args])
     if kind is Kind.OR:
-        return node(kind, *args[:-1], _cited(args[-1], trace, library, measure))
+        return node(kind, *args[:-1], _cited(args[-1], trace, library, measure, own))
     if kind in (Kind.ALL, Kind.EVERY):
         point = variable("k", args[-1].sort.parts[0])
-        return node(kind, *args[:-1], bind([point], _cited(apply(args[-1], point), trace, library, measure)))
+        return node(kind, *args[:-1], bind([point], _cited(apply(args[-1], point), trace, library, measure, own)))
     if kind is not Kind.CALL or not isinstance(claim.payload[0].definition, Claim):
         raise DefinitionError(f"use takes calls of theorems, not `{claim}`: to prove a claim first, write have(...)")
     lemma = claim.payload[0]
@@ -127,8 +138,7 @@ def _cited(claim: Term, trace: Trace, library: Library, measure: Term | None) ->
         return claim
     if measure is None:
         raise DefinitionError(f"{trace} uses itself, so it must say what gets smaller: write induction(n)")
-    smaller = Expr(substitute(measure, dict(zip(trace.variables, args, strict=True))))
-    return implication([((0 <= smaller) & (smaller < Expr(measure))).term], claim)
+    return own(claim, measure, Expr(substitute(measure, dict(zip(trace.variables, args, strict=True)))))
 
 
 def _restated(term: Term, library: Library) -> Term:
