@@ -13,9 +13,10 @@ from functools import lru_cache, partial
 
 from opsem.spec.expr import Expr
 from opsem.spec.parameters import well_formed
-from opsem.spec.sorts import INT
-from opsem.spec.terms import BINDERS, FALSE, TRUE, Kind, Term, apply, bind, node, substitute, variable
-from opsem.spec.traces import Trace, implication
+from opsem.spec.simplify import simplify
+from opsem.spec.sorts import INT, Sort
+from opsem.spec.terms import BINDERS, FALSE, TRUE, Kind, Term, apply, bind, node, substitute, subterms, variable
+from opsem.spec.traces import Requirement, Trace, implication
 
 
 class Topic(Enum):
@@ -125,10 +126,25 @@ class Collector:
                 yield from [replace(c, claim=substitute(c.claim, values)) for c in reals]
             else:
                 yield from body.of(substitute(part, values))
+        if sound and any(arg.kind is not Kind.VAR and _is_applied(arg.sort) for arg in term.args):
+            # The proof was about variables. A formula might meet a requirement by looking past the ends of an index.
+            for needed in filter(_applies, trace.requirements):
+                granted = [substitute(other.condition, values) for other in trace.requirements]
+                found = body._guarded(granted, substitute(needed.condition, values))
+                yield from [condition for condition in found if condition.topic is not Topic.REALS]
 
     def _is_total(self, arg: Term) -> bool:
         """Whether an argument that is a function is defined everywhere, as a parameter is."""
         return arg.kind is not Kind.LAMBDA or not self.of(apply(arg, *[variable("a", v.sort) for v in arg.variables]))
+
+
+def _is_applied(sort: Sort) -> bool:
+    """Whether a value of this sort is handed sequences."""
+    return sort.is_tensor or not all(part.is_scalar for part in sort.parts)
+
+
+def _applies(needed: Requirement) -> bool:
+    return any(part.kind in (Kind.READ, Kind.APPLY) for part in subterms([simplify(needed.condition)]))
 
 
 class _Merger(Collector):
