@@ -16,6 +16,7 @@ from opsem.spec.conditions import Collector, Condition, Own, Topic, conditions, 
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import same_shape
 from opsem.spec.simplify import implies, length, op, simplify
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import TRUE, Kind, Term, apply, bind, make, node, substitute, subterms, variable
 from opsem.spec.traces import Step, Trace, implication
 
@@ -70,7 +71,8 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
         # A theorem's use of itself is guarded by the measure, so it is defined by induction.
         for found in conditions(term, lambda callee: callee is trace or library.is_proved(callee)):
             if reals or found.topic is not Topic.REALS:
-                yield Line(role, found.claim, found.topic.value if role is Role.GOAL else STEPS, found.wording)
+                for each in (found,) if reals else (*_cut_reals(found.claim), found):
+                    yield Line(role, each.claim, each.topic.value if role is Role.GOAL else STEPS, each.wording)
 
     yield from (Line(Role.HYPOTHESIS, needed.condition) for needed in trace.requirements)
     for needed in trace.requirements:
@@ -100,6 +102,20 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
         yield Line(Role.GOAL, trace.results[0], CONCLUSION, trace.results[0].__repr__)
     if isinstance(trace.definition, Gradient):
         yield from _adjoint_law(trace, trace.definition, library)
+
+
+def _cut_reals(claim: Term) -> list[Condition]:
+    """That the reals which a claim casts to integers are defined: here x / 0 is 0, but NaN is no index."""
+
+    def is_cut(term: Term) -> bool:
+        return term.kind is Kind.CAST and term.sort is INT and term.args[0].sort is REAL
+
+    def operand(term: Term, value: Expr) -> Own:
+        for found in _about_reals([value.term] if is_cut(term) else [], conditions):
+            yield Topic.REALS, found.wording, Expr(found.claim)
+
+    has_cuts = any(map(is_cut, subterms([normal(claim)])))
+    return _about_reals([claim], Collector({Kind.CAST: operand}, lambda _: False).of) if has_cuts else []
 
 
 class Unproved(KernelError):
