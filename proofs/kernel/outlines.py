@@ -74,7 +74,17 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
                 for each in (found,) if reals else (*_cut_reals(found.claim), found):
                     yield Line(role, each.claim, each.topic.value if role is Role.GOAL else STEPS, each.wording)
 
-    yield from (Line(Role.HYPOTHESIS, needed.condition) for needed in trace.requirements)
+    hypotheses = [needed.condition for needed in trace.requirements]
+    if isinstance(trace.definition, Gradient):
+        forward, ours = trace.definition.forward(trace)
+        if not library.is_proved(forward):
+            # That some dy has the result's shape would already say that its sizes are naturals.
+            own = [claim for claim in hypotheses if claim.free.issubset(ours.values())]
+            hypotheses = [claim for claim in hypotheses if claim not in own]
+            yield from (Line(Role.HYPOTHESIS, claim) for claim in own)
+            for part in (*own, *[substitute(result, ours) for result in forward.results]):
+                yield from defined(part)
+    yield from (Line(Role.HYPOTHESIS, claim) for claim in hypotheses)
     for needed in trace.requirements:
         if not needed.implicit:
             yield from defined(needed.condition)
@@ -88,11 +98,6 @@ def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term
         else:
             yield from defined(step.claim, Role.STEP)
             yield Line(Role.STEP, step.claim, STEPS, step.claim.__repr__, is_kept=True)
-    if isinstance(trace.definition, Gradient):
-        forward, ours = trace.definition.forward(trace)
-        if not library.is_proved(forward):
-            for result in forward.results:
-                yield from defined(substitute(result, ours))
     for promise in trace.promises:
         yield from defined(promise.condition)
         yield Line(Role.GOAL, promise.condition, Topic.CALLS.value, promise.label.__str__)
