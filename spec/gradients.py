@@ -66,6 +66,8 @@ class Gradient(Operator):
         forward, ours = self.forward(trace)
         if not differentiable_inputs(forward):
             raise DefinitionError(f"{self.of.name} has no gradient: its results vary with no float input")
+        if len(float_results(forward)) > len(self._cotangents):
+            raise DefinitionError(f"{self.of.name} has no gradient: an option changes the number of float results")
         for needed in forward.requirements:
             if not needed.implicit:
                 trace.requirements.append(Requirement(substitute(needed.condition, ours), needed.label))
