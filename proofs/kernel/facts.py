@@ -78,6 +78,8 @@ def decide(
     hypotheses: Sequence[Term], goal: Term, facts: Sequence[Fact] = (), linear: bool = True, steps: int = 1_000_000
 ) -> Fact | None:
     """The goal, if it follows from the hypotheses and facts with no reasoning about quantifiers."""
+    hypotheses, facts = tuple(hypotheses), tuple(facts)
+    insist(all(isinstance(fact, Fact) for fact in facts), "that is not a fact")
     given = frozenset(hypotheses)
     known = [*hypotheses]
     for fact in facts:
@@ -90,7 +92,7 @@ def decide(
             return None
         queries.append(script.text)
     lemmas = dict.fromkeys(lemma for fact in facts for lemma in fact.lemmas)
-    return Fact(SEAL, goal, tuple(hypotheses), tuple(dict.fromkeys(queries)), tuple(lemmas))
+    return Fact(SEAL, goal, hypotheses, tuple(dict.fromkeys(queries)), tuple(lemmas))
 
 
 def witness(claim: Term) -> Term:
@@ -107,6 +109,7 @@ def within(claim: Term, point: Term) -> Term:
 def for_all_intro(claim: Term, at_witness: Fact) -> Fact:
     """A ∀, from its body at its witness."""
     point = witness(claim)
+    insist(isinstance(at_witness, Fact), "that is not a fact")
     insist(at_witness.claim is call(claim.args[-1], point), "that is not the body at the witness")
     placed = conjuncts(within(claim, point))
     kept = tuple(hypothesis for hypothesis in at_witness.hypotheses if hypothesis not in placed)
