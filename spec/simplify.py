@@ -8,6 +8,7 @@ arithmetic of reals, so every rule also holds for floats. Rules forget where a t
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache, reduce
@@ -226,7 +227,7 @@ def _compare(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Te
     if a.sort is INT:
         gap = difference(a, b)
         return None if any(gap) else const(_HOLDS[kind](gap.get((), 0), 0))
-    if a.kind is Kind.CONST and b.kind is Kind.CONST:
+    if all(arg.kind is Kind.CONST and not math.isnan(arg.payload) for arg in args):
         return const(_HOLDS[kind](a.payload, b.payload))
     return None
 
