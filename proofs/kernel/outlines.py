@@ -178,9 +178,8 @@ def _restated(term: Term, library: Library) -> Term:
     theirs = dict(zip(callee.variables, theorem.variables, strict=True))
     needs = {substitute(needed.condition, theirs) for needed in callee.requirements}
     (statement,) = theorem.results
-    is_about_it = statement.kind is Kind.EQ and statement.args[0] is make(
-        term.kind, term.sort, theorem.variables, term.payload
-    )
+    is_equation = isinstance(theorem.definition, Claim) and statement.kind is Kind.EQ
+    is_about_it = is_equation and statement.args[0] is make(term.kind, term.sort, theorem.variables, term.payload)
     if not (is_about_it and needs.issuperset(h.condition for h in theorem.requirements) and library.is_proved(theorem)):
         raise Unproved(theorem)
     return substitute(statement.args[1], dict(zip(theorem.variables, args, strict=True)))

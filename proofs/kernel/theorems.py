@@ -143,6 +143,10 @@ def establish(
     induction: tuple[Term, Step] | None = None,
 ) -> Theorem:
     """Raises Stuck at the first goal that the tactic does not show. `induction` is a measure and a step to add."""
+    if induction:
+        insist(induction[0].sort is INT, "a measure is an integer")
+        added = subterms([induction[0], induction[1].claim])
+        insist(all(part.kind is not Kind.WITNESS for part in added), "a witness need not be well formed")
     library, known = _Library(find, restate), _Known()
     measure, steps = (induction[0], [induction[1], *trace.steps]) if induction else (trace.measure, trace.steps)
     lines: list[Line] = []
