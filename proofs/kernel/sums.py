@@ -13,7 +13,7 @@ from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equa
 from opsem.reference.exact import real
 from opsem.spec.simplify import at, build, call, conjuncts, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, const, variable
+from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, const, subterms, variable
 
 _MOST_TERMS = 2_000
 _MOST_UNROLLED = 8
@@ -279,6 +279,8 @@ def reindexing(
             unbound = others | {later.variable for later in group[k:]}
             insist(unbound.isdisjoint(loop.domain.free), "a domain mentions a loop that is not round it")
     insist(new.isdisjoint(m.body.free) and new.isdisjoint(old), "the new loops are not new")
+    chosen = [part.payload for part in subterms([*forward, *backward]) if part.kind is Kind.WITNESS]
+    insist(all(claim.free.isdisjoint(old | new) for claim in chosen), "a witness cannot depend on a loop")
 
     there, lands = _placed(loops, forward, m.loops)
     back, comes_from = _placed(m.loops, backward, loops)
