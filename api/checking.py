@@ -47,7 +47,7 @@ class Named:
         kernel = found.kernel if isinstance(found, Narrowed) else found
         if not callable(kernel):
             raise UsageError(f"{self.opsem_target} is a {type(kernel).__name__}, not a function")
-        return kernel  # type: ignore[no-any-return]
+        return kernel
 
     @property
     def __name__(self) -> str:

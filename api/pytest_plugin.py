@@ -61,4 +61,5 @@ def kernel_tests(
         flags = {name: request.config.getoption(f"opsem_{name}", None) for name in ("effort", "seed")}
         print(check(op, kernel, **{**chosen, **{name: flag for name, flag in flags.items() if flag is not None}}))
 
-    return test_kernel
+    made: Callable[..., None] = test_kernel
+    return made

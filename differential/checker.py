@@ -127,12 +127,10 @@ class Checker:
         indices = frozenset(p.name for p in op.parameters if p.type and p.type.sort is tensor_of(INT))
         how = settings.library, settings.device, settings.out, settings.inplace, settings.overwrites
         self.harness = Harness(kernel, keywords, indices, *how)
-        is_named = hasattr(kernel, "opsem_target")
+        function = getattr(kernel, "__wrapped__", kernel) if hasattr(kernel, "opsem_target") else kernel
         options = [*example.options, *["out"] * settings.out]
         try:
-            inspect.signature(kernel.__wrapped__ if is_named else kernel, follow_wrapped=False).bind(
-                *example.args, **dict.fromkeys(options)
-            )
+            inspect.signature(function, follow_wrapped=False).bind(*example.args, **dict.fromkeys(options))
         except ValueError:
             pass  # compiled code need not have a signature
         except TypeError as error:
@@ -232,6 +230,7 @@ class Checker:
 
     def _try_fused(self, expectation: Expectation, outcome: Outcome, verdict: Verdict) -> None:
         is_half = expectation.format in ("float16", "bfloat16") and self.settings.precision == "standard"
+        is_half = is_half and all(array.size <= 1 << 13 for _, array in expectation.case.tensors())
         if is_half and self.report.fused is not False and "within a bound" in verdict.entries and not verdict.is_old:
             self.report.fused = self._verdict(expectation, outcome, "fused").flaw is None
 
@@ -282,11 +281,9 @@ class Checker:
                 self.report.failures.pop()
             else:
                 self._save(failure)
-        if kind == "wrong value" and failure.dtype == "float32" and self.settings.precision == "standard":
-            if not any(self._flaw(each, precision="tf32") for each in (case, failure.case)):
-                failure.causes.append(
-                    Cause("the error is no more than products in TF32 would give", 'precision="tf32"')
-                )
+        is_usual = (kind, failure.dtype, self.settings.precision) == ("wrong value", "float32", "standard")
+        if is_usual and not any(self._flaw(each, precision="tf32") for each in (case, failure.case)):
+            failure.causes.append(Cause("the error is no more than products in TF32 would give", 'precision="tf32"'))
 
     def _echoes(self, case: Case, first: Outcome) -> bool:
         other = _unlike(case)

@@ -80,7 +80,7 @@ def is_tensor(parameter: Parameter) -> bool:
 
 def variants(op: Operator, domain: Domain) -> list[Variant]:
     named = {"fixed": domain.fixed, "vary": domain.vary, "shapes": domain.shapes}
-    named |= {"inplace": [domain.inplace] * bool(domain.inplace)}
+    named |= {"inplace": [domain.inplace] if domain.inplace else []}
     for option, names in {**named, "ranks": domain.ranks if isinstance(domain.ranks, Mapping) else ()}.items():
         known_names(op, option, names)
     values = {p.name: p.default for p in op.parameters if p.keyword_only and p.has_default}
@@ -170,11 +170,10 @@ def _narrowing(trace: Trace, domain: Domain, slots: list[Term]) -> Iterator[Expr
         yield symbols[domain.inplace].shape == results[0].shape
     if domain.min_size or domain.max_size is not None:
         for whole in (*[Expr(slot) for slot in slots if slot.sort.is_tensor], *results):
-            shape = whole.shape
-            if all(part.kind is not Kind.READ for part in subterms([simplify(shape.term)])):
-                yield shape >= domain.min_size
+            if not _reads(simplify(whole.shape.term)):
+                yield whole.shape >= domain.min_size
                 if domain.max_size is not None:
-                    yield shape <= domain.max_size
+                    yield whole.shape <= domain.max_size
     if domain.requires is not None:
         yield from _predicate(trace, domain.requires, {**symbols, **trace.options})
 

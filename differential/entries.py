@@ -190,7 +190,7 @@ class Rules:
                 self._escape(other)
             self._learn(last, loops)
         elif claim.kind in (Kind.EQ, Kind.LT, Kind.LE):
-            self._compare(claim.kind, *claim.args, loops)
+            self._compare(claim.kind, claim.args[0], claim.args[1], loops)
         elif claim.kind is Kind.NOT and claim.args[0].kind in (Kind.LT, Kind.LE):
             b, a = claim.args[0].args
             self._compare(Kind.LE if claim.args[0].kind is Kind.LT else Kind.LT, a, b, loops)

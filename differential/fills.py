@@ -13,6 +13,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from opsem.reference.bounds_units import finfo
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -28,7 +30,7 @@ def is_float(dtype: DType) -> bool:
 
 @cache
 def limits(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+    return finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
 
 
 def bits(array: Array) -> Array:
@@ -114,12 +116,8 @@ def _masked(c: Canvas) -> Array:
 
 def _ramp(c: Canvas) -> Array:
     steps = np.linspace(-1, 1, c.length) * c.pick(-120, -8, 8, 120)
-    return (
-        c.normal(0.1)
-        + steps.reshape([-1 if k == np.argmax(c.shape) else 1 for k in range(len(c.shape))] or [1])[
-            ... if c.shape else 0
-        ]
-    )
+    along = [-1 if axis == np.argmax(c.shape) else 1 for axis in range(len(c.shape))]
+    return np.asarray(c.normal(0.1) + steps.reshape(along))
 
 
 def _wide(c: Canvas) -> Array:
@@ -190,7 +188,8 @@ FILLS: dict[str, Fill] = {
     "sparse and wide": Fill(lambda c: _sparse(c, max(limits(c.dtype).nmant - 6, 3)), lambda c: c.among(-1, 1)),
     "spikes": Fill(lambda c: c.marked(c.normal(), [c.pick(-1, c.pick(*c.edges()))], c.pick(16, 150, 900)), _normal),
     "moderate": Fill(lambda c: c.normal(c.pick(3, 8))),
-    "large": Fill(lambda c: c.normal(c.pick(30, 100, 1000)), _normal),
+    "spread": Fill(lambda c: c.normal(c.pick(15, 30)), _normal),
+    "large": Fill(lambda c: c.normal(c.pick(100, 1000)), _normal),
     "far below": Fill(lambda c: c.normal(3, -c.pick(120, 1200, 20_000 if c.dtype.itemsize == 2 else 3e9)), _normal),
     "far above": Fill(lambda c: c.normal(3, c.pick(100, 1000)), _normal),
     "ramp": Fill(_ramp, _normal),
@@ -212,7 +211,9 @@ FILLS: dict[str, Fill] = {
         for value in (np.nan, np.inf, -np.inf)
         for place in ("first", "last", "inside")
     },
-    "several nan": Fill(lambda c: c.marked(c.normal(), c.edges()[1:], np.nan), _normal, is_finite=False),
+    "several nan": Fill(
+        lambda c: c.marked(c.normal(), c.edges()[1:], np.nan), lambda c: c.among(0, 0, 1), is_finite=False
+    ),
     "any bits": Fill(_any_bits, kinds="fi", is_finite=False),
     "specials": Fill(_specials, is_finite=False),
     "limits": Fill(_integer_limits, kinds="i"),
@@ -269,6 +270,7 @@ INDEX_STYLES: dict[str, Callable[[Generator, Shape, Any, Any], Array]] = {
         shape, np.clip(_ends(rng, (), np.min(low), np.max(high)), low, high)
     ),
     "ascending": lambda rng, shape, low, high: low + _in_turn(shape, low, high),
+    "shuffled": lambda rng, shape, low, high: np.minimum(low + rng.permuted(_in_turn(shape, low, high)[None])[0], high),
     "descending": lambda rng, shape, low, high: high - _in_turn(shape, low, high),
 }
 """Integers between two limits, each a number or an array."""

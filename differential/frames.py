@@ -23,9 +23,8 @@ from opsem.spec.sorts import BOOL, INDEX, INT, REAL
 from opsem.spec.terms import FALSE, Kind, Term, const, make, subterms
 from opsem.spec.traces import Trace
 
-
 _REALS = (1e-5, 1e-5, 1e-6, 1e-3, 0.1, 0.3, 0.5, 1.0, 2.0, 7.5, -1.5, 0.0)
-_REPRESENTABLE = (0.0, -0.0, 1.0, 2.5, -3.0, 7.0, -math.inf)
+_MOVED_REALS = (0.0, -0.0, 1.0, 2.5, -3.0, 7.0, 0.1)
 _WHOLE = (0, 1, 3, 7)
 
 
@@ -164,6 +163,13 @@ class Frame:
         return Cost([self.sizes[tensor] for tensor in self.tensors], [*self.ranked.results, *self.rules.constraints])
 
     @cached_property
+    def least_cost(self) -> float:
+        """Infinite if no sizes meet the requirements."""
+        ones = dict.fromkeys(self.solver.unknowns, 1)
+        sizes = self.solver.solve(ones, Random(0)) if self.is_possible else None
+        return math.inf if sizes is None else self.cost(sizes)
+
+    @cached_property
     def _sizing(self) -> frozenset[Term]:
         """The tensors whose entries add up to a size, and so have to be small."""
         binders = (Kind.TENSOR, Kind.SEQ, Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE)
@@ -172,7 +178,7 @@ class Frame:
         return frozenset(term.args[0] for term in reached if term.kind is Kind.READ)
 
     def wishes(self, random: Random, dtype: DType, moves: bool, sizes: Sequence[int]) -> Values:
-        reals: Sequence[Any] = _WHOLE if not is_float(dtype) else _REPRESENTABLE if moves else _REALS
+        reals: Sequence[Any] = _WHOLE if not is_float(dtype) else _MOVED_REALS if moves else _REALS
         pools = {INT: sizes, BOOL: (False, True), REAL: reals[:2] if dtype.kind == "b" else reals}
         wishes = {unknown: random.choice(pools[unknown.sort]) for unknown in self.solver.unknowns}
         for unknown in self.roles:
@@ -229,7 +235,7 @@ class Frame:
         values |= {slot: self.shape(slot, sizes) for slot in self.sizes}
         if self.rules.constraints:
             for slot in self.tensors:
-                dtype = {INT: recipe.index_dtype, BOOL: bool, REAL: recipe.dtype}[slot.sort.element]
+                dtype = {INT: recipe.index_dtype, BOOL: np.dtype(bool), REAL: recipe.dtype}[slot.sort.element]
                 values[slot] = np.broadcast_to(np.zeros((), dtype), values[slot])
         evaluate = evaluator(self.variant.trace.variables, sizes, values, recipe.dtype)
         waiting = {slot for size in self._late for slot in size.free}

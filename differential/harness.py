@@ -80,7 +80,7 @@ class Harness:
             given = {name: _swapped(value, handed) for name, value in given.items()}
             args = [value for name, value in given.items() if name not in self.keywords and name != OUT]
             options = {name.rstrip("="): v for name, v in given.items() if name in self.keywords or name == OUT}
-            for slot in dict.fromkeys(_slots(request.results)[:4]):
+            for slot in dict.fromkeys(slots_in(request.results)[:4]):
                 library.dirty(math.prod(slot.shape) * slot.dtype.itemsize, poison(slot.dtype))
             began = time.perf_counter()
             try:
@@ -116,8 +116,8 @@ class Harness:
         return Flaw("state kept", "the call overwrote the result of the call before it") if changed else None
 
 
-def _slots(results: Any) -> list[Slot]:
-    return [results] if type(results) is Slot else [slot for part in results for slot in _slots(part)]
+def slots_in(results: Any) -> list[Slot]:
+    return [results] if type(results) is Slot else [slot for part in results for slot in slots_in(part)]
 
 
 def _swapped(value: Any, handed: Mapping[Placed, Any]) -> Any:

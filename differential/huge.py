@@ -19,7 +19,7 @@ from opsem.differential.costs import Cost
 from opsem.differential.entries import Rule
 from opsem.differential.fills import VAST, Array, DType, mark_vast
 from opsem.differential.frames import Frame, Recipe
-from opsem.differential.harness import Harness, Outcome, Request, Slot, described
+from opsem.differential.harness import Harness, Outcome, Request, Slot, described, slots_in
 from opsem.differential.judge import Expectation
 from opsem.differential.layouts import Placed
 from opsem.differential.libraries import flattened, library_named
@@ -91,7 +91,7 @@ class Spots(Expectation):
 
     def __init__(self, case: Case, precision: str) -> None:
         super().__init__(case, precision)
-        self.whole: Slot = self.slots if type(self.slots) is Slot else self.slots[0]
+        self.whole: Slot = slots_in(self.slots)[0]
         size = math.prod(self.whole.shape)
         places = {(centre + k) % size for centre in (0, LIMIT // 2, LIMIT) for k in (*range(-8, 8), -4097, 4097)}
         self.points: Array = np.array([np.unravel_index(k, self.whole.shape) for k in sorted(places)], np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import io
 import os
 import pickle
 import re
@@ -18,12 +19,17 @@ from concurrent.futures import BrokenExecutor, Future
 from functools import lru_cache
 from typing import IO, Any, TypeVar
 
+import cloudpickle
 import numpy as np
 
 from opsem.differential.cases import Flaw
 from opsem.differential.domain import UsageError
 from opsem.differential.harness import Harness, Outcome, Request
 from opsem.differential.libraries import flattened, library_named
+from opsem.spec import Definition, Gradient, Operator, sorts
+from opsem.spec.operators import catalogue
+from opsem.spec.sorts import Sort
+from opsem.spec.terms import Term, make
 
 T = TypeVar("T")
 Jobs = Iterator[tuple[T, Request]]
@@ -31,6 +37,36 @@ Jobs = Iterator[tuple[T, Request]]
 _MOST_CALLS, _MOST_ENTRIES = 96, 1 << 19
 _HEADER = 16
 """The worker's log starts with the number of the call that it is in. What faulthandler writes follows."""
+
+
+def _built_in(name: str) -> Operator:
+    return catalogue()[name]
+
+
+def _sort(name: str, *parts: Sort) -> Sort:
+    if not parts:
+        return {sort.name: sort for sort in (sorts.BOOL, sorts.INT, sorts.REAL)}[name]
+    return (
+        sorts.function_of(*parts)
+        if name == "function"
+        else (sorts.seq_of if name == "sequence" else sorts.tensor_of)(*parts)
+    )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        """Terms compare by identity, so a definition that a kernel uses is made again from its function."""
+        if isinstance(thing, Sort):
+            return _sort, (thing.name, *thing.parts)
+        if isinstance(thing, Term):
+            return make, (thing.kind, thing.sort, thing.args, thing.payload)
+        if not isinstance(thing, Definition):
+            return super().reducer_override(thing)
+        if thing in catalogue().values():
+            return _built_in, (thing.name,)
+        if isinstance(thing, Gradient):
+            return type(thing), (thing.of,) if thing.function is thing.of.function else (thing.of, thing.function)
+        return type(thing), (thing.function, thing.opaque)
 
 
 class Runner:
@@ -61,13 +97,12 @@ class Worker(Runner):
         self.slowest = 0.0
 
     def use(self, harness: Harness, timeout: float) -> None:
-        import cloudpickle
-
         self._wait()
         self._finished.clear()
         self.timeout, self.slowest = timeout, 0.0
         try:
-            self._harness = cloudpickle.dumps(harness)
+            _Pickler(stream := io.BytesIO()).dump(harness)
+            self._harness = stream.getvalue()
         except Exception as error:
             raise UsageError(f"isolate: the kernel cannot be sent to a worker process: {error}") from None
 
@@ -79,7 +114,10 @@ class Worker(Runner):
             self._executor = loky.ProcessPoolExecutor(1, initializer=_prepare, initargs=(self._log.name, os.getpid()))
         os.pwrite(self._log.fileno(), b"-1".ljust(_HEADER), 0)
         self._log.truncate(_HEADER)
-        self._running = running = self._executor.submit(_work, self._harness, requests, self.timeout, self.slowest)
+        running: Future[list[Outcome]] = self._executor.submit(
+            _work, self._harness, requests, self.timeout, self.slowest
+        )
+        self._running = running
         return running
 
     def _wait(self) -> None:
@@ -108,7 +146,8 @@ class Worker(Runner):
         again: deque[tuple[T, Request]] = deque()
 
         def taken(most: int) -> list[tuple[T, Request]]:
-            batch, entries = [], 0
+            batch: list[tuple[T, Request]] = []
+            entries = 0
             while (
                 len(batch) < most
                 and entries < _MOST_ENTRIES
@@ -120,10 +159,11 @@ class Worker(Runner):
             return batch
 
         sent: list[tuple[T, Request]] = []
-        running, most = None, 4
+        running: Future[list[Outcome]] | None = None
+        most = 4
         while (batch := taken(most)) or sent:
             judged, outcomes = sent, self._outcomes(running) if running else {}
-            if len(outcomes) < len(judged) or self._executor is None and judged:
+            if len(outcomes) < len(judged) or (self._executor is None and judged):
                 # The worker died. What it had done goes round again, once the finding is known.
                 again.extendleft(reversed([*[job for k, job in enumerate(judged) if k not in outcomes], *batch]))
                 batch = []

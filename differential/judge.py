@@ -12,7 +12,7 @@ import numpy as np
 
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.fills import Array, DType, bits, is_float, limits
-from opsem.differential.harness import Request, Slot
+from opsem.differential.harness import Request, Slot, slots_in
 from opsem.differential.libraries import flattened
 from opsem.differential.traits import traits
 from opsem.reference import Call, Program, result_dtypes
@@ -69,7 +69,7 @@ class Expectation:
             for shapes, dtype in zip(call.run(call.plan.shapes), dtypes, strict=True)
         ]
         self.slots = tuple(slots) if call.trace.is_tuple else slots[0]
-        self.size = sum(math.prod(slot.shape) for _, slot, _ in _matched("out", self.slots, self.slots))
+        self.size = sum(math.prod(slot.shape) for slot in slots_in(self.slots))
         self.exact = call.plan.results
         self.more: tuple[Any, ...] = ()
         """What `exact` takes beside the arguments."""
@@ -289,7 +289,7 @@ def _misfit(name: str, slot: Any, given: Any, widened: bool) -> Flaw | None:
         return Flaw("wrong structure", f"{name} should be {wanted}, but is {found}", name)
     if given.shape != slot.shape:
         return Flaw("wrong shape", f"{name} should have shape {slot.shape}, but has {given.shape}", name)
-    if given.dtype != slot.dtype and not (widened and (given.dtype, slot.dtype) == (np.int32, np.int64)):
+    if given.dtype != slot.dtype and not (widened and given.dtype == "int32" and slot.dtype == "int64"):
         return Flaw("wrong dtype", f"{name} should be {slot.dtype}, but is {given.dtype}", name)
     return None
 

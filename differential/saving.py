@@ -78,7 +78,9 @@ class Saved:
                 given = {name: decoded(value) for name, value in entry["arguments"].items()}
                 given |= {name: tuple(given[name]) for name in sequences if given.get(name) is not None}
                 arguments = {p.name: given.pop(p.name) for p in op.parameters if p.name in given or not p.keyword_only}
-                layouts = {name: layout for name, layout in entry["layouts"].items() if LAYOUTS[layout]}
+                layouts = {**entry["layouts"]}
+                for layout in {*layouts.values()} - LAYOUTS.keys():
+                    raise KeyError(layout)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 cause = f"there is no {error}" if isinstance(error, KeyError) else error
                 raise UsageError(f"{self.path} is damaged, or is not about {op.name}: {cause}") from None

@@ -76,6 +76,7 @@ class Schedule:
         self.unbuilt = 0
         """How many cases were dropped because no entries were found for them."""
         self.ceiling = math.inf
+        self._visited: set[Frame] = set()
         self._turns: dict[Sequence[str], Iterator[str]] = {}
         assert settings.layouts is not None
         self._plain = "contiguous" if "contiguous" in settings.layouts else settings.layouts[0]
@@ -125,7 +126,13 @@ class Schedule:
         stages += [(0.1, 0.7, self._ladder(major, minor)), (0.2, 0.7, self._blocks(major))]
         for k, (size, count) in enumerate(self.effort.long):
             stages.append((0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)))
-        return stages
+        # A long formula gets fewer cases of each kind, so that its check takes about as long as any other.
+        thinning = max(1.0, max(found.operations for found in self.space.traits) / 20)
+        shares = [1.0, thinning, math.sqrt(thinning), *[thinning] * len(stages)]
+        return [
+            (start, span, [stage[int(k * share)] for k in range(math.ceil(len(stage) / share))])
+            for (start, span, stage), share in zip(stages, shares, strict=False)
+        ]
 
     def _roles(self) -> tuple[list[tuple[Frame, Term]], list[tuple[Frame, Term]]]:
         """The axes of the simplest frames that have two, and the rest. The two spellings of an axis count once."""
@@ -154,7 +161,8 @@ class Schedule:
             steps.append(_Step(frame, ["normal", *self._next(1, _SIZE_FILLS)], focus, budget=6000))
         count = self.effort.frames * (self.effort.rounds - 1)
         for frame in itertools.islice(itertools.cycle(self.space.frames), count):
-            steps.append(_Step(frame, self._next(1, _SIZE_FILLS)))
+            pool = (1, self.random.choice(_ROOMY)) if len(steps) % 3 == 0 else SMALL  # equal counts in unequal shapes
+            steps.append(_Step(frame, self._next(1, _SIZE_FILLS), pool=pool))
         return steps
 
     def _edges(self) -> list[_Step]:
@@ -166,7 +174,8 @@ class Schedule:
                 chosen = roles or self.random.sample(frame.roles, min(len(frame.roles), 1 + (frame.rank == 3)))
                 steps += [_Step(frame, self._next(1, _SIZE_FILLS), {role: size}, _ROOMY) for role in chosen]
             steps += [
-                _Step(frame, ["normal"], pool=pool) for pool in ((0, 0, 2), (1,), (3,), (4,))[: 1 + 3 * bool(roles)]
+                _Step(frame, ["normal"], pool=pool)
+                for pool in ((0, 0, 2), (1,), (3,), (1, 3), (1, 4))[: 1 + 4 * bool(roles)]
             ]
         return self._shuffled(steps)
 
@@ -238,19 +247,24 @@ class Schedule:
 
     def _cases(self, step: _Step) -> Iterator[list[Case]]:
         frame, random = step.frame, self.random
+        if frame in self._visited and random.random() > max(2000 / frame.least_cost, 0.02):
+            return  # where even the smallest case is large, there are fewer
+        self._visited.add(frame)
         sizes = self.space.sized(frame, step.focus, step.pool, min(step.budget, self.ceiling), self.dtype, random)
         if sizes is None:
             return
         is_small = step.budget <= 6000
         if len(step.focus) == 1 and not is_small:
             sizes = self.space.widened(frame, sizes, step.focus, random)
+        longest = [max((0, *frame.shape(slot, sizes))) for slot in frame.values]
+        leads = [k for k, length in enumerate(longest) if is_small or length == max(longest)] or [0]
         for k, fill in enumerate(step.fills):
             style = "ends" if k == 0 and not is_small else self._next(1, ("uniform", *INDEX_STYLES))[0]
             recipe = Recipe(
                 self.dtype,
                 fill,
                 random.getrandbits(60),
-                random.choice((0, 0, random.randrange(60))) if step.lead is None else step.lead,
+                random.choice(leads) if step.lead is None else step.lead,
                 "equal" if fill == "equal" else style,
                 dtype_named(random.choice(self.settings.index_dtypes)),
                 repeats=self._can_repeat and is_small and fill in ("normal", "counting") and random.random() < 0.2,

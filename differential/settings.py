@@ -124,7 +124,7 @@ def _several(value: Any) -> list[Any]:
 
 def _dtype_name(dtype: Any) -> str:
     if isinstance(dtype, type) or hasattr(dtype, "dtype"):
-        return np.dtype(dtype).name
+        return str(np.dtype(dtype))
     return str(dtype).removeprefix("torch.")
 
 

@@ -136,7 +136,7 @@ class Shrinker:
 
         for frame in sorted(self.space.frames, key=order):
             if order(frame) < order(old):
-                wishes = {}
+                wishes: dict[Term, int] = {}
                 shapes = {slot.payload: list(old.shape(slot, sizes)) for slot in old.sizes}
                 for slot, unknowns in frame.sizes.items():
                     shape = shapes.get(slot.payload, [])
@@ -164,7 +164,7 @@ class Shrinker:
         frame = self.origin.frame
         for role in (unknown for unknown in frame.solver.unknowns if unknown.sort is REAL):
             if self.origin.sizes[role] != 1:
-                self._adopts(next(self.resizings({role: 1}), None))
+                self._adopts(next(self.resizings({role: type(self.origin.sizes[role])(1)}), None))
         for slot in frame.tensors:
             if slot not in frame.variant.given and self.origin.values[slot].size:
                 self._simplify(slot)

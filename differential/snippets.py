@@ -42,7 +42,7 @@ def target_of(thing: Any) -> str | None:
     if module is None or file is None or getattr(module, name, None) is not thing:
         return None
     is_installed = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
-    return f"{module.__name__ if is_installed else os.path.relpath(file)}:{name}"
+    return f"{module.__name__ if is_installed else os.path.abspath(file).removeprefix(os.getcwd() + os.sep)}:{name}"
 
 
 def _bound_to(name: str, thing: Any) -> str:

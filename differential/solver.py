@@ -101,6 +101,7 @@ class Solver:
         values = {unknown: wishes[lead] for unknown, lead in self.leader.items()}
         order = list(dict.fromkeys([*first, *self.unknowns]))
         broken = [c for c in self.constraints if not formula(c)(values)]
+        random = Random(random.getrandbits(32)) if broken else random  # the caller's stream is the same however we fare
         for group in dict.fromkeys(self._groups[lead] for c in broken for lead in self._over[c]):
             mine = [lead for lead in order if lead in group]
             if self._impossible or not self._repair(values, mine, first, random):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
@@ -15,11 +16,12 @@ from opsem.differential.traits import traits
 from opsem.reference import accepted_dtypes
 from opsem.spec import Expr, Operator
 from opsem.spec.ranked import Layout
-from opsem.spec.terms import Term
+from opsem.spec.terms import Term, subterms
 
 SMALL = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
 _SHARES = {0: 2, 1: 4, 2: 8, 3: 8, 4: 5, 5: 2}
 """How many layouts of each rank are taken for every one of a higher rank."""
+_NODES_A_FRAME = 45
 _FOR_MOVES = ("counting", "any bits", "normal", "specials", "limits")
 _FOR_TRUTHS = ("normal", "counting", "integers", "equal", "limits")
 
@@ -53,21 +55,22 @@ class Space:
         self.moves = all(found.moves for found in self.traits)
         levels: dict[int, dict[tuple[Variant, Layout], None]] = {}
         for rank in range(top + 1):
-            for turn in range(max(2, 2 * rank, min(4 * rank, most // len(each)))):
+            for turn in range(max(2, 2 * rank, min(12 * rank, most // len(each)))):
                 for variant in each:
                     ranks = ranks_of(variant.trace)
                     if (layout := ranks.drawn(rank, turn, random)) is not None:
                         levels.setdefault(ranks.top(layout), {})[variant, layout] = None
         ordered = [(k / _SHARES.get(rank, 1), rank, key) for rank in levels for k, key in enumerate(levels[rank])]
         self.frames: list[Frame] = []
+        nodes = 0  # planning a frame costs in proportion to its term
         for *_, key in sorted(ordered, key=lambda entry: entry[:2]):
-            if len(self.frames) < max(most, len(each)):
+            if len(self.frames) < max(most if nodes < _NODES_A_FRAME * most else most // 3, len(each)):
                 frame = _frame(*key)
-                if (
-                    frame.is_possible
-                    and frame.solver.solve(dict.fromkeys(frame.solver.unknowns, 1), random) is not None
-                ):
-                    self.frames.append(frame)
+                nodes += len([*subterms(frame.ranked.results)])
+                self.frames += [frame] * (frame.least_cost < math.inf)
+        # With every axis at least 64, say, rank 5 is out of reach.
+        reach = max(1 << 18, 4 * min([frame.least_cost for frame in self.frames], default=0))
+        self.frames = [frame for frame in self.frames if frame.least_cost <= reach]
         self.frames.sort(key=lambda frame: frame.rank)
         if not self.frames:
             needs = "; ".join(dict.fromkeys(r.label for r in traces[0].requirements if not r.implicit))
@@ -109,17 +112,12 @@ class Space:
         self, frame: Frame, focus: Mapping[Term, int], pool: Sequence[int], budget: float, dtype: DType, random: Random
     ) -> Values | None:
         """Sizes as in `focus`, and otherwise from `pool`. The others give way to the budget first."""
-        cheapest, focus = None, dict(focus)
-        for smaller in (pool, (2, 2, 3), (2,), (1, 1, 2), (1,), *[(1, 2)] * 8):
-            wishes = frame.wishes(random, dtype, self.moves, smaller) | focus
-            sizes = frame.solver.solve(wishes, random, [*focus])
+        budget = budget * min(max(1, frame.least_cost / 8), 8) + 8 * frame.least_cost
+        for turn, smaller in enumerate((pool, (2, 2, 3), (2,), (1, 1, 2), *[(1,)] * 9)):
+            if turn > 4:
+                focus = {role: size // 2 | 1 for role, size in focus.items()}
+            sizes = frame.solver.solve(frame.wishes(random, dtype, self.moves, smaller) | {**focus}, random, [*focus])
             if sizes is not None and (cost := frame.cost(sizes)) <= budget:
                 # A stride far beyond every axis shows nothing new, and some libraries take minutes over it.
-                return sizes if max([0, *map(sizes.get, focus)]) <= max(cost, 300) else None
-            if smaller == (1,):
-                if max(focus.values(), default=0) <= 1:
-                    return sizes  # the domain has nothing smaller
-                cheapest = sizes
-            if cheapest is not None:
-                focus = {role: size // 2 | 1 for role, size in focus.items()}
+                return sizes if all(sizes[role] <= max(cost, 300) for role in focus) else None
         return None

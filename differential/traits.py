@@ -23,6 +23,8 @@ _POLYNOMIAL = (Kind.ADD, Kind.MUL, Kind.SUM)
 
 @dataclass(frozen=True)
 class Traits:
+    operations: int
+    """How many of its nodes are reals."""
     moves: bool
     """It only moves data, so every bit is kept."""
     is_ordered: bool
@@ -86,6 +88,7 @@ def traits(trace: Trace) -> Traits:
         if all(_name(term) in (*_MOVING, *_SELECTING) for term in under) and sources <= {*inputs}:
             tied = tuple(given.payload for given in inputs if given.sort.is_tensor)
     return Traits(
+        operations=len(reals),
         moves=not compared and all(_name(term) in _MOVING for term in reals),
         is_ordered=bool(rounding) and all(t in pinned and t.kind in (Kind.ADD, Kind.MUL, Kind.DIV) for t in rounding),
         is_polynomial=all(term.kind in _POLYNOMIAL for term in rounding)

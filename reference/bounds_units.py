@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import ml_dtypes
 
 from opsem.spec.words import FLOAT_DTYPES
 
 T = TypeVar("T")
+finfo: Callable[[Any], Any] = ml_dtypes.finfo
 
 PRECISIONS = ("standard", "fused", "tf32", *FLOAT_DTYPES)
 """A dtype's name says that sums are accumulated in it."""
@@ -40,7 +42,7 @@ class Units(NamedTuple, Generic[T]):
 
 
 def unit_roundoff(dtype: str) -> float:
-    return float(ml_dtypes.finfo(dtype).eps) / 2
+    return float(finfo(dtype).eps) / 2
 
 
 def accumulator(dtype: str, precision: str) -> str:
@@ -56,7 +58,7 @@ def units(dtype: str, precision: str) -> Units[float]:
     reference = unit_roundoff("float64")
     # A result that is computed in one format and kept in another is rounded twice.
     step = fine if fused or dtype == inner else own + fine
-    formats = [ml_dtypes.finfo(name) for name in (dtype, inner, summed)]
+    formats = [finfo(name) for name in (dtype, inner, summed)]
     # Arithmetic may flush subnormals, except in float16, which is converted and not computed in.
     tiny = max(float(f.smallest_subnormal if f.dtype == "float16" else f.tiny) for f in formats)
     return Units(

@@ -1,4 +1,4 @@
-"""Other libraries' kernels under our operators' names. Each module has `KERNELS`, and each entry only calls the library.
+"""Other libraries' kernels under our operators' names. Each entry of a module's `KERNELS` only calls the library.
 
 A module's `ARRAYS` is the library whose arrays its kernels take, and `UNSUPPORTED` matches the error with which it
 declines a dtype.

@@ -10,6 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import own_operators as own
 import pytest
 from click.testing import CliRunner
 
@@ -112,7 +113,10 @@ def test_a_hang_is_a_finding():
 
 
 def test_isolation_changes_nothing_else():
-    inside, outside = (opsem.check(ops.add, lambda x, y: x + y, effort="quick", isolate=i) for i in (False, True))
+    op = own.relu.gradient
+    inside, outside = (
+        opsem.check(op, lambda *args: opsem.evaluate(op, *args), effort="quick", isolate=i) for i in (False, True)
+    )
     assert (inside.cases, inside.entries) == (outside.cases, outside.entries)
 
 

@@ -38,6 +38,11 @@ def test_a_predicate_is_met_by_construction():
     assert all(size % 16 == 0 for size in sizes) and len(sizes) > 15 and max(sizes) > 2**16
 
 
+def test_a_domain_of_large_tensors_gets_fewer_cases():
+    seen = calls(ops.matmul, requires=lambda a, b: (a.shape % 64 == 0) & (b.shape % 64 == 0), min_size=1)
+    assert 10 < len(seen) < 600 and len({(a.shape, b.shape) for a, b in seen}) > 3
+
+
 def test_a_predicate_on_values():
     seen = calls(ops.div, requires=lambda x, y: (abs(x) <= 3) & (y > 0.25))
     assert all((abs(x) <= 3).all() and (y > 0.25).all() for x, y in seen)

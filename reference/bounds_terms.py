@@ -1,0 +1,116 @@
+"""Building the terms of a bound, in which an error that is known to be 0 drops out, and reading a term's form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+
+from opsem.spec.simplify import call
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import FALSE, FOLDS, Kind, Term, const, make, node, subterms
+
+NONE, UNIT, UNDECIDED, ANY_FINITE = const(0.0), const(1.0), const(math.nan), const(math.inf)
+
+
+def plus(*terms: Term) -> Term:
+    kept = [term for term in terms if term is not NONE]
+    return reduce(lambda a, b: make(Kind.ADD, REAL, (a, b)), kept) if kept else NONE
+
+
+def times(*factors: Term | float) -> Term:
+    """An error of 0 is no error, whatever it is multiplied by."""
+    terms = [factor if isinstance(factor, Term) else const(float(factor)) for factor in factors]
+    kept = [term for term in terms if term is not UNIT]
+    return NONE if NONE in kept else reduce(lambda a, b: make(Kind.MUL, REAL, (a, b)), kept) if kept else UNIT
+
+
+def minus(a: Term, b: Term) -> Term:
+    return plus(a, b if b is NONE else node(Kind.NEG, b))
+
+
+def divided(a: Term, b: Term) -> Term:
+    return a if a is NONE else node(Kind.DIV, a, b)
+
+
+def function_of(name: str, *operands: Term) -> Term:
+    return make(Kind.MATH, REAL, operands, name)
+
+
+def real(integer: Term) -> Term:
+    return make(Kind.CAST, REAL, (integer,))
+
+
+def choice(condition: Term, a: Term, b: Term) -> Term:
+    return b if a is b or condition is FALSE else node(Kind.WHERE, condition, a, b)
+
+
+def less(a: Term, b: Term) -> Term:
+    return node(Kind.LT, a, b)
+
+
+def magnitude(term: Term) -> Term:
+    if term.kind is Kind.CONST:
+        return const(abs(term.payload))
+    return magnitude(term.args[0]) if term.kind is Kind.NEG else term if is_positive(term) else function_of("abs", term)
+
+
+def finite_part(size: Term) -> Term:
+    """An infinity that passes through an operation is not rounded."""
+    return function_of("finite_or_zero", size)
+
+
+def growth(rate: Term) -> Term:
+    """At least exp(rate) - 1, and so at least (1 + u)ⁿ - 1 for a rate of n·u."""
+    return times(rate, function_of("exp", rate))
+
+
+def opened(term: Term) -> Term:
+    """The formula behind a read of a stored tensor."""
+    while term.kind is Kind.READ and term.args[0].kind is Kind.TENSOR:
+        term = call(term.args[0].args[1], *term.args[1].args)
+    return term
+
+
+def is_positive(term: Term) -> bool:
+    """Whether it is built so that it cannot be negative, and nothing in it can cancel."""
+    kind, args = term.kind, term.args
+    if kind is Kind.READ and args[0].kind is Kind.TENSOR:
+        return is_positive(args[0].args[1].body)
+    if kind is Kind.CONST or kind is Kind.MATH:
+        return bool(term.payload in ("exp", "abs", "sqrt", "pi") if kind is Kind.MATH else term.payload >= 0)
+    if kind in FOLDS or kind is Kind.WHERE:
+        return all(map(is_positive, args[1:] if kind is Kind.WHERE else [args[1].body]))
+    return kind in (Kind.ADD, Kind.MUL) and ((kind is Kind.MUL and args[0] is args[1]) or all(map(is_positive, args)))
+
+
+def cannot_cancel(term: Term) -> bool:
+    """As `is_positive`, taking a parameter such as eps and a count to be positive."""
+    term = opened(term)
+    if term.kind in (Kind.ADD, Kind.MUL, Kind.DIV) and not is_positive(term):
+        return all(map(cannot_cancel, term.args))
+    if term.kind is Kind.MATH and term.payload in ("sqrt", "abs"):
+        return cannot_cancel(term.args[0])
+    return term.kind is Kind.VAR or (term.kind is Kind.CAST and term.payload is None) or is_positive(term)
+
+
+def parts_of(term: Term, kind: Kind) -> Iterator[Term]:
+    """The addends or the factors, without their signs."""
+    if term.kind is kind or term.kind is Kind.NEG:
+        for arg in term.args:
+            yield from parts_of(arg, kind)
+    else:
+        yield term
+
+
+def reads_tensors(term: Term) -> bool:
+    return any(part.kind is Kind.READ for part in subterms([term]))
+
+
+def is_exp(term: Term) -> bool:
+    return term.kind is Kind.MATH and term.payload == "exp"
+
+
+def is_logistic(term: Term) -> bool:
+    """A sum such as 1 + exp(x)."""
+    return term.kind is Kind.ADD and any(map(is_exp, parts_of(term, Kind.ADD))) and is_positive(term)
