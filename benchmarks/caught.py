@@ -41,9 +41,7 @@ def row(name, flags, entries, seeds):
         for kernels in entries
     ]
     each = (time.process_time() - began) / (faulty + correct)
-    print(
-        f"{name:<28} caught {caught}/{faulty} ({caught / faulty:.1%}), false alarms {alarms}/{correct}, {each:.2f} s each"
-    )
+    print(f"{name:<28} caught {caught}/{faulty} ({caught / faulty:.1%}), false alarms {alarms}/{correct}, {each:.2f} s")
 
 
 def main(seeds):

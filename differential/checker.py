@@ -143,11 +143,11 @@ class Checker:
     def _check(self, op: Operator, kernel: Callable[..., Any], dtypes: Any) -> None:
         settings, effort = self.settings, EFFORTS[self.settings.effort]
         domains = settings.domains(op)
-        spaces = [Space(op, domain, Random(settings.seed), effort.frames, effort.top_rank) for domain in domains]
+        spaces = [Space(op, domain, settings.seed, effort.frames, effort.top_rank) for domain in domains]
         for name in dtypes:
             spaces[0].require_dtype(name)
         is_used = False
-        for name in dtypes if any(frame.values for frame in spaces[0].frames) else dtypes[:1]:
+        for name in dtypes if spaces[0].has_values else dtypes[:1]:
             for space in spaces:
                 if self._is_done():
                     return
@@ -172,7 +172,7 @@ class Checker:
 
     def _jobs(self, schedule: Schedule) -> Iterator[tuple[_Job, Request]]:
         is_built_in = catalogue().get(schedule.space.op.name) is schedule.space.op
-        low = max(2, schedule.space.frames[0].rank)
+        low = max(2, schedule.space.simplest[0].rank)
         for cases in schedule:
             try:
                 expectation = Expectation(cases[0], self.settings.precision)

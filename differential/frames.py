@@ -213,8 +213,8 @@ class Frame:
 
         return self._built(sizes, recipe, paint)
 
-    def resized(self, sizes: Values, recipe: Recipe, old: Values, from_end: bool = False) -> Values:
-        """The same, with as much of the old tensors as fits."""
+    def resized(self, sizes: Values, recipe: Recipe, old: Values, share: float = 0) -> Values:
+        """The same, with as much of the old tensors as fits. `share` of what does not is cut from the front."""
         rng = np.random.default_rng(recipe.seed)
 
         def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
@@ -222,7 +222,9 @@ class Frame:
             if array.ndim != len(shape):
                 array = np.resize(array, shape)
             elif array.size and array.shape != shape:
-                places = [np.arange(new) + (was - new) * from_end for was, new in zip(array.shape, shape, strict=True)]
+                places = [
+                    np.arange(new) + int((was - new) * share) for was, new in zip(array.shape, shape, strict=True)
+                ]
                 array = array[np.ix_(*[k % was for k, was in zip(places, array.shape, strict=True)])]
             return self.rules.of[slot].fitted(
                 array if array.shape == shape else np.ones(shape, array.dtype), evaluate, rng

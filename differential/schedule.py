@@ -50,7 +50,7 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(6, 3, 2, 5, 2, range(4, 9), [(64, 8), (4096, 2)], 1, 1 << 12),
-    "standard": Effort(26, 6, 3, 1, 8, range(3, 13), [(64, 24), (1024, 8), (4096, 6), (65536, 2)], 12, 1 << 16),
+    "standard": Effort(26, 6, 3, 1, 8, range(3, 13), [(64, 24), (1024, 8), (4096, 6), (65536, 2)], 18, 1 << 16),
     "thorough": Effort(90, 8, 20, 3, 24, range(3, 18), [(64, 48), (1024, 24), (8192, 18), (1 << 17, 8)], 80, 1 << 20),
 }
 
@@ -84,6 +84,8 @@ class Schedule:
         self._can_repeat = "broadcast" in settings.layouts
 
     def __iter__(self) -> Iterator[list[Case]]:
+        for step in () if self.space.domain.shapes else self._scouting():
+            yield from self._cases(step)
         stages = self._own_shapes() if self.space.domain.shapes else self._stages()
         steps = [(start + k / len(stage) * span, step) for start, span, stage in stages for k, step in enumerate(stage)]
         for _, step in sorted(steps, key=lambda entry: entry[0]):
@@ -91,7 +93,7 @@ class Schedule:
 
     def example(self) -> Case:
         """Arguments with the right names, to try a kernel's signature on."""
-        return Case(self.space.op, self.space.frames[0].variant.sources)
+        return Case(self.space.op, self.space.simplest[0].variant.sources)
 
     def took(self, case: Case, seconds: float) -> None:
         """A definition may cost far more than its sizes suggest. Larger cases would then take hours."""
@@ -110,6 +112,13 @@ class Schedule:
     def _shuffled(self, steps: list[_Step]) -> list[_Step]:
         self.random.shuffle(steps)
         return steps
+
+    def _scouting(self) -> list[_Step]:
+        """The simplest frames, and each fill once."""
+        frames = self.space.simplest[::-1]
+        fills = [self.fills[k : k + 4] for k in range(0, len(self.fills), 4)]
+        steps = [_Step(frame, ["normal"], pool=_ROOMY) for frame in frames]
+        return steps + [_Step(frames[0], some, pool=_ROOMY) for some in fills if self.effort.rounds > 2]
 
     def _own_shapes(self) -> list[tuple[float, float, list[_Step]]]:
         count = {"quick": 3, "standard": 10, "thorough": 30}[self.settings.effort]
@@ -177,6 +186,12 @@ class Schedule:
                 _Step(frame, ["normal"], pool=pool)
                 for pool in ((0, 0, 2), (1,), (3,), (1, 3), (1, 4))[: 1 + 4 * bool(roles)]
             ]
+            if len(frame.tensors) > 1:  # as in an outer product: each tensor is long on an axis of its own
+                shapes = enumerate(frame.sizes[tensor] for tensor in frame.tensors)
+                focus = {
+                    size: 1 + 2 * (axis == k % len(sizes)) for k, sizes in shapes for axis, size in enumerate(sizes)
+                }
+                steps.append(_Step(frame, ["normal"], {r: n for r, n in focus.items() if r in frame.roles}))
         return self._shuffled(steps)
 
     def _values(self) -> list[_Step]:
@@ -231,11 +246,12 @@ class Schedule:
         steps = []
         for k in range(self.effort.blocks if frames else 0):
             frame = self.random.choice(simplest if k % 3 and simplest else frames)
+            frame = simplest[k // 3 % len(simplest)] if k % 3 == 1 and simplest else frame
             sizes = [role for role in frame.roles if next(iter(role.free)).sort.is_tensor] or frame.roles
             last = [role for role in sizes if any(role in own[-2:] for own in frame.sizes.values())] or sizes
             roles = last if k % 3 == 1 else self.random.sample(sizes, min(len(sizes), 2 + k % 2))
-            scale = (17, 65, 33, 129)[k % 4]
-            focus = {role: scale - 1 if k % 5 == 4 else scale + self.random.randrange(scale) for role in roles}
+            scale = (17, 65, 33, 129, 129, 65, 33, 65)[k % 8]
+            focus = {role: scale - 1 if k % 6 == 5 else scale + 2 * self.random.randrange(scale // 2) for role in roles}
             steps.append(_Step(frame, self._next(1, _SIZE_FILLS), focus, _BESIDE, self.effort.budget * (0.3 + k % 2)))
         for frame, role in major[-1:] if self.effort.blocks > 1 else ():
             many = 16 * self.effort.budget if self.space.moves or self.space.traits[0].is_single else 0

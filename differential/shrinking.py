@@ -63,8 +63,8 @@ class Shrinker:
             for name in [*self.case.layouts] if len(self.case.layouts) > 1 else ():
                 self._adopts(replace(self.case, layouts={k: v for k, v in self.case.layouts.items() if k != name}))
         origin = self.origin
-        plainer = (self.variation(origin.frame, origin.sizes, fill=fill) for fill in ("equal", "counting"))
-        self._is_plain = not origin.frame.rules.constraints and any(map(self._adopts, plainer))
+        if not origin.frame.rules.constraints:
+            self._is_plain = self._adopts(self.variation(origin.frame, origin.sizes, fill="equal"))
         for role in origin.frame.roles if sum(origin.sizes[role] == 0 for role in origin.frame.roles) > 1 else ():
             if self.origin.sizes[role] == 0:  # keep only the zeros that matter
                 any(map(self._adopts, self.resizings({role: 1})))
@@ -79,14 +79,14 @@ class Shrinker:
         return sum(abs(sizes[role]) for role in frame.roles)
 
     def resizings(self, changes: Mapping[Term, int], frame: Frame | None = None) -> Iterator[Case | None]:
-        """The case with other sizes: its start, its end, and values drawn anew."""
+        """The case with other sizes: its start, its end, its middle, and values drawn anew."""
         origin = self.origin
         frame = frame or origin.frame
         wishes = {unknown: origin.sizes.get(unknown, 1) for unknown in frame.solver.unknowns} | dict(changes)
         sizes = frame.solver.solve(wishes, self.random, [*changes])
         if sizes is not None:
-            for from_end in () if self._is_plain else (False, True):
-                yield self.variation(frame, sizes, frame.resized(sizes, origin.recipe, origin.values, from_end))
+            for share in () if self._is_plain else (0, 1, 0.5)[: 2 + (frame.cost(sizes) < 100)]:
+                yield self.variation(frame, sizes, frame.resized(sizes, origin.recipe, origin.values, share))
             yield self.variation(frame, sizes)
 
     def _smaller(self, roles: list[Term], size: int) -> bool:
@@ -134,7 +134,7 @@ class Shrinker:
         def order(frame: Frame) -> int:
             return sum(map(len, frame.sizes.values())) + len(frame.sizes)
 
-        for frame in sorted(self.space.frames, key=order):
+        for frame in sorted(self.space.below(old), key=order):
             if order(frame) < order(old):
                 wishes: dict[Term, int] = {}
                 shapes = {slot.payload: list(old.shape(slot, sizes)) for slot in old.sizes}

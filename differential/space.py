@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from random import Random
 
 from opsem.differential.domain import Domain, UsageError, Variant, variants
@@ -16,6 +16,7 @@ from opsem.differential.traits import traits
 from opsem.reference import accepted_dtypes
 from opsem.spec import Expr, Operator
 from opsem.spec.ranked import Layout
+from opsem.spec.sorts import REAL, tensor_of
 from opsem.spec.terms import Term, subterms
 
 SMALL = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
@@ -46,38 +47,49 @@ def _with_ranks(variant: Variant, domain: Domain) -> Variant:
 
 
 class Space:
-    def __init__(self, op: Operator, domain: Domain, random: Random, most: int, top: int) -> None:
+    def __init__(self, op: Operator, domain: Domain, seed: int, most: int, top: int) -> None:
         """At most `most` frames, with ranks up to `top` unless the requirements need more."""
-        self.op, self.domain = op, domain
-        each = [_with_ranks(variant, domain) for variant in variants(op, domain)]
-        traces = [op.trace(op.variant(variant.trace.options)) for variant in each]
+        self.op, self.domain, self._seed, self._most, self._top = op, domain, seed, most, top
+        self._variants = [_with_ranks(variant, domain) for variant in variants(op, domain)]
+        traces = [op.trace(op.variant(variant.trace.options)) for variant in self._variants]
         self.traits, self.takes = [*map(traits, traces)], max(map(accepted_dtypes, traces))
         self.moves = all(found.moves for found in self.traits)
+        self.simplest = self._drawn(5, 2) or self.frames
+        """A few frames of low rank. Most faults show in them, before the rest have been planned."""
+        if not self.simplest:
+            needs = "; ".join(dict.fromkeys(r.label for r in traces[0].requirements if not r.implicit)) or "nothing"
+            own = f"shapes={dict(domain.shapes)} and " if domain.shapes else ""
+            raise UsageError(f"no arguments fit {own}the narrowed domain and what {op.name} requires ({needs})")
+        self.has_values = any(slot.sort is tensor_of(REAL) for each in self._variants for slot in each.trace.variables)
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return self._drawn(self._most, self._top)
+
+    def _drawn(self, most: int, top: int) -> list[Frame]:
+        each, random = self._variants, Random(self._seed)
         levels: dict[int, dict[tuple[Variant, Layout], None]] = {}
         for rank in range(top + 1):
-            for turn in range(max(2, 2 * rank, min(12 * rank, most // len(each)))):
+            for turn in range(max(2, 2 * rank, (2 * most if rank == 2 else most) // len(each) * (rank > 0))):
                 for variant in each:
                     ranks = ranks_of(variant.trace)
                     if (layout := ranks.drawn(rank, turn, random)) is not None:
                         levels.setdefault(ranks.top(layout), {})[variant, layout] = None
         ordered = [(k / _SHARES.get(rank, 1), rank, key) for rank in levels for k, key in enumerate(levels[rank])]
-        self.frames: list[Frame] = []
+        frames: list[Frame] = []
         nodes = 0  # planning a frame costs in proportion to its term
         for *_, key in sorted(ordered, key=lambda entry: entry[:2]):
-            if len(self.frames) < max(most if nodes < _NODES_A_FRAME * most else most // 3, len(each)):
+            if len(frames) < max(most if nodes < _NODES_A_FRAME * most else most // 3, len(each)):
                 frame = _frame(*key)
                 nodes += len([*subterms(frame.ranked.results)])
-                self.frames += [frame] * (frame.least_cost < math.inf)
+                frames += [frame] * (frame.least_cost < math.inf)
         # With every axis at least 64, say, rank 5 is out of reach.
-        reach = max(1 << 18, 4 * min([frame.least_cost for frame in self.frames], default=0))
-        self.frames = [frame for frame in self.frames if frame.least_cost <= reach]
-        self.frames.sort(key=lambda frame: frame.rank)
-        if not self.frames:
-            needs = "; ".join(dict.fromkeys(r.label for r in traces[0].requirements if not r.implicit))
-            own = f"shapes={dict(domain.shapes)} and " if domain.shapes else ""
-            raise UsageError(
-                f"no arguments fit {own}the narrowed domain and what {op.name} requires ({needs or 'nothing'})"
-            )
+        reach = max(1 << 18, 4 * min([frame.least_cost for frame in frames], default=0))
+        return sorted([frame for frame in frames if frame.least_cost <= reach], key=lambda frame: frame.rank)
+
+    def below(self, frame: Frame) -> list[Frame]:
+        """The frames to shrink into."""
+        return self.simplest if frame in self.simplest else [*dict.fromkeys([*self.simplest, *self.frames])]
 
     def require_dtype(self, name: str) -> None:
         if dtype_named(name) not in self.takes:
@@ -86,7 +98,7 @@ class Space:
     def fills(self, dtype: DType, finite: bool) -> list[str]:
         if dtype.kind == "b":
             return list(_FOR_TRUTHS)
-        if not any(frame.values for frame in self.frames):
+        if not self.has_values:
             return ["normal"]
         kind = "f" if is_float(dtype) else "i"
         names = [name for name in (_FOR_MOVES if self.moves else FILLS) if kind in FILLS[name].kinds]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ class Arguments(tuple[Any, ...]):
 def cases(op: Operator, dtypes: Any = ("float32",), **narrowing: Any) -> strategies.SearchStrategy[Arguments]:
     """Valid arguments for an operator, as NumPy values. It takes the options of `check` that narrow the domain."""
     settings = settings_from({"dtypes": dtypes, **narrowing})
-    spaces = [Space(op, domain, Random(0), 40, 5) for domain in settings.domains(op)]
+    spaces = [Space(op, domain, settings.seed, 40, 5) for domain in settings.domains(op)]
     for name in settings.dtypes:
         spaces[0].require_dtype(name)
 
