@@ -197,9 +197,10 @@ class Checker:
         for (case, expectation), outcome in self.runner.each(self._jobs(schedule), is_wanted):
             report.cases += 1
             report.kernel_seconds += outcome.seconds
-            began = time.thread_time()
-            verdict = self._verdict(expectation, outcome)
-            schedule.took(case, time.thread_time() - began)
+            verdict, seconds = self._timed(expectation, outcome)
+            if schedule.is_too_slow(case, seconds):  # again, without the planning or a pause of the garbage collector
+                seconds = self._timed(Expectation(case, self.settings.precision), outcome)[1]
+                schedule.took(case, seconds)
             report.note(case, dtype, verdict, expectation.size)
             if verdict.flaw is None:
                 self._try_fused(expectation, outcome, verdict)
@@ -227,6 +228,10 @@ class Checker:
         if outcome.flaw:
             return Verdict(outcome.flaw)
         return expectation.judge(outcome.results, self.settings.library == "jax", precision)
+
+    def _timed(self, expectation: Expectation, outcome: Outcome) -> tuple[Verdict, float]:
+        began = time.thread_time()
+        return self._verdict(expectation, outcome), time.thread_time() - began
 
     def _try_fused(self, expectation: Expectation, outcome: Outcome, verdict: Verdict) -> None:
         is_half = expectation.format in ("float16", "bfloat16") and self.settings.precision == "standard"

@@ -191,7 +191,7 @@ FILLS: dict[str, Fill] = {
     "spread": Fill(lambda c: c.normal(c.pick(15, 30)), _normal),
     "large": Fill(lambda c: c.normal(c.pick(100, 1000)), _normal),
     "far below": Fill(lambda c: c.normal(3, -c.pick(120, 1200)), _normal),
-    "very far below": Fill(lambda c: c.normal(3, -c.pick(3e4, 3e4, min(2e6, limits(c.dtype).max * 0.9))), _normal),
+    "very far below": Fill(lambda c: c.normal(3, -1.1e4 if c.dtype.itemsize == 2 else -c.pick(3e4, 2e5)), _normal),
     "far above": Fill(lambda c: c.normal(3, c.pick(100, 1000)), _normal),
     "ramp": Fill(_ramp, _normal),
     "offset": Fill(_offset),

@@ -194,7 +194,7 @@ class Frame:
         """A value for each variable."""
         rng = np.random.Generator(np.random.SFC64(recipe.seed))
         lead = self.values[recipe.lead % len(self.values)] if self.values else None
-        # dy only takes part in a fill that is about it, or about sums.
+        # A gradient is linear in dy, so its size shows nothing, and only decides where equal formulas underflow.
         shared = recipe.fill == "vast" or "sparse" in recipe.fill or FILLS[recipe.fill].kinds == "fi"
 
         def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
@@ -204,7 +204,10 @@ class Frame:
             elif slot.sort.element is BOOL:
                 array = np.asarray(rng.random(shape) < (rng.integers(2) if recipe.style == "equal" else 0.5))
             else:
-                fill = recipe.fill if shared or slot is lead or slot not in self.cotangents else "normal"
+                takes_part = (
+                    shared or slot not in self.cotangents or (slot is lead and not FILLS[recipe.fill].is_finite)
+                )
+                fill = recipe.fill if takes_part else "normal"
                 array = painted(fill, Canvas(rng, shape, recipe.dtype, self.values.index(slot)), slot is lead)
             if recipe.repeats and array.size > 1 and not rule.totals and rule.axis is None:
                 axis = rng.choice([k for k, size in enumerate(shape) if size > 1])

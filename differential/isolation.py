@@ -225,12 +225,14 @@ def _loaded(pickled: bytes) -> Harness:
 
 
 def _work(pickled: bytes, requests: list[Request], timeout: float, slowest: float) -> list[Outcome]:
-    harness, outcomes = _loaded(pickled), []
+    harness, outcomes, armed = _loaded(pickled), [], -timeout
     for number, request in enumerate(requests):
         _log.seek(0)
         _log.write(str(number).encode().ljust(_HEADER))
-        # A slow kernel gets longer. This watchdog needs no interpreter, so it also ends a loop in C.
-        faulthandler.dump_traceback_later(timeout + 20 * slowest, file=_log, exit=True)
+        if time.monotonic() - armed > timeout / 50:  # arming starts a thread, which costs more than a small call
+            # A slow kernel gets longer. This watchdog needs no interpreter, so it also ends a loop in C.
+            faulthandler.dump_traceback_later(timeout + 20 * slowest, file=_log, exit=True)
+            armed = time.monotonic()
         outcomes.append(harness(request))
         slowest = max(slowest, outcomes[-1].seconds)
     faulthandler.cancel_dump_traceback_later()

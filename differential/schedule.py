@@ -95,12 +95,16 @@ class Schedule:
         """Arguments with the right names, to try a kernel's signature on."""
         return Case(self.space.op, self.space.simplest[0].variant.sources)
 
-    def took(self, case: Case, seconds: float) -> None:
+    def is_too_slow(self, case: Case, seconds: float) -> bool:
         """A definition may cost far more than its sizes suggest. Larger cases would then take hours."""
-        if seconds > 0.25 and case.origin and not self.space.domain.shapes:
-            cost = case.origin.frame.cost(case.origin.sizes)
-            if cost > 2000 and seconds > 1e-5 * cost:
-                self.ceiling = min(self.ceiling, cost // 2)
+        if seconds < 0.25 or case.origin is None or self.space.domain.shapes:
+            return False
+        cost = case.origin.frame.cost(case.origin.sizes)
+        return cost > 2000 and seconds > 1e-5 * cost
+
+    def took(self, case: Case, seconds: float) -> None:
+        if case.origin and self.is_too_slow(case, seconds):
+            self.ceiling = min(self.ceiling, case.origin.frame.cost(case.origin.sizes) // 2)
 
     def _next(self, count: int, among: Sequence[str]) -> list[str]:
         """The names in turn, so that each gets its share."""

@@ -61,8 +61,7 @@ class _Bounded:
     """How many terms a sum has."""
     peak: Term | None = None
     """What must not overflow."""
-    is_own: bool = False
-    """Whether that is the value itself, and no partial result."""
+    limit: Term = UNITS.big
 
 
 class _Analysis:
@@ -83,7 +82,8 @@ class _Analysis:
             return node(whole.kind, whole.args[0], bind(function.variables, self.each(function.body)))
         if whole.sort is not REAL:
             return choice(self.doubt(whole), UNDECIDED, NONE)
-        error = self.error(whole, UNITS.top if self.of(whole).is_own else UNITS.big)
+        is_last = self.of(whole).limit is UNITS.wide and self.of(whole).count is NONE
+        error = self.error(whole, UNITS.top if is_last else None)
         if self.has_functions and whole.kind is not Kind.MATH:  # 1 - tanh² is also 1 / cosh², say
             error = plus(
                 error, times(plus(times(2, UNITS.step), times(12, UNITS.inner)), finite_part(magnitude(whole)))
@@ -97,9 +97,9 @@ class _Analysis:
             self.known[term] = found if isinstance(found, _Bounded) else _Bounded(found, magnitude(term))
         return self.known[term]
 
-    def error(self, term: Term, limit: Term = UNITS.big) -> Term:
+    def error(self, term: Term, limit: Term | None = None) -> Term:
         found = self.of(term)
-        return choice(less(limit, found.peak), UNDECIDED, found.error) if found.peak else found.error
+        return choice(less(limit or found.limit, found.peak), UNDECIDED, found.error) if found.peak else found.error
 
     def number(self, term: Term) -> Term:
         """A constant or a parameter is rounded to the kernel's format."""
@@ -208,7 +208,7 @@ class _Analysis:
 
     def multiply(self, term: Term, a: Term, b: Term) -> _Bounded:
         error, top = self._product([a, b], lambda product: product)
-        return _Bounded(plus(error, UNITS.tiny), magnitude(term), peak=top, is_own=True)
+        return _Bounded(plus(error, UNITS.tiny), magnitude(term), peak=top, limit=UNITS.wide)
 
     def divide(self, term: Term, a: Term, b: Term) -> _Bounded:
         above = self.of(a).mass if reads_tensors(b) or self.of(a).count is not NONE else finite_part(magnitude(a))
@@ -224,7 +224,7 @@ class _Analysis:
         rate = plus(times(2, UNITS.step), times(2, UNITS.inner), times(computed, UNITS.handed))
         error = plus(inherited, times(rate, plus(quotient, inherited)), times(above, underflow), UNITS.tiny)
         error = choice(less(below, UNITS.least), UNDECIDED, self._away_from_zero(b, error_b, error))
-        return _Bounded(error, magnitude(term), peak=quotient, is_own=True)
+        return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.wide)
 
     def _away_from_zero(self, value: Term, error: Term, result: Term) -> Term:
         if error is NONE:
@@ -251,7 +251,8 @@ class _Analysis:
         if is_exp(opened(core)):  # an online sum rescales, and exp(x - lse) rounds the logarithm
             rates.append(times(plus(const(2.0), function_of("log", plus(count, UNIT))), UNITS.step))
         error = plus(error, times(plus(*rates), top), times(count, UNITS.tiny))
-        return _Bounded(plus(error, times(UNITS.step, plus(magnitude(term), error))), top, count, peak=top)
+        error = plus(error, times(UNITS.step, plus(magnitude(term), error)))
+        return _Bounded(error, top, count, top, UNITS.wide if len(factors) > 1 or core.kind is Kind.DIV else UNITS.big)
 
     def _peeled(self, term: Term) -> tuple[list[_Layer], Term]:
         """The sums and the sure guards round a summand, outermost first, so that the bound keeps their pattern."""
@@ -292,7 +293,7 @@ class _Analysis:
         top = function_of("exp", plus(a, slack))
         # Autograd gets exp(-x) back from y = 1 / (1 + exp(-x)) as 1 - y, which has only absolute accuracy.
         floor = times(2, plus(UNITS.step, UNITS.inner)) if self.has_logistic else UNITS.tiny
-        return _Bounded(plus(times(plus(slack, self._own(term)), top), floor), term, peak=top, is_own=True)
+        return _Bounded(plus(times(plus(slack, self._own(term)), top), floor), term, peak=top, limit=UNITS.wide)
 
     def log(self, term: Term, a: Term) -> Term:
         error = self.error(a)

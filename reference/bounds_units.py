@@ -37,6 +37,8 @@ class Units(NamedTuple, Generic[T]):
     """Below this a reciprocal overflows."""
     big: T
     """Above this an intermediate value may overflow."""
+    wide: T
+    """The same for a product, a quotient or an exp, and for a sum of products."""
     top: T
     """The same for the last operation, whose overflow is otherwise part of the right result."""
 
@@ -61,6 +63,7 @@ def units(dtype: str, precision: str) -> Units[float]:
     formats = [finfo(name) for name in (dtype, inner, summed)]
     # Arithmetic may flush subnormals, except in float16, which is converted and not computed in.
     tiny = max(float(f.smallest_subnormal if f.dtype == "float16" else f.tiny) for f in formats)
+    big = min(float(f.max) ** 0.95 for f in formats[1:])  # room for the order of a product's factors
     return Units(
         step=step + reference,
         inner=fine + reference,
@@ -70,7 +73,8 @@ def units(dtype: str, precision: str) -> Units[float]:
         last=own if fused else 0.0,
         tiny=max(tiny, 2.0**-14 if summed == "float16" != dtype else 0.0),
         least=1 / float(formats[0].max),
-        big=min(float(f.max) ** 0.95 for f in formats[1:]),  # room for the order of a product's factors
+        big=big,
+        wide=big,
         top=math.inf,
     )
 
@@ -79,5 +83,6 @@ def units(dtype: str, precision: str) -> Units[float]:
 def on_integers(usual: Units[float]) -> list[Units[float]]:
     """For sums and products of whole numbers, tightest first. Each gives NaN where the numbers outgrow it."""
     coarsest = 1 / max(usual.step, usual.summing, usual.handed, usual.fed)
-    exact = Units(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, coarsest, coarsest)
-    return [exact, usual._replace(summing=0.0, tiny=0.0, big=1 / usual.summing, top=1 / usual.summing)]
+    whole = 1 / usual.summing
+    exact = Units(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, coarsest, coarsest, coarsest)
+    return [exact, usual._replace(summing=0.0, tiny=0.0, big=whole, wide=whole, top=whole)]
