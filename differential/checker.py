@@ -35,6 +35,7 @@ from opsem.differential.validation import breaches
 from opsem.reference import TooLarge
 from opsem.spec import Gradient, Operator, SpecError
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
+from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import catalogue
 from opsem.spec.sorts import INT, tensor_of
 
@@ -52,6 +53,14 @@ def autograd(op: Operator, kernel: Callable[..., Any], library: str) -> Autograd
     inputs = tuple(p.name if p.keyword_only else k for k, p in enumerate(op.parameters) if p.name in names)
     floats = tuple(k for k, result in enumerate(op.trace().results) if holds_reals(result.sort))
     return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None)
+
+
+def _is_sound(op: Operator) -> bool:
+    """Built-in operators are proved to read in bounds, and a derived gradient reads where its operator does.
+
+    Any other is watched on small cases, where that is cheap, and on each case that fails.
+    """
+    return catalogue().get(op.name) is op or isinstance(op, DerivedGradient)
 
 
 class Checker:
@@ -171,13 +180,12 @@ class Checker:
         return len(report.failures) + self._repeats >= self.settings.max_failures
 
     def _jobs(self, schedule: Schedule) -> Iterator[tuple[_Job, Request]]:
-        is_built_in = catalogue().get(schedule.space.op.name) is schedule.space.op
+        is_watched = not _is_sound(schedule.space.op)
         low = max(2, schedule.space.simplest[0].rank)
         for cases in schedule:
             try:
                 expectation = Expectation(cases[0], self.settings.precision)
-                # The built-in operators are proved. Any other is watched where that is cheap, and wherever it fails.
-                if not is_built_in and all(x.ndim <= low and x.size < 256 for _, x in cases[0].tensors()):
+                if is_watched and all(x.ndim <= low and x.size < 256 for _, x in cases[0].tensors()):
                     expectation.check_defined()
             except TooLarge:
                 continue
@@ -209,7 +217,8 @@ class Checker:
                 report.gaps.append(verdict.flaw.message.partition("\n")[0])
                 break
             elif verdict.flaw.symptom not in like(case):
-                expectation.check_defined()
+                if not _is_sound(case.op):
+                    expectation.check_defined()
                 self._found(schedule.space, Failure(case, verdict.flaw, dtype))
             if self._is_done():
                 break
@@ -234,8 +243,10 @@ class Checker:
         return self._verdict(expectation, outcome), time.thread_time() - began
 
     def _try_fused(self, expectation: Expectation, outcome: Outcome, verdict: Verdict) -> None:
+        """On the small cases, and for a long formula on a share of them: it doubles their cost."""
         is_half = expectation.format in ("float16", "bfloat16") and self.settings.precision == "standard"
         is_half = is_half and all(array.size <= 1 << 13 for _, array in expectation.case.tensors())
+        is_half = is_half and self.report.cases % (1 + expectation.traits.operations // 12 * 2) == 0
         if is_half and self.report.fused is not False and "within a bound" in verdict.entries and not verdict.is_old:
             self.report.fused = self._verdict(expectation, outcome, "fused").flaw is None
 
