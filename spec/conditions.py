@@ -126,9 +126,12 @@ class Collector:
                 yield from [replace(c, claim=substitute(c.claim, values)) for c in reals]
             else:
                 yield from body.of(substitute(part, values))
-        if sound and any(arg.kind is not Kind.VAR and _is_applied(arg.sort) for arg in term.args):
-            # The proof was about variables. A formula might meet a requirement by looking past the ends of an index.
-            for needed in filter(_applies, trace.requirements):
+        if sound:
+            # The proof may have met a requirement out of bounds. A formula for a tensor or a function can look there,
+            # as a variable cannot, and so can a call that stays folded while proofs simplify its arguments.
+            has_formula = any(arg.kind is not Kind.VAR and _is_applied(arg.sort) for arg in term.args)
+            kinds = (Kind.CALL, Kind.READ, Kind.APPLY) if has_formula else (Kind.CALL,)
+            for needed in [needed for needed in trace.requirements if _has(needed, kinds)]:
                 granted = [substitute(other.condition, values) for other in trace.requirements]
                 found = body._guarded(granted, substitute(needed.condition, values))
                 yield from [condition for condition in found if condition.topic is not Topic.REALS]
@@ -143,8 +146,8 @@ def _is_applied(sort: Sort) -> bool:
     return sort.is_tensor or not all(part.is_scalar for part in sort.parts)
 
 
-def _applies(needed: Requirement) -> bool:
-    return any(part.kind in (Kind.READ, Kind.APPLY) for part in subterms([simplify(needed.condition)]))
+def _has(needed: Requirement, kinds: tuple[Kind, ...]) -> bool:
+    return any(part.kind in kinds for part in subterms([simplify(needed.condition, False, True)]))
 
 
 class _Merger(Collector):
