@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import product
+from functools import cache, reduce
 from typing import Literal
 
 from opsem.proofs.attempts import Available, Failure, attempt
@@ -20,6 +19,7 @@ from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.conditions import infinite_constant
 from opsem.spec.expr import function
 from opsem.spec.simplify import conjuncts
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, Kind, Term, make, substitute, subterms, zero_of
 from opsem.spec.traces import Trace
 
@@ -45,12 +45,17 @@ def _given(lines: Sequence[Line]) -> list[Term]:
     return [line.claim for line in lines if line.role in (Role.HYPOTHESIS, Role.ASSUMPTION)]
 
 
-def _plain_functions(given: Term) -> list[Term]:
-    """Functions that meet most hypotheses about a whole type: zero, and one that returns an argument."""
+def _plain_function(given: Term, style: int) -> Term:
+    """One that meets many hypotheses about a whole type: zero, an argument, or the sum of the arguments."""
     *takes, gives = given.sort.parts
-    zero = Expr(zero_of(gives) if gives.is_scalar else make(Kind.LIST, gives))
-    keeps = [k for k, sort in enumerate(takes) if sort is gives]
-    return [function(takes, lambda *_: zero), *[function(takes, lambda *a, k=k: a[k]) for k in keeps[:1]]]
+
+    def value(*arguments: Expr) -> Expr:
+        alike = [argument for argument in arguments if argument.term.sort is gives]
+        if style and alike:
+            return reduce(Expr.__add__, alike) if style == 2 and gives in (INT, REAL) else alike[0]
+        return Expr(zero_of(gives) if gives.is_scalar else make(Kind.LIST, gives))
+
+    return function(takes, value)
 
 
 def _search(trace: Trace, hypotheses: list[Term], claim: Term, lenient: bool = False) -> Example | None:
@@ -59,8 +64,8 @@ def _search(trace: Trace, hypotheses: list[Term], claim: Term, lenient: bool = F
     if not boundless:
         return find(trace, hypotheses, claim, lenient)
     functions = [given for given in trace.variables if given.sort.is_function]
-    for choice in list(product(*map(_plain_functions, functions)))[:: max(1, 2 ** len(functions) - 1)]:
-        values = dict(zip(functions, choice, strict=True))
+    for style in range(3):
+        values = {given: _plain_function(given, style) for given in functions}
         rest = [substitute(h, values) for h in hypotheses if h not in boundless]
         wanted = conjunction(normal(substitute(h, values)) for h in boundless)
         if Auto(Available(trace))(conjuncts(conjunction(map(normal, rest))), wanted):

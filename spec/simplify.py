@@ -260,11 +260,19 @@ def _where(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term
         return over(binder, extent, lambda k: op(kind, condition, _entry(a, k), _entry(b, k)))
     if condition.kind is Kind.NOT:
         return op(kind, condition.args[0], b, a)
-    if a.kind is kind and a.args[0] is condition:
-        return op(kind, condition, a.args[1], b)
-    if b.kind is kind and b.args[0] is condition:
-        return op(kind, condition, a, b.args[2])
-    return None
+    then, otherwise = _given(condition, a, 1), _given(condition, b, 2)
+    return None if then is a and otherwise is b else op(kind, condition, then, otherwise)
+
+
+@lru_cache(maxsize=1 << 14)
+def _given(condition: Term, value: Term, branch: int) -> Term:
+    """A tree of choices, without those that a known condition decides."""
+    if value.kind is not Kind.WHERE:
+        return value
+    if value.args[0] is condition:
+        return value.args[branch]
+    choices = tuple(_given(condition, choice, branch) for choice in value.args[1:])
+    return value if choices == value.args[1:] else op(Kind.WHERE, value.args[0], *choices)
 
 
 def _slice(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from opsem.proofs.kernel.smt import Script, is_contradictory
+from opsem.spec.polynomials import as_term, difference
 from opsem.spec.simplify import (
     COMBINE,
     at,
@@ -21,18 +22,18 @@ from opsem.spec.simplify import (
     conjuncts,
     implies,
     inside,
-    lam,
     length,
     minus,
     op,
     over,
     point_of,
+    replace,
     rewrite,
     sequence,
     unfold,
 )
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
-from opsem.spec.terms import FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, make, zero_of
+from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms, variable, zero_of
 
 if TYPE_CHECKING:
     from opsem.spec.traces import Trace
@@ -135,32 +136,46 @@ def tidy_index(point: Term, domain: Term) -> Term:
     return sequence(rank, lambda k: op(Kind.WHERE, inside(k, rank), at(point, k), ZERO))
 
 
-def pruned(term: Term) -> Term:
-    """The term without tests of whether a bound position is in its own range."""
-    done: dict[tuple[Term, bool], Term] = {}
+@lru_cache(maxsize=1 << 14)
+def pruned(term: Term, is_defined: bool = False, is_read_in_bounds: bool = False) -> Term:
+    """The term without the tests that the range of a bound position decides.
 
-    def visit(term: Term, only_in_bounds: bool) -> Term:
-        if not term.args or term.kind is Kind.RECURSE:
-            return term
-        if (term, only_in_bounds) not in done:
-            if term.kind is Kind.LAMBDA:
-                result = bind(term.variables, visit(term.body, False), build)
-            else:
-                is_variable = term.kind in (Kind.READ, Kind.APPLY) and term.args[0].kind is Kind.VAR
-                args = tuple(visit(arg, is_variable or term.kind in FOLDS) for arg in term.args)
-                if args[0].sort is INT and (term.kind in FOLDS or (term.kind is Kind.SEQ and only_in_bounds)):
-                    args = args[0], _in_range(*args)
-                result = term if args == term.args else build(term.kind, term.sort, args, term.payload)
-            done[term, only_in_bounds] = result
-        return done[term, only_in_bounds]
-
-    return visit(term, False)
+    That changes a sequence out of bounds, so it is done only where nothing looks there, as in a defined term.
+    """
+    if not term.args or term.kind is Kind.RECURSE:
+        return term
+    if term.kind is Kind.LAMBDA:
+        body = pruned(term.body, is_defined)
+        return term if body is term.body else bind(term.variables, body, build)
+    is_variable = term.kind in (Kind.READ, Kind.APPLY) and term.args[0].kind is Kind.VAR
+    args = tuple(pruned(arg, is_defined, is_defined or is_variable or term.kind in FOLDS) for arg in term.args)
+    if args[0].sort is INT and (term.kind in FOLDS or (term.kind is Kind.SEQ and is_read_in_bounds)):
+        args = args[0], _in_range(*args)
+    return term if args == term.args else build(term.kind, term.sort, args, term.payload)
 
 
 def _in_range(count: Term, function: Term) -> Term:
-    if count.level:
-        return function
-    return lam(INT, lambda k: rewrite(call(function, k), dict.fromkeys(conjuncts(inside(k, count)), TRUE)))
+    k = variable("k", INT)
+    body = call(function, k)
+    decided = {}
+    for test in subterms([body], lambda part: k in part.free):
+        if test.kind in (Kind.EQ, Kind.LT, Kind.LE) and test.args[0].sort is INT and not test.level:
+            gap = difference(*test.args)
+            if abs(gap.get((k,), 0)) == 1 and sum(any(k in f.free for f in factors) for factors in gap) == 1:
+                # The gap between the two sides is monotone in k, so it is extreme at the ends of the range.
+                ends = [replace(as_term(gap), {k: end}) for end in (ZERO, minus(count, ONE))]
+                least, most = (end.payload if end.kind is Kind.CONST else None for end in ends[:: gap[k,]])
+                if least is not None and least > -(test.kind is Kind.LT):
+                    decided[test] = FALSE
+                elif most is not None and most < (test.kind is Kind.LE):
+                    decided[test] = const(test.kind is not Kind.EQ)
+    return bind([k], rewrite(body, decided), build) if decided else function
+
+
+def rewriting(a: Term, b: Term, claim: Term) -> Fact:
+    """Equal scalars can stand for each other anywhere."""
+    insist(a.sort.is_scalar and not a.level and not b.level, "only a closed scalar is rewritten")
+    return Fact(SEAL, implies(equal(a, b), equal(claim, rewrite(claim, {a: b}))))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -245,3 +260,11 @@ def sum_sign(term: Term) -> Fact:
     signs = over(Kind.ALL, domain, lambda k: op(Kind.LE, zero, call(function, k)))
     above = over(Kind.ALL, domain, lambda k: op(Kind.LE, call(function, k), term))
     return Fact(SEAL, implies(signs, op(Kind.AND, op(Kind.LE, zero, term), above)))
+
+
+def sum_order(a: Term, b: Term) -> Fact:
+    """Smaller terms give a smaller sum."""
+    insist(a.kind is b.kind is Kind.SUM and a.sort is b.sort, "these are not two sums")
+    (domain, f), (other, g) = a.args, b.args
+    terms = over(Kind.ALL, domain, lambda k: op(Kind.LE, call(f, k), call(g, k)))
+    return Fact(SEAL, implies(op(Kind.AND, equal(domain, other), terms), op(Kind.LE, a, b)))

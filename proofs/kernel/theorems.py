@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 
-from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist
+from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist, pruned
 from opsem.proofs.kernel.outlines import Line, Role, normal, outline
 from opsem.proofs.kernel.sums import Expander, Loop, nested
 from opsem.spec import Claim
@@ -48,13 +48,15 @@ class _Known:
         self.claims: tuple[Term, ...] = ()
         self.sizes: tuple[Term, ...] = ()
         """The equations of eliminated lengths and sizes, which come back in the instances of a ∀."""
+        self.is_defined = False
         self.solved: list[dict[Term, Term]] = []
 
     def form(self, claim: Term) -> Term:
         claim = normal(claim)
         for change in self.solved:
             claim = rewrite(claim, change)
-        return rewrite(claim, dict(pair for known in self.claims for pair in _settled(known)))
+        claim = rewrite(claim, dict(pair for known in self.claims for pair in _settled(known)))
+        return pruned(claim, self.is_defined)
 
     def add(self, claim: Term) -> None:
         self.claims = conjuncts(conjunction([*self.claims, self.form(claim)]))
@@ -165,6 +167,7 @@ def establish(
         if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim)))):
             raise Stuck(line, lines)
         if line.role is Role.DEFINED:
+            known.is_defined = True
             for needed in trace.requirements:
                 known.eliminate_sequences(needed.condition)
         elif line.role is Role.CITATION:

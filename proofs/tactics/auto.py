@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import combinations
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import combinations, islice
 
 from opsem.proofs.kernel.calculus import identity
 from opsem.proofs.kernel.facts import (
@@ -14,6 +15,7 @@ from opsem.proofs.kernel.facts import (
     conjunction,
     decide,
     for_all_intro,
+    rewriting,
     root,
     unfolded,
     unfolding,
@@ -23,6 +25,7 @@ from opsem.proofs.kernel.facts import (
 from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.arithmetic import is_product, multiples
 from opsem.proofs.tactics.cutting import cuts_of
+from opsem.proofs.tactics.maxima import Plan, by_maxima
 from opsem.proofs.tactics.saturation import Lemmas, Saturation
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
@@ -52,17 +55,22 @@ def _multiplies_out(term: Term) -> bool:
     return term.kind is Kind.SUM or (is_real_product and any(arg.kind in _SPREADS for arg in term.args))
 
 
+def _speaks_of_values(claim: Term) -> bool:
+    return any(part.sort is REAL for part in subterms([claim]))
+
+
 def _is_open_to(term: Term) -> bool:
     return term.kind is not Kind.LAMBDA
 
 
-def _smaller_goals(goal: Term) -> tuple[list[Term], list[Fact]] | None:
+def _smaller_goals(goal: Term) -> Plan | None:
     """An equation of values by cases, or two reads of one tensor by their indices."""
-    if goal.kind is Kind.EQ and goal.args[0].sort is REAL:
+    if goal.kind in (Kind.EQ, Kind.LE) and goal.args[0].sort is REAL:
         a, b = goal.args
         for test in (side.args[0] for side in goal.args if side.kind is Kind.WHERE):
             cases = [(test, TRUE), (op(Kind.NOT, test), FALSE)]
-            return [implies(case, rewrite(goal, {test: truth})) for case, truth in cases], []
+            facts = [rewriting(test, truth, goal) for _, truth in cases]
+            return [implies(case, rewrite(goal, {test: truth})) for case, truth in cases], facts
         if a.kind is b.kind is Kind.READ and a.args[0] is b.args[0]:
             return [alike(a, b)], [congruence(a, b)]
     return None
@@ -75,6 +83,7 @@ class Auto:
         self.background = 0
         """How many of the hypotheses came with the goal. The others were taken out of it."""
         self.nesting = 0
+        self.is_cutting = False
         self.work = 0
         self.tried: dict[str, None] = {}
         """The means that were used, for the report on a goal that is stuck."""
@@ -93,6 +102,9 @@ class Auto:
         parts = [part for part in conjuncts(goal) if part not in hypotheses]
         if not parts:
             return decide(hypotheses, goal)
+        if self.work > _MOST_WORK:
+            self.tried["more work, up to the limit"] = None
+            return None
         if goal.kind is Kind.AND:
             plain = [part for part in parts if not _has(part, Kind.ALL, Kind.SUM, Kind.FLOORDIV, Kind.MOD)]
             if len(plain) < len(goal.args):
@@ -119,6 +131,8 @@ class Auto:
                 return decide(hypotheses, goal, [opened, *map(unfolding, calls)])
         if goal.kind is Kind.EQ and goal.args[0].sort is not BOOL and any(map(_multiplies_out, subterms([goal]))):
             return self._sums(hypotheses, goal, is_guess)
+        if (plan := by_maxima(goal)) and (proof := self._each(hypotheses, goal, plan[0], is_guess, plan[1])):
+            return proof
         return self._leaf(hypotheses, goal, is_guess)
 
     def _each(
@@ -163,23 +177,37 @@ class Auto:
     def _saturate(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
         self.tried["instances of the hypotheses and of the library's lemmas"] = None
         found = Saturation(self.lemmas, hypotheses, goal, self.background)
-        cuts = cuts_of(list(found.terms), self.lemmas, lambda claim: self._show(hypotheses, claim, True))
-        proof = self._rounds(found, goal, _FIRST_ROUNDS)
-        if not proof and not is_guess and (parts := _smaller_goals(goal)):
-            self.tried["cases"] = None
-            if proof := self._each(hypotheses, goal, parts[0], is_guess, parts[1]):
-                return proof
-        if not proof and not is_guess and (proof := self._with_equal_reads(hypotheses, goal)):
+        cuts = cuts_of(list(found.terms), self.lemmas, partial(self._for_cut, hypotheses))
+        if proof := self._rounds(found, goal, _FIRST_ROUNDS):
             return proof
-        if not proof and not is_guess:
-            found.widen()
-            proof = self._rounds(found, goal, _LAST_ROUNDS, eager=True)
-        while not proof and not is_guess and (cut := next(cuts, None)):
+        if is_guess:
+            return self._by_cuts(hypotheses, goal, islice(cuts, 0 if self.is_cutting else 1))
+        if parts := _smaller_goals(goal):
+            self.tried["cases"] = None
+            # Each case gets every means below, so they would add nothing here but for a hypothesis about values.
+            proof = self._each(hypotheses, goal, parts[0], is_guess, parts[1])
+            if proof or not any(map(_speaks_of_values, hypotheses)):
+                return proof
+        if proof := self._with_equal_reads(hypotheses, goal):
+            return proof
+        found.widen()
+        return self._rounds(found, goal, _LAST_ROUNDS, eager=True) or self._by_cuts(hypotheses, goal, cuts)
+
+    def _for_cut(self, hypotheses: Hypotheses, claim: Term) -> Fact | None:
+        was_cutting, self.is_cutting = self.is_cutting, True
+        try:
+            return self._show(hypotheses, claim, True)
+        finally:
+            self.is_cutting = was_cutting
+
+    def _by_cuts(self, hypotheses: Hypotheses, goal: Term, cuts: Iterable[list[Fact]]) -> Fact | None:
+        for cut in cuts:
             self.tried["cutting shapes in two"] = None
-            split = Saturation(self.lemmas, hypotheses, goal, self.background)
-            split.take(cut)
-            proof = self._rounds(split, goal, _LAST_ROUNDS)
-        return proof
+            found = Saturation(self.lemmas, hypotheses, goal, self.background, is_cut=True)
+            found.take(cut)
+            if proof := self._rounds(found, goal, _LAST_ROUNDS):
+                return proof
+        return None
 
     def _with_equal_reads(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
         """Finds, one pair at a time, which reads are the same, and gives those one spelling."""

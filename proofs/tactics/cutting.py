@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
-from opsem.proofs.kernel.facts import Fact, equal
+from opsem.proofs.kernel.facts import Fact, decide, equal, pruned
 from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.saturation import Lemmas
 from opsem.proofs.theorems.counting import numel_cut
 from opsem.proofs.theorems.positions import flatten_cut, unflatten_cut
 from opsem.spec import Claim, Definition
 from opsem.spec.simplify import entries, length, minus, op
+from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, subterms
 from opsem.spec.theory.shapes import flatten, numel, unflatten
 
 _CUTS: dict[Definition, Claim] = {numel: numel_cut, flatten: flatten_cut, unflatten: unflatten_cut}
-_MOST_PLACES = 4
+_MOST_PLACES = 6
 
 
 def _places(shape: Term) -> Iterator[tuple[Term, bool]]:
@@ -23,8 +24,10 @@ def _places(shape: Term) -> Iterator[tuple[Term, bool]]:
     if shape.kind is Kind.SEQ:
         (axis,) = shape.args[1].variables
         for test in subterms([shape.args[1].body], lambda part: part.kind is not Kind.LAMBDA):
-            if test.kind in (Kind.EQ, Kind.LT) and test.args[0] is axis and not test.args[1].level:
-                yield test.args[1], test.kind is Kind.EQ
+            if test.kind in (Kind.EQ, Kind.LT) and test.args[0].sort is INT:
+                place = op(Kind.ADD, minus(test.args[1], test.args[0]), axis)
+                if not place.level:
+                    yield place, test.kind is Kind.EQ
 
 
 def _calls(terms: Iterable[Term]) -> list[Term]:
@@ -32,19 +35,21 @@ def _calls(terms: Iterable[Term]) -> list[Term]:
 
 
 class _Cutter:
-    def __init__(self, lemmas: Lemmas, guess: Callable[[Term], Fact | None]) -> None:
+    def __init__(self, calls: list[Term], lemmas: Lemmas, guess: Callable[[Term], Fact | None]) -> None:
         self.lemmas, self.guess = lemmas, guess
-        self.parts: list[Term] = []
+        self.sources: dict[Term, set[Term]] = {term.args[0]: set() for term in calls}
+        """Each spelling of a part, with the shapes that it was cut from."""
 
     def _part(self, shape: Term, start: Term, stop: Term) -> Term:
         """Parts that are equal get one spelling, so that their counts are one term."""
-        part = op(Kind.SLICE, shape, start, stop)
+        part = pruned(op(Kind.SLICE, shape, start, stop), True, True)
         if entries(part) is None:
-            part = next((known for known in self.parts if known is part or self.guess(equal(known, part))), part)
-            self.parts.append(part)
+            alike = (known for known in self.sources if known is not shape and self.guess(equal(known, part)))
+            part = part if part in self.sources else next(alike, part)
+            self.sources.setdefault(part, set()).add(shape)
         return part
 
-    def cut(self, calls: Iterable[Term], place: Term | None) -> Iterator[Fact]:
+    def cut(self, calls: list[Term], place: Term | None) -> Iterator[Fact]:
         """With no place, before the last axis."""
         for term in calls:
             shape = term.args[0]
@@ -53,19 +58,29 @@ class _Cutter:
             for claim, arguments in ((_CUTS[term.payload[0].definition], term.args), (numel_cut, (shape,))):
                 lemma = claim.trace()
                 if self.lemmas.may_use(claim) and (theorem := self.lemmas.theorem(lemma)):
-                    yield specialisation(theorem, dict(zip(lemma.variables, (*arguments, *parts), strict=True)))
+                    values = dict(zip(lemma.variables, (*arguments, *parts), strict=True))
+                    yield self._applied(specialisation(theorem, values))
+
+    def _applied(self, fact: Fact) -> Fact:
+        """Without its hypotheses where they plainly hold, since they would breed many more facts."""
+        if fact.claim.kind is Kind.OR and (met := self.guess(op(Kind.NOT, fact.claim.args[0]))):
+            return decide(met.hypotheses, op(Kind.OR, *fact.claim.args[1:]), [fact, met]) or fact
+        return fact
 
 
 def cuts_of(terms: Iterable[Term], lemmas: Lemmas, guess: Callable[[Term], Fact | None]) -> Iterator[list[Fact]]:
-    """For each place worth a try, what the counts and positions are in terms of the two parts."""
+    """For each place at which two shapes share a part, the counts and positions in terms of the parts."""
     calls = _calls(terms)
+    shapes = {term.args[0] for term in calls}
     places = [(ONE, False) if place == (ZERO, True) else place for term in calls for place in _places(term.args[0])]
     for place, is_one_axis in list(dict.fromkeys([*places, (ONE, False), (None, False)]))[:_MOST_PLACES]:
-        cutter = _Cutter(lemmas, guess)
+        cutter = _Cutter(calls, lemmas, guess)
         facts = list(cutter.cut(calls, place))
         if place and is_one_axis:
-            ends = {minus(length(term.args[0]), place) for term in calls}
+            ends = {minus(length(shape), place) for shape in shapes}
             rest = [term for term in _calls(subterms(fact.claim for fact in facts)) if length(term.args[0]) in ends]
-            facts += cutter.cut(rest, ONE)
-        if facts:
+            facts += cutter.cut([term for term in rest if any(_places(term.args[0]))], ONE)
+        if facts and (
+            len(shapes) == 1 or any(len(whole) + (part in shapes) > 1 for part, whole in cutter.sources.items())
+        ):
             yield facts

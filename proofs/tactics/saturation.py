@@ -11,11 +11,12 @@ from typing import Protocol
 from opsem.proofs.kernel import facts as rules
 from opsem.proofs.kernel.facts import Fact, root
 from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, specialisation
+from opsem.proofs.tactics.arithmetic import is_product
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec import Definition
 from opsem.spec.simplify import call, op, point_of
 from opsem.spec.sorts import BOOL, INDEX, INT
-from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, Kind, Term, subterms, variable
 from opsem.spec.traces import Trace
 
 _MOST_FACTS = 1_500
@@ -102,8 +103,10 @@ def _heads(term: Term) -> frozenset[object]:
 
 
 class Saturation:
-    def __init__(self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term, background: int) -> None:
-        self.lemmas = lemmas
+    def __init__(
+        self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term, background: int, is_cut: bool = False
+    ) -> None:
+        self.lemmas, self.is_cut = lemmas, is_cut
         self.facts: dict[Term, Fact] = {}
         self.terms: dict[Term, None] = {}
         """Every closed term met so far, in order."""
@@ -117,12 +120,17 @@ class Saturation:
         self.kin: dict[object, list[Term]] = defaultdict(list)
         self.tried: set[tuple[object, ...]] = set()
         self.hypotheses = hypotheses
+        self.original: set[Term] = set()
+        """The terms that were there from the start."""
         self._claim(goal, False)
+        sums = [term for term in self.terms if term.kind is Kind.SUM]
+        if goal.kind is not Kind.EQ and len(sums) == 2 and sums[0].args[1].sort is sums[1].args[1].sort:
+            self.take([rules.sum_order(*sums), rules.sum_order(*sums[::-1])])
         # At first only the goal, and the premises that were taken from it, say which terms matter.
         for position, hypothesis in enumerate(hypotheses):
             for part in [hypothesis] if position >= background else _universals(hypothesis):
                 self._claim(part, True)
-        self.original = set(self.terms)
+        self.original |= self.terms.keys()
 
     def widen(self) -> None:
         """Let the terms of all the hypotheses call for facts."""
@@ -220,6 +228,8 @@ class Saturation:
 
     def _axioms(self, term: Term) -> None:
         kind = term.kind
+        if kind in (Kind.EQ, Kind.LT, Kind.LE):
+            self._cases(term)
         if kind is Kind.MAX:
             self.add(rules.extreme(term))
         if kind is Kind.SUM and _looks_signed(term):
@@ -232,7 +242,7 @@ class Saturation:
             and (theorem := self.lemmas.theorem(term.args[0].payload[0]))
         ):
             self.add(call_length(theorem, term.args[0]))
-        if kind is Kind.CALL and self.lemmas.unfolds(term.payload[0]) and term in self.original:
+        if kind is Kind.CALL and term in self.original and self._wants_body(term):
             self.add(rules.unfolding(term))
             self.original.update(part for part in subterms([rules.unfolded(term)]) if _can_unfold(part))
         if _can_unfold(term) and term.args[0].kind is Kind.CONST and term.args[0].payload <= _MOST_UNROLLED:
@@ -245,13 +255,31 @@ class Saturation:
         elif kind is Kind.CALL:
             self._pairs(term, (term.payload, *[arg for arg in term.args if arg.sort.is_function]))
 
+    def _wants_body(self, term: Term) -> bool:
+        """A product that is spelt out can only meet a folded one once that is spelt out too."""
+        if self.lemmas.unfolds(term.payload[0]):
+            return True
+        is_met = any(known.kind is Kind.PRODUCT and known.sort is INT for known in self.original)
+        return is_met and rules.unfolded(term).kind is Kind.PRODUCT
+
+    def _cases(self, claim: Term) -> None:
+        """Arithmetic on an axis that may be a special one is spelt out for that axis, and for the others."""
+        parts = list(subterms([claim], lambda part: part.kind is not Kind.LAMBDA))
+        tests = (part.args[0] for part in parts if part.kind is Kind.WHERE and part.args[0].kind is Kind.EQ)
+        test = next((test for test in tests if test.args[0].kind is Kind.WITNESS), None)
+        if test and any(map(is_product, parts)):
+            for fact in (rules.rewriting(test.args[0], test.args[1], claim), rules.rewriting(test, FALSE, claim)):
+                self.add(fact)
+
     def _is_relevant(self, pair: Iterable[Term], family: list[Term]) -> bool:
         """In a large family, two terms that both turned up on the way are not compared."""
-        return len(family) <= _SMALL_FAMILY or not self.original.isdisjoint(pair)
+        return len(family) <= _SMALL_FAMILY * (1 if family[0].kind is Kind.CALL else 3) or not self.original.isdisjoint(
+            pair
+        )
 
     def _pairs(self, term: Term, key: object) -> None:
         for other in self.kin[key]:
-            if term.kind is Kind.CALL and not self._is_relevant((term, other), self.kin[key]):
+            if len(self.facts) >= _MOST_FACTS or not self._is_relevant((term, other), self.kin[key]):
                 continue
             if term.kind is Kind.CALL:
                 theorem = self.lemmas.theorem(term.payload[0])
@@ -264,7 +292,7 @@ class Saturation:
     def _lemmas(self) -> None:
         calls: dict[object, list[Term]] = defaultdict(list)
         for term in self.terms:
-            if term.kind is Kind.CALL:
+            if term.kind is Kind.CALL and (term in self.original or not self.is_cut):
                 calls[term.payload].append(term)
         for lemma in self.lemmas.automatic():
             for group in lemma.triggers:

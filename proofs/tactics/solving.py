@@ -10,7 +10,7 @@ from opsem.spec import Definition
 from opsem.spec.polynomials import as_term, difference, divided, polynomial, scaled
 from opsem.spec.simplify import at, build, call, conjuncts, inside, length, minus, op, replace, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, variable
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms, variable
 from opsem.spec.theory.shapes import flatten, inverse, unflatten
 
 _AXIS = variable("axis", INT)
@@ -36,6 +36,10 @@ def called(definition: Definition, *arguments: Term) -> Term:
 
 def first_point(domain: Term) -> Term:
     return ZERO if domain.sort is INT else sequence(length(domain), lambda _: ZERO)
+
+
+def intricacy(term: Term) -> int:
+    return sum(part.kind in (Kind.FLOORDIV, Kind.MOD) for part in subterms([term]))
 
 
 def _is_call(term: Term, definition: Definition) -> bool:
@@ -152,7 +156,7 @@ def _on_axis(hit: _Hit, place: Term | None) -> tuple[Term, Term] | None:
 
 def solve(wanted: Term, unknowns: Unknowns, equations: Sequence[Term]) -> Term | None:
     """A value for one unknown that mentions none of them."""
-    hits = _Undoing(wanted, unknowns).hits(equations)
+    hits = sorted(_Undoing(wanted, unknowns).hits(equations), key=lambda hit: intricacy(hit.value))
     domain = unknowns[wanted]
 
     def choose(place: Term | None) -> Term | None:

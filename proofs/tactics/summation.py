@@ -4,28 +4,23 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, permutations, product
+from itertools import islice, product
 
 from opsem.proofs.kernel.facts import Fact, KernelError, conjunction, decide, equal, root
-from opsem.proofs.kernel.sums import Loop, Monomial, cancellation, expansion, reindexing, scale, written
+from opsem.proofs.kernel.sums import Loop, Monomial, cancellation, expansion, nested, reindexing, scale, total, written
+from opsem.proofs.tactics.matching import MOST_PAIRINGS, pairings, points
 from opsem.proofs.tactics.solving import first_point, solve
-from opsem.spec.simplify import minus, replace
+from opsem.spec.polynomials import as_term, divided, polynomial
+from opsem.spec.simplify import at, call, conjuncts, inside, length, minus, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import Kind, Term, const, subterms
+from opsem.spec.terms import Kind, Term, const, subterms, variable
 
 Prove = Callable[[Term, bool], Fact | None]
 """Proves a goal from the hypotheses at hand. The flag says that it is a guess, and so worth little effort."""
 
-_MOST_PAIRINGS = 4
 
-
-def _reads(terms: Sequence[Term]) -> dict[tuple[Kind, object], list[Term]]:
-    """The reads outside all binders, by what they read."""
-    found: dict[tuple[Kind, object], list[Term]] = defaultdict(list)
-    for term in subterms(terms, lambda term: term.kind not in (Kind.LAMBDA, Kind.AT)):
-        if term.sort.is_scalar and term.kind in (Kind.AT, Kind.READ, Kind.APPLY):
-            found[term.kind, root(term).payload if root(term).kind is Kind.CALL else root(term)].append(term)
-    return found
+def _parts(m: Monomial) -> list[Term]:
+    return [*[factor for factor, _ in m.powers], *m.guards]
 
 
 def _degree(m: Monomial) -> frozenset[object]:
@@ -38,41 +33,34 @@ def _degree(m: Monomial) -> frozenset[object]:
     return frozenset(counts.items())
 
 
-def _pairings(a: Monomial, b: Monomial) -> Iterator[list[Term]]:
-    """Ways to say that the two read the same entries."""
-    ours, theirs = (_reads([*[factor for factor, _ in m.powers], *m.guards]) for m in (a, b))
-    for found, m in ((ours, a), (theirs, b)):
-        looped = {loop.variable for loop in m.loops}
-        for key in [key for key, reads in found.items() if key[0] is Kind.AT and reads[0].sort is INT]:
-            # A size or coordinate that no loop moves says nothing about the loops.
-            found[key] = [read for read in found[key] if not looped.isdisjoint(read.args[1].free)]
-    options = [
-        [list(zip(ours[key], order, strict=False)) for order in islice(permutations(theirs[key]), _MOST_PAIRINGS)]
-        for key in ours
-        if key in theirs
-    ]
-    for chosen in islice(product(*options), _MOST_PAIRINGS):
-        pairs = [pair for group in chosen for pair in group]
-        yield [equal(x, y) for one, other in pairs for x, y in zip(one.args[1:], other.args[1:], strict=True)]
+def _radix(m: Monomial, loop: Loop) -> tuple[Term, Term] | None:
+    """Sizes (t, d) with t·d the loop's own, where the sum divides the loop's point by d."""
+    axis = variable("axis", INT)
+    is_count = loop.domain.sort is INT
+    point, size = (loop.variable, loop.domain) if is_count else (at(loop.variable, axis), at(loop.domain, axis))
+    indices = [call(part.args[1], axis) for part in subterms([m.body]) if part.kind is Kind.SEQ and not part.level]
+    for part in subterms([m.body, *indices]):
+        if part.kind in (Kind.FLOORDIV, Kind.MOD) and not part.level and point in subterms(part.args[:1]):
+            is_everywhere = not is_count or axis not in part.free
+            divisors = (
+                [part.args[1]] if is_everywhere else [f for fs in polynomial(size) for f in fs if _is_like(f, part)]
+            )
+            for divisor in divisors:
+                (factors, coefficient), *more = polynomial(divisor).items()
+                quotient, rest = divided(polynomial(size), factors)
+                if not more and not rest and coefficient == 1 and factors and any(quotient):
+                    if is_count:
+                        return as_term(quotient), divisor
+                    return _along(loop, axis, as_term(quotient)), _along(loop, axis, divisor)
+    return None
 
 
-def _points(loops: Sequence[Loop], equations: list[Term], others: Sequence[Loop]) -> list[Term]:
-    """A guess at each loop's point, written in the other loops."""
-    unknowns = {loop.variable: loop.domain for loop in loops}
-    values: dict[Term, Term] = {}
-    while unknowns:
-        guesses = ((given, solve(given, unknowns, equations)) for given in unknowns)
-        given, value = next(((given, value) for given, value in guesses if value), (next(iter(unknowns)), None))
-        domain = unknowns.pop(given)
-        if value is None:
-            used = {part for known in values.values() for part in known.free}
-            spare = [loop for loop in others if loop.variable not in used and loop.domain.sort is domain.sort]
-            spare.sort(key=lambda loop: loop.domain is not domain)
-            value = spare[0].point if spare else first_point(domain)
-        values[given] = value
-        equations = [replace(equation, {given: value}) for equation in equations]
-        unknowns = {key: replace(known, {given: value}) for key, known in unknowns.items()}
-    return [values[loop.variable] for loop in loops]
+def _is_like(size: Term, division: Term) -> bool:
+    return size.kind is Kind.AT and root(size) is root(division.args[1])
+
+
+def _along(loop: Loop, axis: Term, size: Term) -> Term:
+    return sequence(length(loop.domain), lambda k: replace(size, {axis: k}))
 
 
 class Summation:
@@ -85,10 +73,11 @@ class Summation:
         monomials = self._expanded(minus(*goal.args))
         monomials = self._settled(monomials)
         if any(m.loops for m in monomials):
-            simpler = [self._constant(m) for m in monomials]
+            simpler = [self._constant(self._in_digits(m)) for m in monomials]
             if simpler != [[m] for m in monomials]:
                 monomials = self._settled([m for group in simpler for m in group])
-        rest = finish(equal(written(monomials), const(0.0)))
+        left = total(scale(m.coefficient, self._factored(m)) for m in monomials)
+        rest = finish(equal(left, const(0.0)))
         return rest and decide(self.hypotheses, goal, [*self.facts, rest])
 
     def _expanded(self, term: Term) -> list[Monomial]:
@@ -96,10 +85,20 @@ class Summation:
         self.facts.append(fact)
         return monomials
 
+    def _factored(self, m: Monomial) -> Term:
+        """With the factors that no loop moves taken out, so that the sum can meet its like among them."""
+        looped = {loop.variable for loop in m.loops}
+        fixed = tuple(pair for pair in m.powers if looped.isdisjoint(pair[0].free))
+        if not looped or not fixed:
+            return m.term
+        moving = Monomial(loops=m.loops, guards=m.guards, powers=tuple(p for p in m.powers if p not in fixed))
+        factored = op(Kind.MUL, moving.term, Monomial(powers=fixed).term)
+        return factored if [part.term for part in self._expanded(factored)] == [m.term] else m.term
+
     def _settled(self, monomials: list[Monomial]) -> list[Monomial]:
         """The monomials that do not cancel."""
         if any(m.loops for m in monomials):
-            monomials = self._expanded(written(map(self._fewest_loops, monomials)))
+            monomials = self._expanded(written(self._fewest_loops(self._unwrapped(m)) for m in monomials))
         groups: dict[object, list[Monomial]] = defaultdict(list)
         for m in monomials:
             groups[_degree(m)].append(m)
@@ -146,15 +145,15 @@ class Summation:
             return
         m = m.renamed()
         seen = set()
-        for same_reads in _pairings(m, target):
+        for same_reads in pairings(_parts(m), _parts(target), (*m.loops, *target.loops)):
             equations = [*same_reads, *m.guards, *target.guards]
-            there, back = _points(target.loops, equations, m.loops), _points(m.loops, equations, target.loops)
+            there, back = points(target.loops, equations, m.loops), points(m.loops, equations, target.loops)
             if (*there, *back) not in seen and (found := self._moved(m, target.loops, there, back)):
                 yield found
             seen.add((*there, *back))
 
     def _cancelled(self, group: list[Monomial]) -> list[Monomial]:
-        if (len(group) < 2 and not any(m.loops for m in group)) or not any(m.loops for m in group):
+        if not any(m.loops for m in group):
             return group
         for target in sorted(group, key=lambda m: len(m.loops)):
             others = [m for m in group if m is not target]
@@ -168,20 +167,48 @@ class Summation:
             movable = [m for m in others if options[id(m)]]
             pairs = [[m] for m in movable if m.coefficient == -target.coefficient and len(movable) > 1]
             for chosen in (movable, *pairs, *([[]] if movable else [])):
-                for moves_chosen in islice(product(*[options[id(m)] for m in chosen]), _MOST_PAIRINGS):
+                for moves_chosen in islice(product(*[options[id(m)] for m in chosen]), MOST_PAIRINGS):
                     vanishes = self._granted(cancellation([target, *[moved for moved, _ in moves_chosen]]), not chosen)
                     if vanishes:
                         self.facts += [vanishes, *[fact for _, fact in moves_chosen if fact]]
                         return self._cancelled([m for m in others if all(m is not gone for gone in chosen)])
         return group
 
+    def _is_same(self, m: Monomial, other: Monomial) -> bool:
+        """Shows that two sums over the same loops have the same terms."""
+        if other.term is m.term:
+            return False
+        same = self._granted(cancellation([m, Monomial(-m.coefficient, m.loops, other.guards, other.powers)]), True)
+        self.facts += [same] if same else []
+        return same is not None
+
+    def _unwrapped(self, m: Monomial) -> Monomial:
+        """Without a remainder that never wraps round, as on the first axis of a reshape."""
+        for part in subterms([m.body], lambda part: part.kind is not Kind.LAMBDA) if m.loops else ():
+            if part.kind is Kind.MOD and self.prove(nested(Kind.ALL, m.loops, inside(*part.args)), True):
+                change = {part: part.args[0]}
+                guards = conjuncts(rewrite(conjunction(m.guards), change))
+                plain = Monomial(m.coefficient, m.loops, guards, tuple((rewrite(f, change), n) for f, n in m.powers))
+                if self._is_same(m, plain):
+                    return self._unwrapped(plain)
+        return m
+
+    def _in_digits(self, m: Monomial) -> Monomial:
+        """A loop over t·d whose point is divided by d, as a loop over t and one over d."""
+        if len(m.loops) == 1 and (radix := _radix(m, m.loops[0])):
+            (old,), (high, low) = m.loops, map(Loop.over, radix)
+            there = [op(kind, old.point, low.domain) for kind in (Kind.FLOORDIV, Kind.MOD)]
+            back = op(Kind.ADD, op(Kind.MUL, high.point, low.domain), low.point)
+            if found := self._moved(m, [high, low], there, [back]):
+                self.facts.append(found[1])
+                return found[0]
+        return m
+
     def _constant(self, m: Monomial) -> list[Monomial]:
         """A sum whose term is the same at every point of a loop, as a multiple of that term."""
         for loop in m.loops:
             fixed = m.at({loop.variable: first_point(loop.domain)}, m.loops)
-            opposite = Monomial(-m.coefficient, m.loops, fixed.guards, fixed.powers)
-            if fixed.term is not m.term and (same := self._granted(cancellation([m, opposite]), True)):
-                self.facts.append(same)
+            if self._is_same(m, fixed):
                 parts = self._expanded(scale(m.coefficient, fixed.term))
                 return [simpler for part in parts for simpler in self._constant(part)]
         return [m]
