@@ -76,6 +76,7 @@ class Checker:
             raise UsageError(f"the kernel must be a function, not {kernel!r:.60}")
         self.op, self.kernel, self.settings, self._given = op, kernel, settings, runner
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision)
+        self._passes = 0
         self._repeats = 0
         """How many failures shrank to one that was known."""
         self.declines: re.Pattern[str] | None = None
@@ -168,16 +169,21 @@ class Checker:
                 self._follow(schedule, name)
             if settings.validation and not self._is_done() and op is self.op:
                 self._validate(spaces[0], name)
-            if settings.effort == "thorough" and not self._is_done():
+            if settings.effort == "thorough" and not self._is_done() and not self._is_late():
                 self._go_huge(spaces[0], name)
 
     def _is_done(self) -> bool:
-        report, limit = self.report, self.settings.seconds
-        if limit is not None and report.cases and time.perf_counter() - self._began > limit:
-            gap = f"the cases that did not fit in {limit:g} s"
-            report.gaps += [gap] * (gap not in report.gaps)
-            return True
-        return len(report.failures) + self._repeats >= self.settings.max_failures
+        return len(self.report.failures) + self._repeats >= self.settings.max_failures
+
+    def _is_late(self) -> bool:
+        """Each dtype, each of the user's shapes and the gradient get an equal share of the time."""
+        settings = self.settings
+        passes = len(settings.dtypes) * (1 + len(settings.shapes)) * (1 + settings.gradients)
+        if settings.seconds is None or time.perf_counter() - self._began < settings.seconds * self._passes / passes:
+            return False
+        gap = f"the cases that did not fit in {settings.seconds:g} s"
+        self.report.gaps += [gap] * (gap not in self.report.gaps)
+        return True
 
     def _jobs(self, schedule: Schedule) -> Iterator[tuple[_Job, Request]]:
         is_watched = not _is_sound(schedule.space.op)
@@ -193,7 +199,8 @@ class Checker:
                 yield from (((case, expectation), expectation.request(case)) for case in cases)
 
     def _follow(self, schedule: Schedule, dtype: str) -> None:
-        report, known = self.report, len(self.report.failures)
+        report, known, decided = self.report, len(self.report.failures), self.report.dtypes[dtype]
+        self._passes += 1
 
         def like(case: Case) -> list[str]:
             """The symptoms of the known failures whose causes the case shares."""
@@ -220,7 +227,7 @@ class Checker:
                 if not _is_sound(case.op):
                     expectation.check_defined()
                 self._found(schedule.space, Failure(case, verdict.flaw, dtype))
-            if self._is_done():
+            if self._is_done() or (report.dtypes[dtype] > decided and self._is_late()):
                 break
         if schedule.ceiling < math.inf:
             report.gaps.append(f"cases of over {schedule.ceiling:,.0f} entries, on which the definition is too slow")

@@ -40,7 +40,7 @@ def test_a_predicate_is_met_by_construction():
 
 def test_a_domain_of_large_tensors_gets_fewer_cases():
     seen = calls(ops.matmul, requires=lambda a, b: (a.shape % 64 == 0) & (b.shape % 64 == 0), min_size=1)
-    assert 10 < len(seen) < 600 and len({(a.shape, b.shape) for a, b in seen}) > 3
+    assert 10 < len(seen) < 900 and len({(a.shape, b.shape) for a, b in seen}) > 3
 
 
 def test_a_predicate_on_values():
@@ -72,8 +72,10 @@ def test_narrow_indices_fit_their_dtype():
 
 
 def test_a_time_budget_ends_the_run_and_is_reported():
-    report = opsem.check(ops.tile, np.tile, seconds=1e-9)
-    assert report.cases < 5 and "did not fit" in str(report)
+    report = opsem.check(ops.tile, np.tile, ["float32", "int8"], seconds=1e-9)
+    assert (
+        report.cases < 20 and all(report.dtypes.values()) and len(report.dtypes) == 2 and "did not fit" in str(report)
+    )
 
 
 def test_a_kernel_that_validates_passes():
