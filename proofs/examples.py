@@ -40,8 +40,8 @@ from opsem.spec.traces import Trace
 
 Example = dict[Term, Any]
 
-_MOST_LAYOUTS, _MOST_SIZES, _MOST_INPUTS = 48, 24, 300
-_MOST_ENTRIES = 150
+_MOST_LAYOUTS, _MOST_SIZES, _MOST_INPUTS, _BRIEF_INPUTS = 48, 24, 300, 40
+_MOST_ENTRIES, _MOST_SOLVED, _MOST_UNDECIDED = 150, 30, 4
 _WORK = 60_000
 
 
@@ -92,10 +92,10 @@ def _unrolled(term: Term, done: dict[Term, Term]) -> Term:
 
 
 def _invented(sort: Sort, style: int, name: str, position: int) -> Any:
-    """Entries that count up from 1, or else entries that are scattered and signed."""
+    """Entries that count up from 1, that are scattered and signed, or that are often equal or 0."""
     noise = crc32(f"{style}{name}{position}".encode())
     if sort is REAL:
-        return Fraction(position + 1 if style == 0 else noise % 19 - 9 or 10)
+        return Fraction((position + 1, noise % 19 - 9 or 10, noise % 3 - 1)[style])
     return bool(noise & 4) if sort is BOOL else noise % (style + 1)
 
 
@@ -104,9 +104,9 @@ def _flat(index: Sequence[int], shape: Sequence[int]) -> int:
 
 
 class _Search:
-    def __init__(self, trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool) -> None:
+    def __init__(self, trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool, brief: bool) -> None:
         self.trace, self.hypotheses, self.claim, self.lenient = trace, hypotheses, claim, lenient
-        self.inputs_left = _MOST_INPUTS
+        self.inputs_left, self.solved_left = (_BRIEF_INPUTS, 0) if brief else (_MOST_INPUTS, _MOST_SOLVED)
 
     def run(self) -> Example | None:
         for values in islice(self._layouts(), _MOST_LAYOUTS):
@@ -141,6 +141,8 @@ class _Search:
         models = Models([*hypotheses, op(Kind.NOT, claim)], [*sizes, *places])
         for model in islice(models.ascending(sizes), _MOST_SIZES):
             self.inputs_left -= 1
+            if self.inputs_left < 0:
+                break
             numbers = {size: const(model[size]) for size in sizes}
             sized = {given: _with_sizes(value, numbers) for given, value in spelt.items()}
             at_places = {place: model[place] for place in places}
@@ -154,8 +156,11 @@ class _Search:
         """Ways to give each entry a value, from the whole that holds it and its place there."""
         yield partial(_made_up, 0)
         yield partial(_made_up, 1)
-        if sum(map(_count, sized.values())) > _MOST_ENTRIES:
+        yield partial(_made_up, 2)
+        entries = sum(map(_count, sized.values()))
+        if entries > _MOST_ENTRIES or self.solved_left <= 0:
             return
+        self.solved_left -= entries > 0
         try:
             done: dict[Term, Term] = {}
             parts = [*self.hypotheses, op(Kind.NOT, simplify(self.claim))]
@@ -186,8 +191,14 @@ class _Search:
             except Undefined:
                 return False
             except Undecided:
+                self.inputs_left -= _MOST_INPUTS // _MOST_UNDECIDED * (term is claim and _is_large(example))
                 continue  # too large to run whole, but Z3 has said where to look
         return False
+
+
+def _is_large(example: Example) -> bool:
+    extents = [value.extent for value in example.values() if isinstance(value, Lazy)]
+    return any(math.prod(extent if isinstance(extent, tuple) else [extent]) > _WORK for extent in extents)
 
 
 def _ranked(given: Term, first: int, rank: int = 0) -> Term:
@@ -285,6 +296,8 @@ class Table:
         return "{" + ", ".join(cases) + "}"
 
 
-def find(trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool = False) -> Example | None:
-    """With `lenient`, a hypothesis may be undefined: the claim is then about that."""
-    return _Search(trace, hypotheses, claim, lenient).run()
+def find(
+    trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool = False, brief: bool = False
+) -> Example | None:
+    """With `lenient`, a hypothesis may be undefined: the claim is then about that. `brief` gives up early."""
+    return _Search(trace, hypotheses, claim, lenient, brief).run()

@@ -13,6 +13,7 @@ from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Term
 
 _STEPS = 400_000
+_BACKSTOP_MS = 2_000
 
 
 class Models:
@@ -22,6 +23,7 @@ class Models:
             name = script.name(unknown)
             script.lines.append(f"(declare-const u{number} {unknown.sort})(assert (= u{number} {name}))")
         self.solver = script.solver(_STEPS)
+        self.solver.set("timeout", _BACKSTOP_MS)
         makers = {INT: z3.Int, REAL: z3.Real, BOOL: z3.Bool}
         self.symbols = {u: makers[u.sort](f"u{number}", self.solver.ctx) for number, u in enumerate(unknowns)}
 
@@ -35,9 +37,10 @@ class Models:
         """One model, in small whole numbers if there is such a one."""
         if (found := self._model()) is None:
             return None
-        numbers = [symbol for unknown, symbol in self.symbols.items() if unknown.sort is not BOOL]
-        whole = [z3.IsInt(symbol) for symbol in numbers if z3.is_real(symbol)]
-        return self._model(*whole, *[z3.And(symbol >= -9, symbol <= 9) for symbol in numbers]) or found
+        reals = [symbol for unknown, symbol in self.symbols.items() if unknown.sort is REAL]
+        integers = [symbol for unknown, symbol in self.symbols.items() if unknown.sort is INT]
+        small = [z3.Or([symbol == value for value in range(-2, 4)]) for symbol in reals]
+        return self._model(*small, *[z3.And(symbol >= -9, symbol <= 9) for symbol in integers]) or found
 
     def ascending(self, ranked: Sequence[Term]) -> Iterator[dict[Term, Any]]:
         """Models that differ in the `ranked` integers, by the sum of their sizes."""

@@ -58,18 +58,18 @@ def _plain_function(given: Term, style: int) -> Term:
     return function(takes, value)
 
 
-def _search(trace: Trace, hypotheses: list[Term], claim: Term, lenient: bool = False) -> Example | None:
+def _search(trace: Trace, hypotheses: list[Term], claim: Term, **how: bool) -> Example | None:
     """A hypothesis about a whole type cannot be run, so it is proved of particular functions."""
     boundless = [h for h in hypotheses if any(part.kind is Kind.EVERY for part in subterms([normal(h)]))]
     if not boundless:
-        return find(trace, hypotheses, claim, lenient)
+        return find(trace, hypotheses, claim, **how)
     functions = [given for given in trace.variables if given.sort.is_function]
     for style in range(3):
         values = {given: _plain_function(given, style) for given in functions}
         rest = [substitute(h, values) for h in hypotheses if h not in boundless]
         wanted = conjunction(normal(substitute(h, values)) for h in boundless)
         if Auto(Available(trace))(conjuncts(conjunction(map(normal, rest))), wanted):
-            example = find(trace, rest, substitute(claim, values), lenient)
+            example = find(trace, rest, substitute(claim, values), **how)
             if example is not None:
                 return example | {given: Named(value) for given, value in values.items()}
     return None
@@ -122,10 +122,11 @@ def _is_easy(trace: Trace, lines: Sequence[Line], line: Line) -> bool:
     return line.title not in (CONCLUSION, ADJOINT) and bool(Auto(Available(trace))(known, normal(line.claim), True))
 
 
-def _refutation(trace: Trace, lines: Sequence[Line], line: Line) -> Example | None:
+def _refutation(trace: Trace, lines: Sequence[Line], line: Line, brief: bool = False) -> Example | None:
     if line.wording is infinite_constant:
         return None  # an infinite constant is outside the theory, not wrong
-    return _search(trace, _given(lines), line.claim, all(known.role is not Role.DEFINED for known in lines))
+    lenient = all(known.role is not Role.DEFINED for known in lines)
+    return _search(trace, _given(lines), line.claim, lenient=lenient, brief=brief)
 
 
 @cache
@@ -142,9 +143,12 @@ def _judged(trace: Trace, failure: Failure) -> Verdict:
     doubts = [k for k, line in enumerate(lines) if line.role is Role.GOAL and line.claim not in shown]
     doubts = [k for k in doubts if not _is_easy(trace, lines[:k], lines[k])]
     # A gradient that runs and gives a wrong value tells more than one that fails to run.
-    for k in sorted(doubts, key=lambda k: lines[k].title != ADJOINT):
+    gradient = trace.definition
+    runs = isinstance(gradient, Gradient) and Available(trace).is_proved(gradient.forward(trace)[0])
+    for k in sorted(doubts, key=lambda k: not (runs and lines[k].title == ADJOINT)):
         granted = [replace(lines[before], role=Role.ASSUMPTION) for before in doubts if before < k]
-        if (example := _refutation(trace, [*lines[:k], *granted], lines[k])) is not None:
+        is_brief = bool(granted) and lines[k].title == ADJOINT and lines[doubts[0]].title != ADJOINT
+        if (example := _refutation(trace, [*lines[:k], *granted], lines[k], is_brief)) is not None:
             return Verdict(trace, "refuted", lines, at_fault=lines[k], example=example)
     if (unmet := _unmet(trace, lines)) and unmet.status == "vacuous":
         return unmet

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import combinations, islice
+from itertools import combinations
 
 from opsem.proofs.kernel.calculus import identity
 from opsem.proofs.kernel.facts import (
@@ -26,6 +25,7 @@ from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.arithmetic import is_product, multiples
 from opsem.proofs.tactics.cutting import cuts_of
 from opsem.proofs.tactics.maxima import Plan, by_maxima
+from opsem.proofs.tactics.regrouping import by_regrouping
 from opsem.proofs.tactics.saturation import Lemmas, Saturation
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
@@ -39,7 +39,7 @@ _MOST_HINTS = 600
 _MOST_NESTING = 3
 _MOST_READS = 16
 # Work is counted in facts handed to Z3, not in seconds, so that an outcome does not depend on the machine.
-_QUERY_WORK, _MOST_WORK = 20, 30_000
+_QUERY_WORK, _MOST_WORK = 20, 40_000
 
 _SPREADS = (Kind.ADD, Kind.NEG, Kind.WHERE)
 
@@ -83,7 +83,6 @@ class Auto:
         self.background = 0
         """How many of the hypotheses came with the goal. The others were taken out of it."""
         self.nesting = 0
-        self.is_cutting = False
         self.work = 0
         self.tried: dict[str, None] = {}
         """The means that were used, for the report on a goal that is stuck."""
@@ -129,6 +128,9 @@ class Auto:
             opened = self._show(hypotheses, rewrite(goal, {part: unfolded(part) for part in calls}), is_guess)
             if opened:
                 return decide(hypotheses, goal, [opened, *map(unfolding, calls)])
+        if plan := by_regrouping(goal, self.lemmas, lambda claim: self._show(hypotheses, claim, True)):
+            self.tried["regrouping the axes that a reshape changes"] = None
+            return self._each(hypotheses, goal, plan[0], is_guess, plan[1])
         if goal.kind is Kind.EQ and goal.args[0].sort is not BOOL and any(map(_multiplies_out, subterms([goal]))):
             return self._sums(hypotheses, goal, is_guess)
         if (plan := by_maxima(goal)) and (proof := self._each(hypotheses, goal, plan[0], is_guess, plan[1])):
@@ -177,11 +179,11 @@ class Auto:
     def _saturate(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
         self.tried["instances of the hypotheses and of the library's lemmas"] = None
         found = Saturation(self.lemmas, hypotheses, goal, self.background)
-        cuts = cuts_of(list(found.terms), self.lemmas, partial(self._for_cut, hypotheses))
+        cuts = cuts_of(list(found.terms), self.lemmas, lambda claim: self._show(hypotheses, claim, True))
         if proof := self._rounds(found, goal, _FIRST_ROUNDS):
             return proof
         if is_guess:
-            return self._by_cuts(hypotheses, goal, islice(cuts, 0 if self.is_cutting else 1))
+            return None
         if parts := _smaller_goals(goal):
             self.tried["cases"] = None
             # Each case gets every means below, so they would add nothing here but for a hypothesis about values.
@@ -193,17 +195,10 @@ class Auto:
         found.widen()
         return self._rounds(found, goal, _LAST_ROUNDS, eager=True) or self._by_cuts(hypotheses, goal, cuts)
 
-    def _for_cut(self, hypotheses: Hypotheses, claim: Term) -> Fact | None:
-        was_cutting, self.is_cutting = self.is_cutting, True
-        try:
-            return self._show(hypotheses, claim, True)
-        finally:
-            self.is_cutting = was_cutting
-
     def _by_cuts(self, hypotheses: Hypotheses, goal: Term, cuts: Iterable[list[Fact]]) -> Fact | None:
         for cut in cuts:
             self.tried["cutting shapes in two"] = None
-            found = Saturation(self.lemmas, hypotheses, goal, self.background, is_cut=True)
+            found = Saturation(self.lemmas, hypotheses, goal, self.background)
             found.take(cut)
             if proof := self._rounds(found, goal, _LAST_ROUNDS):
                 return proof
@@ -230,6 +225,7 @@ class Auto:
                 self.tried["more work, up to the limit"] = None
                 break
             is_new, wide = found.step(eager), number >= 1
+            self.work += len(found.terms) // 4
             facts = list(found.facts.values())
             if (is_new or not number) and (proof := self._decide(hypotheses, goal, facts, True)):
                 return proof

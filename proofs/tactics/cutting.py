@@ -19,7 +19,7 @@ _CUTS: dict[Definition, Claim] = {numel: numel_cut, flatten: flatten_cut, unflat
 _MOST_PLACES = 6
 
 
-def _places(shape: Term) -> Iterator[tuple[Term, bool]]:
+def places_in(shape: Term) -> Iterator[tuple[Term, bool]]:
     """Where a shape's formula changes, and whether it is just that one axis which differs."""
     if shape.kind is Kind.SEQ:
         (axis,) = shape.args[1].variables
@@ -32,6 +32,14 @@ def _places(shape: Term) -> Iterator[tuple[Term, bool]]:
 
 def _calls(terms: Iterable[Term]) -> list[Term]:
     return [term for term in terms if term.kind is Kind.CALL and term.payload[0].definition in _CUTS and not term.level]
+
+
+def granted(fact: Fact, guess: Callable[[Term], Fact | None]) -> Fact | None:
+    """An instance of a lemma without its hypotheses, which would breed many more facts, if they plainly hold."""
+    if fact.claim.kind is not Kind.OR:
+        return fact
+    met = guess(op(Kind.NOT, fact.claim.args[0]))
+    return met and decide(met.hypotheses, op(Kind.OR, *fact.claim.args[1:]), [fact, met])
 
 
 class _Cutter:
@@ -59,27 +67,22 @@ class _Cutter:
                 lemma = claim.trace()
                 if self.lemmas.may_use(claim) and (theorem := self.lemmas.theorem(lemma)):
                     values = dict(zip(lemma.variables, (*arguments, *parts), strict=True))
-                    yield self._applied(specialisation(theorem, values))
-
-    def _applied(self, fact: Fact) -> Fact:
-        """Without its hypotheses where they plainly hold, since they would breed many more facts."""
-        if fact.claim.kind is Kind.OR and (met := self.guess(op(Kind.NOT, fact.claim.args[0]))):
-            return decide(met.hypotheses, op(Kind.OR, *fact.claim.args[1:]), [fact, met]) or fact
-        return fact
+                    fact = specialisation(theorem, values)
+                    yield granted(fact, self.guess) or fact
 
 
 def cuts_of(terms: Iterable[Term], lemmas: Lemmas, guess: Callable[[Term], Fact | None]) -> Iterator[list[Fact]]:
     """For each place at which two shapes share a part, the counts and positions in terms of the parts."""
     calls = _calls(terms)
     shapes = {term.args[0] for term in calls}
-    places = [(ONE, False) if place == (ZERO, True) else place for term in calls for place in _places(term.args[0])]
+    places = [(ONE, False) if place == (ZERO, True) else place for term in calls for place in places_in(term.args[0])]
     for place, is_one_axis in list(dict.fromkeys([*places, (ONE, False), (None, False)]))[:_MOST_PLACES]:
         cutter = _Cutter(calls, lemmas, guess)
         facts = list(cutter.cut(calls, place))
         if place and is_one_axis:
             ends = {minus(length(shape), place) for shape in shapes}
             rest = [term for term in _calls(subterms(fact.claim for fact in facts)) if length(term.args[0]) in ends]
-            facts += cutter.cut([term for term in rest if any(_places(term.args[0]))], ONE)
+            facts += cutter.cut([term for term in rest if any(places_in(term.args[0]))], ONE)
         if facts and (
             len(shapes) == 1 or any(len(whole) + (part in shapes) > 1 for part, whole in cutter.sources.items())
         ):

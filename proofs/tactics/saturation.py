@@ -103,10 +103,8 @@ def _heads(term: Term) -> frozenset[object]:
 
 
 class Saturation:
-    def __init__(
-        self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term, background: int, is_cut: bool = False
-    ) -> None:
-        self.lemmas, self.is_cut = lemmas, is_cut
+    def __init__(self, lemmas: Lemmas, hypotheses: tuple[Term, ...], goal: Term, background: int) -> None:
+        self.lemmas = lemmas
         self.facts: dict[Term, Fact] = {}
         self.terms: dict[Term, None] = {}
         """Every closed term met so far, in order."""
@@ -292,7 +290,7 @@ class Saturation:
     def _lemmas(self) -> None:
         calls: dict[object, list[Term]] = defaultdict(list)
         for term in self.terms:
-            if term.kind is Kind.CALL and (term in self.original or not self.is_cut):
+            if term.kind is Kind.CALL:
                 calls[term.payload].append(term)
         for lemma in self.lemmas.automatic():
             for group in lemma.triggers:

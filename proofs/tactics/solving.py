@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as change
 
 from opsem.proofs.kernel.facts import conjunction
 from opsem.spec import Definition
@@ -42,13 +43,14 @@ def intricacy(term: Term) -> int:
     return sum(part.kind in (Kind.FLOORDIV, Kind.MOD) for part in subterms([term]))
 
 
-def _is_call(term: Term, definition: Definition) -> bool:
+def is_call(term: Term, definition: Definition) -> bool:
     return term.kind is Kind.CALL and term.payload[0].definition is definition
 
 
 class _Undoing:
     def __init__(self, wanted: Term, unknowns: Unknowns) -> None:
         self.wanted, self.unknowns = wanted, unknowns
+        self.moduli: dict[Term, Term] = {}
         self.digits: dict[Term, dict[Term, _Hit]] = {}
 
     def is_known(self, term: Term) -> bool:
@@ -60,7 +62,10 @@ class _Undoing:
             # e // d and e % d are digits of e, and give it only together.
             number, digits = self.digits.popitem()
             value = op(Kind.ADD, ZERO, *[op(Kind.MUL, weight, digit.value) for weight, digit in digits.items()])
-            found += self.undo(number, value, next(iter(digits.values())).conditions)
+            hits = self.undo(number, value, next(iter(digits.values())).conditions)
+            # A remainder alone gives e only up to a multiple of the modulus.
+            modulus = self.moduli.get(number) if list(digits) == [ONE] else None
+            found += [change(hit, value=op(Kind.MOD, hit.value, modulus)) if modulus else hit for hit in hits]
         return found
 
     def _equation(self, claim: Term, conditions: tuple[Term, ...]) -> Iterator[_Hit]:
@@ -90,20 +95,22 @@ class _Undoing:
         elif kind in (Kind.FLOORDIV, Kind.MOD) and self.is_known(args[1]):
             digit = args[0] if kind is Kind.MOD else term
             number, weight = digit.args if digit.kind is Kind.FLOORDIV else (digit, ONE)
+            if kind is Kind.MOD:
+                self.moduli[number] = args[1]
             self.digits.setdefault(number, {}).setdefault(weight, _Hit(None, value, conditions))
-        elif _is_call(term, flatten) and self.is_known(args[0]) and _AXIS not in value.free:
+        elif is_call(term, flatten) and self.is_known(args[0]) and _AXIS not in value.free:
             index = called(unflatten, args[0], value)
             yield from self.undo(at(args[1], _AXIS), at(index, _AXIS), (inside(_AXIS, length(args[0])),))
 
     def _entry(self, seq: Term, position: Term, value: Term, conditions: tuple[Term, ...]) -> Iterator[_Hit]:
         if seq is self.wanted and self.is_known(position):
             yield _Hit(position, value, conditions)
-        elif _is_call(seq, unflatten) and position is _AXIS and self.is_known(seq.args[0]):
+        elif is_call(seq, unflatten) and position is _AXIS and self.is_known(seq.args[0]):
             index = sequence(length(seq), lambda k: replace(value, {_AXIS: k}))
             yield from self.undo(seq.args[1], called(flatten, seq.args[0], index), ())
         elif self.wanted is _AXIS and self.is_known(seq):
             # Only a permutation lists positions.
-            undone = seq.args[0] if _is_call(seq, inverse) else called(inverse, seq)
+            undone = seq.args[0] if is_call(seq, inverse) else called(inverse, seq)
             yield from self.undo(position, at(undone, value), conditions)
 
     def _linear(self, term: Term, value: Term, conditions: tuple[Term, ...]) -> Iterator[_Hit]:

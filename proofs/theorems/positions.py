@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from opsem.proofs.theorems.arithmetic import remainder_digits
-from opsem.proofs.theorems.counting import inner_numel, numel_append, numel_last, require_cut
+from opsem.proofs.theorems.counting import inner_numel, numel_append, numel_cut, numel_last, require_cut
 from opsem.spec import (
     Bool,
     Index,
@@ -169,6 +169,56 @@ def unflatten_cut(s: Shape, j: Nat, a: Index, b: Index) -> Bool:
     have(j // numel(b) < numel(a))
     parts = (i[:n] == unflatten(a, j // numel(b))) & (i[n:] == unflatten(b, j % numel(b)))
     return (0 <= j // numel(b)) & (j // numel(b) < numel(a)) & parts
+
+
+def _require_regrouped(s: Shape, t: Shape, at: Nat, a: Index, b: Index) -> None:
+    """s has the axes a where t has the axes b, and they agree elsewhere."""
+    require((a >= 0) & (b >= 0) & (at + a.len <= s.len) & (at + b.len <= t.len) & (s[:at] == t[:at]))
+    require((s[at : at + a.len] == a) & (t[at : at + b.len] == b) & (s[at + a.len :] == t[at + b.len :]))
+    require(numel(a) == numel(b))
+
+
+@theorem
+def numel_between(s: Shape, at: Nat, a: Shape) -> Bool:
+    """The element count from three stretches of axes."""
+    require((at + a.len <= s.len) & (s[at : at + a.len] == a))
+    use(numel_cut(s, s[:at], s[at:]), numel_cut(s[at:], a, s[at + a.len :]))
+    return numel(s) == numel(s[:at]) * numel(a) * numel(s[at + a.len :])
+
+
+@theorem
+def flatten_between(s: Shape, i: Index, at: Nat, a: Shape) -> Bool:
+    """The position from three stretches of axes."""
+    require((i.len == s.len) & (at + a.len <= s.len) & (s[at : at + a.len] == a))
+    end = at + a.len
+    before, middle, after = flatten(s[:at], i[:at]), flatten(a, i[at:end]), flatten(s[end:], i[end:])
+    use(flatten_cut(s, i, s[:at], s[at:]), flatten_cut(s[at:], i[at:], a, s[end:]), numel_cut(s[at:], a, s[end:]))
+    have(flatten(s[at:], i[at:]) == middle * numel(s[end:]) + after)
+    return flatten(s, i) == (before * numel(a) + middle) * numel(s[end:]) + after
+
+
+@theorem
+def numel_regrouped(s: Shape, t: Shape, at: Nat, a: Index, b: Index) -> Bool:
+    """Regrouping some axes keeps the element count."""
+    _require_regrouped(s, t, at, a, b)
+    use(numel_between(s, at, a), numel_between(t, at, b))
+    have((numel(s[:at]) == numel(t[:at])) & (numel(s[at + a.len :]) == numel(t[at + b.len :])))
+    return numel(s) == numel(t)
+
+
+@theorem
+def unflatten_regrouped(s: Shape, t: Shape, at: Nat, a: Index, b: Index, i: Index, j: Index) -> Bool:
+    """A reshape that regroups some axes leaves the coordinates of the others alone."""
+    _require_regrouped(s, t, at, a, b)
+    end, other_end = at + a.len, at + b.len
+    require(is_in(i, t) & is_in(j, s) & (j[:at] == i[:at]) & (j[end:] == i[other_end:]))
+    require(flatten(a, j[at:end]) == flatten(b, i[at:other_end]))
+    have((flatten(s[:at], j[:at]) == flatten(t[:at], i[:at])) & (numel(s[end:]) == numel(t[other_end:])))
+    have(flatten(s[end:], j[end:]) == flatten(t[other_end:], i[other_end:]))
+    use(flatten_between(s, j, at, a), flatten_between(t, i, at, b))
+    have(flatten(s, j) == flatten(t, i))
+    use(unflatten_flatten(s, j))
+    return unflatten(s, flatten(t, i)) == j
 
 
 @theorem

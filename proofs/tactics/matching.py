@@ -1,0 +1,64 @@
+"""Guesses which point of some loops makes two terms read the same entries."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice, permutations, product
+
+from opsem.proofs.kernel.facts import equal, root
+from opsem.proofs.kernel.sums import Loop
+from opsem.proofs.tactics.solving import first_point, intricacy, solve
+from opsem.spec.simplify import replace
+from opsem.spec.sorts import INT
+from opsem.spec.terms import Kind, Term, subterms
+
+MOST_PAIRINGS = 4
+
+
+def _reads(terms: Sequence[Term], looped: set[Term]) -> dict[object, list[Term]]:
+    """The reads outside all binders, by what they read."""
+    found: dict[object, list[Term]] = defaultdict(list)
+    for term in subterms(terms, lambda term: term.kind not in (Kind.LAMBDA, Kind.AT)):
+        if term.sort.is_scalar and term.kind in (Kind.AT, Kind.READ, Kind.APPLY):
+            # A size or coordinate that no loop moves says nothing about the loops.
+            if term.kind is Kind.AT and term.sort is INT and looped.isdisjoint(term.args[1].free):
+                continue
+            found[term.kind, root(term).payload if root(term).kind is Kind.CALL else root(term)].append(term)
+    return found
+
+
+def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[Loop]) -> Iterator[list[Term]]:
+    """Ways to say that two groups of terms read the same entries."""
+    ours, theirs = (_reads(terms, {loop.variable for loop in loops}) for terms in (a, b))
+    options = [
+        [list(zip(ours[key], order, strict=False)) for order in islice(permutations(theirs[key]), MOST_PAIRINGS)]
+        for key in ours
+        if key in theirs
+    ]
+    for chosen in islice(product(*options), MOST_PAIRINGS):
+        pairs = [pair for group in chosen for pair in group]
+        yield [equal(x, y) for one, other in pairs for x, y in zip(one.args[1:], other.args[1:], strict=True)]
+
+
+def points(loops: Sequence[Loop], equations: list[Term], others: Sequence[Loop]) -> list[Term]:
+    """A guess at each loop's point, written in the other loops. The simplest is taken first."""
+    unknowns = {loop.variable: loop.domain for loop in loops}
+    guesses = [(given, value) for given in unknowns if (value := solve(given, unknowns, equations))]
+    values: dict[Term, Term] = {}
+    while unknowns:
+        guesses = [(given, value) for given, value in guesses if given in unknowns]
+        if values:
+            guesses += [(given, value) for given in unknowns if (value := solve(given, unknowns, equations))]
+        if guesses:
+            given, value = min(guesses, key=lambda guess: intricacy(guess[1]))
+        else:
+            given = next(iter(unknowns))
+            used = {part for known in values.values() for part in known.free}
+            spare = [loop for loop in others if loop.variable not in used and loop.domain.sort is given.sort]
+            spare.sort(key=lambda loop: loop.domain is not unknowns[given])
+            value = spare[0].point if spare else first_point(unknowns[given])
+        values[given] = value
+        equations = [replace(equation, {given: value}) for equation in equations]
+        unknowns = {key: replace(known, {given: value}) for key, known in unknowns.items() if key is not given}
+    return [values[loop.variable] for loop in loops]

@@ -1,0 +1,44 @@
+"""Comparisons of maxima: take the term that reaches one, and find its like under the other."""
+
+from __future__ import annotations
+
+from opsem.proofs.kernel.facts import Fact, conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
+from opsem.proofs.kernel.sums import Loop
+from opsem.proofs.tactics.matching import pairings, points
+from opsem.spec.simplify import call, conjuncts, implies, inside, op, over
+from opsem.spec.terms import Kind, Term
+
+Plan = tuple[list[Term], list[Fact]]
+"""Smaller goals, and the facts by which they give the goal."""
+
+
+def by_maxima(goal: Term) -> Plan | None:
+    if goal.kind not in (Kind.EQ, Kind.LE) or all(side.kind is not Kind.MAX for side in goal.args):
+        return None
+    a, b = goal.args
+    if goal.kind is Kind.EQ:
+        return ([op(Kind.LE, a, b), op(Kind.LE, b, a)], []) if a.kind is b.kind else None
+    if a.kind is Kind.MAX:
+        missed = over(Kind.ALL, a.args[0], lambda k: op(Kind.LT, call(a.args[1], k), a))
+        if missed.kind is not Kind.ALL:
+            return None
+        point = witness(missed)
+        below = implies(inside(point, a.args[0]), op(Kind.LE, call(a.args[1], point), b))
+        return [op(Kind.NOT, is_empty(a.args[0])), below], [extreme(a), fails_at_witness(missed)]
+    return _under(a, b)
+
+
+def _under(value: Term, maximum: Term) -> Plan:
+    loops, body = [], maximum
+    while body.kind is Kind.MAX:
+        loops.append(Loop.over(body.args[0]))
+        body = call(body.args[1], loops[-1].point)
+    chosen = points(loops, next(pairings([body], [value], loops), []), [])
+    goals, facts = [], []
+    for point in chosen:
+        if maximum.kind is Kind.MAX:
+            goals.append(inside(point, maximum.args[0]))
+            above = conjuncts(extreme(maximum).claim)[0]
+            facts += [extreme(maximum), *([for_all_elim(above, point)] if above.kind is Kind.ALL else [])]
+            maximum = call(maximum.args[1], point)
+    return [conjunction(goals), op(Kind.LE, value, maximum)], facts
