@@ -21,6 +21,7 @@ from opsem.spec import (
     cast,
     definition,
     exp,
+    flatten,
     for_all,
     gradient,
     have,
@@ -106,6 +107,22 @@ def cites_a_hypothesis_that_reads_out_of_bounds(n: Nat):
 @theorem
 def cites_a_hypothesis_with_a_negative_length(n: Nat):
     use(results_agree(lambda s: s, empty(0)))
+    return n < 0
+
+
+@theorem
+def flattens_one_axis(s: Shape, i: Index):
+    require(s.len == 1)
+    require(flatten(s, i) != i[0])
+    return False
+
+
+@unsound
+@theorem
+def cites_a_folded_call_that_reads_out_of_bounds(s: Shape, n: Nat):
+    require((s.len >= 1) & (s.len <= 1) & (n <= 0))
+    use(flattens_one_axis(s, sequence(n, lambda k: where(k < n, 0, 1))))
+    use(flattens_one_axis(s, sequence(n, lambda _: 0)))
     return n < 0
 
 
