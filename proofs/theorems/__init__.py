@@ -17,6 +17,7 @@ SUBJECTS = (
     "trees",
     "layers",
     "rewrites",
+    "operators",
 )
 
 
