@@ -25,7 +25,7 @@ from types import CodeType, FunctionType, ModuleType
 
 from opsem.proofs import library, prove
 from opsem.proofs.attempts import Failure, attempt
-from opsem.spec import Definition, DefinitionError, Gradient
+from opsem.spec import Definition, Gradient
 from opsem.spec.operators import catalogue, defined_under
 
 OUTCOMES = ("survived", "rejected", "stopped", "ill-formed", "crashed")
@@ -173,7 +173,7 @@ def judge(mutant, goals):
         signal.setitimer(signal.ITIMER_PROF, GRACE_SECONDS + SLOWDOWN * seconds)
         try:
             traces = goal.traces()
-        except (DefinitionError, ValueError):
+        except Exception:  # the mutant is not even Python that runs
             return ILL_FORMED
         if any(isinstance(attempt(trace), Failure) for trace in traces):
             return REJECTED
