@@ -15,6 +15,7 @@ from opsem.spec import (
     exp,
     for_all,
     insert,
+    is_permutation,
     log,
     maximum,
     remove,
@@ -34,6 +35,8 @@ from opsem.spec.operators.reductions import max_axis, mean_axis, sum_axis, sum_a
 from opsem.spec.operators.rows import gather_rows
 from opsem.spec.operators.softmax import log_softmax, logsumexp, softmax
 from opsem.spec.operators.windows import pad, place
+from opsem.spec.theory import shapes
+from opsem.spec.theory.broadcasting import bc_rank
 from opsem.spec.theory.flat_kernels import Slope, ew_div, grad2_l, zeros
 from opsem.spec.theory.layers import dotn, madd, vscale
 
@@ -254,3 +257,15 @@ def grad2_l_identity(f: Slope, dz: Row, x: Row, y: Row) -> Bool:
     require((x.len == dz.len) & (y.len == dz.len))
     same = [lambda j: j] * 3
     return grad2_l(f, zeros(dz.len), dz, x, y, *same) == sequence(dz.len, lambda j: f(dz[j], x[j], y[j]))
+
+
+@theorem
+def is_permutation_reversal(n: Nat) -> Bool:
+    """There are permutations of every length, so the laws that assume one say something."""
+    return is_permutation(sequence(n, lambda k: n - 1 - k))
+
+
+@theorem
+def pad_rank(a: Shape, b: Shape, o: Shape) -> Bool:
+    """Shapes padded to each other's rank both get the rank of their broadcast."""
+    return bc_rank(a, b, o) == ((o.len == shapes.pad(a, b.len).len) & (o.len == shapes.pad(b, a.len).len))
