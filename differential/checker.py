@@ -270,7 +270,6 @@ class Checker:
         self.report.failures.append(failure)
         case, kind, primed, repeats = failure.case, failure.kind, False, 1
         if kind == "hang":  # it has had its chance to be slow
-            assert isinstance(self.runner, Worker)
             self.runner.timeout = min(self.settings.timeout, 2.0)
         if kind not in _TRIES:
             first = self._call(Expectation(case).request(case))
@@ -295,7 +294,6 @@ class Checker:
                 failure.causes += causes(shrinker)
         finally:
             failure.case, failure.flaw = shrinker.case, shrinker.flaw
-            self.runner.timeout = self.settings.timeout
             if any(
                 other.arguments() == failure.arguments() and other.message == failure.message
                 for other in self.report.failures[:-1]

@@ -35,6 +35,8 @@ T = TypeVar("T")
 Jobs = Iterator[tuple[T, Request]]
 
 _MOST_CALLS, _MOST_ENTRIES = 96, 1 << 19
+_NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+"""A kernel keeps its threads, but they must not spin on the core that is judging its results."""
 _HEADER = 16
 """The worker's log starts with the number of the call that it is in. What faulthandler writes follows."""
 
@@ -111,7 +113,9 @@ class Worker(Runner):
 
         self._wait()
         if self._executor is None:
-            self._executor = loky.ProcessPoolExecutor(1, initializer=_prepare, initargs=(self._log.name, os.getpid()))
+            env = {name: os.environ.get(name, value) for name, value in _NO_SPINNING.items()}
+            where = self._log.name, os.getpid()
+            self._executor = loky.ProcessPoolExecutor(1, initializer=_prepare, initargs=where, env=env)
         os.pwrite(self._log.fileno(), b"-1".ljust(_HEADER), 0)
         self._log.truncate(_HEADER)
         running: Future[list[Outcome]] = self._executor.submit(

@@ -139,6 +139,7 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
             lines.append(f"kernel({call(handed | {harness.inplace: f'(actual := {handed[harness.inplace]})'})})")
         else:
             lines.append(f"actual = kernel({call(handed)})")
+        lines.append(r'print(expected, actual, sep="\n")')
     text = "\n".join(lines)
     imports = {
         "bfloat16": "import ml_dtypes",
