@@ -19,6 +19,8 @@ from opsem.spec.conditions import Topic
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, apply, const, node
 
+_SIDES = "it would need {left} {relation} {right}"
+_ADJOINT_SIDES = "the gradient gives {left}, but the derivative is {right}"
 _MOST_SHOWN = 100_000
 _DTYPES = {REAL: np.float64, INT: np.int64, BOOL: np.bool_}
 
@@ -96,6 +98,8 @@ def _shown(value: Any, sort: Sort) -> str:
     if isinstance(value, Fraction):
         return str(value)
     plain = _plain(value, sort)
+    if isinstance(plain, LargeTensor):
+        return f"a tensor of shape {plain.shape}"
     if not isinstance(plain, np.ndarray):
         return f"[{', '.join(_shown(item, sort.element) for item in value)}]" if type(plain) is list else repr(plain)
     if not plain.size or plain.size > 64:
@@ -103,24 +107,33 @@ def _shown(value: Any, sort: Sort) -> str:
     return repr(plain.tolist()).replace(".0,", ",").replace(".0]", "]").removesuffix(".0")
 
 
-def _culprit(claim: Term, example: Example, places: list[str]) -> list[str]:
+def _culprit(claim: Term, example: Example, template: str, places: list[str]) -> list[str]:
     """Follows a false claim down to one comparison, and gives the values of its two sides."""
     kind, args = claim.kind, claim.args
     if kind is Kind.AND:
-        return _culprit(next(part for part in args if not exact(part, example)), example, places)
+        return _culprit(next(part for part in args if not exact(part, example)), example, template, places)
     if kind is Kind.OR:
-        return _culprit(args[-1], example, places)
+        return _culprit(args[-1], example, template, places)
     if kind is Kind.ALL:
         domain = exact(args[0], example)
         for point in points(domain if isinstance(domain, int) else tuple(domain)):
             place = const(point) if isinstance(point, int) else node(Kind.LIST, *map(const, point))
             if not exact(apply(args[1], place), example):
-                return _culprit(apply(args[1], place), example, [*places, repr(place)])
+                return _culprit(apply(args[1], place), example, template, [*places, repr(place)])
     if kind not in (Kind.EQ, Kind.LT, Kind.LE):
         return []
+    if (
+        args[0].sort.is_tensor
+        and args[1].sort.is_tensor
+        and exact(args[0], example).extent != exact(args[1], example).extent
+    ):
+        return _culprit(
+            node(Kind.EQ, *[node(Kind.SHAPE, side) for side in args]), example, f"the shapes differ: {template}", places
+        )
     left, right = (_shown(exact(side, example), side.sort) for side in args)
     relation = {Kind.EQ: "==", Kind.LT: "<", Kind.LE: "<="}[kind]
-    return [f"{'at ' + ', '.join(places) + ' ' if places else ''}it would need {left} {relation} {right}"]
+    where = f"at {', '.join(places)} " if places else ""
+    return [where + template.format(left=left, relation=relation, right=right)]
 
 
 def _finding(verdict: Verdict) -> list[str]:
@@ -132,7 +145,7 @@ def _finding(verdict: Verdict) -> list[str]:
             lines.append(f"  that is, {line.claim}")
     if line is not None and example is not None:
         try:
-            culprit = _culprit(line.claim, example, [])
+            culprit = _culprit(line.claim, example, _ADJOINT_SIDES if line.tidied else _SIDES, [])
         except ArithmeticError:
             culprit = []  # too large to go through
         lines += [*[f"  {given} = {_shown(value, given.sort)}" for given, value in example.items()], *culprit]

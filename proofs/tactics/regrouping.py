@@ -22,8 +22,8 @@ _WIDTHS = ((0, 1), (1, 0), (1, 2), (2, 1), (1, 3), (3, 1), (2, 2))
 
 
 def _slice(seq: Term, start: Term, stop: Term) -> Term:
-    part = pruned(op(Kind.SLICE, seq, start, stop), True, True)
-    return part if (known := entries(part)) is None else make(Kind.LIST, INDEX, tuple(known))
+    part = op(Kind.SLICE, seq, start, stop)
+    return pruned(part, True, True) if (known := entries(part)) is None else make(Kind.LIST, INDEX, tuple(known))
 
 
 def _around(seq: Term, place: Term, width: int) -> tuple[Term, Term, Term]:
@@ -66,7 +66,7 @@ def _plain_index(reshaped: Term, guess: Guess) -> tuple[Term, tuple[Term, ...]] 
     s, (t, i) = reshaped.args[0], reshaped.args[1].args
     for place, a, b in _regroupings(s, t, guess):
         before, middle, after = _around(i, place, len(b.args))
-        regrouped = called(unflatten, a, called(flatten, b, middle))
+        regrouped = _slice(called(unflatten, a, called(flatten, b, middle)), ZERO, length(a))
         j = pruned(_joined(_joined(before, regrouped), after), True, True)
         return j, (s, t, place, a, b, i, j)
     return None

@@ -118,6 +118,8 @@ class Saturation:
         self.kin: dict[object, list[Term]] = defaultdict(list)
         self.tried: set[tuple[object, ...]] = set()
         self.hypotheses = hypotheses
+        self.is_contradiction = goal is FALSE
+        """Then the goal names no point, so each ∀ is also tried at its first."""
         self.original: set[Term] = set()
         """The terms that were there from the start."""
         self._claim(goal, False)
@@ -199,7 +201,8 @@ class Saturation:
         arguments = {slot: list(found) for slot, found in self.arguments.items()}
         witnesses = self.witnesses[:]
         for claim in self.universals:  # it grows as nested ones are opened
-            for point in self._points(claim, arguments, witnesses):
+            first = [first_point(claim.args[0])] if eager and claim.kind is Kind.ALL and self.is_contradiction else []
+            for point in (*self._points(claim, arguments, witnesses), *first):
                 if (claim, point) not in self.tried and len(self.facts) < _MOST_FACTS:
                     self.tried.add((claim, point))
                     self.add(rules.for_all_elim(claim, point), rules.instance(claim, point))
