@@ -26,6 +26,7 @@ def answer(query):
     solver, symbols = cvc5.Solver(terms), cvc5.SymbolManager(terms)
     solver.setOption("rlimit-per", str(STEPS))
     solver.setOption("nl-cov", "false")  # that procedure does not count its steps
+    solver.setOption("tlimit-per", "10000")  # for the rare steps that are very slow
     parser = cvc5.InputParser(solver, symbols)
     parser.setStringInput(cvc5.InputLanguage.SMT_LIB_2_6, query, "query")
     while not (command := parser.nextCommand()).isNull():
