@@ -11,7 +11,7 @@ from opsem.spec import patterns
 from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import op
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
-from opsem.spec.terms import ONE, Kind, Term
+from opsem.spec.terms import FALSE, ONE, TRUE, Kind, Term
 
 if TYPE_CHECKING:
     from opsem.reference.rules import Planner
@@ -27,6 +27,15 @@ def fold(planner: Planner, term: Term) -> str:
     return total if term.sort is REAL or axes_in(term) else f"np.asarray({total}).item()"
 
 
+def _with_keys(nest: Nest, condition: Term, kept: Term, other: Term) -> Nest | None:
+    """The fold of where(condition, kept, other) where the condition's equations hold, if it is a scatter or join."""
+    parts = patterns.conjuncts(condition)
+    keys = [part for part in parts if patterns.is_equation(part) and nest.is_inner(part)]
+    body = op(Kind.WHERE, op(Kind.AND, *[part for part in parts if part not in keys]), kept, other)
+    hits = replace(nest, guards=(*nest.guards, *keys), body=body)
+    return hits if keys and (patterns.scatter(hits)[0] or patterns.join(hits)) else None
+
+
 class _Folder:
     def __init__(self, planner: Planner, monoid: str) -> None:
         self.planner, self.monoid, self.neutral = planner, monoid, f"neutral({monoid})"
@@ -38,7 +47,8 @@ class _Folder:
             return self._masked(outer, self.value(nest.without(*outer)), nest)
         if not nest.axes:
             return self.planner.value(nest.body)
-        rules = self._running, self._scatter, self._join, self._ragged, self._contraction, self._sum_of_sums
+        keyed = self._scatter, self._join, self._keyed_maximum, self._keyed_claim
+        rules = self._branches, self._running, *keyed, self._ragged, self._contraction, self._sum_of_sums
         found = next(filter(None, (rule(nest) for rule in rules)), None)
         return self.planner.let(found or self._dense(nest))
 
@@ -58,8 +68,8 @@ class _Folder:
         if mask == "True":
             return value
         if nest.body.sort is INT:
-            value = f"integers({value})"
-        return self.planner.let(f"select({mask}, {value}, {self.neutral})")
+            value = self.planner.let(f"integers({value})")
+        return self.planner.let(f"select({mask}, {value}, neutral({self.monoid}, {value}))")
 
     def _over(self, axes: Iterable[Term], value: str) -> str:
         return f"fold({self.monoid}, {value}, {self.planner.extents(axes)}, N)"
@@ -82,6 +92,17 @@ class _Folder:
             piece = planner.let(self._plain(nest.changed({axis: op(Kind.ADD, start, step)}, [step])))
             planner.write(f"{total} = merged({self.monoid}, {total}, {piece}) if {start.payload} else {piece}")
         return total
+
+    def _branches(self, nest: Nest) -> str | None:
+        """A choice that moves along outer axes alone is made after each branch is folded."""
+        if nest.body.kind is not Kind.WHERE:
+            return None
+        condition, a, b = nest.body.args
+        if nest.is_inner(condition) or axes_in(condition) <= axes_in(a, b, *nest.guards):
+            return None
+        folded = [self.value(replace(nest, body=branch)) for branch in (a, b)]
+        exact = [f"integers({value})" for value in folded] if a.sort is INT else folded
+        return f"select({self.planner.value(condition)}, {', '.join(exact)})"
 
     def _running(self, nest: Nest) -> str | None:
         limit = patterns.running(nest)
@@ -113,6 +134,23 @@ class _Folder:
         position = planner.position(new_axis(ONE, nest.grid))
         table = self._scattered(rest, [key], [f"{position}: ({groups}[0], {groups}[2])"])
         return f"look_up({table}, {position}, {groups}[1], N)"
+
+    def _keyed_maximum(self, nest: Nest) -> str | None:
+        """max where(key == i, a, b) is that of the points with the key, and of b if any other point is left."""
+        if nest.kind is not Kind.MAX or nest.body.kind is not Kind.WHERE:
+            return None
+        condition, a, b = nest.body.args
+        for guard, kept, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
+            if not nest.is_inner(other) and (hits := _with_keys(nest, guard, kept, other)):
+                counter = _Folder(self.planner, "(np.add, None)")
+                counts = ", ".join(counter.value(replace(part, kind=Kind.SUM, body=ONE)) for part in (hits, nest))
+                return f"with_others({self.monoid}, {self.value(hits)}, {self.planner.value(other)}, {counts})"
+        return None
+
+    def _keyed_claim(self, nest: Nest) -> str | None:
+        """A ∀ can only fail at the points with the key, as when it says that no point has it."""
+        hits = _with_keys(nest, op(Kind.NOT, nest.body), FALSE, TRUE) if nest.kind is Kind.ALL else None
+        return self.value(hits) if hits else None
 
     def _ragged(self, nest: Nest) -> str | None:
         limit = patterns.ragged(nest)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
-from opsem.reference.runtime.numbers import LIMIT, magnitude, select
+from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, select
 from opsem.reference.runtime.tensors import SMALL, along, coordinates, read, room
 
 Extents = Mapping[int, int]
@@ -28,10 +28,13 @@ _CHUNK = 1 << 18
 """How many entries of a large grid are built at a time."""
 
 
-def neutral(monoid: Monoid) -> Any:
+def neutral(monoid: Monoid, beside: Array | None = None) -> Any:
+    """No integer is below all others, so that of an exact maximum depends on the entries `beside` it."""
     ufunc, dtype = monoid
     if ufunc is not np.maximum:
         return ufunc.identity if dtype is None else dtype.type(ufunc.identity)
+    if dtype is None and beside is not None and beside.dtype.hasobject:
+        return beside.min(initial=1 - LIMIT)
     return 1 - LIMIT if dtype is None else dtype.type(-math.inf if dtype.kind == "f" else np.iinfo(dtype).min)
 
 
@@ -74,6 +77,12 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
 def merged(monoid: Monoid, a: Any, b: Any) -> Any:
     dtype = np.result_type(*[_accumulator(monoid, np.asarray(value), 2) for value in (a, b)])
     return monoid[0](np.asarray(a, dtype), np.asarray(b, dtype))
+
+
+def with_others(monoid: Monoid, largest: Any, other: Any, count: Any, total: Any) -> Any:
+    """The maximum over `total` points, from that over `count` of them and the value at each of the others."""
+    largest, other = (integers(value) if monoid[1] is None else value for value in (largest, other))
+    return np.where(count == total, largest, np.where(count == 0, other, merged(monoid, largest, other)))
 
 
 def chunks(extent: int, others: int) -> Iterator[tuple[int, int]]:
@@ -148,7 +157,7 @@ def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper
     dtype = _accumulator(monoid, np.asarray(value), extent)
     table = np.empty([size + (k == position) for k, size in enumerate(array.shape)], dtype)
     source, target = (np.moveaxis(x, position, 0)[:: 1 if is_upper else -1] for x in (array, table))
-    target[0] = neutral(monoid)
+    target[0] = neutral(monoid, array)
     monoid[0].accumulate(source, 0, dtype, target[1:])
     return table
 
@@ -172,10 +181,10 @@ def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: in
         sizes = {position: size for position, (_, size) in keys.items()}
         dtype = array.dtype if array.dtype == FLOAT32 else dtype
         return assembled(
-            (np.asarray(neutral(monoid), dtype), {}), (array.astype(dtype, copy=False), windows), sizes, ndim
+            (np.asarray(neutral(monoid, array), dtype), {}), (array.astype(dtype, copy=False), windows), sizes, ndim
         )
     shape, flat, array = _destinations(array, keys, extents, ndim)
-    total = _filled((math.prod(shape) + 1,), np.asarray(neutral(monoid), dtype), dtype)
+    total = _filled((math.prod(shape) + 1,), np.asarray(neutral(monoid, array), dtype), dtype)
     monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
     return total[:-1].reshape(shape)
 
