@@ -41,7 +41,7 @@ from opsem.spec.theory.flat_kernels import Slope, ew_div, grad2_l, zeros
 from opsem.spec.theory.layers import dotn, madd, vscale
 
 
-def _filled(shape: Shape, value: Real | float) -> Tensor:
+def _filled(shape: Shape | list[Int], value: Real | float) -> Tensor:
     return tensor(shape, lambda _: value)
 
 
