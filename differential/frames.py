@@ -15,7 +15,7 @@ from opsem.differential.costs import Cost
 from opsem.differential.domain import Variant
 from opsem.differential.entries import Rules, evaluator
 from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, is_float, painted
-from opsem.differential.solver import Solver, Values, conjuncts, leaves
+from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.spec import Gradient
 from opsem.spec.ranked import Layout, picks_axes, ranked
 from opsem.spec.simplify import at, length, op, replace, rewrite, simplify
@@ -186,6 +186,12 @@ class Frame:
             if not next(iter(unknown.free)).sort.is_tensor and random.random() < 0.2:
                 wishes[unknown] = random.choice((0, 0, -1, -3) if unknown.kind is Kind.VAR else (0, 1))
         return wishes
+
+    def gives_nothing(self, sizes: Values) -> bool:
+        """Whether the first result is sure to be empty."""
+        result = self.ranked.results[0]
+        own = result.args[0].args if result.kind is Kind.TENSOR else ()
+        return any(leaves(size) <= sizes.keys() and formula(size)(sizes) == 0 for size in own)
 
     def shape(self, slot: Term, sizes: Values) -> Shape:
         return tuple([sizes[size] for size in self.sizes[slot]])

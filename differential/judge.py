@@ -211,9 +211,10 @@ class Expectation:
         fixed = np.where(np.isfinite(value), ~np.isnan(allowed), np.isinf(value) & (np.isfinite(allowed) | by_ieee))
         if np.isnan(value).any() and not found.has_kinks:
             fixed |= np.isnan(value) & ((by_ieee and found.is_single and not found.is_gradient) or self._sure_nan[k])
-        if self.format == "float16" and self.precision != "fused" and not np.isfinite(given).all():
+        overflowed = self.format == "float16" and self.precision != "fused" and not np.isfinite(given).all()
+        if overflowed and self.case.holds(lambda x: (np.abs(x) > 8) | ((np.abs(x) < 0.25) & (x != 0))):
             # A product may be rounded to float16, and so overflow. That is excused where the result shows it.
-            narrow_products = units(self.format, self.precision)._replace(wide=2.0**13, top=2.0**13)
+            narrow_products = units(self.format, self.precision)._replace(wide=65504.0, top=2.0**13)
             excused = np.isnan(self.bounded(narrow_products, found.has_kinks)[1][k]) & ~np.isnan(allowed)
             fixed &= np.isfinite(given) | ~excused
         return np.asarray(fixed & ~(np.isnan(given) & self._may_spread_nan))

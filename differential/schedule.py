@@ -270,10 +270,13 @@ class Schedule:
         if frame in self._visited and random.random() > max(2000 / frame.least_cost, 0.02):
             return  # where even the smallest case is large, there are fewer
         self._visited.add(frame)
-        sizes = self.space.sized(frame, step.focus, step.pool, min(step.budget, self.ceiling), self.dtype, random)
+        is_small = step.budget <= 6000
+        for _ in range(4):  # a long axis is wasted on an empty result
+            sizes = self.space.sized(frame, step.focus, step.pool, min(step.budget, self.ceiling), self.dtype, random)
+            if sizes is None or step.pool is not _BESIDE or not frame.gives_nothing(sizes):
+                break
         if sizes is None:
             return
-        is_small = step.budget <= 6000
         if len(step.focus) == 1 and not is_small:
             sizes = self.space.widened(frame, sizes, step.focus, random)
         longest = [max((0, *frame.shape(slot, sizes))) for slot in frame.values]
