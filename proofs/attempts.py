@@ -79,6 +79,8 @@ def attempt(trace: Trace) -> Theorem | Failure:
         return establish(trace, tactic, available.theorem, available.restatement)
     except (Stuck, KernelError) as reason:
         first = reason
+    except RecursionError:
+        first = KernelError("its terms are nested too deeply")
     for induction in _inductions(trace):
         tactic.tried[f"induction on {induction[0]}"] = None
         try:

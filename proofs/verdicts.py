@@ -60,6 +60,8 @@ def _plain_function(given: Term, style: int) -> Term:
 
 def _search(trace: Trace, hypotheses: list[Term], claim: Term, **how: bool) -> Example | None:
     """A hypothesis about a whole type cannot be run, so it is proved of particular functions."""
+    parts = subterms(hypotheses, lambda part: part.kind is Kind.AND)
+    hypotheses = [part for part in parts if part.kind is not Kind.AND]
     boundless = [h for h in hypotheses if any(part.kind is Kind.EVERY for part in subterms([normal(h)]))]
     if not boundless:
         return find(trace, hypotheses, claim, **how)

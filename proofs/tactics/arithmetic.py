@@ -87,7 +87,7 @@ def _substituted(compared: list[Polynomial], equations: list[Polynomial]) -> Ite
 
 def _cofactors(compared: list[Polynomial], size: Term, wide: bool) -> list[Term]:
     factors, coefficient = max(polynomial(size).items(), key=lambda item: len(item[0]))
-    found = [divided(value, factors)[0] for value in compared]
+    found = [divided(value, factors)[0] for value in compared if any(factors[0] in term for term in value)]
     found = [{f: c // coefficient for f, c in value.items() if not c % coefficient} for value in found]
     cofactors = list(dict.fromkeys(_upright(value) for value in found if any(value)))[:_MOST_COFACTORS]
     candidates = [polynomial(cofactor) for cofactor in cofactors]

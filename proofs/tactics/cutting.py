@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from opsem.proofs.kernel.facts import Fact, decide, equal, pruned
 from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.saturation import Lemmas
+from opsem.proofs.tactics.splitting import Guess
 from opsem.proofs.theorems.counting import numel_cut
 from opsem.proofs.theorems.positions import flatten_cut, unflatten_cut
 from opsem.spec import Claim, Definition
@@ -34,7 +35,7 @@ def _calls(terms: Iterable[Term]) -> list[Term]:
     return [term for term in terms if term.kind is Kind.CALL and term.payload[0].definition in _CUTS and not term.level]
 
 
-def granted(fact: Fact, guess: Callable[[Term], Fact | None]) -> Fact | None:
+def granted(fact: Fact, guess: Guess) -> Fact | None:
     """An instance of a lemma without its hypotheses, which would breed many more facts, if they plainly hold."""
     if fact.claim.kind is not Kind.OR:
         return fact
@@ -43,7 +44,7 @@ def granted(fact: Fact, guess: Callable[[Term], Fact | None]) -> Fact | None:
 
 
 class _Cutter:
-    def __init__(self, calls: list[Term], lemmas: Lemmas, guess: Callable[[Term], Fact | None]) -> None:
+    def __init__(self, calls: list[Term], lemmas: Lemmas, guess: Guess) -> None:
         self.lemmas, self.guess = lemmas, guess
         self.sources: dict[Term, set[Term]] = {term.args[0]: set() for term in calls}
         """Each spelling of a part, with the shapes that it was cut from."""
@@ -71,7 +72,7 @@ class _Cutter:
                     yield granted(fact, self.guess) or fact
 
 
-def cuts_of(terms: Iterable[Term], lemmas: Lemmas, guess: Callable[[Term], Fact | None]) -> Iterator[list[Fact]]:
+def cuts_of(terms: Iterable[Term], lemmas: Lemmas, guess: Guess) -> Iterator[list[Fact]]:
     """For each place at which two shapes share a part, the counts and positions in terms of the parts."""
     calls = _calls(terms)
     shapes = {term.args[0] for term in calls}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from opsem.proofs.kernel.facts import Fact, conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
+from opsem.proofs.kernel.facts import conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
 from opsem.proofs.kernel.sums import Loop
 from opsem.proofs.tactics.matching import pairings, points
+from opsem.proofs.tactics.splitting import Plan
 from opsem.spec.simplify import call, conjuncts, implies, inside, op, over
 from opsem.spec.terms import Kind, Term
-
-Plan = tuple[list[Term], list[Fact]]
-"""Smaller goals, and the facts by which they give the goal."""
 
 
 def by_maxima(goal: Term) -> Plan | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from opsem.proofs.kernel.facts import Fact, alike, congruence, conjunction, equal, pruned, rewriting
 from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.cutting import granted, places_in
-from opsem.proofs.tactics.maxima import Plan
 from opsem.proofs.tactics.saturation import Lemmas
 from opsem.proofs.tactics.solving import called, is_call
+from opsem.proofs.tactics.splitting import Guess, Plan, outside_binders
 from opsem.proofs.theorems.positions import numel_regrouped, unflatten_regrouped
 from opsem.spec import Claim
 from opsem.spec.simplify import call, entries, implies, inside, length, minus, op, over, rewrite, unfold
@@ -17,7 +17,6 @@ from opsem.spec.sorts import INDEX, REAL
 from opsem.spec.terms import FOLDS, ZERO, Kind, Term, const, make, subterms
 from opsem.spec.theory.shapes import append, flatten, numel, unflatten
 
-Guess = Callable[[Term], Fact | None]
 _WIDTHS = ((0, 1), (1, 0), (1, 2), (2, 1), (1, 3), (3, 1), (2, 2))
 
 
@@ -51,10 +50,6 @@ def _applied(lemma: Claim, lemmas: Lemmas, guess: Guess, *arguments: Term) -> Fa
     if theorem is None:
         return None
     return granted(specialisation(theorem, dict(zip(lemma.trace().variables, arguments, strict=True))), guess)
-
-
-def _outermost(term: Term) -> list[Term]:
-    return list(subterms([term], lambda part: part.kind is not Kind.LAMBDA))
 
 
 def _is_reshaped(term: Term) -> bool:
@@ -100,7 +95,7 @@ def by_regrouping(goal: Term, lemmas: Lemmas, guess: Guess) -> Plan | None:
                 return [], [fact]
     if goal.args[0].sort is not REAL or not any(map(_is_reshaped, subterms([goal]))):
         return None
-    for part in _outermost(goal):
+    for part in outside_binders(goal):
         if part.kind in (Kind.READ, Kind.SUM, Kind.MAX) and (plain := _plain(part, guess)) is not part:
             same, facts = alike(part, plain), [congruence(part, plain), rewriting(part, plain, goal)]
             for reshaped in filter(_is_reshaped, subterms([part]) if part.kind is Kind.READ else ()):

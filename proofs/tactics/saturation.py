@@ -13,6 +13,7 @@ from opsem.proofs.kernel.facts import Fact, root
 from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, specialisation
 from opsem.proofs.tactics.arithmetic import is_product
 from opsem.proofs.tactics.solving import first_point, solve
+from opsem.proofs.tactics.triggers import bindings
 from opsem.spec import Definition
 from opsem.spec.simplify import call, op, point_of
 from opsem.spec.sorts import BOOL, INDEX, INT
@@ -298,8 +299,8 @@ class Saturation:
         for lemma in self.lemmas.automatic():
             for group in lemma.triggers:
                 for found in product(*[calls[pattern.payload] for pattern in group]):
-                    values = _bindings(group, found)
-                    key = (lemma, frozenset(found) if len({p.payload for p in group}) == 1 else found)
+                    values = bindings(group, found)
+                    key = (lemma, frozenset(found))
                     is_relevant = len(found) == 1 or self._is_relevant(found, calls[found[0].payload])
                     if values and is_relevant and len(set(found)) == len(found) and key not in self.tried:
                         self.tried.add(key)
@@ -311,15 +312,6 @@ def _universals(claim: Term) -> list[Term]:
     if claim.kind in (Kind.AND, Kind.OR):
         return [found for part in claim.args for found in _universals(part)]
     return [claim] if claim.kind in (Kind.ALL, Kind.EVERY) else []
-
-
-def _bindings(patterns: Sequence[Term], found: Sequence[Term]) -> dict[Term, Term] | None:
-    values: dict[Term, Term] = {}
-    for pattern, term in zip(patterns, found, strict=True):
-        for given, value in zip(pattern.args, term.args, strict=True):
-            if (values.setdefault(given, value) if given.kind is Kind.VAR else given) is not value:
-                return None
-    return values
 
 
 @lru_cache(maxsize=1 << 16)

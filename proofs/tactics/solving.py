@@ -11,7 +11,7 @@ from opsem.spec import Definition
 from opsem.spec.polynomials import as_term, difference, divided, polynomial, scaled
 from opsem.spec.simplify import at, build, call, conjuncts, inside, length, minus, op, replace, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms, variable
+from opsem.spec.terms import ONE, ZERO, Kind, Term, const, subterms, variable
 from opsem.spec.theory.shapes import flatten, inverse, unflatten
 
 _AXIS = variable("axis", INT)
@@ -152,13 +152,15 @@ def _is_multiple(a: Term, b: Term) -> bool:
 def _on_axis(hit: _Hit, place: Term | None) -> tuple[Term, Term] | None:
     """The condition and the value of a hit, for the entry at `place` or for a scalar."""
     condition = conjunction(hit.conditions)
-    equations = [*conjuncts(condition)] if hit.position is None else [op(Kind.EQ, hit.position, place or ZERO)]
-    if _AXIS in hit.value.free | conjunction(equations).free:
-        axis = solve(_AXIS, {_AXIS: None}, equations)
-        if axis is None:
-            return None if _AXIS in hit.value.free or hit.position else (TRUE, hit.value)
-        return replace(condition, {_AXIS: axis}), replace(hit.value, {_AXIS: axis})
-    return conjunction([*equations, *[c for c in hit.conditions if _AXIS not in c.free]]), hit.value
+    located = [] if hit.position is None else [op(Kind.EQ, hit.position, place or ZERO)]
+    moves = hit.position is not None and _AXIS in hit.position.free
+    clues = located if moves else conjuncts(condition)
+    axis = solve(_AXIS, {_AXIS: None}, clues) if any(_AXIS in clue.free for clue in clues) else None
+    if axis is None:
+        kept = conjunction([*located, *[part for part in hit.conditions if _AXIS not in part.free]])
+        return None if _AXIS in hit.value.free or moves else (kept, hit.value)
+    condition = conjunction([condition, *([] if moves else located)])
+    return replace(condition, {_AXIS: axis}), replace(hit.value, {_AXIS: axis})
 
 
 def solve(wanted: Term, unknowns: Unknowns, equations: Sequence[Term]) -> Term | None:

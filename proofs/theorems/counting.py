@@ -39,9 +39,10 @@ def numel_sign(s: Shape) -> Bool:
     return (numel(s) >= 0) & ((numel(s) >= 1) == (s >= 1)) & implies(s == 1, numel(s) == 1)
 
 
-@theorem
+@Lemma
 def numel_append(a: Shape, b: Shape) -> Bool:
     """Element counts multiply when shapes are appended."""
+    trigger(numel(join(a, b)))
     induction(b.len)
     use(numel_last(join(a, b)), numel_last(b), implies(b.len >= 1, numel_append(a, b[:-1])))
     return numel(join(a, b)) == numel(a) * numel(b)
@@ -67,16 +68,18 @@ def numel_around(s: Shape, k: Nat) -> Bool:
     return numel(s) == numel(s[:k]) * s[k] * numel(s[k + 1 :])
 
 
-@theorem
+@Lemma
 def numel_remove(s: Shape, k: Nat) -> Bool:
     """Any one axis can be factored out of the element count."""
+    trigger(numel(remove(s, k)))
     use(implies(k < s.len, numel_around(s, k) & numel_append(s[:k], s[k + 1 :])))
     return numel(s) == at1(s, k) * numel(remove(s, k))
 
 
-@theorem
+@Lemma
 def numel_pad(s: Shape, r: Nat) -> Bool:
     """Ones in front keep the element count."""
+    trigger(numel(pad(s, r)))
     use(implies(s.len <= r, numel_append(ones_then(r - s.len, []), s)))
     return numel(pad(s, r)) == numel(s)
 
@@ -94,6 +97,17 @@ def numel_join(s: Shape, k: Nat, n: Nat) -> Bool:
     require(k < s.len)
     use(numel_remove(s, k), numel_remove(setd(s, k, n), k), numel_remove(setd(s, k, s[k] + n), k))
     return numel(setd(s, k, s[k] + n)) == numel(s) + numel(setd(s, k, n))
+
+
+@Lemma
+def numel_mul(s: Shape, r: Shape) -> Bool:
+    """Element counts multiply when sizes do."""
+    trigger(numel(s * r))
+    require(s.len == r.len)
+    induction(s.len)
+    use(numel_last(s), numel_last(r), numel_last(s * r), implies(s.len >= 1, numel_mul(s[:-1], r[:-1])))
+    have(implies(s.len >= 1, numel((s * r)[:-1]) == numel(s[:-1]) * numel(r[:-1])))
+    return numel(s * r) == numel(s) * numel(r)
 
 
 @theorem
@@ -117,9 +131,10 @@ def inner_sign(s: Shape, k: Nat) -> Bool:
     return (inner(s, k) >= 0) & implies(s >= 1, inner(s, k) >= 1)
 
 
-@theorem
+@Lemma
 def inner_step(s: Shape, k: Nat) -> Bool:
     """Each stride is the next size times the next stride."""
+    trigger(inner(s, k), inner(s, k + 1))
     use(inner_numel(s, k), inner_numel(s, k + 1), implies(k + 1 < s.len, numel_around(s[k + 1 :], 0)))
     return inner(s, k) == at1(s, k + 1) * inner(s, k + 1)
 

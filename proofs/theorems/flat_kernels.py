@@ -15,7 +15,7 @@ from opsem.proofs.theorems.index_maps import (
     window_inside,
     window_position,
 )
-from opsem.proofs.theorems.positions import is_in
+from opsem.proofs.theorems.positions import is_in, unflatten_flatten
 from opsem.spec import (
     Bool,
     Index,
@@ -37,6 +37,7 @@ from opsem.spec import (
     setd,
     stretches,
     sum_over,
+    tensor,
     theorem,
     unflatten,
     use,
@@ -59,6 +60,7 @@ from opsem.spec.theory.flat_kernels import (
     d_neg,
     gather2_l,
     gather_l,
+    grad2,
     map2,
     of_mat,
     place_l,
@@ -149,6 +151,24 @@ def scatter_l_is_sum_to(x: Tensor, shape: Shape) -> Bool:
     _use_each(shape, lambda p: scatter_l_sums_fibres(x, shape, m, lambda i: bc_index(shape, i), p))
     _use_each(shape, lambda p: sum_to_fibre(x, shape, unflatten(shape, p)))
     return scatter_l(zeros(numel(shape)), of_mat(x), m) == of_mat(sum_to(x, shape))
+
+
+def _slopes(f: Slope, dz: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return tensor(dz.shape, lambda i: f(dz[i], x[bc_index(x.shape, i)], y[bc_index(y.shape, i)]))
+
+
+@theorem
+def grad2_scatters(f: Slope, shape: Shape, dz: Tensor, x: Tensor, y: Tensor) -> Bool:
+    """grad2 scatters f, at each entry of the broadcast, over bmap. By the law above, that is sum_to."""
+    require(broadcastable(x.shape, y.shape) & (dz.shape == bc_shape(x.shape, y.shape)) & stretches(shape, dz.shape))
+    o = dz.shape
+    have(stretches(x.shape, o) & stretches(y.shape, o))
+    for source in (shape, x.shape, y.shape):
+        _use_each(o, lambda j, a=source: bmap_inside(a, o, j))
+    for operand in (x, y):
+        _use_each(o, lambda j, z=operand: gather_bmap(z, o, j))
+    scattered = scatter_l(zeros(numel(shape)), of_mat(_slopes(f, dz, x, y)), applied(bmap(shape, o)))
+    return grad2(f, shape, dz, x, y) == scattered
 
 
 @theorem
@@ -249,6 +269,7 @@ def unit_axis_position(s: Shape, k: Nat, j: Nat) -> Bool:
     have((i[k] == 0) & is_in(remove(i, k), remove(s, k)))
     use(flatten_around(s, i, k))
     have(flatten(remove(s, k), remove(i, k)) == j)
+    use(unflatten_flatten(remove(s, k), remove(i, k)))
     return (i[k] == 0) & (unflatten(remove(s, k), j) == remove(i, k))
 
 

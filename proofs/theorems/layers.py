@@ -1,8 +1,10 @@
 """Backward passes are adjoints, and every combinator keeps them so."""
 
+from collections.abc import Callable
+
 from opsem.spec import Bool, Row, Tensor, for_all, require, theorem, use
 from opsem.spec.operators.linear import dot, frob, mtv, mv, outer
-from opsem.spec.theory.layers import AddL, Back, BothL, ForkL, Forward, LinL, ResL, SeqL, dotn, pdot, vadd
+from opsem.spec.theory.layers import AddL, Back, BothL, ForkL, Forward, LinL, ResL, SeqL, dotn, in_sequence, pdot, vadd
 
 
 def _require_adjoint(f: Forward, back: Back) -> None:
@@ -73,3 +75,34 @@ def res_adjoint(w: Tensor, x: Row, dy: Row) -> Bool:
     require(w.shape == [dy.len, x.len])
     y, dx, dw = ResL(w, x, dy)
     return (dotn(dy, y) == dotn(dx, x)) & (dotn(dy, y) == dotn(dy, x) + frob(dw, w))
+
+
+@theorem
+def seq_through_pair_adjoint(
+    f: Forward,
+    g: Forward,
+    split_back: Callable[[Row, Row, Row], Row],
+    h: Back,
+    to_a: Callable[[Row, Row, Row], Row],
+    to_b: Callable[[Row, Row, Row], Row],
+    x: Row,
+    dy: Row,
+) -> Bool:
+    """Any layer that gives a pair, and then any layer that takes one."""
+
+    def for_any(law: Callable[[Row, Row, Row], Bool]) -> Bool:
+        return for_all(Row, lambda u: for_all(Row, lambda v: for_all(Row, lambda w: law(u, v, w))))
+
+    require(
+        for_any(lambda x, da, db: pdot(da, db, f(x), g(x)) == dotn(split_back(da, db, x), x)),
+        "the first has its adjoint",
+    )
+    require(
+        for_any(lambda a, b, dy: dotn(dy, h(a, b)) == pdot(to_a(dy, a, b), to_b(dy, a, b), a, b)),
+        "the second has its adjoint",
+    )
+    y, backward = in_sequence(
+        lambda x: ((f(x), g(x)), lambda d: (split_back(d[0], d[1], x), [])),
+        lambda pair: (h(*pair), lambda dy: ((to_a(dy, *pair), to_b(dy, *pair)), [])),
+    )(x)
+    return dotn(dy, y) == dotn(backward(dy)[0], x)

@@ -67,9 +67,10 @@ def inverse_undoes(p: Index) -> Bool:
     return (0 <= q) & (q < p.len) & for_all(p.len, lambda k: (p[q[k]] == k) & (q[p[k]] == k))
 
 
-@theorem
+@Lemma
 def permutation_keeps_numel(s: Shape, p: Index) -> Bool:
     """A permutation keeps the rank and the element count."""
+    trigger(numel(compose(s, p)))
     require(is_permutation(p) & (p.len == s.len))
     induction(s.len)
     use(numel_last(compose(s, p)), permutation_shrinks(p))

@@ -119,6 +119,8 @@ def test_results_share_no_memory():
         (ops.sum_axis, (X, 10**30), "the axis is in"),
         (ops.add, (X, [1, 2]), "sizes are equal or 1"),
         (ops.mv, ([1.0], [1.0]), "w has rank 2"),
+        (ops.matmul, (X, np.ones((4, 2))), "a has a column for each row of b"),
+        (ops.mse, (X, np.ones((3, 3))), "the shapes are equal"),
         (ops.reshape, (X, (2**63, 2, 3)), "element counts"),
         (ops.permute, (X, (0, 0)), "each axis is listed once"),
         (ops.tile_grad, (X, X, (1, 2)), "dy has the shape"),

@@ -1,0 +1,94 @@
+"""Ways to trade a goal for simpler ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from opsem.proofs.kernel.facts import Fact, alike, congruence, equal, rewriting, root
+from opsem.spec.polynomials import as_term, divided, polynomial
+from opsem.spec.simplify import implies, inside, minus, op, rewrite
+from opsem.spec.sorts import INT, REAL
+from opsem.spec.terms import FALSE, TRUE, Kind, Term, subterms
+
+Plan = tuple[list[Term], list[Fact]]
+"""Smaller goals, and the facts by which they give the goal."""
+
+Guess = Callable[[Term], Fact | None]
+"""Tries briefly to prove a claim from the hypotheses at hand."""
+
+_MOST_READS = 16
+_DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
+
+
+def outside_binders(term: Term) -> list[Term]:
+    return list(subterms([term], lambda part: part.kind is not Kind.LAMBDA))
+
+
+def _cases(goal: Term, test: Term, if_true: tuple[Term, Term], if_false: list[Term]) -> Plan:
+    """`if_true` is a term and what to put for it. `if_false` are the spellings of the test."""
+    facts, otherwise = [rewriting(*if_true, goal)], goal
+    for spelling in if_false:
+        facts.append(rewriting(spelling, FALSE, otherwise))
+        otherwise = rewrite(otherwise, {spelling: FALSE})
+    return [implies(test, rewrite(goal, dict([if_true]))), implies(op(Kind.NOT, test), otherwise)], facts
+
+
+def by_values(goal: Term) -> Plan | None:
+    """A comparison of values by cases, or two reads of one tensor by their indices."""
+    if goal.kind in (Kind.EQ, Kind.LE) and goal.args[0].sort is REAL:
+        a, b = goal.args
+        for test in (side.args[0] for side in goal.args if side.kind is Kind.WHERE):
+            return _cases(goal, test, (test, TRUE), [test])
+        if a.kind is b.kind is Kind.READ and a.args[0] is b.args[0]:
+            return [alike(a, b)], [congruence(a, b)]
+    return None
+
+
+def by_axes(goal: Term) -> Plan | None:
+    """Two axes that the parameters name are the same one, or they are not."""
+    for test in (part.args[0] for part in subterms([goal]) if part.kind is Kind.WHERE):
+        if test.kind is Kind.EQ and not test.level and test.args[0].sort is INT and all(map(_is_axis, test.args)):
+            return _cases(goal, test, (test.args[0], test.args[1]), [test, op(Kind.EQ, *test.args[::-1])])
+    return None
+
+
+def _is_axis(term: Term) -> bool:
+    parts = list(subterms([term]))
+    has_parameter = any(part.kind is Kind.VAR and part.sort is INT for part in parts)
+    return has_parameter and not any(part.kind in (Kind.WITNESS, Kind.AT, Kind.READ) for part in parts)
+
+
+def by_equal_reads(goal: Term, guess: Guess) -> Plan | None:
+    """Finds, one pair at a time, which reads are the same, and gives those one spelling."""
+    reads = [part for part in outside_binders(goal) if part.kind is Kind.READ and root(part).kind is Kind.VAR]
+    same: dict[Term, Term] = {}
+    facts: list[Fact] = []
+    for position, second in enumerate(reads if len(reads) <= _MOST_READS else []):
+        for first in (read for read in reads[:position] if read.args[0] is second.args[0] and read not in same):
+            if proof := guess(alike(first, second)):
+                same[second] = first
+                facts += [proof, congruence(first, second)]
+                break
+    return ([rewrite(goal, same)], facts) if same else None
+
+
+def by_digits(goal: Term, guess: Guess) -> Plan | None:
+    """Divisions of divisions, from the inside out: (v·d + u) // d is v wherever 0 ≤ u < d."""
+    divisions = [part for part in outside_binders(goal) if part.kind in _DIVISIONS]
+    if not any(inner.kind in _DIVISIONS for part in divisions for inner in subterms(part.args[:1])):
+        return None
+    facts: list[Fact] = []
+    tried = set()
+    while part := next((p for p in outside_binders(goal) if p.kind in _DIVISIONS and p not in tried), None):
+        tried.add(part)
+        number, divisor = part.args
+        (factors, coefficient), *more = polynomial(divisor).items()
+        if factors and coefficient == 1 and not more:
+            whole = as_term(divided(polynomial(number), factors)[0])
+            left = minus(number, op(Kind.MUL, whole, divisor))
+            value = whole if part.kind is Kind.FLOORDIV else left
+            is_the_goal = equal(part, value) is goal
+            if not is_the_goal and guess(inside(left, divisor)) and (proof := guess(equal(part, value))):
+                facts += [proof, rewriting(part, value, goal)]
+                goal = rewrite(goal, {part: value})
+    return ([goal], facts) if facts else None
