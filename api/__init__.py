@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opsem import ops as ops
+    from opsem.differential import check as check
+    from opsem.differential.strategy import cases as cases
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
     from opsem.reference import evaluate as evaluate
-    from opsem.differential import check as check
-    from opsem.differential.strategy import cases as cases
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from opsem.proofs.kernel.facts import KernelError
-from opsem.proofs.kernel.outlines import normal
+from opsem.proofs.kernel.facts import KernelError, normal
 from opsem.proofs.kernel.theorems import Stuck, Theorem, establish
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.theorems import library
@@ -55,6 +54,9 @@ class Available:
 
     def is_proved(self, trace: Trace) -> bool:
         return self.theorem(trace) is not None
+
+    def smooth_gradient(self, trace: Trace) -> None:
+        """Only the kernel applies the chain rule."""
 
     def restatement(self, trace: Trace) -> Trace | None:
         restatements = (claim.trace() for claim in _positions() if isinstance(claim, Restatement))

@@ -14,8 +14,7 @@ from itertools import islice
 from typing import Any
 from zlib import crc32
 
-from opsem.proofs.kernel.facts import unfolded
-from opsem.proofs.kernel.outlines import normal
+from opsem.proofs.kernel.facts import normal, unfolded
 from opsem.proofs.models import Models
 from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed
 from opsem.spec.ranked import picks_axes

@@ -145,7 +145,7 @@ def _finding(verdict: Verdict) -> list[str]:
             lines.append(f"  that is, {line.claim}")
     if line is not None and example is not None:
         try:
-            culprit = _culprit(line.claim, example, _ADJOINT_SIDES if line.tidied else _SIDES, [])
+            culprit = _culprit(line.claim, example, _ADJOINT_SIDES if line.forms else _SIDES, [])
         except ArithmeticError:
             culprit = []  # too large to go through
         lines += [*[f"  {given} = {_shown(value, given.sort)}" for given, value in example.items()], *culprit]

@@ -9,8 +9,8 @@ from typing import Literal
 
 from opsem.proofs.attempts import Available, Failure, attempt
 from opsem.proofs.examples import Example, find
-from opsem.proofs.kernel.facts import KernelError, conjunction
-from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Line, Role, normal, outline
+from opsem.proofs.kernel.facts import KernelError, conjunction, normal
+from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Line, Role, outline
 from opsem.proofs.kernel.theorems import Stuck, Theorem
 from opsem.proofs.tactics.auto import Auto
 from opsem.reference.exact import exact

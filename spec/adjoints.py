@@ -19,6 +19,10 @@ def holds_reals(sort: Sort) -> bool:
     return holds_reals(sort.element) if sort.parts else sort is REAL
 
 
+def _is_tensors(sort: Sort) -> bool:
+    return sort.is_tensor or (sort.is_seq and sort.element.is_tensor)
+
+
 def float_results(trace: Trace) -> list[Term]:
     return [result for result in trace.results if holds_reals(result.sort)]
 
@@ -27,7 +31,19 @@ def float_results(trace: Trace) -> list[Term]:
 def differentiable_inputs(trace: Trace) -> list[Term]:
     """The float tensors in which the results are not piecewise constant."""
     reached = set(subterms(map(simplify, float_results(trace)), lambda term: holds_reals(term.sort)))
-    return [given for given in trace.variables if given in reached and given.sort.parts and holds_reals(given.sort)]
+    return [
+        given for given in trace.variables if given in reached and _is_tensors(given.sort) and holds_reals(given.sort)
+    ]
+
+
+def _has_kinks(trace: Trace) -> bool:
+    """A written gradient may give anything at a kink, where a composition can lie on a whole region."""
+    parts = list(subterms([simplify(trace.results[0])]))
+    names = {part.payload for part in parts if part.kind is Kind.MATH}
+    compares = any(part.kind in (Kind.EQ, Kind.LT, Kind.LE) and part.args[0].sort is REAL for part in parts)
+    # A maximum beside an exponential is taken for a shift that cancels.
+    peaks = any(part.kind is Kind.MAX and part.sort is REAL for part in parts) and "exp" not in names
+    return compares or peaks or not names.isdisjoint(("abs", "maximum", "minimum"))
 
 
 @dataclass(frozen=True)
@@ -150,7 +166,10 @@ class _Sweep:
     def whole(self, term: Term, cotangent: Expr) -> Iterator[_Use]:
         """The uses inside a tensor or list, each entry of which has a weight in `cotangent`."""
         written = term.kind is Kind.CALL and term.payload[0].definition.written_gradient()
-        if written and len(float_results(term.payload[0])) == 1:
+        # A gradient says nothing of how its operator varies with a scalar argument.
+        scalars = [arg for arg in term.args if holds_reals(arg.sort) and not _is_tensors(arg.sort)]
+        is_plain = all(self.inputs.isdisjoint(arg.free) for arg in scalars)
+        if written and is_plain and len(term.payload[0].results) == 1 and not _has_kinks(term.payload[0]):
             for argument, weight in written.at_call(term, cotangent.term):
                 yield from self.uses(argument, Expr(weight), ())
             return

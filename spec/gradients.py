@@ -11,6 +11,7 @@ from opsem.spec.definitions import Operator
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr
 from opsem.spec.parameters import Parameter, Tensor, Tensors, parameters_of, type_of
+from opsem.spec.sorts import Sort
 from opsem.spec.terms import Kind, Term, make, substitute
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 from opsem.spec.words import for_all
@@ -51,12 +52,16 @@ class Gradient(Operator):
         forward = self.of.trace(tuple({**sorts, **trace.options}[p.name] for p in shared))
         return forward, dict(zip(forward.variables, trace.variables[len(self._cotangents) :], strict=True))
 
+    def trace_for(self, forward: Trace, cotangent: Sort) -> Trace:
+        """Our trace with the same options as one of the operator's, which has one float result."""
+        chosen = {**{given.payload: given.sort for given in forward.variables}, **forward.options}
+        return self.trace((cotangent, *[chosen[p.name] for p in self.of.parameters]))
+
     def at_call(self, call: Term, cotangent: Term) -> list[tuple[Term, Term]]:
         """Each differentiable argument of a call of the operator, with its gradient."""
         forward = call.payload[0]
         arguments = dict(zip(forward.variables, call.args, strict=True))
-        chosen = {**{given.payload: given.sort for given in forward.variables}, **forward.options}
-        trace = self.trace((cotangent.sort, *[chosen[p.name] for p in self.of.parameters]))
+        trace = self.trace_for(forward, cotangent.sort)
         return [
             (arguments[given], make(Kind.CALL, given.sort, (cotangent, *call.args), (trace, which)))
             for which, given in enumerate(differentiable_inputs(forward))

@@ -30,6 +30,7 @@ from opsem.spec.simplify import (
     replace,
     rewrite,
     sequence,
+    simplify,
     unfold,
 )
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
@@ -64,6 +65,11 @@ class Fact:
     def __post_init__(self, seal: object) -> None:
         insist(seal is SEAL, "only the kernel makes facts")
         insist(self.claim.sort is BOOL and not self.claim.level, "a fact is a closed truth")
+
+
+def normal(term: Term) -> Term:
+    """The form that facts are about."""
+    return simplify(term, False, True)
 
 
 def conjunction(claims: Iterable[Term]) -> Term:

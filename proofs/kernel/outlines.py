@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Protocol
 
+from opsem.proofs.kernel.chain import VALUES, Chain
 from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import KernelError, conjunction, equal
+from opsem.proofs.kernel.facts import KernelError, conjunction, equal, normal
 from opsem.proofs.kernel.sums import Expander, Loop, nested, total
 from opsem.spec import Claim, DefinitionError, Gradient
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.conditions import Collector, Condition, Own, Topic, conditions, infinite_constant
 from opsem.spec.expr import Expr
-from opsem.spec.gradients import same_shape
-from opsem.spec.simplify import implies, length, op, simplify
+from opsem.spec.gradients import DerivedGradient, same_shape
+from opsem.spec.simplify import implies, length, op
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import TRUE, Kind, Term, apply, bind, make, node, substitute, subterms, variable
 from opsem.spec.traces import Step, Trace, implication
@@ -43,8 +45,8 @@ class Line:
     wording: Callable[[], str] = str
     is_kept: bool = False
     """Whether later goals may use it."""
-    tidied: Callable[[], Term] | None = None
-    """An equivalent form to prove in its place."""
+    forms: Callable[[], Iterator[Term]] | None = None
+    """Claims to prove in its place. Any one of them gives it."""
     has_kinks: bool = False
 
     @property
@@ -55,12 +57,10 @@ class Line:
 class Library(Protocol):
     def is_proved(self, trace: Trace) -> bool: ...
 
+    def smooth_gradient(self, trace: Trace) -> tuple[Trace, Sequence[Term]] | None: ...
+
     def restatement(self, trace: Trace) -> Trace | None:
         """A theorem that gives an operator's value in a form that can be differentiated."""
-
-
-def normal(term: Term) -> Term:
-    return simplify(term, False, True)
 
 
 def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term | None) -> Iterator[Line]:
@@ -223,32 +223,46 @@ def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator
     for found in _about_reals(trace.results, conditions):
         yield Line(Role.GOAL, found.claim, Topic.REALS.value, found.wording)
 
+    pairs = list(zip(trace.variables, outputs, strict=False))
     parts = []
-    for dy, output in zip(trace.variables, outputs, strict=False):
+    for dy, output in pairs:
         value = normal(_restated(output, library))
         loops, entry = _entry(value)
         parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
+    bodies = [(dy, substitute(forward.results[output.payload[1]], ours)) for dy, output in pairs]
     for given, result in zip(inputs, trace.results, strict=True):
         shape_label = f"the gradient to {given} has its shape"
         yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label.__str__)
-        yield _law(total(parts), given, normal(result))
+        chained = partial(_chained, bodies, given, normal(result), library)
+        yield _law(total(parts), given, normal(result), chained if isinstance(gradient, DerivedGradient) else None)
 
 
-def _law(pairing: Term, given: Term, result: Term) -> Line:
+def _chained(bodies: Sequence[tuple[Term, Term]], given: Term, result: Term, library: Library) -> Term | None:
+    """The law by the chain rule, for tensors that are computed from other tensors."""
+    if any(term.sort is not VALUES for term in (given, *[body for _, body in bodies])):
+        return None
+    chain, (loops, entry) = Chain(given, library.smooth_gradient), _entry(given)
+    try:
+        slope = total([entry(part) for dy, body in bodies for part in chain.back(body, dy)])
+    except KernelError:
+        return None  # some part has no rule of its own, and is only known through a restatement
+    return conjunction([*chain.needs, nested(Kind.ALL, loops, equal(entry(result), slope))])
+
+
+def _law(pairing: Term, given: Term, result: Term, chained: Callable[[], Term | None] | None) -> Line:
     loops, entry = _entry(given)
     derivative = Derivative(given, [loop.point for loop in loops])
+    tidy = Expander(defined=True).tidy
 
-    def law(tidy: Callable[[Term], Term]) -> Term:
-        kinks = conjunction(map(normal, derivative.kinks(tidy(pairing))))
-        return nested(Kind.ALL, loops, implies(kinks, equal(tidy(entry(result)), tidy(derivative(tidy(pairing))))))
+    def law(spelt: Callable[[Term], Term]) -> Term:
+        kinks = conjunction(map(normal, derivative.kinks(spelt(pairing))))
+        return nested(Kind.ALL, loops, implies(kinks, equal(spelt(entry(result)), spelt(derivative(spelt(pairing))))))
 
+    def forms() -> Iterator[Term]:
+        yield from filter(None, [chained and chained()])
+        yield law(tidy)
+
+    # Multiplying out can show that a maximum cancels, as it does in a softmax.
+    has_kinks = bool(derivative.kinks(pairing) and (chained or derivative.kinks(tidy(pairing))))
     label = f"the gradient to {given} is the derivative of Σ dy·out by {given}"
-    return Line(
-        Role.GOAL,
-        law(lambda term: term),
-        ADJOINT,
-        label.__str__,
-        False,
-        lambda: law(Expander(defined=True).tidy),
-        bool(derivative.kinks(pairing)),
-    )
+    return Line(Role.GOAL, law(lambda term: term), ADJOINT, label.__str__, False, forms, has_kinks)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 
-from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist, pruned
-from opsem.proofs.kernel.outlines import Line, Role, normal, outline
+from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist, normal, pruned
+from opsem.proofs.kernel.outlines import Line, Role, outline
 from opsem.proofs.kernel.sums import Expander, Loop, nested
-from opsem.spec import Claim
+from opsem.spec import Claim, Gradient
 from opsem.spec.simplify import call, conjuncts, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, subterms
@@ -113,9 +113,22 @@ class _Library:
             return True
         return False
 
+    def smooth_gradient(self, trace: Trace) -> tuple[Trace, Sequence[Term]] | None:
+        written = trace.definition.written_gradient()
+        if not isinstance(written, Gradient) or len(trace.results) != 1:
+            return None
+        ours = written.trace_for(trace, trace.results[0].sort)
+        theorem = self.find(ours) if written.forward(ours)[0] is trace and self.is_proved(ours) else None
+        if theorem is None or theorem.trace is not ours or any(line.has_kinks for line in theorem.lines):
+            return None
+        return ours, [line.claim for line in theorem.lines if line.role is Role.ASSUMPTION]
+
 
 def _forms(line: Line, known: _Known, is_claim: bool) -> Iterator[Term]:
-    goal = known.form(line.tidied() if line.tidied else line.claim)
+    if line.forms:
+        yield from map(known.form, line.forms())
+        return
+    goal = known.form(line.claim)
     if is_claim and any(part.kind is Kind.DIV or part.payload in ("exp", "log") for part in subterms([goal])):
         # Every divisor and logarithm of a theorem has been shown to be defined by now.
         yield Expander(defined=True).tidy(goal)

@@ -10,7 +10,7 @@ from kernel_model import Model, TooLarge
 from kernel_terms import inputs, seeds, written
 
 from opsem.proofs.kernel.calculus import Translation
-from opsem.proofs.kernel.outlines import normal
+from opsem.proofs.kernel.facts import normal
 from opsem.proofs.kernel.smt import Script
 from opsem.reference import evaluate
 from opsem.reference.exact import Undecided, exact

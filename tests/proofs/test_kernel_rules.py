@@ -10,8 +10,7 @@ from kernel_terms import inputs, seeds, written
 from opsem.proofs.attempts import attempt
 from opsem.proofs.kernel import calculus, facts, sums
 from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import KernelError, equal, pruned
-from opsem.proofs.kernel.outlines import normal
+from opsem.proofs.kernel.facts import KernelError, equal, normal, pruned
 from opsem.proofs.kernel.sums import Expander, Loop, Monomial
 from opsem.proofs.kernel.theorems import call_congruence, call_length
 from opsem.reference.exact import Lazy, points

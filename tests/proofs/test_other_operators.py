@@ -267,6 +267,29 @@ def pixel_shuffle(x: Tensor, r: Int) -> Tensor:
     )
 
 
+@operator
+def padded_with_own_entry(x: Tensor) -> Tensor:
+    (n,) = x.dims(1)
+    require(n >= 1)
+    return ops.pad(x, [1], [1], [0], x[0])
+
+
+@operator
+def weighted_sum(x: Tensor, y: Tensor, axis: Int) -> Tensor:
+    return ops.sum_axis(ops.mul(x, y), axis)
+
+
+@operator
+def mean_embedding(table: Tensor, rows: Indices) -> Tensor:
+    return ops.mean_axis(ops.gather_rows(table, rows), 0)
+
+
+@operator
+def tiled_and_squashed(x: Tensor, reps: Shape) -> Tensor:
+    tiled = ops.tile(x, reps)
+    return tensor(tiled.shape, lambda i: tanh(tiled[i]) * tiled[i])
+
+
 WRITTEN = [value for value in globals().values() if isinstance(value, Operator)]
 DERIVED = [DerivedGradient(op) for op in WRITTEN if not isinstance(op, Gradient) and "wrong" not in op.name]
 
@@ -280,3 +303,39 @@ def test_written(definition):
 @pytest.mark.parametrize("derived", DERIVED, ids=lambda derived: derived.name)
 def test_derived_gradient_is_the_adjoint(derived):
     assert opsem.prove(derived).status == "proved"
+
+
+def test_chain_rule_does_not_pass_on_a_wrong_gradient():
+    @operator
+    def doubled(x: Tensor) -> Tensor:
+        return x * 2
+
+    @gradient(doubled)
+    def too_small(dy: Tensor, x: Tensor) -> Tensor:
+        return dy
+
+    @operator
+    def outer(x: Tensor) -> Tensor:
+        return ops.sum_to(doubled(x), [])
+
+    assert opsem.prove(outer.gradient, raise_exception=False).status == "refuted"
+
+
+def test_a_gradient_that_is_free_at_its_kink_is_not_passed_on():
+    @operator
+    def larger(x: Tensor, y: Tensor) -> Tensor:
+        require(x.shape == y.shape)
+        return tensor(x.shape, lambda i: maximum(x[i], y[i]))
+
+    @gradient(larger)
+    def both_on_a_tie(dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        to_x = tensor(x.shape, lambda j: where(x[j] >= y[j], dy[j], 0))
+        return to_x, tensor(x.shape, lambda j: where(y[j] >= x[j], dy[j], 0))
+
+    @operator
+    def itself(x: Tensor) -> Tensor:
+        return larger(x, x)
+
+    assert opsem.prove(both_on_a_tie)
+    assert opsem.prove(itself.gradient)
+    assert opsem.evaluate(itself.gradient, [1.0], [5.0]).tolist() == [1.0]
