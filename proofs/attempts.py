@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -11,8 +12,8 @@ from opsem.proofs.kernel.theorems import Stuck, Theorem, establish
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.theorems import library
 from opsem.spec import Claim, Definition, Expr
-from opsem.spec.sorts import INT
-from opsem.spec.terms import FOLDS, Kind, Term, make, subterms
+from opsem.spec.sorts import BOOL, INT
+from opsem.spec.terms import FOLDS, ZERO, Kind, Term, make, node, subterms
 from opsem.spec.theorems import Lemma, Restatement
 from opsem.spec.traces import Step, Trace
 
@@ -63,18 +64,39 @@ class Available:
         return next((known for known in restatements if known.results[0].args[0].payload[0] is trace), None)
 
 
-def _inductions(trace: Trace) -> Iterator[tuple[Term, Step]]:
-    """For each parameter that counts the steps of a fold: the theorem itself, at one step fewer."""
-    if isinstance(trace.definition, Claim) and trace.measure is None:
-        folds = [part for part in subterms([normal(trace.results[0])]) if part.kind in (*FOLDS, Kind.RECURSE)]
-        for given in trace.variables:
-            if given.sort is INT and any(given in fold.args[0].free and fold.kind is not Kind.ALL for fold in folds):
-                fewer = tuple((Expr(given) - 1).term if other is given else other for other in trace.variables)
-                yield given, Step(make(Kind.CALL, trace.results[0].sort, fewer, (trace, 0)), cited=True)
+def _further_steps(trace: Trace, available: Available) -> Iterator[tuple[str, Term, Step]]:
+    """Steps that a claim with no induction of its own may lack, each with a description and a measure."""
+    if not isinstance(trace.definition, Claim) or trace.measure is not None:
+        return
+    calls = [part for part in subterms(trace.results) if part.kind is Kind.CALL and not part.level]
+    restated = [(available.restatement(part.payload[0]), part.args) for part in calls]
+    cited = [
+        make(Kind.CALL, BOOL, args, (law, 0)) for law, args in restated if law and available.may_use(law.definition)
+    ]
+    if cited:
+        yield "the plain form of an operator", ZERO, Step(node(Kind.AND, *cited), cited=True)
+    folds = [part for part in subterms([normal(trace.results[0])]) if part.kind in (*FOLDS, Kind.RECURSE)]
+    for given in trace.variables:
+        if given.sort is INT and any(given in fold.args[0].free and fold.kind is not Kind.ALL for fold in folds):
+            fewer = tuple((Expr(given) - 1).term if other is given else other for other in trace.variables)
+            yield f"induction on {given}", given, Step(make(Kind.CALL, BOOL, fewer, (trace, 0)), cited=True)
+
+
+_under_way: ContextVar[tuple[Trace, ...]] = ContextVar("under_way", default=())
 
 
 @cache
 def attempt(trace: Trace) -> Theorem | Failure:
+    if trace in _under_way.get():
+        raise RuntimeError(f"a library lemma is triggered by a definition that it rests on: {_under_way.get()}")
+    token = _under_way.set((*_under_way.get(), trace))
+    try:
+        return _attempt(trace)
+    finally:
+        _under_way.reset(token)
+
+
+def _attempt(trace: Trace) -> Theorem | Failure:
     available = Available(trace)
     tactic = Auto(available)
     try:
@@ -83,10 +105,10 @@ def attempt(trace: Trace) -> Theorem | Failure:
         first = reason
     except RecursionError:
         first = KernelError("its terms are nested too deeply")
-    for induction in _inductions(trace):
-        tactic.tried[f"induction on {induction[0]}"] = None
+    for description, measure, step in _further_steps(trace, available):
+        tactic.tried[description], tactic.work = None, tactic.work // 2
         try:
-            return establish(trace, tactic, available.theorem, available.restatement, induction)
-        except (Stuck, KernelError):
+            return establish(trace, tactic, available.theorem, available.restatement, (measure, step))
+        except (Stuck, KernelError, RecursionError):
             continue
     return Failure(first, tuple(tactic.tried))

@@ -32,7 +32,7 @@ def prove(definition: Definition, *, raise_exception: bool = True) -> Proof:
     if not isinstance(definition, Definition):
         raise TypeError(f"prove takes a function marked @operator, @gradient or @theorem, not {definition!r}")
     started = time.perf_counter()
-    with _collector_paused():
+    with collector_paused():
         verdicts = [verdict(trace) for trace in definition.traces()]
     proof = report(verdicts, time.perf_counter() - started)
     if (export := _export.get()) is not None:
@@ -44,7 +44,7 @@ def prove(definition: Definition, *, raise_exception: bool = True) -> Proof:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A proof makes very many terms and next to no cycles, and a full collection can take seconds."""
     was_enabled = gc.isenabled()
     gc.disable()

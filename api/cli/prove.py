@@ -1,5 +1,7 @@
 """`opsem prove`."""
 
+import atexit
+import gc
 import math
 import sys
 from collections.abc import Mapping
@@ -13,6 +15,7 @@ from opsem import names
 from opsem.cli.output import echo_json, json_option, with_progress
 from opsem.cli.targets import WrongCall, definition_named, definitions_in, is_place, users_code
 from opsem.proofs import Proof, exporting, prove
+from opsem.proofs.proving import collector_paused
 from opsem.spec import Claim, Definition, DefinitionError, Operator
 
 
@@ -39,12 +42,13 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
             raise WrongCall(str(error)) from None
     proofs: dict[str, Proof] = {}
     width = max(map(len, chosen))
-    with exporting(smtlib) if smtlib else nullcontext():
+    with collector_paused(), exporting(smtlib) if smtlib else nullcontext():
         for name, definition in with_progress(chosen, "Proving"):
             with users_code(definition, only=DefinitionError):
                 proof = proofs[name] = prove(definition, raise_exception=False)
             if not as_json and len(chosen) > 1:
                 click.echo(f"{proof.status:8} {name:{width}} {proof.seconds:6.2f} s", file=sys.stdout)
+    atexit.register(gc.freeze)  # or the interpreter's last collection takes seconds to walk the terms
     failed = [name for name, proof in proofs.items() if proof.status != "proved"]
     if as_json:
         echo_json({"theorems": [_entry(name, proof) for name, proof in proofs.items()]})

@@ -526,6 +526,31 @@ def tanh_sig(x: Real) -> Bool:
     return tanh(x) == 2 / (1 + exp(-2 * x)) - 1
 
 
+@theorem
+def tree_sum_is_the_sum(x: Tensor) -> Bool:
+    (n,) = x.dims(1)
+    require(n >= 1)
+    return ops.tree_sum(x) == sum_axis(x, 0)
+
+
+@theorem
+def count_of_swapped_shapes(a: Shape, b: Shape) -> Bool:
+    return numel(join(a, b)) == numel(join(b, a))
+
+
+@theorem
+def sums_with_kept_axes_commute(x: Tensor, a: Int, b: Int) -> Bool:
+    axis_of(x, a), axis_of(x, b)
+    return sum_axis_keep(sum_axis_keep(x, a), b) == sum_axis_keep(sum_axis_keep(x, b), a)
+
+
+@theorem
+def matmul_of_merged_batch(x: Tensor, w: Tensor) -> Bool:
+    (a, b, c), (k, n) = x.dims(3), w.dims(2)
+    require(k == c)
+    return reshape(matmul(reshape(x, [a * b, c]), w), [a, b, n]) == matmul(x, w)
+
+
 @pytest.mark.parametrize(
     "rule", [value for value in globals().values() if isinstance(value, Claim)], ids=lambda rule: rule.name
 )
