@@ -95,7 +95,7 @@ def _invented(sort: Sort, style: int, name: str, position: int) -> Any:
     noise = crc32(f"{style}{name}{position}".encode())
     if sort is REAL:
         return Fraction((position + 1, noise % 19 - 9 or 10, noise % 3 - 1)[style])
-    return bool(noise & 4) if sort is BOOL else noise % (style + 1)
+    return style == 0 or bool(noise & 4) if sort is BOOL else noise % (style + 1)
 
 
 def _flat(index: Sequence[int], shape: Sequence[int]) -> int:
