@@ -10,6 +10,15 @@ from opsem.spec import Claim, Definition
 from opsem.spec.operators import catalogue as catalogue
 from opsem.spec.operators import defined_in
 
+# bendtorch's names for what has another name here.
+_ALIASES = {
+    "sum_axis_bwd": "sum_axis_grad",
+    "mean_axis_bwd": "mean_axis_grad",
+    "Ax": "strided",
+    "IMap": "strided",
+    "Sum": "tree",
+}
+
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
@@ -45,6 +54,7 @@ def theorems() -> Mapping[str, Claim]:
 
 def built_in(name: str) -> Definition:
     """Raises LookupError, with the nearest name."""
+    name = _ALIASES.get(name, name)
     # The theorems come last, since they load the prover.
     for table in (catalogue, theory, _theory_by_module, theorems):
         if name in table():

@@ -192,3 +192,10 @@ def test_wrong_calls(cli, write, call, said):
     result = cli(*call)
     assert (result.exit_code, result.stdout) == (2, "")
     assert said in result.stderr
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("sum_axis_bwd", "sum_axis_grad"), ("IMap", "strided"), ("Sum", "tree")])
+def test_show_knows_the_names_of_bendtorch(cli, theirs, ours):
+    result = cli("show", theirs)
+    assert result.exit_code == 0
+    assert result.output.startswith(f"{ours}(")
