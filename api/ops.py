@@ -1,7 +1,6 @@
 """The built-in operators and their gradients: `ops.tile`, `ops.tile_grad`."""
 
-import difflib
-
+from opsem import names
 from opsem.spec import Operator
 from opsem.spec.operators import catalogue
 
@@ -11,8 +10,7 @@ __all__ = list(catalogue())
 def __getattr__(name: str) -> Operator:
     if name in catalogue():
         return catalogue()[name]
-    nearest = difflib.get_close_matches(name, catalogue(), n=1)
-    raise AttributeError(f"there is no operator {name!r}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+    raise AttributeError(f"there is no operator {name!r}{names.nearest(name, catalogue())}")
 
 
 def __dir__() -> list[str]:

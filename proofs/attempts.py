@@ -40,11 +40,8 @@ class Available:
         return positions[lemma] < positions.get(self.trace.definition, len(positions))
 
     @cached_property
-    def _automatic(self) -> list[Trace]:
-        return [claim.trace() for claim in _positions() if isinstance(claim, Lemma) and self.may_use(claim)]
-
     def automatic(self) -> list[Trace]:
-        return self._automatic
+        return [claim.trace() for claim in _positions() if isinstance(claim, Lemma) and self.may_use(claim)]
 
     def unfolds(self, trace: Trace) -> bool:
         return trace.definition in self.trace.unfolded

@@ -17,7 +17,7 @@ from zlib import crc32
 from opsem.proofs.kernel.facts import normal, unfolded
 from opsem.proofs.models import Models
 from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed
-from opsem.spec.ranked import picks_axes
+from opsem.spec.ranked import fixed, picks_axes
 from opsem.spec.simplify import (
     MOST_AXES,
     at,
@@ -27,7 +27,6 @@ from opsem.spec.simplify import (
     inside,
     length,
     op,
-    over,
     replace,
     rewrite,
     sequence,
@@ -44,16 +43,8 @@ _MOST_ENTRIES, _MOST_SOLVED, _MOST_UNDECIDED = 150, 30, 4
 _WORK = 60_000
 
 
-def _listed(seq: Term, count: int) -> Term:
-    return make(Kind.LIST, seq.sort, tuple(at(seq, const(k)) for k in range(count)))
-
-
 def _extent(whole: Term) -> Term:
     return op(Kind.SHAPE, whole) if whole.sort.is_tensor else whole
-
-
-def _with_shape(tensor: Term, shape: Term) -> Term:
-    return over(Kind.TENSOR, shape, lambda i: op(Kind.READ, tensor, i))
 
 
 def _peeled(claim: Term, points_named: list[Term]) -> Term:
@@ -200,13 +191,10 @@ def _is_large(example: Example) -> bool:
     return any(math.prod(extent if isinstance(extent, tuple) else [extent]) > _WORK for extent in extents)
 
 
-def _ranked(given: Term, first: int, rank: int = 0) -> Term:
-    if given.sort is INT:
-        return const(first)
-    if given.sort.is_tensor:
-        return _with_shape(given, _listed(_extent(given), first))
-    if given.sort is INDEX:
-        return _listed(given, first)
+def _ranked(given: Term, first: int, rank: int | None = None) -> Term:
+    """`first` is a value, a rank or a length. Only a list of tensors has a `rank` as well."""
+    if rank is None:
+        return fixed(given, first, picks=given.sort is INT)
     if not first:
         return sequence(ZERO, lambda k: _ranked(at(given, k), rank))
     return make(Kind.LIST, given.sort, tuple(_ranked(at(given, const(k)), rank) for k in range(first)))

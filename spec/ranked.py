@@ -55,7 +55,8 @@ def _listed(seq: Term, count: int) -> Term:
     return make(Kind.LIST, INDEX, tuple(at(seq, const(k)) for k in range(count)))
 
 
-def _fixed(given: Term, fix: Any, picks: bool) -> Term:
+def fixed(given: Term, fix: Any, picks: bool) -> Term:
+    """One argument, under its entry of a Layout."""
     if fix is None:
         return given
     if given.sort.is_function:
@@ -65,7 +66,7 @@ def _fixed(given: Term, fix: Any, picks: bool) -> Term:
     if given.sort is INDEX:
         return _listed(given, fix)
     if given.sort.is_seq:
-        return sequence(length(given), lambda k: _fixed(at(given, k), fix, picks))
+        return sequence(length(given), lambda k: fixed(at(given, k), fix, picks))
     return over(Kind.TENSOR, _listed(op(Kind.SHAPE, given), fix), lambda i: op(Kind.READ, given, i))
 
 
@@ -102,4 +103,4 @@ def _conditions(trace: Trace) -> list[Condition]:
 def ranked(trace: Trace, layout: Layout) -> Ranked:
     picks = picks_axes(trace)
     fixes = zip(trace.variables, layout, strict=True)
-    return Ranked(trace, {given: _fixed(given, fix, given in picks) for given, fix in fixes})
+    return Ranked(trace, {given: fixed(given, fix, given in picks) for given, fix in fixes})

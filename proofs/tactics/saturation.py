@@ -28,6 +28,7 @@ _SMALL_FAMILY = 4
 class Lemmas(Protocol):
     def theorem(self, trace: Trace) -> Theorem | None: ...
 
+    @property
     def automatic(self) -> Sequence[Trace]: ...
 
     def unfolds(self, trace: Trace) -> bool: ...
@@ -296,7 +297,7 @@ class Saturation:
         for term in self.terms:
             if term.kind is Kind.CALL:
                 calls[term.payload].append(term)
-        for lemma in self.lemmas.automatic():
+        for lemma in self.lemmas.automatic:
             for group in lemma.triggers:
                 for found in product(*[calls[pattern.payload] for pattern in group]):
                     values = bindings(group, found)
