@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 
 from opsem.spec import words
+from opsem.spec.conditions import Topic, conditions
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr
 from opsem.spec.simplify import simplify
@@ -36,11 +37,15 @@ def differentiable_inputs(trace: Trace) -> list[Term]:
     ]
 
 
+def _compares_reals(term: Term) -> bool:
+    return term.kind in (Kind.EQ, Kind.LT, Kind.LE) and holds_reals(term.args[0].sort)
+
+
 def _has_kinks(trace: Trace) -> bool:
     """A written gradient may give anything at a kink, where a composition can lie on a whole region."""
     parts = list(subterms([simplify(trace.results[0])]))
     names = {part.payload for part in parts if part.kind is Kind.MATH}
-    compares = any(part.kind in (Kind.EQ, Kind.LT, Kind.LE) and part.args[0].sort is REAL for part in parts)
+    compares = any(map(_compares_reals, parts))
     # A maximum beside an exponential is taken for a shift that cancels.
     peaks = any(part.kind is Kind.MAX and part.sort is REAL for part in parts) and "exp" not in names
     return compares or peaks or not names.isdisjoint(("abs", "maximum", "minimum"))
@@ -64,6 +69,13 @@ class _Use:
     """The index, after the position if the source is a list. Empty if the weight is a whole tensor or list."""
     context: _Context
     weight: Expr
+
+
+def _is_shielded(term: Term, context: _Context) -> bool:
+    """Whether a test of reals may be what keeps a tensor in its domain. Its slopes must then stay under that test."""
+    guards = [list(subterms([layer])) for layer in context if isinstance(layer, Term)]
+    is_tested = any(term not in parts and any(map(_compares_reals, parts)) for parts in guards)
+    return is_tested and any(condition.topic is Topic.REALS for condition in conditions(term))
 
 
 def _tie_split(mine: Expr, other: Expr) -> Expr:
@@ -107,7 +119,7 @@ class _Sweep:
         if not holds_reals(term.sort) or self.inputs.isdisjoint(term.free):
             return
         stored = term.sort.is_tensor and term.kind in (Kind.TENSOR, Kind.CALL) and self.loops.isdisjoint(term.free)
-        if term.kind is Kind.VAR or stored:
+        if term.kind is Kind.VAR or (stored and not _is_shielded(term, context)):
             yield _Use(term, path, context, weight)
         elif term.sort.parts and not path:
             yield from self.whole(term, weight)

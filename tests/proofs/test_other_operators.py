@@ -339,3 +339,22 @@ def test_a_gradient_that_is_free_at_its_kink_is_not_passed_on():
     assert opsem.prove(both_on_a_tie)
     assert opsem.prove(itself.gradient)
     assert opsem.evaluate(itself.gradient, [1.0], [5.0]).tolist() == [1.0]
+
+
+def test_a_guard_that_keeps_a_call_in_its_domain_also_guards_its_gradient():
+    @operator
+    def logarithm(x: Tensor) -> Tensor:
+        return log(x)
+
+    @gradient(logarithm)
+    def junk_outside(dy: Tensor, x: Tensor) -> Tensor:
+        return tensor(x.shape, lambda j: where(x > 0, dy[j] / x[j], 7))
+
+    @operator
+    def guarded(x: Tensor) -> Tensor:
+        y = logarithm(x)
+        return tensor(x.shape, lambda i: where(x > 0, y[i], x[i]))
+
+    assert opsem.evaluate(guarded.gradient, [1.0, 1.0], [0.0, -2.0]).tolist() == [1, 1]
+    assert opsem.evaluate(guarded.gradient, [1.0, 1.0], [2.0, 4.0]).tolist() == [0.5, 0.25]
+    assert opsem.prove(guarded.gradient)
