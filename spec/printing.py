@@ -5,25 +5,26 @@ Operators bind as Python's do. `⇒` binds more loosely than `or`, and a binder 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, count
 
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable, zero_of
 
-_BINDER, _OR, _AND, _NOT, _COMPARE, _ADD, _MUL, _SIGN, _POWER, _ATOM = range(10)
-_Text = tuple[str, int]
+BINDER, OR, AND, NOT, COMPARE, ADD, MUL, SIGN, POWER, ATOM = range(10)
+Text = tuple[str, int]
 """A formula, and how tightly it holds together."""
+Rules = Mapping[Kind, Callable[..., Text]]
 
 
-def formula(term: Term, taken: Iterable[str] = ()) -> str:
+def formula(term: Term, taken: Iterable[str] = (), rules: Rules | None = None) -> str:
     """No bound variable gets a name that is `taken`."""
-    return _Printer(term, taken).text(term)
+    return Printer(term, taken, rules).text(term)
 
 
-def equations(name: str, term: Term, taken: Iterable[str] = ()) -> list[str]:
+def equations(name: str, term: Term, taken: Iterable[str] = (), rules: Rules | None = None) -> list[str]:
     """Lines that define a name: its shape or length, and then its entries."""
-    printer = _Printer(term, taken)
+    printer = Printer(term, taken, rules)
     lines = []
     if term.kind is Kind.LAMBDA:
         names, term = printer.open(term)
@@ -35,13 +36,14 @@ def equations(name: str, term: Term, taken: Iterable[str] = ()) -> list[str]:
     return [*lines, f"{name} = {printer.text(term)}"]
 
 
-class _Printer:
-    def __init__(self, root: Term, taken: Iterable[str]) -> None:
+class Printer:
+    def __init__(self, root: Term, taken: Iterable[str], rules: Rules | None) -> None:
+        self.rules = rules or RULES
         self.taken = [*taken, *[free.payload for free in root.free]]
         self.witnesses: dict[Term, str] = {}
 
-    def text(self, term: Term, context: int = _BINDER) -> str:
-        text, tightness = _RULES[term.kind](self, term, *term.args)
+    def text(self, term: Term, context: int = BINDER) -> str:
+        text, tightness = self.rules[term.kind](self, term, *term.args)
         return f"({text})" if tightness < context else text
 
     def listed(self, terms: tuple[Term, ...]) -> str:
@@ -62,23 +64,23 @@ class _Printer:
             self.taken.remove(name)
 
     def bound(self, function: Term, template: str, domain: Term | None = None) -> str:
-        over = self.text(domain, _ADD) if domain else ""
+        over = self.text(domain, ADD) if domain else ""
         names, body = self.open(function)
         text = template.format(names=names or "()", over=over, body=self.text(body))
         self.close(names)
         return text
 
 
-def _constant(printer: _Printer, term: Term) -> _Text:
+def _constant(printer: Printer, term: Term) -> Text:
     text = repr(term.payload)
     text = text.removesuffix(".0") if text != "-0.0" else text
-    return text, _SIGN if text.startswith("-") else _ATOM
+    return text, SIGN if text.startswith("-") else ATOM
 
 
-def _witness(printer: _Printer, term: Term) -> _Text:
+def _witness(printer: Printer, term: Term) -> Text:
     if term not in printer.witnesses:
         printer.witnesses[term] = printer.fresh(term) + "₀"
-    return printer.witnesses[term], _ATOM
+    return printer.witnesses[term], ATOM
 
 
 def _negated(term: Term) -> Term | None:
@@ -92,29 +94,29 @@ def _negated(term: Term) -> Term | None:
     return node(Kind.MUL, *factors) if len(factors) > 1 else factors[0]
 
 
-def _add(printer: _Printer, term: Term, *parts: Term) -> _Text:
+def _add(printer: Printer, term: Term, *parts: Term) -> Text:
     # Only integers may change their order: floats round.
     first, *rest = sorted(parts, key=lambda part: bool(_negated(part))) if term.sort is INT else parts
-    text = printer.text(first, _ADD)
+    text = printer.text(first, ADD)
     for part in rest:
         subtracted = _negated(part)
-        text += f" - {printer.text(subtracted, _MUL)}" if subtracted else f" + {printer.text(part, _MUL)}"
-    return text, _ADD
+        text += f" - {printer.text(subtracted, MUL)}" if subtracted else f" + {printer.text(part, MUL)}"
+    return text, ADD
 
 
-def _multiply(printer: _Printer, term: Term, first: Term, *rest: Term) -> _Text:
+def _multiply(printer: Printer, term: Term, first: Term, *rest: Term) -> Text:
     if first is const(-1):
         first, rest = node(Kind.NEG, rest[0]), rest[1:]
     if not rest:
-        return printer.text(first), _SIGN
+        return printer.text(first), SIGN
     if all(factor is first for factor in rest):
-        return f"{printer.text(first, _ATOM)} ** {len(rest) + 1}", _POWER
-    return _infix("*", _MUL)(printer, term, first, *rest)
+        return f"{printer.text(first, ATOM)} ** {len(rest) + 1}", POWER
+    return _infix("*", MUL)(printer, term, first, *rest)
 
 
-def _infix(symbol: str, tightness: int) -> Callable[..., _Text]:
-    def rule(printer: _Printer, term: Term, first: Term, *rest: Term) -> _Text:
-        left = tightness + (tightness == _COMPARE)
+def _infix(symbol: str, tightness: int) -> Callable[..., Text]:
+    def rule(printer: Printer, term: Term, first: Term, *rest: Term) -> Text:
+        left = tightness + (tightness == COMPARE)
         parts = [printer.text(first, left), *[printer.text(part, tightness + 1) for part in rest]]
         return f" {symbol} ".join(parts), tightness
 
@@ -125,50 +127,50 @@ _ORDERS = {Kind.LT: "<", Kind.LE: "<="}
 _RELATIONS = {**_ORDERS, Kind.EQ: "=="}
 
 
-def _relation(printer: _Printer, term: Term, a: Term, b: Term) -> _Text:
+def _relation(printer: Printer, term: Term, a: Term, b: Term) -> Text:
     if a.kind is Kind.CONST and b.kind is not Kind.CONST:
-        return _infix(_RELATIONS[term.kind].replace("<", ">"), _COMPARE)(printer, term, b, a)
-    return _infix(_RELATIONS[term.kind], _COMPARE)(printer, term, a, b)
+        return _infix(_RELATIONS[term.kind].replace("<", ">"), COMPARE)(printer, term, b, a)
+    return _infix(_RELATIONS[term.kind], COMPARE)(printer, term, a, b)
 
 
-def _not(printer: _Printer, term: Term, claim: Term) -> _Text:
+def _not(printer: Printer, term: Term, claim: Term) -> Text:
     if claim.kind is Kind.EQ:
-        return _infix("!=", _COMPARE)(printer, claim, *claim.args)
+        return _infix("!=", COMPARE)(printer, claim, *claim.args)
     if claim.kind is Kind.ALL and claim.args[1].body.kind is Kind.NOT:
-        over = printer.text(claim.args[0], _ADD)
+        over = printer.text(claim.args[0], ADD)
         names, body = printer.open(claim.args[1])
         text = f"∃({names} < {over}) {printer.text(body.args[0])}"
         printer.close(names)
-        return text, _BINDER
-    return f"not {printer.text(claim, _ATOM)}", _NOT
+        return text, BINDER
+    return f"not {printer.text(claim, ATOM)}", NOT
 
 
-def _and(printer: _Printer, term: Term, *parts: Term) -> _Text:
+def _and(printer: Printer, term: Term, *parts: Term) -> Text:
     if len(parts) == 2 and all(part.kind in _ORDERS for part in parts) and parts[0].args[1] is parts[1].args[0]:
-        low, middle, high = [printer.text(side, _ADD) for side in (*parts[0].args, parts[1].args[1])]
-        return f"{low} {_ORDERS[parts[0].kind]} {middle} {_ORDERS[parts[1].kind]} {high}", _COMPARE
-    return " and ".join(printer.text(part, _AND) for part in parts), _AND
+        low, middle, high = [printer.text(side, ADD) for side in (*parts[0].args, parts[1].args[1])]
+        return f"{low} {_ORDERS[parts[0].kind]} {middle} {_ORDERS[parts[1].kind]} {high}", COMPARE
+    return " and ".join(printer.text(part, AND) for part in parts), AND
 
 
-def _or(printer: _Printer, term: Term, *parts: Term) -> _Text:
+def _or(printer: Printer, term: Term, *parts: Term) -> Text:
     if len(parts) == 2 and parts[0].kind is Kind.NOT and parts[0].args[0].kind is not Kind.EQ:
-        return f"{printer.text(parts[0].args[0], _AND)} ⇒ {printer.text(parts[1], _AND)}", _BINDER
-    return " or ".join(printer.text(part, _OR) for part in parts), _OR
+        return f"{printer.text(parts[0].args[0], AND)} ⇒ {printer.text(parts[1], AND)}", BINDER
+    return " or ".join(printer.text(part, OR) for part in parts), OR
 
 
-def _where(printer: _Printer, term: Term, test: Term, a: Term, b: Term) -> _Text:
+def _where(printer: Printer, term: Term, test: Term, a: Term, b: Term) -> Text:
     if term.sort is INT and test.kind in _ORDERS and test.args in ((a, b), (b, a)):
-        return f"{'minimum' if test.args[0] is a else 'maximum'}({printer.listed(test.args)})", _ATOM
-    return f"where({printer.listed(term.args)})", _ATOM
+        return f"{'minimum' if test.args[0] is a else 'maximum'}({printer.listed(test.args)})", ATOM
+    return f"where({printer.listed(term.args)})", ATOM
 
 
-def _cast(printer: _Printer, term: Term, value: Term) -> _Text:
+def _cast(printer: Printer, term: Term, value: Term) -> Text:
     if term.payload is None:
-        return _RULES[value.kind](printer, value, *value.args)
-    return f"{term.payload}({printer.text(value)})", _ATOM
+        return printer.rules[value.kind](printer, value, *value.args)
+    return f"{term.payload}({printer.text(value)})", ATOM
 
 
-def _position(printer: _Printer, seq: Term, k: Term) -> str:
+def _position(printer: Printer, seq: Term, k: Term) -> str:
     """`s.len - 1` is written -1, as it is typed. A position that really is negative is never written so."""
     back = _negated(k.args[1]) if k.kind is Kind.ADD and k.args[:-1] == (node(Kind.LEN, seq),) else None
     if back and back.kind is Kind.CONST and back.payload > 0:
@@ -177,33 +179,33 @@ def _position(printer: _Printer, seq: Term, k: Term) -> str:
     return f"0 - {text[1:]}" if text.startswith("-") and text[1:].isdigit() else text
 
 
-def _slice(printer: _Printer, term: Term, seq: Term, start: Term, stop: Term) -> _Text:
+def _slice(printer: Printer, term: Term, seq: Term, start: Term, stop: Term) -> Text:
     first = "" if start is ZERO else _position(printer, seq, start)
     last = "" if stop is node(Kind.LEN, seq) else _position(printer, seq, stop)
-    return f"{printer.text(seq, _ATOM)}[{first}:{last}]", _ATOM
+    return f"{printer.text(seq, ATOM)}[{first}:{last}]", ATOM
 
 
-def _length(printer: _Printer, term: Term, seq: Term) -> _Text:
+def _length(printer: Printer, term: Term, seq: Term) -> Text:
     if seq.kind is Kind.SHAPE:
-        return f"{printer.text(seq.args[0], _ATOM)}.rank", _ATOM
-    return f"{printer.text(seq, _ATOM)}.len", _ATOM
+        return f"{printer.text(seq.args[0], ATOM)}.rank", ATOM
+    return f"{printer.text(seq, ATOM)}.len", ATOM
 
 
-def _shape(printer: _Printer, term: Term, tensor: Term) -> _Text:
+def _shape(printer: Printer, term: Term, tensor: Term) -> Text:
     if tensor.kind is Kind.TENSOR:
-        return _RULES[tensor.args[0].kind](printer, tensor.args[0], *tensor.args[0].args)
-    return f"{printer.text(tensor, _ATOM)}.shape", _ATOM
+        return printer.rules[tensor.args[0].kind](printer, tensor.args[0], *tensor.args[0].args)
+    return f"{printer.text(tensor, ATOM)}.shape", ATOM
 
 
-def _entry(printer: _Printer, term: Term, whole: Term, point: Term) -> _Text:
+def _entry(printer: Printer, term: Term, whole: Term, point: Term) -> Text:
     if term.kind is Kind.AT:
         key = _position(printer, whole, point)
     else:
         key = (printer.listed(point.args) or "()") if point.kind is Kind.LIST else printer.text(point)
-    return f"{printer.text(whole, _ATOM)}[{key}]", _ATOM
+    return f"{printer.text(whole, ATOM)}[{key}]", ATOM
 
 
-def _arguments(printer: _Printer, args: tuple[Term, ...]) -> Iterator[str]:
+def _arguments(printer: Printer, args: tuple[Term, ...]) -> Iterator[str]:
     """All the results of one call, in order, are written `*f(x)`."""
     while args:
         first, used = args[0], 1
@@ -215,50 +217,56 @@ def _arguments(printer: _Printer, args: tuple[Term, ...]) -> Iterator[str]:
         args = args[used:]
 
 
-def _call(printer: _Printer, term: Term, *args: Term) -> _Text:
+def _call(printer: Printer, term: Term, *args: Term) -> Text:
     trace, which = term.payload
     options = [f"{name}={value!r}" for name, value in trace.options.items()]
     text = f"{trace}({', '.join([*_arguments(printer, args), *options])})"
-    return (f"{text}[{which}]" if trace.is_tuple else text), _ATOM
+    return (f"{text}[{which}]" if trace.is_tuple else text), ATOM
 
 
-def _binder(template: str, tightness: int = _BINDER) -> Callable[..., _Text]:
+def _binder(template: str, tightness: int = BINDER) -> Callable[..., Text]:
     return lambda printer, term, domain, function: (printer.bound(function, template, domain), tightness)
 
 
-def _sum(printer: _Printer, term: Term, domain: Term, function: Term) -> _Text:
-    over = printer.text(domain, _ADD)
-    names, body = printer.open(function)
+def guarded(term: Term) -> tuple[list[Term], Term]:
+    """The conditions without which a term is 0, and its value under them."""
     guards = []
-    while body.kind is Kind.WHERE and body.args[2] is zero_of(body.sort):
-        guard, body = body.args[:2]
+    while term.kind is Kind.WHERE and term.args[2] is zero_of(term.sort):
+        guard, term = term.args[:2]
         guards.append(guard)
-    only = f" if {' and '.join(printer.text(guard, _AND) for guard in guards)}" if guards else ""
+    return guards, term
+
+
+def _sum(printer: Printer, term: Term, domain: Term, function: Term) -> Text:
+    over = printer.text(domain, ADD)
+    names, body = printer.open(function)
+    guards, body = guarded(body)
+    only = f" if {' and '.join(printer.text(guard, AND) for guard in guards)}" if guards else ""
     text = f"Σ({names} < {over}{only}) {printer.text(body)}"
     printer.close(names)
-    return text, _BINDER
+    return text, BINDER
 
 
-def _product(printer: _Printer, term: Term, domain: Term, function: Term) -> _Text:
+def _product(printer: Printer, term: Term, domain: Term, function: Term) -> Text:
     if domain.sort is INT and domain.kind is not Kind.CONST and function.variables[0] not in function.body.free:
-        return f"{printer.text(function.body, _ATOM)} ** {printer.text(domain, _ATOM)}", _POWER
-    return printer.bound(function, "Π({names} < {over}) {body}", domain), _BINDER
+        return f"{printer.text(function.body, ATOM)} ** {printer.text(domain, ATOM)}", POWER
+    return printer.bound(function, "Π({names} < {over}) {body}", domain), BINDER
 
 
-_RULES: dict[Kind, Callable[..., _Text]] = {
-    Kind.VAR: lambda printer, term: (term.payload, _ATOM),
-    Kind.BOUND: lambda printer, term: (f"#{term.payload}", _ATOM),
+RULES: dict[Kind, Callable[..., Text]] = {
+    Kind.VAR: lambda printer, term: (term.payload, ATOM),
+    Kind.BOUND: lambda printer, term: (f"#{term.payload}", ATOM),
     Kind.CONST: _constant,
     Kind.WITNESS: _witness,
     Kind.ADD: _add,
     Kind.MUL: _multiply,
-    Kind.NEG: lambda printer, term, value: (f"-{printer.text(value, _POWER)}", _SIGN),
-    Kind.DIV: _infix("/", _MUL),
-    Kind.FLOORDIV: _infix("//", _MUL),
-    Kind.MOD: _infix("%", _MUL),
+    Kind.NEG: lambda printer, term, value: (f"-{printer.text(value, POWER)}", SIGN),
+    Kind.DIV: _infix("/", MUL),
+    Kind.FLOORDIV: _infix("//", MUL),
+    Kind.MOD: _infix("%", MUL),
     Kind.MATH: lambda printer, term, *args: (
         f"{term.payload}({printer.listed(args)})" if args else "π",
-        _ATOM,
+        ATOM,
     ),
     Kind.CAST: _cast,
     **dict.fromkeys(_RELATIONS, _relation),
@@ -266,21 +274,21 @@ _RULES: dict[Kind, Callable[..., _Text]] = {
     Kind.AND: _and,
     Kind.OR: _or,
     Kind.WHERE: _where,
-    Kind.LIST: lambda printer, term, *items: (f"[{printer.listed(items)}]", _ATOM),
-    Kind.SEQ: _binder("[{body} for {names} < {over}]", _ATOM),
+    Kind.LIST: lambda printer, term, *items: (f"[{printer.listed(items)}]", ATOM),
+    Kind.SEQ: _binder("[{body} for {names} < {over}]", ATOM),
     Kind.SLICE: _slice,
     Kind.LEN: _length,
     Kind.AT: _entry,
-    Kind.TENSOR: _binder("tensor({over}, {names} ↦ {body})", _ATOM),
+    Kind.TENSOR: _binder("tensor({over}, {names} ↦ {body})", ATOM),
     Kind.SHAPE: _shape,
     Kind.READ: _entry,
-    Kind.LAMBDA: lambda printer, term, *_: (printer.bound(term, "({names}) ↦ {body}"), _BINDER),
-    Kind.APPLY: lambda printer, term, f, *args: (f"{printer.text(f, _ATOM)}({printer.listed(args)})", _ATOM),
+    Kind.LAMBDA: lambda printer, term, *_: (printer.bound(term, "({names}) ↦ {body}"), BINDER),
+    Kind.APPLY: lambda printer, term, f, *args: (f"{printer.text(f, ATOM)}({printer.listed(args)})", ATOM),
     Kind.CALL: _call,
     Kind.SUM: _sum,
     Kind.PRODUCT: _product,
     Kind.MAX: _binder("max({names} < {over}) {body}"),
     Kind.ALL: _binder("∀({names} < {over}) {body}"),
-    Kind.EVERY: lambda printer, term, f: (printer.bound(f, f"∀({{names}}: {f.sort.parts[0]}) {{body}}"), _BINDER),
-    Kind.RECURSE: lambda printer, term, *args: (f"recurse({printer.listed(args)})", _ATOM),
+    Kind.EVERY: lambda printer, term, f: (printer.bound(f, f"∀({{names}}: {f.sort.parts[0]}) {{body}}"), BINDER),
+    Kind.RECURSE: lambda printer, term, *args: (f"recurse({printer.listed(args)})", ATOM),
 }
