@@ -7,6 +7,7 @@ from opsem.spec.gradients import Gradient, gradient
 from opsem.spec.parameters import Bool, Index, Indices, Int, Mask, Nat, Real, Row, Shape, Tensor, Tensors
 from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
 from opsem.spec.theory.broadcasting import bc_shape, broadcastable, broadcasting, stretches
+from opsem.spec.theory.segments import entries_of, nth, occurrences, offset, segment_of
 from opsem.spec.theory.shapes import (
     axis_of,
     compose,
@@ -76,6 +77,7 @@ __all__ = [
     "cos",
     "count",
     "definition",
+    "entries_of",
     "erf",
     "exists",
     "exp",
@@ -93,7 +95,10 @@ __all__ = [
     "max_over",
     "maximum",
     "minimum",
+    "nth",
     "numel",
+    "occurrences",
+    "offset",
     "operator",
     "pi",
     "product_over",
@@ -101,6 +106,7 @@ __all__ = [
     "remove",
     "require",
     "rounded",
+    "segment_of",
     "sequence",
     "setd",
     "sin",

@@ -338,7 +338,11 @@ def _is_stored(tensor: Term) -> bool:
     if not tensor.payload or tensor.level:
         return False
     own = subterms([tensor.args[1]], lambda term: term.kind is not Kind.TENSOR)
-    return any(term.kind in FOLDS and term.sort is REAL for term in own)
+    return any(term.kind in FOLDS and (term.sort is REAL or _reads_data(term)) for term in own)
+
+
+def _reads_data(term: Term) -> bool:
+    return any(part.kind is Kind.READ for part in subterms([term]))
 
 
 def _read(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:

@@ -1,7 +1,11 @@
 """Reductions over one axis."""
 
 from opsem.spec import (
+    Bool,
+    Index,
+    Indices,
     Int,
+    Real,
     Tensor,
     axis_of,
     gradient,
@@ -15,7 +19,9 @@ from opsem.spec import (
     setd,
     sum_over,
     tensor,
+    where,
 )
+from opsem.spec.operators.layout import flip
 from opsem.spec.theory.trees import tree
 
 
@@ -69,6 +75,40 @@ def max_axis(x: Tensor, axis: Int) -> Tensor:
 
 
 max_axis_grad = max_axis.gradient
+
+
+@operator
+def argmax(x: Tensor, axis: Int) -> Indices:
+    """Where the first maximum is along one axis, which is dropped. A NaN counts as the largest.
+
+    It gives the predicted class, or the next token of greedy decoding.
+    """
+    a = axis_of(x, axis)
+    require(x.shape[a] >= 1, "the axis is not empty")
+    top, last = max_axis(x, axis), x.shape[a] - 1
+
+    def is_top(i: Index, value: Real) -> Bool:
+        return (value == top[i]) | (value != value)
+
+    return tensor(
+        top.shape, lambda i: last - max_over(x.shape[a], lambda k: where(is_top(i, x[insert(i, a, k)]), last - k, 0))
+    )
+
+
+@operator
+def cumsum(x: Tensor, axis: Int) -> Tensor:
+    """The running sum along one axis, each entry's own value included.
+
+    It turns lengths into offsets, and probabilities into a distribution to sample from.
+    """
+    a = axis_of(x, axis)
+    return tensor(x.shape, lambda i: sum_over(i[a] + 1, lambda k: x[setd(i, a, k)]))
+
+
+@gradient(cumsum)
+def cumsum_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
+    """The running sum of dy from the other end."""
+    return flip(cumsum(flip(dy, axis), axis), axis)
 
 
 @operator

@@ -83,3 +83,16 @@ def logsumexp_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
     """dy · softmax."""
     a, y = axis_of(x, axis), softmax(x, axis)
     return tensor(x.shape, lambda j: dy[remove(j, a)] * y[j])
+
+
+@operator
+def tempered_softmax(x: Tensor, temperature: Real, axis: Int) -> Tensor:
+    """The softmax of x / temperature.
+
+    It is the smooth stand-in for a one-hot row, which it nears as the temperature falls.
+    """
+    require(temperature > 0, "the temperature is positive")
+    return softmax(x / temperature, axis)
+
+
+tempered_softmax_grad = tempered_softmax.gradient

@@ -1,0 +1,168 @@
+"""Functions of each entry on its own."""
+
+from opsem.spec import Index, Real, Tensor, gradient, operator, pi, require, tensor, where, words
+from opsem.spec.theory.broadcasting import broadcasting
+
+
+def _logistic(value: Real) -> Real:
+    return 1 / (1 + words.exp(-value))
+
+
+def _normal_share(value: Real) -> Real:
+    return 0.5 * (1 + words.erf(value / words.sqrt(2)))
+
+
+@operator
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    """The larger of x and y, entry by entry. Both broadcast, a NaN wins, and equal entries share the gradient.
+
+    It clamps from below.
+    """
+    return broadcasting(words.maximum, x, y)
+
+
+@operator
+def relu(x: Tensor) -> Tensor:
+    """The larger of each entry and 0.
+
+    It is the cheapest activation.
+    """
+    return words.maximum(x, 0)
+
+
+@gradient(relu)
+def relu_grad(dy: Tensor, x: Tensor) -> Tensor:
+    """dy where x is positive."""
+    return tensor(x.shape, lambda j: where(x[j] > 0, dy[j], 0))
+
+
+@operator
+def exp(x: Tensor) -> Tensor:
+    """e to the power of each entry.
+
+    It turns logarithms of probabilities back into probabilities.
+    """
+    return words.exp(x)
+
+
+@operator
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm of each entry: -inf at 0, and NaN below.
+
+    It turns products of probabilities into sums.
+    """
+    return words.log(x)
+
+
+@operator
+def sqrt(x: Tensor) -> Tensor:
+    """The square root of each entry, and NaN below 0.
+
+    It gives a norm from a sum of squares.
+    """
+    return words.sqrt(x)
+
+
+@operator
+def rsqrt(x: Tensor) -> Tensor:
+    """1 over the square root of each entry.
+
+    It is the factor by which a normalisation or an optimiser scales.
+    """
+    return 1 / words.sqrt(x)
+
+
+@operator
+def sin(x: Tensor) -> Tensor:
+    """The sine of each entry, in radians.
+
+    With cos it makes the tables of a positional encoding.
+    """
+    return words.sin(x)
+
+
+@operator
+def cos(x: Tensor) -> Tensor:
+    """The cosine of each entry, in radians.
+
+    With sin it makes the tables of a positional encoding.
+    """
+    return words.cos(x)
+
+
+@operator
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent of each entry.
+
+    It squeezes a state or a logit into (-1, 1).
+    """
+    return words.tanh(x)
+
+
+@operator
+def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x)), entry by entry.
+
+    It turns a logit into a probability or a gate.
+    """
+    return _logistic(x)
+
+
+@gradient(sigmoid)
+def sigmoid_grad(dy: Tensor, x: Tensor) -> Tensor:
+    """dy · y · (1 - y), where y is the sigmoid. Unlike the derived formula, this cannot overflow."""
+    return tensor(x.shape, lambda j: dy[j] * (_logistic(x[j]) * (1 - _logistic(x[j]))))
+
+
+@operator
+def gelu(x: Tensor) -> Tensor:
+    """Each entry times the share of the normal distribution below it. This is the erf form, not the tanh one.
+
+    It is the activation of most transformers.
+    """
+    return tensor(x.shape, lambda i: x[i] * _normal_share(x[i]))
+
+
+@gradient(gelu)
+def gelu_grad(dy: Tensor, x: Tensor) -> Tensor:
+    """dy times the normal distribution's share below x, plus x times its density there."""
+
+    def density(j: Index) -> Real:
+        return words.exp(-0.5 * x[j] * x[j]) / (words.sqrt(2) * words.sqrt(pi))
+
+    return tensor(x.shape, lambda j: dy[j] * (_normal_share(x[j]) + x[j] * density(j)))
+
+
+@operator
+def silu(x: Tensor) -> Tensor:
+    """Each entry times its sigmoid.
+
+    It is a smooth activation, also called swish.
+    """
+    return tensor(x.shape, lambda i: x[i] * _logistic(x[i]))
+
+
+@gradient(silu)
+def silu_grad(dy: Tensor, x: Tensor) -> Tensor:
+    """dy · s · (1 + x · (1 - s)), where s is the sigmoid."""
+    return tensor(x.shape, lambda j: dy[j] * (_logistic(x[j]) * (1 + x[j] * (1 - _logistic(x[j])))))
+
+
+@operator
+def swiglu(a: Tensor, b: Tensor) -> Tensor:
+    """silu(a) · b, entry by entry.
+
+    It is the gate in a transformer's feed-forward layer.
+    """
+    require(a.shape == b.shape, "the shapes are equal")
+    return tensor(a.shape, lambda i: silu(a)[i] * b[i])
+
+
+@gradient(swiglu)
+def swiglu_grad(dy: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """dy · b goes through silu to a, and dy · silu(a) goes to b."""
+    return silu_grad(tensor(a.shape, lambda j: dy[j] * b[j]), a), swiglu(a, dy)
+
+
+maximum_grad, exp_grad, log_grad, sqrt_grad = maximum.gradient, exp.gradient, log.gradient, sqrt.gradient
+rsqrt_grad, sin_grad, cos_grad, tanh_grad = rsqrt.gradient, sin.gradient, cos.gradient, tanh.gradient

@@ -1,0 +1,45 @@
+"""Two ways to group the positions of a vector: into consecutive segments, and by key."""
+
+from opsem.spec.definitions import abstraction
+from opsem.spec.parameters import Index, Indices, Int, Nat
+from opsem.spec.words import count, require, sequence, sum_over
+
+
+def entries_of(vector: Indices) -> Index:
+    """Require rank 1, and give the entries as a sequence."""
+    (n,) = vector.dims(1)
+    return sequence(n, lambda k: vector[k])
+
+
+@abstraction
+def offset(lengths: Index, s: Nat) -> Int:
+    """Where segment s starts: the sum of the lengths before it."""
+    require(s <= lengths.len, "the segment is at most one past the last")
+    return sum_over(s, lambda t: lengths[t])
+
+
+@abstraction
+def segment_of(lengths: Index, q: Int) -> Int:
+    """The segment that holds position q: the number of segments that end by then."""
+    return count(lengths.len, lambda s: offset(lengths, s + 1) <= q)
+
+
+def segments_of(lengths: Indices, total: Int, label: str) -> Index:
+    """Require a vector of lengths that cut `total` positions into segments, and give it as a sequence."""
+    cuts = entries_of(lengths)
+    require(lengths >= 0, "no length is negative")
+    require(offset(cuts, cuts.len) == total, label)
+    return cuts
+
+
+@abstraction
+def occurrences(keys: Index, key: Int, m: Nat) -> Int:
+    """How many of the first m keys are this one."""
+    require(m <= keys.len, "there are that many keys")
+    return count(m, lambda j: keys[j] == key)
+
+
+@abstraction
+def nth(keys: Index, key: Int, p: Int) -> Int:
+    """The stable order: the position of the occurrence of this key that has p others before it."""
+    return count(keys.len, lambda k: occurrences(keys, key, k + 1) <= p)
