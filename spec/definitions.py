@@ -170,6 +170,11 @@ class Definition:
     def __repr__(self) -> str:
         return f"<{self.noun} {self.name}>"
 
+    def _repr_latex_(self) -> str:
+        from opsem.spec.statements import as_latex
+
+        return as_latex(self)
+
 
 def _argument(value: Any, sort: Sort) -> Term:
     """A Tensor parameter also takes a tensor of integers or truths, which stay what they are."""

@@ -5,8 +5,8 @@ import click
 from opsem import names
 from opsem.cli.output import echo_json, json_option
 from opsem.cli.targets import definitions_in
-from opsem.manual.description import signature
 from opsem.manual.pages import summary
+from opsem.spec.statements import signature
 
 _KINDS = ("operator", "gradient", "definition", "theorem")
 

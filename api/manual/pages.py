@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from opsem.manual.description import Description, Needed, Verdict
+from opsem.manual.description import Description, Verdict
+from opsem.spec.statements import Needed
 
 
 @dataclass(frozen=True)

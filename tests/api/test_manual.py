@@ -6,13 +6,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from opsem import names, ops
-from opsem.manual.description import _stated
-from opsem.manual.formulas import Tidier, abbreviated
+from opsem.manual.description import stated
 from opsem.reference.exact import Lazy, exact, listed, points
 from opsem.spec import Tensor, operator, require, sum_over, tensor, where
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.sorts import INT
 from opsem.spec.terms import substitute
+from opsem.spec.tidying import Tidier, abbreviated
 
 DOUBLE = '''
 @operator
@@ -95,7 +95,7 @@ def test_tidying_and_naming_keep_the_meaning(call):
     ],
 )
 def test_formulas_read_like_a_textbook(op, lines):
-    case = _stated(op)[0].cases[0]
+    case = stated(op)[0].cases[0]
     assert set(lines) <= {*case.formula, *case.abbreviations}
 
 

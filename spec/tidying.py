@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 
-from opsem.naturals import conjuncts
 from opsem.spec.printing import formula
 from opsem.spec.sorts import BOOL, INDEX, INT
 from opsem.spec.terms import (
@@ -32,6 +31,10 @@ _SHORT = 21
 """A formula of at most this many characters is easier to read again than to look up."""
 
 
+def _conjuncts(truth: Term) -> list[Term]:
+    return [part for part in subterms([truth], lambda part: part.kind is Kind.AND) if part.kind is not Kind.AND]
+
+
 class Tidier:
     """Rewrites terms into ones that are equal wherever the given requirements hold."""
 
@@ -39,7 +42,7 @@ class Tidier:
         self.shapes: dict[Term, Term] = {}
         self.ranges: dict[Term, Term] = {}
         self.done: dict[Term, Term] = {}
-        for fact in chain.from_iterable(map(conjuncts, requirements)):
+        for fact in chain.from_iterable(map(_conjuncts, requirements)):
             if fact.kind is Kind.EQ:
                 self._learn(*map(self.tidy, fact.args))
         self.done.clear()
@@ -105,7 +108,7 @@ class Tidier:
         if term.kind is Kind.SUM:
             yield from [guard for guard in self._guards(term.args[1].body) if not guard.level]
         elif term.kind is Kind.WHERE and term.args[2] is zero_of(term.sort):
-            yield from (*conjuncts(term.args[0]), *self._guards(term.args[1]))
+            yield from (*_conjuncts(term.args[0]), *self._guards(term.args[1]))
 
     def _node(self, term: Term) -> Term:
         kind, args, first = term.kind, term.args, term.args[0]
