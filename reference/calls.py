@@ -150,12 +150,17 @@ class Call:
         except SpecError as error:
             raise SpecError(f"{definition.name}: {error}") from error.__cause__
         self.plan = plan(self.trace, self.layout)
+        self._kept: dict[Any, Any] = {}
         if not self.run(self.plan.is_valid)[0]:
             self._blame([(f"requirement not met: {r.label}", r.condition, term) for r, term in self.plan.requirements])
 
     def run(self, program: Program, *more: Any) -> tuple[Any, ...]:
         try:
-            return program.run(self.dtype, [*self.values, *more] if more else self.values)
+            return (
+                program.run(self.dtype, [*self.values, *more])
+                if more
+                else program.run(self.dtype, self.values, self._kept)
+            )
         except (TooLarge, MemoryError, OverflowError) as error:
             raise TooLarge(f"{self.trace}: {error}") from None
 

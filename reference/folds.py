@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from opsem.reference import searches
 from opsem.reference.truths import hastened
-from opsem.spec import patterns
+from opsem.spec import patterns, patterns_keys
 from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import op
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
@@ -28,12 +29,13 @@ def fold(planner: Planner, term: Term) -> str:
 
 
 def _with_keys(nest: Nest, condition: Term, kept: Term, other: Term) -> Nest | None:
-    """The fold of where(condition, kept, other) where the condition's equations hold, if it is a scatter or join."""
+    """The fold of where(condition, kept, other) where the condition holds, if a scatter or a sort finds where."""
     parts = patterns.conjuncts(condition)
-    keys = [part for part in parts if patterns.is_equation(part) and nest.is_inner(part)]
+    keys = [part for part in parts if nest.is_inner(part)]
     body = op(Kind.WHERE, op(Kind.AND, *[part for part in parts if part not in keys]), kept, other)
     hits = replace(nest, guards=(*nest.guards, *keys), body=body)
-    return hits if keys and (patterns.scatter(hits)[0] or patterns.join(hits)) else None
+    is_keyed = keys and (patterns.scatter(hits)[0] or patterns_keys.search(hits) or patterns_keys.intervals(hits))
+    return hits if is_keyed else None
 
 
 class _Folder:
@@ -47,10 +49,13 @@ class _Folder:
             return self._masked(outer, self.value(nest.without(*outer)), nest)
         if not nest.axes:
             return self.planner.value(nest.body)
-        keyed = self._scatter, self._join, self._keyed_maximum, self._keyed_claim
-        rules = self._branches, self._running, *keyed, self._ragged, self._contraction, self._sum_of_sums
+        rules = self._branches, self._in_order, self._running, self._keyed_maximum, self._keyed_claim, self._intervals
         found = next(filter(None, (rule(nest) for rule in rules)), None)
-        return self.planner.let(found or self._dense(nest))
+        return self.planner.let(found or self._ragged(nest) or self._padded(nest))
+
+    def _padded(self, nest: Nest) -> str:
+        rules = self._scatter, self._search, self._contraction, self._sum_of_sums
+        return next(filter(None, (rule(nest) for rule in rules)), None) or self._dense(nest)
 
     def _dense(self, nest: Nest) -> str:
         return self._chunked(nest) if patterns.is_expansive(nest) else self._plain(nest)
@@ -125,15 +130,38 @@ class _Folder:
         places = [f"{planner.position(to)}: ({planner.coordinate(keys[to])}, {planner.extent(to)})" for to in keys]
         return self._scattered(rest, keys.values(), places) if keys else None
 
-    def _join(self, nest: Nest) -> str | None:
-        found = patterns.join(nest)
+    def _in_order(self, nest: Nest) -> str | None:
+        """The folds that need their points sorted, where a running fold or a scatter would build a far larger grid."""
+        if chosen := patterns_keys.selection(nest):
+            return searches.selected(self.planner, chosen)
+        if among := searches.among_members(self.planner, nest):
+            return self.planner.unless_empty(among.axes, self.neutral, lambda: self.value(among))
+        found = patterns_keys.search(nest)
+        if found is None or found.cut is None:
+            return None
+        has_keys = any(nest.is_inner(a) and axes_in(b) for a, b in zip(found.grouping.keys, found.wanted, strict=True))
+        return self._search(nest) if has_keys or not patterns.running(nest) else None
+
+    def _search(self, nest: Nest) -> str | None:
+        found = patterns_keys.search(nest)
         if found is None:
             return None
-        planner, (key, wanted, rest) = self.planner, found
-        groups = planner.let(f"grouped({planner.value(key)}, {planner.value(wanted)})")
-        position = planner.position(new_axis(ONE, nest.grid))
-        table = self._scattered(rest, [key], [f"{position}: ({groups}[0], {groups}[2])"])
-        return f"look_up({table}, {position}, {groups}[1], N)"
+        if found.is_count:
+            return searches.counted(self.planner, found)
+        planner, rest = self.planner, found.rest
+        groups, group = searches.located(planner, found)
+        position, points = planner.position(new_axis(ONE, nest.grid)), planner.extents(rest.axes)
+        if found.cut:
+            entries = self.value(rest.without(*rest.axes))
+            table = planner.let(f"{groups}.scanned({self.monoid}, {entries}, {points}, {position}, N)")
+            entry = f"{groups}.ends({group}, {searches.counted(planner, found)})"
+            return f"look_up({table}, {position}, {entry}, N)"
+        key = f"{position}: ({groups}.codes({points}, N), {groups}.count + 1)"
+        return f"look_up({self._scattered(rest, rest.axes, [key])}, {position}, {group}, N)"
+
+    def _intervals(self, nest: Nest) -> str | None:
+        spread = patterns_keys.intervals(nest)
+        return spread and self.planner.unless_empty(spread.axes, self.neutral, lambda: self.value(spread))
 
     def _keyed_maximum(self, nest: Nest) -> str | None:
         """max where(key == i, a, b) is that of the points with the key, and of b if any other point is left."""
@@ -156,13 +184,11 @@ class _Folder:
         limit = patterns.ragged(nest)
         if limit is None:
             return None
-        if folded := self._bound_last(nest, limit):
-            return folded
         planner, owners = self.planner, in_order(axes_in(limit.bound))
         segments = f"{planner.value(tabulated(owners, limit.bound))}, {planner.extent(limit.axis)}"
         points, total = planner.let(f"unrolled({segments})"), planner.name()
         with planner.block(f"if {points} is None", object()):
-            planner.write(f"{total} = {self._dense(nest)}")
+            planner.write(f"{total} = {self._padded(nest)}")
         with planner.block("else", object()):
             planner.write(f"{total} = {self._end_to_end(nest, limit, points)}")
         return total
@@ -173,9 +199,9 @@ class _Folder:
         point = new_axis(planner.symbol(planner.let(f"{points}[0]"), INT), nest.grid)
         tables = [planner.symbol(planner.let(f"{points}[1][{k}]"), tensor_of(INT)) for k in range(len(owners) + 1)]
         values = {axis: read(table, [point]) for axis, table in zip([*owners, limit.axis], tables, strict=True)}
-        owned = [op(Kind.EQ, values[owner], owner) for owner in owners]
+        owned = [op(Kind.EQ, values[owner], owner) for owner in owners if owner not in nest.axes]
         flat = nest.without(limit.guard).changed(values, [point], owned)
-        return planner.unless_empty([point], self.neutral, lambda: self._scatter(flat) or self.value(flat))
+        return planner.unless_empty([point], self.neutral, lambda: (owned and self._scatter(flat)) or self.value(flat))
 
     def _contraction(self, nest: Nest) -> str | None:
         factors = patterns.contraction(nest)

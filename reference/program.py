@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from opsem.reference import lists
 from opsem.reference.dtypes import FLOAT64, INTEGERS, VALUES, DType, is_values, scalar_sort
 from opsem.reference.rules import Planner, listed
-from opsem.reference.runtime import numbers, reductions, tensors
+from opsem.reference.runtime import groups, numbers, reductions, tensors
 from opsem.spec.patterns import new_axis, tabulated
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term
 
-_RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), "F": FLOAT64}
+_RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(groups), "F": FLOAT64}
 
 
 class Program:
@@ -44,8 +45,11 @@ class Program:
         with np.errstate(all="ignore"):
             return self.run(np.dtype(dtype), given)
 
-    def run(self, dtype: DType, values: Sequence[Any]) -> tuple[Any, ...]:
-        """The same for the values of a `Call`, with NumPy's warnings left to the caller."""
+    def run(self, dtype: DType, values: Sequence[Any], kept: dict[Any, Any] | None = None) -> tuple[Any, ...]:
+        """The same for the values of a `Call`, with NumPy's warnings left to the caller.
+
+        Runs on the same values may share one `kept`, and with it each sort of their keys.
+        """
         on_integers = dtype in INTEGERS
         if on_integers not in self._functions:
             planner = Planner(self.variables, on_integers)
@@ -53,10 +57,10 @@ class Program:
             scope = {**_RUNTIME, **planner.constants, "N": planner.ndim}
             exec(code, scope)
             self._functions[on_integers] = scope["run"]
-        return self._functions[on_integers](dtype, *values)
+        return self._functions[on_integers](dtype, {} if kept is None else kept, *values)
 
     def _source(self, planner: Planner) -> str:
-        parameters = ["D", *planner.names.values()]
+        parameters = ["D", "M", *planner.names.values()]
         arrays = [
             ("*" if symbol.sort.element.is_tensor else "") + name
             for symbol, name in planner.names.items()
@@ -78,13 +82,13 @@ def _result(planner: Planner, term: Term, name: str | None, taken: str) -> str:
         items = listed(_result(planner, item, name, taken) for item in term.args)
         return planner.let(f"list({items})" if term.sort.element.parts else items)
     if term.sort.is_seq and term.sort.element.parts:
-        planner.hoist([term])
-        results, position = planner.variable("[]"), planner.symbol(planner.name(), INT)
-        count = planner.value(length(term))
-        planner.write(f"room(({count}, 16), F)")
-        with planner.block(f"for {position.payload} in range({count})", object()):
-            planner.write(f"{results}.append({_result(planner, at(term, position), name, 'None')})")
-        return results
+
+        def deferred(more: Sequence[Term], tensor: Term) -> str:
+            program = planner.constant(Program([*planner.variables, *more], [tensor], [name] if name else None))
+            given = ", ".join(planner.names[symbol] for symbol in planner.variables)
+            return f"(lambda *more: {program}.run(D, [*[{given}], *more], M)[0])"
+
+        return lists.parts(planner, term, dtype, lambda part: _result(planner, part, name, "None"), deferred)
     if term.sort.is_seq:
         axis = new_axis(length(term), ())
         term = tabulated([axis], at(term, axis))

@@ -1,6 +1,7 @@
 """From each kind of term to the lines of NumPy that compute it on the grid.
 
-In the source, `D` is the values' dtype, `F` is float64 and `N` is the number of the grid's dimensions.
+In the source, `D` is the values' dtype, `F` is float64 `N` is the number of the grid's dimensions, and
+`M` holds what is `kept`.
 An integer or a truth without axes is Python's own. A real is held in any dtype that keeps it exactly.
 """
 
@@ -35,6 +36,9 @@ class Planner(Source):
         self.work = "D" if on_integers else "F"
         """The dtype that reals are computed in at this place."""
         self.ndim = 0
+        self.variables = tuple(variables)
+        self.turn: Term | None = None
+        """The position in a list, while its parts are computed one by one."""
 
     def value(self, term: Term) -> str:
         """The name that holds a term's value."""
@@ -92,6 +96,27 @@ class Planner(Source):
                 self.spelt_out(term)
             else:
                 self.value(term)
+
+    @contextmanager
+    def turning(self, position: Term) -> Iterator[None]:
+        outer, self.turn = self.turn, position
+        yield
+        self.turn = outer
+
+    def kept(self, tables: Sequence[Term], detail: object, compute: Callable[[], str]) -> str:
+        """A value that these closed terms decide. The turns of a loop share it, and so do the programs of a call."""
+        if not all(table.free.issubset(self.variables) for table in tables):
+            return self.let(compute())
+        key = self.constant((*tables, detail))
+        name = self.variable(f"M.get({key})")
+        with self.block(f"if {name} is None", object()):
+            self.write(f"{name} = M[{key}] = {compute()}")
+        return name
+
+    def compared(self, a: Term, b: Term, side: Term) -> str:
+        """One side of a comparison."""
+        with self.working_on(a, b):
+            return self.unadapted(side) if self.on_integers else self.value(side)
 
     def spelt_out(self, term: Term) -> Term:
         """A recursion as a term that the other rules know."""
@@ -252,8 +277,7 @@ def _cast(planner: Planner, term: Term) -> str:
 
 def _compare(planner: Planner, term: Term) -> str:
     symbol = {Kind.EQ: "==", Kind.LT: "<", Kind.LE: "<="}[term.kind]
-    with planner.working_on(*term.args):
-        a, b = map(planner.unadapted if planner.on_integers else planner.value, term.args)
+    a, b = (planner.compared(term.args[0], term.args[1], side) for side in term.args)
     return f"bool({a} {symbol} {b})" if term.args[0].sort is REAL and not axes_in(term) else f"{a} {symbol} {b}"
 
 

@@ -16,7 +16,7 @@ from opsem.spec import polynomials
 from opsem.spec.polynomials import Polynomial, as_term, difference, polynomial
 from opsem.spec.simplify import at, build, call, inside, minus, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT, REAL
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms, zero_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,9 +55,13 @@ def read(tensor: Term, index: Sequence[Term]) -> Term:
 
 
 def ceiling(term: Term) -> Term:
-    """An integer's greatest value along its axes."""
+    """An integer's greatest value along its axes, if none is empty."""
     for axis in reversed(in_order(axes_in(term))):
-        term = op(Kind.MAX, axis.payload.extent, bind([axis], term, build))
+        slope = polynomial(term).get((axis,), 0)
+        if axis in minus(term, op(Kind.MUL, const(slope), axis)).free:
+            term = op(Kind.MAX, axis.payload.extent, bind([axis], term, build))
+        else:
+            term = replace(term, {axis: minus(axis.payload.extent, ONE) if slope > 0 else ZERO})
     return term
 
 
@@ -270,7 +274,7 @@ def nest(fold: Term) -> Nest:
     return found
 
 
-def _counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
+def counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
     """A new axis for a domain. One that varies becomes a guard."""
     axis = new_axis(ceiling(domain), outer.grid | axes_in(domain))
     return axis, [op(Kind.LT, axis, domain)] if axes_in(domain) else []
@@ -279,14 +283,28 @@ def _counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
 def _peeled(outer: Nest) -> Nest | None:
     kind, body = outer.kind, outer.body
     if body.kind is kind and not (outer.axes and visited_recursion(body)):
-        axis, guards = _counted(outer, body.args[0])
+        axis, guards = counted(outer, body.args[0])
         return Nest(kind, (*outer.axes, axis), (*outer.guards, *guards), call(body.args[1], axis))
-    if body.kind is Kind.WHERE:
-        condition, a, b = body.args
+    if choice := _as_choice(body):
+        condition, a, b = choice.args
         for guard, kept, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
             if other.kind is Kind.CONST and other.payload == _NEUTRAL.get(kind):
                 return Nest(kind, outer.axes, (*outer.guards, *conjuncts(guard)), kept)
     return None
+
+
+def _as_choice(body: Term) -> Term | None:
+    """A `where`, or a cast or an integer multiple of a choice between constants, as a `where`."""
+    if body.kind is Kind.CAST or (body.kind is Kind.MUL and body.sort is INT):
+        for arg in body.args:
+            if (choice := _as_choice(arg)) and ZERO in choice.args[1:]:
+                branches = [tuple(branch if each is arg else each for each in body.args) for branch in choice.args[1:]]
+                made = [build(body.kind, body.sort, args, body.payload) for args in branches]
+                kept = [
+                    zero_of(body.sort) if was is ZERO else now for was, now in zip(choice.args[1:], made, strict=True)
+                ]
+                return make(Kind.WHERE, body.sort, (choice.args[0], *kept))
+    return body if body.kind is Kind.WHERE else None
 
 
 def visited_recursion(fold: Term) -> Term | None:
@@ -328,7 +346,7 @@ def _windowed(outer: Nest, axis: Term) -> Nest | None:
         return None  # the guards add nothing to the grid of a read, as with a convolution's padding
     start = _extremum("maximum", sides[False].bound, ZERO)
     stop = _extremum("minimum", sides[True].bound, axis.payload.extent)
-    step, guards = _counted(outer, minus(stop, start))
+    step, guards = counted(outer, minus(stop, start))
     rest = outer.without(sides[False].guard, sides[True].guard)
     return rest.changed({axis: op(Kind.ADD, start, step)}, [step], guards)
 
@@ -344,9 +362,15 @@ def running(whole: Nest) -> Limit | None:
 def ragged(whole: Nest) -> Limit | None:
     """An axis whose length is set by data: padding each to the longest could cost far more than they all do."""
     for limit in whole.limits() if not contraction(whole) else ():
-        if limit.is_upper and any(part.kind is Kind.READ for part in subterms([limit.bound])):
+        if limit.is_upper and is_data(limit.bound):
             return limit
     return None
+
+
+def is_data(term: Term) -> bool:
+    """Whether it moves with the entries of a tensor or a sequence."""
+    parts = subterms([term], lambda part: part.kind is Kind.LAMBDA or bool(part.level or axes_in(part)))
+    return any(part.kind in (Kind.READ, Kind.AT) and (part.level or axes_in(part)) for part in parts)
 
 
 def scatter(whole: Nest) -> tuple[dict[Term, Term], Nest]:
@@ -360,16 +384,6 @@ def scatter(whole: Nest) -> tuple[dict[Term, Term], Nest]:
             break
         else:
             return keys, whole
-
-
-def join(whole: Nest) -> tuple[Term, Term, Nest] | None:
-    """A key that a guard equates with a value from outside, that value, and the rest: group once, then look up."""
-    for guard in filter(is_equation, whole.guards):
-        rest = whole.without(guard)
-        for key, wanted in (guard.args, guard.args[::-1]):
-            if not whole.is_inner(wanted) and axes_in(wanted) - rest.grid - axes_in(key):
-                return key, wanted, rest
-    return None
 
 
 def contraction(whole: Nest) -> tuple[Term, Term] | None:

@@ -38,7 +38,7 @@ def neutral(monoid: Monoid, beside: Array | None = None) -> Any:
     return 1 - LIMIT if dtype is None else dtype.type(-math.inf if dtype.kind == "f" else np.iinfo(dtype).min)
 
 
-def _accumulator(monoid: Monoid, value: Array, count: int) -> Any:
+def accumulator(monoid: Monoid, value: Array, count: int) -> Any:
     """The dtype in which to fold this many of the value's entries."""
     ufunc, dtype = monoid
     if dtype is not None:
@@ -51,7 +51,7 @@ def _accumulator(monoid: Monoid, value: Array, count: int) -> Any:
     return INT64 if (most * count < LIMIT if ufunc is np.add else most ** min(count, 64) < LIMIT) else object
 
 
-def _spread(value: Any, extents: Extents, ndim: int) -> Array:
+def spread(value: Any, extents: Extents, ndim: int) -> Array:
     """The value at its full size along some axes."""
     array = np.asarray(value)
     shape = tuple([extents.get(k, size) for k, size in enumerate(array.shape or (1,) * ndim)])
@@ -63,9 +63,9 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
     count = math.prod(extents.values())
     if count == 1:
         return array if monoid[1] is not None or array.dtype.kind != "b" else array.astype(INT64)
-    dtype = _accumulator(monoid, array, count)
+    dtype = accumulator(monoid, array, count)
     if ufunc is np.multiply:
-        array = _spread(array, extents, ndim)
+        array = spread(array, extents, ndim)
     positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
     total = ufunc.reduce(array, positions, dtype, keepdims=True) if positions else array.astype(dtype)
     repeats = count // (array.size // total.size)
@@ -75,7 +75,7 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
 
 
 def merged(monoid: Monoid, a: Any, b: Any) -> Any:
-    dtype = np.result_type(*[_accumulator(monoid, np.asarray(value), 2) for value in (a, b)])
+    dtype = np.result_type(*[accumulator(monoid, np.asarray(value), 2) for value in (a, b)])
     return monoid[0](np.asarray(a, dtype), np.asarray(b, dtype))
 
 
@@ -95,17 +95,17 @@ def chunks(extent: int, others: int) -> Iterator[tuple[int, int]]:
 def contract(monoid: Monoid, factors: Sequence[Any], masks: Sequence[Any], extents: Extents, ndim: int) -> Any:
     """The sum of a · b where both masks hold."""
     dtype = monoid[1]
-    a, b = (_spread(factor, {}, ndim) for factor in factors)
+    a, b = (spread(factor, {}, ndim) for factor in factors)
     if a.size * b.size <= SMALL or math.prod(extents.values()) == 1:
         return _term_by_term(monoid, a, b, masks[0] & masks[1], extents, ndim)
-    a, b = (_spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
+    a, b = (spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
     # A masked-out product is 0 even if its other factor is not finite.
     if all(mask is True or np.isfinite(other).all() for mask, other in zip(masks, (b, a), strict=True)):
-        left, right = _spread(a, extents, ndim), _spread(b, extents, ndim)
+        left, right = spread(a, extents, ndim), spread(b, extents, ndim)
         if left.size + right.size <= 4 * (a.size + b.size) + _CHUNK:
             return _matrix_product(left, right, list(extents), dtype)
     longest = max(extents, key=extents.__getitem__)
-    operands = [_spread(value, extents, ndim) for value in (a, b, masks[0] & masks[1])]
+    operands = [spread(value, extents, ndim) for value in (a, b, masks[0] & masks[1])]
     total = neutral(monoid)
     for start, count in chunks(extents[longest], np.broadcast(*operands).size // extents[longest]):
         a, b, mask = (value[(slice(None),) * longest + (slice(start, start + count),)] for value in operands)
@@ -153,8 +153,8 @@ def _blockwise(left: Array, right: Array, dtype: DType) -> Array:
 
 def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper: bool, ndim: int) -> Array:
     """At each k from 0 to the extent, the fold of the entries before k, or else of those from k on."""
-    array = _spread(value, {position: extent}, ndim)
-    dtype = _accumulator(monoid, np.asarray(value), extent)
+    array = spread(value, {position: extent}, ndim)
+    dtype = accumulator(monoid, np.asarray(value), extent)
     table = np.empty([size + (k == position) for k, size in enumerate(array.shape)], dtype)
     source, target = (np.moveaxis(x, position, 0)[:: 1 if is_upper else -1] for x in (array, table))
     target[0] = neutral(monoid, array)
@@ -172,8 +172,8 @@ def look_up(table: Array, position: int, entry: Any, ndim: int) -> Array:
 
 def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: int) -> Any:
     """At each place, the fold over `extents` of the entries whose keys are that place."""
-    array = _spread(value, extents, ndim)
-    dtype = np.dtype(_accumulator(monoid, np.asarray(value), math.prod(extents.values())))
+    array = spread(value, extents, ndim)
+    dtype = np.dtype(accumulator(monoid, np.asarray(value), math.prod(extents.values())))
     windows = _disjoint_windows(keys)
     if windows is not None:
         for position, (key, _) in keys.items():
@@ -232,7 +232,7 @@ def _filled(shape: Sequence[int], value: Any, dtype: DType) -> Array:
 
 def dotted(value: Any, otherwise: Any, keys: Keys, ndim: int) -> Array:
     """Each entry at the place that its key names, among copies of a constant."""
-    shape, flat, array = _destinations(_spread(value, {}, ndim), keys, {}, ndim)
+    shape, flat, array = _destinations(spread(value, {}, ndim), keys, {}, ndim)
     total = _filled((math.prod(shape) + 1,), otherwise.reshape(()), np.result_type(array, otherwise))
     total[flat] = array
     return total[:-1].reshape(shape)
@@ -256,23 +256,23 @@ def assembled(below: tuple[Any, Windows], above: tuple[Any, Windows], extents: E
     return total
 
 
-def grouped(key: Any, wanted: Any) -> tuple[Array, Array, int]:
-    """Each key and each wanted value as the number of its group, and how many numbers there are."""
-    distinct, groups = np.unique(key, return_inverse=True)
-    found = np.minimum(np.searchsorted(distinct, wanted), len(distinct) - 1)
-    # The last group is empty, for what no key equals.
-    return groups.reshape(np.shape(key)), np.where(distinct[found] == wanted, found, len(distinct)), len(distinct) + 1
-
-
 def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
     """The points of segments with these lengths: their number, each one's segment by coordinate, and its place.
 
     None if padding them all to the `most` wastes little.
     """
     counts = np.clip(lengths, 0, most).astype(INT64).ravel()
-    total = int(counts.sum())
-    if counts.size * most <= 2 * total + SMALL:
+    if counts.size * most <= 2 * counts.sum(dtype=float) + SMALL:
         return None
+    total, *tables = laid_out(counts.reshape(lengths.shape))
+    return total, tables
+
+
+def laid_out(lengths: Array) -> tuple[Any, ...]:
+    counts = np.maximum(lengths, 0).ravel()
+    total = int(fold((np.add, None), counts, {0: counts.size}, 1).item())
     room((total,), INT64)
     owners = [np.repeat(coordinate.ravel(), counts) for coordinate in np.indices(lengths.shape)]
-    return total, [*owners, np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)]
+    places = np.arange(total)
+    places -= np.repeat(np.cumsum(counts) - counts, counts)
+    return total, *owners, places

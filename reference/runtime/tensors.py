@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,6 +20,10 @@ Walk = tuple[int, tuple[tuple[int, int, int], ...], int]
 SMALL = 2048
 """Up to this many entries, the way with the fewest calls is the fastest."""
 
+MANY = 16
+"""A longer list of small parts is computed as one tensor."""
+
+_ARRAY_BYTES = 160
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
 
 
@@ -28,9 +33,36 @@ class TooLarge(SpecError):
 
 def room(shape: tuple[int, ...], dtype: DType) -> None:
     if 0 < min(shape, default=0) and (size := math.prod(shape) * dtype.itemsize) > _MEMORY:
-        raise TooLarge(
-            f"a tensor of shape {shape} needs {size:,} bytes of {dtype}, and this machine has {_MEMORY / 2**30:.0f} GiB"
-        )
+        _refuse(f"a tensor of shape {shape} needs {size:,} bytes of {dtype}")
+
+
+def _refuse(need: str) -> NoReturn:
+    raise TooLarge(f"{need}, and this machine has {_MEMORY / 2**30:.0f} GiB")
+
+
+def room_for_parts(count: int, size: int = 0) -> None:
+    """`size` is how many bytes the entries of all parts take."""
+    if (size := size + count * _ARRAY_BYTES) > _MEMORY:
+        _refuse(f"a list of {count:,} parts needs at least {size:,} bytes")
+
+
+def are_many(count: int, sizes: Sequence[Any], dtype: DType) -> bool:
+    """Whether a list's parts are too many and small to compute one by one. Each size is an integer, or one a part."""
+    entries = np.ones(count)
+    for size in sizes:
+        entries *= np.clip(np.asarray(size), 0, 2**63 - 1).astype(float)
+    total = int(min(entries.sum(), 2.0**200))
+    room_for_parts(count, total * dtype.itemsize)
+    return count > MANY and total < SMALL * count and all(np.max(size) < LIMIT for size in sizes)
+
+
+def cut(joined: Array, lengths: Array, dim: int) -> list[Array]:
+    ends, before = np.maximum(lengths, 0).cumsum().tolist(), (slice(None),) * dim
+    return [joined[(*before, slice(start, end))].copy() for start, end in pairwise([0, *ends])]
+
+
+def unstacked(stacked: Array) -> list[Array]:
+    return [stacked[k, ...].copy() for k in range(len(stacked))]
 
 
 def along(values: Array, position: int, ndim: int) -> Array:

@@ -1,0 +1,214 @@
+"""Points sorted by their keys, once, to answer any number of counts and look-ups."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opsem.reference.dtypes import FLOAT64, FLOATS, INT64, Array
+from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, unbounded
+from opsem.reference.runtime.reductions import Extents, Monoid, accumulator, neutral, spread
+from opsem.reference.runtime.tensors import along, room
+
+_Finder = Callable[[Array], tuple[Any, Any]]
+"""Gives the number of each value, and whether the value has one."""
+
+
+def comparable(value: Any, is_mirrored: bool = False) -> Array:
+    """In a dtype that NumPy sorts, and negated if mirrored."""
+    array = integers(value) if isinstance(value, int) else np.asarray(value)
+    if array.dtype in FLOATS:
+        array = array.astype(FLOAT64, copy=False)
+    elif array.dtype.kind in "iu":
+        array = integers(array)
+        array = unbounded(array) if is_mirrored and magnitude(array) > LIMIT else array
+    return np.asarray(-array, array.dtype) if is_mirrored else array
+
+
+def _numbered(values: Array, most: int) -> tuple[Array, int, _Finder]:
+    """Equal values get equal numbers. Gives these, a count above them all, and the way to number other values."""
+    if values.dtype == INT64:
+        low, high = int(values.min()), int(values.max())
+        low = 0 if 0 <= low and high < most else low
+        if high - low < most:
+
+            def shifted(wanted: Array) -> tuple[Any, Any]:
+                is_there = (low <= wanted) & (wanted <= high) & (wanted.dtype.kind != "f" or wanted % 1 == 0)
+                return np.where(is_there, wanted, low).astype(INT64, copy=False) - low, is_there
+
+            return values - low if low else values, high - low + 1, shifted
+    distinct, numbers = np.unique(values, return_inverse=True)
+
+    def searched(wanted: Array) -> tuple[Any, Any]:
+        if wanted is values:
+            return numbers, wanted == wanted
+        found = np.minimum(np.searchsorted(distinct, wanted), len(distinct) - 1)
+        return found, distinct[found] == wanted
+
+    return numbers.reshape(values.shape), len(distinct), searched
+
+
+def _stable_order(codes: Array, count: int) -> Array:
+    if count <= 1 << 16:  # NumPy sorts these by radix
+        return codes.astype(np.uint8 if count <= 1 << 8 else np.uint16).argsort(kind="stable")
+    bits = codes.size.bit_length()
+    if count << bits >= LIMIT:
+        return codes.argsort(kind="stable")
+    packed: Array = codes << bits | np.arange(codes.size)
+    packed.sort()
+    return packed & (1 << bits) - 1
+
+
+class Groups:
+    """The points of some axes, at least one, in groups of equal keys.
+
+    A group is in order of rank, or else of position. One more group is empty, and stands for keys that no point has.
+    """
+
+    def __init__(self, keys: Sequence[Any], rank: Any, extents: Extents, ndim: int) -> None:
+        self.shape = tuple(extents.values())
+        room(self.shape, INT64)
+        most, codes = 2 * math.prod(self.shape) + 256, np.zeros((), INT64)
+        self.count = 1
+        self._steps: list[tuple[_Finder, int, _Finder | None]] = []
+        for key in keys:
+            numbers, span, find = _numbered(comparable(key), most)
+            codes, self.count, again = codes * span + numbers if self._steps else numbers, self.count * span, None
+            if self.count > most:
+                codes, self.count, again = _numbered(codes, most)
+            self._steps.append((find, span, again))
+        self._codes = _in_line(codes, extents, ndim).ravel()
+        self._rank = None if rank is None else _in_line(rank, extents, ndim).ravel()
+
+    def find(self, wanted: Sequence[Any]) -> Any:
+        """The group of each of the wanted keys."""
+        group: Any = 0
+        is_there: Any = True
+        for value, (find, span, again) in zip(wanted, self._steps, strict=True):
+            number, is_known = find(comparable(value))
+            group, is_there = group * span + number, is_there & is_known
+            if again:
+                group, is_known = again(np.asarray(group))
+                is_there = is_there & is_known
+        return group if np.all(is_there) else np.where(is_there, group, self.count)
+
+    @cached_property
+    def sizes(self) -> Array:
+        return np.bincount(self._codes, minlength=self.count + 1)
+
+    @cached_property
+    def starts(self) -> Array:
+        starts: Array = self.sizes.cumsum() - self.sizes
+        return starts
+
+    @cached_property
+    def order(self) -> Array:
+        if self._rank is None:
+            return _stable_order(self._codes, self.count)
+        by_rank = self._rank.argsort()
+        return by_rank[_stable_order(self._codes[by_rank], self.count)] if self.count > 1 else by_rank
+
+    @cached_property
+    def _ranks(self) -> Array:
+        """In sorted order."""
+        if self._rank is None:
+            return self.order % self.shape[-1] if len(self.shape) > 1 else self.order
+        return self._rank[self.order] if self.count > 1 else np.sort(self._rank)
+
+    @cached_property
+    def _sorted_places(self) -> Array:
+        places: Array = np.arange(self._codes.size)
+        places -= np.repeat(self.starts, self.sizes)
+        return places
+
+    @cached_property
+    def _places(self) -> Array:
+        places = np.empty_like(self.order)
+        places[self.order] = self._sorted_places
+        return places
+
+    def codes(self, extents: Extents, ndim: int) -> Array:
+        """Each point's group, on the grid."""
+        return _on_grid(self._codes, extents, ndim)
+
+    def places(self, extents: Extents, ndim: int) -> Array:
+        """How many of its group come before each point, on the grid."""
+        return _on_grid(self._places, extents, ndim)
+
+    def members(self, group: int) -> Array:
+        return self.order[self.starts[group] : self.starts[group] + self.sizes[group]]
+
+    def selected(self, group: Any, number: Any, shift: int, most: int) -> Any:
+        """See `Selection`."""
+        number, sizes = comparable(number), self.sizes[group]
+        places = self.starts[group] + np.clip(number, 0, self._codes.size).astype(INT64, copy=False)
+        found = self._ranks.take(places, mode="clip")
+        if shift or self.shape[-1] > most:
+            found = np.clip(found + shift, 0, most)
+        is_there = (number >= 0) & (number < sizes)
+        return found if is_there.all() else np.where(is_there, found, np.where(number < 0, 0, most))
+
+    def below(self, group: Any, bound: Array, is_strict: bool) -> Any:
+        """How many points of each group have a rank below the bound."""
+        if self.count == 1:
+            found = np.searchsorted(self._ranks, bound, "left" if is_strict else "right")
+            is_void = (group != 0) | (bound.dtype.kind == "f" and np.isnan(bound))
+            return np.where(is_void, 0, found) if np.ndim(group) or np.any(is_void) else found
+        shape = np.broadcast_shapes(np.shape(group), bound.shape)
+        room(shape, INT64)
+        if self.count * bound.size <= 2 * math.prod(shape) and bound.dtype.kind != "f":
+            return self._tallied(group, bound, is_strict)
+        less, ranks = np.less if is_strict else np.less_equal, self._ranks
+        before = self.starts[group] - 1
+        last, found = before + self.sizes[group], np.array(np.broadcast_to(before, shape))
+        for power in reversed(range(int(self.sizes.max()).bit_length())):
+            probe = found + (1 << power)
+            found += (less(ranks.take(probe, mode="clip"), bound) & (probe <= last)) * (1 << power)
+        return found - before
+
+    def _tallied(self, group: Any, bound: Array, is_strict: bool) -> Any:
+        """Where most groups meet most bounds: one table of running counts."""
+        bounds, which = np.unique(bound, return_inverse=True)
+        ranks = np.arange(self.shape[-1]) if self._rank is None else self._rank.reshape(self.shape)
+        buckets, width = np.searchsorted(bounds, ranks, "right" if is_strict else "left"), len(bounds) + 1
+        cells = self._codes.reshape(self.shape) * width + buckets
+        table = np.bincount(cells.ravel(), minlength=(self.count + 1) * width).reshape(-1, width)
+        return table.cumsum(1, out=table).take(group * width + which.reshape(bound.shape))
+
+    def scanned(self, monoid: Monoid, value: Any, extents: Extents, position: int, ndim: int) -> Array:
+        """Along one position, the running fold within each group, after one neutral entry. See `ends`."""
+        entries = _in_line(value, extents, ndim)
+        others = entries.shape[len(extents) :]
+        table = np.empty((self._codes.size + 1, *others), accumulator(monoid, np.asarray(value), self._codes.size))
+        table[0], running = neutral(monoid, entries), table[1:]
+        running[...] = entries.reshape(running.shape)[self.order]
+        if self.count < math.isqrt(self._codes.size):
+            for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True):
+                monoid[0].accumulate(running[start : start + size], 0, table.dtype, running[start : start + size])
+        else:
+            for power in range(int(self.sizes.max() - 1).bit_length()):
+                later = np.flatnonzero(self._sorted_places >> power)
+                running[later] = monoid[0](running[later - (1 << power)], running[later])
+        sizes = iter(others)
+        shape = [1 if k in extents else next(sizes) for k in range(ndim)]
+        return table.reshape(-1, *shape).swapaxes(0, position + 1)[0]
+
+    def ends(self, group: Any, counts: Any) -> Any:
+        """Where `scanned` has the fold of each group's first points."""
+        return np.where(counts > 0, self.starts[group] + counts, 0)
+
+
+def _in_line(value: Any, extents: Extents, ndim: int) -> Array:
+    """With the axes of the points first, in their order."""
+    return spread(value, extents, ndim).transpose(*extents, *[k for k in range(ndim) if k not in extents])
+
+
+def _on_grid(values: Array, extents: Extents, ndim: int) -> Array:
+    if len(extents) == 1:
+        return along(values, *extents, ndim)
+    padded = values.reshape(*extents.values(), *[1] * (ndim - len(extents)))
+    return np.moveaxis(padded, range(len(extents)), list(extents))

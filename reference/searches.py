@@ -1,0 +1,76 @@
+"""The lines that sort the points of a fold by their keys, and count or pick among them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opsem.spec.patterns import Nest, axes_in, new_axis, read, tabulated
+from opsem.spec.patterns_keys import Cut, Grouping, Search, Selection, equation, place
+from opsem.spec.sorts import INT, tensor_of
+from opsem.spec.terms import Term
+
+if TYPE_CHECKING:
+    from opsem.reference.rules import Planner
+
+
+def _groups(planner: Planner, grouping: Grouping, wanted: tuple[Term, ...], cut: Cut | None = None) -> str:
+    """The name of the runtime's `Groups`."""
+    ranked = cut if cut and cut.rank is not grouping.axes[-1] else None
+
+    def compute() -> str:
+        keys = [planner.compared(key, other, key) for key, other in zip(grouping.keys, wanted, strict=True)]
+        rank = _side(planner, ranked, ranked.rank) if ranked else None
+        return f"Groups([{', '.join(keys)}], {rank}, {planner.extents(grouping.axes)}, N)"
+
+    terms = (*grouping.keys, ranked.rank if ranked else grouping.axes[-1])
+    tables = [tabulated(grouping.axes, term) for term in terms]
+    return planner.kept(tables, ranked and ranked.is_mirrored, compute)
+
+
+def _side(planner: Planner, cut: Cut, side: Term) -> str:
+    return f"comparable({planner.compared(cut.rank, cut.bound, side)}, {cut.is_mirrored})"
+
+
+def located(planner: Planner, found: Search | Selection) -> tuple[str, str]:
+    """The groups, and which of them is wanted."""
+
+    def compute() -> tuple[str, str]:
+        groups = _groups(planner, found.grouping, found.wanted, found.cut if isinstance(found, Search) else None)
+        wanted = [planner.compared(key, it, it) for key, it in zip(found.grouping.keys, found.wanted, strict=True)]
+        return groups, planner.let(f"{groups}.find([{', '.join(wanted)}])")
+
+    names: tuple[str, str] = planner.remembered(found, compute)
+    return names
+
+
+def counted(planner: Planner, found: Search) -> str:
+    """How many points the search finds, before the guards that it leaves."""
+    if own := place(found):
+        groups = _groups(planner, own.grouping, own.grouping.keys)
+        return f"{groups}.places({planner.extents(own.grouping.axes)}, N){' + 1' * own.own}"
+    groups, group = located(planner, found)
+    if found.cut is None:
+        return f"{groups}.sizes[{group}]"
+    return f"{groups}.below({group}, {_side(planner, found.cut, found.cut.bound)}, {found.cut.is_strict})"
+
+
+def selected(planner: Planner, found: Selection) -> str:
+    def compute() -> str:
+        groups, group = located(planner, found)
+        return f"{groups}.selected({group}, {number}, {found.shift}, {most})"
+
+    number, most = planner.values([found.number, found.most])
+    return planner.unless_empty(found.grouping.axes, f"np.where({number} < 0, 0, {most})", compute)
+
+
+def among_members(planner: Planner, nest: Nest) -> Nest | None:
+    """In the turn of a list whose position a key must equal, the fold over the points with that key alone."""
+    for guard in nest.guards:
+        key, wanted = equation(nest, guard) or (guard, guard)
+        if planner.turn in wanted.free - key.free and not axes_in(wanted) and len(axes_in(key)) == 1:
+            (axis,) = axes_in(key)
+            groups, group = located(planner, Search(Grouping((axis,), (key,)), (wanted,), None, nest))
+            members = planner.let(f"{groups}.members({group})")
+            step = new_axis(planner.symbol(planner.let(f"len({members})"), INT), nest.grid)
+            return nest.without(guard).changed({axis: read(planner.symbol(members, tensor_of(INT)), [step])}, [step])
+    return None
