@@ -31,8 +31,9 @@ def check(
     Raises AssertionError, with the whole report, unless the kernel passes. With `raise_exception=False` the report
     is returned instead. The options are described in docs/checking.md:
 
-    how it is called:  device, precision, gradients, out, inplace, overwrites
-    what it is for:    ranks, fixed, vary, layouts, index_dtypes, min_size, max_size, finite, requires, shapes
+    how it is called:  device, precision, dtype_of, out, inplace, overwrites, gradients, no_grad, build
+    what it is for:    ranks, sizes, fixed, vary, layouts, index_dtypes, min_size, max_size, finite, requires,
+                       shapes
     how it is run:     validation, isolate, timeout, seconds, max_failures, save
     """
     __tracebackhide__ = True

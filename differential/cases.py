@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.fills import Array, is_float
+from opsem.differential.conventions import PLAIN, Convention
+from opsem.differential.fills import Array, DType, converted, is_float
 from opsem.differential.frames import Frame, Recipe
 from opsem.differential.layouts import Placed, poison
 from opsem.differential.solver import Values
 from opsem.spec import Operator
+from opsem.spec.adjoints import holds_reals
 
 OUT = "out="
 """Stands among the arguments' names for the buffer that a kernel writes to."""
@@ -36,6 +38,9 @@ class Case:
     layouts: Mapping[str, str] = field(default_factory=dict)
     """For each tensor that is not contiguous."""
     origin: Origin | None = None
+    convention: Convention = PLAIN
+    dtype: DType | None = None
+    """That of the tensors for which the convention names none."""
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -59,10 +64,28 @@ class Case:
             if type(value) is list:
                 return [*map(changed, value)]
             if type(value) is np.ndarray and is_float(value.dtype):
-                return np.asarray(change(value.astype(np.float64))).astype(value.dtype)
+                return converted(change(value.astype(np.float64)), value.dtype)
             return value
 
         return replace(self, arguments={name: changed(value) for name, value in self.arguments.items()}, origin=None)
+
+    def widened(self) -> Case:
+        """With the value tensors in one dtype that holds them all exactly, as the reference takes them."""
+        names = [p.name for p in self.op.parameters if p.type and holds_reals(p.type.sort)]
+        dtypes = {array.dtype for name, array in self.tensors() if name in names}
+        has_floats = any(map(is_float, dtypes | {self.dtype or np.dtype(bool)}))
+        wide = np.dtype(np.float64 if has_floats else np.int64)
+
+        def changed(value: Any) -> Any:
+            return (
+                [*map(changed, value)]
+                if type(value) is list
+                else value.astype(wide)
+                if type(value) is np.ndarray
+                else value
+            )
+
+        return replace(self, arguments={k: changed(v) if k in names else v for k, v in self.arguments.items()})
 
     def laid_out(self) -> Case:
         """With each tensor as a view that has its layout."""
@@ -82,9 +105,10 @@ class Case:
 def built(op: Operator, frame: Frame, sizes: Values, recipe: Recipe, values: Values | None = None) -> Case | None:
     """None if no entries were found that meet the requirements at these sizes."""
     values = frame.mended(frame.drawn(sizes, recipe) if values is None else values, sizes, recipe)
-    return (
-        None if values is None else Case(op, frame.variant.arguments(values), {}, Origin(frame, sizes, recipe, values))
-    )
+    if values is None:
+        return None
+    origin = Origin(frame, sizes, recipe, values)
+    return Case(op, frame.variant.arguments(values), {}, origin, frame.variant.convention, recipe.dtype)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ def _calling(shrinker: Shrinker) -> Iterator[Cause]:
     if flaw.kind == "input changed":
         name = flaw.result
         yield Cause(f"the kernel writes to {name}", f'inplace="{name}" or overwrites=["{name}"]')
+    if flaw.kind == "wrong dtype":
+        name = flaw.result.partition("]")[0] + "]" if shrinker.origin.frame.variant.trace.is_tuple else "out"
+        yield Cause(f"the kernel gives {flaw.actual}", f'dtype_of={{"{name}": "{flaw.actual}"}}')
     if flaw.kind == "hang":
         yield Cause("it may only be slow", "a longer timeout=")
 

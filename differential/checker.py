@@ -19,6 +19,7 @@ import numpy as np
 from opsem.differential import huge, saving
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.causes import Cause, causes
+from opsem.differential.conventions import convention
 from opsem.differential.domain import UsageError
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.harness import Harness, Outcome, Request
@@ -41,18 +42,23 @@ from opsem.spec.sorts import INT, tensor_of
 
 _TRIES = {"crash": 24, "hang": 6}
 """Shrinking these costs a new worker each time."""
-_CALLING = ("library", "device", "precision", "out", "inplace", "overwrites")
+_CALLING = ("library", "device", "precision", "out", "inplace", "overwrites", "dtype_of", "no_grad")
 
 _Job = tuple[Case, Expectation]
 
 
-def autograd(op: Operator, kernel: Callable[..., Any], library: str) -> Autograd:
-    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)}
+def autograd(op: Operator, kernel: Callable[..., Any], library: str, settings: Settings | None = None) -> Autograd:
+    settings = settings or Settings()
+    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)} - {*settings.no_grad}
     if not names:
         raise UsageError(f"gradients: {op.name} has none, as its results vary with no float input")
-    inputs = tuple(p.name if p.keyword_only else k for k, p in enumerate(op.parameters) if p.name in names)
-    floats = tuple(k for k, result in enumerate(op.trace().results) if holds_reals(result.sort))
-    return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None)
+    keys: dict[str | None, Any] = {p.name: p.name if p.keyword_only else k for k, p in enumerate(op.parameters)}
+    inputs = tuple(key for name, key in keys.items() if name in names)
+    written = tuple(key for name, key in keys.items() if name in (*settings.inplace, *settings.overwrites))
+    results = op.trace().results
+    floats = tuple(k for k, result in enumerate(results) if holds_reals(result.sort))
+    receivers = (*map(keys.get, settings.inplace), *[None] * len(results))[: len(results) * bool(settings.inplace)]
+    return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None, written, receivers)
 
 
 def _is_sound(op: Operator) -> bool:
@@ -101,16 +107,19 @@ class Checker:
             self.report.seconds = time.perf_counter() - self._began
 
     def run(self) -> Report:
+        settings = self.settings
         with self._running():
-            self._check(self.op, self.kernel, self.settings.dtypes)
-            floats = [name for name in self.settings.dtypes if is_float(dtype_named(name))]
-            if self.settings.gradients and not self._is_done():
-                self._check(self.op.gradient, autograd(self.op, self.kernel, self.settings.library), floats)
+            self._check(self.op, self.kernel, settings.dtypes)
+            floats = [name for name in settings.dtypes if is_float(dtype_named(name))]
+            if settings.gradients and not self._is_done():
+                self._check(self.op.gradient, autograd(self.op, self.kernel, settings.library, settings), floats)
         return self.report
 
     def replay(self, cases: list[Case]) -> Report:
         """Each case after a call with other values, which shows a kernel that keeps state."""
         with self._running():
+            called = convention(self.op, self.settings, isinstance(self.kernel, Autograd))
+            cases = [replace(case, convention=called, dtype=dtype_named(self.settings.dtypes[0])) for case in cases]
             self._use(self.op, self.kernel, cases[0])
             for case in cases:
                 dtype = next((array.dtype.name for _, array in case.tensors()), "none")
@@ -135,8 +144,8 @@ class Checker:
         settings = self.settings
         keywords = frozenset(p.name for p in op.parameters if p.keyword_only)
         indices = frozenset(p.name for p in op.parameters if p.type and p.type.sort is tensor_of(INT))
-        how = settings.library, settings.device, settings.out, settings.inplace, settings.overwrites
-        self.harness = Harness(kernel, keywords, indices, *how)
+        how = settings.library, settings.device, settings.out, example.convention.inplace, example.convention.overwrites
+        self.harness = Harness(kernel, keywords, indices, *how, isinstance(op, Gradient))
         function = getattr(kernel, "__wrapped__", kernel) if hasattr(kernel, "opsem_target") else kernel
         options = [*example.options, *["out"] * settings.out]
         try:
@@ -152,7 +161,7 @@ class Checker:
 
     def _check(self, op: Operator, kernel: Callable[..., Any], dtypes: Any) -> None:
         settings, effort = self.settings, EFFORTS[self.settings.effort]
-        domains = settings.domains(op)
+        domains = settings.domains(op, isinstance(kernel, Autograd))
         spaces = [Space(op, domain, settings.seed, effort.frames, effort.top_rank) for domain in domains]
         for name in dtypes:
             spaces[0].require_dtype(name)
@@ -195,6 +204,10 @@ class Checker:
                     expectation.check_defined()
             except TooLarge:
                 continue
+            except SpecError as error:
+                if self.settings.build and "requirement not met" in str(error):
+                    raise UsageError(f"build: the arguments that it made are not valid for {error}") from None
+                raise
             if expectation.size <= 256 * EFFORTS[self.settings.effort].budget or schedule.space.domain.shapes:
                 yield from (((case, expectation), expectation.request(case)) for case in cases)
 
@@ -340,7 +353,7 @@ class Checker:
         sampler = huge.Sampler(harness.kernel, harness.keywords, harness.indices, harness.library, harness.device)
         self.runner.use(sampler, 20 * settings.timeout)
         cases = huge.huge_cases(space, dtype_named(dtype), settings.precision, Random(settings.seed))
-        for spots in () if settings.out or settings.inplace else cases:
+        for spots in () if settings.out or settings.inplace or settings.dtype_of or settings.build else cases:
             verdict = self._verdict(spots, self._call(spots.request(spots.case)))
             if verdict.flaw and huge.OUT_OF_MEMORY.search(verdict.flaw.message):
                 gap = gap and "the kernel ran out of memory"
@@ -367,7 +380,8 @@ class Checker:
             "operator": target_of(case.op),
             "kernel": target_of(kernel.kernel if isinstance(kernel, Autograd) else kernel),
             "autograd": isinstance(kernel, Autograd) and isinstance(case.op, Gradient),
-            "settings": {name: getattr(settings, name) for name in _CALLING} | {"validation": expectation is None},
+            "settings": {name: getattr(settings, name) for name in _CALLING}
+            | {"validation": expectation is None, "dtypes": [failure.dtype], "gradients": settings.gradients},
             "failure": {"kind": failure.kind, "message": failure.message},
         }
         if settings.save is not None:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from opsem.spec.sorts import BOOL, INDEX, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, subterms, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 
+if TYPE_CHECKING:
+    from opsem.differential.conventions import Convention
+
 _LIST_LENGTHS = (2, 3, 1, 0, 5)
 
 
@@ -29,13 +32,15 @@ class UsageError(ValueError):
 
 @dataclass(frozen=True)
 class Domain:
+    convention: Convention
     ranks: Sequence[int] | Mapping[str, Sequence[int]] | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
     vary: Sequence[str] = ()
     min_size: int = 0
     max_size: int | None = None
     requires: Callable[..., Any] | None = None
-    inplace: str | None = None
+    sizes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Shapes in which None is any size, and a first `...` any number of axes."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The exact shapes of some tensors."""
 
@@ -49,6 +54,7 @@ class Variant:
     """For each argument of the kernel: its variable, a list of variables, or its value."""
     given: Mapping[Term, Any]
     """The tensors whose entries are fixed."""
+    convention: Convention
 
     @property
     def shortest_list(self) -> float:
@@ -64,11 +70,11 @@ class Variant:
                 return [values[item] for item in source]
             return values[source] if isinstance(source, Term) else source
 
-        return {name: value(source) for name, source in self.sources.items()}
+        return self.convention.built({name: value(source) for name, source in self.sources.items()})
 
 
-def known_names(op: Operator, option: str, names: Any) -> None:
-    known = [parameter.name for parameter in op.parameters]
+def known_names(op: Operator, option: str, names: Any, more: Sequence[str] = ()) -> None:
+    known = [*[parameter.name for parameter in op.parameters], *more]
     for name in names:
         if name not in known:
             raise UsageError(f"{option}: {op.name} has no parameter {name!r}; it takes {', '.join(known)}")
@@ -79,8 +85,7 @@ def is_tensor(parameter: Parameter) -> bool:
 
 
 def variants(op: Operator, domain: Domain) -> list[Variant]:
-    named = {"fixed": domain.fixed, "vary": domain.vary, "shapes": domain.shapes}
-    named |= {"inplace": [domain.inplace] if domain.inplace else []}
+    named = {"fixed": domain.fixed, "vary": domain.vary, "shapes": domain.shapes, "sizes": domain.sizes}
     for option, names in {**named, "ranks": domain.ranks if isinstance(domain.ranks, Mapping) else ()}.items():
         known_names(op, option, names)
     values = {p.name: p.default for p in op.parameters if p.keyword_only and p.has_default}
@@ -107,7 +112,7 @@ def _choices(op: Operator, parameter: Parameter, values: Mapping[str, Any], doma
         return [op.variant({parameter.name: values[parameter.name]})[position]]
     if parameter.type and parameter.type.sort.is_function:
         raise UsageError(f"{parameter.name} of {op.name} is a function, and the tester cannot make those up")
-    is_needed = parameter.name in domain.shapes or parameter.name == domain.inplace
+    is_needed = parameter.name in domain.shapes or parameter.name in domain.convention.inplace
     return [*([parameter.type.sort] if parameter.type else []), *([] if is_needed else parameter.choices)]
 
 
@@ -143,7 +148,7 @@ def _variant(trace: Trace, values: Mapping[str, Any], lengths: Mapping[Term, int
     claims += _narrowing(trace, domain, slots)
     ordered = {parameter.name: sources[parameter.name] for parameter in trace.definition.parameters}
     if not stand_ins and not claims:
-        return Variant(trace, ordered, given)
+        return Variant(trace, ordered, given, domain.convention)
     needed = [*trace.requirements, *[Requirement(claim.term, "narrowed") for claim in claims]]
     narrowed = replace(
         trace,
@@ -151,7 +156,7 @@ def _variant(trace: Trace, values: Mapping[str, Any], lengths: Mapping[Term, int
         requirements=[replace(r, condition=substitute(r.condition, stand_ins)) for r in needed],
         results=tuple(substitute(result, stand_ins) for result in trace.results),
     )
-    return Variant(narrowed, ordered, given)
+    return Variant(narrowed, ordered, given, domain.convention)
 
 
 def _nothing(symbol: Term) -> Term:
@@ -164,10 +169,14 @@ def _narrowing(trace: Trace, domain: Domain, slots: list[Term]) -> Iterator[Expr
     results = [Expr(result) for result in trace.results if result.sort.is_tensor]
     for name, shape in domain.shapes.items():
         yield symbols[name].shape == list(shape)
-    if domain.inplace:
-        if not results or not symbols[domain.inplace].term.sort.is_tensor:
-            raise UsageError(f"inplace: {domain.inplace} and the first result must both be tensors")
-        yield symbols[domain.inplace].shape == results[0].shape
+    for name, pattern in domain.sizes.items():
+        yield from _matching(symbols[name], pattern) if name in symbols else ()
+    for receiver, k in zip(domain.convention.inplace, domain.convention.kept(trace), strict=False):
+        if receiver is not None:
+            if not (trace.results[k].sort.is_tensor and receiver in symbols and symbols[receiver].term.sort.is_tensor):
+                raise UsageError(f"inplace: {receiver} and the result that it receives must both be tensors")
+            yield symbols[receiver].shape == Expr(trace.results[k]).shape
+    yield from (symbols[a].shape == symbols[b].shape for a, b in domain.convention.alike)
     if domain.min_size or domain.max_size is not None:
         for whole in (*[Expr(slot) for slot in slots if slot.sort.is_tensor], *results):
             if not _reads(simplify(whole.shape.term)):
@@ -176,6 +185,15 @@ def _narrowing(trace: Trace, domain: Domain, slots: list[Term]) -> Iterator[Expr
                     yield whole.shape <= domain.max_size
     if domain.requires is not None:
         yield from _predicate(trace, domain.requires, {**symbols, **trace.options})
+
+
+def _matching(given: Expr, pattern: Any) -> Iterator[Expr]:
+    is_open = isinstance(pattern, list | tuple) and tuple(pattern[:1]) == (...,)
+    sizes = pattern[is_open:] if isinstance(pattern, list | tuple) else [...]
+    if not given.term.sort.is_tensor or not all(size is None or type(size) is int for size in sizes):
+        raise UsageError(f"sizes: it takes a tensor's name and a shape such as (..., None, 64), not {pattern!r}")
+    yield given.rank >= len(sizes) if is_open else given.rank == len(sizes)
+    yield from (given.shape[k - len(sizes)] == size for k, size in enumerate(sizes) if size is not None)
 
 
 def _predicate(trace: Trace, requires: Callable[..., Any], symbols: Mapping[str, Any]) -> Iterator[Expr]:

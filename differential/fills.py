@@ -14,14 +14,19 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from opsem.reference.bounds_units import finfo
+from opsem.reference.runtime.numbers import narrow
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+"""Values are kept in these, and never computed in them."""
+
+
 def dtype_named(name: str) -> DType:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name) if name in ("bfloat16", *FLOAT8) else name)
 
 
 def is_float(dtype: DType) -> bool:
@@ -31,6 +36,18 @@ def is_float(dtype: DType) -> bool:
 @cache
 def limits(dtype: DType) -> Any:
     return finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and is_float(dtype)
+
+
+def converted(value: Any, dtype: DType) -> Array:
+    """Rounded once. An 8-bit float saturates, since most have no infinity."""
+    if not is_float8(dtype):
+        return narrow(value, dtype)
+    greatest = float(limits(dtype).max)
+    return np.asarray(np.clip(np.asarray(value, np.float64), -greatest, greatest)).astype(dtype)
 
 
 def bits(array: Array) -> Array:
@@ -236,7 +253,8 @@ def mark_vast(zeros: Array) -> Array:
     return zeros
 
 
-def painted(fill: str, canvas: Canvas, leads: bool) -> Array:
+def painted(fill: str, canvas: Canvas, leads: bool, dtype: DType | None = None) -> Array:
+    """In `dtype`, if that is not the one whose range the values keep to."""
     if fill == "vast":
         return (
             mark_vast(np.zeros(canvas.shape, canvas.dtype))
@@ -245,9 +263,10 @@ def painted(fill: str, canvas: Canvas, leads: bool) -> Array:
         )
     if canvas.dtype.kind == "b":
         return np.asarray(canvas.rng.random(canvas.shape) < _TRUE_SHARE.get(fill, 0.5))
-    found = FILLS[fill]
-    painter = found.lead if leads or found.rest is None else found.rest
-    return np.asarray(painter(canvas)).astype(canvas.dtype, copy=False)
+    found = FILLS[fill if ("f" if is_float(canvas.dtype) else "i") in FILLS[fill].kinds else "normal"]
+    painter, dtype = found.lead if leads or found.rest is None else found.rest, dtype or canvas.dtype
+    array = np.asarray(painter(canvas))
+    return converted(array, dtype) if is_float8(dtype) else array.astype(dtype, copy=False)
 
 
 def _uniform(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from opsem.differential.costs import Cost
 from opsem.differential.domain import Variant
 from opsem.differential.entries import Rules, evaluator
-from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, is_float, painted
+from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, converted, is_float, painted
 from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.spec import Gradient
 from opsem.spec.ranked import Layout, picks_axes, ranked
@@ -196,6 +196,10 @@ class Frame:
     def shape(self, slot: Term, sizes: Values) -> Shape:
         return tuple([sizes[size] for size in self.sizes[slot]])
 
+    def dtype(self, slot: Term, recipe: Recipe) -> DType:
+        usual = {INT: recipe.index_dtype, BOOL: np.dtype(bool), REAL: recipe.dtype}[slot.sort.element]
+        return self.variant.convention.dtypes.get(slot.payload.partition("[")[0], usual)
+
     def drawn(self, sizes: Values, recipe: Recipe) -> Values:
         """A value for each variable."""
         rng = np.random.Generator(np.random.SFC64(recipe.seed))
@@ -204,9 +208,9 @@ class Frame:
         shared = recipe.fill == "vast" or "sparse" in recipe.fill or FILLS[recipe.fill].kinds == "fi"
 
         def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
-            rule = self.rules.of[slot]
+            rule, dtype = self.rules.of[slot], self.dtype(slot, recipe)
             if slot.sort.element is INT:
-                array = rule.drawn(shape, recipe.index_dtype, evaluate, rng, recipe.style, slot not in self._sizing)
+                array = rule.drawn(shape, dtype, evaluate, rng, recipe.style, slot not in self._sizing)
             elif slot.sort.element is BOOL:
                 array = np.asarray(rng.random(shape) < (rng.integers(2) if recipe.style == "equal" else 0.5))
             else:
@@ -214,7 +218,10 @@ class Frame:
                     shared or slot not in self.cotangents or (slot is lead and not FILLS[recipe.fill].is_finite)
                 )
                 fill = recipe.fill if takes_part else "normal"
-                array = painted(fill, Canvas(rng, shape, recipe.dtype, self.values.index(slot)), slot is lead)
+                # A kernel may convert a wider tensor to the dtype of the rest, so it keeps to their range.
+                is_wider = dtype.itemsize > recipe.dtype.itemsize and is_float(dtype) and is_float(recipe.dtype)
+                canvas = Canvas(rng, shape, recipe.dtype if is_wider else dtype, self.values.index(slot))
+                array = painted(fill, canvas, slot is lead, dtype)
             if recipe.repeats and array.size > 1 and not rule.totals and rule.axis is None:
                 axis = rng.choice([k for k, size in enumerate(shape) if size > 1])
                 array = np.broadcast_to(array.take([0], axis), shape).copy()
@@ -227,7 +234,7 @@ class Frame:
         rng = np.random.default_rng(recipe.seed)
 
         def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
-            array = old.get(slot, np.ones((), recipe.dtype))
+            array = old.get(slot, np.ones((), self.dtype(slot, recipe)))
             if array.ndim != len(shape):
                 array = np.resize(array, shape)
             elif array.size and array.shape != shape:
@@ -246,16 +253,17 @@ class Frame:
         values |= {slot: self.shape(slot, sizes) for slot in self.sizes}
         if self.rules.constraints:
             for slot in self.tensors:
-                dtype = {INT: recipe.index_dtype, BOOL: np.dtype(bool), REAL: recipe.dtype}[slot.sort.element]
-                values[slot] = np.broadcast_to(np.zeros((), dtype), values[slot])
+                values[slot] = np.broadcast_to(np.zeros((), self.dtype(slot, recipe)), values[slot])
         evaluate = evaluator(self.variant.trace.variables, sizes, values, recipe.dtype)
         waiting = {slot for size in self._late for slot in size.free}
         for slot in self.tensors:
             if slot not in waiting:
                 given = self.variant.given.get(slot)
-                values[slot] = (
-                    paint(slot, self.shape(slot, sizes), evaluate) if given is None else _as(given, slot, recipe)
-                )
+                if given is None:
+                    given = paint(slot, self.shape(slot, sizes), evaluate)
+                elif slot.sort.element is REAL:
+                    given = converted(given, self.dtype(slot, recipe))
+                values[slot] = given
         if waiting:
             found = {self.solver.leader[size]: evaluate(term) for size, term in self.rules.late.items()}
             sizes = {size: found.get(lead, sizes[size]) for size, lead in self.solver.leader.items()}
@@ -287,7 +295,3 @@ class Frame:
     @cached_property
     def _required(self) -> Term:
         return op(Kind.AND, *self.rules.constraints, *(self.solver.constraints if self.rules.late else ()))
-
-
-def _as(given: Array, slot: Term, recipe: Recipe) -> Array:
-    return given.astype(recipe.dtype) if slot.sort.element is REAL else given

@@ -14,7 +14,7 @@ import numpy as np
 from opsem.differential.cases import OUT, Flaw
 from opsem.differential.fills import DType, Shape
 from opsem.differential.layouts import Placed, poison
-from opsem.differential.libraries import NumPy, flattened, library_named
+from opsem.differential.libraries import NumPy, collected, flattened, library_named
 
 _AROUND_RESULT = 0x3C
 """An ordinary number in every float format, so that adding to a guard cell changes it."""
@@ -50,8 +50,10 @@ class Harness:
     library: str = "numpy"
     device: str | None = None
     out: bool = False
-    inplace: str | None = None
+    inplace: Sequence[str | None] = ()
     overwrites: Sequence[str] = ()
+    is_gradient: bool = False
+    """Whether None may stand for a gradient that is not asked for."""
     _last: list[tuple[Any, bytes]] = field(default_factory=list)
 
     def __call__(self, request: Request) -> Outcome:
@@ -66,7 +68,7 @@ class Harness:
             elif type(value) is np.ndarray:
                 # A kernel that strays among indices should give a wrong value, and not take the process down.
                 is_index = name in self.indices
-                around = 0 if is_index else _AROUND_RESULT if name == self.inplace else poison(value.dtype)
+                around = 0 if is_index else _AROUND_RESULT if name in self.inplace else poison(value.dtype)
                 placed.append((name, Placed(value, layout, around, is_index)))
             else:
                 return type(value)([place(name, v) for v in value]) if name == OUT or type(value) is list else value
@@ -85,11 +87,7 @@ class Harness:
             began = time.perf_counter()
             try:
                 returned = self.kernel(*args, **options)
-                if self.out:
-                    returned = given[OUT]
-                elif self.inplace:
-                    rest = returned[1:] if type(request.results) is tuple else ()
-                    returned = (given[self.inplace], *rest) if rest else given[self.inplace]
+                returned = given[OUT] if self.out else self._results(returned, given, request.results)
                 results = _taken(library, returned)  # a library that runs ahead reports its errors here
             except (Exception, SystemExit) as error:
                 return Outcome(flaw=Flaw("exception", described(error)))
@@ -98,13 +96,20 @@ class Harness:
             library.copy_back(each, tensor)
         return Outcome(results, self._damage(placed) or self._overwritten(library, returned, results), seconds)
 
+    def _results(self, returned: Any, given: Mapping[str, Any], slots: Any) -> Any:
+        count = len(slots) if type(slots) is tuple else None
+        if self.is_gradient and type(returned) is tuple and any(part is None for part in returned):
+            returned = tuple(part for part in returned if part is not None)
+            returned = returned[0] if count is None and len(returned) == 1 else returned
+        return collected(returned, [name and given[name] for name in self.inplace], count) if self.inplace else returned
+
     def _damage(self, placed: list[tuple[str, Placed]]) -> Flaw | None:
         for name, each in placed:
             if each.is_untouched():
                 continue
             if each.has_stray_write():
                 return Flaw("stray write", f"memory next to {name.rstrip('=')} was written to, outside the tensor")
-            if name not in (OUT, self.inplace, *self.overwrites):
+            if name not in (OUT, *self.inplace, *self.overwrites):
                 return Flaw("input changed", f"{name} was changed by the call", name)
         return None
 

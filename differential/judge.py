@@ -6,19 +6,22 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw
-from opsem.differential.fills import Array, DType, bits, is_float, limits
+from opsem.differential.conventions import Convention
+from opsem.differential.domain import UsageError
+from opsem.differential.fills import Array, DType, bits, converted, is_float, is_float8, limits
 from opsem.differential.harness import Request, Slot, slots_in
 from opsem.differential.libraries import flattened
 from opsem.differential.traits import traits
 from opsem.reference import Call, Program, result_dtypes
 from opsem.reference.bounds import UNITS, bound
 from opsem.reference.bounds_units import Units, on_integers, units
-from opsem.reference.runtime.numbers import narrow
+from opsem.reference.dtypes import is_values
+from opsem.spec.adjoints import holds_reals
 from opsem.spec.terms import Kind, Term
 from opsem.spec.traces import Trace
 
@@ -38,16 +41,56 @@ class Verdict:
 
 
 @lru_cache(maxsize=1 << 12)
-def _bounding(variables: tuple[Term, ...], results: tuple[Term, ...], kinks: bool) -> Program:
-    return Program([*variables, *UNITS], [*results, *[bound(result, kinks) for result in results]])
+def _bounding(variables: tuple[Term, ...], results: tuple[Term, ...], kinks: bool, finer: frozenset[Term]) -> Program:
+    return Program([*variables, *UNITS], [*results, *[bound(result, kinks, finer) for result in results]])
 
 
 @lru_cache(maxsize=1 << 12)
-def _dtypes(trace: Trace, dtype: DType) -> tuple[tuple[DType, ...], str | None]:
-    """Those of the results, and the name of the coarsest float that the call has."""
-    found = result_dtypes(trace, dtype)
-    floats = [each for each in (dtype, *found) if is_float(each)]
-    return found, max(floats, key=lambda each: float(limits(each).eps)).name if floats else None
+def _chosen(results: Program, kept: tuple[int, ...], is_mixed: bool) -> Program:
+    """The results that the kernel gives. Among several dtypes they are left unrounded."""
+    if not is_mixed and len(kept) == len(results.terms):
+        return results
+    names = None if is_mixed or results.dtypes is None else [results.dtypes[k] for k in kept]
+    return Program(results.variables, [results.terms[k] for k in kept], names)
+
+
+class _Formats(NamedTuple):
+    kept: tuple[int, ...]
+    results: tuple[DType, ...]
+    coarsest: str | None
+    """The name of the coarsest float that the kernel may compute in."""
+    finer: frozenset[Term]
+    """The value tensors that have more digits than that."""
+    is_mixed: bool
+
+
+@lru_cache(maxsize=1 << 12)
+def _formats(trace: Trace, dtype: DType, convention: Convention) -> _Formats:
+    given = {v: convention.dtypes.get(v.payload, dtype) for v in trace.variables if is_values(v)}
+    kept, results, usual = convention.kept(trace), convention.result_dtypes(trace, dtype), result_dtypes(trace, dtype)
+    is_mixed = bool({*given.values()} - {dtype}) or results != tuple(usual[k] for k in kept)
+    floats = [each for each in (*(given.values() or [dtype]), *results) if is_float(each)]
+    computed = [each for each in floats if not is_float8(each)] or [np.dtype(np.float32)] * len(floats)
+    if not computed:
+        return _Formats(kept, results, None, frozenset(), is_mixed)
+    if is_mixed and not all(
+        is_float(each) for each, k in zip(results, kept, strict=True) if holds_reals(trace.results[k].sort)
+    ):
+        raise UsageError(f"dtype_of: some tensors of {trace} are floats, so name a float for its result too")
+    coarsest = max(computed, key=lambda each: float(limits(each).eps))
+    finer = frozenset(v for v, each in given.items() if is_mixed and each.itemsize > coarsest.itemsize)
+    return _Formats(kept, results, coarsest.name, finer, is_mixed)
+
+
+def _after_rounding(value: Array, allowed: Array, dtype: DType) -> Array:
+    """How far from the value a number within its bound can be, once it is rounded to a dtype."""
+    if not is_float(dtype):
+        return allowed
+    ends = [converted(value + sign * allowed, dtype).astype(np.float64) for sign in (-1, 1)]
+    reach = np.maximum(np.abs(ends[0] - value), np.abs(ends[1] - value))
+    loosely = allowed + float(limits(dtype).eps) * np.abs(value)  # where an end overflows
+    is_inside = np.abs(value) + allowed < float(limits(dtype).max)
+    return np.where(is_inside, reach, np.where(np.isfinite(value), loosely, allowed))
 
 
 @cache
@@ -61,16 +104,22 @@ class Expectation:
 
     def __init__(self, case: Case, precision: str = "standard") -> None:
         self.case, self.precision = case, precision
-        self.call = call = Call(case.op, *case.args, **case.options)
+        self._wide = wide = case.widened() if case.convention.dtypes else case
+        self.call = call = Call(case.op, *wide.args, **wide.options)
         self.traits = traits(call.trace)
-        dtypes, self.format = _dtypes(call.trace, call.dtype)
+        dtype = case.dtype if case.dtype and case.convention.dtypes else call.dtype
+        self._formats = formats = _formats(call.trace, dtype, case.convention)
+        if wide is not case and not formats.is_mixed:
+            self._wide, self.call = case, (call := Call(case.op, *case.args, **case.options))
+        self.format, shapes = formats.coarsest, call.run(call.plan.shapes)
         slots = [
-            [Slot(shape, dtype) for shape in shapes] if type(shapes) is list else Slot(shapes, dtype)
-            for shapes, dtype in zip(call.run(call.plan.shapes), dtypes, strict=True)
+            [Slot(shape, dtype) for shape in shapes[k]] if type(shapes[k]) is list else Slot(shapes[k], dtype)
+            for k, dtype in zip(formats.kept, formats.results, strict=True)
         ]
-        self.slots = tuple(slots) if call.trace.is_tuple else slots[0]
+        is_tuple = call.trace.is_tuple and (len(slots) != 1 or len(shapes) == 1)
+        self.slots = tuple(slots) if is_tuple else slots[0]
         self.size = sum(math.prod(slot.shape) for slot in slots_in(self.slots))
-        self.exact = call.plan.results
+        self.exact = self._whole = _chosen(call.plan.results, formats.kept, formats.is_mixed)
         self.more: tuple[Any, ...] = ()
         """What `exact` takes beside the arguments."""
         self._judged: tuple[list[bytes], Verdict] | None = None
@@ -84,20 +133,26 @@ class Expectation:
 
     @cached_property
     def rounded(self) -> list[Array]:
-        return flattened(self.call.run(self.exact, *self.more))
+        found = flattened(self.call.run(self.exact, *self.more))
+        if not self._formats.is_mixed:
+            return found
+        return [converted(array, slot.dtype) for array, slot in zip(found, slots_in(self.slots), strict=True)]
 
     def bounded(self, given: Units[float], kinks: bool) -> tuple[list[Array], list[Array]]:
         """The results before their last rounding, and their bounds."""
-        program = _bounding(self.exact.variables, self.exact.terms, kinks)
+        program = _bounding(self.exact.variables, self.exact.terms, kinks, self._formats.finer)
         both = flattened(self.call.run(program, *self.more, *given))
         return both[: len(both) // 2], both[len(both) // 2 :]
 
     def bounds(self, precision: str) -> tuple[list[Array], list[Array]]:
         assert self.format is not None
         usual = units(self.format, precision)
+        usual = usual._replace(last=0.0) if self._formats.is_mixed else usual
         values, found = self.bounded(usual, self.traits.has_kinks)
         for tighter in on_integers(usual) if self.is_probe else ():
             found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1]))
+        if self._formats.is_mixed:
+            found = list(map(_after_rounding, values, found, [slot.dtype for slot in slots_in(self.slots)]))
         return values, found
 
     @cached_property
@@ -116,8 +171,7 @@ class Expectation:
     @cached_property
     def is_exact(self) -> bool:
         """Whether no rounding is left open."""
-        casts = any(map(is_float, _dtypes(self.call.trace, self.call.dtype)[0]))
-        return self.traits.moves or self.traits.is_ordered or not (is_float(self.call.dtype) or casts)
+        return self.format is None or (not self._formats.is_mixed and (self.traits.moves or self.traits.is_ordered))
 
     def judge(self, results: Any, widened: bool = False, precision: str | None = None) -> Verdict:
         """With `widened`, int32 stands for int64."""
@@ -177,7 +231,7 @@ class Expectation:
             undecided = np.isnan(allowed)
             verdict.count("undecided", int(undecided.sum()))
             verdict.count("exactly", int((~undecided).sum()))
-            return np.asarray((actual != narrow(value, actual.dtype)) & ~undecided)
+            return np.asarray((actual != converted(value, actual.dtype)) & ~undecided)
         greatest, negligible = _extremes(actual.dtype)
         given = actual.astype(np.float64)
         gap = np.abs(given - value)
@@ -187,12 +241,16 @@ class Expectation:
         if not passed.all():
             same = (given == value) | (np.isnan(given) & np.isnan(value))
             overflows = np.abs(value) + np.minimum(allowed, np.abs(value)) >= greatest
+            if is_float8(actual.dtype):  # some conversions saturate, and some give NaN
+                same |= overflows & (given == np.copysign(greatest, value))
+                overflows &= np.abs(value) != greatest  # a value that was clamped to the limit stays there
+                same |= overflows & np.isnan(given)
             same |= overflows & (given == np.copysign(np.inf, value))
             wrong = ~(passed | same)
             if wrong.any():
                 wrong = wrong & self._is_fixed(k, given, value, allowed)
             decided |= (same & ~np.isfinite(given)) | wrong
-        if self.traits.keeps_signs:
+        if self.traits.keeps_signs and not is_float8(actual.dtype):
             wrong = ((value == 0) & (given == 0) & (np.signbit(value) != np.signbit(given))) | (
                 wrong is not None and wrong
             )
@@ -234,11 +292,11 @@ class Expectation:
         """Where the result is NaN however tame the input, and so not by way of an overflow or an infinity."""
 
         def at(change: Any) -> list[Array]:
-            values = self.case.with_floats(lambda x: change(np.clip(x, -4, 4))).arguments
+            values = self._wide.with_floats(lambda x: change(np.clip(x, -4, 4))).arguments
             given = [
                 values.get(v.payload, old) for v, old in zip(self.call.trace.variables, self.call.values, strict=True)
             ]
-            return flattened(self.call.plan.results.run(self.call.dtype, given))
+            return flattened(self._whole.run(self.call.dtype, given))
 
         sure = [np.isnan(array) for array in at(lambda x: x)]
         if not (self.traits.masks or self.traits.is_gradient):
@@ -296,7 +354,9 @@ def _misfit(name: str, slot: Any, given: Any, widened: bool) -> Flaw | None:
     if given.shape != slot.shape:
         return Flaw("wrong shape", f"{name} should have shape {slot.shape}, but has {given.shape}", name)
     if given.dtype != slot.dtype and not (widened and given.dtype == "int32" and slot.dtype == "int64"):
-        return Flaw("wrong dtype", f"{name} should be {slot.dtype}, but is {given.dtype}", name)
+        return Flaw(
+            "wrong dtype", f"{name} should be {slot.dtype}, but is {given.dtype}", name, actual=given.dtype.name
+        )
     return None
 
 
@@ -304,7 +364,7 @@ def _entry(name: str, wrong: Array | None, expected: Array, actual: Array, allow
     if wrong is None or not wrong.any():
         return None
     index = tuple(map(int, np.unravel_index(np.argmax(wrong), actual.shape)))
-    right, given = narrow(expected[index], actual.dtype)[()], actual[index]
+    right, given = converted(expected[index], actual.dtype)[()], actual[index]
     limit = None if allowed is None or not np.isfinite(np.float64(right) + allowed[index]) else float(allowed[index])
     shown = [str(right), str(given)]
     if shown[0] == shown[1]:

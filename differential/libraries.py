@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.domain import UsageError
-from opsem.differential.fills import Array, DType, dtype_named
+from opsem.differential.fills import FLOAT8, Array, DType, dtype_named
 from opsem.differential.layouts import GUARD, LAYOUTS, Placed, poison
 
 
@@ -81,8 +81,9 @@ class Torch(NumPy):
     def taken(self, value: Any) -> Array | None:
         if not isinstance(value, self.torch.Tensor):
             return super().taken(value)
-        if value.dtype is self.torch.bfloat16:
-            return np.asarray(value.detach().resolve_neg().view(self.torch.int16).cpu()).view(dtype_named("bfloat16"))
+        if (name := str(value.dtype).removeprefix("torch.")) in ("bfloat16", *FLOAT8):  # NumPy cannot read them
+            raw = value.detach().resolve_neg().view(self.torch.int16 if name == "bfloat16" else self.torch.int8)
+            return np.asarray(raw.cpu()).view(dtype_named(name))
         return np.asarray(value.numpy(force=True))
 
     def dirty(self, size: int, byte: int) -> None:
@@ -150,6 +151,21 @@ def flattened(value: Any) -> list[Any]:
     return [leaf for part in value for leaf in flattened(part)] if isinstance(value, list | tuple) else [value]
 
 
+def collected(returned: Any, receivers: Sequence[Any], count: int | None) -> Any:
+    """The results, each read from its receiver if it has one. The kernel returns the others, or all of them.
+
+    `count` is None for one result that is not in a tuple.
+    """
+    if count is None:
+        return returned if receivers[0] is None else receivers[0]
+    receivers = [*receivers, *[None] * count][:count]
+    parts = list(returned) if isinstance(returned, list | tuple) else [returned]
+    if len(parts) == count:
+        parts = [part for part, receiver in zip(parts, receivers, strict=True) if receiver is None]
+    rest = iter(parts)
+    return tuple(next(rest, None) if receiver is None else receiver for receiver in receivers)
+
+
 @dataclass(frozen=True)
 class Autograd:
     """The kernel of a gradient: what a library's autograd makes of the operator's kernel."""
@@ -160,6 +176,10 @@ class Autograd:
     """The differentiable arguments, by position or by keyword."""
     results: tuple[int, ...] | None
     """Which of several results are floats."""
+    written: tuple[int | str, ...] = ()
+    """The arguments that the kernel writes to."""
+    receivers: tuple[int | str | None, ...] = ()
+    """For each result, the argument that it is left in."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         count = 1 if self.results is None else len(self.results)
@@ -172,7 +192,12 @@ class Autograd:
 
         def forward(*flat: Any) -> list[Any]:
             values = given | regrouped(flat)
+            # PyTorch lets nothing write to a leaf of its graph.
+            values |= {key: values[key].clone() for key in self.written if hasattr(values.get(key), "clone")}
             found = self.kernel(*[values[k] for k in range(len(args) - count)], **{k: values[k] for k in options})
+            if self.receivers:
+                total = None if self.results is None else len(self.receivers)
+                found = collected(found, [*map(values.get, self.receivers)], total)
             return flattened(found if self.results is None else [found[k] for k in self.results])
 
         inputs, cotangents = flattened([given[key] for key in varied]), flattened(args[:count])

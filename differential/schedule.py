@@ -93,7 +93,7 @@ class Schedule:
 
     def example(self) -> Case:
         """Arguments with the right names, to try a kernel's signature on."""
-        return Case(self.space.op, self.space.simplest[0].variant.sources)
+        return Case(self.space.op, self.space.simplest[0].variant.sources, convention=self.space.domain.convention)
 
     def is_too_slow(self, case: Case, seconds: float) -> bool:
         """A definition may cost far more than its sizes suggest. Larger cases would then take hours."""
@@ -308,6 +308,6 @@ class Schedule:
         if layout == "contiguous":
             return case
         chosen = names if len(names) < 2 or self.random.random() < 0.5 else [self.random.choice(names)]
-        written = (OUT, self.settings.inplace, *self.settings.overwrites) if layout == "broadcast" else ()
+        written = (OUT, *case.convention.written) if layout == "broadcast" else ()
         layouts = {name: layout if name in chosen and name not in written else self._plain for name in names}
         return replace(case, layouts={name: each for name, each in layouts.items() if each != "contiguous"})

@@ -5,12 +5,14 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
+from opsem.differential.conventions import convention
 from opsem.differential.domain import Domain, UsageError, is_tensor, known_names
+from opsem.differential.fills import FLOAT8
 from opsem.differential.layouts import LAYOUTS
 from opsem.differential.libraries import LIBRARIES
 from opsem.reference.bounds_units import PRECISIONS
@@ -19,6 +21,12 @@ from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
 
 DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
 EFFORTS = ("quick", "standard", "thorough")
+_MAPPINGS = {
+    "dtype_of": '{"weight": "float32"}',
+    "build": '{"x": lambda x: abs(x)}',
+    "fixed": '{"axis": -1}',
+    "sizes": '{"q": (..., 64)}',
+}
 
 
 @dataclass
@@ -32,11 +40,15 @@ class Settings:
     precision: str = "standard"
     gradients: bool = False
     out: bool = False
-    inplace: str | None = None
+    inplace: Any = ()
     overwrites: Sequence[str] = ()
+    dtype_of: Mapping[str, Any] = field(default_factory=dict)
+    no_grad: Sequence[str] = ()
+    build: Mapping[str, Callable[..., Any]] | Callable[..., Any] = field(default_factory=dict)
 
     ranks: Any = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    sizes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     vary: Sequence[str] = ()
     layouts: Sequence[str] | None = None
     index_dtypes: Sequence[Any] = ("int64",)
@@ -58,7 +70,16 @@ class Settings:
         self.index_dtypes = [
             _one_of("index_dtypes", _dtype_name(d), INTEGER_DTYPES) for d in _several(self.index_dtypes)
         ]
-        self.vary, self.overwrites = _several(self.vary), _several(self.overwrites)
+        self.vary, self.overwrites, self.no_grad = map(_several, (self.vary, self.overwrites, self.no_grad))
+        self.inplace = _several(self.inplace or ())
+        for name, example in _MAPPINGS.items():
+            if not (isinstance(value := getattr(self, name), Mapping) or (name == "build" and callable(value))):
+                raise UsageError(f"{name}: it takes a dict, as in {name}={example}, not {value!r:.60}")
+        if not (callable(self.build) or all(map(callable, self.build.values()))):
+            raise UsageError("build: it takes a function for each argument; for one value, use fixed=")
+        self.dtype_of = {
+            name: _one_of("dtype_of", _dtype_name(dtype), (*DTYPES, *FLOAT8)) for name, dtype in self.dtype_of.items()
+        }
         _one_of("library", self.library, LIBRARIES)
         _one_of("effort", self.effort, EFFORTS)
         _one_of("precision", self.precision, PRECISIONS)
@@ -77,15 +98,15 @@ class Settings:
                 raise UsageError(f"{name}: there is nothing in it that {self.library} can be tested with")
         if (self.out or self.inplace) and not LIBRARIES[self.library].is_mutable:
             raise UsageError(f"out, inplace: {self.library}'s arrays cannot be written to")
-        if self.gradients and (self.library == "numpy" or self.out or self.inplace):
-            raise UsageError('gradients: it needs library="torch" or "jax", and a kernel that returns its result')
+        if self.gradients and (self.library == "numpy" or self.out):
+            raise UsageError('gradients: it needs library="torch" or "jax", and a kernel without out=')
         if self.timeout <= 0 or self.max_failures < 1:
             raise UsageError("timeout and max_failures must be positive")
 
-    def domains(self, op: Operator) -> list[Domain]:
+    def domains(self, op: Operator, is_autograd: bool = False) -> list[Domain]:
         """The one that cases are drawn from, and then one for each of the user's own shapes."""
-        known_names(op, "overwrites", self.overwrites)
-        found = [Domain(self.ranks, self.fixed, self.vary, self.min_size, self.max_size, self.requires, self.inplace)]
+        narrowed = self.ranks, self.fixed, self.vary, self.min_size, self.max_size, self.requires, self.sizes
+        found = [Domain(convention(op, self, is_autograd), *narrowed)]
         own = op.of if isinstance(op, Gradient) else op
         tensors = [parameter.name for parameter in op.parameters if is_tensor(parameter)]
         for given in self.shapes:
@@ -102,7 +123,7 @@ class Settings:
             known_names(op, "shapes", given)
             shapes = {name: tuple(value) for name, value in given.items() if name in tensors and value is not None}
             fixed = {**self.fixed, **{name: value for name, value in given.items() if name not in shapes}}
-            found.append(Domain(None, fixed, self.vary, requires=self.requires, inplace=self.inplace, shapes=shapes))
+            found.append(replace(found[0], ranks=None, fixed=fixed, min_size=0, max_size=None, shapes=shapes))
         return found
 
 

@@ -62,7 +62,7 @@ def _nested(array: Array) -> str:
 
 
 def _array(name: str, array: Array, stored: str) -> list[str]:
-    dtype = "ml_dtypes.bfloat16" if array.dtype.name == "bfloat16" else f"np.{array.dtype}"
+    dtype = f"{'np' if hasattr(np, array.dtype.name) else 'ml_dtypes'}.{array.dtype}"
     plain_nan = np.array(np.nan).astype(array.dtype) if is_float(array.dtype) else array
     if is_float(array.dtype) and (np.isnan(array) & (bits(array) != bits(plain_nan))).any():
         if array.size <= _WRITTEN_OUT:
@@ -120,7 +120,8 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
     kernel = harness.kernel
     lines.append(_bound_to("kernel", kernel.kernel if isinstance(kernel, Autograd) else kernel))
     if isinstance(kernel, Autograd) and isinstance(case.op, Gradient):
-        lines.append(f"kernel = Autograd(kernel, {kernel.library!r}, {kernel.inputs}, {kernel.results})")
+        how = (kernel.library, kernel.inputs, kernel.results, *filter(None, (kernel.written, kernel.receivers)))
+        lines.append(f"kernel = Autograd(kernel, {', '.join(map(repr, how))})")
     if slots is None:
         lines.append(f"kernel({call(handed)})  # should raise")
     else:
@@ -132,17 +133,31 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
             if target
             else case.op.name
         )
-        lines.append(f"expected = opsem.evaluate({op}, {call({})})")
+        wide = case.widened() if case.convention.dtypes else case
+        casts = {
+            name: f"{name}.astype(np.{value.dtype})"
+            for name, value in wide.arguments.items()
+            if type(value) is np.ndarray and value is not case.arguments[name]
+        }
+        lines.append(f"expected = opsem.evaluate({op}, {call(casts)})")
         if harness.out:
             lines.append(f"kernel({call(handed)}, out=(actual := {buffers(slots)}))")
         elif harness.inplace:
-            lines.append(f"kernel({call(handed | {harness.inplace: f'(actual := {handed[harness.inplace]})'})})")
+            receivers = {name: f"{name}_after" for name in harness.inplace if name}
+            lines += [
+                f"{after} = {handed[name]}{'.copy()' * (handed[name] == name)}" for name, after in receivers.items()
+            ]
+            lines.append(f"returned = kernel({call(handed | receivers)})")
+            parts = [receivers.get(name or "", "returned") for name in harness.inplace]
+            parts += ["returned"] * (type(slots) is tuple and len(slots) > len(parts))
+            lines.append(f"actual = {', '.join(parts)}")
         else:
             lines.append(f"actual = kernel({call(handed)})")
         lines.append(r'print(expected, actual, sep="\n")')
     text = "\n".join(lines)
     imports = {
         "bfloat16": "import ml_dtypes",
+        "float8": "import ml_dtypes",
         "np.": "import numpy as np",
         "opsem.": "import opsem",
         "Named(": "from opsem.checking import Named",
@@ -151,4 +166,4 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
         "laid_out(": "from opsem.differential import laid_out",
         "load_file(": "from safetensors.numpy import load_file",
     }
-    return "\n".join([*[line for word, line in imports.items() if word in text], text])
+    return "\n".join([*dict.fromkeys(line for word, line in imports.items() if word in text), text])

@@ -47,9 +47,12 @@ _FUNCTION_UNITS = {"exp": 4.0, "log": 4.0, "sqrt": 4.0, "sin": 4.0, "cos": 4.0, 
 
 
 @lru_cache(maxsize=1 << 12)
-def bound(result: Term, kinks: bool = False) -> Term:
-    """A bound for each entry of a tensor or of a list of them. With `kinks`, a tie may be settled either way."""
-    return _Analysis(result, kinks).each(result)
+def bound(result: Term, kinks: bool = False, finer: frozenset[Term] = frozenset()) -> Term:
+    """A bound for each entry of a tensor or of a list of them. With `kinks`, a tie may be settled either way.
+
+    The tensors in `finer` have more digits than the kernel's format, and may be rounded to it.
+    """
+    return _Analysis(result, kinks, finer).each(result)
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,8 @@ class _Bounded:
 
 
 class _Analysis:
-    def __init__(self, result: Term, kinks: bool) -> None:
-        parts = list(subterms([result]))
+    def __init__(self, result: Term, kinks: bool, finer: frozenset[Term]) -> None:
+        parts, self.finer = list(subterms([result])), finer
         self.kinks, self.has_logistic = kinks, any(map(is_logistic, parts))
         self.has_functions = any(part.kind is Kind.MATH and part.payload in _FUNCTION_UNITS for part in parts)
         self.known: dict[Term, _Bounded] = {}
@@ -110,7 +113,7 @@ class _Analysis:
         return plus(times(UNITS.step, magnitude(term)), UNITS.tiny)
 
     def read(self, term: Term, source: Term, index: Term) -> Term:
-        error = NONE
+        error = plus(times(UNITS.step, finite_part(magnitude(term))), UNITS.tiny) if source in self.finer else NONE
         if source.kind is Kind.TENSOR:
             function = source.args[1]
             inner = self.error(function.body)
