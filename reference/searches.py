@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opsem.spec.patterns import Nest, axes_in, new_axis, read, tabulated
-from opsem.spec.patterns_keys import Cut, Grouping, Search, Selection, equation, place
+from opsem.spec.patterns_keys import Cut, Grouping, Search, Selection, congruent, equation, place
+from opsem.spec.simplify import rewrite
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import Term
+from opsem.spec.terms import FOLDS, Term, subterms
 
 if TYPE_CHECKING:
     from opsem.reference.rules import Planner
@@ -65,6 +67,9 @@ def selected(planner: Planner, found: Selection) -> str:
 
 def among_members(planner: Planner, nest: Nest) -> Nest | None:
     """In the turn of a list whose position a key must equal, the fold over the points with that key alone."""
+    if planner.turn is None:
+        return None
+    nest = congruent(nest, lambda wanted: planner.turn in wanted.free)
     for guard in nest.guards:
         key, wanted = equation(nest, guard) or (guard, guard)
         if planner.turn in wanted.free - key.free and not axes_in(wanted) and len(axes_in(key)) == 1:
@@ -72,5 +77,22 @@ def among_members(planner: Planner, nest: Nest) -> Nest | None:
             groups, group = located(planner, Search(Grouping((axis,), (key,)), (wanted,), None, nest))
             members = planner.let(f"{groups}.members({group})")
             step = new_axis(planner.symbol(planner.let(f"len({members})"), INT), nest.grid)
-            return nest.without(guard).changed({axis: read(planner.symbol(members, tensor_of(INT)), [step])}, [step])
+            rest = _with_kept_counts(planner, nest.without(guard), axis)
+            return rest.changed({axis: read(planner.symbol(members, tensor_of(INT)), [step])}, [step])
     return None
+
+
+def _with_kept_counts(planner: Planner, nest: Nest, axis: Term) -> Nest:
+    """Folds that move along this axis alone are computed for all of it, in the first turn that needs them."""
+
+    def is_shared(term: Term) -> bool:
+        return term.kind in FOLDS and term.sort is INT and term.free.difference(planner.variables) == {axis}
+
+    def kept(table: Term) -> Term:
+        return planner.symbol(planner.kept([table], "table", lambda: planner.value(table)), table.sort)
+
+    folds = filter(is_shared, subterms([nest.body, *nest.guards], lambda term: not is_shared(term)))
+    changes = {fold: read(kept(tabulated([axis], fold)), [axis]) for fold in folds}
+    return replace(
+        nest, guards=tuple(rewrite(guard, changes) for guard in nest.guards), body=rewrite(nest.body, changes)
+    )

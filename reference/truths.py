@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from itertools import combinations, count
 
-from opsem.spec.patterns import axes_in, box, linear, new_axis, slack
+from opsem.spec.patterns import axes_in, box, ceiling, is_data, linear, new_axis, slack
 from opsem.spec.simplify import build, call, minus, op
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, make
@@ -68,7 +68,8 @@ def hastened(truth: Term) -> Term:
 def surely(truth: Term) -> Term:
     """A truth without axes that implies this one along all of its axes, wherever no divisor is 0."""
     if truth.kind is Kind.ALL:
-        extent = _extreme(truth.args[0], True)
+        domain = truth.args[0]
+        extent = _extreme(domain, True) or (ceiling(domain) if is_data(domain) else None)
         if extent is None:
             return FALSE
         each = surely(call(truth.args[1], new_axis(extent, axes_in(truth))))
@@ -102,6 +103,9 @@ def _extreme(term: Term, upper: bool) -> Term | None:
         if a and b and axes_in(term.args[0]):
             return build(Kind.MATH, INT, (a, b), "maximum" if upper else "minimum")
         return a and b and op(Kind.WHERE, term.args[0], a, b)
+    if _counted(term):
+        most = _extreme(term.args[0], True)
+        return most and build(Kind.MATH, INT, (most, ZERO), "maximum") if upper else ZERO
     if term.kind in (Kind.MOD, Kind.FLOORDIV) and not axes_in(term.args[1]):
         a, b = term.args
         if term.kind is Kind.FLOORDIV:
@@ -118,6 +122,10 @@ def _extreme(term: Term, upper: bool) -> Term | None:
             return None
         total = op(Kind.ADD, total, op(Kind.MUL, coefficient, end))
     return total
+
+
+def _counted(term: Term) -> bool:
+    return term.kind is Kind.SUM and term.args[1].body.kind is Kind.WHERE and term.args[1].body.args[1:] == (ONE, ZERO)
 
 
 def _scaled_end(term: Term, scale: Term, upper: bool) -> Term | None:

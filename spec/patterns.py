@@ -361,7 +361,8 @@ def running(whole: Nest) -> Limit | None:
 
 def ragged(whole: Nest) -> Limit | None:
     """An axis whose length is set by data: padding each to the longest could cost far more than they all do."""
-    for limit in whole.limits() if not contraction(whole) else ():
+    factors = contraction(whole)
+    for limit in whole.limits() if not factors or whole.grid in map(axes_in, factors) else ():
         if limit.is_upper and is_data(limit.bound):
             return limit
     return None
@@ -404,4 +405,10 @@ def is_expansive(whole: Nest) -> bool:
 
 
 def _read_axes(*terms: Term) -> set[frozenset[Term]]:
-    return {axes_in(part) for part in subterms(terms) if part.kind in (Kind.READ, Kind.AT)}
+    """Offsets and counts along one axis are as good as reads."""
+    parts = [part for part in subterms(terms) if part.kind in (Kind.READ, Kind.AT) or _is_table(part)]
+    return set(map(axes_in, parts))
+
+
+def _is_table(term: Term) -> bool:
+    return term.kind is Kind.SUM and term.sort is INT and len(axes_in(term)) == 1 and is_data(term)

@@ -5,7 +5,7 @@ Each is found in a `Nest`, however its guards were spelt. None assumes that the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from opsem.spec import simplify
@@ -102,11 +102,11 @@ def _cut(whole: Nest, guard: Term) -> Cut | None:
     return None
 
 
-def _congruent(whole: Nest) -> Nest:
+def congruent(whole: Nest, is_moving: Callable[[Term], object] = axes_in) -> Nest:
     """Where a guard says key == wanted, the rest may speak of the key, and so lose an outer axis."""
     for k in range(len(whole.guards)):
         guard = whole.guards[k]
-        if is_equation(guard) and (found := equation(whole, guard)) and axes_in(found[1]):
+        if is_equation(guard) and (found := equation(whole, guard)) and is_moving(found[1]):
             changes = {found[1]: found[0]}
             guards = tuple(other if other is guard else rewrite(other, changes) for other in whole.guards)
             whole = replace(whole, guards=guards, body=rewrite(whole.body, changes))
@@ -136,7 +136,7 @@ def _cuts(whole: Nest) -> Iterator[tuple[Term, Cut]]:
 
 def search(whole: Nest) -> Search | None:
     """The fold as a search, if what is looked for moves along an axis that nothing else mentions."""
-    whole = _congruent(whole)
+    whole = congruent(whole)
     for guard, cut in _cuts(whole):
         found = _arranged(whole, guard, cut)
         if axes_in(cut.bound) - found.rest.grid:

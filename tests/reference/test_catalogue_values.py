@@ -10,6 +10,7 @@ from opsem import ops
 from opsem.reference import Call, accepted_dtypes, evaluate, result_dtypes
 
 torch = pytest.importorskip("torch")
+F = torch.nn.functional
 
 
 class Draw:
@@ -103,7 +104,196 @@ def small(d, x):
     return d.below([2] * x.ndim)
 
 
+def lengths(d, count, least=0):
+    return d.rng.integers(least, 4, size=count)
+
+
+def rows_of(d, count, shape=None):
+    return d.array((count, *(d.shape()[:1] if shape is None else shape)))
+
+
+def keyed(d):
+    return (keys := d.rng.integers(-9, 9, size=d.size())), rows_of(d, len(keys)), d.size(1)
+
+
+def partition(keys, values, shards):
+    return [values[keys % shards == s] for s in range(shards)]
+
+
+def lengths_partition(lengths, keys, values, shards):
+    owners = torch.repeat_interleave(lengths)
+    counts = [torch.bincount(part, minlength=len(lengths)) for part in partition(keys, owners, shards)]
+    return counts, partition(keys, values, shards)
+
+
+def gather_by_key(keys, parts):
+    return torch.cat(parts)[(keys % len(parts)).argsort(stable=True).argsort()]
+
+
+def resized(d, size):
+    x, axis = d.with_axis()
+    shape = list(x.shape)
+    shape[axis] = size
+    return d.array(shape), axis
+
+
+def cut_up(d, total, how):
+    x, axis = resized(d, total)
+    return x, how, axis
+
+
+def pieces(x, lengths, axis):
+    return [x.narrow(axis, sum(lengths[:k]), n) for k, n in enumerate(lengths)]
+
+
+def split_every(x, length, axis):
+    return pieces(x, [min(length, x.shape[axis] - k) for k in range(0, x.shape[axis], length)], axis)
+
+
+def split_padded(x, lengths):
+    out = x.new_zeros(*lengths.shape, max(lengths.flatten().tolist(), default=0)) + 0 * x.sum()
+    for r, row in enumerate(lengths.tolist()):
+        for p, piece in enumerate(pieces(x[r], row, 0)):
+            out[r, p, : len(piece)] = piece
+    return out
+
+
+def one_hot(indices, depth):
+    return (indices[..., None] == torch.arange(depth)).float()
+
+
+def classes(d, shape):
+    return np.asarray(d.rng.integers(depth := d.size(1), size=shape)), depth
+
+
+def columns(d, least):
+    counts = lengths(d, d.size(), least)
+    table = np.concatenate([[], *[np.sort(d.rng.integers(4, size=n)) for n in counts]])
+    return d.rng.integers(4, size=(d.size(), len(counts))).astype(float), counts, table
+
+
+def by_column(encode):
+    def encoded(x, lengths, table):
+        tables = pieces(table.detach(), lengths.tolist(), 0)
+        return torch.cat([x.detach()[:, :0], *[encode(x.detach()[:, c], own) for c, own in enumerate(tables)]], 1)
+
+    return encoded
+
+
+def bucket(column, edges):
+    ends = [torch.searchsorted(edges, column.contiguous(), side=side) for side in ("left", "right")]
+    return one_hot(sum(ends) // 2, len(edges) + 1)
+
+
+def segment_one_hot(lengths, indices, depth):
+    return torch.zeros(len(lengths), depth).index_put((torch.repeat_interleave(lengths), indices), torch.tensor(1.0))
+
+
+def padded_segment_one_hot(indices, ids, depth):
+    sizes = torch.bincount(ids).tolist()
+    rows = pieces(one_hot(indices, depth), sizes, 0)
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True) if rows else torch.zeros(0, 0, depth)
+
+
+def indexed(d):
+    x, axis = d.with_axis(1)
+    shape = list(x.shape)
+    shape[axis] = d.size()
+    return x, d.rng.integers(x.shape[axis], size=shape), axis
+
+
+def normed(d, tables):
+    return (x := d.array(d.shape(1, 1))), *[d.array(x.shape[-1]) for _ in range(tables)], 1e-3
+
+
+def attended(d, heads=(), groups=()):
+    batch, keys, width = d.shape()[: 0 if d.large else 2], d.size(1), d.size(1)
+    shapes = (*heads, d.size(), width), (*groups, keys, width), (*groups, keys, d.size())
+    return *[d.array((*batch, *shape)) for shape in shapes], d.random.random() < 0.5
+
+
+def attention(q, k, v, causal, scale=None, align="start"):
+    if q.ndim > 2 and q.shape[-3] != k.shape[-3]:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    m, n = q.shape[-2], k.shape[-2]
+    mask = torch.ones(m, n, dtype=bool).tril(n - m if align == "end" else 0) if causal else None
+    if not (q.numel() and v.numel()):
+        return q @ k.mT @ v
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
+def rope(x, cos, sin):
+    half = cos.shape[-1]
+    turned = torch.complex(x[..., :half], x[..., half:]) * torch.complex(cos, sin)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def image(d):
+    window, stride = ((d.random.randint(1, 3), d.random.randint(1, 3)) for _ in range(2))
+    return d.array((2, d.random.randint(1, 3), window[0] + d.size(), window[1] + d.size())), window, stride
+
+
+def filtered(d):
+    x, window, stride = image(d)
+    return x, d.array((d.size(1), x.shape[1], *window)), stride, d.below([2, 2])
+
+
 CASES = {
+    **{name: (getattr(torch, name), lambda d: (d.array(d.shape()),)) for name in ("exp", "sin", "cos", "tanh")},
+    **{name: (getattr(F, name), lambda d: (d.array(d.shape()),)) for name in ("relu", "sigmoid", "gelu", "silu")},
+    **{name: (getattr(torch, name), lambda d: (abs(d.array(d.shape())),)) for name in ("log", "sqrt", "rsqrt")},
+    "maximum": (torch.maximum, Draw.pair),
+    "swiglu": (lambda a, b: F.silu(a) * b, lambda d: two(d, d.shape())),
+    "identity": (torch.clone, lambda d: (d.array(d.shape()),)),
+    "copy_rows_to_tensor": (
+        lambda x, rows, row: x.index_put((rows.unique(),), row),
+        lambda d: (d.array((m := d.size(1), n := d.size())), d.rng.integers(m, size=d.size()), d.array(n)),
+    ),
+    "split": (lambda x, n, axis: pieces(x, n.tolist(), axis), lambda d: cut_up(d, sum(n := lengths(d, d.size(1))), n)),
+    "split_equal": (lambda *args: list(torch.tensor_split(*args)), lambda d: cut_up(d, (n := d.size(1)) * d.size(), n)),
+    "split_every": (split_every, lambda d: cut_up(d, d.size(1), d.random.randint(1, 3))),
+    "split_padded": (split_padded, lambda d: (d.array((m := d.size(), 3 * (p := d.size()))), lengths(d, (m, p)))),
+    "partition": (partition, keyed),
+    "partition_by": (partition, lambda d: ((k := keyed(d))[0] % k[2], *k[1:])),
+    "lengths_partition": (
+        lengths_partition,
+        lambda d: (np.diff([0, *sorted(d.below([n := len((k := keyed(d))[0])] * 3)), n]), *k),
+    ),
+    "gather_by_key": (gather_by_key, lambda d: ((k := keyed(d))[0], partition(*k))),
+    "weighted_one_hot": (
+        lambda i, weights, depth: one_hot(i, depth) * weights[..., None],
+        lambda d: ((c := classes(d, d.shape()))[0], d.array(c[0].shape), c[1]),
+    ),
+    "batch_one_hot": (by_column(lambda column, values: column[:, None] == values), lambda d: columns(d, 0)),
+    "batch_bucket_one_hot": (by_column(bucket), lambda d: columns(d, 1)),
+    "segment_one_hot": (segment_one_hot, lambda d: (n := lengths(d, d.size()), *classes(d, n.sum()))),
+    "sequence_one_hot": (
+        lambda indices, _, depth: one_hot(indices, depth),
+        lambda d: ((c := classes(d, (n := lengths(d, d.size())).sum()))[0], n, c[1]),
+    ),
+    "padded_segment_one_hot": (
+        padded_segment_one_hot,
+        lambda d: ((c := classes(d, d.size()))[0], lengths(d, len(c[0])).cumsum() // 2, c[1]),
+    ),
+    "tempered_softmax": (lambda x, t, axis: (x / t).softmax(axis), lambda d: ((a := d.with_axis(1))[0], 0.3, a[1])),
+    "layer_norm": (lambda x, *rest: F.layer_norm(x, x.shape[-1:], *rest), lambda d: normed(d, 2)),
+    "rms_norm": (lambda x, *rest: F.rms_norm(x, x.shape[-1:], *rest), lambda d: normed(d, 1)),
+    "attention": (attention, attended),
+    "grouped_attention": (
+        attention,
+        lambda d: attended(d, [(n := d.random.randint(1, 2)) * d.random.randint(1, 3)], [n]),
+    ),
+    "rope": (rope, lambda d: (d.array((*(s := d.shape()), 2 * (n := d.size()))), *two(d, (*d.thinned(s), n)))),
+    "cumsum": along(torch.cumsum),
+    "argmax": (torch.argmax, lambda d: (np.rint((a := d.with_axis(1))[0]), a[1])),
+    "gather": (lambda x, indices, axis: x.gather(axis, indices) + 0 * x.sum(), indexed),
+    "scatter_add": (
+        lambda x, indices, updates, axis: x.scatter_add(axis, indices, updates),
+        lambda d: (*(i := indexed(d))[:2], d.array(i[1].shape), i[2]),
+    ),
+    "conv2d": (lambda x, w, stride, padding: F.conv2d(x, w, None, stride, padding), filtered),
+    "max_pool2d": (F.max_pool2d, image),
+    "avg_pool2d": (F.avg_pool2d, image),
     "add": (torch.add, Draw.pair),
     "sub": (torch.sub, Draw.pair),
     "mul": (torch.mul, Draw.pair),
@@ -125,10 +315,7 @@ CASES = {
         torch.nn.functional.cross_entropy,
         lambda d: (d.array((n := d.size(), c := d.size(1))), d.rng.integers(c, size=n)),
     ),
-    "one_hot": (
-        lambda i, depth: (i[..., None] == torch.arange(depth)).float(),
-        lambda d: (np.asarray(d.rng.integers(n := d.size(1), size=d.shape())), n),
-    ),
+    "one_hot": (one_hot, lambda d: classes(d, d.shape())),
     "sum_axis": along(torch.sum),
     "sum_axis_keep": along(lambda x, axis: x.sum(axis, keepdim=True)),
     "mean_axis": along(torch.mean),
@@ -147,31 +334,49 @@ CASES = {
 }
 
 
+def mapped(change, value):
+    return type(value)(mapped(change, part) for part in value) if isinstance(value, list | tuple) else change(value)
+
+
+def leaves(value):
+    return [leaf for part in value for leaf in leaves(part)] if isinstance(value, list | tuple) else [value]
+
+
+def as_torch(value):
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return torch.tensor(value.copy(), requires_grad=value.dtype.kind == "f")
+
+
 def assert_matches(definition, args, expected, **options):
     call = Call(definition, *args, **options)
     found = call.evaluate()
     found = found if isinstance(found, tuple) else (found,)
-    assert call.shapes() == tuple(tuple(wanted.shape) for wanted in expected)
-    assert result_dtypes(call.trace, call.dtype) == tuple(array.dtype for array in found)
-    for array, wanted in zip(found, expected, strict=True):
+    assert call.shapes() == mapped(lambda wanted: tuple(wanted.shape), expected)
+    for result, dtype in zip(found, result_dtypes(call.trace, call.dtype), strict=True):
+        assert all(array.dtype == dtype for array in leaves(result))
+    for array, wanted in zip(leaves(found), leaves(expected), strict=True):
         np.testing.assert_allclose(array, wanted.detach().numpy(), rtol=1e-9, atol=1e-11, strict=True)
         assert array.flags.writeable
-        assert not any(np.may_share_memory(array, arg) for arg in args if isinstance(arg, np.ndarray))
+        assert not any(np.may_share_memory(array, arg) for arg in leaves(args) if isinstance(arg, np.ndarray))
     return call, found[0]
 
 
 def assert_agrees(name, function, args, draw, **options):
-    given = [torch.tensor(arg.copy()) if isinstance(arg, np.ndarray | np.generic) else arg for arg in args]
-    inputs = [x.requires_grad_() for x in given if torch.is_tensor(x) and x.is_floating_point()]
+    given = mapped(as_torch, args)
     expected = function(*given, **options)
-    call, found = assert_matches(getattr(ops, name), args, [expected], **options)
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    call, found = assert_matches(getattr(ops, name), args, expected, **options)
+    position, found = (len(found) - 1, found[-1]) if isinstance(found, list) else (0, found)
     if draw.large and found.size:
         points = [tuple(draw.random.randrange(n) for n in found.shape) for _ in range(3)]
-        np.testing.assert_allclose(call.entries(points), [found[point] for point in points], rtol=1e-9, atol=1e-11)
-    if inputs:
-        dy = draw.array(tuple(expected.shape))
-        gradients = torch.autograd.grad(expected, inputs, torch.tensor(dy.copy()))
-        assert_matches(getattr(ops, f"{name}_grad"), (dy, *args), gradients, **options)
+        chosen = call.entries(points, position=position)
+        np.testing.assert_allclose(chosen, [found[point] for point in points], rtol=1e-9, atol=1e-11)
+    if leaves(expected)[-1].requires_grad:
+        dy = mapped(lambda y: draw.array(tuple(y.shape)), expected[-1])
+        torch.autograd.backward(leaves(expected[-1]), leaves(mapped(lambda part: torch.tensor(part.copy()), dy)))
+        inputs = tuple(arg for arg in given if any(getattr(x, "requires_grad", False) for x in leaves(arg)))
+        assert_matches(getattr(ops, f"{name}_grad"), (dy, *args), mapped(lambda x: x.grad, inputs), **options)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -182,27 +387,47 @@ def test_operator_and_gradient_agree_with_pytorch(name):
         assert_agrees(name, function, arguments(draw), draw)
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"tree_sum", "one_hot"}))
+def test_every_operator_has_a_case():
+    assert {name for name in ops.__all__ if not name.endswith("_grad")} == CASES.keys()
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(CASES.keys() & {name.removesuffix("_grad") for name in ops.__all__ if "_grad" in name} - {"tree_sum"}),
+)
 def test_each_dtype_gives_the_float64_result_rounded(name):
     op, args = getattr(ops, name), CASES[name][1](Draw(9, large=True))
     args = [2 if isinstance(arg, float) else arg for arg in args]
 
     def converted(values, dtype):
-        is_real = [isinstance(value, np.ndarray) and value.dtype.kind == "f" for value in values]
-        return [
-            np.rint(8 * v).astype(int).astype(dtype) if real else v for v, real in zip(values, is_real, strict=True)
-        ]
+        def convert(value):
+            is_real = isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f"
+            return np.asarray(np.rint(8 * value).astype(int).astype(dtype)) if is_real else value
 
-    for definition, given in [(op, args), (op.gradient, [evaluate(op, *args) * 0 + 1, *args])]:
-        given = [np.asarray(value) if isinstance(value, np.generic) else value for value in given]
+        return mapped(convert, values)
+
+    y = evaluate(op, *args)
+    dy = mapped(np.ones_like, y[-1] if isinstance(y, tuple) else y)
+    for definition, given in [(op, args), (op.gradient, [dy, *args])]:
         wide = evaluate(definition, *converted(given, "float64"))
         for dtype in ("float32", "float16", "bfloat16", "int32"):
             if dtype in accepted_dtypes(definition.trace()):
-                found = evaluate(definition, *converted(given, dtype))
-                for a, b in zip(found, wide, strict=True) if isinstance(wide, tuple) else [(found, wide)]:
-                    assert a.dtype == dtype
+                for a, b in zip(leaves(evaluate(definition, *converted(given, dtype))), leaves(wide), strict=True):
+                    assert a.dtype == (dtype if b.dtype.kind == "f" else b.dtype)
                     with np.errstate(over="ignore"):
-                        np.testing.assert_array_equal(a.astype(float), b.astype(dtype).astype(float))
+                        np.testing.assert_array_equal(a.astype(float), b.astype(a.dtype).astype(float))
+
+
+@pytest.mark.parametrize("name", ["attention", "grouped_attention"])
+@pytest.mark.parametrize("queries", [2, 5])
+def test_attention_may_line_up_with_the_last_key(name, queries):
+    draw = Draw(0, large=False)
+    args = draw.array((2, queries, 4)), draw.array((2, 3, 4)), draw.array((2, 3, 2)), True
+    assert_agrees(name, attention, args, draw, scale=0.7, align="end")
+
+
+def test_argmax_takes_the_first_nan():
+    assert evaluate(ops.argmax, [[1, np.nan, np.inf, np.nan], [-np.inf] * 4], 1).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
