@@ -27,6 +27,7 @@ class Traits:
     """How many of its nodes are reals."""
     moves: bool
     """It only moves data, so every bit is kept."""
+    rounds: bool
     is_ordered: bool
     """It says where each rounding is, so its bits are fixed too."""
     is_polynomial: bool
@@ -90,6 +91,7 @@ def traits(trace: Trace) -> Traits:
     return Traits(
         operations=len(reals),
         moves=not compared and all(_name(term) in _MOVING for term in reals),
+        rounds=bool(rounding),
         is_ordered=bool(rounding) and all(t in pinned and t.kind in (Kind.ADD, Kind.MUL, Kind.DIV) for t in rounding),
         is_polynomial=all(term.kind in _POLYNOMIAL for term in rounding)
         and all(term.payload % 1 == 0 for term in reals if term.kind is Kind.CONST),
