@@ -13,6 +13,7 @@ _VERBS = {
     "prove": "Prove operators, gradients and theorems for every size and rank.",
     "check": "Test a kernel against an operator's definition.",
     "replay": "Run a saved case again.",
+    "export": "Write the tester's cases for a kernel in another language.",
     "docs": "Write a Markdown page for each operator.",
 }
 
