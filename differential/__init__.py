@@ -15,11 +15,13 @@ from opsem.spec import Operator
 
 __all__ = ["Autograd", "Failure", "Report", "UsageError", "check", "laid_out"]
 
+_UNNAMED = ("float32",)
+
 
 def check(
     op: Operator,
     kernel: Callable[..., Any],
-    dtypes: Sequence[Any] = ("float32",),
+    dtypes: Sequence[Any] = _UNNAMED,
     library: str = "numpy",
     effort: str = "standard",
     seed: int = 0,
@@ -37,7 +39,8 @@ def check(
     how it is run:     validation, isolate, timeout, seconds, max_failures, save
     """
     __tracebackhide__ = True
-    settings = settings_from({"dtypes": dtypes, "library": library, "effort": effort, "seed": seed, **options})
+    options |= {} if dtypes is _UNNAMED else {"dtypes": dtypes}
+    settings = settings_from({"library": library, "effort": effort, "seed": seed, **options}, op)
     checker = Checker(op, kernel, settings)
     try:
         report = checker.run()

@@ -162,10 +162,13 @@ class Expectation:
     @cached_property
     def is_probe(self) -> bool:
         reals = [value for value in self.call.values if type(value) is float]
+        given = zip(self.call.trace.variables, self.call.values, strict=True)
+        defaults = [x for v, x in given if is_values(v) and v.payload not in self.case.arguments]
         return (
             self.traits.is_polynomial
             and not any(v % 1 for v in reals)
             and not self.case.holds(lambda x: np.rint(x) != x)
+            and not any((np.rint(x) != x).any() for x in defaults)
         )
 
     @cached_property

@@ -127,10 +127,14 @@ class Settings:
         return found
 
 
-def settings_from(options: Mapping[str, Any]) -> Settings:
+def settings_from(options: Mapping[str, Any], op: Operator | None = None) -> Settings:
+    """An operator with `usual_options`, as an imported one has, may know how its kernels are called."""
     for name in options:
         _one_of("an option", name, [each.name for each in fields(Settings)])
-    return Settings(**options)
+    settings = Settings(**options)
+    usual = getattr(op.of if isinstance(op, Gradient) else op, "usual_options", None)
+    asked = {name: getattr(settings, name) for name in options}
+    return Settings(**usual(asked, isinstance(op, Gradient))) if usual else settings
 
 
 def _several(value: Any) -> list[Any]:
