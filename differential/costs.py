@@ -12,7 +12,7 @@ from opsem.spec.terms import FOLDS, Kind, Term
 
 _GUESS = 4
 """For a size that depends on data."""
-_MATRIX_PRODUCT, _LIST_ITEM, _STEP = 1 / 48, 300, 150
+_MATRIX_PRODUCT, _SORTED, _LIST_ITEM, _STEP = 1 / 48, 2, 300, 150
 
 _Grid = tuple[float, tuple[Term, ...]]
 """The cost of one point, and the extents."""
@@ -73,6 +73,9 @@ def _folded(fold: Term, extents: _Extents) -> Iterator[_Grid]:
     def grid(*free: Term) -> tuple[Term, ...]:
         return tuple(extent for bound, extent in extents.items() if bound in free)
 
+    if body.kind is Kind.CONST and body.sort is INT:  # counts are looked up in what has been sorted
+        yield _SORTED, grid(*own)
+        return
     # Equations alone make a scatter, and one limit alone a running sum. Neither loops over what only it mentions.
     outer = [guard for guard in guards if grid(*guard.free.difference(body.free, own))]
     is_scatter = all(guard.kind is Kind.EQ for guard in outer)

@@ -23,7 +23,7 @@ from opsem.spec.traces import Recorder, Requirement, Trace, recording
 if TYPE_CHECKING:
     from opsem.differential.conventions import Convention
 
-_LIST_LENGTHS = (2, 3, 1, 0, 5)
+_LIST_LENGTHS = (2, 3, 1, 0, 5, 9)
 
 
 class UsageError(ValueError):

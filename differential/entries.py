@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opsem.differential.fills import INDEX_STYLES, Array, DType, Shape, is_float, limits
+from opsem.differential.fills import INDEX_STYLES, Array, DType, Shape, bits, is_float, limits
 from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.reference.program import Program
 from opsem.spec.polynomials import as_term, difference, scaled
@@ -53,6 +53,8 @@ class Rule:
     """The axis along which entries are sorted, distinct, or both."""
     direction: int = 0
     distinct: bool = False
+    links: Term | None = None
+    """If a vector is only sorted within segments: at each position, how often it is compared with the next."""
 
     def range(self, shape: Shape, evaluate: Evaluate, low: Any, high: Any) -> tuple[Any, Any]:
         ends = [high, low]
@@ -102,21 +104,28 @@ class Rule:
                 array, np.max(low) if np.max(low) > -(2**62) else None, evaluate(limit.value), limit, axes
             )
         if self.axis is not None:
-            array = self._arranged(array.astype(dtype).astype(array.dtype), np.max(low), np.min(high), rng)
+            array = array.astype(dtype).astype(array.dtype)
+            if self.links is not None and not self.distinct:
+                segments = np.cumsum(np.append(False, evaluate(self.links)[:-1] == 0))
+                array = array[np.lexsort((array if self.direction > 0 else -array, segments))]
+            else:
+                array = self._arranged(array, np.min(high), dtype)
             for limit in self.limits:
                 if any(limit.region):
                     region = tuple(slice(k := evaluate(c), k + 1) if c else slice(None) for c in limit.region)
                     array[region] = (np.maximum if limit.is_lower else np.minimum)(array[region], evaluate(limit.value))
         return array.astype(dtype)
 
-    def _arranged(self, array: Array, low: Any, high: Any, rng: Generator) -> Array:
+    def _arranged(self, array: Array, high: Any, dtype: DType) -> Array:
         assert self.axis is not None
         lines = np.moveaxis(array, self.axis, -1)
         order = np.argsort(lines, kind="stable")
         ascending = np.take_along_axis(lines, order, -1)
-        if self.distinct:
-            steps = np.arange(lines.shape[-1]) * (1 if array.dtype.kind == "i" else 2.0**-3)
-            ascending = np.minimum(np.maximum.accumulate(ascending - steps, -1), high - steps[-1]) + steps
+        if self.distinct and is_float(dtype):
+            places = _apart(_places(ascending.astype(dtype)), _places(np.asarray(high, dtype)))
+            ascending = np.copysign(np.abs(places).astype(f"u{dtype.itemsize}").view(dtype).astype(float), places)
+        elif self.distinct:
+            ascending = _apart(ascending, high)
         if self.direction:
             lines[...] = ascending[..., :: self.direction]
         else:
@@ -125,6 +134,16 @@ class Rule:
 
 
 _FREE = Rule()
+
+
+def _apart(ascending: Array, high: Any) -> Array:
+    steps = np.arange(ascending.shape[-1])
+    return np.asarray(np.minimum(np.maximum.accumulate(ascending - steps, -1), high - steps[-1]) + steps)
+
+
+def _places(floats: Array) -> Array:
+    """How many numbers of its dtype each one is from 0."""
+    return np.asarray(bits(np.asarray(np.abs(floats))).astype(np.int64) * np.where(floats < 0, -1, 1))
 
 
 def _whole(limit: Any, rounding: np.ufunc) -> Any:
@@ -172,10 +191,34 @@ class Rules:
         self.late: dict[Term, Term] = {}
         """The sizes that are whatever the entries make them."""
         self._read = {read.args[0] for constraint in constraints for read in reads_in(constraint)}
+        self._extents: dict[Term, Term] = {}
+        """For the variable of each ∀, its count."""
+        self._follows: list[tuple[Term, _Limit, list[Term]]] = []
+        """Each limit on a tensor that is read from others, at the variables of the ∀s round it."""
         for constraint in constraints:
             self._learn(constraint, [])
+        for tensor, limit, loops in self._follows[::-1]:  # the others have to leave it room
+            for end in [each for each in self.of[tensor].limits if each.is_lower != limit.is_lower]:
+                if self._is_scalar(end.value) and not any(end.region):
+                    self._compare(Kind.LE, *(end.value, limit.value)[:: -1 if limit.is_lower else 1], loops)
+        self.order = self._in_order()
         for tensor, rule in self.of.items():
             self.implied += self._feasible(tensor, rule) if tensor in self._read else []
+
+    def _in_order(self) -> list[Term]:
+        """Each tensor after those that its rule reads, as far as there is such an order."""
+        found: dict[Term, None] = {}
+
+        def visit(tensor: Term, waiting: frozenset[Term]) -> None:
+            rule = self.of[tensor]
+            for term in (*[limit.value for limit in rule.limits], *filter(None, [rule.links])):
+                for other in (read.args[0] for read in reads_in(term) if read.args[0] not in waiting):
+                    visit(other, waiting | {other})
+            found[tensor] = None
+
+        for tensor in self.tensors:
+            visit(tensor, frozenset([tensor]))
+        return list(found)
 
     def _learn(self, claim: Term, loops: list[Term]) -> None:
         if claim.kind is Kind.AND:
@@ -183,6 +226,7 @@ class Rules:
                 self._learn(part, loops)
         elif claim.kind is Kind.ALL:
             k = variable("k", INT)
+            self._extents[k] = claim.args[0]
             self._learn(apply(claim.args[1], k, build=build), [*loops, k])
         elif claim.kind is Kind.OR:
             *others, last = sorted(claim.args, key=lambda part: (part.kind is not Kind.EQ, bool(reads_in(part))))
@@ -225,12 +269,25 @@ class Rules:
                 rule.direction = sorts * (-1 if difference(later, earlier).get((), 0) < 0 else 1) or rule.direction
         return True
 
+    def _linked(self, a: Term, b: Term, loops: list[Term]) -> None:
+        tensor, (first, *more), (second, *_) = a.args[0], a.args[1].args, b.args[1].args
+        step = {factors: n for factors, n in difference(second, first).items() if n}
+        if not more and len(loops) > 1 and step in ({(): 1}, {(): -1}) and reads_in(first):
+            position = variable("position", INT)
+            count = op(Kind.WHERE, op(Kind.EQ, first if step[()] > 0 else second, position), ONE, ZERO)
+            for k in reversed(loops):
+                count = node(Kind.SUM, self._extents[k], bind([k], count))
+            shape = make(Kind.LIST, INDEX, (at(op(Kind.SHAPE, tensor), ZERO),))
+            self.of[tensor].links = node(Kind.TENSOR, shape, bind([position], count))
+
     def _compare(self, kind: Kind, a: Term, b: Term, loops: list[Term]) -> None:
         if kind is not Kind.EQ and self._ordered(a, b, distinct=kind is Kind.LT, sorts=True):
+            self._linked(a, b, loops)
             return
         found = list(_isolated(kind, a, b))
         owned = [each for each in found if _summand(each[0])[0].args[0] in self.of]
-        owned.sort(key=lambda each: self.tensors.index(_summand(each[0])[0].args[0]))
+        # The later tensor gives way, unless only the earlier has an entry for each instance of the claim.
+        owned.sort(key=lambda each: (len(each[0].free & {*loops}), self.tensors.index(_summand(each[0])[0].args[0])))
         for target, value, is_lower in (each for each in owned if each[0] is owned[-1][0]):
             read, summed = _summand(target)
             rule, index = self.of[read.args[0]], read.args[1].args
@@ -246,6 +303,7 @@ class Rules:
                 sizes = [at(op(Kind.SHAPE, read.args[0]), const(axis)) for axis in range(len(index))]
                 each = node(Kind.TENSOR, make(Kind.LIST, INDEX, tuple(sizes)), bind(index, value))
                 rule.limits.append(_Limit(each, is_lower))
+                self._follows.append((read.args[0], _Limit(value, is_lower), loops))
         if not owned and kind is Kind.EQ:
             self._defines(a, b)
 

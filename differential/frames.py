@@ -143,9 +143,9 @@ class Frame:
         ]
         constraints = conjuncts(term for _, term in self.ranked.requirements)
         plain = _within(constraints, unknowns)
-        # A size that is known lets a ∀ over it be written out.
+        # A count that is known lets a ∀ over it be written out.
         sides = [pair for c in plain if c.kind is Kind.EQ for pair in (c.args, c.args[::-1])]
-        known = {size: value for size, value in sides if size in unknowns and value.kind is Kind.CONST}
+        known = {size: value for size, value in sides if size.kind is not value.kind is Kind.CONST}
         constraints = conjuncts(c if c in plain or not known else rewrite(c, known) for c in constraints)
         plain = _within(constraints, unknowns)
         self.rules = Rules([c for c in constraints if c not in plain], self.tensors, unknowns)
@@ -256,7 +256,7 @@ class Frame:
                 values[slot] = np.broadcast_to(np.zeros((), self.dtype(slot, recipe)), values[slot])
         evaluate = evaluator(self.variant.trace.variables, sizes, values, recipe.dtype)
         waiting = {slot for size in self._late for slot in size.free}
-        for slot in self.tensors:
+        for slot in self.rules.order:
             if slot not in waiting:
                 given = self.variant.given.get(slot)
                 if given is None:

@@ -62,6 +62,7 @@ def nearest(constraints: Sequence[Term], wishes: Mapping[Term, Any]) -> dict[Ter
     if answer != z3.sat:
         return False if answer == z3.unsat else None
     model = solver.model()
+    wishes = {unknown: wish for unknown, wish in wishes.items() if abs(wish) < 1e300}
     numbers = {unknown: wish for unknown, wish in wishes.items() if unknown.sort is not BOOL}
     small = [z3.Abs(translated(unknown)) <= max(64, 2 * abs(wish)) for unknown, wish in numbers.items()]
     granted: list[Any] = []
