@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opsem import ops as ops
+    from opsem import workspace as workspace
     from opsem.differential import check as check
     from opsem.differential.strategy import cases as cases
+    from opsem.importing import from_torch as from_torch
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
     from opsem.reference import evaluate as evaluate
@@ -20,18 +22,19 @@ _HOMES = {
     "cases": "opsem.differential.strategy",
     "check": "opsem.differential",
     "evaluate": "opsem.reference",
+    "from_torch": "opsem.importing",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",
 }
 
-__all__ = ["ops", *_HOMES]
+__all__ = ["ops", "workspace", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         value = getattr(importlib.import_module(_HOMES[name]), name)
-    elif name == "ops":
-        value = importlib.import_module("opsem.ops")
+    elif name in ("ops", "workspace"):
+        value = importlib.import_module(f"opsem.{name}")
     else:
         raise AttributeError(f"module 'opsem' has no attribute {name!r}")
     globals()[name] = value
