@@ -6,14 +6,20 @@ from opsem.spec.theory.broadcasting import aligned, bc_index, broadcasting, stre
 
 @operator
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
-    """x repeated to fill a shape. The two are aligned from the right, and a size-1 or missing axis repeats."""
+    """x repeated to fill a shape. The two are aligned from the right, and a size-1 or missing axis repeats.
+
+    It gives every example of a batch the same bias, mask or table.
+    """
     require(stretches(x.shape, shape), "x broadcasts to the shape")
     return tensor(shape, lambda i: x[bc_index(x.shape, i)])
 
 
 @operator
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
-    """x summed down to a shape that broadcasts to its own: the adjoint of broadcast_to."""
+    """x summed down to a shape that broadcasts to its own: the adjoint of broadcast_to.
+
+    It takes a gradient back to an argument that was broadcast.
+    """
     require(stretches(shape, x.shape), "the shape broadcasts to x")
     lead, kept = x.rank - shape.len, aligned(shape, x.rank)
     copies = sequence(x.rank, lambda k: words.where(kept[k] == 1, x.shape[k], 1))
@@ -37,31 +43,46 @@ def sum_to_grad(dy: Tensor, x: Tensor, shape: Shape) -> Tensor:
 
 @operator
 def add(x: Tensor, y: Tensor) -> Tensor:
-    """x + y, entry by entry. Both broadcast."""
+    """x + y, entry by entry. Both broadcast.
+
+    It adds a bias, or a residual connection.
+    """
     return broadcasting(lambda a, b: a + b, x, y)
 
 
 @operator
 def sub(x: Tensor, y: Tensor) -> Tensor:
-    """x - y, entry by entry. Both broadcast."""
+    """x - y, entry by entry. Both broadcast.
+
+    It centres values, or gives the errors of a prediction.
+    """
     return broadcasting(lambda a, b: a - b, x, y)
 
 
 @operator
 def mul(x: Tensor, y: Tensor) -> Tensor:
-    """x * y, entry by entry. Both broadcast."""
+    """x * y, entry by entry. Both broadcast.
+
+    It applies a scale, a gate or a dropout mask.
+    """
     return broadcasting(lambda a, b: a * b, x, y)
 
 
 @operator
 def div(x: Tensor, y: Tensor) -> Tensor:
-    """x / y, entry by entry, for floats. Both broadcast."""
+    """x / y, entry by entry, for floats. Both broadcast.
+
+    It normalises values by a total or a spread.
+    """
     return broadcasting(lambda a, b: a / b, x, y)
 
 
 @operator
 def where(mask: Mask, x: Tensor, y: Tensor) -> Tensor:
-    """x where the mask is true, and y elsewhere. All three broadcast."""
+    """x where the mask is true, and y elsewhere. All three broadcast.
+
+    It masks entries out, even an infinity or a NaN, which a factor of 0 would not remove.
+    """
     return broadcasting(words.where, mask, x, y)
 
 

@@ -21,7 +21,10 @@ from opsem.spec.theory.shapes import compose, inverse
 
 @operator
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """The same row-major sequence of entries, in another shape."""
+    """The same row-major sequence of entries, in another shape.
+
+    It splits or merges axes, as when features become heads.
+    """
     require(numel(shape) == numel(x.shape), "the element counts are equal")
     return tensor(shape, lambda i: x[unflatten(x.shape, flatten(shape, i))])
 
@@ -34,7 +37,10 @@ def reshape_grad(dy: Tensor, x: Tensor, shape: Shape) -> Tensor:
 
 @operator
 def permute(x: Tensor, perm: Shape) -> Tensor:
-    """x with its axes reordered: axis k of the result is axis perm[k] of x."""
+    """x with its axes reordered: axis k of the result is axis perm[k] of x.
+
+    It transposes matrices, and changes a layout such as NCHW to NHWC.
+    """
     require(perm.len == x.rank, "one entry for each axis")
     require(is_permutation(perm), "each axis is listed once")
     return tensor(sequence(x.rank, lambda k: x.shape[perm[k]]), lambda i: x[compose(i, inverse(perm))])
@@ -48,7 +54,10 @@ def permute_grad(dy: Tensor, x: Tensor, perm: Shape) -> Tensor:
 
 @operator
 def flip(x: Tensor, axis: Int) -> Tensor:
-    """x with one axis reversed."""
+    """x with one axis reversed.
+
+    It runs a sequence backward, or mirrors an image or a filter.
+    """
     a = axis_of(x, axis)
     return tensor(x.shape, lambda i: x[setd(i, a, x.shape[a] - 1 - i[a])])
 

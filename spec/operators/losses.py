@@ -23,7 +23,10 @@ from opsem.spec.operators.softmax import log_softmax
 
 @operator
 def mse(x: Tensor, target: Tensor) -> Tensor:
-    """The mean of the squared differences."""
+    """The mean of the squared differences.
+
+    It is the usual loss for regression.
+    """
     require(x.shape == target.shape, "the shapes are equal")
     return sum_over(x.shape, lambda i: (x[i] - target[i]) ** 2) / numel(x.shape)
 
@@ -36,7 +39,10 @@ def cross_entropy(
     ignore_index: Int | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> Tensor:
-    """logsumexp(row) - row[label] for each row. A row whose label is ignore_index has no loss and is not counted."""
+    """logsumexp(row) - row[label] for each row. A row whose label is ignore_index has no loss and is not counted.
+
+    It is the usual loss for classifiers and language models.
+    """
     n, classes = logits.dims(2)
     require(classes >= 1, "there is a class")
     require(labels.shape == [n], "one label for each row")

@@ -27,7 +27,10 @@ from opsem.spec.theory.trees import tree
 
 @operator
 def sum_axis(x: Tensor, axis: Int) -> Tensor:
-    """The sum over one axis, which is dropped."""
+    """The sum over one axis, which is dropped.
+
+    It pools features, or totals a loss or a gradient over a batch.
+    """
     a = axis_of(x, axis)
     return tensor(remove(x.shape, a), lambda i: sum_over(x.shape[a], lambda k: x[insert(i, a, k)]))
 
@@ -41,7 +44,10 @@ def sum_axis_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
 
 @operator
 def sum_axis_keep(x: Tensor, axis: Int) -> Tensor:
-    """The sum over one axis, which is kept with size 1."""
+    """The sum over one axis, which is kept with size 1.
+
+    It gives totals that broadcast against x, as a normalisation needs.
+    """
     a = axis_of(x, axis)
     return tensor(setd(x.shape, a, 1), lambda i: sum_over(x.shape[a], lambda k: x[setd(i, a, k)]))
 
@@ -55,7 +61,10 @@ def sum_axis_keep_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
 
 @operator
 def mean_axis(x: Tensor, axis: Int) -> Tensor:
-    """The sum over one axis, divided by its size. The mean of nothing is NaN."""
+    """The sum over one axis, divided by its size. The mean of nothing is NaN.
+
+    It pools features, or averages over a batch.
+    """
     size = x.shape[axis_of(x, axis)]
     return sum_axis(x, axis) / size
 
@@ -68,7 +77,10 @@ def mean_axis_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
 
 @operator
 def max_axis(x: Tensor, axis: Int) -> Tensor:
-    """The maximum over one axis, which is dropped. A NaN wins, and equal maxima share the gradient."""
+    """The maximum over one axis, which is dropped. A NaN wins, and equal maxima share the gradient.
+
+    It pools by the strongest response, and gives the shift that keeps a softmax from overflowing.
+    """
     a = axis_of(x, axis)
     require(x.shape[a] >= 1, "the axis is not empty")
     return tensor(remove(x.shape, a), lambda i: max_over(x.shape[a], lambda k: x[insert(i, a, k)]))
@@ -113,7 +125,10 @@ def cumsum_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
 
 @operator
 def tree_sum(x: Tensor) -> Tensor:
-    """A vector summed in one fixed order: neighbours in pairs, an odd last cell carried up, until one is left."""
+    """A vector summed in one fixed order: neighbours in pairs, an odd last cell carried up, until one is left.
+
+    It gives the same bits on every device and for every power-of-two block size, so a run can be reproduced.
+    """
     (n,) = x.dims(1)
     require(n >= 1, "the vector is not empty")
     return tree(lambda a, b: rounded(a + b), sequence(n, lambda k: x[k]))

@@ -38,7 +38,10 @@ def _mass(x: Tensor, a: Int, i: Index, shift: Expr) -> Real:
 
 @operator
 def softmax(x: Tensor, axis: Int) -> Tensor:
-    """exp(x), scaled so that each line along the axis sums to 1. An entry of -inf is masked out."""
+    """exp(x), scaled so that each line along the axis sums to 1. An entry of -inf is masked out.
+
+    It turns scores into probabilities, in a classifier or in attention.
+    """
     a = _nonempty_axis(x, axis)
     return tensor(x.shape, lambda i: exp(x[i] - _peak(x, a, i)) / _mass(x, a, i, _peak(x, a, i)))
 
@@ -54,7 +57,10 @@ def softmax_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
 
 @operator
 def log_softmax(x: Tensor, axis: Int) -> Tensor:
-    """The logarithm of the softmax."""
+    """The logarithm of the softmax.
+
+    It gives log-probabilities for a loss, even where the probabilities themselves would underflow.
+    """
     a = _nonempty_axis(x, axis)
     return tensor(x.shape, lambda i: x[i] - _peak(x, a, i) - log(_mass(x, a, i, _peak(x, a, i))))
 
@@ -68,7 +74,10 @@ def log_softmax_grad(dy: Tensor, x: Tensor, axis: Int) -> Tensor:
 
 @operator
 def logsumexp(x: Tensor, axis: Int) -> Tensor:
-    """log Σ exp(x) over one axis, which is dropped. A line that is all -inf gives -inf."""
+    """log Σ exp(x) over one axis, which is dropped. A line that is all -inf gives -inf.
+
+    It adds probabilities that are held as logarithms, and is the normaliser of a softmax.
+    """
     a = _nonempty_axis(x, axis)
 
     def entry(i: Index) -> Real:

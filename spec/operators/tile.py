@@ -5,7 +5,10 @@ from opsem.spec import Shape, Tensor, gradient, operator, require, sum_over, ten
 
 @operator
 def tile(x: Tensor, reps: Shape) -> Tensor:
-    """Repeat x along every axis."""
+    """Repeat x along every axis.
+
+    It makes a copy for each beam or sample, or lays a pattern out over a larger grid.
+    """
     require(reps.len == x.rank, "one count for each axis")
     return tensor(x.shape * reps, lambda i: x[i % x.shape])
 

@@ -5,7 +5,10 @@ from opsem.spec import Int, Real, Shape, Tensor, axis_of, gradient, maximum, ope
 
 @operator
 def window(x: Tensor, start: Shape, size: Shape) -> Tensor:
-    """The box of the given size whose first entry is x[start]."""
+    """The box of the given size whose first entry is x[start].
+
+    It crops an image, or takes one block of a matrix.
+    """
     require((start.len == x.rank) & (size.len == x.rank), "one start and one size for each axis")
     require(start + size <= x.shape, "the window lies inside x")
     return tensor(size, lambda i: x[start + i])
@@ -13,7 +16,10 @@ def window(x: Tensor, start: Shape, size: Shape) -> Tensor:
 
 @operator
 def place(x: Tensor, update: Tensor, start: Shape) -> Tensor:
-    """A copy of x in which the box that begins at start is overwritten."""
+    """A copy of x in which the box that begins at start is overwritten.
+
+    It writes a block back, as when new keys join a cache.
+    """
     require((start.len == x.rank) & (update.rank == x.rank), "the update and the start have the axes of x")
     require(start + update.shape <= x.shape, "the window lies inside x")
     return tensor(x.shape, lambda i: where((start <= i) & (i < start + update.shape), update[i - start], x[i]))
@@ -33,7 +39,10 @@ def place_grad(dy: Tensor, x: Tensor, update: Tensor, start: Shape) -> tuple[Ten
 
 @operator
 def concat(x: Tensor, y: Tensor, axis: Int) -> Tensor:
-    """x and then y, along one axis."""
+    """x and then y, along one axis.
+
+    It joins features, batches or the parts of a sequence.
+    """
     a = axis_of(x, axis)
     require(setd(x.shape, a, 0) == setd(y.shape, a, 0), "the other axes agree")
     n = x.shape[a]
@@ -49,7 +58,10 @@ def concat_grad(dy: Tensor, x: Tensor, y: Tensor, axis: Int) -> tuple[Tensor, Te
 
 @operator
 def strided_slice(x: Tensor, start: Shape, stop: Shape, step: Shape) -> Tensor:
-    """x[start:stop:step] on every axis."""
+    """x[start:stop:step] on every axis.
+
+    It downsamples, or separates interleaved entries.
+    """
     require((start.len == x.rank) & (stop.len == x.rank) & (step.len == x.rank), "one of each for each axis")
     require((start <= stop) & (stop <= x.shape), "the slice lies inside x")
     require(step >= 1, "the steps are positive")
@@ -61,7 +73,10 @@ strided_slice_grad = strided_slice.gradient
 
 @operator
 def pad(x: Tensor, before: Shape, after: Shape, between: Shape, value: Real) -> Tensor:
-    """x with copies of a value before, after and between its entries, on every axis."""
+    """x with copies of a value before, after and between its entries, on every axis.
+
+    It gives an image its border, a sequence a common length, or a transposed convolution its gaps.
+    """
     require((before.len == x.rank) & (after.len == x.rank) & (between.len == x.rank), "one of each for each axis")
     step = between + 1
     return tensor(
