@@ -1,0 +1,222 @@
+"""Running a translation beside its reference in float64: to test it, and to find the sizes at which it holds.
+
+Export assumes that no size is 0 or 1, and much else that only its strides need. To keep all that would hide the very
+cases that kernels get wrong, so each assumption is broken once, and dropped if the two still agree.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from opsem.differential import laid_out
+from opsem.differential.conventions import PLAIN
+from opsem.differential.domain import Domain, variants
+from opsem.differential.frames import Frame, Recipe
+from opsem.differential.libraries import library_named
+from opsem.differential.solver import Solver, Values, formula, leaves
+from opsem.importing.tracing import Wrapped, failure, refusal
+from opsem.importing.translation import Translation
+from opsem.reference import evaluate
+from opsem.reference.dtypes import FLOAT64, Array
+from opsem.spec import SpecError
+from opsem.spec.polynomials import difference
+from opsem.spec.simplify import op
+from opsem.spec.terms import FALSE, Kind, Term, const
+from opsem.spec.traces import Requirement
+
+SMALL = 1 << 18
+"""The most entries of an example that is run as it is."""
+_AGREEMENT = 1e-6
+"""The constants of a reference may have been rounded to float32, or be chosen by the dtype."""
+
+
+class _InFloat64(torch.overrides.TorchFunctionMode):
+    """Every float is a float64, whatever the reference casts to and whatever its weights are."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, torch.dtype) and value.is_floating_point:
+                return torch.float64
+            return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+        args, kwargs = tree_map(widened, (args, kwargs or {}))
+        is_cast = function in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+        return (torch.Tensor.double if is_cast else function)(*args, **kwargs)
+
+
+@contextmanager
+def in_float64(module: Wrapped) -> Iterator[None]:
+    """The module's buffers are left as they were."""
+    usual, buffers = torch.get_default_dtype(), [(buffer, buffer.clone()) for buffer in module.buffers()]
+    torch.set_default_dtype(torch.float64)
+    try:
+        with warnings.catch_warnings(), _InFloat64():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.set_default_dtype(usual)
+        for buffer, was in buffers:
+            buffer.detach().copy_(was)
+
+
+def as_array(tensor: Any) -> Array:
+    array = library_named("torch").taken(tensor.detach().cpu())
+    assert array is not None
+    return array
+
+
+def difference_of(ours: Sequence[Array], theirs: Sequence[Array], agreement: float = _AGREEMENT) -> str | None:
+    for mine, right in zip(ours, theirs, strict=True):
+        if mine.shape != right.shape:
+            return f"it gives the shape {mine.shape} for {right.shape}"
+        a, b = mine.astype(FLOAT64), right.astype(FLOAT64)
+        rate = 0 if right.dtype.kind != "f" else agreement
+        scale = np.abs(b[np.isfinite(b)]).max(initial=1e-3)
+        for index in np.argwhere(~np.isclose(a, b, rate, rate * scale, equal_nan=True))[:1]:
+            return f"it gives {a[tuple(index)]:.9g} for {b[tuple(index)]:.9g}"
+    return None
+
+
+class Comparison:
+    def __init__(self, translation: Translation, module: Wrapped) -> None:
+        self.translation, self.module, self.random = translation, module, Random(0)
+        self.weights = {name: as_array(weight) for name, weight in translation.weights.items()}
+        (variant,) = variants(translation, Domain(PLAIN, fixed=self.weights))
+        examples = {**translation.examples, **translation.weights}
+        self.frame = Frame(variant, tuple(example.ndim for example in examples.values()))
+        shapes = zip(self.frame.sizes.values(), examples.values(), strict=True)
+        self.example = {axis: size for axes, x in shapes for axis, size in zip(axes, x.shape, strict=True)}
+        guards = {self._meant(claim): needed for claim, needed in translation.guards.items()}
+        self.kept = {claim: needed.label for claim, needed in guards.items() if needed}
+        self.doubtful = [claim for claim in guards if claim not in self.kept]
+        self.floors = [op(Kind.LE, const(least), axis) for axis, least in translation.least.items()]
+        self.base: Values = {axis: 2 + k % 4 for k, axis in enumerate(self.example)}
+        self.base = self._sizes([*self.doubtful, *self.floors]) or self.example
+        self.fill = "normal"
+        self.agreement = _AGREEMENT if not translation.rounds else 2.0**-4
+
+    def _meant(self, claim: Term) -> Term:
+        """Where PyTorch lets one tensor be shorter than another, and the example's is not, they are meant to agree."""
+        if claim.kind in (Kind.LT, Kind.LE) and all(map(leaves, claim.args)):
+            a, b = claim.args
+            a = op(Kind.ADD, a, const(1)) if claim.kind is Kind.LT else a
+            is_linear = all(len(factors) < 2 for factors in difference(a, b))
+            if is_linear and leaves(a).isdisjoint(leaves(b)) and formula(a)(self.example) == formula(b)(self.example):
+                return op(Kind.EQ, a, b)
+        return claim
+
+    def _sizes(self, claims: Sequence[Term], wishes: Mapping[Term, int] | None = None) -> Values | None:
+        """The nearest to the base that meet these and all that is kept."""
+        solver = Solver([*self.frame.solver.constraints, *self.kept, *claims], [*self.example])
+        return solver.solve({**self.base, **(wishes or {})}, self.random)
+
+    def arguments(self, sizes: Values) -> dict[str, Array] | None:
+        recipe = Recipe(FLOAT64, self.fill, self.random.getrandbits(32))
+        values = self.frame.mended(self.frame.drawn(sizes, recipe), sizes, recipe)
+        return None if values is None else {given.payload: values[given] for given in self.frame.tensors}
+
+    def theirs(self, arguments: Mapping[str, Array], layout: str = "contiguous") -> list[Array]:
+        examples = self.translation.examples
+        tensors = {name: laid_out(arguments[name], layout, "torch") for name in examples}
+        tensors = {name: x if x.is_floating_point() else x.to(examples[name].dtype) for name, x in tensors.items()}
+        with torch.no_grad(), in_float64(self.module):
+            results = tree_leaves(self.module(*tensors.values()))
+        return [as_array(x) for x in (*results, *[tensors[name] for name in self.translation.left]) if x is not None]
+
+    def _difference(self, arguments: Mapping[str, Array], theirs: Sequence[Array]) -> str | None:
+        try:
+            ours = evaluate(self.translation, *arguments.values())
+        except SpecError as error:
+            return str(error)
+        return difference_of(ours if type(ours) is tuple else [ours], theirs, self.agreement)
+
+    def _holds_at(self, sizes: Values) -> bool:
+        if self.frame.cost(sizes) > max(SMALL, 4 * self.frame.cost(self.base)):
+            return False
+        if (arguments := self.arguments(sizes)) is None:
+            return False
+        try:
+            theirs = self.theirs(arguments)
+        except Exception:
+            return False
+        return self._difference(arguments, theirs) is None
+
+    def _insist(self, arguments: Mapping[str, Array] | None) -> int:
+        """Raises unless the two agree. Gives the number of NaNs, on which they agree too easily."""
+        name = self.translation.name
+        if arguments is None:
+            raise refusal(name, "no valid indices were found to compare it on; pass an example of its own size", "")
+        shapes = ", ".join(f"{key}: {arguments[key].shape}" for key in self.translation.examples)
+        try:
+            theirs = self.theirs(arguments)
+        except Exception as error:
+            raise failure(name, f"it fails in float64 ({shapes})", error) from error
+        if found := self._difference(arguments, theirs):
+            raise refusal(name, f"what was traced differs from the reference in float64 ({shapes}): {found}", "")
+        return sum(int(np.isnan(array).sum()) for array in theirs)
+
+    def requirements(self, examples: Mapping[str, Any]) -> list[Requirement]:
+        """Compare the two, and give what the sizes have to meet. `examples` are the user's own."""
+        if sum(x.numel() for x in examples.values()) <= SMALL and not any(x.is_meta for x in examples.values()):
+            given = {name: x.double() if x.is_floating_point() else x for name, x in examples.items()}
+            weights = {name: w.double() if w.is_floating_point() else w for name, w in self.translation.weights.items()}
+            self._insist({name: as_array(x) for name, x in {**given, **weights}.items()})
+        if self._insist(self.arguments(self.base)):
+            self.fill = "positive"
+            self._insist(self.arguments(self.base))
+        self._sift([claim for claim in self.doubtful if len(leaves(claim)) > 1], self.floors)
+        for axis, least in self.translation.least.items():
+            for size in reversed(range(least)):
+                sizes = self._sizes([op(Kind.EQ, axis, const(size))])
+                if sizes and not self._holds_at(sizes):
+                    self.kept[op(Kind.LE, const(size + 1), axis)] = "the axis is long enough"
+                    break
+        self._sift(self.doubtful, [])
+        for size in (1, 0):
+            while (sizes := self._all_at(size)) and not self._holds_at(sizes):
+                self.kept[self._shunning(sizes)] = "the reference fails or takes another path otherwise"
+        for claim, label in [*self.kept.items()][::-1]:
+            del self.kept[claim]
+            if claim.kind is Kind.EQ or self._sizes([op(Kind.NOT, claim)]):
+                self.kept[claim] = label
+        return [Requirement(claim, label) for claim, label in reversed(self.kept.items())]
+
+    def _sift(self, claims: Sequence[Term], granted: Sequence[Term]) -> None:
+        for claim in claims:
+            sizes = None if claim in self.kept else self._sizes([*granted, op(Kind.NOT, claim)])
+            if sizes and not self._holds_at(sizes):
+                self.kept[claim] = "the reference fails or takes another path otherwise"
+
+    def _all_at(self, size: int) -> Values | None:
+        """As many sizes as can be at once."""
+        claims: list[Term] = []
+        for axis in self.translation.least:
+            claim = op(Kind.EQ, axis, const(size))
+            claims += [claim] if self._sizes([*claims, claim]) else []
+        return self._sizes(claims) if len(claims) > 1 else None
+
+    def _shunning(self, sizes: Values) -> Term:
+        """That the sizes are not these, on the fewest axes that make it fail."""
+        claims = [op(Kind.EQ, axis, const(sizes[axis])) for axis in self.translation.least]
+        for claim in [*claims]:
+            others = [other for other in claims if other is not claim]
+            claims = others if (fewer := self._sizes(others)) and not self._holds_at(fewer) else claims
+        return op(Kind.OR, FALSE, *[op(Kind.NOT, claim) for claim in claims])
+
+    def takes_any_layout(self) -> bool:
+        """A reference that calls `view` on its argument does not, and then no kernel has to."""
+        arguments = self.arguments(self.base)
+        try:
+            for layout in ("transposed", "permuted", "padded") if arguments else ():
+                self.theirs(arguments or {}, layout)
+        except RuntimeError:
+            return False
+        return True

@@ -1,0 +1,268 @@
+"""An imported operator: one translation for each choice of the arguments that are not tensors."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from opsem.differential.solver import formula
+from opsem.importing.comparison import SMALL, Comparison, as_array, difference_of, in_float64
+from opsem.importing.tracing import Wrapped, exported, failure, refusal
+from opsem.importing.translation import Translation, name_of_dtype, parameter_for
+from opsem.reference import evaluate
+from opsem.reference.dtypes import Array
+from opsem.spec import DefinitionError, Expr, Gradient, Operator
+from opsem.spec.adjoints import differentiable_inputs
+from opsem.spec.parameters import Parameter
+from opsem.spec.terms import substitute
+from opsem.spec.traces import Requirement, Trace
+from opsem.spec.words import FLOAT_DTYPES
+
+_BATCH = 13
+"""Stands in for a batch of one while tracing."""
+_MOST_VARIED = 3
+"""Each argument that is varied unasked doubles the traces."""
+
+
+class Weight:
+    """The default of a parameter that the reference holds. Like a list, it takes the dtype of the other arguments."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.array = as_array(tensor).copy()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.array(self.array, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return "as imported"
+
+
+class Option(Parameter):
+    """A Python value, which tracing puts into the formula. Any other of its type is traced when it is first given."""
+
+    def is_choice(self, value: Any) -> bool:
+        kinds = {type(choice) for choice in self.choices}
+        return type(value) in kinds or (type(value) is int and float in kinds)
+
+
+@dataclass(frozen=True)
+class _Variant:
+    comparison: Comparison
+    requirements: list[Requirement]
+
+    @property
+    def translation(self) -> Translation:
+        return self.comparison.translation
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        if not value.numel() or value.is_complex() or value.is_sparse:
+            raise DefinitionError(f"the example of {name} is empty, complex or sparse: pass a dense one with entries")
+        return value.detach() if value.is_meta else value.detach().cpu().contiguous()
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(name, torch.as_tensor(value) if value.ndim else value.item())
+    if isinstance(value, list | tuple) and all(isinstance(entry, int | float) for entry in value):
+        return tuple(value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise DefinitionError(
+        f"the example of {name} is a {type(value).__name__}, but an argument is a tensor, a number, a string, None "
+        "or a tuple of numbers: wrap the reference in a lambda that takes only those"
+    )
+
+
+def _named(name: str, function: Callable[..., Any], values: Sequence[Any]) -> dict[str, Any]:
+    """A function written in C, or one that takes *args, gets the names x, x1, x2."""
+    names: list[str] = []
+    with suppress(ValueError):
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        try:
+            signature.bind(*values)
+        except TypeError as error:
+            raise DefinitionError(f"the {len(values)} example arguments do not fit {name}: {error}") from None
+        names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names += [f"x{k or ''}" for k in range(len(names), len(values))]
+    return {key: _plain(key, value) for key, value in zip(names, values, strict=False)}
+
+
+def _with_a_batch(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]] | None:
+    """A first axis of 1 is a batch of one in the first tensor, and in those beside it that have no other 1."""
+    shapes = {name: tuple(x.shape) for name, x in tensors.items()}
+    first = next(iter(shapes))
+    batched = [k for k, shape in shapes.items() if shape[:1] == (1,) and (k == first or min(shape[1:], default=1) > 1)]
+    return shapes | {name: (_BATCH, *shapes[name][1:]) for name in batched} if first in batched else None
+
+
+class Imported(Operator):
+    def __init__(self, reference: Callable[..., Any], given: Any, also: Mapping[str, Sequence[Any]]) -> None:
+        if isinstance(reference, type) or not callable(reference):
+            raise DefinitionError(f"from_torch takes a function or a module that is constructed, not {reference!r:.60}")
+        super().__init__(self._run)
+        self.reference, self.also = reference, also
+        self.name = getattr(reference, "__name__", type(reference).__name__).replace("<lambda>", "reference")
+        self.examples = _named(self.name, reference, given if isinstance(given, list | tuple) else [given])
+        self.tensors = {name: x for name, x in self.examples.items() if isinstance(x, torch.Tensor)}
+        if not self.tensors:
+            raise DefinitionError(f"the example arguments of {self.name} hold no tensor")
+        held = [*Wrapped(reference, ()).parameters()]
+        floats = [x.dtype for x in (*self.tensors.values(), *held) if name_of_dtype(x.dtype) in FLOAT_DTYPES]
+        self.dtype = next(iter(floats), torch.float32)
+        self._variants: dict[tuple[Any, ...], _Variant] = {}
+        self._first = self._variant({})
+        self.parameters = self._parameters()
+        self.__doc__ = f"Imported from PyTorch, and compared with {self.name} in float64."
+        self.traces()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Imported, (self.reference, [*self.examples.values()], self.also)
+
+    def _parameters(self) -> tuple[Parameter, ...]:
+        choices = {name: [] if name in self.tensors else [value] for name, value in self.examples.items()}
+        for name, values in self.also.items():
+            if name not in choices or not isinstance(values, list | tuple):
+                raise DefinitionError(f"also: it takes a list for any of {', '.join(choices)}, not {name}={values!r}")
+            if any(isinstance(v, torch.Tensor) or (name in self.tensors and v is not None) for v in values):
+                raise DefinitionError(f"also: for an optional tensor, put it in the example and write {name!r}: [None]")
+            choices[name] += [_plain(name, value) for value in values]
+            for value in choices[name]:
+                self._variant({name: value})
+        free = [(k, v) for k, v in self.examples.items() if type(v) in (bool, float) and k not in self.also]
+        for name, value in free[:_MOST_VARIED]:  # or a kernel that ignores one would pass
+            other = not value if type(value) is bool else value / 2 if math.isfinite(value) else value
+            with suppress(DefinitionError):
+                if self._variant({name: other}).translation.changed == self._first.translation.changed:
+                    choices[name].append(other)
+        weights = {k: w for variant in self._variants.values() for k, w in variant.translation.weights.items()}
+        return (
+            *[
+                parameter_for(name, self.tensors[name], choices=tuple(values))
+                if name in self.tensors
+                else Option(name, None, tuple(dict.fromkeys(values)))
+                for name, values in choices.items()
+            ],
+            *[parameter_for(name, w, default=Weight(w), keyword_only=True) for name, w in weights.items()],
+        )
+
+    def _variant(self, options: Mapping[str, Any]) -> _Variant:
+        arguments = {**self.examples, **options}
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+        key = tuple(name in tensors or repr(value) for name, value in arguments.items())
+        if key not in self._variants:
+            module = Wrapped(self.reference, [*arguments.values()])
+            if shapes := _with_a_batch(tensors):
+                with suppress(DefinitionError):
+                    self._variants[key] = self._traced(module, tensors, shapes)
+            if key not in self._variants:
+                self._variants[key] = self._traced(module, tensors, {name: x.shape for name, x in tensors.items()})
+        return self._variants[key]
+
+    def _traced(self, module: Wrapped, tensors: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> _Variant:
+        with FakeTensorMode():  # the example may not fit in memory
+            blanks = [torch.empty(shapes[name], dtype=x.dtype) for name, x in tensors.items()]
+        translation = Translation(self.name, exported(self.name, module, blanks), tensors, self.dtype)
+        translation.casts = self._casts(module, translation)
+        comparison = Comparison(translation, module)
+        requirements = comparison.requirements(tensors)
+        claims = [*comparison.frame.solver.constraints, *[needed.condition for needed in requirements]]
+        if not all(formula(claim)(comparison.example) for claim in claims):
+            raise refusal(self.name, "what was traced does not hold at the sizes of the example", "")
+        return _Variant(comparison, requirements)
+
+    def _casts(self, module: Wrapped, translation: Translation) -> list[str | None]:
+        """A result's dtype is its own if it stays as it is while the arguments take another."""
+        traced = [node.meta["val"].dtype for node in translation.outputs]
+        for other in (torch.float16 if self.dtype is torch.bfloat16 else torch.bfloat16, torch.float64):
+
+            def blank(x: Any, other: Any = other) -> Any:
+                return torch.empty(x.shape, dtype=other if x.dtype is self.dtype else x.dtype)
+
+            with suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
+                state = {name: blank(x) for name, x in (*module.named_parameters(), *module.named_buffers())}
+                given = {name: blank(x) for name, x in translation.examples.items()}
+                results = tree_leaves(torch.func.functional_call(module, state, tuple(given.values())))
+                found = [x.dtype for x in (*results, *[given[name] for name in translation.left]) if x is not None]
+                return [name_of_dtype(a) if a is b else None for a, b in zip(traced, found, strict=True)]
+        return [None if dtype is self.dtype else name_of_dtype(dtype) for dtype in traced]
+
+    def _run(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
+        variant = self._variant(trace.options)
+        theirs = variant.translation.trace()
+        for stray in {given.payload for given in theirs.variables} - arguments.keys():
+            raise refusal(self.name, f"with {dict(trace.options)} it reads {stray}: name those values in also=", "")
+        ours = {given: arguments[given.payload].term for given in theirs.variables}
+        for parameter in self.parameters:
+            if isinstance(weight := parameter.default, Weight) and parameter.name not in variant.translation.weights:
+                fits = arguments[parameter.name].shape == [*weight.array.shape]
+                trace.requirements.append(Requirement(fits.term, "the size is fixed"))
+        stated = [needed for needed in (*theirs.requirements, *variant.requirements) if not needed.implicit]
+        trace.requirements += [Requirement(substitute(needed.condition, ours), needed.label) for needed in stated]
+        results = [Expr(substitute(result, ours)) for result in theirs.results]
+        return tuple(results) if theirs.is_tuple else results[0]
+
+    @cached_property
+    def gradient(self) -> Gradient:
+        """It is compared with autograd, which follows `detach` and a custom backward pass where a formula cannot."""
+        comparison, translation = self._first.comparison, self._first.translation
+        arguments = comparison.arguments(comparison.base) or {}
+        names = [given.payload for given in differentiable_inputs(translation.trace())]
+        if {*names} & self.tensors.keys():
+            given = {name: torch.tensor(arguments[name]).requires_grad_(name in names) for name in self.tensors}
+            copies = {name: x.clone() for name, x in given.items()}
+            try:
+                with torch.enable_grad(), in_float64(comparison.module):
+                    results = [*tree_leaves(comparison.module(*copies.values())), *map(copies.get, translation.left)]
+                    floats = [x for x in results if x is not None and x.is_floating_point()]
+                    dys = [torch.arange(1.0, x.numel() + 1).sin().reshape(x.shape) for x in floats]
+                    loss = sum((x * dy).sum() for x, dy in zip(floats, dys, strict=True))
+                    varied = [name for name in names if name in given]
+                    theirs = torch.autograd.grad(loss, [given[name] for name in varied], materialize_grads=True)  # type: ignore[arg-type]
+            except RuntimeError as error:
+                raise failure(f"the gradient of {self.name}", "autograd fails", error) from error
+            ours = evaluate(translation.gradient, *map(as_array, dys), *arguments.values())
+            ours = dict(zip(names, ours if type(ours) is tuple else [ours], strict=True))
+            theirs = [np.where(np.isfinite(ours[k]), as_array(x), ours[k]) for k, x in zip(varied, theirs, strict=True)]  # type: ignore[assignment]
+            if found := difference_of([ours[name] for name in varied], theirs, comparison.agreement):  # type: ignore[arg-type]
+                reason = f"the derivative of its formula is not what autograd gives, as with detach(): {found}"
+                raise refusal(f"the gradient of {self.name}", reason, "")
+        return super().gradient
+
+    def usual_options(self, asked: Mapping[str, Any], is_gradient: bool) -> dict[str, Any]:
+        """The options of a check, with what the example and the reference imply for those that were not asked for."""
+        first, main = self._first.translation, name_of_dtype(self.dtype)
+        weights = [p.name for p in self.parameters if p.keyword_only]
+        own = {name: name_of_dtype(x.dtype) for name, x in self.tensors.items()}
+        dtype_of = {name: dtype for name, dtype in own.items() if dtype not in (main, "int64", "bool")}
+        if any(
+            dtype.endswith("float16") for dtype in asked.get("dtypes", [main])
+        ):  # the kernel may or may not have rounded them
+            dtype_of |= {name: "float32" for name, w in first.weights.items() if w.dtype is torch.float32}
+        dtype_of = {} if "index_dtypes" in asked and all("int" in d for d in dtype_of.values()) else dtype_of
+        usual: dict[str, Any] = {"dtypes": [main]}
+        if sum(x.numel() for x in self.tensors.values()) <= SMALL and not asked.keys() & _NARROWING:
+            optional = [name for name in self.also if name in self.tensors]
+            usual["shapes"] = [{name: tuple(x.shape) for name, x in self.tensors.items() if name not in optional}]
+        if not self._first.comparison.takes_any_layout():
+            usual["layouts"] = ["contiguous"]
+        if not is_gradient:
+            results = [name_of_dtype(node.meta["val"].dtype) for node in first.outputs]
+            dtype_of |= {f"out[{k}]": dtype for k, dtype in enumerate(results) if "float8" in dtype}
+            usual["overwrites"] = [name for name in first.changed if name not in first.left]
+            usual["inplace"] = [*[None] * (len(results) - len(first.left)), *first.left] if first.left else []
+        fixed = [name for name in weights if name not in (*asked.get("vary", ()), *asked.get("fixed", ()))]
+        extended = {"dtype_of": {**dtype_of, **asked.get("dtype_of", {})}}
+        return {**usual, **asked, **extended, "no_grad": [*asked.get("no_grad", ()), *fixed]}
+
+
+_NARROWING = {"ranks", "sizes", "fixed", "min_size", "max_size", "requires", "inplace"}
+"""Options that the example's shapes need not meet."""

@@ -1,0 +1,139 @@
+"""A reference as a graph of the ATen operations that have rules, by PyTorch's export and decompositions."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from functools import cache
+from io import StringIO
+from types import FrameType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._decomp import decomposition_table
+from torch.export import Dim, ExportedProgram
+from torch.fx import Node
+from torch.fx.traceback import annotate
+
+from opsem.importing import entrywise, indexing, layers, reductions, views  # noqa: F401  (they fill RULES)
+from opsem.importing.values import RULES
+from opsem.spec import DefinitionError
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (_TORCH, os.path.dirname(os.__file__) + os.sep + "contextlib.py")
+
+
+class Wrapped(torch.nn.Module):
+    """Any callable as a module of its tensors, in which each operation notes the line that called for it."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        super().__init__()
+        owner = getattr(function, "__self__", function)
+        self.owner = owner if isinstance(owner, torch.nn.Module) else None
+        self.run = lambda *given: function(*given)
+        self.others = {k: value for k, value in enumerate(arguments) if not isinstance(value, torch.Tensor)}
+
+    def forward(self, *tensors: Any) -> Any:
+        rest = iter(tensors)
+        count = len(tensors) + len(self.others)
+        with _Lines():
+            return self.run(*[self.others[k] if k in self.others else next(rest) for k in range(count)])
+
+
+class _Lines(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with annotate({"line": _users_line(traceback.walk_stack(sys._getframe(1)))}):
+            return function(*args, **(kwargs or {}))
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES) and os.path.dirname(file) != os.path.dirname(__file__)
+
+
+def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost one, with its text."""
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if frame.f_code is Wrapped.forward.__code__:
+            break
+        if is_users(file):
+            text = traceback.FrameSummary(file, line, "").line
+            return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}" + f": {text}" * bool(text)
+    return ""
+
+
+def refusal(name: str, reason: str, line: str) -> DefinitionError:
+    return DefinitionError(f"{name} cannot be imported: {reason}" + f"\n  at {line}" * bool(line))
+
+
+def failure(name: str, what: str, error: Exception) -> DefinitionError:
+    """An error from inside the reference, at the user's own line."""
+    cause = f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+    if "DataDependent" in type(error).__name__:
+        cause = "Python branches on a tensor's values, or takes a size from them; torch.where can choose instead"
+    return refusal(name, cause, _users_line(reversed([*traceback.walk_tb(error.__traceback__)])))
+
+
+def rule_for(target: Any) -> Callable[..., Any] | None:
+    namespace, _, name = str(target).partition(".")
+    return RULES.get(name) or RULES.get(name.partition(".")[0]) if namespace == "aten" else None
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Those that export uses, and PyTorch's others for what they leave."""
+    others = {op: each for op, each in decomposition_table.items() if isinstance(op, torch._ops.OpOverload)}
+    table = {op: each for op, each in others.items() if not op._schema.is_mutable and not is_random(op)}
+    table |= torch.export.default_decompositions().materialize()
+    return {op: each for op, each in table.items() if not rule_for(op)}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Export prints half a graph before it raises."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _sqrt(number: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
+    """`math.sqrt(q.size(-1))` would fix that size at the example's."""
+    return number.__sym_sqrt__() if isinstance(number, torch.SymInt | torch.SymFloat) else plain(number)
+
+
+def exported(name: str, module: Wrapped, tensors: Sequence[Any]) -> ExportedProgram:
+    """Every size is a symbol, unless it is 1."""
+    sizes = tuple({k: Dim.AUTO for k, size in enumerate(x.shape) if size > 1} for x in tensors)  # type: ignore[attr-defined]
+    try:
+        with _quietly(), patch("math.sqrt", _sqrt):
+            program = torch.export.export(module, tuple(tensors), dynamic_shapes=(sizes,), strict=False)
+            return program.run_decompositions(dict(decompositions()))
+    except Exception as error:
+        raise failure(name, "PyTorch cannot export it", error) from error
+
+
+def line_of(node: Node) -> str:
+    return str(node.meta.get("custom", {}).get("line", ""))
+
+
+def name_of(node: Node) -> str:
+    """The operation, and what the user called if it is part of that."""
+    own = str(node.target).split(".")[1] if "." in str(node.target) else getattr(node.target, "__name__", "")
+    called = node.meta.get("torch_fn", ("", own))[1].rpartition(".")[2]
+    return own if called.strip("_") in own else f"{own} (in {called})"
