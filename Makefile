@@ -6,8 +6,9 @@ SOURCES = api differential kernels proofs reference spec
 PYTEST_ARGS ?= -q -n auto --maxprocesses 4
 
 extras-test = [test,lint]
+extras-site = [docs]
 
-.PHONY: demo test lint docs clean FORCE
+.PHONY: demo test lint docs site clean FORCE
 .PRECIOUS: .venv-%/bin/pip .venv-%/installed
 
 demo: .venv-demo/installed
@@ -28,10 +29,13 @@ lint: .venv-test/installed
 	.venv-test/bin/lint-imports --no-cache
 
 docs: .venv-demo/installed
-	.venv-demo/bin/opsem docs --out docs/operators
+	.venv-demo/bin/opsem docs --out docs/operators --no-site
+
+site: .venv-site/installed
+	.venv-site/bin/opsem docs --out site --site
 
 clean:
-	rm -rf .venv-demo .venv-test build opsem.egg-info
+	rm -rf .venv-demo .venv-site .venv-test build site opsem.egg-info
 
 .venv-%/bin/pip:
 	@test -n "$(PYTHON)" || { echo "opsem needs Python 3.11 or newer: install it, or set PYTHON." >&2; exit 1; }

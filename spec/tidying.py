@@ -35,6 +35,11 @@ def _conjuncts(truth: Term) -> list[Term]:
     return [part for part in subterms([truth], lambda part: part.kind is Kind.AND) if part.kind is not Kind.AND]
 
 
+def _number(term: Term) -> int:
+    """0 for what is not written as a number."""
+    return -_number(term.args[0]) if term.kind is Kind.NEG else term.payload if term.kind is Kind.CONST else 0
+
+
 class Tidier:
     """Rewrites terms into ones that are equal wherever the given requirements hold."""
 
@@ -135,6 +140,10 @@ class Tidier:
             return self._node(node(Kind.AND, TRUE, *[self._node(node(Kind.EQ, *pair)) for pair in pairs]))
         if kind is Kind.AT and first.kind is Kind.LIST and args[1] in map(const, range(len(first.args))):
             return first.args[int(args[1].payload)]
+        if kind is first.kind is Kind.ADD and term.sort is INT and len(args) == len(first.args) == 2:
+            numbers = [_number(part) for part in (first.args[1], args[1])]
+            if all(numbers):
+                return node(kind, first.args[0], const(sum(numbers))) if sum(numbers) else first.args[0]
         if kind is Kind.LEN and first.kind is Kind.LIST:
             return const(len(first.args))
         if (kind, first.kind) in ((Kind.LEN, Kind.SEQ), (Kind.SHAPE, Kind.TENSOR)):

@@ -107,14 +107,21 @@ _RULES: Rules = {
 _SPELLINGS = {
     **{"*": r"\cdot ", "==": "=", "!=": r"\ne ", "<=": r"\le ", ">=": r"\ge ", "⇒": r"\Rightarrow ", "↦": r"\mapsto "},
     **{"∀": r"\forall ", "∃": r"\exists ", "∂": r"\partial ", "π": r"\pi ", "inf": r"\infty ", "#": r"\#"},
-    **{"and": r"\land ", "or": r"\lor ", "not": r"\lnot ", "for": r"\;\mathrm{for}\;", "\\cell": "&", "\\below": "_"},
+    **{
+        "and": r"\land ",
+        "or": r"\lor ",
+        "not": r"\lnot ",
+        "for": r"\;\mathrm{for}\;",
+        "\\cell": "&",
+        "\\below": r"\limits_",
+    },
 }
 _TOKEN = re.compile(
     r"""(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\\(?:begin|end|text)\{[^}]*\}|\\[a-z]+|\\\\"""
     r"|(?P<number>\d[\d.]*e[-+]\d+)|(?P<word>[^\W\d]\w*)|[=!<>]=|.",
     re.DOTALL,
 )
-_TALL = re.compile(r"\\frac|\\sum|\\prod|\\max_|\\begin")
+_TALL = re.compile(r"\\frac|\\sum|\\prod|\\max\\|\\begin")
 
 
 def _upright(text: str) -> str:
@@ -130,7 +137,8 @@ def _spelt(text: str) -> str:
             levels.append(token)
         elif token in ")]" and len(levels) > 1:
             inner = levels.pop()
-            levels[-1] += rf"\left{inner}\right{token}" if _TALL.search(inner) else inner + token
+            gap = r"\;" * levels[-1].endswith((r"\forall ", r"\exists "))
+            levels[-1] += (rf"\left{inner}\right{token}" if _TALL.search(inner) else inner + token) + gap
         elif token in _SPELLINGS:
             levels[-1] += _SPELLINGS[token]
         elif found["number"]:

@@ -14,7 +14,7 @@ _VERBS = {
     "check": "Test a kernel against an operator's definition.",
     "replay": "Run a saved case again.",
     "export": "Write the tester's cases for a kernel in another language.",
-    "docs": "Write a Markdown page for each operator.",
+    "docs": "Write the manual: a site, and a Markdown page for each operator.",
 }
 
 

@@ -1,5 +1,8 @@
 """`opsem docs`."""
 
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -7,9 +10,12 @@ import click
 from opsem import names
 from opsem.cli.output import echo_json, json_option, with_progress
 from opsem.cli.targets import WrongCall, definitions_in, users_code
-from opsem.manual import folder, pages
+from opsem.manual import caffe2, contents, folder, pages, site
+from opsem.manual.blocks import Block, Picture, markdown
 from opsem.manual.description import describe
-from opsem.spec import DefinitionError
+from opsem.spec import Claim, Definition, DefinitionError, Operator
+
+_INSTALL = 'Sphinx is not installed: in opsem\'s folder, run pip install ".[docs]"'
 
 
 @click.command("docs")
@@ -21,41 +27,83 @@ from opsem.spec import DefinitionError
     show_default=True,
     help="The folder to write to.",
 )
-@click.option("--check", is_flag=True, help="Write nothing, and exit with 1 if a page is missing or out of date.")
+@click.option(
+    "--site/--no-site",
+    "with_site",
+    default=None,
+    help="Insist on the site, or write the Markdown alone. By default the site is built if Sphinx is installed.",
+)
+@click.option("--check", is_flag=True, help="Write nothing, and exit with 1 if the Markdown is missing or out of date.")
 @json_option
-def command(place: str | None, out: Path, check: bool, as_json: bool) -> None:
-    """Write a Markdown page for each built-in operator, or for each operator of a file or module, and an index.
+def command(place: str | None, out: Path, with_site: bool | None, check: bool, as_json: bool) -> None:
+    """Write the manual of the built-in operators, or of those of a file or module: a site, and Markdown pages.
 
     A file that this command did not write, or that has been edited since, is never changed.
     """
-    found = names.catalogue() if place is None else definitions_in(place)
-    operators = {name: definition for name, definition in found.items() if definition.noun == "operator"}
-    operators = {name: operator for name, operator in operators.items() if name.isidentifier() and name[0] != "_"}
-    if not operators:
-        raise WrongCall(f"{place} defines no @operator")
-    described = {}
-    for name, operator in with_progress(operators, "Describing"):
-        with users_code(operator, only=DefinitionError):
-            described[name] = describe(operator, name)
-    texts = {f"{name}.md": pages.markdown(entry, described) for name, entry in described.items()}
-    if len({"readme.md", *map(str.casefold, texts)}) <= len(texts):
-        raise WrongCall("two pages would share a file: names must differ in more than case, and none may be README")
-    texts["README.md"] = pages.index(described)
-    try:
-        changes = folder.changes(out, texts, source="opsem.ops" if place is None else _source(place))
-        if not check:
-            folder.apply(changes)
-    except OSError as error:
-        raise WrongCall(str(error)) from None
+    if with_site is not False and not check and not site.can_build():
+        if with_site:
+            raise WrongCall(_INSTALL)
+        click.echo(f"Only the Markdown is written, and no site. {_INSTALL}", err=True)
+    with_site = with_site is not False and not check and site.can_build()
+    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
+    if not check and not (nearest.is_dir() and os.access(nearest, os.W_OK)):  # said now, and not after the proofs
+        raise WrongCall(f"cannot write to {out}: {nearest} is not a folder that you may write in. Choose another --out")
+    found = {**names.theory(), **names.theorems(), **names.catalogue()} if place is None else definitions_in(place)
+    source = "opsem.ops" if place is None else _source(place)
+    written = _operator_pages(found, place)
+    texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
+    listed = [str(out / name) for name in texts]
+    texts |= {block.path: block.svg for page in written.values() for block in page if isinstance(block, Picture)}
+    with _on_files():
+        changes = folder.page_changes(out, texts, source)
     changed = [str(path) for path in changes]
+    if with_site:
+        theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
+        for _, definition in with_progress(theory, "Proving"):
+            with users_code(definition, only=DefinitionError):
+                contents.section(definition)
+        subjects = contents.theory_pages([*theory.values()], is_built_in=place is None)
+        files = site.build(source.removesuffix(".ops"), written, subjects, with_guide=place is None)
+        with _on_files():
+            changes |= folder.site_changes(out, files, source)
+    if not check:
+        with _on_files():
+            folder.apply(changes)
+    front = str(out / "index.html") if with_site else None
     if as_json:
-        echo_json({"pages": [str(out / name) for name in texts], "stale" if check else "changed": changed})
+        echo_json({"pages": listed, "stale" if check else "changed": changed, "site": front})
     elif check and changed:
         click.echo("\n".join(["Out of date:", *changed]))
     else:
-        click.echo(f"{len(texts)} pages in {out}, {len(changed)} changed")
+        count = sum(name.endswith(".md") for name in changed)
+        click.echo(f"{len(listed)} pages in {out}, {count} changed" + f"\nThe site starts at {front}" * with_site)
     if check and changed:
         raise SystemExit(1)
+
+
+def _operator_pages(found: Mapping[str, Definition], place: str | None) -> dict[str, Sequence[Block]]:
+    public = {name: definition for name, definition in found.items() if name.isidentifier() and name[0] != "_"}
+    operators = {name: each for name, each in public.items() if isinstance(each, Operator) and each.noun == "operator"}
+    theorems = [each for each in public.values() if isinstance(each, Claim)]
+    if not operators:
+        raise WrongCall(f"{place} defines no @operator")
+    if len({"readme", *map(str.casefold, operators)}) <= len(operators):
+        raise WrongCall("two pages would share a file: names must differ in more than case, and none may be README")
+    described = {}
+    written: dict[str, Sequence[Block]] = {}
+    for name, operator in with_progress(operators, "Describing"):
+        with users_code(operator, only=DefinitionError):
+            described[name] = describe(operator, name)
+            written[name] = contents.operator_page(described[name], operator, theorems, operators)
+    return {**written, "README": [*pages.index(described), *(caffe2.names() if place is None else [])]}
+
+
+@contextmanager
+def _on_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WrongCall(str(error)) from None
 
 
 def _source(place: str) -> str:

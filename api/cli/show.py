@@ -6,8 +6,9 @@ import click
 
 from opsem.cli.output import echo_json, json_option
 from opsem.cli.targets import definition_named, users_code
+from opsem.manual.blocks import plain
 from opsem.manual.description import describe
-from opsem.manual.pages import plain
+from opsem.manual.pages import shown
 from opsem.spec import DefinitionError
 
 
@@ -25,4 +26,4 @@ def command(name: str, as_json: bool) -> None:
     if as_json:
         echo_json(asdict(description))
     else:
-        click.echo(plain(description))
+        click.echo(plain(shown(description)))

@@ -1,126 +1,89 @@
-"""A description laid out as plain text, or as Markdown."""
+"""What each page says, and in what order."""
 
 import re
-import textwrap
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from opsem.manual.blocks import Block, Heading, Lines, Link, Table, code
 from opsem.manual.description import Description, Verdict
 from opsem.spec.statements import Needed
 
-
-@dataclass(frozen=True)
-class _Heading:
-    text: str
-    level: int
-
-
-_Block = _Heading | str | list[str]
-"""A heading, a paragraph, or the lines of a formula."""
+_NOTATION = (
+    "Σ(k < n if p) f adds up f over the k from 0 to n - 1 at which p holds. Below a shape, k ranges over its indices. "
+    "Arithmetic on shapes and indices is entry by entry. ∂x is the gradient to x. |x| is the number of entries of x."
+)
 
 
-def _needs(requirements: list[Needed]) -> list[str]:
-    return [f"{needed.label}: {needed.condition}" if needed.label else needed.condition for needed in requirements]
+def _needs(requirements: Iterable[Needed], word: str = "") -> list[tuple[str, str]]:
+    return [(word + f"{needed.label}: " * bool(needed.label), needed.condition) for needed in requirements]
 
 
-def _where(abbreviations: list[str]) -> list[str]:
-    return [f"  {'     ' if k else 'where'} {line}" for k, line in enumerate(abbreviations)]
+def _where(abbreviations: Iterable[str]) -> list[tuple[str, str]]:
+    return [(f"  {'     ' if k else 'where'} ", line) for k, line in enumerate(abbreviations)]
 
 
-def _statement(entry: Description, level: int) -> Iterator[_Block]:
+def statement(entry: Description, level: int) -> Iterator[Block]:
     is_theorem = entry.kind == "theorem"
     if entry.requirements:
-        yield from (_Heading("Hypotheses" if is_theorem else "Requirements", level), _needs(entry.requirements))
-        yield _where(entry.abbreviations)
-    yield _Heading("Conclusion" if is_theorem else "Formula", level)
-    yield from _formulas(entry)
-    if entry.proof:
-        yield _Heading("Proof", level)
-        yield from _verdict(entry.proof)
+        yield Heading("Hypotheses" if is_theorem else "Requirements", level)
+        yield Lines([*_needs(entry.requirements), *_where(entry.abbreviations)])
+    yield Heading("Conclusion" if is_theorem else "Formula", level)
+    yield from _formulas(entry, "requires ")
 
 
-def _formulas(entry: Description) -> Iterator[_Block]:
-    for case in entry.cases:
-        if case.options:
-            yield f"With {case.options}:"
-        yield [*[f"requires {line}" for line in _needs(case.requirements)], *case.formula]
-        yield _where(case.abbreviations)
+def _formulas(entry: Description, word: str) -> Iterator[Block]:
+    for k, case in enumerate(entry.cases):
+        rows = [*_needs(case.requirements, word), *code(case.formula).rows, *_where(case.abbreviations)]
+        yield Lines(rows, case.options and f"With {case.options}:", is_minor=k > 0)
 
 
-def _verdict(proof: Verdict) -> Iterator[_Block]:
-    yield "Status: proved, for every size and rank." if proof.scope == "all" else f"Status: {proof.status}."
-    yield [
-        *[f"{status}: {title}" for title, status in proof.goals.items()],
-        *[f"assumed: {assumption}" for assumption in proof.assumptions],
-        *([f"lemmas: {', '.join(proof.lemmas)}"] if proof.lemmas else []),
-    ]
+def _status(verdict: Verdict) -> str:
+    return "Status: proved, for every size and rank." if verdict.scope == "all" else f"Status: {verdict.status}."
 
 
-def _blocks(entry: Description) -> Iterator[_Block]:
-    yield from ([entry.signature], entry.doc)
-    yield from _statement(entry, 2)
+def proof(entry: Description, level: int) -> Iterator[Block]:
+    if verdict := entry.proof:
+        yield from (Heading("Proof", level), _status(verdict))
+        yield code(f"{status}: {title}" for title, status in verdict.goals.items())
+        yield code(f"assumed: {assumption}" for assumption in verdict.assumptions)
+        yield code([f"lemmas: {', '.join(verdict.lemmas)}"] if verdict.lemmas else [])
+
+
+def gradient(entry: Description) -> Iterator[Block]:
     if entry.gradient:
-        gradient = entry.gradient
-        yield from (_Heading("Gradient", 2), [gradient.signature])
-        yield f"{gradient.doc} It requires what {entry.name} does, and that dy has the result's shape.".lstrip()
-        yield from _statement(gradient, 3)
+        yield from (Heading("Gradient", 2), code([entry.gradient.signature]))
+        yield f"{entry.gradient.doc} It requires what {entry.name} does, and that dy has the result's shape.".lstrip()
+        yield from (*statement(entry.gradient, 3), *proof(entry.gradient, 3))
     elif entry.kind == "operator":
-        yield from (_Heading("Gradient", 2), entry.gradient_note)
-    if entry.uses:
-        yield _Heading("Definitions used", 2)
-    for helper in entry.uses:
-        yield from (_Heading(helper.name, 3), helper.doc)
-        yield [helper.signature, *[f"requires {line}" for line in _needs(helper.requirements)]]
-        yield from (_where(helper.abbreviations), *_formulas(helper))
+        yield from (Heading("Gradient", 2), entry.gradient_note)
 
 
-def _merged(entry: Description) -> list[_Block]:
-    """Empty blocks dropped, and neighbouring formulas joined."""
-    blocks: list[_Block] = []
-    for block in filter(None, _blocks(entry)):
-        if isinstance(block, list) and blocks and isinstance(blocks[-1], list):
-            blocks[-1] = [*blocks[-1], *block]
-        else:
-            blocks.append(block)
-    return blocks
+def in_brief(entry: Description, linked: Collection[str] = ()) -> Iterator[Block]:
+    """A definition or a theorem as one of several on a page. `linked` names those that have their own."""
+    word = "given " if entry.kind == "theorem" else "requires "
+    yield Heading(Link(entry.name, f"{entry.name}.md") if entry.name in linked else entry.name, 3)
+    yield entry.doc if entry.cases else summary(entry.doc)
+    yield Lines([("", entry.signature), *_needs(entry.requirements, word), *_where(entry.abbreviations)])
+    yield from _formulas(entry, word)
+    yield _status(entry.proof) if entry.proof else ""
 
 
-def plain(entry: Description) -> str:
-    lines, depth = [], 0
-    for previous, block in pairwise(["", *_merged(entry)]):
-        if isinstance(block, _Heading):
-            depth = block.level - 1
-            lines += ["", "  " * (depth - 1) + block.text]
-        else:
-            lines += [""] * (isinstance(block, str) and isinstance(previous, list) and depth > 0)
-            lines.append(textwrap.indent(block if isinstance(block, str) else "\n".join(block), "  " * depth))
-    return "\n".join(lines)
+def merged(blocks: Iterable[Block]) -> list[Block]:
+    """Empty blocks dropped, and neighbouring lines joined."""
+    kept: list[Block] = []
+    for block in blocks:
+        if isinstance(block, Lines) and not block.title and kept and isinstance(kept[-1], Lines):
+            kept[-1] = replace(kept[-1], rows=[*kept[-1].rows, *block.rows])
+        elif block.rows if isinstance(block, Lines) else block:
+            kept.append(block)
+    return kept
 
 
-def _escaped(text: str) -> str:
-    """Prose that Markdown shows as it was written."""
-    text = re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-    return re.sub(r"(?m)^[ \t]*(\d+(?=[.)]\s)|(?=[-+#=]))", r"\1\\", re.sub(r"(?m)^[ \t]+", "", text))
-
-
-def _fenced(lines: list[str]) -> str:
-    text = "\n".join(lines)
-    fence = "`" * max([3, *[len(run) + 1 for run in re.findall("`+", text)]])
-    return f"{fence}text\n{text}\n{fence}"
-
-
-def markdown(entry: Description, linked: Collection[str]) -> str:
-    """`linked` names the other pages."""
-    parts = [f"# {_escaped(entry.name)}"]
-    for block in _merged(entry):
-        if isinstance(block, _Heading):
-            title = _escaped(block.text)
-            is_link = block.level == 3 and block.text in linked
-            parts.append(f"{'#' * block.level} {f'[{title}]({block.text}.md)' if is_link else title}")
-        else:
-            parts.append(_escaped(block) if isinstance(block, str) else _fenced(block))
-    return "\n\n".join(parts) + "\n"
+def shown(entry: Description) -> list[Block]:
+    """What `opsem show` prints."""
+    blocks = [code([entry.signature]), entry.doc, *statement(entry, 2), *proof(entry, 2), *gradient(entry)]
+    blocks += [Heading("Definitions used", 2)] if entry.uses else []
+    return merged([*blocks, *[block for helper in entry.uses for block in in_brief(helper)]])
 
 
 def summary(doc: str) -> str:
@@ -128,18 +91,12 @@ def summary(doc: str) -> str:
     return re.split(r"(?<=\.) ", " ".join(doc.split("\n\n")[0].split()))[0]
 
 
-def index(entries: Mapping[str, Description]) -> str:
+def index(entries: Mapping[str, Description]) -> Sequence[Block]:
     def status(entry: Description | None) -> str:
         return entry.proof.status if entry and entry.proof else "none"
 
     rows = [
-        f"| [{_escaped(name)}]({name}.md) | {_escaped(summary(e.doc))} | {status(e)} | {status(e.gradient)} |"
-        for name, e in sorted(entries.items())
+        (Link(name, f"{name}.md"), summary(entry.doc), status(entry), status(entry.gradient))
+        for name, entry in sorted(entries.items())
     ]
-    notation = (
-        "`Σ(k < n if p) f` adds up `f` over the `k` from 0 to `n - 1` at which `p` holds. Below a shape, `k` ranges "
-        "over its indices.\nArithmetic on shapes and indices is entry by entry. `∂x` is the gradient to `x`."
-    )
-    return "\n".join(
-        ["# Operators", "", notation, "", "| Name | Meaning | Proof | Gradient |", "|---|---|---|---|", *rows, ""]
-    )
+    return [Heading("Operators", 1), _NOTATION, Table(["Name", "Meaning", "Proof", "Gradient"], rows)]

@@ -147,26 +147,32 @@ def test_show_gives_the_real_status(cli, write):
 def test_docs_are_written_once_and_then_kept_up_to_date(cli, write, tmp_path):
     write("first/mine.py", DOUBLE + DOUBLE.replace("double", "gone"))
     write("second/mine.py", DOUBLE.replace("x * 2", "x + x"))
-    assert cli("docs", "first/mine.py", "--out", "site", "--check").exit_code == 1
+    assert cli("docs", "--no-site", "first/mine.py", "--out", "site", "--check").exit_code == 1
     assert not (tmp_path / "site").exists()
-    assert cli("docs", "first/mine.py", "--out", "site").exit_code == 0
+    assert cli("docs", "--no-site", "first/mine.py", "--out", "site").exit_code == 0
     assert "[double](double.md)" in (tmp_path / "site/README.md").read_text("utf-8")
-    assert json.loads(cli("docs", "first/mine.py", "--out", "site", "--json").stdout)["changed"] == []
-    assert cli("docs", "second/mine.py", "--out", "site", "--check").exit_code == 1
+    assert json.loads(cli("docs", "--no-site", "first/mine.py", "--out", "site", "--json").stdout)["changed"] == []
+    assert cli("docs", "--no-site", "second/mine.py", "--out", "site", "--check").exit_code == 1
 
     (tmp_path / "site/notes.md").write_text("Mine.")
-    assert cli("docs", "second/mine.py", "--out", "site").exit_code == 0
-    assert sorted(path.name for path in (tmp_path / "site").iterdir()) == ["README.md", "double.md", "notes.md"]
+    assert cli("docs", "--no-site", "second/mine.py", "--out", "site").exit_code == 0
+    assert sorted(path.name for path in (tmp_path / "site").iterdir()) == [
+        "README.md",
+        "double.md",
+        "notes.md",
+        "pictures",
+    ]
     assert "out[i] = x[i] + x[i]" in (tmp_path / "site/double.md").read_text("utf-8")
+    assert [path.name for path in (tmp_path / "site/pictures").iterdir()] == ["double.svg"]
 
 
 @pytest.mark.parametrize("edit", [lambda page: "Mine.", lambda page: "A note.\n" + page, lambda page: page + "More."])
 def test_docs_never_replace_a_users_text(cli, write, tmp_path, edit):
     write("mine.py", DOUBLE)
-    cli("docs", "mine.py", "--out", ".")
+    cli("docs", "--no-site", "mine.py", "--out", ".")
     page = tmp_path / "double.md"
     page.write_text(text := edit(page.read_text("utf-8")), "utf-8")
-    result = cli("docs", "mine.py", "--out", ".")
+    result = cli("docs", "--no-site", "mine.py", "--out", ".")
     assert (result.exit_code, page.read_text("utf-8")) == (2, text)
     assert "double.md" in result.stderr
 
@@ -174,8 +180,8 @@ def test_docs_never_replace_a_users_text(cli, write, tmp_path, edit):
 def test_docs_of_one_file_leave_those_of_another(cli, write, tmp_path):
     write("mine.py", DOUBLE)
     write("other.py", DOUBLE.replace("double", "twice"))
-    cli("docs", "mine.py")
-    assert cli("docs", "other.py").exit_code == 2
+    cli("docs", "--no-site", "mine.py")
+    assert cli("docs", "--no-site", "other.py").exit_code == 2
     assert (tmp_path / "docs/operators/double.md").exists()
 
 
@@ -183,7 +189,7 @@ def test_a_users_text_stays_text(cli, write, tmp_path):
     doc = "# <b>a*b*c</b> | [bold]x[/] _y_ `z` &amp;\n\n1. one\n---"
     write("mine.py", DOUBLE.replace('"""Twice x."""', f"{doc!r}\n    require(x.rank >= 1, '```')"))
     assert doc in cli("show", "mine.py:double").output
-    cli("docs", "mine.py", "--out", ".")
+    cli("docs", "--no-site", "mine.py", "--out", ".")
     page = MarkdownIt().render((tmp_path / "double.md").read_text("utf-8"))
     assert "<p># &lt;b&gt;a*b*c&lt;/b&gt; | [bold]x[/] _y_ `z` &amp;amp;</p>\n<p>1. one\n---</p>" in page
     assert "```: x.rank &gt;= 1\n</code>" in page
