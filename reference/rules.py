@@ -19,9 +19,9 @@ from opsem.reference.dtypes import follows_values
 from opsem.reference.source import Source
 from opsem.spec.errors import SpecError
 from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, new_axis
-from opsem.spec.simplify import at, call, length
+from opsem.spec.simplify import at, call, length, op, over
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
-from opsem.spec.terms import FOLDS, ONE, Kind, Term, subterms, variable
+from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, subterms, variable
 
 
 def listed(items: Iterable[str]) -> str:
@@ -261,7 +261,25 @@ _FUNCTIONS = {
 }
 
 
+def _log_of_sum(planner: Planner, total: Term) -> str:
+    """float64 has no wider type to keep the small terms beside a 1, so there log Σ is log1p(Σ others + ones - 1)."""
+    (domain, function), one, zero = total.args, const(1.0), const(0.0)
+
+    def part(entry: Callable[[Term], tuple[Term, Term]]) -> str:
+        return planner.value(
+            over(Kind.SUM, domain, lambda k: op(Kind.WHERE, op(Kind.EQ, t := call(function, k), one), *entry(t)))
+        )
+
+    result = planner.variable(_FUNCTIONS["log"].format(planner.value(total)))
+    with planner.block(f"if D == F and (abs({result}) < 1e-6).any()", object()):
+        excess = f"{part(lambda t: (zero, t))} + ({part(lambda _: (one, zero))} - 1)"
+        planner.write(f"{result} = np.where(abs({result}) < 1e-6, np.log1p({excess}), {result})")
+    return result
+
+
 def _math(planner: Planner, term: Term) -> str:
+    if term.payload == "log" and term.args[0].kind is Kind.SUM and not planner.on_integers:
+        return _log_of_sum(planner, term.args[0])
     if term.payload != "rounded":
         return _FUNCTIONS[term.payload].format(*planner.values(term.args))
     return planner.rounded(term.args[0], planner.work if planner.on_integers else "D")
