@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax, nn
 
-from opsem.kernels.bindings import Kernels, ends
+from opsem.kernels.bindings import Kernels, Narrowed, ends
 
 ARRAYS = "jax"
 UNSUPPORTED = r"does not accept dtype"
@@ -14,6 +14,28 @@ UNSUPPORTED = r"does not accept dtype"
 def _pad(x: Any, before: Any, after: Any, between: Any, value: Any) -> Any:
     return lax.pad(x, jnp.asarray(value, x.dtype), list(zip(before, after, between, strict=True)))
 
+
+def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None = None) -> Any:
+    heads_inside = [jnp.swapaxes(each, -2, -3) for each in (q, k, v)]
+    return jnp.swapaxes(nn.dot_product_attention(*heads_inside, is_causal=causal, scale=scale), -2, -3)
+
+
+def _scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Any:
+    places = list(jnp.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return x.at[tuple(places)].add(updates)
+
+
+def _max_pool2d(x: Any, size: Any, stride: Any) -> Any:
+    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    return lax.reduce_window(x, x.dtype.type(lowest), lax.max, (1, 1, *size), (1, 1, *stride), "VALID")
+
+
+_ATTENTION = Narrowed(
+    _attention,
+    "dot_product_attention takes heads, at most one more batch axis, and values as wide as the keys",
+    {"requires": lambda q, k, v: (3 <= q.rank) & (q.rank <= 4) & (k.shape == v.shape)},
+)
 
 KERNELS: Kernels = {
     "broadcast_to": jnp.broadcast_to,
@@ -46,4 +68,20 @@ KERNELS: Kernels = {
     "softmax": nn.softmax,
     "log_softmax": nn.log_softmax,
     "logsumexp": nn.logsumexp,
+    "identity": jnp.copy,
+    "copy_rows_to_tensor": lambda x, rows, row: x.at[rows].set(row),
+    "split": lambda x, lengths, axis: list(lax.split(x, lengths.tolist(), axis % x.ndim)),
+    "split_equal": jnp.split,
+    "attention": _ATTENTION,
+    "grouped_attention": _ATTENTION,
+    "cumsum": lambda x, axis: jnp.cumsum(x, axis, x.dtype),
+    "argmax": jnp.argmax,
+    "gather": jnp.take_along_axis,
+    "scatter_add": _scatter_add,
+    "conv2d": lambda x, w, stride, padding: lax.conv_general_dilated(x, w, stride, [(n, n) for n in padding]),
+    "max_pool2d": _max_pool2d,
+    **{name: getattr(jnp, name) for name in ("maximum", "exp", "log", "sqrt", "sin", "cos", "tanh")},
+    **{name: getattr(nn, name) for name in ("relu", "sigmoid", "silu")},
+    "rsqrt": lax.rsqrt,
+    "gelu": lambda x: nn.gelu(x, approximate=False),
 }

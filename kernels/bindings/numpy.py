@@ -20,6 +20,19 @@ def _pad(x: Any, before: Any, after: Any, between: Any, value: Any) -> Any:
     return np.pad(x, list(zip(before, after, strict=True)), constant_values=value)
 
 
+def _copy_rows(x: Any, rows: Any, row: Any) -> Any:
+    out = x.copy()
+    out[rows] = row
+    return out
+
+
+def _scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Any:
+    out, places = x.copy(), list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    np.add.at(out, tuple(places), updates)
+    return out
+
+
 KERNELS: Kernels = {
     "broadcast_to": np.broadcast_to,
     "add": np.add,
@@ -51,4 +64,13 @@ KERNELS: Kernels = {
     "matmul": np.matmul,
     "tile": np.tile,
     "gather_rows": lambda x, rows: np.take(x, rows, axis=0),
+    "identity": np.copy,
+    "copy_rows_to_tensor": _copy_rows,
+    "split": lambda x, lengths, axis: np.split(x, np.cumsum(lengths), axis)[:-1],
+    "split_equal": np.split,
+    "cumsum": lambda x, axis: np.cumsum(x, axis, x.dtype),
+    "argmax": np.argmax,
+    "gather": np.take_along_axis,
+    "scatter_add": _scatter_add,
+    **{name: getattr(np, name) for name in ("maximum", "exp", "log", "sqrt", "sin", "cos", "tanh")},
 }

@@ -54,9 +54,15 @@ def _pad(x: Any, before: Any, after: Any, between: Any, value: Any) -> Any:
     return _run("Pad", x, [*before, *after], np.array(value, x.dtype))
 
 
-def _cross_entropy(logits: Any, labels: Any, **options: Any) -> Any:
-    return _run("SoftmaxCrossEntropyLoss", logits, labels, **{k: v for k, v in options.items() if v is not None})
+def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None = None) -> Any:
+    return _run("Attention", q, k, v, is_causal=int(causal), scale=scale)
 
+
+def _pool(name: str) -> Callable[..., Any]:
+    return lambda x, size, stride: _run(name, x, kernel_shape=size, strides=stride)
+
+
+_ATTENTION = Narrowed(_attention, "Attention takes one batch axis and heads", {"requires": lambda q: q.rank == 4})
 
 KERNELS: Kernels = {
     "broadcast_to": _node("Expand"),
@@ -82,11 +88,27 @@ KERNELS: Kernels = {
     "outer": lambda g, x: _run("Einsum", g, x, equation="i,j->ij"),
     "frob": lambda a, b: _run("Einsum", a, b, equation="ij,ij->"),
     "matmul": _node("MatMul"),
-    "cross_entropy": _cross_entropy,
+    "cross_entropy": _node("SoftmaxCrossEntropyLoss"),
     "tile": _node("Tile"),
     "gather_rows": _node("Gather"),
     "one_hot": lambda indices, depth: _run("OneHot", indices, depth, np.array([0, 1], np.float32)),
     "softmax": lambda x, axis: _run("Softmax", x, axis=axis),
     "log_softmax": lambda x, axis: _run("LogSoftmax", x, axis=axis),
     "logsumexp": _reduction("ReduceLogSumExp"),
+    "identity": _node("Identity"),
+    "split": lambda x, lengths, axis: _run("SplitToSequence", x, lengths, axis=axis),
+    "split_every": lambda x, length, axis: _run("SplitToSequence", x, length, axis=axis),
+    "layer_norm": lambda x, weight, bias, eps: _run("LayerNormalization", x, weight, bias, epsilon=eps),
+    "rms_norm": lambda x, weight, eps: _run("RMSNormalization", x, weight, epsilon=eps),
+    "attention": _ATTENTION,
+    "grouped_attention": _ATTENTION,
+    "cumsum": _node("CumSum"),
+    "argmax": lambda x, axis: _run("ArgMax", x, axis=axis, keepdims=0),
+    "gather": lambda x, indices, axis: _run("GatherElements", x, indices, axis=axis),
+    "scatter_add": lambda x, at, updates, axis: _run("ScatterElements", x, at, updates, axis=axis, reduction="add"),
+    "conv2d": lambda x, w, stride, padding: _run("Conv", x, w, strides=stride, pads=padding * 2),
+    "max_pool2d": _pool("MaxPool"),
+    "avg_pool2d": _pool("AveragePool"),
+    "maximum": _node("Max"),
+    **{name: _node(name.title()) for name in ("relu", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "gelu")},
 }
