@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations, count
+from itertools import count
 
 from opsem.spec.patterns import axes_in, box, ceiling, is_data, linear, new_axis, slack
+from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, call, minus, op
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, make
@@ -43,16 +45,33 @@ def _for_all(domain: Term, point: Term, body: Term, known: frozenset[Term]) -> T
     if parts[-1].kind is Kind.AND:
         claims = [op(Kind.OR, *parts[:-1], claim) for claim in parts[-1].args]
         return op(Kind.AND, *[_for_all(domain, point, claim, known) for claim in claims])
-    # a >= 0 or b >= 0, if a + b >= -1.
-    for pair in combinations(filter(None, map(slack, parts)), 2):
-        if op(Kind.LE, const(-1), op(Kind.ADD, *pair)) is TRUE:
-            return TRUE
+    if _covers(parts):
+        return TRUE
     inner = op(Kind.OR, *[part for part in parts if point in part.free])
     whole = op(Kind.ALL, domain, bind([point], inner, build))
     outer = [part for part in parts if point not in part.free]
     if whole in known or not outer:
         return TRUE if whole in known else whole
     return op(Kind.OR, op(Kind.LE, domain, ZERO), *outer, whole)
+
+
+def _covers(parts: Sequence[Term]) -> bool:
+    """Whether two of the truths are a >= 0 and b >= 0, with a + b >= -1."""
+    offsets: dict[Term, int] = {}
+    for rising, falling, offset in filter(None, map(_direction, parts)):
+        if falling in offsets and offsets[falling] + offset >= -1:
+            return True
+        offsets[rising] = max(offset, offsets.get(rising, offset))
+    return False
+
+
+@lru_cache(maxsize=1 << 12)
+def _direction(truth: Term) -> tuple[Term, Term, int] | None:
+    """An inequality as a + offset >= 0: gives a, -a and the offset."""
+    if (gap := slack(truth)) is None:
+        return None
+    offset = polynomial(gap).get((), 0)
+    return minus(gap, const(offset)), minus(const(offset), gap), offset
 
 
 def hastened(truth: Term) -> Term:

@@ -370,8 +370,11 @@ def ragged(whole: Nest) -> Limit | None:
 
 def is_data(term: Term) -> bool:
     """Whether it moves with the entries of a tensor or a sequence."""
-    parts = subterms([term], lambda part: part.kind is Kind.LAMBDA or bool(part.level or axes_in(part)))
-    return any(part.kind in (Kind.READ, Kind.AT) and (part.level or axes_in(part)) for part in parts)
+
+    def moves(part: Term) -> bool:
+        return part.kind is not Kind.RECURSE and bool(part.kind is Kind.LAMBDA or part.level or axes_in(part))
+
+    return any(part.kind in (Kind.READ, Kind.AT) and moves(part) for part in subterms([term], moves))
 
 
 def scatter(whole: Nest) -> tuple[dict[Term, Term], Nest]:
