@@ -112,7 +112,8 @@ class _Analysis:
             return NONE
         return plus(times(UNITS.step, magnitude(term)), UNITS.tiny)
 
-    def read(self, term: Term, source: Term, index: Term) -> Term:
+    def read(self, term: Term, source: Term, index: Term) -> _Bounded:
+        count = NONE
         error = plus(times(UNITS.step, finite_part(magnitude(term))), UNITS.tiny) if source in self.finer else NONE
         if source.kind is Kind.TENSOR:
             function = source.args[1]
@@ -120,7 +121,9 @@ class _Analysis:
             if inner is not NONE:
                 stored = node(Kind.TENSOR, source.args[0], bind(function.variables, inner), payload=source.payload)
                 error = node(Kind.READ, stored, index)
-        return choice(self.doubt(index), UNDECIDED, error)
+            if (count := self.of(function.body).count) is not NONE:  # a bias may be what its sum starts from
+                count = apply(bind(function.variables, count), *index.args)
+        return _Bounded(choice(self.doubt(index), UNDECIDED, error), magnitude(term), count)
 
     def item(self, term: Term, row: Term, position: Term) -> Term:
         if row.kind is Kind.RECURSE:
