@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential import huge, saving
+from opsem.differential import excuses, huge, saving
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.causes import Cause, causes
 from opsem.differential.conventions import convention
@@ -82,6 +82,8 @@ class Checker:
             raise UsageError(f"the kernel must be a function, not {kernel!r:.60}")
         self.op, self.kernel, self.settings, self._given = op, kernel, settings, runner
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision)
+        if domain := getattr(op.of if isinstance(op, Gradient) else op, "domain", None):
+            self.report.gaps.append(f"other arguments than {domain}")
         self._passes = 0
         self._repeats = 0
         """How many failures shrank to one that was known."""
@@ -213,7 +215,7 @@ class Checker:
 
     def _follow(self, schedule: Schedule, dtype: str) -> None:
         report, known, decided = self.report, len(self.report.failures), self.report.dtypes[dtype]
-        self._passes += 1
+        self._passes, excused = self._passes + 1, 0
 
         def like(case: Case) -> list[str]:
             """The symptoms of the known failures whose causes the case shares."""
@@ -229,6 +231,8 @@ class Checker:
             if schedule.is_too_slow(case, seconds):  # again, without the planning or a pause of the garbage collector
                 seconds = self._timed(Expectation(case, self.settings.precision), outcome)[1]
                 schedule.took(case, seconds)
+            if excuses.is_excused(self.harness, case, expectation, outcome, verdict):
+                verdict, excused = Verdict(entries={"undecided": expectation.size}), excused + 1
             report.note(case, dtype, verdict, expectation.size)
             if verdict.flaw is None:
                 self._try_fused(expectation, outcome, verdict)
@@ -242,6 +246,7 @@ class Checker:
                 self._found(schedule.space, Failure(case, verdict.flaw, dtype))
             if self._is_done() or (report.dtypes[dtype] > decided and self._is_late()):
                 break
+        report.gaps += [f"{excused} {dtype} {excuses.GAP}"] * bool(excused)
         if schedule.ceiling < math.inf:
             report.gaps.append(f"cases of over {schedule.ceiling:,.0f} entries, on which the definition is too slow")
         if schedule.unbuilt:
@@ -277,7 +282,8 @@ class Checker:
             return Flaw("outside the domain", "")
         if primed:
             self._call(expectation.request(_unlike(case)))
-        return self._verdict(expectation, self._call(expectation.request(case))).flaw
+        verdict = self._verdict(expectation, outcome := self._call(expectation.request(case)))
+        return None if excuses.is_excused(self.harness, case, expectation, outcome, verdict) else verdict.flaw
 
     def _found(self, space: Space, failure: Failure) -> None:
         self.report.failures.append(failure)

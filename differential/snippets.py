@@ -36,6 +36,8 @@ def target_of(thing: Any) -> str | None:
         return (forward := target_of(thing.of)) and f"{forward}_grad"
     if hasattr(thing, "opsem_target"):
         return str(thing.opsem_target)
+    if isinstance(thing, Operator) and hasattr(thing, "reference"):
+        return target_of(thing.reference)
     function = thing.function if isinstance(thing, Operator) else thing
     module, name = sys.modules.get(getattr(function, "__module__", None) or ""), name_of(function)
     file = getattr(module, "__file__", None)
@@ -139,7 +141,13 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
             for name, value in wide.arguments.items()
             if type(value) is np.ndarray and value is not case.arguments[name]
         }
-        lines.append(f"expected = opsem.evaluate({op}, {call(casts)})")
+        forward = case.op.of if isinstance(case.op, Gradient) and isinstance(kernel, Autograd) else case.op
+        if hasattr(forward, "reference") and harness.library == "torch":  # it was imported
+            lines.append(_bound_to("reference", forward if target_of(forward) else forward.reference))
+            lines += [f"reference = Autograd(reference, {', '.join(map(repr, how))})"] if forward is not case.op else []
+            lines.append(f"expected = reference({call(handed)})")
+        else:
+            lines.append(f"expected = opsem.evaluate({op}, {call(casts)})")
         if harness.out:
             lines.append(f"kernel({call(handed)}, out=(actual := {buffers(slots)}))")
         elif harness.inplace:
