@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any
-from xml.etree import ElementTree
 
 from opsem.cli.targets import object_at
-from opsem.differential import Report, UsageError
+from opsem.differential import UsageError
 from opsem.differential.checker import Checker, autograd
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.isolation import Runner
@@ -96,22 +95,3 @@ def _checks(
             checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)
             checker.declines = re.compile(module.UNSUPPORTED)
             yield checker
-
-
-def junit(reports: Sequence[Report]) -> bytes:
-    def text(value: object) -> str:
-        return re.sub(r"[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]", "\ufffd", str(value))  # not in XML
-
-    tags = {"failed": "failure", "undecided": "failure", "interrupted": "error", "unsupported": "skipped"}
-    found = [tags.get(report.status) for report in reports]
-    counts = {"failures": found.count("failure"), "errors": found.count("error"), "skipped": found.count("skipped")}
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", {k: str(n) for k, n in {"tests": len(found), **counts}.items()})
-    suite.attrib |= {"name": "opsem", "time": f"{sum(report.seconds for report in reports):.3f}"}
-    for report, tag in zip(reports, found, strict=True):
-        name = f"{report.operator}[{','.join(report.dtypes)}]"
-        test = ElementTree.SubElement(suite, "testcase", classname=text(report.kernel), name=text(name))
-        test.set("time", f"{report.seconds:.3f}")
-        message = text(report.failures[0].message if report.failures else report.status)
-        ElementTree.SubElement(test, tag or "system-out", {"message": message} if tag else {}).text = text(report)
-    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))

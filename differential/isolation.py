@@ -7,16 +7,14 @@ import io
 import os
 import pickle
 import re
-import signal
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -26,6 +24,7 @@ from opsem.differential.cases import Flaw
 from opsem.differential.domain import UsageError
 from opsem.differential.harness import Harness, Outcome, Request
 from opsem.differential.libraries import flattened, library_named
+from opsem.differential.processes import Child, ending
 from opsem.spec import Definition, Gradient, Operator, sorts
 from opsem.spec.operators import catalogue
 from opsem.spec.sorts import Sort
@@ -92,10 +91,11 @@ class Worker(Runner):
     """Runs a kernel in another process, a batch of calls at a time, while this one judges the batch before."""
 
     def __init__(self) -> None:
-        self._executor: Any = None
         self._running: Future[list[Outcome]] | None = None
         self._finished: dict[Future[list[Outcome]], dict[int, Outcome]] = {}
         self._log = tempfile.NamedTemporaryFile(prefix="opsem-worker-")  # noqa: SIM115
+        self._child = Child(partial(_prepare, self._log.name), _NO_SPINNING)
+        self._has_died = False
         self.slowest = 0.0
 
     def use(self, harness: Harness, timeout: float) -> None:
@@ -108,21 +108,26 @@ class Worker(Runner):
         except Exception as error:
             raise UsageError(f"isolate: the kernel cannot be sent to a worker process: {error}") from None
 
-    def _start(self, requests: list[Request]) -> Future[list[Outcome]]:
-        import loky
-
-        self._wait()
-        if self._executor is None:
-            env = {name: os.environ.get(name, value) for name, value in _NO_SPINNING.items()}
-            where = self._log.name, os.getpid()
-            self._executor = loky.ProcessPoolExecutor(1, initializer=_prepare, initargs=where, env=env)
+    def _submitted(self) -> Future[list[Outcome]]:
         os.pwrite(self._log.fileno(), b"-1".ljust(_HEADER), 0)
         self._log.truncate(_HEADER)
-        running: Future[list[Outcome]] = self._executor.submit(
-            _work, self._harness, requests, self.timeout, self.slowest
-        )
-        self._running = running
-        return running
+        return self._child.submit(_work, self._harness, self._requests, self.timeout, self.slowest)
+
+    def _start(self, requests: list[Request]) -> Future[list[Outcome]]:
+        self._wait()
+        self._requests, self._has_died = requests, False
+        self._running = self._submitted()
+        return self._running
+
+    def _awaited(self, running: Future[list[Outcome]]) -> list[Outcome]:
+        """A signal from outside says nothing about the kernel, unless the same calls meet it again."""
+        try:
+            return running.result()
+        except BrokenExecutor as error:
+            if not ending(error).startswith(("SIGKILL", "SIGTERM")):
+                raise
+            print(f"opsem: the kernel's process was ended by {ending(error)}, so its calls run again", file=sys.stderr)
+            return self._submitted().result()
 
     def _wait(self) -> None:
         """Until the worker is idle. If it dies, the call that it was in has that for its outcome."""
@@ -130,14 +135,15 @@ class Worker(Runner):
         if running is None:
             return
         try:
-            self._finished[running] = outcomes = dict(enumerate(running.result()))
+            self._finished[running] = outcomes = dict(enumerate(self._awaited(running)))
             self.slowest = max([self.slowest, *[outcome.seconds for outcome in outcomes.values()]])
         except BrokenExecutor as error:
-            self._stop()
+            self._child.shutdown()
+            self._has_died = True
             log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
             if int(log[:_HEADER]) < 0:
                 raise UsageError(f"isolate: the worker process died before it called the kernel: {error}") from None
-            self._finished[running] = {int(log[:_HEADER]): Outcome(flaw=_death(log[_HEADER:], str(error)))}
+            self._finished[running] = {int(log[:_HEADER]): Outcome(flaw=_death(log[_HEADER:], ending(error)))}
 
     def _outcomes(self, running: Future[list[Outcome]]) -> dict[int, Outcome]:
         self._wait()
@@ -167,7 +173,7 @@ class Worker(Runner):
         most = 4
         while (batch := taken(most)) or sent:
             judged, outcomes = sent, self._outcomes(running) if running else {}
-            if len(outcomes) < len(judged) or (self._executor is None and judged):
+            if len(outcomes) < len(judged) or (self._has_died and judged):
                 # The worker died. What it had done goes round again, once the finding is known.
                 again.extendleft(reversed([*[job for k, job in enumerate(judged) if k not in outcomes], *batch]))
                 batch = []
@@ -175,17 +181,13 @@ class Worker(Runner):
             most = min(2 * most, _MOST_CALLS, 1 + int(1 / (self.slowest + 1e-9)))
             yield from ((judged[k][0], outcome) for k, outcome in outcomes.items())
 
-    def _stop(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown(kill_workers=True)
-        self._executor = self._running = None
-
     def close(self) -> None:
-        self._stop()
+        self._child.shutdown()
+        self._running = None
         self._log.close()
 
 
-def _death(log: str, error: str) -> Flaw:
+def _death(log: str, code: str) -> Flaw:
     frames = re.findall(r'File "(.+)", line (\d+)', log.rpartition("(most recent call first)")[2])
     ours = os.path.dirname(os.path.realpath(__file__))
     theirs = [frame for frame in frames[:1] if not os.path.realpath(frame[0]).startswith(ours)]
@@ -193,29 +195,18 @@ def _death(log: str, error: str) -> Flaw:
     if waited := re.match(r"Timeout \((\d+):(\d+):([\d.]+)\)", log):
         hours, minutes, seconds = map(float, waited.groups())
         return Flaw("hang", f"no result after {3600 * hours + 60 * minutes + seconds:.3g} s{where}")
-    code = re.search(r"exit codes of the workers are \{(.+?)\}", error)
-    return Flaw("crash", f"the process died{f' with {code[1]}' if code else ''}{where}")
+    return Flaw("crash", f"the process died{f' with {code}' if code else ''}{where}")
 
 
 _log: IO[bytes]
 
 
-def _prepare(path: str, parent: int) -> None:
+def _prepare(path: str) -> None:
     global _log
     _log = open(path, "r+b", buffering=0)  # noqa: SIM115
     faulthandler.enable(_log, all_threads=False)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, once it has said what was found
-    os.dup2(2, 1)  # what a kernel prints must not get into a report
-    sys.stdout = sys.stderr
     np.seterr(all="ignore")
     warnings.simplefilter("ignore")
-
-    def leave_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
 @lru_cache(maxsize=1)

@@ -3,28 +3,40 @@
 import ast
 import re
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from opsem.checking import Named, junit, library_checks
-from opsem.cli.output import echo_json, json_option, with_progress
+from opsem.checking import Named, library_checks
+from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, object_at
-from opsem.differential import Report, UsageError
+from opsem.differential import UsageError
 from opsem.differential.checker import Checker
-from opsem.differential.isolation import Worker
+from opsem.differential.isolation import Runner, Worker
 from opsem.differential.settings import DTYPES, EFFORTS, settings_from
 from opsem.kernels.bindings import LIBRARIES
 from opsem.reference.bounds_units import PRECISIONS
+from opsem.runs import tables
+from opsem.runs.results import Result
+from opsem.runs.running import Run
 from opsem.spec import DefinitionError, Operator
+
+_Files = Mapping[Callable[[Sequence[Result]], bytes], Path | None]
+"""Where each table is to be written."""
 
 
 def _words(_context: Any, _option: Any, given: Sequence[str]) -> list[str]:
     return [word for text in given for word in re.split(r"[,\s]+", text) if word]
+
+
+def _libraries(context: Any, option: Any, given: Sequence[str]) -> list[str]:
+    return [
+        click.Choice(LIBRARIES).convert(word, option, context) for word in dict.fromkeys(_words(context, option, given))
+    ]
 
 
 def _numbers(text: str) -> tuple[int, ...]:
@@ -49,6 +61,30 @@ def _fixed(_context: Any, _option: Any, given: Sequence[str]) -> dict[str, Any]:
     return {name.strip(): _value(value.strip()) for name, _, value in (text.partition("=") for text in given)}
 
 
+def _pairs(flag: str, example: str, given: Sequence[str]) -> dict[str, str]:
+    for text in given:
+        if not re.match(r"\s*[\w\[\]]+\s*=", text):
+            raise WrongCall(f"{flag} takes a name and a value, as in {example}, not {text!r}")
+    parts = re.split(r"[,;\s]*([A-Za-z_]\w*(?:\[\d+\])?)\s*=\s*", " ".join(given).strip())
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def _named_dtypes(_context: Any, _option: Any, given: Sequence[str]) -> dict[str, str]:
+    return _pairs("--dtype-of", "weight=float32", given)
+
+
+def _receivers(_context: Any, _option: Any, given: Sequence[str]) -> list[str | None]:
+    return [None if word.lower() == "none" else word for word in _words(_context, _option, given)]
+
+
+def _sizes(_context: Any, _option: Any, given: Sequence[str]) -> dict[str, Any]:
+    def pattern(text: str) -> list[Any]:
+        words = filter(None, re.split(r"[x×,\s]+", text.strip("()[] ")))
+        return [... if word == "..." else None if word in ("_", "None") else _numbers(word)[0] for word in words]
+
+    return {name: pattern(text) for name, text in _pairs("--sizes", "q=...,64", given).items()}
+
+
 def _shapes(_context: Any, _option: Any, given: Sequence[str]) -> list[Any]:
     def one(text: str) -> Any:
         _, *named = re.split(r"[,;\s]*(\w+)\s*=", text)
@@ -65,7 +101,7 @@ def _list(*names: str, **settings: Any) -> Callable[[Callable[..., Any]], Callab
 
 @click.command("check")
 @click.argument("targets", nargs=-1, metavar="[OPERATOR KERNEL | OPERATOR...]")
-@click.option("--library", type=click.Choice(LIBRARIES), help="With a kernel, the arrays that it takes.")
+@_list("--library", callback=_libraries, metavar="|".join(LIBRARIES), help="With a kernel, the arrays that it takes.")
 @_list("--dtype", "--dtypes", "dtypes", metavar="NAME", help="float32 unless given. Several may be, or `all`.")
 @click.option("--effort", type=click.Choice(EFFORTS))
 @click.option("--seed", type=int)
@@ -73,7 +109,11 @@ def _list(*names: str, **settings: Any) -> Callable[[Callable[..., Any]], Callab
 @click.option("--precision", type=click.Choice(PRECISIONS), help="A dtype is that of the accumulator.")
 @click.option("--gradients", is_flag=True, help="Also check what autograd makes of the kernel.")
 @click.option("--out", is_flag=True, help="The kernel writes to a buffer that is passed as out=.")
-@click.option("--inplace", metavar="NAME", help="The kernel leaves its result in this argument.")
+@_list("--dtype-of", callback=_named_dtypes, metavar="NAME=DTYPE", help="For one argument, or for the result: out.")
+@_list("--inplace", callback=_receivers, metavar="NAME", help="The argument that receives each result, or none.")
+@_list("--no-grad", metavar="NAME", help="An argument that the kernel gives no gradient for.")
+@click.option("--build", metavar="FILE:NAME", help="A function that returns a dict of the arguments that it makes.")
+@_list("--sizes", callback=_sizes, metavar="NAME=SHAPE", help="As in q=...,64 or x=_,_,16, where _ is any size.")
 @_list("--overwrites", metavar="NAME", help="An argument that the kernel may spoil.")
 @_list("--rank", "--ranks", "ranks", metavar="N", help="Only these ranks.")
 @_list("--fix", "--fixed", "fixed", callback=_fixed, metavar="NAME=VALUE", help="Only this value, as in axis=-1.")
@@ -92,31 +132,57 @@ def _list(*names: str, **settings: Any) -> Callable[[Callable[..., Any]], Callab
 @click.option("--seconds", type=float, help="Stop each check after this long.")
 @click.option("--max-failures", type=int, default=3, show_default=True, help="Stop each check after this many.")
 @click.option("--save", type=click.Path(file_okay=False), help="The folder for failing cases: opsem-failures.")
-@click.option("--junit", "junit_file", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML.")
+@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML.")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a table of the verdicts.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), metavar="N", help="Run this many checks at once.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run the checks on a Dask cluster.")
+@click.option("--fresh", is_flag=True, help="Do not resume a run that was interrupted.")
+@click.option("--results", metavar="DIR", type=click.Path(path_type=Path), help="Judge the answers to `opsem export`.")
 @json_option
-def command(targets: tuple[str, ...], junit_file: Path | None, as_json: bool, **given: Any) -> None:
+def command(targets: tuple[str, ...], results: Path | None, as_json: bool, **given: Any) -> None:
     """Test a kernel against an operator's definition.
 
     \b
     opsem check softmax my_kernels.py:my_softmax    a kernel of yours
     opsem check --library torch                     all the kernels of a library
     opsem check --library torch softmax matmul      some of them
+    opsem check softmax --results DIR               what a program in another language wrote
 
     Kernels run in a worker process, so a crash or a hang is a finding like any other.
     """
+    files = {table: given.pop(table.__name__) for table in (tables.junit, tables.html)}
+    with wrong_calls():
+        if results:
+            found = [_judged(targets, results, options_from(given), as_json)]
+        else:
+            found = _run(targets, given, as_json, files)
+    _write(files, found)
+    finish(found, as_json)
+
+
+def options_from(given: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value not in (None, [], {})}
     if "ranks" in options:
         options["ranks"] = _numbers(",".join(options["ranks"]))
-    if "requires" in options:
-        options["requires"] = object_at(options["requires"])
+    options |= {name: object_at(options[name]) for name in ("requires", "build") if name in options}
     if options.get("dtypes") == ["all"]:
         options["dtypes"] = DTYPES
-    with wrong_calls(), closing(Worker()) as worker:
-        checkers = _checkers(targets, options, worker)
-        _write(junit_file, [])  # a folder that cannot be written to is better known now
-        reports = _run(checkers, is_quiet=as_json)
-    _write(junit_file, reports)
-    finish(reports, as_json)
+    return options
+
+
+def _judged(targets: Sequence[str], results: Path, options: dict[str, Any], is_quiet: bool) -> Result:
+    from opsem.differential.exports import judge_results
+
+    if len(targets) != 1:
+        raise WrongCall(f"--results takes one operator and no kernel, as in `opsem check tile --results {results}`")
+    for option in command.params:
+        if options.get(option.name or "", False) is not False and option.name not in ("precision", "max_failures"):
+            raise WrongCall(f"{option.opts[0]} does not go with --results: `opsem export` has chosen the cases")
+    op = operator_named(targets[0])
+    report = judge_results(op, results.expanduser(), options["max_failures"], options.get("precision"))
+    if not is_quiet:
+        click.echo(str(report))
+    return Result.of(report)
 
 
 @contextmanager
@@ -134,58 +200,80 @@ def operator_named(target: str) -> Operator:
     return found
 
 
-def _checkers(targets: Sequence[str], options: dict[str, Any], worker: Worker) -> list[Checker]:
-    if len(targets) == 2 and (":" in targets[1] or "library" not in options):
+def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> list[Checker]:
+    options = options_from(given)
+    libraries = options.pop("library", [])
+    if len(targets) == 2 and (":" in targets[1] or not libraries):
+        if len(libraries) > 1:
+            raise WrongCall(f"--library: a kernel takes the arrays of one library, not of {' and '.join(libraries)}")
         op, kernel = operator_named(targets[0]), Named(targets[1])
         object_at(targets[1])
-        return [Checker(op, kernel, settings_from(options), worker)]
-    if "library" not in options:
+        return [Checker(op, kernel, settings_from(options | {"library": (*libraries, "numpy")[0]}), runner)]
+    if not libraries:
         raise click.UsageError("name an operator and a kernel, as in `tile file.py:my_tile`, or give --library")
     only = [*map(operator_named, targets)]
-    only += [op.gradient for op in only if options["gradients"]]
+    wanted = [*only, *[op.gradient for op in only if options["gradients"]]]
     with redirect_stdout(sys.stderr):
-        return library_checks(options.pop("library"), only, options, worker)
+        if len(libraries) == 1:
+            return library_checks(libraries[0], wanted, options, runner)
+        # Side by side, one library may lack what another has.
+        every = [checker for name in libraries for checker in library_checks(name, (), options, runner)]
+    for op in [op for op in only if all(checker.op is not op for checker in every)]:
+        raise WrongCall(f"none of {', '.join(libraries)} has a kernel for {op.name} in these dtypes")
+    return [checker for checker in every if not wanted or checker.op in wanted]
 
 
-def _run(checkers: Sequence[Checker], is_quiet: bool) -> list[Report]:
-    reports: list[Report] = []
-    named = {f"{checker.op.name} {' '.join(checker.settings.dtypes)}": checker for checker in checkers}
-    try:
-        for name, checker in with_progress(named, "checking"):
-            reports.append(report := checker.report)
-            try:
-                checker.run()
-            finally:
-                is_brief = len(checkers) > 1 and report.status in ("passed", "unsupported")
-                if not is_quiet and (report.cases or report.interrupted):
-                    click.echo(_line(name, report) if is_brief else str(report))
-    except KeyboardInterrupt:
-        for report in reports[-1:]:
-            report.interrupted = True
-    return reports
+def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: _Files) -> list[Result]:
+    jobs, scheduler, is_fresh = (given.pop(name) for name in ("jobs", "scheduler", "fresh"))
+    if jobs and scheduler:
+        raise WrongCall("--jobs does not go with --scheduler: a cluster runs a check on each thread of its workers")
+    # No digest can tell whether a user's own function would still do the same.
+    request = None if given["requires"] or given["build"] else sorted(given.items())
+    with closing(Worker()) as worker:
+        run, shown = Run(partial(_checkers, targets, given), worker, given["library"]), 0
+        _write(files, [])  # a folder that cannot be written to is better known now
+
+        def show() -> None:
+            """In the order of the checks, however they end."""
+            nonlocal shown
+            while shown in run.done:
+                result, name, shown = run.done[shown], run.names[shown], shown + 1
+                is_brief = len(run.names) > 1 and result.status in ("passed", "unsupported")
+                if not is_quiet and (result.report["cases"] or (result.interrupted and len(run.names) == 1)):
+                    click.echo(_line(name, result) if is_brief else result.text)
+
+        steps = run.steps(jobs or 1, scheduler, request, is_fresh)
+        with suppress(KeyboardInterrupt), closing(steps), progress(len(run.names), "checking") as show_bar:
+            for number in steps:
+                show()
+                show_bar(len(run.done), run.names[number])
+    results = run.results()
+    show()
+    return results
 
 
-def _line(name: str, report: Report) -> str:
-    judged = f"worst entry at {report.worst:.2f} of its bound" if report.entries["within a bound"] else "exact"
-    details = [f"{report.cases:>5,} cases, {judged}", *report.gaps] if report.ok else report.gaps[-1:]
-    return f"{report.status:<12}{name:<32}{'; '.join(details)}"
+def _line(name: str, result: Result) -> str:
+    report, gaps = result.report, result.report["not_covered"]
+    is_bounded = report["entries"].get("within a bound")
+    judged = f"worst entry at {report['worst']:.2f} of its bound" if is_bounded else "exact"
+    details = [f"{report['cases']:>5,} cases, {judged}", *gaps] if report["ok"] else gaps[-1:]
+    return f"{result.status:<12}{name:<31} {'; '.join(details)}"
 
 
-def _write(path: Path | None, reports: Sequence[Report]) -> None:
-    if path:
+def _write(files: _Files, results: Sequence[Result]) -> None:
+    for table, path in files.items():
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(junit(reports))
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(table(results))
         except OSError as error:
-            raise WrongCall(f"--junit: {error}") from None
+            raise WrongCall(f"--{table.__name__}: {error}") from None
 
 
-def finish(reports: Iterable[Report], as_json: bool) -> None:
-    reports = list(reports)
-    counts = Counter(report.status for report in reports)
-    is_well = bool(counts["passed"]) and counts["passed"] + counts["unsupported"] == len(reports)
+def finish(results: Sequence[Result], as_json: bool) -> None:
+    is_well = {result.status for result in results} - {"unsupported"} == {"passed"}
     if as_json:
-        echo_json({"ok": is_well, "checks": [report.as_json() for report in reports]})
-    elif len(reports) != 1:
-        click.echo(", ".join(f"{count} {status}" for status, count in counts.items() if count) or "nothing was checked")
-    sys.exit(130 if any(report.interrupted for report in reports) else 0 if is_well else 1)
+        echo_json({"ok": is_well, "checks": [result.report for result in results]})
+    elif len(results) != 1:
+        click.echo(tables.tally(results))
+    sys.exit(130 if any(result.interrupted for result in results) else 0 if is_well else 1)

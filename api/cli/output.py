@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
@@ -17,9 +18,18 @@ def echo_json(document: Mapping[str, Any]) -> None:
 
 
 def with_progress(named: Mapping[str, T], doing: str) -> Iterator[tuple[str, T]]:
-    """The items, under a progress bar if stderr is a terminal."""
-    if len(named) < 2 or not sys.stderr.isatty():
-        yield from named.items()
+    """The items, under a progress bar."""
+    with progress(len(named), doing) as show:
+        for done, (name, value) in enumerate(named.items()):
+            show(done, name)
+            yield name, value
+
+
+@contextmanager
+def progress(total: int, doing: str) -> Iterator[Callable[[int, str], None]]:
+    """A bar, if stderr is a terminal. Gives a function that shows how many are done, and the name of one."""
+    if total < 2 or not sys.stderr.isatty():
+        yield lambda _done, _name: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -29,8 +39,6 @@ def with_progress(named: Mapping[str, T], doing: str) -> Iterator[tuple[str, T]]
     # Its refreshing thread stays off, since a second thread could collect the solver's objects in mid-query.
     console, lifts = Console(stderr=True), sys.stdout.isatty()
     with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=lifts) as bar:
-        task = bar.add_task("", total=len(named))
-        for name, value in named.items():
-            bar.update(task, description=name, refresh=True)
-            yield name, value
-            bar.advance(task)
+        task = bar.add_task("", total=total)
+        bar.refresh()
+        yield lambda done, name: bar.update(task, completed=done, description=name, refresh=True)

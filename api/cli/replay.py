@@ -13,6 +13,7 @@ from opsem.differential.checker import Checker, autograd
 from opsem.differential.isolation import Worker
 from opsem.differential.saving import load
 from opsem.differential.settings import settings_from
+from opsem.runs.results import Result
 from opsem.spec import Gradient
 
 
@@ -45,4 +46,4 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
         report = Checker(op, function, settings, worker).replay(saved.cases(op))
     if not as_json:
         click.echo(str(report))
-    finish([report], as_json)
+    finish([Result.of(report)], as_json)

@@ -1,0 +1,75 @@
+"""A process that can be lost. Isolated kernels, `--jobs` and a cluster's workers all run their calls in one."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import BrokenExecutor, Executor, Future
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NO_RECYCLING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+"""loky would take a library's import or a large case for a leak, and start the process anew."""
+_QUIET_TRACKER = "ignore:resource_tracker"
+"""It clears up after a process that was killed, which needs no word to the user."""
+
+
+class Child(Executor):
+    """Runs calls in turn. Its death fails the futures that are open, and the next call starts it anew."""
+
+    def __init__(
+        self, prepare: Callable[[], None], env: Mapping[str, str] | None = None, idle: float | None = None
+    ) -> None:
+        """`env` holds defaults for its environment, and after `idle` seconds with no call it leaves."""
+        self._env = {name: os.environ.get(name, value) for name, value in (_NO_RECYCLING | {**(env or {})}).items()}
+        self._prepare, self._idle = prepare, idle
+        self._pool: Any = None
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        import loky
+
+        if self._pool is None:
+            sys.warnoptions += [_QUIET_TRACKER] * (_QUIET_TRACKER not in sys.warnoptions)
+            start = self._prepare, os.getpid()
+            self._pool = loky.ProcessPoolExecutor(
+                1, initializer=_begin, initargs=start, env=self._env, timeout=self._idle
+            )
+        try:
+            future: Future[T] = self._pool.submit(fn, *args, **kwargs)
+        except BrokenExecutor:
+            self.shutdown()
+            return self.submit(fn, *args, **kwargs)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """At once, with any process that it has started."""
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown(wait, kill_workers=True)
+
+
+def ending(error: BrokenExecutor) -> str:
+    """How a child ended, as in SIGKILL(-9), if that is known."""
+    found = re.search(r"exit codes of the workers are \{(.+?)\}", str(error))
+    return found[1] if found else ""
+
+
+def _begin(prepare: Callable[[], None], parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, once it has said what was found
+    os.dup2(2, 1)  # what a kernel prints must not get into a report
+    sys.stdout = sys.stderr
+
+    def leave_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    prepare()
