@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.definitions import Definition
 from opsem.spec.gradients import Gradient
 from opsem.spec.parameters import Parameter
+from opsem.spec.simplify import conjuncts, simplify
 from opsem.spec.terms import TRUE, Kind, Term, node, substitute, subterms
 from opsem.spec.theorems import Claim
 from opsem.spec.tidying import Tidier, abbreviated
@@ -45,7 +47,7 @@ def _parameter(parameter: Parameter) -> str:
     return f"{parameter.name}: {kinds.replace('False | True', 'bool')}{default}"
 
 
-def _result_names(trace: Trace) -> list[str]:
+def result_names(trace: Trace) -> list[str]:
     definition = trace.definition
     if isinstance(definition, Gradient):
         forward, ours = definition.forward(trace)
@@ -59,11 +61,22 @@ def _options(trace: Trace) -> str:
     return ", ".join(f"{name}={trace.options[name]!r}" if name in trace.options else f"{name} given" for name in varied)
 
 
+def _without_repeats(requirements: list[Requirement]) -> Iterator[Requirement]:
+    """What a call requires has often been required already."""
+    known: set[Term | frozenset[Term]] = set()
+    for needed in requirements:
+        parts = {frozenset(p.args) if p.kind is Kind.EQ else p for p in conjuncts(simplify(needed.condition))}
+        if not parts <= known:
+            known |= parts
+            yield needed
+
+
 def _tidied(trace: Trace, shared: dict[tuple[str, object], Term]) -> tuple[list[Requirement], list[Term]]:
     """Requirements and results, over variables that all of a definition's traces share."""
     same = {given: shared.setdefault((given.payload, given.sort), given) for given in trace.variables}
     stated = [replace(r, condition=substitute(r.condition, same)) for r in trace.requirements if not r.implicit]
     results = map(Tidier(r.condition for r in stated).tidy, [substitute(result, same) for result in trace.results])
+    stated = stated if isinstance(trace.definition, Claim) else list(_without_repeats(stated))
     stated = [replace(needed, condition=Tidier().tidy(needed.condition)) for needed in stated]
     return [needed for needed in stated if needed.condition is not TRUE], list(results)
 
@@ -75,7 +88,7 @@ def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: li
     labels = ["" if needed.label == repr(needed.condition) else needed.label for needed in needs]
     requirements = [Needed(label, formula(term, taken)) for label, term in zip(labels, short, strict=False)]
     lines = []
-    for name, whole, result in zip(_result_names(trace), results, short[len(needs) :], strict=False):
+    for name, whole, result in zip(result_names(trace), results, short[len(needs) :], strict=False):
         if whole.sort.is_tensor and result.kind is not Kind.TENSOR:
             lines.append(formula(Tidier().tidy(node(Kind.SHAPE, whole)), taken, lead=f"{name}.shape = "))
         lines += [formula(result, taken)] if isinstance(trace.definition, Claim) else equations(name, result, taken)

@@ -48,7 +48,7 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
     nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
     if not check and not (nearest.is_dir() and os.access(nearest, os.W_OK)):  # said now, and not after the proofs
         raise WrongCall(f"cannot write to {out}: {nearest} is not a folder that you may write in. Choose another --out")
-    found = {**names.theory(), **names.theorems(), **names.catalogue()} if place is None else definitions_in(place)
+    found = {**names.theorems(), **names.catalogue()} if place is None else definitions_in(place)
     source = "opsem.ops" if place is None else _source(place)
     written = _operator_pages(found, place)
     texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
@@ -59,6 +59,7 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
     changed = [str(path) for path in changes]
     if with_site:
         theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
+        theory = {**names.theory(), **theory} if place is None else theory
         for _, definition in with_progress(theory, "Proving"):
             with users_code(definition, only=DefinitionError):
                 contents.section(definition)

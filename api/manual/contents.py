@@ -56,10 +56,14 @@ def _example(name: str, operator: Operator) -> Iterator[Block]:
     if example is None:
         yield "No small arguments were found at which it is defined, so there is no example, and no cost is derived."
         return
-    yield code(f"{label} = {worked.written(value)}" for label, value in example.arguments.items())
-    yield code(f"{label} = {worked.written(value)}" for label, value in example.results.items())
-    caption = "Lines lead to one output cell from the input cells that feed it. Linked cells share a colour."
-    yield Picture(f"pictures/{name}.svg", caption, pictures.cells(example))
+    if example.is_small:
+        given = {**example.arguments, **example.results}
+        yield code(f"{label} = {worked.written(value)}" for label, value in given.items())
+        caption = "Lines lead to one output cell from the input cells that feed it. Linked cells share a colour."
+        yield Picture(f"pictures/{name}.svg", caption, pictures.cells(example))
+    else:
+        yield "The requirements leave no call that is small enough to draw. These are the shapes of one:"
+        yield code(f"{label}.shape = {array.shape}" for label, array in {**example.inputs, **example.results}.items())
     spent = cost(example.call)
     yield Heading("Cost", 2)
     yield Lines([("time:   ", f"O({spent.time})"), ("memory: ", f"O({spent.memory})")])

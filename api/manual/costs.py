@@ -19,10 +19,12 @@ from opsem.spec.printing import formula
 from opsem.spec.ranked import picks_axes, ranked
 from opsem.spec.simplify import at, call, conjuncts, length, op, rewrite
 from opsem.spec.sorts import INT
+from opsem.spec.statements import result_names
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, subterms, variable
 
 _Grid = tuple[Term, ...]
 """Extents, to be multiplied."""
+_SIZES = (Kind.AT, Kind.LEN)
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,9 @@ class _Walk:
 
     def _recursion(self, term: Term) -> None:
         steps, start, step = term.args
-        outer, state = axes_in(term), variable("state", start.sort)
-        number = new_axis(ceiling(steps), outer)
+        # Where only the number of steps varies, one run passes through every wanted state.
+        outer, state = axes_in(start, step) if start.sort.is_scalar else axes_in(term), variable("state", start.sort)
+        number = new_axis(ceiling(steps), axes_in(term))
         following = call(step, number, state)
         self.tables.append(self.result(start, outer))
         if start.sort.is_seq:
@@ -156,7 +159,7 @@ class _Sizes:
             return not less
         exceeds = op(Kind.LT, op(Kind.MUL, ONE, *more.elements()), op(Kind.MUL, ONE, *less.elements()))
         claims = [exceeds, *self.facts, *[op(Kind.LE, ONE, extent) for extent in (*more, *less)]]
-        sizes = [part for part in subterms(claims, lambda part: part.kind is not Kind.AT) if part.kind is Kind.AT]
+        sizes = [part for part in subterms(claims, lambda part: part.kind not in _SIZES) if part.kind in _SIZES]
         naturals = {size: variable("n", INT) for size in sizes}
         claim, *known = (rewrite(claim, naturals) for claim in claims)
         return not possible(claim, known)
@@ -169,15 +172,16 @@ class _Sizes:
                 by_rank = sorted(self.wholes, key=lambda name: len(self.wholes[name]))
                 name = next((name for name in by_rank if self._covers(self.wholes[name], grid)), None)
                 kept |= {self.wholes[name]: f"|{name}|"} if name else {grid: self._written(grid)}
-        return (
-            " + ".join(text for g, text in kept.items() if g and not any(Counter(g) < Counter(h) for h in kept)) or "1"
-        )
+        for grid in list(kept):
+            if not grid or any(self._covers(other, grid) for other in kept if other is not grid):
+                del kept[grid]
+        return " + ".join(kept.values()) or "1"
 
     def _written(self, grid: _Grid) -> str:
         inside = [name for name, whole in self.wholes.items() if whole and Counter(whole) <= Counter(grid)]
         name = max(inside, key=lambda name: len(self.wholes[name]), default=None)
         rest = (Counter(grid) - Counter(self.wholes[name] if name else ())).elements()
-        factors = [formula(size) if size.kind in (Kind.AT, Kind.VAR) else f"({formula(size)})" for size in rest]
+        factors = [formula(size) if size.kind in (*_SIZES, Kind.VAR) else f"({formula(size)})" for size in rest]
         return " * ".join([f"|{name}|"] * bool(name) + factors)
 
 
@@ -193,7 +197,7 @@ def cost(example: Call) -> Cost:
     """At the ranks and axes of a call."""
     trace, walk = example.trace, _Walk()
     form = ranked(trace, example.layout)
-    names = [f"out{k}" for k in range(len(form.results))] if trace.is_tuple else ["out"]
+    names = result_names(trace)
     wholes = {name: _extents(walk.result(result)) for name, result in zip(names, form.results, strict=True)}
     tensors = [given for given in trace.variables if given.sort.is_tensor]
     wholes |= {given.payload: list(op(Kind.SHAPE, form.values[given]).args) for given in tensors}

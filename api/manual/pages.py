@@ -33,7 +33,8 @@ def statement(entry: Description, level: int) -> Iterator[Block]:
 
 def _formulas(entry: Description, word: str) -> Iterator[Block]:
     for k, case in enumerate(entry.cases):
-        rows = [*_needs(case.requirements, word), *code(case.formula).rows, *_where(case.abbreviations)]
+        stated = [("claim " * (word == "given "), line) for line in case.formula]
+        rows = [*_needs(case.requirements, word), *stated, *_where(case.abbreviations)]
         yield Lines(rows, case.options and f"With {case.options}:", is_minor=k > 0)
 
 

@@ -19,12 +19,13 @@ from opsem.differential.space import Space
 from opsem.reference import Call
 from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import Operator, SpecError
+from opsem.spec.statements import result_names
 from opsem.spec.terms import Term
 
 Cell = tuple[str, tuple[int, ...]]
 """A tensor's label, and an index."""
 
-_TRIES, _FRAMES = 240, 8
+_TRIES, _FRAMES, _MOST_CELLS = 240, 8, 300
 _SIZES = ((2, 3, 3, 4), (1, 2, 2, 3, 4, 5), (1, 1, 2, 3, 4))
 _SIGNED = (1, 2, 3, 4, -1, -2, -3)
 _STEPS = (100, -100, 1, -1, 2, -2, 3, -3)
@@ -39,6 +40,11 @@ class Example:
     @property
     def inputs(self) -> dict[str, Array]:
         return {label: array for name, value in self.arguments.items() for label, array in _labelled(name, value)}
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it can be shown cell by cell. An operator may require a width of 4,096."""
+        return sum(array.size for array in (*self.inputs.values(), *self.results.values())) <= _MOST_CELLS
 
 
 def _labelled(name: str, value: Any) -> Iterator[tuple[str, Array]]:
@@ -55,7 +61,7 @@ def _run(operator: Operator, arguments: Mapping[str, Any]) -> Example | None:
         result = call.evaluate()
     except SpecError:
         return None
-    named = [(f"out{k}", part) for k, part in enumerate(result)] if call.trace.is_tuple else [("out", result)]
+    named = zip(result_names(call.trace), result if call.trace.is_tuple else [result], strict=True)
     return Example(call, arguments, {label: array for pair in named for label, array in _labelled(*pair)})
 
 
@@ -85,7 +91,7 @@ def _commonest_share(array: Array) -> float:
 def _dullness(example: Example) -> float:
     """An example should fit a picture, have no part that does nothing, and have results that are easy to check."""
     inputs, results = example.inputs.values(), example.results.values()
-    arrays, cells = [*inputs, *results], np.concatenate([[], *[array.ravel() for array in results]])
+    arrays, cells = [*inputs, *results], np.concatenate([[], *[array.ravel().astype(FLOAT64) for array in results]])
     numbers = [n for v in example.arguments.values() for n in (v if type(v) is tuple else [v]) if np.isscalar(n)]
     indices = [array for array in inputs if array.dtype.kind != "f"]
     largest = max(cells.size, *[array.size for array in inputs], 1)
@@ -98,10 +104,10 @@ def _dullness(example: Example) -> float:
         "square": 0.3 * sum(array.ndim == 2 and len({*array.shape}) == 1 for array in arrays),
         "unchanged": 6 * any(np.array_equal(a, b) for a, b in product(inputs, results)),
         "idle": sum({0: 1.2, 1: 1.0, -1: 0.0}.get(n, 0.1 * abs(n)) for n in numbers if isinstance(n, int)),
-        "few parts": 2 * (any("[" in label for label in (*example.inputs, *example.results)) and len(arrays) < 5),
+        "few parts": 2 * any("[" in label for label in (*example.inputs, *example.results)) * max(0, 5 - len(arrays)),
         "batches": sum(math.log(max(1, math.prod(array.shape[:-2]))) for array in arrays),
         "monotonous": 2 * _commonest_share(cells) + 6 * sum(map(_commonest_share, indices)),
-        "saturated": 4 * np.mean([0, *[0 < abs(cell - np.rint(cell)) < 0.005 for cell in cells]]),
+        "saturated": 4 * np.sum((cells != np.rint(cells)) & (abs(cells - np.rint(cells)) < 0.005)) / (cells.size + 1),
         "long numbers": math.log10(1 + max([np.abs(array).max(initial=0) for array in indices], default=0)),
     }
     return float(sum(faults.values()))
@@ -129,6 +135,8 @@ def example(operator: Operator) -> Example | None:
         found = case and _filled(operator, case.arguments, space.moves, random)
         if case and found and (dullness := _dullness(found)) < least:
             best, least, origin = found, dullness, case.origin
+        if best and not best.is_small and turn >= len(frames):
+            break
     return best
 
 

@@ -14,9 +14,12 @@ import opsem
 from opsem import names, ops
 from opsem.kernels.bindings import LIBRARIES
 from opsem.manual import caffe2, folder, pictures, site, spellings, worked
+from opsem.manual.blocks import markdown
+from opsem.manual.contents import operator_page
 from opsem.manual.costs import cost
+from opsem.manual.description import describe
 from opsem.reference import Call
-from opsem.spec import Indices, Tensor, count, operator, recurse, sum_over, tensor
+from opsem.spec import Indices, Tensor, count, operator, recurse, require, sum_over, tensor
 from opsem.spec.statements import statement
 from opsem.spec.theory import trees
 
@@ -73,6 +76,17 @@ def horner(c: Tensor, x: Tensor) -> Tensor:
     return tensor(x.shape, lambda i: recurse(n, 0.0, lambda k, so_far: so_far * x[i] + c[k]))
 
 
+@operator
+def smoothed(x: Tensor) -> Tensor:
+    return tensor(x.dims(1), lambda i: recurse(i[0] + 1, 0.0, lambda k, so_far: so_far / 2 + x[k]))
+
+
+@operator
+def wide(x: Tensor) -> Tensor:
+    require(x.shape == [64, 4096])
+    return x
+
+
 M, V, K = np.ones((2, 2)), np.ones(2), np.array([0, 1])
 
 
@@ -88,6 +102,7 @@ M, V, K = np.ones((2, 2)), np.ones(2), np.array([0, 1])
         ((ops.attention, M, M, M, True), "|q| * k.shape[0] + |out| * k.shape[0]", "|out| + k.shape[0] * q.shape[0]"),
         ((distances, M), "|out| * x.shape[1]", "|out|"),
         ((ranks, K), "|out|", "|out|"),
+        ((smoothed, V), "|out|", "|out|"),
         ((horner, V, M), "|out| * c.shape[0]", "|out|"),
     ],
     ids=lambda value: value[0].name if isinstance(value, tuple) else "",
@@ -121,6 +136,12 @@ def test_the_picture_shows_what_feeds_each_cell(op, sources):
     assert {cell: set(found) for cell, found in fed.items()} == {c: sources(example.arguments, *c[1]) for c in fed}
     drawn = ElementTree.fromstring(pictures.cells(example)).findall(".//{*}path[@class='feed line']")
     assert [path.get("d").count("L") for path in drawn] == [len(found) for found in fed.values()]
+
+
+def test_a_large_example_is_given_by_its_shapes():
+    page = "\n".join(map(markdown, operator_page(describe(wide), wide, [], [])))
+    assert "out.shape = (64, 4096)" in page
+    assert "pictures/" not in page
 
 
 def test_a_tree_is_drawn_from_its_definition():
