@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from opsem.proofs.kernel.facts import KernelError, normal
 from opsem.proofs.kernel.theorems import Stuck, Theorem, establish
 from opsem.proofs.tactics.auto import Auto
+from opsem.proofs.tactics.likeness import is_best_as_written
 from opsem.proofs.theorems import library
 from opsem.spec import Claim, Definition, Expr
 from opsem.spec.sorts import BOOL, INT
@@ -96,8 +97,9 @@ def attempt(trace: Trace) -> Theorem | Failure:
 def _attempt(trace: Trace) -> Theorem | Failure:
     available = Available(trace)
     tactic = Auto(available)
+    prove = partial(establish, trace, tactic, available.theorem, available.restatement, as_written=is_best_as_written)
     try:
-        return establish(trace, tactic, available.theorem, available.restatement)
+        return prove(None)
     except (Stuck, KernelError) as reason:
         first = reason
     except RecursionError:
@@ -105,7 +107,7 @@ def _attempt(trace: Trace) -> Theorem | Failure:
     for description, measure, step in _further_steps(trace, available):
         tactic.tried[description], tactic.work = None, tactic.work // 2
         try:
-            return establish(trace, tactic, available.theorem, available.restatement, (measure, step))
+            return prove((measure, step))
         except (Stuck, KernelError, RecursionError):
             continue
     return Failure(first, tuple(tactic.tried))

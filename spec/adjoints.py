@@ -78,6 +78,13 @@ def _is_shielded(term: Term, context: _Context) -> bool:
     return is_tested and any(condition.topic is Topic.REALS for condition in conditions(term))
 
 
+def _ties(part: Term, top: Term) -> Expr:
+    """How many terms reach a maximum, and so share its weight. A maximum of maxima is one maximum."""
+    if part.kind is Kind.MAX:
+        return words.sum_over(Expr(part.args[0]), lambda k: _ties(apply(part.args[1], k.term), top))
+    return words.where(Expr(part) == Expr(top), 1, 0)
+
+
 def _tie_split(mine: Expr, other: Expr) -> Expr:
     return words.where(mine > other, 1.0, words.where(mine < other, 0.0, 0.5))
 
@@ -165,9 +172,10 @@ class _Sweep:
         loop = self.loop(domain)
         body, context = apply(function, loop.variable), (*context, loop)
         if term.kind is Kind.MAX:
-            # Equal maxima share the weight.
-            ties = words.count(Expr(domain), lambda k: Expr(apply(function, k.term)) == Expr(term))
-            weight, context = weight / ties, (*context, node(Kind.EQ, body, term))
+            while body.kind is Kind.MAX:
+                inner = self.loop(body.args[0])
+                body, context = apply(body.args[1], inner.variable), (*context, inner)
+            weight, context = weight / _ties(term, term), (*context, node(Kind.EQ, body, term))
         elif term.kind is Kind.PRODUCT:
             weight = weight * words.product_over(
                 Expr(domain),
@@ -231,12 +239,13 @@ def adjoints(results: Sequence[tuple[Term, Term]], inputs: Sequence[Term]) -> li
         collect(sweep.uses(result, Expr(cotangent), ()))
     # A tensor is deeper than those it reads, so all of its own uses are known by its turn.
     while waiting := [source for source in uses if source not in inputs]:
-        source = max(waiting, key=_depth)
+        source = max(waiting, key=depth)
         collect(sweep.whole(source, _gathered(Expr(source), uses.pop(source))))
     return [_gathered(Expr(given), uses[given]).term for given in inputs]
 
 
 @lru_cache(maxsize=1 << 14)
-def _depth(term: Term) -> int:
-    inner = _depth(term.payload[0].meaning(term.payload[1])) if term.kind is Kind.CALL else 0
-    return 1 + inner + max(map(_depth, term.args), default=0)
+def depth(term: Term) -> int:
+    """More than that of any tensor which the term reads, in its own formula or in that of a call."""
+    inner = depth(term.payload[0].meaning(term.payload[1])) if term.kind is Kind.CALL else 0
+    return 1 + inner + max(map(depth, term.args), default=0)

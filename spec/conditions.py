@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache, partial
 
@@ -33,6 +33,11 @@ class Condition:
     wording: Callable[[], str]
     claim: Term
     """Closed: it holds the binders and guards that stand round the place it speaks of."""
+    stronger: tuple[Term, ...] = ()
+    """The claim without its outer binders and guards. Any one of these gives it."""
+
+    def weakened(self, claim: Term) -> Condition:
+        return Condition(self.topic, self.wording, claim, (*self.stronger, self.claim))
 
     @property
     def label(self) -> str:
@@ -61,11 +66,15 @@ class Collector:
         if term not in self.found:
             own = self.rules[term.kind](term, *map(Expr, term.args)) if term.kind in self.rules else ()
             every = [*self._inherited(term), *[Condition(topic, label, c.term) for topic, label, c in own]]
-            self.found[term] = list({condition.claim: condition for condition in every}.values())
+            kept: dict[Term, Condition] = {}
+            for condition in every:
+                if kept.keys().isdisjoint(condition.stronger):
+                    kept[condition.claim] = condition
+            self.found[term] = list(kept.values())
         return self.found[term]
 
     def _guarded(self, guards: list[Term], term: Term) -> list[Condition]:
-        return [replace(c, claim=implication(guards, c.claim)) for c in self.of(term)]
+        return [c.weakened(implication(guards, c.claim)) for c in self.of(term)]
 
     def _inherited(self, term: Term) -> Iterator[Condition]:
         kind, args = term.kind, term.args
@@ -99,7 +108,7 @@ class Collector:
         point = variable("k" if bound.sort is INT else "i", bound.sort)
         for condition in self.of(apply(function, point)):
             claim = bind([point], condition.claim)
-            yield replace(condition, claim=node(Kind.ALL, domain, claim) if domain else node(Kind.EVERY, claim))
+            yield condition.weakened(node(Kind.ALL, domain, claim) if domain else node(Kind.EVERY, claim))
 
     def _steps(self, term: Term) -> Iterator[Condition]:
         count, start, step = term.args
@@ -107,7 +116,7 @@ class Collector:
         for condition in self.of(apply(step, k, previous)):
             claim = implication([fact.term for fact in well_formed(Expr(previous))], condition.claim)
             claim = substitute(claim, {previous: node(Kind.RECURSE, k, start, step)})
-            yield replace(condition, claim=node(Kind.ALL, count, bind([k], claim)))
+            yield condition.weakened(node(Kind.ALL, count, bind([k], claim)))
 
     def _call(self, term: Term) -> Iterator[Condition]:
         trace, which = term.payload
@@ -123,7 +132,7 @@ class Collector:
         for part in (*[needed.condition for needed in needs], trace.meaning(which)):
             if sound:
                 reals = [c for c in self.of(part) if c.topic is Topic.REALS]
-                yield from [replace(c, claim=substitute(c.claim, values)) for c in reals]
+                yield from [Condition(c.topic, c.wording, substitute(c.claim, values)) for c in reals]
             else:
                 yield from body.of(substitute(part, values))
         if sound:

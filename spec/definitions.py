@@ -222,6 +222,13 @@ def operator(function: Callable[..., Any]) -> Operator:
     return Operator(function)
 
 
+def self_contained(function: Callable[..., Any]) -> Operator:
+    """An operator that states all of its requirements itself. Those of what it calls are then goals."""
+    made = Operator(function)
+    made.inherits_requirements = False
+    return made
+
+
 def definition(function: Callable[..., Any]) -> Definition:
     """Name any other function: of shapes, indices, numbers or rows."""
     return Definition(function)

@@ -1,15 +1,20 @@
-"""The chain rule: the derivative of a composition, from the proved gradients of the operators that it calls."""
+"""The chain rule: the derivative of a composition, from the proved gradients of the operators that it calls.
+
+Weights flow back from tensor to tensor. Where the gradient under proof names a tensor's weight, the two are
+shown equal there, and its name is carried on. So each goal is about one step, however deep the composition.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import normal
-from opsem.spec.adjoints import differentiable_inputs, holds_reals
-from opsem.spec.simplify import op, over, replace
+from opsem.proofs.kernel.facts import conjunction, normal
+from opsem.spec import Expr, Gradient, tensor
+from opsem.spec.adjoints import depth, differentiable_inputs, holds_reals
+from opsem.spec.simplify import op, over
 from opsem.spec.sorts import REAL, tensor_of
-from opsem.spec.terms import Kind, Term, bind, make, substitute, subterms, variable
+from opsem.spec.terms import Kind, Term, bind, make, node, substitute, subterms, variable
 from opsem.spec.traces import Trace
 
 VALUES = tensor_of(REAL)
@@ -19,19 +24,53 @@ Smooth = Callable[[Trace], tuple[Trace, Sequence[Term]] | None]
 
 
 def _with(term: Term, names: Mapping[Term, Term]) -> Term:
-    if term in names or not term.args:
-        return names.get(term, term)
-    if term.kind is Kind.LAMBDA:
-        return bind(term.variables, _with(term.body, names))
-    return make(term.kind, term.sort, tuple(_with(arg, names) for arg in term.args), term.payload)
+    done = dict(names)
+
+    def visit(term: Term) -> Term:
+        if term not in done and term.args:
+            is_lambda = term.kind is Kind.LAMBDA
+            args = tuple(map(visit, term.args))
+            done[term] = bind(term.variables, args[-1]) if is_lambda else make(term.kind, term.sort, args, term.payload)
+        return done.get(term, term)
+
+    return visit(term)
 
 
 def _is_node(term: Term) -> bool:
     return term.sort is VALUES and not term.level and term.kind in (Kind.VAR, Kind.CALL, Kind.TENSOR)
 
 
+def _nodes(term: Term) -> set[Term]:
+    return set(filter(_is_node, subterms([term])))
+
+
+def _equal_in_general(a: Term, b: Term) -> Term:
+    """a == b, with each tensor that both compute taken as any tensor of its shape."""
+    shared = [part for part in _nodes(a) & _nodes(b) if part.args]
+    names = {part: tensor(Expr(part).shape, Expr(variable("shared", VALUES)).__getitem__).term for part in shared}
+    return normal(_with(node(Kind.EQ, a, b), names))
+
+
+def _sum(like: Term, shares: Sequence[Term]) -> Term:
+    if len(shares) == 1:
+        return shares[0]
+    return tensor(Expr(like).shape, lambda j: sum([Expr(share)[j] for share in shares], 0.0)).term
+
+
 def _slopes(term: Term, by: Term) -> Term:
     return over(Kind.TENSOR, op(Kind.SHAPE, by), lambda j: Derivative(by, [j])(term))
+
+
+def _named_weights(result: Term, cotangents: Iterable[Term]) -> dict[Term, Term]:
+    """A guess at the weight that a gradient gives each tensor. It is not trusted."""
+    carrying = [part for part in subterms([result]) if _is_node(part) and not part.free.isdisjoint(cotangents)]
+    shaped = [part for part in carrying if part.kind is Kind.TENSOR and part.args[0].kind is Kind.SHAPE]
+    found = {part.args[0].args[0]: part for part in reversed(shaped)}
+    for part in carrying:
+        if part.kind is Kind.CALL and isinstance(gradient := part.payload[0].definition, Gradient):
+            forward = gradient.forward(part.payload[0])[0]
+            found[make(Kind.CALL, VALUES, part.args[1:], (forward, 0))] = part.args[0]
+    return found
 
 
 class Chain:
@@ -39,17 +78,29 @@ class Chain:
 
     def __init__(self, source: Term, smooth: Smooth) -> None:
         self.source, self.smooth = source, smooth
-        self.needs: list[Term] = []
-        """What the laws of the gradients that were used assume. These have to be shown."""
+        self.goals: list[Term] = []
 
-    def back(self, value: Term, weight: Term) -> Iterator[Term]:
-        """Simplified tensors that add up to the derivative of Σ weight·value. The weight is held constant."""
-        if value is self.source:
-            yield weight
-        elif self.source in value.free:
-            yield from self._call(value, weight) if value.kind is Kind.CALL else self._formula(value, weight)
+    def law(self, bodies: Sequence[tuple[Term, Term]], result: Term) -> Term:
+        """A claim from which it follows that the result is the derivative of Σ dy·body. Each dy is held constant."""
+        named = _named_weights(result, [dy for dy, _ in bodies])
+        shares: dict[Term, list[Term]] = {self.source: []}
 
-    def _call(self, value: Term, weight: Term) -> Iterator[Term]:
+        def collect(flows: Iterable[tuple[Term, Term]]) -> None:
+            for value, share in flows:
+                if self.source in value.free:
+                    shares.setdefault(value, []).append(share)
+
+        collect((body, dy) for dy, body in bodies)
+        while waiting := [value for value in shares if value is not self.source]:
+            value = max(waiting, key=depth)
+            weight = _sum(value, shares.pop(value))
+            if named.get(value, weight) is not weight:
+                self.goals.append(_equal_in_general(named[value], weight))
+                weight = named[value]
+            collect(self._call(value, weight) if value.kind is Kind.CALL else self._formula(value, weight))
+        return conjunction([*self.goals, _equal_in_general(result, _sum(self.source, shares[self.source]))])
+
+    def _call(self, value: Term, weight: Term) -> Iterator[tuple[Term, Term]]:
         callee, which = value.payload
         arguments = dict(zip(callee.variables, value.args, strict=True))
         is_plain = all(
@@ -57,23 +108,24 @@ class Chain:
         )
         found = self.smooth(callee) if is_plain else None
         if found is None:
-            yield from self.back(substitute(callee.meaning(which), arguments), weight)
+            yield substitute(callee.meaning(which), arguments), weight
             return
         gradient, assumptions = found
-        values = dict(zip(gradient.variables, (weight, *map(normal, value.args)), strict=True))
-        self.needs += [replace(normal(assumption), values) for assumption in assumptions]
-        for given, result in zip(differentiable_inputs(callee), gradient.results, strict=True):
-            yield from self.back(arguments[given], replace(normal(result), values))
+        values = dict(zip(gradient.variables, (weight, *value.args), strict=True))
+        self.goals += [normal(substitute(assumption, values)) for assumption in assumptions]
+        for k, given in enumerate(differentiable_inputs(callee)):
+            yield arguments[given], make(Kind.CALL, VALUES, (weight, *value.args), (gradient, k))
 
-    def _formula(self, value: Term, weight: Term) -> Iterator[Term]:
+    def _formula(self, value: Term, weight: Term) -> Iterator[tuple[Term, Term]]:
         """Differentiates by each tensor that the formula reads, as if that were a parameter."""
         parts = subterms(value.args, lambda part: not _is_node(part))
-        names = {part: variable("read", VALUES) for part in parts if _is_node(part) and self.source in part.free}
+        names = {part: variable("read", VALUES) for part in parts if _is_node(part)}
         held, body = variable("weight", VALUES), normal(_with(value, names))
-        values = {held: weight, **{name: normal(part) for part, name in names.items()}}
+        values = {held: weight, **{name: part for part, name in names.items()}}
         pairing = over(
             Kind.SUM, op(Kind.SHAPE, body), lambda i: op(Kind.MUL, op(Kind.READ, held, i), op(Kind.READ, body, i))
         )
+        used = {arg for user in subterms([pairing]) if user.kind is not Kind.SHAPE for arg in user.args}
         for part, name in names.items():
-            if any(read.kind is Kind.READ and read.args[0] is name for read in subterms([pairing])):
-                yield from self.back(part, replace(_slopes(pairing, name), values))
+            if name in used and self.source in part.free:
+                yield part, substitute(_slopes(pairing, name), values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opsem.proofs.kernel.calculus import SMOOTH, slope
 from opsem.proofs.kernel.facts import KernelError, conjunction, equal, root
@@ -26,6 +26,13 @@ def _times(change: Term, factor: Term, kind: Kind = Kind.MUL) -> Term:
 
 def _negative(change: Term) -> Term:
     return _ZERO if change is _ZERO else op(Kind.NEG, change)
+
+
+def _reaching(part: Term, top: Term, share: Callable[[Term], Term]) -> Term:
+    """The sum of a share for each term that reaches the top. A maximum of maxima is one maximum."""
+    if part.kind is Kind.MAX:
+        return over(Kind.SUM, part.args[0], lambda k: _reaching(call(part.args[1], k), top, share))
+    return _where(op(Kind.EQ, part, top), share(part))
 
 
 class Derivative:
@@ -67,7 +74,11 @@ class Derivative:
             return d(unfold(term))
         if kind is Kind.MATH:
             return self._function(term.payload, *args)
-        if kind in (Kind.SUM, Kind.MAX, Kind.PRODUCT):
+        if kind is Kind.MAX:
+            # Away from a kink, all the terms that reach the maximum have one slope, which is their mean slope.
+            ties = _reaching(term, term, lambda _: _ONE)
+            return _reaching(term, term, lambda value: _times(d(value), ties, Kind.DIV))
+        if kind in (Kind.SUM, Kind.PRODUCT):
             return over(Kind.SUM, args[0], lambda k: self._share(term, k))
         raise KernelError(f"there is no rule for the derivative of {term}")
 
@@ -93,10 +104,6 @@ class Derivative:
         change = self(call(f, k))
         if fold.kind is Kind.PRODUCT:
             return _times(change, over(Kind.PRODUCT, domain, lambda m: _where(equal(m, k), _ONE, call(f, m))))
-        if fold.kind is Kind.MAX:
-            # Away from a kink, all the terms that reach the maximum have one slope, which is their mean slope.
-            ties = over(Kind.SUM, domain, lambda m: _where(op(Kind.EQ, call(f, m), fold), _ONE))
-            return _where(op(Kind.EQ, call(f, k), fold), _times(change, ties, Kind.DIV))
         return change
 
     def kinks(self, term: Term) -> list[Term]:

@@ -230,23 +230,24 @@ def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator
         loops, entry = _entry(value)
         parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
     bodies = [(dy, substitute(forward.results[output.payload[1]], ours)) for dy, output in pairs]
+    is_composed = isinstance(gradient, DerivedGradient) or any(
+        part.kind is Kind.CALL and part.payload[0].definition.written_gradient() for part in subterms(forward.results)
+    )
     for given, result in zip(inputs, trace.results, strict=True):
         shape_label = f"the gradient to {given} has its shape"
         yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label.__str__)
-        chained = partial(_chained, bodies, given, normal(result), library)
-        yield _law(total(parts), given, normal(result), chained if isinstance(gradient, DerivedGradient) else None)
+        chained = partial(_chained, bodies, given, result, library)
+        yield _law(total(parts), given, normal(result), chained if is_composed else None)
 
 
 def _chained(bodies: Sequence[tuple[Term, Term]], given: Term, result: Term, library: Library) -> Term | None:
     """The law by the chain rule, for tensors that are computed from other tensors."""
     if any(term.sort is not VALUES for term in (given, *[body for _, body in bodies])):
         return None
-    chain, (loops, entry) = Chain(given, library.smooth_gradient), _entry(given)
     try:
-        slope = total([entry(part) for dy, body in bodies for part in chain.back(body, dy)])
+        return Chain(given, library.smooth_gradient).law(bodies, result)
     except KernelError:
         return None  # some part has no rule of its own, and is only known through a restatement
-    return conjunction([*chain.needs, nested(Kind.ALL, loops, equal(entry(result), slope))])
 
 
 def _law(pairing: Term, given: Term, result: Term, chained: Callable[[], Term | None] | None) -> Line:

@@ -40,6 +40,9 @@ class Stuck(Exception):
 Tactic = Callable[[tuple[Term, ...], Term, bool], Fact | None]
 """From hypotheses, a goal, and whether that goal is only a guess."""
 
+Preference = Callable[[tuple[Term, ...], Term], bool]
+"""Whether to try a goal as it is written before it is multiplied out."""
+
 
 class _Known:
     """The hypotheses so far. One that gives an unknown's value is used to eliminate that unknown."""
@@ -124,12 +127,13 @@ class _Library:
         return ours, [line.claim for line in theorem.lines if line.role is Role.ASSUMPTION]
 
 
-def _forms(line: Line, known: _Known, is_claim: bool) -> Iterator[Term]:
+def _forms(line: Line, known: _Known, is_claim: bool, as_written: Preference) -> Iterator[Term]:
     if line.forms:
         yield from map(known.form, line.forms())
         return
     goal = known.form(line.claim)
     if is_claim and any(part.kind is Kind.DIV or part.payload in ("exp", "log") for part in subterms([goal])):
+        yield from [goal] if as_written(known.claims, goal) else []
         # Every divisor and logarithm of a theorem has been shown to be defined by now.
         yield Expander(defined=True).tidy(goal)
     yield goal
@@ -156,6 +160,7 @@ def establish(
     find: Callable[[Trace], Theorem | None],
     restate: Callable[[Trace], Trace | None],
     induction: tuple[Term, Step] | None = None,
+    as_written: Preference = lambda *_: False,
 ) -> Theorem:
     """Raises Stuck at the first goal that the tactic does not show. `induction` is a measure and a step to add."""
     if induction:
@@ -177,7 +182,7 @@ def establish(
 
     for line in outline(trace, library, steps, measure):
         is_goal = line.role in (Role.GOAL, Role.STEP)
-        if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim)))):
+        if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim), as_written))):
             raise Stuck(line, lines)
         if line.role is Role.DEFINED:
             known.is_defined = True

@@ -12,21 +12,21 @@ from opsem.proofs.kernel.facts import (
     conjunction,
     decide,
     for_all_intro,
-    unfolded,
-    unfolding,
     within,
     witness,
 )
 from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.arithmetic import is_product, multiples
 from opsem.proofs.tactics.cutting import cuts_of
+from opsem.proofs.tactics.likeness import by_likeness
 from opsem.proofs.tactics.maxima import by_maxima
+from opsem.proofs.tactics.opening import by_opening
 from opsem.proofs.tactics.regrouping import by_regrouping
 from opsem.proofs.tactics.saturation import Lemmas, Saturation
-from opsem.proofs.tactics.splitting import Guess, Plan, by_axes, by_digits, by_equal_reads, by_values, outside_binders
+from opsem.proofs.tactics.splitting import Guess, Plan, by_axes, by_digits, by_equal_reads, by_values
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
-from opsem.spec.simplify import call, conjuncts, implies, op, rewrite
+from opsem.spec.simplify import call, conjuncts, implies, op
 from opsem.spec.sorts import BOOL, REAL
 from opsem.spec.terms import Kind, Term, subterms
 
@@ -119,7 +119,9 @@ class Auto:
             last = self._show(conjuncts(conjunction([*hypotheses, *premises])), goal.args[-1], is_guess)
             return last and decide(hypotheses, goal, [last])
         if goal.kind is Kind.EQ and goal.args[0].sort is not BOOL:
-            if proof := follow(self._opened(goal)):
+            if proof := follow(by_opening(goal, self.lemmas.unfolds)):
+                return proof
+            if proof := self._follow(hypotheses, goal, True, by_likeness(goal)):
                 return proof
             if plan := by_regrouping(goal, self.lemmas, self._guess(hypotheses)):
                 self.tried["regrouping the axes that a reshape changes"] = None
@@ -129,12 +131,6 @@ class Auto:
             if any(map(_multiplies_out, subterms([goal]))):
                 return self._sums(hypotheses, goal, is_guess)
         return follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
-
-    def _opened(self, goal: Term) -> Plan | None:
-        """With the sums that the proof asks to unfold."""
-        calls = [part for part in outside_binders(goal) if part.kind is Kind.CALL and part.sort.is_scalar]
-        calls = [part for part in calls if self.lemmas.unfolds(part.payload[0]) and _has(unfolded(part), Kind.SUM)]
-        return ([rewrite(goal, {part: unfolded(part) for part in calls})], [*map(unfolding, calls)]) if calls else None
 
     def _sums(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
         if not self.nesting and any(_has(hypothesis, Kind.SUM) for hypothesis in hypotheses):

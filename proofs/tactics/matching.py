@@ -38,7 +38,13 @@ def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[Loop]) -> Ite
     ]
     for chosen in islice(product(*options), MOST_PAIRINGS):
         pairs = [pair for group in chosen for pair in group]
-        yield [equal(x, y) for one, other in pairs for x, y in zip(one.args[1:], other.args[1:], strict=True)]
+        yield [equal(x, y) for one, other in pairs for x, y in zip(_place(one), _place(other), strict=True)]
+
+
+def _place(read: Term) -> tuple[Term, ...]:
+    """Where a read looks. In a list of tensors, that includes which tensor."""
+    source = read.args[0]
+    return (*source.args[1:], *read.args[1:]) if read.kind is Kind.READ and source.kind is Kind.AT else read.args[1:]
 
 
 def points(loops: Sequence[Loop], equations: list[Term], others: Sequence[Loop]) -> list[Term]:

@@ -10,14 +10,15 @@ from typing import Protocol
 
 from opsem.proofs.kernel import facts as rules
 from opsem.proofs.kernel.facts import Fact, root
+from opsem.proofs.kernel.sums import expansion
 from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, specialisation
 from opsem.proofs.tactics.arithmetic import is_product
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.proofs.tactics.triggers import bindings
 from opsem.spec import Definition
-from opsem.spec.simplify import call, op, point_of
+from opsem.spec.simplify import call, conjuncts, minus, op, over, point_of
 from opsem.spec.sorts import BOOL, INDEX, INT
-from opsem.spec.terms import FALSE, FOLDS, Kind, Term, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, Kind, Term, subterms, variable, zero_of
 from opsem.spec.traces import Trace
 
 _MOST_FACTS = 1_500
@@ -122,6 +123,8 @@ class Saturation:
         self.hypotheses = hypotheses
         self.is_contradiction = goal is FALSE
         """Then the goal names no point, so each ∀ is also tried at its first."""
+        self.sought = set(goal.args if goal.kind is Kind.NOT else ())
+        """The ∀s that an ∃ in the goal denies, and those that bound a maximum."""
         self.original: set[Term] = set()
         """The terms that were there from the start."""
         self._claim(goal, False)
@@ -203,12 +206,18 @@ class Saturation:
         arguments = {slot: list(found) for slot, found in self.arguments.items()}
         witnesses = self.witnesses[:]
         for claim in self.universals:  # it grows as nested ones are opened
-            first = [first_point(claim.args[0])] if eager and claim.kind is Kind.ALL and self.is_contradiction else []
-            for point in (*self._points(claim, arguments, witnesses), *first):
+            for point in (*self._points(claim, arguments, witnesses), *(self._ends(claim) if eager else ())):
                 if (claim, point) not in self.tried and len(self.facts) < _MOST_FACTS:
                     self.tried.add((claim, point))
                     self.add(rules.for_all_elim(claim, point), rules.instance(claim, point))
         return len(self.facts) > before
+
+    def _ends(self, claim: Term) -> Iterator[Term]:
+        """What is asked to exist, or reaches a maximum, is often at one end."""
+        is_sought = claim in self.sought
+        if claim.kind is Kind.ALL and (self.is_contradiction or is_sought):
+            yield first_point(claim.args[0])
+            yield from [minus(claim.args[0], ONE)] if is_sought and claim.args[0].sort is INT else []
 
     def _points(
         self, claim: Term, arguments: dict[Slot, list[Term]], witnesses: list[tuple[Term, Term]]
@@ -235,8 +244,13 @@ class Saturation:
             self._cases(term)
         if kind is Kind.MAX:
             self.add(rules.extreme(term))
+            self.sought.add(conjuncts(rules.extreme(term).claim)[0])
         if kind is Kind.SUM and _looks_signed(term):
             self.add(rules.sum_sign(term))
+        if _is_count(term):
+            every = over(Kind.SUM, term.args[0], lambda _: term.args[1].body.args[1])
+            self.add(rules.sum_order(term, every))
+            self.add(expansion(every)[1], TRUE)
         if kind is Kind.APPLY and term.sort.is_seq:
             self.add(rules.natural_length(term))
         if (
@@ -259,11 +273,12 @@ class Saturation:
             self._pairs(term, (term.payload, *[arg for arg in term.args if arg.sort.is_function]))
 
     def _wants_body(self, term: Term) -> bool:
-        """A product that is spelt out can only meet a folded one once that is spelt out too."""
+        """A product or a count that is spelt out can only meet a folded one once that is spelt out too."""
         if self.lemmas.unfolds(term.payload[0]):
             return True
-        is_met = any(known.kind is Kind.PRODUCT and known.sort is INT for known in self.original)
-        return is_met and rules.unfolded(term).kind is Kind.PRODUCT
+        body = rules.unfolded(term)
+        is_fold = body.kind in (Kind.PRODUCT, Kind.SUM)
+        return is_fold and any(known.kind is body.kind and known.sort is INT for known in self.original)
 
     def _cases(self, claim: Term) -> None:
         """Arithmetic on an axis that may be a special one is spelt out for that axis, and for the others."""
@@ -331,6 +346,14 @@ def _is_spelt_out(argument: Term) -> bool:
 
 def _can_unfold(term: Term) -> bool:
     return term.kind in (Kind.RECURSE, Kind.SUM, Kind.PRODUCT) and term.args[0].sort is INT
+
+
+def _is_count(term: Term) -> bool:
+    """A sum of one number where something holds, and otherwise of 0."""
+    if term.kind is not Kind.SUM or term.args[1].body.kind is not Kind.WHERE:
+        return False
+    _, then, otherwise = term.args[1].body.args
+    return then.kind is Kind.CONST and otherwise is zero_of(term.sort)
 
 
 def _looks_signed(term: Term) -> bool:

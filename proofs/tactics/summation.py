@@ -13,7 +13,7 @@ from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec.polynomials import as_term, divided, polynomial
 from opsem.spec.simplify import at, call, conjuncts, inside, length, minus, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import Kind, Term, const, subterms, variable
+from opsem.spec.terms import TRUE, Kind, Term, const, subterms, variable
 
 Prove = Callable[[Term, bool], Fact | None]
 """Proves a goal from the hypotheses at hand. The flag says that it is a guess, and so worth little effort."""
@@ -127,7 +127,7 @@ class Summation:
             if value is None:
                 continue
             kept: dict[Term, Loop] = {}
-            values = {loop.variable: value}
+            values = {loop.variable: self._decided(value, m)}
             for old in (*m.loops[:position], *m.loops[position + 1 :]):
                 kept[old.variable] = Loop.over(replace(old.domain, values))
                 renamed = {old.variable: kept[old.variable].variable}
@@ -138,6 +138,17 @@ class Summation:
                 self.facts.append(found[1])
                 return self._fewest_loops(found[0])
         return m
+
+    def _decided(self, guess: Term, m: Monomial) -> Term:
+        """A guess without the tests that plainly hold, such as that an axis exists."""
+        looped = {loop.variable for loop in m.loops}
+        tests = [part for where in subterms([guess]) if where.kind is Kind.WHERE for part in conjuncts(where.args[0])]
+        fixed = [
+            test
+            for test in tests
+            if test.kind in (Kind.LT, Kind.LE) and not test.level and looped.isdisjoint(test.free)
+        ]
+        return rewrite(guess, {test: TRUE for test in fixed if self.prove(test, True)})
 
     def _onto(self, m: Monomial, target: Monomial) -> Iterator[tuple[Monomial, Fact | None]]:
         if not m.loops and not target.loops:

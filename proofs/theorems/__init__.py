@@ -11,6 +11,7 @@ SUBJECTS = (
     "counting",
     "positions",
     "permutations",
+    "segments",
     "broadcasting",
     "index_maps",
     "flat_kernels",
@@ -18,6 +19,9 @@ SUBJECTS = (
     "layers",
     "rewrites",
     "operators",
+    "caffe2",
+    "identities",
+    "networks",
 )
 
 

@@ -39,16 +39,11 @@ from opsem.spec.theory import shapes
 from opsem.spec.theory.broadcasting import bc_rank
 from opsem.spec.theory.flat_kernels import Slope, ew_div, grad2_l, zeros
 from opsem.spec.theory.layers import dotn, madd, vscale
+from opsem.spec.theory.shapes import nonempty_axis
 
 
 def _filled(shape: Shape | list[Int], value: Real | float) -> Tensor:
     return tensor(shape, lambda _: value)
-
-
-def _full_axis(x: Tensor, axis: Int) -> Int:
-    a = axis_of(x, axis)
-    require(x.shape[a] >= 1)
-    return a
 
 
 def _require_labels(logits: Tensor, labels: Indices) -> Int:
@@ -120,7 +115,7 @@ def mv_matmul(a: Tensor, b: Tensor, x: Tensor) -> Bool:
 def mean_axis_constant(shape: Shape, axis: Int, value: Real) -> Bool:
     """The mean of equal entries is that entry."""
     x = _filled(shape, value)
-    return mean_axis(x, axis) == _filled(remove(shape, _full_axis(x, axis)), value)
+    return mean_axis(x, axis) == _filled(remove(shape, nonempty_axis(x, axis)), value)
 
 
 @theorem
@@ -135,7 +130,7 @@ def max_axis_bounds(x: Tensor, axis: Int, k: Nat) -> Bool:
 @theorem
 def softmax_unshifted(x: Tensor, axis: Int) -> Bool:
     """Softmax is exp(x) over its sum along the axis."""
-    a = _full_axis(x, axis)
+    a = nonempty_axis(x, axis)
     mass = sum_axis_keep(exp(x), axis)
     return softmax(x, axis) == tensor(x.shape, lambda i: exp(x[i]) / mass[setd(i, a, 0)])
 
@@ -143,14 +138,14 @@ def softmax_unshifted(x: Tensor, axis: Int) -> Bool:
 @theorem
 def exp_log_softmax(x: Tensor, axis: Int) -> Bool:
     """log_softmax is the logarithm of softmax."""
-    _full_axis(x, axis)
+    nonempty_axis(x, axis)
     return exp(log_softmax(x, axis)) == softmax(x, axis)
 
 
 @theorem
 def logsumexp_unshifted(x: Tensor, axis: Int) -> Bool:
     """The shift that guards against overflow changes nothing."""
-    _full_axis(x, axis)
+    nonempty_axis(x, axis)
     return logsumexp(x, axis) == log(sum_axis(exp(x), axis))
 
 

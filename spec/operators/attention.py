@@ -16,17 +16,40 @@ from opsem.spec import (
     setd,
     sqrt,
     stretches,
-    sum_over,
     tensor,
     where,
 )
+from opsem.spec.definitions import self_contained
 from opsem.spec.operators.softmax import softmax
+from opsem.spec.theory.batches import bmm, repeat_each, transposed
 from opsem.spec.theory.broadcasting import bc_index
 
 Alignment = Literal["start", "end"]
 
 
-@operator
+def _require_matching(q: Tensor, k: Tensor, v: Tensor, own: int) -> None:
+    require((q.rank >= own) & (k.rank == q.rank) & (v.rank == q.rank), f"q, k and v have one rank, at least {own}")
+    require(k.shape[:-own] == q.shape[:-own], "q and k have the same batch axes")
+    require(k.shape[-1] == q.shape[-1], "a key is as wide as a query")
+    require(v.shape[:-1] == k.shape[:-1], "one value for each key")
+    require(k.shape[-2] >= 1, "there is a key")
+
+
+def _weights(q: Tensor, k: Tensor, causal: bool, scale: Real | None, align: Alignment) -> Tensor:
+    products = bmm(q, transposed(k))
+    factor = 1 / sqrt(maximum(q.shape[-1], 1)) if scale is None else scale
+    if not causal:
+        return softmax(products * factor, -1)
+    ahead = k.shape[-2] - q.shape[-2] if align == "end" else 0
+
+    def sees(i: Index) -> Bool:
+        return i[-1] <= i[-2] + ahead
+
+    shares = softmax(tensor(products.shape, lambda i: where(sees(i), products[i] * factor, -math.inf)), -1)
+    return tensor(shares.shape, lambda i: where(sees(i), shares[i], 0)) if align == "end" else shares
+
+
+@self_contained
 def attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, *, scale: Real | None = None, align: Alignment = "start"
 ) -> Tensor:
@@ -35,30 +58,11 @@ def attention(
     Each query takes a weighted mean of the values. If causal, query i sees the keys up to i. With align="end" the
     last query sees the last key instead, as when decoding with a cache, and a query that sees no key gives zeros.
     """
-    require((q.rank >= 2) & (k.rank == q.rank) & (v.rank == q.rank), "q, k and v have one rank, at least 2")
-    require(k.shape[:-2] == q.shape[:-2], "q and k have the same batch axes")
-    require(k.shape[-1] == q.shape[-1], "a key is as wide as a query")
-    require(v.shape[:-1] == k.shape[:-1], "one value for each key")
-    require(k.shape[-2] >= 1, "there is a key")
-    last, keys, width = q.rank - 1, k.shape[-2], q.shape[-1]
-    factor = 1 / sqrt(maximum(width, 1)) if scale is None else scale
-
-    def sees(i: Index) -> Bool | bool:
-        return i[-1] <= i[-2] + (keys - q.shape[-2] if align == "end" else 0) if causal else True
-
-    def score(i: Index) -> Real:
-        product = sum_over(width, lambda c: q[setd(i, last, c)] * k[setd(setd(i, last, c), last - 1, i[-1])])
-        return where(sees(i), factor * product, -math.inf) if causal else factor * product
-
-    shares = softmax(tensor(setd(q.shape, last, keys), score), -1)
-    weights = tensor(shares.shape, lambda i: where(sees(i), shares[i], 0)) if causal and align == "end" else shares
-    return tensor(
-        setd(q.shape, last, v.shape[-1]),
-        lambda i: sum_over(keys, lambda s: weights[setd(i, last, s)] * v[setd(i, last - 1, s)]),
-    )
+    _require_matching(q, k, v, 2)
+    return bmm(_weights(q, k, causal, scale, align), v)
 
 
-@operator
+@self_contained
 def grouped_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, *, scale: Real | None = None, align: Alignment = "start"
 ) -> Tensor:
@@ -66,15 +70,13 @@ def grouped_attention(
 
     It makes the cache of keys and values smaller.
     """
-    require((q.rank >= 3) & (k.rank == q.rank) & (v.rank == q.rank), "q, k and v have one rank, at least 3")
-    a, heads, groups = q.rank - 3, q.shape[-3], k.shape[-3]
-    require((groups >= 1) & (v.shape[-3] == groups), "k and v have the same heads, at least one")
+    _require_matching(q, k, v, 3)
+    heads, groups = q.shape[-3], k.shape[-3]
+    require(groups >= 1, "k has a head")
     require(heads % groups == 0, "the heads of k divide those of q")
 
-    def shared(x: Tensor) -> Tensor:
-        return tensor(setd(x.shape, a, heads), lambda i: x[setd(i, a, i[a] // (heads // groups))])
-
-    return attention(q, shared(k), shared(v), causal, scale=scale, align=align)
+    k, v = (repeat_each(x, q.rank - 3, heads) for x in (k, v))
+    return attention(q, k, v, causal, scale=scale, align=align)
 
 
 @operator

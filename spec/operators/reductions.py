@@ -22,6 +22,7 @@ from opsem.spec import (
     where,
 )
 from opsem.spec.operators.layout import flip
+from opsem.spec.theory.shapes import nonempty_axis
 from opsem.spec.theory.trees import tree
 
 
@@ -81,8 +82,7 @@ def max_axis(x: Tensor, axis: Int) -> Tensor:
 
     It pools by the strongest response, and gives the shift that keeps a softmax from overflowing.
     """
-    a = axis_of(x, axis)
-    require(x.shape[a] >= 1, "the axis is not empty")
+    a = nonempty_axis(x, axis)
     return tensor(remove(x.shape, a), lambda i: max_over(x.shape[a], lambda k: x[insert(i, a, k)]))
 
 
@@ -95,8 +95,7 @@ def argmax(x: Tensor, axis: Int) -> Indices:
 
     It gives the predicted class, or the next token of greedy decoding.
     """
-    a = axis_of(x, axis)
-    require(x.shape[a] >= 1, "the axis is not empty")
+    a = nonempty_axis(x, axis)
     top, last = max_axis(x, axis), x.shape[a] - 1
 
     def is_top(i: Index, value: Real) -> Bool:

@@ -20,12 +20,7 @@ from opsem.spec import (
     sum_over,
     tensor,
 )
-
-
-def _nonempty_axis(x: Tensor, axis: Int) -> Int:
-    a = axis_of(x, axis)
-    require(x.shape[a] >= 1, "the axis is not empty")
-    return a
+from opsem.spec.theory.shapes import nonempty_axis
 
 
 def _peak(x: Tensor, a: Int, i: Index) -> Real:
@@ -42,7 +37,7 @@ def softmax(x: Tensor, axis: Int) -> Tensor:
 
     It turns scores into probabilities, in a classifier or in attention.
     """
-    a = _nonempty_axis(x, axis)
+    a = nonempty_axis(x, axis)
     return tensor(x.shape, lambda i: exp(x[i] - _peak(x, a, i)) / _mass(x, a, i, _peak(x, a, i)))
 
 
@@ -61,7 +56,7 @@ def log_softmax(x: Tensor, axis: Int) -> Tensor:
 
     It gives log-probabilities for a loss, even where the probabilities themselves would underflow.
     """
-    a = _nonempty_axis(x, axis)
+    a = nonempty_axis(x, axis)
     return tensor(x.shape, lambda i: x[i] - _peak(x, a, i) - log(_mass(x, a, i, _peak(x, a, i))))
 
 
@@ -78,7 +73,7 @@ def logsumexp(x: Tensor, axis: Int) -> Tensor:
 
     It adds probabilities that are held as logarithms, and is the normaliser of a softmax.
     """
-    a = _nonempty_axis(x, axis)
+    a = nonempty_axis(x, axis)
 
     def entry(i: Index) -> Real:
         shift = finite_or_zero(_peak(x, a, insert(i, a, 0)))

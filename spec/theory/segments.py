@@ -1,8 +1,9 @@
 """Two ways to group the positions of a vector: into consecutive segments, and by key."""
 
-from opsem.spec.definitions import abstraction
-from opsem.spec.parameters import Index, Indices, Int, Nat
-from opsem.spec.words import count, require, sequence, sum_over
+from opsem.spec.definitions import abstraction, definition
+from opsem.spec.parameters import Index, Indices, Int, Nat, Tensor, Tensors
+from opsem.spec.theory.shapes import setd
+from opsem.spec.words import count, for_all, require, sequence, sum_over, tensor
 
 
 def entries_of(vector: Indices) -> Index:
@@ -43,3 +44,17 @@ def occurrences(keys: Index, key: Int, m: Nat) -> Int:
 def nth(keys: Index, key: Int, p: Int) -> Int:
     """The stable order: the position of the occurrence of this key that has p others before it."""
     return count(keys.len, lambda k: occurrences(keys, key, k + 1) <= p)
+
+
+@definition
+def end_to_end(pieces: Tensors, a: Nat) -> Tensor:
+    """The concatenation of a list of tensors along axis a."""
+    require(pieces.len >= 1, "there is a piece")
+    first = pieces[0].shape
+    require(a < first.len, "the pieces have the axis")
+    require(for_all(pieces.len, lambda s: setd(pieces[s].shape, a, 0) == setd(first, a, 0)), "the other axes agree")
+    sizes = sequence(pieces.len, lambda s: pieces[s].shape[a])
+    return tensor(
+        setd(first, a, offset(sizes, sizes.len)),
+        lambda i: pieces[s := segment_of(sizes, i[a])][setd(i, a, i[a] - offset(sizes, s))],
+    )

@@ -122,3 +122,10 @@ def axis_of(x: Tensor, axis: Int) -> Int:
     """Require that x has this axis, and count it from the front."""
     require((-x.rank <= axis) & (axis < x.rank), "the axis is in [-rank, rank)")
     return from_front(axis, x.rank)
+
+
+def nonempty_axis(x: Tensor, axis: Int) -> Int:
+    """The same, for an axis that must have an entry."""
+    a = axis_of(x, axis)
+    require(x.shape[a] >= 1, "the axis is not empty")
+    return a

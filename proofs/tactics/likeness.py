@@ -1,0 +1,59 @@
+"""Two sides that are built alike, and differ only in how they spell indices, are compared part by part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from opsem.proofs.kernel.facts import alike, congruence, equal, root
+from opsem.proofs.tactics.splitting import Plan
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import FOLDS, Kind, Term, subterms
+
+_ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST, Kind.WHERE)
+
+
+@lru_cache(maxsize=1 << 14)
+def _build(term: Term) -> object:
+    """A real without its indices, sizes and tests."""
+    if term.sort is not REAL:
+        return None
+    if term.kind in FOLDS:
+        return term.kind, term.args[0].sort, _build(term.args[1].body)
+    if term.kind in _ARITHMETIC:
+        return term.kind, term.payload, *map(_build, term.args)
+    return root(term) if term.kind is Kind.READ else term
+
+
+def _is_curved(term: Term) -> bool:
+    return term.kind is Kind.DIV or (term.kind is Kind.MATH and term.payload not in ("rounded", "finite_or_zero"))
+
+
+def _has_like_sides(claim: Term) -> bool:
+    """Multiplying out is the better means for a polynomial, since it also sees a change of variables."""
+    if claim.kind is not Kind.EQ or claim.args[0].sort is not REAL or _build(claim.args[0]) != _build(claim.args[1]):
+        return False
+    curved = [part for part in subterms(claim.args[:1]) if _is_curved(part)]
+    return any(part.kind in FOLDS and part.sort is REAL for part in subterms(curved))
+
+
+def is_best_as_written(hypotheses: tuple[Term, ...], goal: Term) -> bool:
+    """Whether multiplying a goal out would hide that its sides are alike, or that the hypotheses speak of it."""
+    parts = list(subterms([goal]))
+    return set(filter(_is_curved, parts)).issubset(subterms(hypotheses)) or any(map(_has_like_sides, parts))
+
+
+def by_likeness(goal: Term) -> Plan | None:
+    if not _has_like_sides(goal):
+        return None
+    if goal.args[0].kind in FOLDS:
+        return [alike(*goal.args)], [congruence(*goal.args)]
+    return [equal(*pair) for pair in dict.fromkeys(_differences(*goal.args))], []
+
+
+def _differences(a: Term, b: Term) -> Iterator[tuple[Term, Term]]:
+    if a.sort is not REAL or a.kind not in _ARITHMETIC:
+        yield a, b
+    elif a is not b:
+        for parts in zip(a.args, b.args, strict=True):
+            yield from _differences(*parts)

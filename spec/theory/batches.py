@@ -1,0 +1,58 @@
+"""Batches of matrices, all with the same batch axes. Operators are built from these steps and their gradients."""
+
+from opsem.spec.definitions import operator
+from opsem.spec.gradients import gradient
+from opsem.spec.parameters import Index, Int, Nat, Shape, Tensor
+from opsem.spec.theory.shapes import setd
+from opsem.spec.words import require, sum_over, tensor
+
+
+def _swapped(i: Index) -> Index:
+    return setd(setd(i, i.len - 1, i[-2]), i.len - 2, i[-1])
+
+
+@operator
+def transposed(x: Tensor) -> Tensor:
+    """x with its last two axes swapped."""
+    require(x.rank >= 2, "x has two axes")
+    return tensor(_swapped(x.shape), lambda i: x[_swapped(i)])
+
+
+@gradient(transposed)
+def transposed_grad(dy: Tensor, x: Tensor) -> Tensor:
+    """dy, transposed."""
+    return tensor(x.shape, lambda j: dy[_swapped(j)])
+
+
+def _product(a: Tensor, b: Tensor, shape: Shape, inner: Int) -> Tensor:
+    return tensor(shape, lambda i: sum_over(inner, lambda k: a[setd(i, i.len - 1, k)] * b[setd(i, i.len - 2, k)]))
+
+
+@operator
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    """The product of each matrix of a with its own matrix of b."""
+    require((a.rank >= 2) & (b.rank == a.rank), "both have one rank, at least 2")
+    require(a.shape[:-2] == b.shape[:-2], "the batch axes agree")
+    require(a.shape[-1] == b.shape[-2], "a has a column for each row of b")
+    return _product(a, b, setd(a.shape, a.rank - 1, b.shape[-1]), a.shape[-1])
+
+
+@gradient(bmm)
+def bmm_grad(dy: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """dy · bᵀ, and aᵀ · dy."""
+    return _product(dy, transposed(b), a.shape, b.shape[-1]), _product(transposed(a), dy, b.shape, a.shape[-2])
+
+
+@operator
+def repeat_each(x: Tensor, a: Nat, size: Nat) -> Tensor:
+    """x with each place on axis a repeated, so that the axis has the given size."""
+    require(a < x.rank, "x has the axis")
+    require((x.shape[a] >= 1) & (size % x.shape[a] == 0), "the size is a multiple of that of the axis")
+    return tensor(setd(x.shape, a, size), lambda i: x[setd(i, a, i[a] // (size // x.shape[a]))])
+
+
+@gradient(repeat_each)
+def repeat_each_grad(dy: Tensor, x: Tensor, a: Nat, size: Nat) -> Tensor:
+    """The sum over the repeats."""
+    times = size // x.shape[a]
+    return tensor(x.shape, lambda j: sum_over(times, lambda t: dy[setd(j, a, j[a] * times + t)]))
