@@ -32,12 +32,12 @@ LONG, HOPELESS = 0.12, 30
 
 
 class Timer:
-    def __init__(self, interfaces, peers, device, by_cpu_time):
+    def __init__(self, interfaces, peers, device, by_cpu_time, is_hasty):
         self.interfaces, self.device = [name for name in INTERFACES if name in interfaces], device
         self.peers = {name: importlib.import_module(f"peers_{name}") for name in peers}
         self.clock = time.process_time if by_cpu_time else time.perf_counter
         self.wait = self.peers["torch"].torch.cuda.synchronize if device == "cuda" else lambda: None
-        self.seen, self.smaller = set(), {}
+        self.seen, self.smaller, self.is_hasty = set(), {}, is_hasty
 
     def compile_all(self, cases):
         """Fill the cache on disk with every core."""
@@ -69,7 +69,7 @@ class Timer:
                 _compare([*map(_sampled, found)], expected)
                 del result, found
                 is_warm = name in PEERS or (name == "evaluate" and size)
-                row["seconds"][name] = first if first > LONG and is_warm else self.seconds(call)
+                row["seconds"][name] = first if self.is_hasty or (first > LONG and is_warm) else self.seconds(call)
                 self.smaller[variant] = case.size, row["seconds"][name]
             except Exception as error:
                 row["faults"][name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]

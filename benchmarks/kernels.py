@@ -68,6 +68,7 @@ def options():
     add("--seed", type=int, default=0, help="other sizes, and other pairings of operator, shape, dtype and layout")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="on cuda, compile runs beside PyTorch alone")
     add("--one-core", action="store_true", help="one thread and CPU time, for a machine that is busy")
+    add("--once", action="store_true", help="one call each: it compares the results, and its times mean little")
     add("--worst", type=int, default=20, metavar="N", help="how many cases to list for each interface")
     add("--json", type=Path, metavar="FILE", help="also write every time there")
     add("--load", type=Path, metavar="FILE", help="report on such a file, and run nothing")
@@ -87,7 +88,7 @@ def run(given):
     if missing := [name for name in names if name.removesuffix("_grad") not in ARGUMENTS]:
         sys.exit(f"benchmarks/kernel_cases.py has no arguments for {', '.join(missing)}")
     cases = [case for name in dict.fromkeys(names) for case in variants(name, given)]
-    timer, rows = Timer(given.interface, given.peer, given.device, given.one_core), []
+    timer, rows = Timer(given.interface, given.peer, given.device, given.one_core, given.once), []
     timer.compile_all([replace(case, size=min(given.size)) for case in cases])
     for case, size in itertools.product(cases, sorted(given.size)):
         if row := timer.measured(replace(case, size=size)):
