@@ -33,8 +33,8 @@ def _max_pool2d(x: Any, size: Any, stride: Any) -> Any:
 
 _ATTENTION = Narrowed(
     _attention,
-    "dot_product_attention takes heads, at most one more batch axis, and values as wide as the keys",
-    {"requires": lambda q, k, v: (3 <= q.rank) & (q.rank <= 4) & (k.shape == v.shape)},
+    "dot_product_attention needs a head, at most one more batch axis, and values as wide as the keys",
+    {"requires": lambda q, k, v: (3 <= q.rank) & (q.rank <= 4) & (k.shape[-3] >= 1) & (k.shape == v.shape)},
 )
 
 KERNELS: Kernels = {

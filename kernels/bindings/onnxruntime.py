@@ -11,7 +11,7 @@ from onnx import helper
 from opsem.kernels.bindings import Kernels, Narrowed, ends
 
 ARRAYS = "numpy"
-UNSUPPORTED = r"NOT_IMPLEMENTED|Type Error: Type|Numpy_type \d+ can't be converted"
+UNSUPPORTED = r"NOT_IMPLEMENTED|Type Error: Type|data type is not supported|Numpy_type \d+ can't be converted"
 _OPSET, _IR_VERSION = 23, 11
 
 
