@@ -93,5 +93,6 @@ def _checks(
         if is_asked or (dtype in accepted_dtypes(op.trace()) and (op is forward or is_float(dtype))):
             checker = Checker(op, kernel, replace(settings, dtypes=[name]), runner)
             checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)
-            checker.declines = re.compile(module.UNSUPPORTED)
+            # Options that are given for a whole library, such as a rank, cannot suit each of its operators.
+            checker.declines = re.compile(module.UNSUPPORTED + "|^no arguments fit" * (not is_asked))
             yield checker

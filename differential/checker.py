@@ -98,6 +98,11 @@ class Checker:
             with np.errstate(all="ignore"), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the inputs are meant to provoke them
                 yield
+        except UsageError as error:
+            if not (self.declines and self.declines.search(str(error))):
+                raise
+            self.report.is_supported = False
+            self.report.gaps.append(str(error))
         except SpecError as error:
             raise UsageError(f"{error}\nThe fault is in the definition, not the kernel: run `opsem prove`.") from None
         except KeyboardInterrupt:

@@ -34,7 +34,7 @@ def test_the_bindings_of_jax_pass_on_a_few_cases():
 
 def test_the_bindings_of_onnx_runtime_agree_on_ordinary_input():
     found = reports("onnxruntime", effort="quick", ranks=[1, 2], min_size=1, finite=True, layouts=["contiguous"])
-    assert {report.operator for report in found if not report.ok} <= {"where"}  # it loses the sign of -0
+    assert {report.operator for report in found if report.failures} <= {"where"}  # it loses the sign of -0
 
 
 def test_a_dtype_that_a_library_lacks_is_not_a_finding():
