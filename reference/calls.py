@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opsem.reference import arguments
+from opsem.reference import arguments, runtime
 from opsem.reference.blame import Blame
+from opsem.reference.blocks import blocks_for, possible_blocks
 from opsem.reference.dtypes import VALUES, Array, DType, accepted_dtypes, default_dtype, dtype_name, is_values
 from opsem.reference.plans import plan, takes_with
 from opsem.reference.program import Program
@@ -166,9 +167,23 @@ class Call:
 
     @np.errstate(all="ignore")
     def evaluate(self) -> Any:
-        results = self.run(self.plan.results)
+        results = self.run(self._program())
         self._check_defined()
+        self._kept = {}  # a result may be one of these arrays
         return results if self.trace.is_tuple else results[0]
+
+    def _program(self) -> Program:
+        volume, parts = 0, 0
+        for value in self.values:
+            if type(value) is np.ndarray:
+                volume = max(volume, value.size)
+            elif type(value) is list:
+                volume, parts = max(volume, sum([part.size for part in value])), max(parts, len(value))
+        results = self.plan.results.terms
+        if volume < 2 * runtime.tensors.BLOCK or not any(map(possible_blocks, results)):
+            return self.plan.results
+        pairs = zip(results, self.run(self.plan.shapes), strict=True)
+        return self.plan.in_blocks(tuple([blocks_for(result, shape, volume, parts) for result, shape in pairs]))
 
     @np.errstate(all="ignore")
     def shapes(self) -> tuple[Any, ...]:
@@ -193,7 +208,7 @@ class Call:
         return found
 
     def _check_defined(self) -> None:
-        if not (self.run(self.plan.is_surely_defined)[0] or self.run(self.plan.is_defined)[0]):
+        if not (self.plan.is_proved or self.run(self.plan.is_surely_defined)[0] or self.run(self.plan.is_defined)[0]):
             self._blame([(f"undefined, since it is false that {c.label}", c.claim, t) for c, t in self.plan.conditions])
 
     def _blame(self, claims: Sequence[tuple[str, Any, Any]]) -> NoReturn:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from opsem.spec.patterns import Window, axes_in, box, in_order, is_equation, solutions
+from opsem.spec.patterns import Window, axes_in, box, conjuncts, in_order, is_equation, solutions
 from opsem.spec.simplify import op
 from opsem.spec.terms import TRUE, Kind, Term
 
@@ -47,10 +47,10 @@ def _boxed(planner: Planner, term: Term, branch: Branch) -> str | None:
 def _dotted(planner: Planner, term: Term, branch: Branch) -> str | None:
     """Along one axis the condition holds at a single point, and elsewhere the value is one constant."""
     condition, a, b = term.args
-    if axes_in(b) or not is_equation(condition):
-        return None
-    for axis, point in solutions(condition, reversed(in_order(axes_in(condition)))):
-        if axis not in a.free:
-            place = f"{planner.position(axis)}: ({planner.coordinate(point)}, {planner.extent(axis)})"
-            return f"dotted({branch(a)}, {branch(b)}, {{{place}}}, N)"
+    for equation in filter(is_equation, conjuncts(condition)) if not axes_in(b) else ():
+        value = op(Kind.WHERE, op(Kind.AND, *[part for part in conjuncts(condition) if part is not equation]), a, b)
+        for axis, point in solutions(equation, reversed(in_order(axes_in(condition)))):
+            if axis not in value.free:
+                place = f"{planner.position(axis)}: ({planner.coordinate(point)}, {planner.extent(axis)})"
+                return f"dotted({branch(value)}, {branch(b)}, {{{place}}}, N)"
     return None

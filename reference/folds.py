@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opsem.reference import searches
-from opsem.reference.truths import hastened
-from opsem.spec import patterns, patterns_keys
+from opsem.reference.truths import hastened, surely
+from opsem.spec import patterns, patterns_keys, simplify
 from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
-from opsem.spec.simplify import op
+from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
-from opsem.spec.terms import FALSE, ONE, TRUE, Kind, Term
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term
 
 if TYPE_CHECKING:
     from opsem.reference.rules import Planner
@@ -26,6 +26,24 @@ def fold(planner: Planner, term: Term) -> str:
     folder = _Folder(planner, f"(np.{_UFUNCS[term.kind]}, {dtype})")
     total = planner.unless_empty(nest.axes, folder.neutral, lambda: folder.value(nest))
     return total if term.sort is REAL or axes_in(term) else f"np.asarray({total}).item()"
+
+
+def rounded_if_single(planner: Planner, term: Term, dtype: str) -> str | None:
+    """A sum over the axes that a broadcast repeated often has one term, which need not be widened."""
+    nest = patterns.nest(term)
+    extents = [axis.payload.extent for axis in nest.axes]
+    if not all(extent.kind is Kind.WHERE and extent.args[2] is ONE for extent in extents):
+        return None
+    single = nest.changed(dict.fromkeys(nest.axes, ZERO))
+    is_single = op(Kind.AND, *[op(Kind.EQ, extent, ONE) for extent in extents], *map(surely, single.guards))
+    if is_single is FALSE:
+        return None
+    total = planner.name()
+    with planner.block(f"if {planner.value(is_single)}", object()):
+        planner.write(f"{total} = {planner.rounded(single.body, dtype)}")
+    with planner.block("else", object()):
+        planner.write(f"{total} = narrow({planner.value(term)}, {dtype})")
+    return total
 
 
 def _with_keys(nest: Nest, condition: Term, kept: Term, other: Term) -> Nest | None:
@@ -54,7 +72,7 @@ class _Folder:
         return self.planner.let(found or self._ragged(nest) or self._padded(nest))
 
     def _padded(self, nest: Nest) -> str:
-        rules = self._scatter, self._search, self._contraction, self._sum_of_sums
+        rules = self._scatter, self._search, self._outermost, self._contraction, self._sum_of_sums
         return next(filter(None, (rule(nest) for rule in rules)), None) or self._dense(nest)
 
     def _dense(self, nest: Nest) -> str:
@@ -137,8 +155,12 @@ class _Folder:
         if among := searches.among_members(self.planner, nest):
             return self.planner.unless_empty(among.axes, self.neutral, lambda: self.value(among))
         found = patterns_keys.search(nest)
-        if found is None or found.cut is None:
+        if found is None:
             return None
+        if found.cut is None:  # the sizes of groups are kept, where a scatter would count them again
+            return (
+                self._search(nest) if found.is_count and len(found.wanted) == 1 and not patterns.ragged(nest) else None
+            )
         has_keys = any(nest.is_inner(a) and axes_in(b) for a, b in zip(found.grouping.keys, found.wanted, strict=True))
         return self._search(nest) if has_keys or not patterns.running(nest) else None
 
@@ -175,6 +197,19 @@ class _Folder:
                 return f"with_others({self.monoid}, {self.value(hits)}, {self.planner.value(other)}, {counts})"
         return None
 
+    def _outermost(self, nest: Nest) -> str | None:
+        """The first or the last place where something holds."""
+        if nest.kind is not Kind.MAX or nest.body.kind is not Kind.WHERE or nest.guards or nest.body.sort is not INT:
+            return None
+        planner, (condition, a, b), axis = self.planner, nest.body.args, nest.axes[0]
+        for holds, place, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
+            start = simplify.replace(place, {axis: ZERO})
+            slope = {axis: 1, op(Kind.NEG, axis): -1}.get(minus(place, start))
+            if slope and len(nest.axes) == 1 and not axes_in(start, other) and not patterns.is_expansive(nest):
+                line = f"{planner.value(holds)}, {planner.position(axis)}, {planner.extent(axis)}"
+                return f"outermost({self.monoid}, {line}, {slope}, {', '.join(planner.values([start, other]))}, N)"
+        return None
+
     def _keyed_claim(self, nest: Nest) -> str | None:
         """A ∀ can only fail at the points with the key, as when it says that no point has it."""
         hits = _with_keys(nest, op(Kind.NOT, nest.body), FALSE, TRUE) if nest.kind is Kind.ALL else None
@@ -200,7 +235,8 @@ class _Folder:
         tables = [planner.symbol(planner.let(f"{points}[1][{k}]"), tensor_of(INT)) for k in range(len(owners) + 1)]
         values = {axis: read(table, [point]) for axis, table in zip([*owners, limit.axis], tables, strict=True)}
         owned = [op(Kind.EQ, values[owner], owner) for owner in owners if owner not in nest.axes]
-        flat = nest.without(limit.guard).changed(values, [point], owned)
+        body, *guards = planner.with_tables([nest.body, *nest.without(limit.guard).guards], owners)
+        flat = replace(nest, body=body, guards=tuple(guards)).changed(values, [point], owned)
         return planner.unless_empty([point], self.neutral, lambda: (owned and self._scatter(flat)) or self.value(flat))
 
     def _contraction(self, nest: Nest) -> str | None:

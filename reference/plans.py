@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from functools import cache, cached_property, lru_cache
 
+from opsem.reference.blocks import Blocks
 from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
+from opsem.spec import operators
 from opsem.spec.conditions import Condition, Topic, conditions, definedness
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
-from opsem.spec.simplify import at, length, op, sequence, simplify
+from opsem.spec.simplify import at, length, op, rewrite, sequence, simplify
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import FALSE, ZERO, Kind, Term, const, substitute, variable
 from opsem.spec.traces import Requirement, Trace
@@ -20,7 +22,9 @@ class Plan:
     def __init__(self, trace: Trace, layout: Layout) -> None:
         self.trace, self.ranked = trace, ranked(trace, layout)
         self._functions = {given: f for given, f in zip(trace.variables, layout, strict=True) if isinstance(f, Term)}
-        self.entries = cache(self._entries)
+        self.entries, self.in_blocks = cache(self._entries), cache(self._in_blocks)
+        self.is_proved = trace.definition.function.__module__.startswith(f"{operators.__name__}.")
+        """The catalogue is proved to be defined wherever its requirements hold, so that needs no check."""
 
     @cached_property
     def requirements(self) -> list[tuple[Requirement, Term]]:
@@ -54,7 +58,8 @@ class Plan:
 
     @cached_property
     def _defined(self) -> Term:
-        return split(self.ranked.fix(definedness(self._terms)), frozenset(conjuncts(self._required)))
+        known = frozenset(conjuncts(split(self._with_equal_sizes(self._required))))
+        return split(self._with_equal_sizes(self.ranked.fix(definedness(self._terms))), known)
 
     @cached_property
     def is_defined(self) -> Program:
@@ -72,7 +77,23 @@ class Plan:
 
     @cached_property
     def results(self) -> Program:
-        return Program(self.trace.variables, self.ranked.results, self._dtypes)
+        return Program(self.trace.variables, list(map(self._with_equal_sizes, self.ranked.results)), self._dtypes)
+
+    def _in_blocks(self, blocks: tuple[Blocks | None, ...]) -> Program:
+        return Program(self.trace.variables, self.results.terms, self._dtypes, blocks) if any(blocks) else self.results
+
+    def _with_equal_sizes(self, term: Term) -> Term:
+        """With one name for the sizes that are required to be equal, so that equal values are computed once."""
+        return rewrite(term, self._equal_sizes)
+
+    @cached_property
+    def _equal_sizes(self) -> dict[Term, Term]:
+        names: dict[Term, Term] = {}
+        for part in conjuncts(self._required):
+            if part.kind is Kind.EQ and all(map(_is_size, part.args)):
+                old, new = (names.get(size, size) for size in part.args)
+                names = {size: new if name is old else name for size, name in {**names, old: old}.items()}
+        return names
 
     @cached_property
     def shapes(self) -> Program:
@@ -87,6 +108,11 @@ class Plan:
         index = [read(points, [row, const(k)]) for k in range(length(op(Kind.SHAPE, tensor)).payload)]
         chosen = tabulated([row], read(tensor, index))
         return Program([*self.trace.variables, position, points], [chosen], [self._dtypes[which]])
+
+
+def _is_size(term: Term) -> bool:
+    shape, dim = term.args if term.kind is Kind.AT else (term, term)
+    return shape.kind is Kind.SHAPE and shape.args[0].kind is Kind.VAR and dim.kind is Kind.CONST
 
 
 def _shape(result: Term) -> Term:

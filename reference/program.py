@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opsem.reference import lists
+from opsem.reference.blocks import Blocks, in_blocks
 from opsem.reference.dtypes import FLOAT64, INTEGERS, VALUES, DType, is_values, scalar_sort
 from opsem.reference.rules import Planner, listed
 from opsem.reference.runtime import groups, numbers, reductions, tensors
 from opsem.spec.patterns import new_axis, tabulated
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL
-from opsem.spec.terms import Kind, Term
+from opsem.spec.terms import Kind, Term, subterms
 
 _RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(groups), "F": FLOAT64}
 
@@ -27,8 +29,15 @@ class Program:
     a dtype for each term. A term that is undefined has some value: `Call.evaluate` is what checks that none is.
     """
 
-    def __init__(self, variables: Sequence[Term], terms: Sequence[Term], dtypes: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        variables: Sequence[Term],
+        terms: Sequence[Term],
+        dtypes: Sequence[str] | None = None,
+        blocks: Sequence[Blocks | None] = (),
+    ) -> None:
         self.variables, self.terms, self.dtypes = tuple(variables), tuple(terms), dtypes
+        self.blocks = {term: each for term, each in zip(terms, blocks, strict=False) if each}
         self._functions: dict[bool, Callable[..., tuple[Any, ...]]] = {}
 
     def __call__(self, *values: Any, dtype: Any = None) -> tuple[Any, ...]:
@@ -61,21 +70,30 @@ class Program:
 
     def _source(self, planner: Planner) -> str:
         parameters = ["D", "M", *planner.names.values()]
-        arrays = [
-            ("*" if symbol.sort.element.is_tensor else "") + name
-            for symbol, name in planner.names.items()
-            if symbol.sort.is_tensor or is_values(symbol)
-        ]
-        taken = planner.variable(f"[{', '.join(arrays)}]")
+        taken = planner.variable(f"[{', '.join(planner.arrays)}]")
+        # Before the test of whether a result is empty, so that the others can use them too.
+        stored = Counter(part for term in dict.fromkeys(self.terms) for part in _stored_in(term))
+        planner.values(part for part, count in stored.items() if count > 1)
         names: Sequence[str | None] = self.dtypes or [None] * len(self.terms)
-        results = [_result(planner, term, name, taken) for term, name in zip(self.terms, names, strict=True)]
+        results = [
+            _result(planner, term, name, taken, self.blocks.get(term))
+            for term, name in zip(self.terms, names, strict=True)
+        ]
         planner.write(f"return {listed(results)}")
         return planner.text(parameters)
 
 
-def _result(planner: Planner, term: Term, name: str | None, taken: str) -> str:
+def _stored_in(term: Term) -> list[Term]:
+    """The tensors that it reads and that are computed whole."""
+    sources = [part.args[0] for part in subterms([term]) if part.kind is Kind.READ]
+    return [tensor for tensor in dict.fromkeys(sources) if tensor.kind is Kind.TENSOR and not tensor.level]
+
+
+def _result(planner: Planner, term: Term, name: str | None, taken: str, blocks: Blocks | None = None) -> str:
     term, sort = planner.spelt_out(term), scalar_sort(term.sort)
     dtype = planner.dtype("D" if name == VALUES else name or {BOOL: "bool", INT: "int64", REAL: planner.work}[sort])
+    if blocks:
+        return in_blocks(planner, term, dtype, blocks)
     if term.sort.is_scalar:
         return planner.let(f"{planner.rounded(term, dtype)}.item()") if sort is REAL else planner.value(term)
     if term.kind is Kind.LIST and term.sort.element is not REAL:

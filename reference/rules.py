@@ -15,11 +15,11 @@ from typing import NoReturn
 import numpy as np
 
 from opsem.reference import choices, folds, recursion
-from opsem.reference.dtypes import follows_values
+from opsem.reference.dtypes import follows_values, is_values
 from opsem.reference.source import Source
 from opsem.spec.errors import SpecError
-from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, new_axis
-from opsem.spec.simplify import at, call, length, op, over
+from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, opened, read, tabulated
+from opsem.spec.simplify import at, call, length, op, over, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, subterms, variable
 
@@ -37,6 +37,12 @@ class Planner(Source):
         """The dtype that reals are computed in at this place."""
         self.ndim = 0
         self.variables = tuple(variables)
+        self.arrays = [
+            ("*" if given.sort.element.is_tensor else "") + name
+            for given, name in self.names.items()
+            if given.sort.is_tensor or is_values(given)
+        ]
+        """The arguments that are arrays, as the items of a list."""
         self.turn: Term | None = None
         """The position in a list, while its parts are computed one by one."""
 
@@ -113,10 +119,28 @@ class Planner(Source):
             self.write(f"{name} = M[{key}] = {compute()}")
         return name
 
+    def with_tables(self, terms: Sequence[Term], axes: Iterable[Term]) -> list[Term]:
+        """Before these axes get other values: the counts and offsets along them alone, as reads of tables."""
+        along = frozenset(axes)
+
+        def is_table(term: Term) -> bool:
+            moving = term.free.difference(self.variables)
+            return term.kind in FOLDS and term.sort is INT and bool(moving) and moving <= along
+
+        def entry(fold: Term) -> Term:
+            table = tabulated(own := in_order(axes_in(fold)), fold)
+            return read(self.symbol(self.kept([table], "table", lambda: self.value(table)), table.sort), own)
+
+        changes = {fold: entry(fold) for fold in subterms(terms, lambda term: not is_table(term)) if is_table(fold)}
+        return [rewrite(term, changes) for term in terms]
+
     def compared(self, a: Term, b: Term, side: Term) -> str:
         """One side of a comparison."""
         with self.working_on(a, b):
-            return self.unadapted(side) if self.on_integers else self.value(side)
+            if self.on_integers:
+                return self.unadapted(side)
+            # A float64 constant would widen the whole of the other side.
+            return f"beside({self.value(side)}, D)" if side.sort is REAL and _is_short(side) else self.value(side)
 
     def spelt_out(self, term: Term) -> Term:
         """A recursion as a term that the other rules know."""
@@ -160,8 +184,17 @@ class Planner(Source):
             return choices.choice(self, term, lambda branch: self.rounded(branch, dtype))
         if term.kind is Kind.CAST and term.sort is REAL and (not term.payload or dtype == self.dtype(term.payload)):
             return self.rounded(term.args[0], dtype)
-        if term.sort is REAL and term.kind in _BASIC and not self.on_integers:
-            return "once({}, {}, {}, {})".format(*_operation(self, term), dtype)
+        if term.sort is REAL and not self.on_integers:
+            if term.kind in _BASIC:
+                ufunc, a, b = _operation(term)
+                names = [self.rounded(x, "D") if dtype == "D" and _is_short(x) else self.value(x) for x in (a, b)]
+                return f"once({ufunc}, {', '.join(names)}, {dtype})"
+            if dtype == "D" and term.kind is Kind.MATH and term.payload in _ORDERLY:
+                return _FUNCTIONS[term.payload].format(*[self.rounded(arg, dtype) for arg in term.args])
+            if dtype == "D" and term.kind is Kind.MATH and term.payload == "sqrt":
+                return f"root({self.value(term.args[0])}, D)"
+            if term.kind is Kind.SUM and (single := folds.rounded_if_single(self, term, dtype)):
+                return single
         return f"narrow({self.unadapted(term) if term.kind is not Kind.CAST else self.value(term)}, {dtype})"
 
     def unadapted(self, term: Term) -> str:
@@ -180,14 +213,12 @@ class Planner(Source):
 
     def tensor(self, term: Term, dtype: str | None = None) -> str:
         """A tensor that is given by a formula, rounded if there is a dtype."""
-        sizes, function = term.args
+        sizes = term.args[0]
         if sizes.kind is not Kind.LIST:
             raise SpecError(f"a tensor of shape {sizes} cannot be run: its rank is above 64 or depends on data")
-        axes: list[Term] = []
-        for size in sizes.args:
-            axes.append(new_axis(size, axes))
-            self.position(axes[-1])
-        shape, body = self.let(listed(self.values(sizes.args))), call(function, *axes)
+        axes, body = opened(term)
+        self.ndim = max(self.ndim, len(axes))
+        shape = self.let(listed(self.values(sizes.args)))
         self.write(f"room({shape}, {dtype or 'F'})")
         zero = f"np.zeros((), {dtype or {REAL: 'D', INT: 'int', BOOL: 'bool'}[body.sort]})"
         entries = self.unless_empty(axes, zero, lambda: self.rounded(body, dtype) if dtype else self.value(body))
@@ -227,16 +258,26 @@ def _exactly(planner: Planner, template: str, operands: Sequence[Term], *largest
 _BASIC = {Kind.ADD: "np.add", Kind.MUL: "np.multiply", Kind.DIV: "np.divide"}
 
 
-def _operation(planner: Planner, term: Term) -> tuple[str, ...]:
+_ORDERLY = ("maximum", "minimum", "abs")
+"""Functions that give the same whether their operands are rounded or their result is."""
+
+
+def _is_short(term: Term) -> bool:
+    """Whether it is a constant that every float dtype holds, or a choice among such."""
+    if term.kind is Kind.WHERE:
+        return all(map(_is_short, term.args[1:]))
+    return term.kind is Kind.CONST and abs(term.payload) <= 16 and term.payload * 16 % 1 == 0
+
+
+def _operation(term: Term) -> tuple[str, Term, Term]:
     a, b = term.args
-    if term.kind is Kind.ADD and b.kind is Kind.NEG:
-        return "np.subtract", *planner.values((a, b.args[0]))
-    return _BASIC[term.kind], *planner.values((a, b))
+    return ("np.subtract", a, b.args[0]) if term.kind is Kind.ADD and b.kind is Kind.NEG else (_BASIC[term.kind], a, b)
 
 
 def _arithmetic(planner: Planner, term: Term) -> str:
     if term.sort is REAL:
-        return "{}({}, {}, dtype={})".format(*_operation(planner, term), planner.work)
+        ufunc, a, b = _operation(term)
+        return f"{ufunc}({planner.value(a)}, {planner.value(b)}, dtype={planner.work})"
     # Scalars first, so that each array is touched once.
     operands = sorted(term.args, key=lambda arg: len(axes_in(arg)))
     template = (" + " if term.kind is Kind.ADD else " * ").join(["{}"] * len(operands))
@@ -334,7 +375,7 @@ def _read(planner: Planner, term: Term) -> str:
     if tensor.kind is Kind.AT:
         parts, which = planner.values(tensor.args)
         if axes_in(tensor):
-            return f"read_parts({parts}, {which}, {listed(planner.values(index))}, D, N)"
+            return f"read_parts({parts}, {which}, {listed(map(planner.coordinate, index))}, D, N)"
         return _entries(planner, term, f"part_at({parts}, {which}, {len(index)}, D)", index)
     if (flat := flat_position(tensor, index)) and flat.args and affine(flat.args[0]):
         return _entries(planner, term, f"{planner.value(tensor)}.reshape(-1)", [flat])

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from opsem.spec.patterns import Nest, axes_in, new_axis, read, tabulated
 from opsem.spec.patterns_keys import Cut, Grouping, Search, Selection, congruent, equation, place
-from opsem.spec.simplify import rewrite
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import FOLDS, Term, subterms
+from opsem.spec.terms import Term
 
 if TYPE_CHECKING:
     from opsem.reference.rules import Planner
@@ -59,10 +58,11 @@ def counted(planner: Planner, found: Search) -> str:
 def selected(planner: Planner, found: Selection) -> str:
     def compute() -> str:
         groups, group = located(planner, found)
-        return f"{groups}.selected({group}, {number}, {found.shift}, {most})"
+        return f"{groups}.selected({group}, {number}, {found.shift}, {most}, N)"
 
-    number, most = planner.values([found.number, found.most])
-    return planner.unless_empty(found.grouping.axes, f"np.where({number} < 0, 0, {most})", compute)
+    number, most = planner.let(planner.coordinate(found.number)), planner.value(found.most)
+    chosen = planner.unless_empty(found.grouping.axes, "None", compute)
+    return f"np.where(coordinates({number}, 1, N) < 0, 0, {most}) if {chosen} is None else {chosen}"
 
 
 def among_members(planner: Planner, nest: Nest) -> Nest | None:
@@ -77,22 +77,7 @@ def among_members(planner: Planner, nest: Nest) -> Nest | None:
             groups, group = located(planner, Search(Grouping((axis,), (key,)), (wanted,), None, nest))
             members = planner.let(f"{groups}.members({group})")
             step = new_axis(planner.symbol(planner.let(f"len({members})"), INT), nest.grid)
-            rest = _with_kept_counts(planner, nest.without(guard), axis)
+            body, *guards = planner.with_tables([nest.body, *nest.without(guard).guards], [axis])
+            rest = replace(nest, body=body, guards=tuple(guards))
             return rest.changed({axis: read(planner.symbol(members, tensor_of(INT)), [step])}, [step])
     return None
-
-
-def _with_kept_counts(planner: Planner, nest: Nest, axis: Term) -> Nest:
-    """Folds that move along this axis alone are computed for all of it, in the first turn that needs them."""
-
-    def is_shared(term: Term) -> bool:
-        return term.kind in FOLDS and term.sort is INT and term.free.difference(planner.variables) == {axis}
-
-    def kept(table: Term) -> Term:
-        return planner.symbol(planner.kept([table], "table", lambda: planner.value(table)), table.sort)
-
-    folds = filter(is_shared, subterms([nest.body, *nest.guards], lambda term: not is_shared(term)))
-    changes = {fold: read(kept(tabulated([axis], fold)), [axis]) for fold in folds}
-    return replace(
-        nest, guards=tuple(rewrite(guard, changes) for guard in nest.guards), body=rewrite(nest.body, changes)
-    )

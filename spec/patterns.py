@@ -50,6 +50,14 @@ def tabulated(axes: Sequence[Term], body: Term) -> Term:
     return op(Kind.TENSOR, shape, bind(axes, body, build))
 
 
+def opened(tensor: Term) -> tuple[list[Term], Term]:
+    """The axes of a tensor that is given by a formula, and its entry along them."""
+    axes: list[Term] = []
+    for size in tensor.args[0].args:
+        axes.append(new_axis(size, axes))
+    return axes, call(tensor.args[1], *axes)
+
+
 def read(tensor: Term, index: Sequence[Term]) -> Term:
     return op(Kind.READ, tensor, make(Kind.LIST, INDEX, tuple(index)))
 

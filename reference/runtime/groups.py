@@ -12,7 +12,7 @@ import numpy as np
 from opsem.reference.dtypes import FLOAT64, FLOATS, INT64, Array
 from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, unbounded
 from opsem.reference.runtime.reductions import Extents, Monoid, accumulator, neutral, spread
-from opsem.reference.runtime.tensors import along, room
+from opsem.reference.runtime.tensors import along, coordinates, ends_of, read, room
 
 _Finder = Callable[[Array], tuple[Any, Any]]
 """Gives the number of each value, and whether the value has one."""
@@ -37,6 +37,8 @@ def _numbered(values: Array, most: int) -> tuple[Array, int, _Finder]:
         if high - low < most:
 
             def shifted(wanted: Array) -> tuple[Any, Any]:
+                if wanted.dtype == INT64 and low <= wanted.min() and wanted.max() <= high:
+                    return wanted - low if low else wanted, True
                 is_there = (low <= wanted) & (wanted <= high) & (wanted.dtype.kind != "f" or wanted % 1 == 0)
                 return np.where(is_there, wanted, low).astype(INT64, copy=False) - low, is_there
 
@@ -86,11 +88,11 @@ class Groups:
 
     def find(self, wanted: Sequence[Any]) -> Any:
         """The group of each of the wanted keys."""
-        group: Any = 0
+        group: Any = None if wanted else 0
         is_there: Any = True
         for value, (find, span, again) in zip(wanted, self._steps, strict=True):
             number, is_known = find(comparable(value))
-            group, is_there = group * span + number, is_there & is_known
+            group, is_there = number if group is None else group * span + number, is_there & is_known
             if again:
                 group, is_known = again(np.asarray(group))
                 is_there = is_there & is_known
@@ -142,9 +144,14 @@ class Groups:
     def members(self, group: int) -> Array:
         return self.order[self.starts[group] : self.starts[group] + self.sizes[group]]
 
-    def selected(self, group: Any, number: Any, shift: int, most: int) -> Any:
-        """See `Selection`."""
-        number, sizes = comparable(number), self.sizes[group]
+    def selected(self, group: Any, number: Any, shift: int, most: int, ndim: int) -> Any:
+        """See `Selection`. The number is a coordinate."""
+        sizes = self.sizes[group]
+        if type(number) is tuple and not (np.ndim(group) or shift or self.shape[-1] > most or number[2]):
+            low, high = ends_of(number)
+            if 0 <= low and high < sizes:
+                return read(self._ranks, [(int(self.starts[group]) + number[0], *number[1:])], ndim)
+        number = coordinates(number, self._codes.size, ndim)
         places = self.starts[group] + np.clip(number, 0, self._codes.size).astype(INT64, copy=False)
         found = self._ranks.take(places, mode="clip")
         if shift or self.shape[-1] > most:
@@ -173,8 +180,12 @@ class Groups:
     def _tallied(self, group: Any, bound: Array, is_strict: bool) -> Any:
         """Where most groups meet most bounds: one table of running counts."""
         bounds, which = np.unique(bound, return_inverse=True)
-        ranks = np.arange(self.shape[-1]) if self._rank is None else self._rank.reshape(self.shape)
-        buckets, width = np.searchsorted(bounds, ranks, "right" if is_strict else "left"), len(bounds) + 1
+        width = len(bounds) + 1
+        if self._rank is None:
+            ends = np.clip(bounds, 0, self.shape[-1]).astype(INT64)
+            buckets = np.repeat(np.arange(width), np.diff(ends, prepend=0, append=self.shape[-1]))
+        else:
+            buckets = np.searchsorted(bounds, self._rank.reshape(self.shape), "right" if is_strict else "left")
         cells = self._codes.reshape(self.shape) * width + buckets
         table = np.bincount(cells.ravel(), minlength=(self.count + 1) * width).reshape(-1, width)
         return table.cumsum(1, out=table).take(group * width + which.reshape(bound.shape))

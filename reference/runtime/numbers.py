@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from opsem.reference.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, Array, DType
+from opsem.reference.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, Array, DType
 from opsem.spec.errors import SpecError
 
 LIMIT = 2**63
 """Integers whose magnitude may reach this are held as Python's."""
+
+_FEW = 4096
 
 
 def narrow(value: Any, dtype: DType) -> Array:
@@ -59,6 +61,16 @@ def once(ufunc: np.ufunc, a: Array, b: Array, dtype: DType) -> Any:
     return narrow(ufunc(a, b, dtype=FLOAT64), dtype)
 
 
+def root(value: Array, dtype: DType) -> Any:
+    """A square root, rounded. As with `once`, float32's own is that of rounding float64's."""
+    return np.sqrt(value) if value.dtype == dtype == FLOAT32 else narrow(np.sqrt(value, dtype=FLOAT64), dtype)
+
+
+def beside(constant: Array, dtype: DType) -> Array:
+    """A constant that every float dtype holds, in that of the values if they are floats."""
+    return constant.astype(dtype) if dtype in FLOATS else constant
+
+
 def integers(value: Any) -> Array:
     """As int64, or as Python's integers if that cannot hold them."""
     array = np.asarray(value, None if isinstance(value, np.ndarray | np.generic) else object)
@@ -98,7 +110,25 @@ def remainder(a: Any, b: Any) -> Any:
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
     if type(condition) is bool:
         return then if condition else otherwise
-    return np.where(condition, then, otherwise)
+    if getattr(condition, "size", 0) * max(getattr(then, "size", 1), getattr(otherwise, "size", 1)) <= _FEW:
+        return np.where(condition, then, otherwise)
+    dtype, grid = np.result_type(np.asarray(then), np.asarray(otherwise)), np.broadcast(condition, then, otherwise)
+    if grid.size <= _FEW or not (dtype in FLOATS or dtype.kind in "iub"):
+        return np.where(condition, then, otherwise)
+    then, otherwise = np.asarray(then, dtype), np.asarray(otherwise, dtype)
+    if math.prod(grid.shape[len(np.trim_zeros(np.subtract(condition.shape, 1), "b")) :]) >= 64:  # whole rows
+        chosen = np.array(np.broadcast_to(otherwise, grid.shape), order="C")
+        np.copyto(chosen, then, where=condition)
+        return chosen
+    # NumPy's `where` branches at each entry, which is slow on an irregular mask. Arithmetic on the bits does not.
+    a, b = (value.view(f"u{dtype.itemsize}") for value in (then, otherwise))
+    if b.size == 1 and not b.any():
+        return (a * condition).view(dtype)
+    if a.size == 1 and not a.any():
+        return (b * ~condition).view(dtype)
+    bits = (a ^ b) * condition
+    bits ^= b
+    return bits.view(dtype)
 
 
 def finite_or_zero(value: Any) -> Array:

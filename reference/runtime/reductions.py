@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
-from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, select
+from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, select, unbounded
 from opsem.reference.runtime.tensors import SMALL, along, coordinates, read, room
 
 Extents = Mapping[int, int]
@@ -67,11 +67,34 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
     if ufunc is np.multiply:
         array = spread(array, extents, ndim)
     positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
-    total = ufunc.reduce(array, positions, dtype, keepdims=True) if positions else array.astype(dtype)
+    if len(positions) == 1 and _is_short_line(array, *positions):
+        first, second, *others = np.split(array, array.shape[positions[0]], positions[0])
+        total = ufunc(first, second, dtype=dtype)
+        for tap in others:
+            ufunc(total, tap, out=total, dtype=dtype)
+    else:
+        total = ufunc.reduce(array, positions, dtype, keepdims=True) if positions else array.astype(dtype)
     repeats = count // (array.size // total.size)
     if repeats == 1 or ufunc is not np.add:
         return total
     return np.multiply(total, np.asarray(repeats).astype(dtype), dtype=dtype)
+
+
+def _is_short_line(array: Array, position: int) -> bool:
+    """Whether NumPy would start an inner loop for every few entries."""
+    size = array.shape[position]
+    return size <= 12 and array.size > SMALL * size and abs(array.strides[position]) == array.itemsize
+
+
+def outermost(
+    monoid: Monoid, holds: Any, position: int, extent: int, slope: int, start: int, rest: int, ndim: int
+) -> Any:
+    """The maximum along an axis k of start + slope · k where something holds, and of `rest` where it does not."""
+    line = spread(holds, {position: extent}, ndim)
+    found = (np.flip(line, position) if slope > 0 else line).argmax(position, keepdims=True)
+    found = extent - 1 - found if slope > 0 else found
+    count = np.take_along_axis(line, found, position).astype(INT64) + line.all(position, keepdims=True)
+    return with_others(monoid, start + slope * (found if 2 * abs(start) < LIMIT else unbounded(found)), rest, count, 2)
 
 
 def merged(monoid: Monoid, a: Any, b: Any) -> Any:
@@ -143,7 +166,7 @@ def _blockwise(left: Array, right: Array, dtype: DType) -> Array:
         return np.asarray(np.matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False)))
     if n > 1:
         return _blockwise(right.swapaxes(1, 2), left.swapaxes(1, 2), dtype).swapaxes(1, 2)
-    dim = max(range(3), key=lambda d: (left.shape[d] > 1, abs(left.strides[d])))
+    dim = max(range(3), key=lambda d: (min(left.shape[d], 4 * left.size // _CHUNK + 2), abs(left.strides[d])))
     product = np.zeros((count, m, n), dtype)
     for start, size in chunks(left.shape[dim], 4 * count * m * k // left.shape[dim]):
         batch, rows, inner = (slice(start, start + size) if d == dim else slice(None) for d in range(3))
@@ -174,33 +197,69 @@ def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: in
     """At each place, the fold over `extents` of the entries whose keys are that place."""
     array = spread(value, extents, ndim)
     dtype = np.dtype(accumulator(monoid, np.asarray(value), math.prod(extents.values())))
-    windows = _disjoint_windows(keys)
-    if windows is not None:
-        for position, (key, _) in keys.items():
-            array = array.swapaxes(position, key[1][0][0])
-        sizes = {position: size for position, (_, size) in keys.items()}
-        dtype = array.dtype if array.dtype == FLOAT32 else dtype
-        return assembled(
-            (np.asarray(neutral(monoid, array), dtype), {}), (array.astype(dtype, copy=False), windows), sizes, ndim
-        )
+    for way in (_by_taps, _by_rows):
+        if (found := way(monoid, array, keys, extents, dtype)) is not None:
+            return found
     shape, flat, array = _destinations(array, keys, extents, ndim)
     total = _filled((math.prod(shape) + 1,), np.asarray(neutral(monoid, array), dtype), dtype)
     monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
     return total[:-1].reshape(shape)
 
 
-def _disjoint_windows(keys: Keys) -> Windows | None:
-    """The places, if each key steps forward along an axis of its own and never misses."""
-    windows, sources = {}, set()
-    for position, (key, size) in keys.items():
-        if type(key) is not tuple or key[2] or len(key[1]) != 1:
-            return None
-        start, ((source, step, count),), _ = key
-        if start < 0 or step <= 0 or start + step * (count - 1) >= size or source in sources:
-            return None
-        windows[position] = start, step, count
-        sources.add(source)
-    return windows
+def _by_taps(monoid: Monoid, array: Array, keys: Keys, extents: Extents, dtype: DType) -> Array | None:
+    """If each key walks along axes of its own, a strided window for each point of all but the longest of them."""
+    if any(type(key) is not tuple or key[2] or not key[1] for key, _ in keys.values()):
+        return None
+    longest = {position: max(key[1], key=lambda step: step[2]) for position, (key, _) in keys.items()}
+    sources = [step[0] for key, _ in keys.values() for step in key[1]]
+    taps = {k: n for k, n in extents.items() if all(k != step[0] for step in longest.values())}
+    count = math.prod(taps.values())
+    if sorted(sources) != sorted(extents) or min(step for _, step, _ in longest.values()) <= 0:
+        return None
+    if count > 1 and array.size < count * SMALL // 4:
+        return None
+    for position, (source, _, _) in longest.items():
+        array = array.swapaxes(position, source)
+    shape = tuple([keys[k][1] if k in keys else 1 if k in taps else n for k, n in enumerate(array.shape)])
+    dtype = array.dtype if count == 1 and array.dtype == FLOAT32 else dtype
+    total = _filled(shape, np.asarray(neutral(monoid, array), dtype), dtype)
+    for point in np.ndindex(*taps.values()):
+        tap = dict(zip(taps, point, strict=True))
+        source = [slice(tap[k], tap[k] + 1) if k in tap else slice(None) for k in range(array.ndim)]
+        target = [slice(None)] * array.ndim
+        for position, ((start, steps, _), size) in keys.items():
+            start += sum(step * tap.get(k, 0) for k, step, _ in steps)
+            _, step, extent = longest[position]
+            first = max(0, -(start // step))
+            stop = max(first, min(extent, -((start - size) // step)))
+            source[position], target[position] = (
+                slice(first, stop),
+                slice(start + first * step, start + stop * step, step),
+            )
+        window = total[tuple(target)]
+        if count == 1:
+            window[...] = array[tuple(source)]
+        else:
+            monoid[0](window, array[tuple(source)], out=window, dtype=dtype)
+    return total
+
+
+def _by_rows(monoid: Monoid, array: Array, keys: Keys, extents: Extents, dtype: DType) -> Array | None:
+    """Wide rows are folded in one at a time."""
+    if not len(keys) == len(extents) == 1 or array.size < max(2, SMALL // 4) * math.prod(extents.values()):
+        return None
+    ((position, (key, size)),), (source,) = keys.items(), extents
+    places = spread(coordinates(key, size, array.ndim), extents, array.ndim)
+    if places.size > extents[source]:
+        return None
+    rows = array.swapaxes(position, source)
+    shape = tuple([size if k == position else n for k, n in enumerate(rows.shape)])
+    total = _filled(shape, np.asarray(neutral(monoid, array), dtype), dtype)
+    targets = np.moveaxis(total, position, 0)
+    for place, row in zip(places.ravel().tolist(), np.moveaxis(rows, position, 0), strict=True):
+        if 0 <= place < size:
+            monoid[0](targets[place], row, out=targets[place], dtype=dtype)
+    return total
 
 
 def _destinations(array: Array, keys: Keys, extents: Extents, ndim: int) -> tuple[tuple[int, ...], Array, Array]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -20,7 +21,10 @@ Walk = tuple[int, tuple[tuple[int, int, int], ...], int]
 SMALL = 2048
 """Up to this many entries, the way with the fewest calls is the fastest."""
 
-MANY = 16
+BLOCK = 1 << 16
+"""How many entries of a large result are computed at a time."""
+
+MANY = 8
 """A longer list of small parts is computed as one tensor."""
 
 _ARRAY_BYTES = 160
@@ -53,7 +57,35 @@ def are_many(count: int, sizes: Sequence[Any], dtype: DType) -> bool:
         entries *= np.clip(np.asarray(size), 0, 2**63 - 1).astype(float)
     total = int(min(entries.sum(), 2.0**200))
     room_for_parts(count, total * dtype.itemsize)
-    return count > MANY and total < SMALL * count and all(np.max(size) < LIMIT for size in sizes)
+    rows = sum(np.clip(size, 0, total).sum(dtype=float) for size in sizes if np.ndim(size))
+    return count > MANY and rows + total / 32 < SMALL * count and all(np.max(size) < LIMIT for size in sizes)
+
+
+def even_blocks(shape: tuple[int, ...], dim: int, arguments: Sequence[Array]) -> Iterator[tuple[int, int, int]]:
+    """The start, length and number of each block along one dimension."""
+    volume = max([math.prod(shape), *[array.size for array in arguments]])
+    # A block that is cut across rows takes a good stretch of each.
+    step = max(1, shape[dim] * BLOCK // volume, min(BLOCK, 256) // math.prod(shape[dim + 1 :]))
+    for start in range(0, shape[dim], step):
+        yield start, min(step, shape[dim] - start), start // step
+
+
+def quotient_runs(size: int, extent: int) -> Iterator[tuple[int, int, int]]:
+    """The start, length and value of each run of k // size."""
+    start = 0
+    while start < extent:
+        value = start // size if size else 0
+        stop = min(extent, (value + 1) * size if size > 0 else value * size + 1 if size else extent)
+        yield start, stop - start, value
+        start = stop
+
+
+def counted_runs(lasts: Array, extent: int) -> Iterator[tuple[int, int, int]]:
+    """The same for how many of `lasts` are below k."""
+    ends = np.clip(np.sort(lasts), -1, extent - 1) + 1
+    for value, (start, stop) in enumerate(pairwise([0, *ends.tolist(), extent])):
+        if start < stop:
+            yield start, stop - start, value
 
 
 def cut(joined: Array, lengths: Array, dim: int) -> list[Array]:
@@ -69,7 +101,7 @@ def along(values: Array, position: int, ndim: int) -> Array:
     return values.reshape((1,) * position + (-1,) + (1,) * (ndim - position - 1))
 
 
-def _ends(walk: Walk) -> tuple[int, int]:
+def ends_of(walk: Walk) -> tuple[int, int]:
     low = high = walk[0]
     for _, step, extent in walk[1]:
         if step < 0:
@@ -82,7 +114,7 @@ def _ends(walk: Walk) -> tuple[int, int]:
 def coordinates(entry: Any, size: int, ndim: int) -> Any:
     """A walk or a value as integers that can index: those outside [0, size) stay outside it."""
     if type(entry) is tuple:
-        (low, high), (entry, steps, modulus) = _ends(entry), entry
+        (low, high), (entry, steps, modulus) = ends_of(entry), entry
         dtype: Any = INT64 if 2 * max(-low, high, abs(modulus)) < LIMIT else object
         for position, step, extent in steps:
             if step and extent > 1:
@@ -99,7 +131,7 @@ def _view(x: Array, index: Sequence[Any], ndim: int) -> Array | None:
     for walk, size, stride in zip(index, x.shape, x.strides, strict=True):
         if type(walk) is not tuple:
             return None
-        low, high = _ends(walk)
+        low, high = ends_of(walk)
         if low < 0 or high >= size or (walk[2] and high >= walk[2]):
             return None
         offset += walk[0] * stride
@@ -130,7 +162,7 @@ def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tup
     size, before = x.shape[dim], (slice(None),) * dim
     most = budget // (x.size // size)
     if type(entry) is tuple:
-        (start, steps, modulus), (low, high) = entry, _ends(entry)
+        (start, steps, modulus), (low, high) = entry, ends_of(entry)
         if 0 <= low and high < min(size, modulus or size):
             return x, entry
         first, last = min(low, 0), max(high + 1, size)
@@ -149,6 +181,23 @@ def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tup
     return x.take(places.ravel(), dim, mode="clip"), (0, steps, 0)
 
 
+def _steps(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[k + 1 :]) for k in range(len(shape))]
+
+
+def _taps_first(view: Array, index: Sequence[Walk]) -> Array:
+    """Small windows are copied tap by tap, since NumPy would run its innermost loops across a window."""
+    windows = [min(steps, key=lambda step: step[2]) for _, steps, _ in index if len(steps) == 2]
+    taps = [position for position, step, extent in windows if 1 < view.shape[position] == extent and step]
+    count = math.prod([view.shape[k] for k in taps])
+    if not taps or len(index[-1][1]) != 2 or count > 64 or view.size > 4 * BLOCK * count:
+        return view
+    if abs(view.strides[taps[-1]]) > min(abs(s) for s, n in zip(view.strides, view.shape, strict=True) if n > 1):
+        return view
+    order = [*dict.fromkeys([*taps, *range(view.ndim)])]
+    return view.transpose(order).copy().transpose(np.argsort(order))
+
+
 def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
     """x at an index, each of whose coordinates is a walk or a value on the grid."""
     if not x.size:
@@ -156,14 +205,17 @@ def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
     if not x.dtype.hasobject:
         view = _view(x, index, ndim)
         if view is not None:
-            return view
+            return view if view.size <= SMALL else _taps_first(view, index)
         if (volume := _volume(index, ndim)) > SMALL:
             index = list(index)
             for dim in reversed(range(x.ndim)):
                 x, index[dim] = _straightened(x, dim, index[dim], 3 * volume, ndim)
             if (view := _view(x, index, ndim)) is not None:
-                return view
+                return _taps_first(view, index)
     places = tuple([coordinates(entry, size, ndim) for entry, size in zip(index, x.shape, strict=True)])
+    if x.flags.c_contiguous and any(place.size > SMALL for place in places):
+        steps = [place * step if step > 1 else place for place, step in zip(places, _steps(x.shape), strict=True)]
+        return x.take(reduce(np.add, sorted(steps, key=np.size)), mode="clip")
     if x.flags.c_contiguous:
         return np.asarray(x.take(np.ravel_multi_index(places, x.shape, mode="clip")), x.dtype)
     return x[(*[np.clip(place, 0, size - 1) for place, size in zip(places, x.shape, strict=True)], ...)]
@@ -187,10 +239,18 @@ def part_sizes(parts: Sequence[Array], dim: int) -> Array:
 
 def read_parts(parts: Sequence[Array], which: Any, index: Sequence[Any], dtype: DType, ndim: int) -> Array:
     """A read of a list's tensors, in which the position in the list varies too."""
+    shapes = np.array([part.shape for part in parts], INT64).reshape(len(parts), len(index))
+    uneven = np.flatnonzero((shapes != shapes[:1]).any(0)).tolist()
+    if len(uneven) <= 1 and shapes.size:  # joined along one dimension, they keep their rows whole
+        dim = uneven[0] if uneven else next((k for k, entry in enumerate(index) if type(entry) is not tuple), 0)
+        joined, index = np.concatenate(parts, dim), list(index)
+        starts = read(shapes[:, dim].cumsum() - shapes[:, dim], [which], ndim)
+        index[dim] = np.asarray(starts + coordinates(index[dim], joined.shape[dim], ndim))
+        return read(joined, index, ndim)
     flat = np.concatenate([np.zeros(0, dtype), *[part.ravel() for part in parts]])
     offset = 0
     for dim, entry in enumerate(index):
-        offset = offset * read(part_sizes(parts, dim), [which], ndim) + coordinates(entry, flat.size, ndim)
+        offset = offset * read(shapes[:, dim], [which], ndim) + coordinates(entry, flat.size, ndim)
     starts = np.cumsum([0, *[part.size for part in parts]])
     return read(flat, [read(starts, [which], ndim) + offset], ndim)
 

@@ -8,6 +8,7 @@ import pytest
 
 from opsem import ops
 from opsem.reference import Call, accepted_dtypes, evaluate, result_dtypes
+from opsem.reference.runtime import numbers, reductions, tensors
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -380,9 +381,12 @@ def assert_agrees(name, function, args, draw, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_operator_and_gradient_agree_with_pytorch(name):
+def test_operator_and_gradient_agree_with_pytorch(name, monkeypatch):
     function, arguments = CASES[name]
     for seed in range(10):
+        if seed == 8:  # take the paths that are meant for larger inputs still
+            for module, limit, value in (tensors, "BLOCK", 16), (reductions, "SMALL", 8), (numbers, "_FEW", 0):
+                monkeypatch.setattr(module, limit, value)
         draw = Draw(seed, large=seed >= 7)
         assert_agrees(name, function, arguments(draw), draw)
 

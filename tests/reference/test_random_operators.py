@@ -9,7 +9,7 @@ import pytest
 
 from opsem.reference import evaluate
 from opsem.reference.exact import Lazy, Undefined, exact
-from opsem.reference.runtime import reductions, tensors
+from opsem.reference.runtime import numbers, reductions, tensors
 from opsem.spec import (
     Indices,
     Int,
@@ -155,6 +155,8 @@ def test_random_operator_has_its_exact_meaning(seed, monkeypatch):
         monkeypatch.setattr(reductions, "_CHUNK", 3)
         monkeypatch.setattr(reductions, "SMALL", 0)
         monkeypatch.setattr(tensors, "SMALL", 0)
+        monkeypatch.setattr(tensors, "BLOCK", 2)
+        monkeypatch.setattr(numbers, "_FEW", 0)
     drawn, rng = random_operator(seed), np.random.default_rng(seed)
     trace = drawn.trace()
     for turn in range(4):

@@ -1,0 +1,125 @@
+"""A large result, computed a block at a time.
+
+Even blocks keep the float64 values on the way in cache. Runs keep to one part of a list, which is then read as a view.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from opsem.reference.runtime import tensors
+from opsem.spec import patterns
+from opsem.spec.patterns import axes_in, new_axis, opened, tabulated
+from opsem.spec.patterns_keys import search
+from opsem.spec.simplify import minus, op, replace, rewrite
+from opsem.spec.sorts import INT, REAL
+from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable
+
+if TYPE_CHECKING:
+    from opsem.reference.rules import Planner
+
+
+@dataclass(frozen=True)
+class Blocks:
+    dim: int
+    which: Term | None = None
+    """For runs: the position in a list, which never falls as the axis rises."""
+
+
+def blocks_for(result: Term, shape: tuple[int, ...], volume: int, parts: int) -> Blocks | None:
+    """`volume` is the size of the largest argument, and `parts` the length of the longest list among them."""
+    options = possible_blocks(result)
+    if not options or not math.prod(shape):
+        return None
+    if options[0].which:
+        return options[0] if volume >= parts * tensors.BLOCK // 16 else None
+    wanted = max(volume, math.prod(shape)) // tensors.BLOCK
+    return max(options, key=lambda blocks: min(shape[blocks.dim], wanted))
+
+
+@lru_cache(maxsize=1 << 10)
+def possible_blocks(result: Term) -> list[Blocks]:
+    if result.kind is not Kind.TENSOR or result.args[0].kind is not Kind.LIST:
+        return []
+    axes, body = opened(result)
+    moving = list(_moving_parts(body))
+    for which in [part.args[1] for part in moving if part.kind is Kind.AT and part.sort.is_tensor]:
+        rest = rewrite(body, {which: variable("which", INT)}) if not which.level and _is_rising(which) else None
+        if rest and _is_separable(rest, *axes_in(which)):
+            return [Blocks(axes.index(*axes_in(which)), which)]
+    steps = sum(2 if part.kind is Kind.MATH else part.kind in _STEPS for part in moving if part.sort is REAL)
+    return [Blocks(dim) for dim, axis in enumerate(axes) if steps > 1 and _is_separable(body, axis)]
+
+
+_STEPS = (Kind.ADD, Kind.MUL, Kind.DIV, Kind.MAX, Kind.SUM)
+
+
+def _moving_parts(term: Term) -> Iterator[Term]:
+    """The subterms that vary on the grid."""
+    parts = subterms([term], lambda part: bool(part.level or axes_in(part)) or part.kind is Kind.LAMBDA)
+    return (part for part in parts if part.level or axes_in(part))
+
+
+def _is_separable(term: Term, axis: Term) -> bool:
+    """Whether the folds do no more work in all blocks of this axis than on the whole of it."""
+
+    def is_outermost(part: Term) -> bool:
+        return part.kind in FOLDS or part.kind is Kind.RECURSE or axis not in part.free
+
+    for part in subterms([term], lambda part: not is_outermost(part)):
+        if is_outermost(part) and axis in part.free:
+            if part.kind is Kind.RECURSE or patterns.is_expansive(nest := patterns.nest(part)):
+                return False
+            if not all(_is_separable(inner, axis) for inner in (nest.body, *nest.guards)):
+                return False
+    return True
+
+
+def _is_rising(which: Term) -> bool:
+    """An axis over a length, or the count of the ends that an axis has passed."""
+    if len(axes_in(which)) != 1:
+        return False
+    (axis,) = axes_in(which)
+    if which.kind is Kind.FLOORDIV:
+        return which.args[0] is axis and not axes_in(which.args[1])
+    found = search(patterns.nest(which)) if which.kind is Kind.SUM else None
+    if not (found and found.is_count and found.cut and not found.wanted and found.cut.rank.sort is INT):
+        return False
+    return not axes_in(minus(found.cut.bound, axis)) and len(found.grouping.axes) == 1
+
+
+def in_blocks(planner: Planner, result: Term, dtype: str, blocks: Blocks) -> str:
+    """The lines for a result that is not empty."""
+    axes, body = opened(result)
+    axis, shape = axes[blocks.dim], planner.let(f"({', '.join(map(planner.extent, axes))},)")
+    start, count, value = (planner.symbol(planner.name(), INT) for _ in range(3))
+    planner.write(f"room({shape}, {dtype})")
+    whole = planner.variable(f"np.empty({shape}, {dtype})")
+    pieces = f"even_blocks({shape}, {blocks.dim}, [{', '.join(planner.arrays)}])"
+    if blocks.which:
+        pieces, changes = _runs(planner, blocks.which, axis, value)
+        body = rewrite(body, changes)
+    planner.hoist([body], [axis, value])
+    axes[blocks.dim] = new_axis(count, set(axes) - {axis})
+    block = tabulated(axes, replace(body, {axis: op(Kind.ADD, start, axes[blocks.dim])}))
+    with planner.block(f"for {start.payload}, {count.payload}, {value.payload} in {pieces}", object()):
+        place = ":, " * blocks.dim + f"{start.payload} : {start.payload} + {count.payload}"
+        planner.write(f"{whole}[{place}] = {planner.tensor(block, dtype)}")
+    return whole
+
+
+def _runs(planner: Planner, which: Term, axis: Term, value: Term) -> tuple[str, dict[Term, Term]]:
+    """The runs, and what is known within one."""
+    if which.kind is Kind.FLOORDIV:
+        size = which.args[1]
+        changes = {which: value, op(Kind.MOD, axis, size): minus(axis, op(Kind.MUL, value, size))}
+        return f"quotient_runs({planner.value(size)}, {planner.extent(axis)})", changes
+    found = search(patterns.nest(which))
+    assert found
+    assert found.cut
+    lasts = tabulated(found.grouping.axes, minus(found.cut.rank, minus(found.cut.bound, axis)))
+    return f"counted_runs({planner.value(lasts)}, {planner.extent(axis)})", {which: value}
