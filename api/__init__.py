@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opsem import ops as ops
     from opsem import workspace as workspace
+    from opsem.compiling import compile as compile
     from opsem.differential import check as check
     from opsem.differential.strategy import cases as cases
     from opsem.importing import from_torch as from_torch
@@ -21,6 +22,7 @@ _HOMES = {
     "SpecError": "opsem.spec",
     "cases": "opsem.differential.strategy",
     "check": "opsem.differential",
+    "compile": "opsem.compiling",
     "evaluate": "opsem.reference",
     "from_torch": "opsem.importing",
     "prove": "opsem.proofs",

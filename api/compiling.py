@@ -1,0 +1,85 @@
+"""`opsem.compile`. It hands the compiler the prover's verdict, which is kept on disk beside the code."""
+
+from __future__ import annotations
+
+from functools import cache
+from hashlib import sha256
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from opsem.kernels.compiler.caching import cached, source_digest
+from opsem.spec import Operator, SpecError
+from opsem.spec.terms import Kind, Term, subterms
+from opsem.spec.traces import Trace
+
+if find_spec("llvmlite") is None:
+    raise ImportError('llvmlite is not installed: in opsem\'s folder, run pip install ".[compile]"')
+
+from opsem.kernels.compiler.cpu import calling
+from opsem.kernels.compiler.cpu.runtime import release_memory, set_threads
+
+__all__ = ["Kernel", "compile", "is_proved", "release_memory", "set_threads"]
+
+
+class Kernel(calling.Kernel):
+    def __reduce__(self) -> Any:
+        from opsem.spec.operators import catalogue
+
+        return (_listed, (self.op.name,)) if catalogue().get(self.op.name) is self.op else (compile, (self.op,))
+
+
+def _listed(name: str) -> Kernel:
+    from opsem.spec.operators import catalogue
+
+    return compile(catalogue()[name])
+
+
+def compile(op: Operator) -> Kernel:
+    """A fast kernel for an operator or a gradient, with the arguments, results and errors of `evaluate`.
+
+    It also takes `out=`. Its code is made at the first call with some ranks and dtypes, and serves every size.
+    """
+    if not isinstance(op, Operator):
+        raise SpecError(f"compile takes an operator or a gradient, such as ops.tile, not {op!r:.60}")
+    return _kernel(op)
+
+
+@cache
+def _kernel(op: Operator) -> Kernel:
+    caller = calling.Caller(op, is_proved)
+    kernel = Kernel(caller.function)
+    kernel.op, kernel.why_not, kernel.__name__, kernel.__doc__ = op, caller.why_not, op.name, op.doc
+    return kernel
+
+
+@cache
+def _fingerprint(trace: Trace) -> str:
+    """Equal for two traces only if they say the same, in any process."""
+    names: dict[Term, str] = {given: f"parameter {k}" for k, given in enumerate(trace.variables)}
+    roots = [*[needed.condition for needed in trace.requirements], *trace.results]
+    for term in subterms(roots):
+        payload = (_fingerprint(term.payload[0]), term.payload[1]) if term.kind is Kind.CALL else term.payload
+        parts = term.kind.name, term.sort, names.get(term, payload), [names[arg] for arg in term.args]
+        names[term] = sha256(repr(parts).encode()).hexdigest()
+    kind = type(trace.definition).__name__, len(trace.requirements)
+    return sha256(repr((kind, [names[root] for root in roots])).encode()).hexdigest()
+
+
+@cache
+def is_proved(trace: Trace) -> bool:
+    """Whether the prover shows that the reads are in bounds for all arguments that meet the requirements."""
+
+    def proved() -> bytes:
+        from opsem.proofs.attempts import Available
+        from opsem.proofs.proving import collector_paused
+
+        with collector_paused():
+            return bytes([Available(trace).is_proved(trace)])
+
+    folders = [
+        Path(found.origin).parent
+        for name in ("spec", "proofs")
+        if (found := find_spec(f"opsem.{name}")) and found.origin
+    ]
+    return cached(f"verdict {_fingerprint(trace)} {source_digest(*folders)}", proved) == b"\1"

@@ -1,0 +1,78 @@
+"""From IR to machine code in this process, by way of the cache on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from opsem.kernels.compiler.caching import cached, source_digest
+from opsem.kernels.compiler.cpu.bodies import Body
+
+LOCK = threading.RLock()
+"""Held while anything is lowered, compiled or planned. A fork waits for it."""
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+@cache
+def _processor() -> tuple[str, str]:
+    """OPSEM_CPU names an older processor, whose instructions alone are then used."""
+    named = os.environ.get("OPSEM_CPU")
+    return (named, "") if named else (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*_processor(), opt=2, jit=True)
+
+
+@cache
+def _engine() -> Any:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # the pool's threads run its code until the process ends
+    return engine
+
+
+def _compiled(source: str) -> bytes:
+    machine, module = _machine(), llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def load(name: str, source: Callable[[], str]) -> None:
+    """The name must differ wherever the source can, in one version of this package."""
+    key = name, source_digest(Path(__file__).parent), llvmlite.__version__, llvm.get_process_triple(), _processor()
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(cached(repr(key), lambda: _compiled(source()))))
+    _engine().finalize_object()
+
+
+def address(name: str) -> int:
+    return int(_engine().get_function_address(name))
+
+
+@cache
+def kernel(body: Body) -> int:
+    name = f"kernel_{sha256(repr(body).encode()).hexdigest()[:32]}"
+
+    def source() -> str:
+        from opsem.kernels.compiler.cpu import kernels
+
+        return kernels.source(name, body)
+
+    load(name, source)
+    return address(name)

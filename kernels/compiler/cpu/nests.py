@@ -1,0 +1,235 @@
+"""A loop at known sizes and strides, and the choice of the axes that its kernel runs along."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opsem.kernels.compiler.cpu.records import DEPTH, NULL_SLOT, TARGET, Access, access
+from opsem.kernels.compiler.steps import Mode
+from opsem.reference.dtypes import DType
+
+
+def row_major_strides(shape: Sequence[int], size: int) -> list[int]:
+    strides = []
+    for count in reversed(shape):
+        strides.append(size)
+        size *= count
+    return strides[::-1]
+
+
+@dataclass(eq=False, slots=True)
+class View:
+    """A buffer. Its first entry is `offset` bytes into the memory of a slot."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: DType
+    slot: int | None = NULL_SLOT
+    """None for a temporary that has no place yet."""
+    offset: int = 0
+    users: int = 0
+    thread_step: int = 0
+    """If each thread has a copy of its own, the bytes from one to the next."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def reach(self) -> tuple[int, int]:
+        """The lowest byte, from the first entry, and how many there are from that to the end."""
+        if 0 in self.shape:
+            return 0, 0
+        low = high = 0
+        for count, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += stride * (count - 1)
+            else:
+                high += stride * (count - 1)
+        return low, high - low + self.dtype.itemsize
+
+
+def temporary(shape: Sequence[int], dtype: DType) -> View:
+    return View(shape, row_major_strides(shape, dtype.itemsize), dtype, None)
+
+
+class Coordinate(NamedTuple):
+    start: int
+    steps: dict[int, int]
+    """For the number of each axis that moves it."""
+    is_whole: bool = True
+
+
+@dataclass(slots=True)
+class Place:
+    """A form: an index into a view, or with no view one integer."""
+
+    view: View | None
+    index: Sequence[Coordinate]
+    word_axis: int | None = None
+    """The axis over the words of an entry that is wider than the kernel's."""
+
+    def flat(self, axes: int, size: int) -> tuple[int, list[int]]:
+        start, steps = 0, [0] * axes
+        for coordinate, stride in zip(self.index, self.view.strides if self.view else (1,), strict=False):
+            start += coordinate.start * stride
+            for axis, step in coordinate.steps.items():
+                steps[axis] += step * stride
+        if self.word_axis is not None:
+            steps[self.word_axis] = size
+        return start, steps
+
+    def is_inside(self, extents: Sequence[int]) -> bool:
+        """Whether it is affine, and in bounds at every point."""
+        assert self.view
+        for (start, steps, is_whole), size in zip(self.index, self.view.shape, strict=True):
+            moves = [step * (extents[axis] - 1) for axis, step in steps.items()]
+            if (
+                not is_whole
+                or start + sum(m for m in moves if m < 0) < 0
+                or start + sum(m for m in moves if m > 0) >= size
+            ):
+                return False
+        return True
+
+    def dimension_of(self, axis: int) -> int | None:
+        """The dimension whose coordinate is this axis and nothing else."""
+        return next((k for k, each in enumerate(self.index) if each == (0, {axis: 1}, True)), None)
+
+
+@dataclass(eq=False, slots=True)
+class Nest:
+    mode: Mode | None
+    """None for a kernel that runs all its loops itself."""
+    kernel: int
+    extents: list[int]
+    places: list[Place]
+    sizes: Sequence[int]
+    parameters: list[Any] = field(default_factory=list)
+    """Words, or pairs of a view and a dimension whose stride is meant."""
+    lanes: int = 1
+    over: frozenset[int] = frozenset()
+    cost: int = 0
+    merger: int | None = None
+    """For a fold that may be taken in any order, the kernel that folds a buffer of partial results."""
+    resumes: bool = False
+    stop: tuple[int, frozenset[int]] | None = None
+    """The axis that may end early, and the axes that say where."""
+    is_transposition: bool = False
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.extents)
+
+    def flat(self) -> list[tuple[int, list[int]]]:
+        return [place.flat(len(self.extents), size) for place, size in zip(self.places, self.sizes, strict=True)]
+
+
+@dataclass(eq=False, slots=True)
+class Level:
+    """Axes that have been merged into one."""
+
+    extent: int
+    steps: list[int]
+    is_over: bool = False
+    axes: tuple[int, ...] = ()
+    chunk: int = 0
+    """How much of it one task takes, if it is cut."""
+    weight: int = 0
+
+    @property
+    def share(self) -> int:
+        return self.chunk or self.extent
+
+
+def levels(nest: Nest, flat: Sequence[tuple[int, list[int]]], cut: int | None = None, chunk: int = 0) -> list[Level]:
+    """From the innermost in memory outwards, with neighbours merged."""
+    found: list[Level] = []
+    buffers = [k for k, place in enumerate(nest.places) if place.view]
+    for axis, extent in enumerate(nest.extents):
+        if extent != 1:
+            steps = [steps[axis] for _, steps in flat]
+            weight = sum([abs(steps[k]) for k in buffers])
+            found.append(Level(extent, steps, axis in nest.over, (axis,), chunk if axis == cut else 0, weight))
+    found.sort(key=lambda level: level.weight)
+    merged: list[Level] = []
+    for level in found:
+        for inner in merged:
+            is_next = level.steps == [step * inner.extent for step in inner.steps]
+            if is_next and inner.is_over == level.is_over and not inner.chunk and not nest.stop:
+                inner.chunk = level.chunk * inner.extent
+                inner.extent, inner.axes = inner.extent * level.extent, inner.axes + level.axes
+                break
+        else:
+            merged.append(level)
+    return merged
+
+
+class Arrangement(NamedTuple):
+    """The columns fill a vector's lanes. A short level may be packed into each column."""
+
+    columns: Level
+    packed: Level | None
+
+    def shape(self, nest: Nest, form: int) -> tuple[int, int, int, int, int]:
+        """The arguments of `access` and `pattern`."""
+        count, inner = (self.packed.extent, self.packed.steps[form]) if self.packed else (1, 0)
+        return nest.lanes, nest.sizes[form], self.columns.steps[form], count, inner
+
+    def step(self, nest: Nest) -> int:
+        return nest.lanes // self.packed.extent if self.packed else nest.lanes
+
+
+def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
+    for columns in found:
+        if columns.is_over and nest.mode is Mode.FOLD and nest.merger is None:
+            continue
+        if nest.stop and not nest.stop[1].isdisjoint(columns.axes):
+            continue
+        yield Arrangement(columns, None)
+        for packed in found[:3] if not nest.stop else ():
+            fits = 2 * packed.extent <= nest.lanes and not packed.chunk
+            if fits and packed is not columns and packed.is_over == columns.is_over:
+                yield Arrangement(columns, packed)
+
+
+def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
+    """An estimate for each point."""
+    columns, each = way.columns, 2.0 + nest.cost / 3
+    terms = max([level.share for level in found if level.is_over and level not in way], default=1)
+    for form, place in enumerate(nest.places):
+        if place.view and not (form == TARGET and columns.is_over and nest.mode is Mode.FOLD):
+            how, windows = access(*way.shape(nest, form))
+            cycles = (0.5, 1, 3 + 2 * windows, 1.5 * nest.lanes)[how]
+            if form == TARGET:
+                cycles = 3 * nest.lanes if how is Access.SAME else cycles * 2
+                cycles /= min(terms, 8) if nest.mode is Mode.FOLD else 1
+            elif how is Access.SCATTERED and transposable(nest, found, way, form):
+                cycles = 5
+            each += cycles
+    is_along = columns.is_over
+    row = (
+        -(-columns.share // way.step(nest)) * (each + 6 * (is_along and nest.mode is Mode.SCAN))
+        + 6
+        + 12 * is_along / terms
+    )
+    return row / (columns.share * (way.packed.extent if way.packed else 1))
+
+
+def transposable(nest: Nest, found: Sequence[Level], way: Arrangement, form: int) -> bool:
+    """Whether an operand is contiguous along another level, and both that and the columns are long."""
+    size, place = nest.sizes[form], nest.places[form]
+    if way.packed or way.columns.share < 6 or nest.volume < 256 or place.word_axis is not None:
+        return False
+    return any(level.steps[form] == size and level.share >= 6 for level in found) and place.is_inside(nest.extents)
+
+
+def arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:
+    ways = list(_arrangements(nest, found))
+    if len(ways) > 1:
+        return min(ways, key=lambda way: _cycles(nest, found, way))
+    steps = [0] * len(nest.places)
+    steps[TARGET], steps[DEPTH] = nest.sizes[TARGET], 0
+    return ways[0] if ways else Arrangement(Level(1, steps), None)

@@ -1,0 +1,90 @@
+"""The words that the host writes and machine code reads. Each is 64 bits.
+
+A *form* is an affine function of a nest's axes: a byte offset into a buffer, or a plain integer. A *launch* is one
+nest at known sizes: a header, its kernel's parameters, its forms, and then for each level of the nest its extent and
+each form's step. A *group* is launches that run together, one task at a time. A *record* is a run of groups.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+from opsem.reference.dtypes import Array
+
+Record = IntEnum("Record", "SLOTS SCRATCH RESULTS IS_TUPLE IS_LONG ARRAYS GROUPS WORDS", start=0)
+"""Slots are the arrays passed, those made, and the scratch memory. With no RESULTS, all that are made come back."""
+Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
+Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
+Launch = IntEnum(
+    "Launch",
+    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK IS_ALONG STEP PACKED BLOCK ALIGNS STREAMS STOPS WORDS",
+    start=0,
+)
+"""A task takes CHUNK of level CUT. One vector takes STEP of level COLUMNS, and PACKED lanes for each."""
+Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP PATTERN WORDS", start=0)
+Pattern = IntEnum("Pattern", "ACCESS WINDOWS LOW IS_APART WORDS", start=0)
+"""Then each lane's offset; its place among the windows; and for each place in each window, its lane."""
+Access = IntEnum("Access", "PLAIN SAME WINDOWS SCATTERED", start=0)
+Pool = IntEnum("Pool", "WANTED BUSY JOB EPOCH INSIDE WORDS", start=0)
+Sorting = IntEnum("Sorting", "COUNT STRIDE BUCKETS HAS_ORDER HAS_PLACES", start=0)
+
+NULL_SLOT, SCRATCH_SLOT, FIRST_SLOT = range(3)
+COLUMNS, ROWS, TERMS = range(3)
+"""The levels that a kernel runs itself. The driver runs the rest."""
+TARGET, DEPTH = range(2)
+"""The first forms. The second is 0 where a fold has not yet written to its target."""
+
+VECTOR_BYTES = 64
+MOST_WINDOWS = 8
+MOST_THREADS = 64
+TILES = {1: 16, 2: 16, 4: 16, 8: 8}
+"""For each size of an entry, the side of the squares that are transposed in registers."""
+
+
+class Text(bytes):
+    """A record, with the objects whose addresses it holds."""
+
+    kept: list[object]
+
+
+def merger_lanes(size: int) -> int:
+    return min(16, 64 // size)
+
+
+def window_width(lanes: int, size: int) -> int:
+    return min(lanes, VECTOR_BYTES // size)
+
+
+@lru_cache(maxsize=1 << 12)
+def access(lanes: int, size: int, step: int, packed: int, inner_step: int) -> tuple[Access, int]:
+    """How the lanes of a vector lie in memory, and in how many windows of neighbouring entries."""
+    rows = lanes // packed
+    if (step == packed * size or rows == 1) and (inner_step == size or packed == 1):
+        return Access.PLAIN, 1
+    if not (step or inner_step):
+        return Access.SAME, 1
+    places = (abs(step) * (rows - 1) + abs(inner_step) * (packed - 1)) // size + 1
+    windows = -(-places // window_width(lanes, size))
+    if step % size or inner_step % size or windows > MOST_WINDOWS or places >= 1 << 8 * size:
+        return Access.SCATTERED, 0
+    return Access.WINDOWS, windows
+
+
+@lru_cache(maxsize=1 << 12)
+def pattern(lanes: int, size: int, step: int, packed: int, inner_step: int) -> tuple[Array, int]:
+    """The table for a form's lanes, and its address."""
+    how, windows = access(lanes, size, step, packed, inner_step)
+    used = [row * step + k * inner_step for row in range(lanes // packed) for k in range(packed)]
+    offsets, low = used + used[:1] * (lanes - len(used)), min(used)
+    parts = [np.array([how, windows, low, len(set(used)) == len(used), *offsets], np.int64)]
+    if how is Access.WINDOWS:
+        places = [(offset - low) // size for offset in offsets]
+        owners = [lanes] * (windows * window_width(lanes, size))
+        for lane in range(len(used)):
+            owners[places[lane]] = lane
+        parts.append(np.array(places + owners, f"u{size}"))
+    table = np.frombuffer(b"".join(part.tobytes() for part in parts), np.uint8)
+    return table, table.__array_interface__["data"][0]

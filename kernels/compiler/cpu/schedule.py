@@ -1,0 +1,298 @@
+"""From nests to groups of launches. Neighbours that share an axis are cut along it and run a task at a time, so that
+what one leaves is still in the cache for the next, and a temporary need only hold one task's share.
+
+Nothing here depends on the number of threads or on an address, so neither changes a result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from opsem.kernels.compiler.cpu import runtime
+from opsem.kernels.compiler.cpu.nests import (
+    Arrangement,
+    Coordinate,
+    Level,
+    Nest,
+    Place,
+    View,
+    arranged,
+    levels,
+    row_major_strides,
+    temporary,
+    transposable,
+)
+from opsem.kernels.compiler.cpu.records import (
+    DEPTH,
+    MOST_THREADS,
+    TARGET,
+    TILES,
+    Access,
+    Form,
+    Launch,
+    access,
+    merger_lanes,
+    pattern,
+)
+from opsem.kernels.compiler.steps import Mode, NotCompiled
+
+TASK_POINTS = 1 << 15
+"""About how many points of its largest nest a task takes."""
+SHARED_CYCLES = 1 << 15
+"""Work below this is not worth waking a thread for."""
+RUN_BYTES = 1 << 11
+"""A task reads at least so many neighbouring bytes, for the prefetcher."""
+STREAMED_BYTES = 1 << 24
+"""A result this large would only push its inputs out of the cache."""
+_NOTHING = Place(None, ())
+
+
+def cycles(nest: Nest) -> float:
+    return (
+        nest.volume
+        * (nest.cost / 3 + sum(nest.sizes[k] * nest.lanes / 64 for k, p in enumerate(nest.places) if p.view))
+        / nest.lanes
+    )
+
+
+def _along(view: View, axes: Sequence[int]) -> Place:
+    return Place(view, [Coordinate(0, {axis: 1}) for axis in axes])
+
+
+def staged(nest: Nest) -> Iterator[Nest]:
+    """The nest, after a transposed copy of each operand that lies across its columns."""
+    if nest.mode is not None and nest.volume >= 256 and len(found := levels(nest, nest.flat())) > 1:
+        way, target = arranged(nest, found), nest.places[TARGET]
+        for form in range(DEPTH + 1, len(nest.places)):
+            place, size = nest.places[form], nest.sizes[form]
+            is_across = place.view and access(*way.shape(nest, form))[0] is Access.SCATTERED
+            if not (place.view and is_across and transposable(nest, found, way, form)):
+                continue
+            ordered = [way.columns, *[level for level in found if level is not way.columns and level.steps[form]]]
+            axes = [axis for level in ordered for axis in level.axes][::-1]
+            extents = [extent if axis in axes else 1 for axis, extent in enumerate(nest.extents)]
+            copy = _along(temporary([extents[axis] for axis in axes], place.view.dtype), axes)
+            kernel = runtime.address(f"transpose{size}")
+            moved = Nest(Mode.ASSIGN, kernel, extents, [copy, _NOTHING, place], (size, 8, size), [], TILES[size])
+            moved.is_transposition, moved.cost = True, 8
+            is_all = is_copy(nest) and way.columns.steps[TARGET] == size and extents == nest.extents
+            if is_all and target.view and target.view.size < STREAMED_BYTES:
+                moved.places[TARGET] = target
+                yield moved
+                return
+            nest.places[form] = copy
+            yield moved
+    yield nest
+
+
+def is_copy(nest: Nest) -> bool:
+    is_plain = nest.mode is Mode.ASSIGN and len(nest.places) == 3 and nest.cost == 1 and not nest.parameters
+    views = [place.view for place in nest.places if place.view]
+    return is_plain and len(views) == 2 and views[0].dtype == views[1].dtype
+
+
+@dataclass
+class Group:
+    """Nests, each with the axis that is cut."""
+
+    nests: list[Nest] = field(default_factory=list)
+    axes: list[int | None] = field(default_factory=list)
+    written: dict[View, int | None] = field(default_factory=dict)
+    """For each target, the dimension along which a task writes its own share, if there is one."""
+    seen: set[tuple[View, int | None]] = field(default_factory=set)
+    chunk: int = 0
+    tasks: int = 1
+    stride: int = 0
+
+    def take(self, nest: Nest, axis: int) -> bool:
+        """Add the nest if, cut along this axis, it needs nothing from another task."""
+        if self.nests and nest.extents[axis] != self.extent:
+            return False
+        target, dims = nest.places[TARGET], [(p.view, p.dimension_of(axis)) for p in nest.places if p.view]
+        if axis in nest.over:
+            if nest.merger is None or target.view in self.written or (nest.stop and nest.stop[0] == axis):
+                return False
+        elif nest.mode is Mode.UPDATE and not any(c.is_whole and c.steps.keys() == {axis} for c in target.index):
+            return False
+        if any(view in self.written and (dim is None or self.written[view] != dim) for view, dim in dims):
+            return False
+        lines = {line for line in dims if line[1] is not None}
+        if self.nests and self.seen.isdisjoint(lines) and not all(each.mode is Mode.CHECK for each in self.nests):
+            return False
+        self.seen |= lines
+        if target.view:
+            self.written[target.view] = target.dimension_of(axis)
+        self.nests.append(nest)
+        self.axes.append(axis)
+        return True
+
+    @property
+    def extent(self) -> int:
+        return self.nests[0].extents[self.axes[0] or 0]
+
+    def measure(self) -> None:
+        largest = max(self.nests, key=lambda nest: nest.volume)
+        chunk = -(-TASK_POINTS * self.extent // largest.volume)
+        if largest.volume < 8 * TASK_POINTS:
+            chunk = min(chunk, -(-self.extent // 8))
+        for nest, axis in zip(self.nests, self.axes, strict=True):
+            assert axis is not None
+            if 2 * nest.volume >= largest.volume:
+                # Of the operands that fill the nest, the one that is most finely cut.
+                full = [s for (_, s), p in zip(nest.flat(), nest.places, strict=True) if p.view and s[axis]]
+                spans = [(math.prod([n for n, step in zip(nest.extents, s, strict=True) if step]), s) for s in full]
+                stride = min([abs(s[axis]) for span, s in spans if 2 * span > nest.volume], default=RUN_BYTES)
+                self.stride = min(self.stride or stride, stride)
+                chunk = max(chunk, -(-(RUN_BYTES // 8 if nest.is_transposition else RUN_BYTES) // stride))
+            if axis in nest.over:  # partial results must be few beside the terms
+                chunk = max(chunk, 64 * self.extent // math.prod([nest.extents[each] for each in nest.over]))
+        self.chunk = chunk if chunk < 16 else -(-chunk // 16) * 16 if chunk < 256 else -(-chunk // 64) * 64
+        self.tasks = -(-self.extent // self.chunk)
+
+
+def _best(nests: Sequence[Nest], start: int, keeps_checks_apart: bool) -> Group:
+    """The longest group from here on that has enough tasks."""
+    first, options = nests[start], []
+    for axis in [k for k, extent in enumerate(first.extents) if extent > 1] if first.mode and first.volume else ():
+        for most in (len(nests), start + 1):
+            group = Group()
+            for nest in (nests[k] for k in range(start, min(most, start + 64))):
+                is_apart = nest.mode is None or not nest.volume or (keeps_checks_apart and first.mode is Mode.CHECK)
+                axes = [axis] if nest is first else [] if is_apart else range(len(nest.extents))
+                if not any(group.take(nest, each) for each in sorted(axes, key=nest.over.__contains__)):
+                    break
+            if group.nests and sum(map(cycles, group.nests)) >= SHARED_CYCLES:
+                group.measure()
+                options.append(group)
+            if len(group.nests) < 2:
+                break
+    best = max(options, key=lambda each: (min(each.tasks, 4), len(each.nests), each.stride), default=None)
+    return best if best and best.tasks > 1 else Group([first], [None])
+
+
+def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:
+    nests = [each for nest in nests for each in staged(nest)]
+    for place in (place for nest in nests for place in nest.places if place.view):
+        place.view.users += 1  # type: ignore[union-attr]
+    if sum(map(cycles, nests)) < SHARED_CYCLES:
+        return [Group(nests, [None] * len(nests))]
+    groups, done = [], 0
+    while done < len(nests):
+        groups.append(group := _best(nests, done, keeps_checks_apart))
+        done += len(group.nests)
+        pairs = zip(group.nests, group.axes, strict=True)
+        nests[done:done] = [_merge(nest, group.tasks) for nest, axis in pairs if axis in nest.over]
+    return groups
+
+
+def _merge(nest: Nest, tasks: int) -> Nest:
+    """Send each task's part of a fold to a buffer. Gives the nest that folds those into the target."""
+    target, task = nest.places[TARGET], len(nest.extents)
+    assert target.view and nest.merger
+    kept = [axis for axis in range(task) if axis not in nest.over]
+    parts = temporary([tasks, *[nest.extents[axis] for axis in kept]], target.view.dtype)
+    parts.users = 2
+    extents = [*[extent if axis in kept else 1 for axis, extent in enumerate(nest.extents)], tasks]
+    size, places = nest.sizes[TARGET], [target, _NOTHING, _along(parts, [task, *kept])]
+    merge = Nest(Mode.FOLD, nest.merger, extents, places, (size, 8, size), [], merger_lanes(size), frozenset([task]), 1)
+    merge.merger, merge.resumes = nest.merger, nest.resumes
+    nest.places[TARGET], nest.resumes = Place(parts, [Coordinate(0, {}), *places[2].index[1:]]), False
+    return merge
+
+
+def shrink(group: Group) -> None:
+    """A temporary that only this group uses holds one task's share for each thread."""
+    uses = Counter(place.view for nest in group.nests for place in nest.places)
+    for view, dim in group.written.items():
+        if dim is not None and view.slot is None and view.users == uses[view]:
+            view.shape = [group.chunk if k == dim else n for k, n in enumerate(view.shape)]
+            view.strides = row_major_strides(view.shape, view.dtype.itemsize)
+            view.thread_step = -(-view.size // 64) * 64
+            view.offset = view.thread_step * min(group.tasks, MOST_THREADS)
+
+
+def _inner(candidates: list[Level], points: int) -> Level | None:
+    """The next level in memory, unless the kernel would then have too little to do."""
+    if not candidates:
+        return None
+    level = candidates[0] if points * candidates[0].share >= 512 else max(candidates, key=lambda each: each.share)
+    candidates.remove(level)
+    return level
+
+
+def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> list[int]:
+    """The words of a launch. The tables that they point to are added to `kept`."""
+    flat, count = nest.flat(), len(nest.places)
+    found = levels(nest, flat, cut, group.chunk) if nest.mode else []
+    is_empty = 0 in nest.extents
+    rest = [level for level in found if level.extent]
+    if nest.is_transposition:
+        sides = ([level for level in rest if level.steps[form] == nest.sizes[form]][0] for form in (TARGET, 2))
+        way, rows = Arrangement(next(sides), None), next(sides)
+        rest.remove(rows)
+    else:
+        way = arranged(nest, rest := [level for level in rest if not (is_empty and level.is_over)])
+    columns, idle = way.columns, Level(1, [0] * count)
+    over, others = ([each for each in rest if each not in way and each.is_over == side] for side in (True, False))
+    if nest.stop:
+        over.sort(key=lambda level: nest.stop is not None and nest.stop[0] not in level.axes)
+    terms = Level(0, idle.steps) if is_empty else _inner(over, 512 if nest.stop else columns.share) or idle
+    rows = rows if nest.is_transposition else _inner(others, columns.share * terms.share) or idle
+    outer = sorted([*over, *others], key=lambda level: level.weight)
+    for level in over:
+        level.steps[DEPTH] = 1
+    ordered = [columns, rows, terms, *outer]
+    words = [0] * Launch.WORDS
+    words += [each[0].strides[each[1]] if type(each) is tuple else each for each in nest.parameters]
+    words[Launch.KERNEL], words[Launch.FORMS], words[Launch.FORMS_AT] = nest.kernel, count, len(words)
+    words[Launch.LEVELS], words[Launch.CUT] = len(ordered), -1
+    for k, level in enumerate(ordered):
+        if level.chunk:
+            words[Launch.CUT], words[Launch.CHUNK] = k, level.chunk
+    words[Launch.IS_ALONG], words[Launch.STEP] = columns.is_over, way.step(nest)
+    words[Launch.PACKED] = way.packed.extent if way.packed else 1
+    _tune(nest, group, way, terms, words)
+    for form, (place, (start, steps)) in enumerate(zip(nest.places, flat, strict=True)):
+        table, address = pattern(*way.shape(nest, form))
+        kept.append(table)
+        own = [0] * Form.WORDS
+        own[Form.START], own[Form.PATTERN] = nest.resumes if form == DEPTH else start, address
+        own[Form.TASK_STEP] = 0 if cut is None else steps[cut] * group.chunk
+        if view := place.view:
+            low, own[Form.SPAN] = view.reach()
+            assert view.slot is not None
+            own[Form.SLOT], own[Form.BASE], own[Form.START] = view.slot, view.offset + low, start - low
+            own[Form.THREAD_STEP] = view.thread_step
+            if view.thread_step:
+                own[Form.TASK_STEP] = 0
+            elif form == TARGET and cut in nest.over:
+                own[Form.TASK_STEP] = view.strides[0]
+        if abs(start) + sum([abs(step) * extent for step, extent in zip(steps, nest.extents, strict=True)]) >> 62:
+            raise NotCompiled("an index does not fit 64 bits")
+        words += own
+    for level in ordered:
+        words += [level.extent, *level.steps]
+    words[Launch.SIZE] = len(words)
+    return words
+
+
+def _tune(nest: Nest, group: Group, way: Arrangement, terms: Level, words: list[int]) -> None:
+    columns, view = way.columns, nest.places[TARGET].view
+    row_bytes = columns.share * nest.sizes[TARGET]
+    if nest.mode in (Mode.FOLD, Mode.SCAN):
+        words[Launch.BLOCK] = 8 if row_bytes > 256 else 1 << 30 if row_bytes <= 64 else 64
+        if nest.stop:
+            axis, deciding = nest.stop
+            is_fixed = deciding.isdisjoint(columns.axes)
+            words[Launch.STOPS] = is_fixed and axis in (columns if columns.is_over else terms).axes
+        return
+    words[Launch.BLOCK] = 1 << 40
+    if nest.is_transposition:
+        words[Launch.BLOCK] = 256 // nest.sizes[TARGET]
+    elif nest.mode is Mode.ASSIGN and view and columns.steps[TARGET] == nest.sizes[TARGET] and not way.packed:
+        words[Launch.ALIGNS] = row_bytes >= 1024
+        is_last = all(view is not place.view for each in group.nests for place in each.places if each is not nest)
+        words[Launch.STREAMS] = row_bytes >= 1024 and view.size >= STREAMED_BYTES and is_last
