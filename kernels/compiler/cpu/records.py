@@ -83,7 +83,7 @@ def pattern(lanes: int, size: int, step: int, packed: int, inner_step: int) -> t
     if how is Access.WINDOWS:
         places = [(offset - low) // size for offset in offsets]
         owners = [lanes] * (windows * window_width(lanes, size))
-        for lane in range(len(used)):
+        for lane in reversed(range(len(used))):  # lanes past the last column may fall on the same place
             owners[places[lane]] = lane
         parts.append(np.array(places + owners, f"u{size}"))
     table = np.frombuffer(b"".join(part.tobytes() for part in parts), np.uint8)
