@@ -112,7 +112,7 @@ def _statement(trace: Trace) -> list[Line]:
     lines = []
     try:
         for line in outline(trace, Available(trace), (), None):
-            lines.append(line)
+            lines.append(replace(line, statement=line.claim))
     except KernelError:
         pass  # the attempt met the same refusal, and it is reported from there
     return lines

@@ -7,13 +7,14 @@ shown equal there, and its name is carried on. So each goal is about one step, h
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import conjunction, normal
+from opsem.proofs.kernel.facts import KernelError, conjunction, normal
 from opsem.spec import Expr, Gradient, tensor
 from opsem.spec.adjoints import depth, differentiable_inputs, holds_reals
 from opsem.spec.simplify import op, over
-from opsem.spec.sorts import REAL, tensor_of
+from opsem.spec.sorts import INDEX, REAL, tensor_of
 from opsem.spec.terms import Kind, Term, bind, make, node, substitute, subterms, variable
 from opsem.spec.traces import Trace
 
@@ -73,15 +74,32 @@ def _named_weights(result: Term, cotangents: Iterable[Term]) -> dict[Term, Term]
     return found
 
 
-class Chain:
+class Chained(NamedTuple):
+    claim: Term
+    """It follows from this that the gradient is right."""
+    has_kinks: bool
+
+
+def by_chain_rule(bodies: Sequence[tuple[Term, Term]], source: Term, result: Term, smooth: Smooth) -> Chained | None:
+    """That the result is the derivative of Σ dy·body by the source, given each dy with its body."""
+    if any(term.sort is not VALUES for term in (source, *[body for _, body in bodies])):
+        return None
+    chain = _Chain(source, smooth)
+    try:
+        return Chained(chain.law(bodies, result), chain.has_kinks)
+    except KernelError:
+        return None  # some part has no rule of its own, and is only known through a restatement
+
+
+class _Chain:
     """Carries a weight for each entry of a tensor back to one input."""
 
     def __init__(self, source: Term, smooth: Smooth) -> None:
         self.source, self.smooth = source, smooth
         self.goals: list[Term] = []
+        self.has_kinks = False
 
     def law(self, bodies: Sequence[tuple[Term, Term]], result: Term) -> Term:
-        """A claim from which it follows that the result is the derivative of Σ dy·body. Each dy is held constant."""
         named = _named_weights(result, [dy for dy, _ in bodies])
         shares: dict[Term, list[Term]] = {self.source: []}
 
@@ -128,4 +146,5 @@ class Chain:
         used = {arg for user in subterms([pairing]) if user.kind is not Kind.SHAPE for arg in user.args}
         for part, name in names.items():
             if name in used and self.source in part.free:
+                self.has_kinks |= bool(Derivative(name, [variable("j", INDEX)]).kinks(pairing))
                 yield part, substitute(_slopes(pairing, name), values)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Protocol
 
-from opsem.proofs.kernel.chain import VALUES, Chain
+from opsem.proofs.kernel.chain import Chained, by_chain_rule
 from opsem.proofs.kernel.derivatives import Derivative
 from opsem.proofs.kernel.facts import KernelError, conjunction, equal, normal
 from opsem.proofs.kernel.sums import Expander, Loop, nested, total
@@ -40,7 +40,7 @@ class Role(Enum):
 @dataclass(frozen=True)
 class Line:
     role: Role
-    claim: Term
+    statement: Term | Callable[[], Term]
     title: str = ""
     wording: Callable[[], str] = str
     is_kept: bool = False
@@ -48,6 +48,11 @@ class Line:
     forms: Callable[[], Iterator[Term]] | None = None
     """Claims to prove in its place. Any one of them gives it."""
     has_kinks: bool = False
+
+    @cached_property
+    def claim(self) -> Term:
+        """A gradient's law grows fast with the depth of a composition, so it is only written out on demand."""
+        return self.statement if isinstance(self.statement, Term) else self.statement()
 
     @property
     def label(self) -> str:
@@ -162,19 +167,25 @@ def _cited(claim: Term, trace: Trace, library: Library, measure: Term | None, ow
     return own(claim, measure, Expr(substitute(measure, dict(zip(trace.variables, args, strict=True)))))
 
 
-def _restated(term: Term, library: Library) -> Term:
+def _restated(term: Term, library: Library, done: dict[Term, Term]) -> Term:
     """The term with every operator that has a restatement replaced by it."""
-    if not any(part.kind is Kind.CALL for part in subterms([term])):
-        return term
-    if term.kind is Kind.LAMBDA:
-        return bind(term.variables, _restated(term.body, library))
-    args = tuple(_restated(arg, library) for arg in term.args)
-    if term.kind is not Kind.CALL or term.payload[0].opaque:
-        return make(term.kind, term.sort, args, term.payload)
+    if term not in done and term.args:
+        args = tuple(_restated(arg, library, done) for arg in term.args)
+        if term.kind is Kind.LAMBDA:
+            done[term] = bind(term.variables, args[-1])
+        elif term.kind is Kind.CALL and not term.payload[0].opaque:
+            done[term] = _restated_call(term, args, library, done)
+        else:
+            done[term] = make(term.kind, term.sort, args, term.payload)
+    return done.get(term, term)
+
+
+def _restated_call(term: Term, args: tuple[Term, ...], library: Library, done: dict[Term, Term]) -> Term:
     callee, which = term.payload
     theorem = library.restatement(callee)
     if theorem is None:
-        return substitute(_restated(callee.meaning(which), library), dict(zip(callee.variables, args, strict=True)))
+        body = _restated(callee.meaning(which), library, done)
+        return substitute(body, dict(zip(callee.variables, args, strict=True)))
     theirs = dict(zip(callee.variables, theorem.variables, strict=True))
     needs = {substitute(needed.condition, theirs) for needed in callee.requirements}
     (statement,) = theorem.results
@@ -224,11 +235,16 @@ def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator
         yield Line(Role.GOAL, found.claim, Topic.REALS.value, found.wording)
 
     pairs = list(zip(trace.variables, outputs, strict=False))
-    parts = []
-    for dy, output in pairs:
-        value = normal(_restated(output, library))
-        loops, entry = _entry(value)
-        parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
+
+    @cache
+    def pairing() -> Term:
+        parts = []
+        for dy, output in pairs:
+            value = normal(_restated(output, library, {}))
+            loops, entry = _entry(value)
+            parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
+        return total(parts)
+
     bodies = [(dy, substitute(forward.results[output.payload[1]], ours)) for dy, output in pairs]
     is_composed = isinstance(gradient, DerivedGradient) or any(
         part.kind is Kind.CALL and part.payload[0].definition.written_gradient() for part in subterms(forward.results)
@@ -236,34 +252,33 @@ def _adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator
     for given, result in zip(inputs, trace.results, strict=True):
         shape_label = f"the gradient to {given} has its shape"
         yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label.__str__)
-        chained = partial(_chained, bodies, given, result, library)
-        yield _law(total(parts), given, normal(result), chained if is_composed else None)
+        yield _law(
+            pairing,
+            given,
+            result,
+            by_chain_rule(bodies, given, result, library.smooth_gradient) if is_composed else None,
+        )
 
 
-def _chained(bodies: Sequence[tuple[Term, Term]], given: Term, result: Term, library: Library) -> Term | None:
-    """The law by the chain rule, for tensors that are computed from other tensors."""
-    if any(term.sort is not VALUES for term in (given, *[body for _, body in bodies])):
-        return None
-    try:
-        return Chain(given, library.smooth_gradient).law(bodies, result)
-    except KernelError:
-        return None  # some part has no rule of its own, and is only known through a restatement
-
-
-def _law(pairing: Term, given: Term, result: Term, chained: Callable[[], Term | None] | None) -> Line:
+def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chained | None) -> Line:
     loops, entry = _entry(given)
     derivative = Derivative(given, [loop.point for loop in loops])
     tidy = Expander(defined=True).tidy
 
     def law(spelt: Callable[[Term], Term]) -> Term:
-        kinks = conjunction(map(normal, derivative.kinks(spelt(pairing))))
-        return nested(Kind.ALL, loops, implies(kinks, equal(spelt(entry(result)), spelt(derivative(spelt(pairing))))))
+        kinks = conjunction(map(normal, derivative.kinks(spelt(pairing()))))
+        slope = spelt(derivative(spelt(pairing())))
+        return nested(Kind.ALL, loops, implies(kinks, equal(spelt(entry(normal(result))), slope)))
+
+    def is_kinked() -> bool:
+        # Multiplying out can show that a maximum cancels, as it does in a softmax.
+        return bool(derivative.kinks(pairing()) and derivative.kinks(tidy(pairing())))
+
+    has_kinks = chained.has_kinks if chained else is_kinked()
 
     def forms() -> Iterator[Term]:
-        yield from filter(None, [chained and chained()])
-        yield law(tidy)
+        yield from [chained.claim] if chained else []
+        yield from [law(tidy)] if has_kinks or not is_kinked() else []
 
-    # Multiplying out can show that a maximum cancels, as it does in a softmax.
-    has_kinks = bool(derivative.kinks(pairing) and (chained or derivative.kinks(tidy(pairing))))
     label = f"the gradient to {given} is the derivative of Σ dy·out by {given}"
-    return Line(Role.GOAL, law(lambda term: term), ADJOINT, label.__str__, False, forms, has_kinks)
+    return Line(Role.GOAL, partial(law, lambda term: term), ADJOINT, label.__str__, False, forms, has_kinks)

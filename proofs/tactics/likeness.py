@@ -8,7 +8,7 @@ from functools import lru_cache
 from opsem.proofs.kernel.facts import alike, congruence, equal, root
 from opsem.proofs.tactics.splitting import Plan
 from opsem.spec.sorts import REAL
-from opsem.spec.terms import FOLDS, Kind, Term, subterms
+from opsem.spec.terms import FOLDS, Kind, Term, const, subterms
 
 _ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST, Kind.WHERE)
 
@@ -38,9 +38,12 @@ def _has_like_sides(claim: Term) -> bool:
 
 
 def is_best_as_written(hypotheses: tuple[Term, ...], goal: Term) -> bool:
-    """Whether multiplying a goal out would hide that its sides are alike, or that the hypotheses speak of it."""
+    """Whether multiplying out would hide a sign, that two sides are alike, or that the hypotheses speak of them."""
     parts = list(subterms([goal]))
-    return set(filter(_is_curved, parts)).issubset(subterms(hypotheses)) or any(map(_has_like_sides, parts))
+    equations = [part for part in parts if part.kind is Kind.EQ and part.args[0].sort is REAL]
+    is_about_signs = all(equation.args[1] is const(0.0) for equation in equations)
+    is_spoken_of = set(filter(_is_curved, parts)).issubset(subterms(hypotheses))
+    return is_about_signs or is_spoken_of or any(map(_has_like_sides, equations))
 
 
 def by_likeness(goal: Term) -> Plan | None:

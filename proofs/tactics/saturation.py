@@ -15,6 +15,7 @@ from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, 
 from opsem.proofs.tactics.arithmetic import is_product
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.proofs.tactics.triggers import bindings
+from opsem.proofs.theorems.arithmetic import prefix_sum_bound
 from opsem.spec import Definition
 from opsem.spec.simplify import call, conjuncts, minus, op, over, point_of
 from opsem.spec.sorts import BOOL, INDEX, INT
@@ -213,11 +214,15 @@ class Saturation:
         return len(self.facts) > before
 
     def _ends(self, claim: Term) -> Iterator[Term]:
-        """What is asked to exist, or reaches a maximum, is often at one end."""
+        """What is asked to exist, or reaches a maximum, is often at one end, or where an equation holds."""
         is_sought = claim in self.sought
         if claim.kind is Kind.ALL and (self.is_contradiction or is_sought):
             yield first_point(claim.args[0])
-            yield from [minus(claim.args[0], ONE)] if is_sought and claim.args[0].sort is INT else []
+        if claim.kind is Kind.ALL and is_sought and claim.args[0].sort is INT:
+            bound = _patterns(claim)[0]
+            tests = [part for part in subterms([call(claim.args[1], bound)]) if part.kind is Kind.EQ and not part.level]
+            yield minus(claim.args[0], ONE)
+            yield from filter(None, [solve(bound, {bound: claim.args[0]}, [test]) for test in tests])
 
     def _points(
         self, claim: Term, arguments: dict[Slot, list[Term]], witnesses: list[tuple[Term, Term]]
@@ -251,6 +256,8 @@ class Saturation:
             every = over(Kind.SUM, term.args[0], lambda _: term.args[1].body.args[1])
             self.add(rules.sum_order(term, every))
             self.add(expansion(every)[1], TRUE)
+        if kind is Kind.SUM and term.sort is INT and term.args[0].sort is INT:
+            self._prefixes(term)
         if kind is Kind.APPLY and term.sort.is_seq:
             self.add(rules.natural_length(term))
         if (
@@ -271,6 +278,17 @@ class Saturation:
             self._pairs(term, (kind, term.sort, term.args[0].sort, _heads(term)))
         elif kind is Kind.CALL:
             self._pairs(term, (term.payload, *[arg for arg in term.args if arg.sort.is_function]))
+
+    def _prefixes(self, term: Term) -> None:
+        """Of two sums of the same terms, one is a part of the other."""
+        family = self.kin[term.args[1]]
+        others = [other for other in family if self.original.issuperset((term, other))]
+        family.append(term)
+        lemma = prefix_sum_bound.trace()
+        if others and self.lemmas.may_use(prefix_sum_bound) and (theorem := self.lemmas.theorem(lemma)):
+            for whole, part in [pair for other in others for pair in ((term, other), (other, term))]:
+                values = op(Kind.SEQ, *whole.args), part.args[0]
+                self.add(specialisation(theorem, dict(zip(lemma.variables, values, strict=True))))
 
     def _wants_body(self, term: Term) -> bool:
         """A product or a count that is spelt out can only meet a folded one once that is spelt out too."""

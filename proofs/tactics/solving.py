@@ -12,6 +12,7 @@ from opsem.spec.polynomials import as_term, difference, divided, polynomial, sca
 from opsem.spec.simplify import at, build, call, conjuncts, inside, length, minus, op, replace, sequence
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, const, subterms, variable
+from opsem.spec.theory.segments import nth, occurrences, offset, segment_of
 from opsem.spec.theory.shapes import flatten, inverse, unflatten
 
 _AXIS = variable("axis", INT)
@@ -98,6 +99,10 @@ class _Undoing:
             if kind is Kind.MOD:
                 self.moduli[number] = args[1]
             self.digits.setdefault(number, {}).setdefault(weight, _Hit(None, value, conditions))
+        elif is_call(term, nth) and self.is_known(args[0]):
+            key = at(args[0], value)
+            yield from self.undo(args[1], key, conditions)
+            yield from self.undo(args[2], called(occurrences, args[0], key, value), conditions)
         elif is_call(term, flatten) and self.is_known(args[0]) and _AXIS not in value.free:
             index = called(unflatten, args[0], value)
             yield from self.undo(at(args[1], _AXIS), at(index, _AXIS), (inside(_AXIS, length(args[0])),))
@@ -121,6 +126,10 @@ class _Undoing:
         if not strides or not all(map(self.is_known, strides.values())):
             return
         value = minus(value, as_term(rest))
+        starts = [atom for atom in strides if is_call(atom, offset) and self.is_known(atom.args[0])]
+        if starts and len(strides) == 2:  # the start of a segment, and a place in it
+            yield from self.undo(starts[0].args[1], called(segment_of, starts[0].args[0], value), conditions)
+            return
         if all(sign < 0 for stride in strides.values() for sign in polynomial(stride).values()):
             value, strides = op(Kind.NEG, value), {a: as_term(scaled(polynomial(s), -1)) for a, s in strides.items()}
         for atom, stride in strides.items():

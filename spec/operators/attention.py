@@ -1,10 +1,8 @@
 """Attention, and the rotation that tells it of positions."""
 
-import math
 from typing import Literal
 
 from opsem.spec import (
-    Bool,
     Index,
     Int,
     Real,
@@ -21,7 +19,7 @@ from opsem.spec import (
 )
 from opsem.spec.definitions import self_contained
 from opsem.spec.operators.softmax import softmax
-from opsem.spec.theory.batches import bmm, repeat_each, transposed
+from opsem.spec.theory.batches import bmm, causal_softmax, repeat_each, transposed
 from opsem.spec.theory.broadcasting import bc_index
 
 Alignment = Literal["start", "end"]
@@ -35,20 +33,6 @@ def _require_matching(q: Tensor, k: Tensor, v: Tensor, own: int) -> None:
     require(k.shape[-2] >= 1, "there is a key")
 
 
-def _weights(q: Tensor, k: Tensor, causal: bool, scale: Real | None, align: Alignment) -> Tensor:
-    products = bmm(q, transposed(k))
-    factor = 1 / sqrt(maximum(q.shape[-1], 1)) if scale is None else scale
-    if not causal:
-        return softmax(products * factor, -1)
-    ahead = k.shape[-2] - q.shape[-2] if align == "end" else 0
-
-    def sees(i: Index) -> Bool:
-        return i[-1] <= i[-2] + ahead
-
-    shares = softmax(tensor(products.shape, lambda i: where(sees(i), products[i] * factor, -math.inf)), -1)
-    return tensor(shares.shape, lambda i: where(sees(i), shares[i], 0)) if align == "end" else shares
-
-
 @self_contained
 def attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, *, scale: Real | None = None, align: Alignment = "start"
@@ -59,7 +43,9 @@ def attention(
     last query sees the last key instead, as when decoding with a cache, and a query that sees no key gives zeros.
     """
     _require_matching(q, k, v, 2)
-    return bmm(_weights(q, k, causal, scale, align), v)
+    scores = bmm(q, transposed(k)) * (1 / sqrt(maximum(q.shape[-1], 1)) if scale is None else scale)
+    ahead = k.shape[-2] - q.shape[-2] if align == "end" else 0
+    return bmm(causal_softmax(scores, ahead) if causal else softmax(scores, -1), v)
 
 
 @self_contained

@@ -1,10 +1,12 @@
 """Batches of matrices, all with the same batch axes. Operators are built from these steps and their gradients."""
 
+from collections.abc import Callable
+
 from opsem.spec.definitions import operator
 from opsem.spec.gradients import gradient
-from opsem.spec.parameters import Index, Int, Nat, Shape, Tensor
+from opsem.spec.parameters import Index, Int, Nat, Real, Shape, Tensor
 from opsem.spec.theory.shapes import setd
-from opsem.spec.words import require, sum_over, tensor
+from opsem.spec.words import exp, max_over, require, sum_over, tensor, where
 
 
 def _swapped(i: Index) -> Index:
@@ -56,3 +58,37 @@ def repeat_each_grad(dy: Tensor, x: Tensor, a: Nat, size: Nat) -> Tensor:
     """The sum over the repeats."""
     times = size // x.shape[a]
     return tensor(x.shape, lambda j: sum_over(times, lambda t: dy[setd(j, a, j[a] * times + t)]))
+
+
+def _seen(i: Index, ahead: Int, value: Real, otherwise: Real | float) -> Real:
+    return where(i[-1] <= i[-2] + ahead, value, otherwise)
+
+
+def _over_row(fold: Callable[..., Real], x: Tensor, i: Index, value: Callable[[Index], Real]) -> Real:
+    return fold(x.shape[-1], lambda k: value(setd(i, x.rank - 1, k)))
+
+
+@operator
+def causal_softmax(x: Tensor, ahead: Int) -> Tensor:
+    """The softmax of the entries that each row sees, and 0 for the others. Row r sees the columns up to r + ahead."""
+    require(x.rank >= 2, "x has two axes")
+
+    def entry(i: Index) -> Real:
+        # A row that sees any column sees the first, so that can stand in for the others.
+        peak = _over_row(max_over, x, i, lambda k: _seen(k, ahead, x[k], x[setd(i, x.rank - 1, 0)]))
+        mass = _over_row(sum_over, x, i, lambda k: _seen(k, ahead, exp(x[k] - peak), 0))
+        return _seen(i, ahead, exp(x[i] - peak) / mass, 0)
+
+    return tensor(x.shape, entry)
+
+
+@gradient(causal_softmax)
+def causal_softmax_grad(dy: Tensor, x: Tensor, ahead: Int) -> Tensor:
+    """y · (dy - Σ dy · y) over the entries that a row sees, where y is their softmax."""
+    y = causal_softmax(x, ahead)
+
+    def entry(j: Index) -> Real:
+        mean = _over_row(sum_over, x, j, lambda k: _seen(k, ahead, dy[k] * y[k], 0))
+        return _seen(j, ahead, y[j] * (dy[j] - mean), 0)
+
+    return tensor(x.shape, entry)
