@@ -14,7 +14,6 @@ from opsem.differential.cases import OUT, Case
 from opsem.differential.fills import Array, bits, is_float
 from opsem.differential.harness import Harness, Slot
 from opsem.differential.libraries import Autograd
-from opsem.differential.saving import TENSORS_FILE
 from opsem.spec import Gradient, Operator
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import catalogue
@@ -96,7 +95,7 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
     def stored(key: str) -> str:
         if folder is None:
             return f"...  # too long to show: report.failures[0].case.arguments[{key.partition('.')[0]!r}]"
-        return f"load_file({str(folder / TENSORS_FILE)!r})['0.arguments.{key}']"
+        return f"load(Path({str(folder)!r})).tensors['0.arguments.{key}']"
 
     def buffers(slot: Any) -> str:
         if type(slot) is Slot:
@@ -172,6 +171,6 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
         "object_at(": "from opsem.cli.targets import object_at",
         "Autograd(": "from opsem.differential import Autograd",
         "laid_out(": "from opsem.differential import laid_out",
-        "load_file(": "from safetensors.numpy import load_file",
+        "load(Path(": "from pathlib import Path\nfrom opsem.differential.saving import load",
     }
     return "\n".join([*dict.fromkeys(line for word, line in imports.items() if word in text), text])
