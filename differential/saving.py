@@ -87,9 +87,9 @@ def save_export(folder: Path, header: Mapping[str, Any], cases: Sequence[Mapping
 
 
 def read_tensors(file: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors of a safetensors file, and its metadata."""
+    """The tensors of a safetensors file, and its metadata. The library's own loader for NumPy has no float8."""
     try:
-        entries = safetensors.deserialize(file.read_bytes())  # its loader for NumPy has no float8
+        entries = safetensors.deserialize(file.read_bytes())  # type: ignore[no-untyped-call]
         with safetensors.safe_open(file, "numpy") as opened:
             return {
                 key: np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]])).reshape(entry["shape"])

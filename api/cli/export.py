@@ -29,7 +29,8 @@ def command(operator: str, folder: Path, as_json: bool, **given: Any) -> None:
     """
     folder = folder.expanduser()
     with check.wrong_calls():
-        index = export(check.operator_named(operator), settings_from(check.options_from(given)), folder)
+        op = check.operator_named(operator)
+        index = export(op, settings_from(check.options_from(given), op), folder)
     count, size = len(index["cases"]), (folder / TENSORS_FILE).stat().st_size
     if as_json:
         echo_json({"folder": str(folder), "cases": count, **{key: index[key] for key in ("id", "not_covered")}})

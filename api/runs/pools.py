@@ -61,8 +61,8 @@ class Pool:
     executor: Executor
     software: Sequence[Software]
     """Of each machine."""
-    losses: tuple[type[Exception], ...] = ()
-    """The errors by which the executor says that a task's worker was killed."""
+    losses: tuple[type[Exception], ...]
+    """The errors that say that a task's worker was killed."""
 
     def each(self, names: Mapping[int, str]) -> Iterator[Done]:
         """Run the checks with these numbers, and give each as it ends. One whose worker is lost runs again."""
@@ -83,7 +83,7 @@ class Pool:
                 done = future.result()
             except CancelledError:
                 raise UsageError("--scheduler: the connection was lost. The same command resumes the run") from None
-            except (Lost, *self.losses) as error:
+            except self.losses as error:
                 if tries[number] == _TRIES:
                     raise UsageError(f"the check of {names[number]} lost its worker {_TRIES} times: {error}") from None
                 print(f"opsem: the check of {names[number]} lost its worker, so it runs again", file=sys.stderr)
@@ -116,7 +116,7 @@ def _require_alike(who: str, theirs: Mapping[str, str], other: str, wanted: Mapp
 def local(job: Job, jobs: int) -> Iterator[Pool]:
     executor = ThreadPoolExecutor(jobs)
     try:
-        yield Pool(job, executor, [begin(job.token, job.libraries)])
+        yield Pool(job, executor, [begin(job.token, job.libraries)], (Lost,))
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
         end(job.token)
@@ -126,17 +126,20 @@ def local(job: Job, jobs: int) -> Iterator[Pool]:
 def cluster(job: Job, address: str) -> Iterator[Pool]:
     distributed = imported("distributed", "dask")
     try:
+        distributed.comm.get_address_host_port(address)  # a client that is given nonsense takes 20 s to close
         client = distributed.Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise UsageError(f"--scheduler: {address} cannot be reached, as in tcp://host:8786: {cause}") from None
+        raise UsageError(
+            f"--scheduler: there is none at {address}: {cause}. `dask scheduler` prints its address"
+        ) from None
     with client:
         if not client.nthreads():
             print(f"waiting for a worker: start one with `dask worker {address}`", file=sys.stderr)
             client.wait_for_workers(1)
         executor = client.get_executor(pure=False)
         try:
-            yield Pool(job, executor, _surveyed(client, job), (distributed.KilledWorker,))
+            yield Pool(job, executor, _surveyed(client, job), (Lost, distributed.KilledWorker))
         finally:
             with contextlib.suppress(Exception):  # the cluster may be gone
                 executor.shutdown(wait=False)

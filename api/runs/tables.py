@@ -20,7 +20,7 @@ td a { color: inherit }
 td.passed { background: #2a53 }
 td.failed, td.undecided { background: #e336; font-weight: bold }
 td.interrupted { background: #fb04 }
-pre { overflow-x: auto; padding: .6rem; border: 1px solid #8886 }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; padding: .6rem; border: 1px solid #8886 }
 pre:target { outline: 3px solid #48f }
 """
 

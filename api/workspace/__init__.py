@@ -125,7 +125,7 @@ def _results(rule: Rule, operator: OperatorDef) -> list[Blob]:
         if isinstance(blob, OnDevice) and not rule.is_copy:
             raise SpecError(f"{name!r} is on {blob.device}, and this operator runs on the CPU: use CopyGPUToCPU first")
     shards = {"shards": len(outputs) // len(inputs)} if rule.outputs is None else {}
-    return rule.function(*blobs, **operator.attrs, **shards)
+    return [*rule.function(*blobs, **operator.attrs, **shards)]
 
 
 def _names(given: Any) -> tuple[str, ...]:

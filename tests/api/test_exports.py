@@ -181,6 +181,19 @@ def test_every_kind_of_argument_and_result_goes_round(cli, name, dtypes):
     assert check["ok"] and check["covered"]["dtypes"] == dtypes.split(",")
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_each_tensor_may_have_a_dtype_of_its_own(cli):
+    dtypes = "x=float8_e4m3fn,y=float16,out=float32"
+    assert cli("export", "add", "--out", "cases", *SMALL, "--dtype-of", dtypes).exit_code == 0
+    saved = load(Path("cases"))
+    sums = [np.add(*case.args, dtype=np.float32) for case in saved.cases(ops.add)]
+    assert [x.dtype.name for x in saved.cases(ops.add)[0].args] == ["float8_e4m3fn", "float16"]
+    for dtype, status in ((np.float32, 0), (np.float16, 1)):
+        results = {f"{k}.results.0": np.array(each, dtype, order="C") for k, each in enumerate(sums)}
+        save_file(results, RESULTS, metadata={"id": saved.index["id"]})
+        assert cli("check", "add", "--results", "cases").exit_code == status
+
+
 def test_an_operator_of_ones_own_is_judged_by_todays_definition(cli, write):
     source = "@operator\ndef scale(x: Tensor) -> Tensor:\n    return tensor(x.shape, lambda i: {} * x[i])"
     write("before.py", source.format(2))

@@ -183,6 +183,11 @@ def test_a_worker_with_other_code_is_refused(cli, scheduler, monkeypatch):
     assert "but other for this command" in cli(*RUN, "--scheduler", scheduler).stderr
 
 
+def test_an_address_that_is_none_is_named(cli):
+    pytest.importorskip("distributed")
+    assert "there is none at 127.0.0.1:port" in cli(*RUN, "--scheduler", "127.0.0.1:port").stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
