@@ -16,10 +16,25 @@ from opsem.differential.checker import Checker, autograd
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.isolation import Runner
 from opsem.differential.settings import settings_from
-from opsem.kernels.bindings import LIBRARIES, Narrowed
+from opsem.kernels.bindings import LIBRARIES as BOUND
+from opsem.kernels.bindings import Narrowed
 from opsem.reference import accepted_dtypes
 from opsem.spec import Gradient, Operator
 from opsem.spec.operators import catalogue
+
+OWN = "opsem"
+"""As a library, it means the kernels that `compile` makes."""
+LIBRARIES = (*BOUND, OWN)
+_UNFIT = "|^no arguments fit"
+"""Options that are given for a whole library, such as a rank, cannot suit each of its operators."""
+
+
+def _compiled(op: Operator) -> Callable[..., Any]:
+    try:
+        from opsem.compiling import compile
+    except ImportError as error:
+        raise UsageError(str(error)) from None
+    return compile(op)
 
 
 def bindings(library: str) -> ModuleType:
@@ -41,7 +56,9 @@ class Named:
         library, _, name = self.opsem_target.partition("/")
         if library not in LIBRARIES or ":" in name:
             found = object_at(self.opsem_target)
-        elif (found := bindings(library).KERNELS.get(name)) is None:
+        elif library == OWN and name in catalogue():
+            found = _compiled(catalogue()[name])
+        elif library == OWN or (found := bindings(library).KERNELS.get(name)) is None:
             raise UsageError(f"{library} has no kernel for {name}")
         kernel = found.kernel if isinstance(found, Narrowed) else found
         if not callable(kernel):
@@ -65,6 +82,8 @@ def _loaded(target: str) -> Callable[..., Any]:
 
 def library_checks(library: str, only: Sequence[Operator], options: Mapping[str, Any], runner: Runner) -> list[Checker]:
     """One for each operator that the library has, and each of the dtypes that the operator takes."""
+    if library == OWN:
+        return [each for op in only or catalogue().values() for each in _own_checks(op, bool(only), options, runner)]
     module = bindings(library)
     return [
         each
@@ -87,12 +106,25 @@ def _checks(
     kernel: Callable[..., Any] = Named(f"{library}/{forward.name}")
     kernel = kernel if op is forward else autograd(forward, kernel, module.ARRAYS)
     narrowed = bound if isinstance(bound, Narrowed) else Narrowed(bound, "")
-    settings = settings_from({**narrowed.options, **options, "library": module.ARRAYS, "gradients": False})
+    for checker in _by_dtype(op, kernel, is_asked, {**narrowed.options, **options, "library": module.ARRAYS}, runner):
+        checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)
+        checker.declines = re.compile(module.UNSUPPORTED + _UNFIT * (not is_asked))
+        yield checker
+
+
+def _own_checks(op: Operator, is_asked: bool, options: Mapping[str, Any], runner: Runner) -> Iterator[Checker]:
+    kernel = _compiled(op)
+    kernel = Named(f"{OWN}/{op.name}") if catalogue().get(op.name) is op else kernel
+    for checker in _by_dtype(op, kernel, is_asked, {**options, "library": "numpy"}, runner):
+        checker.declines = re.compile("(?!)" + _UNFIT * (not is_asked))
+        yield checker
+
+
+def _by_dtype(
+    op: Operator, kernel: Callable[..., Any], is_asked: bool, options: Mapping[str, Any], runner: Runner
+) -> Iterator[Checker]:
+    settings = settings_from({**options, "gradients": False})
     for name in settings.dtypes:
         dtype = dtype_named(name)
-        if is_asked or (dtype in accepted_dtypes(op.trace()) and (op is forward or is_float(dtype))):
-            checker = Checker(op, kernel, replace(settings, dtypes=[name]), runner)
-            checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)
-            # Options that are given for a whole library, such as a rank, cannot suit each of its operators.
-            checker.declines = re.compile(module.UNSUPPORTED + "|^no arguments fit" * (not is_asked))
-            yield checker
+        if is_asked or (dtype in accepted_dtypes(op.trace()) and (is_float(dtype) or not isinstance(op, Gradient))):
+            yield Checker(op, kernel, replace(settings, dtypes=[name]), runner)
