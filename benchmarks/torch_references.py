@@ -124,3 +124,165 @@ FIRST = {
         [randn(2, 3, 8, 8)],
     ),
 }
+
+
+def masked_mean(x, lengths):
+    mask = torch.arange(x.size(1))[None, :] < lengths[:, None]
+    return (x * mask.unsqueeze(-1)).sum(1) / lengths.clamp(min=1).unsqueeze(-1)
+
+
+def repeat_kv_attention(q, k, v):
+    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for t in (k, v))
+    return torch.einsum("bhqk,bhkd->bhqd", torch.softmax(torch.einsum("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, -1), v)
+
+
+def quantise_rows(x):
+    scale = x.abs().amax(dim=-1, keepdim=True).clamp(min=1e-8) / 127
+    return (x / scale).round().clamp(-127, 127).to(torch.int8), scale
+
+
+def router(logits):
+    weights, experts = torch.topk(logits.softmax(-1), 2, dim=-1)
+    return weights / weights.sum(-1, keepdim=True), experts
+
+
+def interleaved_rotary(x, angles):
+    even, odd = x[..., 0::2], x[..., 1::2]
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
+
+
+def adam_step(p, grad, m, v, lr):
+    m.mul_(0.9).add_(grad, alpha=0.1)
+    v.mul_(0.999).addcmul_(grad, grad, value=0.001)
+    p.addcdiv_(m, v.sqrt() + 1e-8, value=-lr)
+
+
+def dice_loss(logits, target):
+    p = logits.softmax(1)
+    hot = F.one_hot(target, logits.shape[1]).permute(0, 3, 1, 2).to(p.dtype)
+    return 1 - (2 * (p * hot).sum((0, 2, 3)) + 1).div((p + hot).sum((0, 2, 3)) + 1).mean()
+
+
+def jensen_shannon(a, b):
+    p, q = a.log_softmax(-1), b.log_softmax(-1)
+    m = torch.logaddexp(p, q) - math.log(2)
+    return 0.5 * (F.kl_div(m, p, reduction="sum", log_target=True) + F.kl_div(m, q, reduction="sum", log_target=True))
+
+
+def info_nce(a, b):
+    logits = F.normalize(a, dim=1) @ F.normalize(b, dim=1).T / 0.07
+    return F.cross_entropy(logits, torch.arange(a.shape[0]))
+
+
+def manual_group_norm(x, weight, bias):
+    n, c, h, w = x.shape
+    g = x.view(n, 2, -1)
+    g = (g - g.mean(-1, keepdim=True)) / (g.var(-1, unbiased=False, keepdim=True) + 1e-5).sqrt()
+    return g.view(n, c, h, w) * weight.view(1, -1, 1, 1) + bias.view(1, -1, 1, 1)
+
+
+def sliding_window_scores(scores):
+    i = torch.arange(scores.size(-1))
+    distance = i[:, None] - i[None, :]
+    scores = 30 * torch.tanh(scores / 30) - 0.5 * distance.abs()
+    return torch.where((distance >= 0) & (distance < 3), scores, torch.finfo(scores.dtype).min).softmax(-1)
+
+
+def gru_gates(x, h, w, u):
+    (xr, xz, xn), (hr, hz, hn) = F.linear(x, w).chunk(3, 1), F.linear(h, u).chunk(3, 1)
+    z = torch.sigmoid(xz + hz)
+    return torch.lerp(torch.tanh(xn + torch.sigmoid(xr + hr) * hn), h, z)
+
+
+def segment_mean(x, ids):
+    total = torch.zeros(4, x.size(1), dtype=x.dtype).index_add_(0, ids, x)
+    return total / torch.zeros(4, dtype=x.dtype).scatter_add_(0, ids, torch.ones_like(x[:, 0])).clamp_min(1)[:, None]
+
+
+def shift_tokens(x):
+    out = torch.zeros_like(x)
+    out[:, 1:] = x[:, :-1]
+    out[out < 0] = 0
+    return out
+
+
+def token_log_probabilities(logits, target):
+    picked = logits.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+    return picked - logits.logsumexp(-1)
+
+
+SECOND = {
+    "prelu": lambda: (nn.PReLU(3), [randn(2, 3, 5)]),
+    "softsign_tanhshrink": lambda: (lambda x: F.softsign(x) + F.tanhshrink(x) + F.logsigmoid(x), [randn(1, 16)]),
+    "glu": lambda: (lambda x: F.glu(x, 1) * F.celu(x[:, : x.size(1) // 2]), [randn(3, 8, 2)]),
+    "squared_relu": lambda: (lambda x: torch.square(F.relu6(x)), [randn(4, 8)]),
+    "snake": lambda: (lambda x, alpha: x + torch.sin(alpha * x) ** 2 / alpha, [randn(2, 3, 5), rand(1, 3, 1) + 1]),
+    "gem_pool": lambda: (
+        lambda x, p: F.avg_pool2d(x.clamp(min=1e-6).pow(p), (x.size(-2), x.size(-1))).pow(1 / p),
+        [rand(2, 3, 4, 5), 3.0],
+    ),
+    "frobenius": lambda: (lambda x: x / torch.norm(x, p="fro"), [randn(2, 3, 4, 5)]),
+    "rms_norm_module": lambda: (nn.RMSNorm(8), [randn(2, 3, 8)]),
+    "batch_norm_eval": lambda: (nn.BatchNorm1d(5).eval(), [randn(4, 5)]),
+    "local_response_norm": lambda: (nn.LocalResponseNorm(3), [randn(2, 5, 4, 3)]),
+    "manual_group_norm": lambda: (manual_group_norm, [randn(2, 6, 3, 4), randn(6), randn(6)]),
+    "masked_mean": lambda: (masked_mean, [randn(3, 5, 4), torch.tensor([5, 2, 3])]),
+    "weighted_cross_entropy": lambda: (
+        lambda x, y, w: F.cross_entropy(x, y, w, label_smoothing=0.1),
+        [randn(2, 5, 3, 4), labels(5, 2, 3, 4), rand(5)],
+    ),
+    "binary_cross_entropy": lambda: (nn.BCELoss(), [rand(4, 8), rand(4, 8)]),
+    "hinge": lambda: (lambda p, t: torch.clamp(1 - p * t, min=0).mean(), [randn(4, 8), labels(2, 8).float() * 2 - 1]),
+    "dice_loss": lambda: (dice_loss, [randn(2, 3, 4, 5), labels(3, 2, 4, 5)]),
+    "jensen_shannon": lambda: (jensen_shannon, [randn(4, 8), randn(4, 8)]),
+    "info_nce": lambda: (info_nce, [randn(4, 8), randn(4, 8)]),
+    "token_log_probabilities": lambda: (token_log_probabilities, [randn(2, 5, 7), labels(7, 2, 5)]),
+    "reverse_cumsum": lambda: (lambda x, mask: (x * mask).flip(1).cumsum(1).flip(1), [randn(4, 8), rand(4, 8) > 0.5]),
+    "median": lambda: (lambda x: x - x.median(dim=1, keepdim=True).values, [randn(4, 7)]),
+    "router": lambda: (router, [randn(4, 8)]),
+    "quantise_rows": lambda: (quantise_rows, [randn(4, 8)]),
+    "segment_mean": lambda: (segment_mean, [randn(6, 3), labels(4, 6)]),
+    "shift_tokens": lambda: (shift_tokens, [randn(2, 5, 3)]),
+    "adam_step": lambda: (adam_step, [randn(9), randn(9), randn(9), rand(9), 1e-3]),
+    "baddbmm": lambda: (
+        lambda c, a, b: torch.baddbmm(c, a, b, beta=0.5, alpha=2),
+        [randn(2, 3, 5), randn(2, 3, 4), randn(2, 4, 5)],
+    ),
+    "cdist": lambda: (torch.cdist, [randn(5, 3), randn(4, 3)]),
+    "bilinear": lambda: (F.bilinear, [randn(4, 3), randn(4, 5), randn(2, 3, 5)]),
+    "gru_gates": lambda: (gru_gates, [randn(2, 5), randn(2, 4), randn(12, 5), randn(12, 4)]),
+    "repeat_kv_attention": lambda: (repeat_kv_attention, [randn(2, 4, 5, 8), randn(2, 2, 6, 8), randn(2, 2, 6, 8)]),
+    "masked_sdpa": lambda: (
+        F.scaled_dot_product_attention,
+        [randn(1, 2, 5, 8), randn(1, 2, 6, 8), randn(1, 2, 6, 8), rand(5, 6) > 0.3],
+    ),
+    "sliding_window_scores": lambda: (sliding_window_scores, [randn(2, 6, 6)]),
+    "interleaved_rotary": lambda: (interleaved_rotary, [randn(2, 5, 8), randn(5, 4)]),
+    "causal_conv1d": lambda: (
+        lambda x, w: F.silu(F.conv1d(F.pad(x, (w.size(-1) - 1, 0)), w.unsqueeze(1), groups=x.size(1))),
+        [randn(2, 3, 7), randn(3, 4)],
+    ),
+    "reflect_conv_shuffle": lambda: (
+        nn.Sequential(nn.Conv2d(2, 8, 3, padding=1, padding_mode="reflect"), nn.PixelShuffle(2)),
+        [randn(2, 2, 5, 6)],
+    ),
+    "upsample_bilinear": lambda: (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), [randn(2, 3, 4, 5)]),
+    "transposed_conv_pool_sum": lambda: (
+        Fused(
+            lambda m, x: F.hardtanh(m.pool(m.norm(m.conv(x)))).sum(1, keepdim=True),
+            conv=nn.ConvTranspose2d(4, 4, (3, 2), stride=2, groups=2, dilation=2),
+            norm=nn.BatchNorm2d(4),
+            pool=nn.MaxPool2d(3, 2, ceil_mode=True),
+        ),
+        [randn(2, 4, 4, 5)],
+    ),
+    "gemm_dropout_norm": lambda: (
+        nn.Sequential(nn.Flatten(), nn.Linear(12, 8), nn.Dropout(0.2), nn.GroupNorm(2, 8), nn.Softmax(1)).eval(),
+        [randn(4, 3, 4)],
+    ),
+    "multi_head_attention": lambda: (
+        Fused(lambda m, x: m.layer(x, x, x)[0], layer=nn.MultiheadAttention(8, 2, batch_first=True)),
+        [randn(2, 5, 8)],
+    ),
+}

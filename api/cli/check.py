@@ -11,14 +11,13 @@ from typing import Any
 
 import click
 
-from opsem.checking import Named, library_checks
+from opsem.checking import LIBRARIES, Named, library_checks
 from opsem.cli.output import echo_json, json_option, progress
-from opsem.cli.targets import WrongCall, definition_named, object_at
+from opsem.cli.targets import WrongCall, definition_named, object_at, paired
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.isolation import Runner, Worker
 from opsem.differential.settings import DTYPES, EFFORTS, settings_from
-from opsem.kernels.bindings import LIBRARIES
 from opsem.reference.bounds_units import PRECISIONS
 from opsem.runs import tables
 from opsem.runs.results import Result
@@ -144,13 +143,15 @@ def command(targets: tuple[str, ...], results: Path | None, as_json: bool, **giv
 
     \b
     opsem check softmax my_kernels.py:my_softmax    a kernel of yours
+    opsem check reference.py:f kernel.py:g          against a PyTorch reference
+    opsem check reference.py kernel.py              ModelNew against Model, as in KernelBench
     opsem check --library torch                     all the kernels of a library
     opsem check --library torch softmax matmul      some of them
     opsem check softmax --results DIR               what a program in another language wrote
 
     Kernels run in a worker process, so a crash or a hang is a finding like any other.
     """
-    files = {table: given.pop(table.__name__) for table in (tables.junit, tables.html)}
+    files: _Files = {table: given.pop(table.__name__) for table in (tables.junit, tables.html)}
     with wrong_calls():
         if results:
             found = [_judged(targets, results, options_from(given), as_json)]
@@ -193,8 +194,8 @@ def wrong_calls() -> Iterator[None]:
         raise WrongCall(str(error)) from None
 
 
-def operator_named(target: str) -> Operator:
-    found = definition_named(target)
+def operator_named(target: str, options: dict[str, Any] | None = None) -> Operator:
+    found = definition_named(target, options)
     if not isinstance(found, Operator):
         raise WrongCall(f"{target} is a {found.noun}: only an operator or a gradient has kernels")
     return found
@@ -202,13 +203,14 @@ def operator_named(target: str) -> Operator:
 
 def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> list[Checker]:
     options = options_from(given)
-    libraries = options.pop("library", [])
+    libraries, targets = options.pop("library", []), paired(targets)
     if len(targets) == 2 and (":" in targets[1] or not libraries):
         if len(libraries) > 1:
             raise WrongCall(f"--library: a kernel takes the arrays of one library, not of {' and '.join(libraries)}")
-        op, kernel = operator_named(targets[0]), Named(targets[1])
+        options |= {"library": libraries[0]} if libraries else {}
+        op, kernel = operator_named(targets[0], options), Named(targets[1])
         object_at(targets[1])
-        return [Checker(op, kernel, settings_from(options | {"library": (*libraries, "numpy")[0]}), runner)]
+        return [Checker(op, kernel, settings_from(options, op), runner)]
     if not libraries:
         raise click.UsageError("name an operator and a kernel, as in `tile file.py:my_tile`, or give --library")
     only = [*map(operator_named, targets)]

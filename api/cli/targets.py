@@ -3,10 +3,11 @@
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -15,8 +16,12 @@ from zlib import crc32
 
 import click
 
+import opsem
 from opsem import names
 from opsem.spec import Definition, DefinitionError, Operator
+
+_PAIR = re.compile(r"(.+:[\w.]+)(->|<-)(.+:[\w.]+)")
+"""Two PyTorch modules that are constructed together. The arrow leaves the reference, and the last one is meant."""
 
 
 class WrongCall(click.UsageError):
@@ -116,6 +121,8 @@ def _is_module(name: str) -> bool:
 
 def object_at(target: str) -> Any:
     """`module:name` or `path/to/file.py:name`. The name may have dots."""
+    if pair := _PAIR.fullmatch(target):
+        return _of_pair(*pair.groups())
     place, _, dotted = target.rpartition(":")
     if not place or not dotted:
         raise WrongCall(f"expected module:name or path/to/file.py:name, not {target!r}")
@@ -132,6 +139,55 @@ def object_at(target: str) -> Any:
     return found
 
 
+def _home(target: str) -> ModuleType:
+    pair = _PAIR.fullmatch(target)
+    return module_at((pair[3] if pair else target).rpartition(":")[0])
+
+
+def _of_pair(first: str, arrow: str, last: str) -> Any:
+    from opsem.importing.files import pair
+
+    reference, kernel = (first, last) if arrow == "->" else (last, first)
+    with users_code():
+        return pair(object_at(reference), object_at(kernel), _home(reference))[arrow == "->"]
+
+
+def paired(targets: Sequence[str]) -> Sequence[str]:
+    """A reference and a kernel, if either is a class. A file alone stands for its Model, or for its ModelNew."""
+    are_files = len(targets) in (1, 2) and all(target.endswith(".py") for target in targets)
+    if are_files and hasattr(module_at(targets[0]), "Model"):
+        targets = f"{targets[0]}:Model", f"{targets[-1]}:ModelNew"
+    if len(targets) == 2 and all(":" in target and not target.endswith(".py") for target in targets):
+        found = [*map(object_at, targets)]
+        if _is_torch(found[0], targets[0], {}) and any(isinstance(each, type) for each in found):
+            return "<-".join(targets[::-1]), "->".join(targets)
+    return targets
+
+
+def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
+    """Whether it is meant as a PyTorch reference: its file speaks of torch, or the check does."""
+    if isinstance(found, Definition) or not callable(found):
+        return False
+    near = [found, *vars(_home(target)).values()]
+    homes = [each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", "") for each in near]
+    return "torch" in [options.get("library"), *[str(home).partition(".")[0] for home in homes]]
+
+
+def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
+    with users_code():
+        from opsem.importing.files import constructed, example_args
+
+        reference = constructed(found, _home(target))
+        given = example_args(reference, _home(target), options)
+    try:
+        with redirect_stdout(sys.stderr):
+            operator = opsem.from_torch(reference, given)
+    except DefinitionError as error:  # it names the line itself
+        raise WrongCall(str(error)) from None
+    vars(operator)["opsem_target"] = target
+    return operator
+
+
 def _traced(definition: Definition) -> Definition:
     """A definition runs when it is first used. Do that here, where its errors are known to be its author's."""
     with users_code(definition):
@@ -139,8 +195,8 @@ def _traced(definition: Definition) -> Definition:
     return definition
 
 
-def definition_named(target: str) -> Definition:
-    """A built-in name, `module:name` or `path/to/file.py:name`."""
+def definition_named(target: str, options: Mapping[str, Any] | None = None) -> Definition:
+    """A built-in name, `module:name` or `path/to/file.py:name`. A check's options may give a reference its example."""
     if ":" not in target:
         if _is_path(target):
             raise WrongCall(f"name one definition of the file, as in {target}:my_operator")
@@ -148,7 +204,14 @@ def definition_named(target: str) -> Definition:
             return names.built_in(target)
         except LookupError as error:
             raise WrongCall(str(error)) from None
+    forward, name = target.removesuffix("_grad"), target.rpartition(":")[2]
+    is_derived = forward != target and not hasattr(_home(target), name)
+    if is_derived and _is_torch(getattr(_home(target), name.removesuffix("_grad"), None), forward, options or {}):
+        with users_code():
+            return _imported(object_at(forward), forward, options or {}).gradient
     found = object_at(target)
+    if _is_torch(found, target, options or {}):
+        return _imported(found, target, options or {})
     if not isinstance(found, Definition):
         raise WrongCall(f"{target} is a {type(found).__name__}, not an @operator, a @gradient or a @theorem")
     return _traced(found)

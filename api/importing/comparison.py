@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from opsem.differential import laid_out
 from opsem.differential.conventions import PLAIN
@@ -22,6 +22,7 @@ from opsem.differential.domain import Domain, variants
 from opsem.differential.frames import Frame, Recipe
 from opsem.differential.libraries import library_named
 from opsem.differential.solver import Solver, Values, formula, leaves
+from opsem.importing.modules import buffers_kept
 from opsem.importing.tracing import Wrapped, failure, refusal
 from opsem.importing.translation import Translation
 from opsem.reference import evaluate
@@ -54,17 +55,14 @@ class _InFloat64(torch.overrides.TorchFunctionMode):
 
 @contextmanager
 def in_float64(module: Wrapped) -> Iterator[None]:
-    """The module's buffers are left as they were."""
-    usual, buffers = torch.get_default_dtype(), [(buffer, buffer.clone()) for buffer in module.buffers()]
+    usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with warnings.catch_warnings(), _InFloat64():
+        with warnings.catch_warnings(), buffers_kept(module), _InFloat64():
             warnings.simplefilter("ignore")
             yield
     finally:
         torch.set_default_dtype(usual)
-        for buffer, was in buffers:
-            buffer.detach().copy_(was)
 
 
 def as_array(tensor: Any) -> Array:
@@ -128,8 +126,7 @@ class Comparison:
         tensors = {name: laid_out(arguments[name], layout, "torch") for name in examples}
         tensors = {name: x if x.is_floating_point() else x.to(examples[name].dtype) for name, x in tensors.items()}
         with torch.no_grad(), in_float64(self.module):
-            results = tree_leaves(self.module(*tensors.values()))
-        return [as_array(x) for x in (*results, *[tensors[name] for name in self.translation.left]) if x is not None]
+            return [*map(as_array, self.translation.results_of(self.module, tensors))]
 
     def _difference(self, arguments: Mapping[str, Array], theirs: Sequence[Array]) -> str | None:
         try:

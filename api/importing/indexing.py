@@ -73,7 +73,7 @@ def _gather(out: Result, x: Value, dim: int, index: Value, sparse_grad: bool) ->
 
 
 def _written(x: Value, box: Point, hits: Callable[..., Number], update: Callable[..., Number], how: str) -> Value:
-    """x after an update for each point t of a box. `hits(i, t)` says whether it lands on i, and `update(i, t)` is it."""
+    """x after `update(i, t)` at each index i, for each point t of a box that `hits(i, t)`."""
 
     def entry(i: Point) -> Number:
         def hit(t: Any) -> Number:

@@ -70,6 +70,12 @@ def _einsum(out: Result, equation: str, operands: list[Value], path: Any) -> Val
     return out.of(lambda i: over(sum_over, [sizes[name] for name in summed], partial(term, i))).stored()
 
 
+@rule("bilinear")
+def _bilinear(out: Result, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    result = _einsum(out, "...i,oij,...j->...o", [a, weight, b], None)
+    return result if bias is None else pointwise(lambda a, b: a + b, result, bias)
+
+
 @rule("scaled_dot_product_attention")
 def _attention(
     out: Result, q: Value, k: Value, v: Value, mask: Any, dropout: float, causal: bool, scale: Any, enable_gqa: bool

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import string
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,18 +14,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 from opsem.differential.solver import formula
 from opsem.importing.comparison import SMALL, Comparison, as_array, difference_of, in_float64
+from opsem.importing.modules import Following, buffers_kept
 from opsem.importing.tracing import Wrapped, exported, failure, refusal
 from opsem.importing.translation import Translation, name_of_dtype, parameter_for
 from opsem.reference import evaluate
 from opsem.reference.dtypes import Array
 from opsem.spec import DefinitionError, Expr, Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs
+from opsem.spec.expr import lift
 from opsem.spec.parameters import Parameter
-from opsem.spec.terms import substitute
+from opsem.spec.simplify import rewrite
+from opsem.spec.sorts import INT
+from opsem.spec.terms import substitute, variable
 from opsem.spec.traces import Requirement, Trace
 from opsem.spec.words import FLOAT_DTYPES
 
@@ -32,6 +36,9 @@ _BATCH = 13
 """Stands in for a batch of one while tracing."""
 _MOST_VARIED = 3
 """Each argument that is varied unasked doubles the traces."""
+_NARROWING = {"ranks", "sizes", "fixed", "min_size", "max_size", "requires", "inplace"}
+"""Options that the example's shapes need not meet."""
+_SECONDS = {"quick": 10, "standard": 60, "thorough": 600}
 
 
 class Weight:
@@ -121,7 +128,7 @@ class Imported(Operator):
         self._variants: dict[tuple[Any, ...], _Variant] = {}
         self._first = self._variant({})
         self.parameters = self._parameters()
-        self.__doc__ = f"Imported from PyTorch, and compared with {self.name} in float64."
+        self.__doc__ = f"Imported from PyTorch as {self.domain}."
         self.traces()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -190,9 +197,8 @@ class Imported(Operator):
             with suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
                 state = {name: blank(x) for name, x in (*module.named_parameters(), *module.named_buffers())}
                 given = {name: blank(x) for name, x in translation.examples.items()}
-                results = tree_leaves(torch.func.functional_call(module, state, tuple(given.values())))
-                found = [x.dtype for x in (*results, *[given[name] for name in translation.left]) if x is not None]
-                return [name_of_dtype(a) if a is b else None for a, b in zip(traced, found, strict=True)]
+                found = translation.results_of(lambda *xs, s=state: torch.func.functional_call(module, s, xs), given)
+                return [name_of_dtype(a) if a is b.dtype else None for a, b in zip(traced, found, strict=True)]
         return [None if dtype is self.dtype else name_of_dtype(dtype) for dtype in traced]
 
     def _run(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
@@ -221,8 +227,7 @@ class Imported(Operator):
             copies = {name: x.clone() for name, x in given.items()}
             try:
                 with torch.enable_grad(), in_float64(comparison.module):
-                    results = [*tree_leaves(comparison.module(*copies.values())), *map(copies.get, translation.left)]
-                    floats = [x for x in results if x is not None and x.is_floating_point()]
+                    floats = [x for x in translation.results_of(comparison.module, copies) if x.is_floating_point()]
                     dys = [torch.arange(1.0, x.numel() + 1).sin().reshape(x.shape) for x in floats]
                     loss = sum((x * dy).sum() for x, dy in zip(floats, dys, strict=True))
                     varied = [name for name in names if name in given]
@@ -237,6 +242,39 @@ class Imported(Operator):
                 raise refusal(f"the gradient of {self.name}", reason, "")
         return super().gradient
 
+    def as_kernel(self, *args: Any) -> Any:
+        """The reference, returning every result and changing nothing."""
+        given = dict(zip(self.examples, args, strict=True))
+        tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
+        variant = self._variant({name: value for name, value in given.items() if name not in tensors})
+        module, translation = variant.comparison.module, variant.translation
+        tensors |= {name: tensors[name].clone() for name in translation.changed}
+        with buffers_kept(module):
+            results = translation.results_of(Following(module), tensors)
+        return tuple(results) if translation.is_tuple else results[0]
+
+    @cached_property
+    def domain(self) -> str:
+        """The arguments in a line. Sizes that have to agree have one letter."""
+        translation, letters = self._first.translation, iter(string.ascii_letters)
+        names = (letter for letter in letters if letter not in self.examples)
+        sizes = {axis: variable(next(names), INT) for axis in sorted(translation.least, key=[*translation.axes].index)}
+        symbols = {given.payload: given for given in translation.trace().variables}
+
+        def shown(parameter: Parameter) -> str:
+            if parameter.type is None:
+                return f"{parameter.name}={' or '.join(map(repr, parameter.choices))}"
+            own = [size for axis, size in translation.axes.items() if symbols[parameter.name] in axis.free]
+            shape = ", ".join(str(rewrite(lift(size), sizes)) for size in own)
+            return f"{parameter.name}[{shape}]" + " or None" * len(parameter.choices)
+
+        claims = [str(rewrite(needed.condition, sizes)) for needed in self._first.requirements]
+        arguments = ", ".join(shown(parameter) for parameter in self.parameters if not parameter.keyword_only)
+        return f"{self.name}({arguments})" + f" with {' and '.join(claims)}" * bool(claims)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.domain}>"
+
     def usual_options(self, asked: Mapping[str, Any], is_gradient: bool) -> dict[str, Any]:
         """The options of a check, with what the example and the reference imply for those that were not asked for."""
         first, main = self._first.translation, name_of_dtype(self.dtype)
@@ -248,11 +286,14 @@ class Imported(Operator):
         ):  # the kernel may or may not have rounded them
             dtype_of |= {name: "float32" for name, w in first.weights.items() if w.dtype is torch.float32}
         dtype_of = {} if "index_dtypes" in asked and all("int" in d for d in dtype_of.values()) else dtype_of
-        usual: dict[str, Any] = {"dtypes": [main]}
-        if sum(x.numel() for x in self.tensors.values()) <= SMALL and not asked.keys() & _NARROWING:
+        usual: dict[str, Any] = {"dtypes": [main], "library": "torch"}
+        comparison = self._first.comparison
+        if sum(weight.numel() for weight in first.weights.values()) > SMALL:  # each case reads them all
+            usual["seconds"] = _SECONDS[asked.get("effort", "standard")]
+        if comparison.frame.cost(comparison.example) <= SMALL and not asked.keys() & _NARROWING:
             optional = [name for name in self.also if name in self.tensors]
             usual["shapes"] = [{name: tuple(x.shape) for name, x in self.tensors.items() if name not in optional}]
-        if not self._first.comparison.takes_any_layout():
+        if not comparison.takes_any_layout():
             usual["layouts"] = ["contiguous"]
         if not is_gradient:
             results = [name_of_dtype(node.meta["val"].dtype) for node in first.outputs]
@@ -262,7 +303,3 @@ class Imported(Operator):
         fixed = [name for name in weights if name not in (*asked.get("vary", ()), *asked.get("fixed", ()))]
         extended = {"dtype_of": {**dtype_of, **asked.get("dtype_of", {})}}
         return {**usual, **asked, **extended, "no_grad": [*asked.get("no_grad", ()), *fixed]}
-
-
-_NARROWING = {"ranks", "sizes", "fixed", "min_size", "max_size", "requires", "inplace"}
-"""Options that the example's shapes need not meet."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -243,6 +244,26 @@ def _topk(out: Result, x: Value, k: Number, dim: int, largest: bool, is_sorted: 
     return _sort(out, x, dim, largest)
 
 
+@rule("kthvalue")
+def _kth(out: Result, x: Value, k: Number, dim: int, keepdim: bool) -> list[Any]:
+    a = x.axis(dim)
+    ordered = _sort(replace(out, shape=x.shape), x, a, False)[0]
+    return [reshaped(Value(with_axis(x.shape, a, 1), lambda i: ordered[with_axis(i, a, k - 1)]), out.shape), None]
+
+
+@rule("median.dim")
+def _median(out: Result, x: Value, dim: int, keepdim: bool) -> list[Any]:
+    """The lower of two middle entries, and NaN if there is one."""
+    middle, top = _kth(out, x, (x.shape[dim] + 1) // 2, dim, keepdim)[0], _reduction(max_over, out, x, dim)
+    return [pointwise(lambda a, b: where(b != b, b, a), middle, top), None]
+
+
+@rule("_cdist_forward")
+def _distances(out: Result, a: Value, b: Value, p: float, mode: Any) -> Value:
+    rows, columns = reshaped(a, [*a.shape[:-1], 1, a.shape[-1]]), reshaped(b, [*b.shape[:-2], 1, *b.shape[-2:]])
+    return _norm(out, pointwise(lambda u, v: u - v, rows, columns), p, -1, False)
+
+
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     x = x if weight is None else pointwise(lambda a, w: a * w, x, weight)
     return x if bias is None else pointwise(lambda a, b: a + b, x, bias)
@@ -291,5 +312,10 @@ def _instance_norm(
 ) -> Value:
     if is_own:
         return _group_norm(out, x, x.shape[1], weight, bias, eps)
+    return _by_statistics(out, x, weight, bias, centre, spread, None, eps)[0]
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _by_statistics(out: Result, x: Value, weight: Any, bias: Any, centre: Any, spread: Any, _: Any, eps: float) -> Any:
     scaled = pointwise(lambda a, m, v: (a - m) / sqrt(v + eps), x, *_for_channels(x, centre, spread))
-    return _affine(scaled, *_for_channels(x, weight, bias))
+    return [_affine(scaled, *_for_channels(x, weight, bias))]

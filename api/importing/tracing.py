@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import cache
 from io import StringIO
 from types import FrameType
@@ -20,7 +20,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
 from torch.fx import Node
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from opsem.importing import entrywise, indexing, layers, reductions, views  # noqa: F401  (they fill RULES)
 from opsem.importing.values import RULES
@@ -43,13 +43,13 @@ class Wrapped(torch.nn.Module):
     def forward(self, *tensors: Any) -> Any:
         rest = iter(tensors)
         count = len(tensors) + len(self.others)
-        with _Lines():
+        with _Lines() if torch.compiler.is_exporting() else nullcontext():
             return self.run(*[self.others[k] if k in self.others else next(rest) for k in range(count)])
 
 
 class _Lines(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with annotate({"line": _users_line(traceback.walk_stack(sys._getframe(1)))}):
+        with preserve_node_meta(), annotate({"line": _users_line(traceback.walk_stack(sys._getframe(1)))}):
             return function(*args, **(kwargs or {}))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from opsem.importing.sizes import Sizes
 from opsem.importing.tracing import is_random, line_of, name_of, refusal, rule_for
-from opsem.importing.values import Result, Unsupported, Value, reads, same_shape, with_axis
+from opsem.importing.values import Result, Unsupported, Value, as_value, reads, same_shape, with_axis
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
 from opsem.spec.parameters import Parameter, type_of
@@ -101,6 +102,11 @@ class Translation(Operator):
         if not self.outputs:
             raise refusal(self.name, "it returns nothing and changes no argument", "")
 
+    def results_of(self, function: Callable[..., Any], tensors: Mapping[str, Any]) -> list[Any]:
+        """What the reference gives or leaves behind, in the order of our results."""
+        returned = [x for x in tree_leaves(function(*tensors.values())) if x is not None]
+        return [*returned, *[tensors[name] for name in self.left]]
+
     def _hold(self, node: Node, path: str, changed: Sequence[str | None]) -> None:
         name = path.removeprefix("owner.").replace("lifted_tensor", "constant")
         if path in changed and self.program.state_dict.get(path) is not None and "running_" not in name:
@@ -116,6 +122,7 @@ class Translation(Operator):
         axes = {simplify(Expr(x).shape[k].term): size for x in shapes for k, size in enumerate(shapes[x])}
         self.sizes = Sizes(axes)
         agreed = {x: [*map(self.sizes.of, shape)] for x, shape in shapes.items()}
+        self.axes = {axis: self.sizes.of(size) for axis, size in axes.items()}
         with recording(Recorder(trace, trace.requirements)):
             for x, shape in agreed.items():
                 _require_shape(Expr(x), shape)
@@ -124,8 +131,10 @@ class Translation(Operator):
             results = self._translated(arguments)
             plain = {x: simplify(tensor(shape, Expr(x).__getitem__).term) for x, shape in agreed.items()}
         for needed in inherited:
-            for claim in _plainly(replace(simplify(needed.condition, True), plain)):
-                if not reads(claim):
+            term = replace(simplify(needed.condition, True), plain)
+            is_computed = any(read.args[0].kind is Kind.TENSOR for read in reads(term))
+            for claim in [needed.condition] if is_computed else _plainly(term):
+                if not is_computed and not reads(claim):
                     self.guards[claim] = Requirement(claim, needed.label)
                 elif all(claim is not known.condition for known in trace.requirements):
                     trace.requirements.append(Requirement(claim, needed.label))
@@ -164,7 +173,7 @@ class Translation(Operator):
                 if node in self.inputs:
                     values[node] = Value.of(arguments[self.inputs[node]], self._result_of(node).shape)
                 elif node in self.held:
-                    values[node] = Value([], lambda _, number=self.held[node].item(): number)  # type: ignore[misc]
+                    values[node] = as_value(self.held[node].item())
                 else:
                     values[node] = self._value(node, values) if _is_tensors(node) else self.sizes.of(node.meta["val"])
             except Unsupported as error:

@@ -1,0 +1,101 @@
+"""References and kernels that the command line names: functions, modules, and pairs in KernelBench's style."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opsem.importing.comparison import SMALL
+from opsem.importing.modules import Following
+from opsem.spec import DefinitionError
+
+_SEED = 0
+_RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
+
+
+def _seeded(make: Callable[[], Any]) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(_SEED)
+        return make()
+
+
+def example_args(reference: Callable[..., Any], home: ModuleType, options: Mapping[str, Any]) -> list[Any]:
+    """From the file's `get_inputs`, or else from the first of the check's shapes."""
+    if hasattr(home, "get_inputs"):
+        with suppress(Exception):
+            with torch.device("meta"):  # they may be gigabytes
+                blanks = [*home.get_inputs()]
+            if sum(x.numel() for x in blanks if isinstance(x, torch.Tensor)) > SMALL:
+                return blanks
+        return [*_seeded(home.get_inputs)]
+    function = reference.forward if isinstance(reference, torch.nn.Module) else reference
+    fixed, (shapes, *_) = options.get("fixed", {}), options.get("shapes", [{}])
+    try:
+        parameters = [p for p in inspect.signature(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except ValueError:  # it is written in C
+        parameters = [inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(shapes) or 1)]
+    free = [p.name for p in parameters if p.name not in fixed]
+    shapes = shapes if isinstance(shapes, Mapping) else dict(zip(free, shapes, strict=False))
+    while parameters and parameters[-1].default is not inspect.Parameter.empty:
+        if parameters[-1].name in (*fixed, *shapes):
+            break
+        parameters.pop()
+    shapes = shapes or dict.fromkeys(free[:1], (4, 8))
+    if missing := [p.name for p in parameters if p.default is p.empty and p.name not in (*fixed, *shapes)]:
+        raise DefinitionError(
+            f"there is no example for {', '.join(missing)}: define get_inputs() beside the reference, or give each "
+            f"tensor's shape and each other argument, as in --shape '{free[0]}=4x8 {missing[0]}=8' --fix eps=1e-5"
+        )
+
+    def example(name: str) -> Any:
+        dtype = getattr(torch, options.get("dtype_of", {}).get(name, "float32"), torch.float32)
+        return _seeded(lambda: torch.rand(shapes[name])).to(dtype)
+
+    return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
+
+
+def constructed(found: Any, home: ModuleType) -> Any:
+    """A class of modules, with the arguments that `get_init_inputs` gives. Anything else is left as it is."""
+    if not isinstance(found, type):
+        return found
+    module = _seeded(lambda: found(*_seeded(getattr(home, "get_init_inputs", list))))
+    return module.eval() if any(isinstance(layer, _RANDOM_LAYERS) for layer in module.modules()) else module
+
+
+def _tensors(module: torch.nn.Module) -> dict[str, Any]:
+    """With those that are plain attributes, such as a copy of a weight that was transposed once and for all."""
+    held = {f"{path}/{name}": x for path, layer in module.named_modules() for name, x in vars(layer).items()}
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())} | {
+        name: x for name, x in held.items() if isinstance(x, torch.Tensor)
+    }
+
+
+@lru_cache(maxsize=1)
+@torch.no_grad()
+def pair(reference: Any, kernel: Any, home: ModuleType) -> tuple[Any, Any]:
+    """The two, constructed from one seed and in one mode, with the reference's weights in the kernel."""
+    model, new = constructed(reference, home), constructed(kernel, home)
+    if not isinstance(new, torch.nn.Module):
+        return model, new
+    if isinstance(model, torch.nn.Module):
+        new.train(model.training)
+        ours, theirs = _tensors(model), _tensors(new)
+        if [x.shape for x in ours.values()] == [x.shape for x in theirs.values()] and ours.keys().isdisjoint(theirs):
+            theirs = dict(zip(ours, theirs.values(), strict=True))
+        shared = [name for name, x in ours.items() if name in theirs and theirs[name].shape == x.shape]
+        noise = torch.Generator().manual_seed(_SEED)
+        for name in shared:
+            weight = ours[name]
+            is_learnt = isinstance(weight, torch.nn.Parameter) or "running_" in name
+            # A norm starts with weights of 1 and 0, at which a kernel that forgot them would pass.
+            is_neutral = weight.is_floating_point() and ((weight == 1).all() or (weight == 0).all())
+            if is_learnt and is_neutral and len(shared) == len(ours) == len(theirs):
+                weight += torch.rand(weight.shape, generator=noise).to(weight.device) - 0.5
+            theirs[name].copy_(weight)
+    return model, Following(new)
