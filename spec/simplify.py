@@ -409,11 +409,22 @@ def _fold(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term 
         return body
     if domain.kind is not Kind.CONST or domain.payload > MOST_AXES or sort is REAL:
         return None
+    if kind is Kind.ALL and _is_long_range(domain.payload, function):
+        return None
     parts = [call(function, const(k)) for k in range(domain.payload)]
     if kind is Kind.MAX:
         return reduce(lambda a, b: build(Kind.MATH, sort, (a, b), "maximum"), parts) if parts else None
     combine, neutral = COMBINE[kind]
     return op(combine, neutral, *parts)
+
+
+def _is_long_range(count: int, function: Term) -> bool:
+    """Whether a ∀ is arithmetic on a coordinate, and too long to write out: nested ones would multiply."""
+    (k,) = function.variables
+    parts = [part for part in subterms([function.body], lambda part: k in part.free) if k in part.free]
+    picks = (Kind.AT, Kind.WHERE)  # as a ∀ over axes does
+    is_plain = all(part.kind is Kind.LAMBDA or (part.sort.is_scalar and part.kind not in picks) for part in parts)
+    return is_plain and count > 1 and count * len(parts) > 16
 
 
 def _every(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term | None:
