@@ -131,10 +131,21 @@ def _masked(c: Canvas) -> Array:
     return c.marked(values, np.arange(max(1, c.length - c.pick(0, 1, 1, 2))), -np.inf)
 
 
-def _ramp(c: Canvas) -> Array:
-    steps = np.linspace(-1, 1, c.length) * c.pick(-120, -8, 8, 120)
+def _ramp(c: Canvas, first: float, last: float) -> Array:
     along = [-1 if axis == np.argmax(c.shape) else 1 for axis in range(len(c.shape))]
-    return np.asarray(c.normal(0.1) + steps.reshape(along))
+    return np.asarray(c.normal(0.1) + np.linspace(first, last, c.length).reshape(along))
+
+
+def _rising(c: Canvas) -> Array:
+    """Smaller where the other axes are longer, so that a product of two such tensors stays near 1."""
+    across = sorted((1, 1, *c.shape))[-2] if c.length > 128 else c.length
+    return np.asarray(_ramp(c, *((-2, 2) if c.length > 128 else (1, 1))) / max(across, 1) ** 0.25)
+
+
+def _repeated(c: Canvas) -> Array:
+    """The same along the longest axis, so that sums over it grow whatever is done across it."""
+    across = [1 if axis == np.argmax(c.shape) else size for axis, size in enumerate(c.shape)]
+    return np.array(np.broadcast_to(c.rng.uniform(0.5, 2, across), c.shape))
 
 
 def _wide(c: Canvas) -> Array:
@@ -191,6 +202,8 @@ class Fill:
     kinds: str = "f"
     """f for floats, i for integers."""
     is_finite: bool = True
+    reaches_dy: bool = False
+    """A gradient is linear in dy, so its size shows nothing, and only decides where equal formulas underflow."""
 
 
 FILLS: dict[str, Fill] = {
@@ -201,8 +214,10 @@ FILLS: dict[str, Fill] = {
     "ties": Fill(lambda c: c.among(0, 1, 2) if c.dtype.kind == "u" else c.among(-1, -0.0, 0, 1, 2), kinds="fi"),
     "negative": Fill(lambda c: -1 - abs(_normal(c)), kinds="fi"),
     "positive": Fill(lambda c: 0.5 + abs(c.normal())),
-    "sparse": Fill(lambda c: _sparse(c, 2), lambda c: c.among(1, 2)),
-    "sparse and wide": Fill(lambda c: _sparse(c, max(limits(c.dtype).nmant - 6, 3)), lambda c: c.among(-1, 1)),
+    "sparse": Fill(lambda c: _sparse(c, 2), lambda c: c.among(1, 2), reaches_dy=True),
+    "sparse and wide": Fill(
+        lambda c: _sparse(c, max(limits(c.dtype).nmant - 6, 3)), lambda c: c.among(-1, 1), reaches_dy=True
+    ),
     "spikes": Fill(lambda c: c.marked(c.normal(), [c.pick(-1, c.pick(*c.edges()))], c.pick(16, 150, 900)), _normal),
     "moderate": Fill(lambda c: c.normal(c.pick(3, 8))),
     "spread": Fill(lambda c: c.normal(c.pick(15, 30)), _normal),
@@ -210,7 +225,10 @@ FILLS: dict[str, Fill] = {
     "far below": Fill(lambda c: c.normal(3, -c.pick(120, 1200)), _normal),
     "very far below": Fill(lambda c: c.normal(3, -1.1e4 if c.dtype.itemsize == 2 else -c.pick(3e4, 2e5)), _normal),
     "far above": Fill(lambda c: c.normal(3, c.pick(100, 1000)), _normal),
-    "ramp": Fill(_ramp, _normal),
+    "ramp": Fill(lambda c: _ramp(c, -(end := c.pick(-120, -8, 8, 120)), end), _normal),
+    # Nothing cancels in these two, so an error stands out even beside the bound of half precision.
+    "rising": Fill(_rising, reaches_dy=True),
+    "repeated": Fill(_repeated, reaches_dy=True),
     "offset": Fill(_offset),
     "offset alone": Fill(_offset, _normal),
     "small": Fill(lambda c: c.normal(c.pick(3e-2, 3e-3, 1e-4)), _normal),

@@ -151,10 +151,11 @@ class Frame:
         self.rules = Rules([c for c in constraints if c not in plain], self.tensors, unknowns)
         self.solver = Solver([*plain, *conjuncts(self.rules.implied)], unknowns)
         self.is_possible = FALSE not in constraints
+        settled = {*self.rules.late, *[self.solver.leader.get(size) for size in known]}
         self.roles = [
             unknown
             for unknown in self.solver.unknowns
-            if unknown.sort is INT and unknown not in self.rules.late and unknown.free.isdisjoint(self.cotangents)
+            if unknown.sort is INT and unknown not in settled and unknown.free.isdisjoint(self.cotangents)
         ]
         """The sizes and counts that can be chosen."""
 
@@ -204,8 +205,7 @@ class Frame:
         """A value for each variable."""
         rng = np.random.Generator(np.random.SFC64(recipe.seed))
         lead = self.values[recipe.lead % len(self.values)] if self.values else None
-        # A gradient is linear in dy, so its size shows nothing, and only decides where equal formulas underflow.
-        shared = recipe.fill == "vast" or "sparse" in recipe.fill or FILLS[recipe.fill].kinds == "fi"
+        shared = recipe.fill == "vast" or FILLS[recipe.fill].reaches_dy or FILLS[recipe.fill].kinds == "fi"
 
         def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
             rule, dtype = self.rules.of[slot], self.dtype(slot, recipe)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from opsem.differential.harness import Request, Slot, slots_in
 from opsem.differential.libraries import flattened
 from opsem.differential.traits import traits
 from opsem.reference import Call, Program, result_dtypes
-from opsem.reference.bounds import UNITS, bound
+from opsem.reference.bounds import UNITS, Freedoms, bound
 from opsem.reference.bounds_units import Units, on_integers, units
 from opsem.reference.dtypes import is_values
 from opsem.spec.adjoints import holds_reals
@@ -41,8 +41,8 @@ class Verdict:
 
 
 @lru_cache(maxsize=1 << 12)
-def _bounding(variables: tuple[Term, ...], results: tuple[Term, ...], kinks: bool, finer: frozenset[Term]) -> Program:
-    return Program([*variables, *UNITS], [*results, *[bound(result, kinks, finer) for result in results]])
+def _bounding(variables: tuple[Term, ...], results: tuple[Term, ...], freedoms: Freedoms) -> Program:
+    return Program([*variables, *UNITS], [*results, *[bound(result, freedoms) for result in results]])
 
 
 @lru_cache(maxsize=1 << 12)
@@ -140,7 +140,10 @@ class Expectation:
 
     def bounded(self, given: Units[float], kinks: bool) -> tuple[list[Array], list[Array]]:
         """The results before their last rounding, and their bounds."""
-        program = _bounding(self.exact.variables, self.exact.terms, kinks, self._formats.finer)
+        found = self.traits
+        dy = self.call.trace.variables[: found.is_gradient and self.format == "float16" and not found.is_single]
+        freedoms = Freedoms(kinks, found.is_gradient, self._formats.finer, frozenset(dy))
+        program = _bounding(self.exact.variables, self.exact.terms, freedoms)
         both = flattened(self.call.run(program, *self.more, *given))
         return both[: len(both) // 2], both[len(both) // 2 :]
 
@@ -275,10 +278,19 @@ class Expectation:
         overflowed = self.format == "float16" and self.precision != "fused" and not np.isfinite(given).all()
         if overflowed and self.case.holds(lambda x: (np.abs(x) > 8) | ((np.abs(x) < 0.25) & (x != 0))):
             # A product may be rounded to float16, and so overflow. That is excused where the result shows it.
-            narrow_products = units(self.format, self.precision)._replace(wide=65504.0, top=2.0**13)
-            excused = np.isnan(self.bounded(narrow_products, found.has_kinks)[1][k]) & ~np.isnan(allowed)
-            fixed &= np.isfinite(given) | ~excused
+            fixed &= np.isfinite(given) | ~(self._may_overflow[k] & ~np.isnan(allowed))
         return np.asarray(fixed & ~(np.isnan(given) & self._may_spread_nan))
+
+    @cached_property
+    def _may_overflow(self) -> list[Array]:
+        """Where a product is beyond float16. A gradient's slope may be computed before it meets a small dy."""
+        narrow_products = units("float16", self.precision)._replace(wide=65504.0, top=2.0**13)
+        found = [*map(np.isnan, self.bounded(narrow_products, self.traits.has_kinks)[1])]
+        name, dy = next(iter(self.case.arguments.items()))
+        if self.traits.is_gradient and type(dy) is np.ndarray and not self.more and not (dy == 1).all():
+            at_one = Expectation(replace(self.case, arguments={**self.case.arguments, name: np.ones_like(dy)}))
+            found = [*map(np.logical_or, found, at_one._may_overflow)]
+        return found
 
     @cached_property
     def _may_spread_nan(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 from opsem.differential.cases import OUT, Case, built
-from opsem.differential.fills import INDEX_STYLES, DType, dtype_named
+from opsem.differential.fills import INDEX_STYLES, DType, dtype_named, is_float
 from opsem.differential.frames import Frame, Recipe
 from opsem.differential.settings import Settings
 from opsem.differential.space import SMALL, Space
@@ -81,6 +81,9 @@ class Schedule:
         assert settings.layouts is not None
         self._plain = "contiguous" if "contiguous" in settings.layouts else settings.layouts[0]
         self._layouts = [layout for layout in settings.layouts if layout not in (self._plain, "broadcast")]
+        self._is_half = 2 in [
+            each.itemsize for each in (dtype, *space.domain.convention.dtypes.values()) if is_float(each)
+        ]
         self._can_repeat = "broadcast" in settings.layouts
 
     def __iter__(self) -> Iterator[list[Case]]:
@@ -142,10 +145,11 @@ class Schedule:
         # A long formula gets fewer cases of each kind, so that its check takes about as long as any other.
         thinning = max(1.0, max(found.operations for found in self.space.traits) / 20)
         shares = [1.0, thinning, math.sqrt(thinning), *[thinning] * len(stages)]
-        return [
+        thinned = [
             (start, span, [stage[int(k * share)] for k in range(math.ceil(len(stage) / share))])
             for (start, span, stage), share in zip(stages, shares, strict=False)
         ]
+        return [*thinned, (0.05, 0.7, self._coherent(major))]
 
     def _roles(self) -> tuple[list[tuple[Frame, Term]], list[tuple[Frame, Term]]]:
         """The axes of the simplest frames that have two, and the rest. The two spellings of an axis count once."""
@@ -236,12 +240,29 @@ class Schedule:
         for frame, role in (*major, *minor[: len(major) // 2]):
             is_major = (frame, role) in major
             fills = self._next(count if is_major else 1, among)
-            if size > 256 and is_major and self.dtype.name in ("float16", "bfloat16") and self.space.traits[0].folds:
+            if size > 256 and is_major and self._is_half and self.space.traits[0].folds:
                 fills = [*dict.fromkeys(["equal", *fills])]  # it stalls or overflows an accumulator that is too narrow
             for k in range(0, len(fills), 4):
                 length = size + (self.random.randrange(3 * size if size <= 4096 else size // 16) | 1)
                 steps.append(_Step(frame, fills[k : k + 4], {role: length}, _BESIDE, 6 * length + 1500))
         return self._shuffled(steps)
+
+    def _coherent(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
+        """Where a sum is computed with further, the bound hides much on random values. These do not cancel."""
+        if not (self.space.traits[0].reuses_folds and "rising" in self.fills):
+            return []
+        wanted = [(300, ["rising"]), (5000, ["repeated"] * self._is_half + ["rising"])][: 1 + (self.effort.rounds > 2)]
+        steps = [
+            _Step(frame, fills, {role: size + 2 * self.random.randrange(size // 4) + 1}, _BESIDE, 10 * size + 1500)
+            for size, fills in wanted
+            for frame, role in major
+        ]
+        for frame, axis in itertools.product(dict.fromkeys(frame for frame, _ in major), (-1, -2)):
+            # The same axis of every tensor, as long as each other: under a mask, one long axis alone goes unread.
+            roles = {frame.solver.leader[own[axis]] for t in frame.tensors if len(own := frame.sizes[t]) >= -axis}
+            if len(focus := {role: 203 for role in frame.roles if role in roles}) > 1:
+                steps.append(_Step(frame, ["rising"], focus, (1, 2), 90_000))
+        return steps
 
     def _blocks(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
         """Several long axes at once, as tiled kernels need, and one case with very many entries."""

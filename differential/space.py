@@ -71,9 +71,9 @@ class Space:
         levels: dict[int, dict[tuple[Variant, Layout], None]] = {}
         for rank in range(top + 1):
             for turn in range(max(2, 2 * rank, (2 * most if rank == 2 else most) // len(each) * (rank > 0))):
-                for variant in each:
+                for k, variant in enumerate(each):  # each starts at another axis, as only the first few are taken
                     ranks = ranks_of(variant.trace)
-                    if (layout := ranks.drawn(rank, turn, random)) is not None:
+                    if (layout := ranks.drawn(rank, turn + k * bool(ranks.axes), random)) is not None:
                         levels.setdefault(ranks.top(layout), {})[variant, layout] = None
         ordered = [(k / _SHARES.get(rank, 1), rank, key) for rank in levels for k, key in enumerate(levels[rank])]
         frames: list[Frame] = []

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
+from typing import NamedTuple
 
 from opsem.reference.bounds_terms import (
     ANY_FINITE,
     NONE,
     UNDECIDED,
     UNIT,
+    Layer,
     cannot_cancel,
     choice,
     divided,
@@ -23,6 +26,8 @@ from opsem.reference.bounds_terms import (
     growth,
     is_exp,
     is_logistic,
+    is_one_point,
+    is_peak,
     less,
     magnitude,
     minus,
@@ -31,6 +36,7 @@ from opsem.reference.bounds_terms import (
     plus,
     reads_tensors,
     real,
+    share_exponent,
     times,
 )
 from opsem.reference.bounds_units import Units, unit_roundoff
@@ -41,18 +47,27 @@ from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, apply, bind, c
 UNITS: Units[Term] = Units(*[variable(name, REAL) for name in Units._fields])
 """The variables that a bound has beside those of its term."""
 
-_Layer = tuple[Term, Term | None]
-"""The count and the variable of a sum, or a guard and None."""
+_WHOLE_SHARE = const(1.25)
 _FUNCTION_UNITS = {"exp": 4.0, "log": 4.0, "sqrt": 4.0, "sin": 4.0, "cos": 4.0, "tanh": 8.0, "erf": 16.0}
 
 
-@lru_cache(maxsize=1 << 12)
-def bound(result: Term, kinks: bool = False, finer: frozenset[Term] = frozenset()) -> Term:
-    """A bound for each entry of a tensor or of a list of them. With `kinks`, a tie may be settled either way.
+class Freedoms(NamedTuple):
+    """What a kernel may do beside rounding its operations."""
 
-    The tensors in `finer` have more digits than the kernel's format, and may be rounded to it.
-    """
-    return _Analysis(result, kinks, finer).each(result)
+    kinks: bool = False
+    """Settle a tie either way."""
+    recomputes: bool = False
+    """Compute a value twice, with other roundings, as a backward pass does."""
+    finer: frozenset[Term] = frozenset()
+    """Round the entries of these tensors, which have more digits than its format."""
+    scaled: frozenset[Term] = frozenset()
+    """Apply a constant factor to these tensors first, so that their smallest entries underflow."""
+
+
+@lru_cache(maxsize=1 << 12)
+def bound(result: Term, freedoms: Freedoms) -> Term:
+    """A bound for each entry of a tensor or of a list of them."""
+    return _Analysis(result, freedoms).each(result)
 
 
 @dataclass(frozen=True)
@@ -68,14 +83,28 @@ class _Bounded:
 
 
 class _Analysis:
-    def __init__(self, result: Term, kinks: bool, finer: frozenset[Term]) -> None:
-        parts, self.finer = list(subterms([result])), finer
-        self.kinks, self.has_logistic = kinks, any(map(is_logistic, parts))
+    def __init__(self, result: Term, freedoms: Freedoms) -> None:
+        parts = list(subterms([result]))
+        self.may, self.has_logistic = freedoms, any(map(is_logistic, parts))
         self.has_functions = any(part.kind is Kind.MATH and part.payload in _FUNCTION_UNITS for part in parts)
         self.known: dict[Term, _Bounded] = {}
         self.doubts: dict[Term, Term] = {}
         self.carried: dict[Term, Term] = {}
         """For the state of a recursion, the variable that holds its error."""
+        self.exponent: Callable[[Term], Term] = self.error
+
+    @cached_property
+    def _sharing(self) -> _Analysis:
+        """For the two sides of a softmax. Both have the same shift, so that its error cancels."""
+
+        def exponent(term: Term) -> Term:
+            parts = list(parts_of(term, Kind.ADD))
+            found = self._added(term, parts, [NONE if is_peak(part) else self.error(part) for part in parts])
+            return choice(less(found.limit, found.peak or NONE), UNDECIDED, found.error)
+
+        sharing = copy(self)
+        sharing.known, sharing.exponent = {}, exponent
+        return sharing
 
     def each(self, whole: Term) -> Term:
         if whole.kind is Kind.LIST:
@@ -114,7 +143,8 @@ class _Analysis:
 
     def read(self, term: Term, source: Term, index: Term) -> _Bounded:
         count = NONE
-        error = plus(times(UNITS.step, finite_part(magnitude(term))), UNITS.tiny) if source in self.finer else NONE
+        error = plus(times(UNITS.step, finite_part(magnitude(term))), UNITS.tiny) if source in self.may.finer else NONE
+        error = plus(error, times(4 * (source in self.may.scaled), UNITS.tiny))
         if source.kind is Kind.TENSOR:
             function = source.args[1]
             inner = self.error(function.body)
@@ -217,19 +247,26 @@ class _Analysis:
         return _Bounded(plus(error, UNITS.tiny), magnitude(term), peak=top, limit=UNITS.wide)
 
     def divide(self, term: Term, a: Term, b: Term) -> _Bounded:
-        above = self.of(a).mass if reads_tensors(b) or self.of(a).count is not NONE else finite_part(magnitude(a))
+        exponent = share_exponent(a, b)
+        sides = self._sharing if exponent else self
+        above = sides.of(a).mass if reads_tensors(b) or sides.of(a).count is not NONE else finite_part(magnitude(a))
         below, quotient = magnitude(b), divided(above, magnitude(b))
-        error_b, underflow = self.error(b), UNITS.tiny
+        error_a, error_b, underflow = sides.error(a), sides.error(b), UNITS.tiny
         if is_logistic(b):
             # Its exp may overflow, which makes the quotient 0, and it may be computed as (1 + tanh) / 2.
             addends = list(parts_of(b, Kind.ADD))
             error_b = self._added(b, addends, [self.of(addend).error for addend in addends]).error
             underflow = plus(UNITS.least, times(4, UNITS.inner))
-        computed = sum(error is not NONE for error in (self.error(a), error_b))
-        inherited = divided(plus(self.error(a), times(quotient, error_b)), minus(below, error_b))
+        computed = sum(error is not NONE for error in (error_a, error_b))
+        inherited = divided(plus(error_a, times(quotient, error_b)), minus(below, error_b))
         rate = plus(times(2, UNITS.step), times(2, UNITS.inner), times(computed, UNITS.handed))
         error = plus(inherited, times(rate, plus(quotient, inherited)), times(above, underflow), UNITS.tiny)
         error = choice(less(below, UNITS.least), UNDECIDED, self._away_from_zero(b, error_b, error))
+        if exponent and not self.may.recomputes:
+            # However far off its logits are, a share is between 0 and 1, unless log₂e unbalances a huge shift.
+            is_tame = less(times(sides.exponent(exponent), UNITS.inner), times(8, UNITS.step))
+            is_tame = node(Kind.AND, is_tame, node(Kind.LE, quotient, UNIT))
+            error = choice(node(Kind.LE, error, _WHOLE_SHARE), error, choice(is_tame, _WHOLE_SHARE, error))
         return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.wide)
 
     def _away_from_zero(self, value: Term, error: Term, result: Term) -> Term:
@@ -245,6 +282,10 @@ class _Analysis:
                 body = node(Kind.SUM, limit, bind([k], body)) if k else choice(limit, body, NONE)
             return body
 
+        if is_one_point(layers):  # a derived gradient picks an entry in this way, and nothing is added
+            one = self.of(core)
+            parts = map(summed, (one.error, one.mass, one.count))
+            return _Bounded(*parts, peak=one.peak and summed(one.peak), limit=one.limit)
         factors = list(parts_of(core, Kind.MUL))
         error, top = self._product(factors, summed)
         domains = [limit for limit, k in layers if k]
@@ -260,9 +301,9 @@ class _Analysis:
         error = plus(error, times(UNITS.step, plus(magnitude(term), error)))
         return _Bounded(error, top, count, top, UNITS.wide if len(factors) > 1 or core.kind is Kind.DIV else UNITS.big)
 
-    def _peeled(self, term: Term) -> tuple[list[_Layer], Term]:
+    def _peeled(self, term: Term) -> tuple[list[Layer], Term]:
         """The sums and the sure guards round a summand, outermost first, so that the bound keeps their pattern."""
-        layers: list[_Layer] = []
+        layers: list[Layer] = []
         doubtful = []
         while True:
             if term.kind is Kind.SUM:
@@ -295,7 +336,7 @@ class _Analysis:
         return plus(UNITS.step, times(_FUNCTION_UNITS[term.payload], UNITS.inner))
 
     def exp(self, term: Term, a: Term) -> _Bounded:
-        slack = plus(self.error(a), times(2, UNITS.inner, finite_part(magnitude(a))))  # as 2 ** (a · log₂e)
+        slack = plus(self.exponent(a), times(2, UNITS.inner, finite_part(magnitude(a))))  # as 2 ** (a · log₂e)
         top = function_of("exp", plus(a, slack))
         # Autograd gets exp(-x) back from y = 1 / (1 + exp(-x)) as 1 - y, which has only absolute accuracy.
         floor = times(2, plus(UNITS.step, UNITS.inner)) if self.has_logistic else UNITS.tiny
@@ -350,13 +391,13 @@ class _Analysis:
 
     def _close(self, term: Term, a: Term, b: Term = NONE) -> Term:
         slack = plus(self.error(a), self.error(b))
-        if slack is NONE and (not self.kinks or term.kind is Kind.CAST):
+        if slack is NONE and (not self.may.kinks or term.kind is Kind.CAST):
             return FALSE
         if term.kind is Kind.CAST:
             ends = [make(Kind.CAST, INT, (end,), term.payload) for end in (minus(a, slack), plus(a, slack))]
             return op(Kind.NOT, op(Kind.AND, node(Kind.LE, NONE, slack), node(Kind.EQ, *ends)))
         close = op(Kind.NOT, less(slack, magnitude(minus(a, b))))
-        peak = next((side for side in (b, a) if opened(side).kind is Kind.MAX), None)
+        peak = next((side for side in (b, a) if is_peak(side)), None)
         if peak is None:
             return close
         # The greatest value surely equals the maximum, unless another comes close.

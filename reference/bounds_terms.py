@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from functools import reduce
 
 from opsem.spec.simplify import call
-from opsem.spec.sorts import REAL
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, Kind, Term, const, make, node, subterms
 
 NONE, UNIT, UNDECIDED, ANY_FINITE = const(0.0), const(1.0), const(math.nan), const(math.inf)
+
+Layer = tuple[Term, Term | None]
+"""The count and the variable of a sum, or a guard and None."""
 
 
 def plus(*terms: Term) -> Term:
@@ -109,6 +112,32 @@ def reads_tensors(term: Term) -> bool:
 
 def is_exp(term: Term) -> bool:
     return term.kind is Kind.MATH and term.payload == "exp"
+
+
+def is_peak(term: Term) -> bool:
+    return opened(term).kind is Kind.MAX
+
+
+def share_exponent(above: Term, below: Term) -> Term | None:
+    """If a quotient is an entry of a softmax, exp(a - max) over the sum that has it for a term: its a - max."""
+    above, below = opened(above), opened(below)
+    if not (is_exp(above) and below.kind is Kind.SUM):
+        return None
+    is_shifted = any(map(is_peak, parts_of(above.args[0], Kind.ADD)))
+    terms = (_unguarded(call(below.args[1], k)) for k in above.free if k.sort is INT)
+    return above.args[0] if is_shifted and above in terms else None
+
+
+def _unguarded(term: Term) -> Term:
+    term = opened(term)
+    return _unguarded(term.args[1]) if term.kind is Kind.WHERE and term.args[2] is NONE else term
+
+
+def is_one_point(layers: list[Layer]) -> bool:
+    """Whether an equation ties each variable of these sums to something outside them."""
+    own = {k for _, k in layers if k}
+    sides = [pair for guard, k in layers if not k and guard.kind is Kind.EQ for pair in (guard.args, guard.args[::-1])]
+    return own <= {k for k, value in sides if own.isdisjoint(value.free)}
 
 
 def is_logistic(term: Term) -> bool:
