@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsem.kernels.compiler.builder import cost, moved_sources, source_of
-from opsem.kernels.compiler.cpu.records import VECTOR_BYTES, merger_lanes
+from opsem.kernels.compiler.cpu.records import TARGET, VECTOR_BYTES, merger_lanes
 from opsem.kernels.compiler.facts import add, static_steps
 from opsem.kernels.compiler.steps import Loop, Lowered, Mode, NotCompiled, is_static
 from opsem.reference.dtypes import FLOATS, INTEGERS, DType
@@ -51,6 +51,25 @@ class Body(NamedTuple):
     stop: int | None = None
     limit: int | None = None
     """What the terms of an exact sum must stay below."""
+
+    def under(self, *roots: int | None) -> list[Instruction]:
+        """Some instructions, with all that they need."""
+        needed = set(roots)
+        for which in reversed(range(len(self.instructions))):
+            needed.update(self.instructions[which].operands if which in needed else ())
+        return [each for which, each in enumerate(self.instructions) if which in needed]
+
+    def forms_under(self, root: int) -> list[int]:
+        """A state counts as the target, whose lanes differ as its own do."""
+        forms = {"counter": lambda detail: detail, "load": lambda detail: detail[0], "state": lambda _: TARGET}
+        return [forms[each.name](each.detail) for each in self.under(root) if each.name in forms]
+
+    def shifts(self) -> dict[int, int]:
+        """For each form whose offset is not all affine, the instruction for the rest."""
+        found = {
+            each.detail[0]: each.operands[0] for each in self.instructions if each.name == "load" and each.operands
+        }
+        return found if self.shift is None else found | {TARGET: self.shift}
 
 
 @dataclass(frozen=True)
@@ -138,6 +157,7 @@ class Description:
             stop,
             limit,
         )
+        self.steered = {form: self.body.forms_under(shift) for form, shift in self.body.shifts().items()}
 
     def _buffers(self) -> list[Access]:
         """With a list in place of one of its tensors."""

@@ -15,7 +15,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from opsem.kernels.compiler.caching import cached, source_digest
+from opsem.kernels.compiler.cpu import memory
 from opsem.kernels.compiler.cpu.bodies import Body
+from opsem.kernels.compiler.cpu.records import TARGET
 
 LOCK = threading.RLock()
 """Held while anything is lowered, compiled or planned. A fork waits for it."""
@@ -66,7 +68,14 @@ def address(name: str) -> int:
 
 
 @cache
+def _load_moves(size: int, lanes: int) -> None:
+    load(f"moves {size} {lanes}", lambda: memory.source(size, lanes, _processor()[1]))
+
+
+@cache
 def kernel(body: Body) -> int:
+    for form in {TARGET, *[each.detail[0] for each in body.instructions if each.name == "load"]}:
+        _load_moves(body.sizes[form], body.lanes)
     name = f"kernel_{sha256(repr(body).encode()).hexdigest()[:32]}"
 
     def source() -> str:

@@ -1,358 +1,407 @@
-"""The machine code of a body: three levels of loops round vector instructions."""
+"""The machine code of a body: loops over rows, terms and blocks of columns, round a tight loop over plain vectors."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
-
-from opsem.kernels.compiler.cpu import arithmetic
 from opsem.kernels.compiler.cpu.arithmetic import extreme, narrowed, widened
-from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, NUMBER, TRUTH, Body, Instruction
-from opsem.kernels.compiler.cpu.ir import F32, F64, I1, I8, I32, I64, PTR, Code, Value, bits_of
-from opsem.kernels.compiler.cpu.memory import Memory, each_lane, first_lanes
-from opsem.kernels.compiler.cpu.records import COLUMNS, DEPTH, ROWS, TARGET, TERMS, Form, Launch, Pattern
-
-SIGNATURE = (I1, PTR, PTR, PTR, PTR)
-"""Whether it failed, given its launch, the extents of its levels, and each form's base and start."""
+from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, Body, Instruction
+from opsem.kernels.compiler.cpu.ir import F32, F64, I1, PTR, Code, Value, Variable, bits_of
+from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, masked_store
+from opsem.kernels.compiler.cpu.records import BLOCK, COLUMNS, DEPTH, ROWS, TARGET, TERMS, Form, Launch, Pattern
+from opsem.kernels.compiler.cpu.scalars import Scalars, is_signed, kind_of
 
 
 def source(name: str, body: Body) -> str:
+    """It says whether it failed, given its launch, the extents of its levels, and each form's base and start."""
     code = Code()
-    with code.define(name, *SIGNATURE) as arguments:
+    with code.define(name, I1, PTR, PTR, PTR, PTR) as arguments:
         kernel = _Kernel(code, body, *arguments)
         getattr(kernel, body.mode.lower())()
-        code.give(kernel.failed.get().any())
+        code.give(kernel.failed.get().any() | kernel.failed_once.get())
     return str(code)
 
 
-class _Kernel:
+@dataclass
+class _Cursor:
+    """What moves on by a step with each vector."""
+
+    place: Variable
+    step: Value
+
+
+@dataclass
+class _Block:
+    """Up to BLOCK vectors along the columns."""
+
+    offsets: list[Value]
+    count: Value
+    """Of the lanes that are in use."""
+    vectors: Value
+
+
+class _Frame:
+    """What a launch says, read once."""
+
     def __init__(self, code: Code, body: Body, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
         self.code, self.body, self.launch, self.lanes = code, body, launch, body.lanes
         forms, first = range(len(body.sizes)), Launch.WORDS + body.parameters
-        words = [launch.at(8 * (first + k * Form.WORDS)) for k in forms]
-        self.memories = [
-            Memory(bases.word(k, PTR), words[k].word(Form.SPAN), words[k].word(Form.PATTERN, PTR), size, self.lanes)
-            for k, size in enumerate(body.sizes)
-        ]
         levels = first + len(forms) * Form.WORDS
         self.steps = [[launch.word(levels + level * (len(forms) + 1) + 1 + k) for k in forms] for level in range(3)]
         self.starts = [starts.word(k) for k in forms]
         self.extents = [extents.word(level) for level in range(3)]
-        self.step, self.packed, self.block = (launch.word(k) for k in (Launch.STEP, Launch.PACKED, Launch.BLOCK))
-        work = {"float32": F32, "float64": F64, "": ""}.get(body.work) or f"i{8 * np.dtype(body.work or 'i8').itemsize}"
-        self.kinds = {TRUTH: I1, INDEX: I64, NUMBER: work, BITS: f"i{8 * body.sizes[TARGET]}"}
-        self.sort = body.instructions[body.value].sort
-        self.kind = self.kinds[self.sort]
-        self.is_signed = {INDEX: True, NUMBER: not body.work.startswith("uint")}
+        self.step, self.packed = launch.word(Launch.STEP), launch.word(Launch.PACKED)
+        self.each = self.step * self.packed
+        self.memories = []
+        for k, size in enumerate(body.sizes):
+            words, step = launch.at(8 * (first + k * Form.WORDS)), self.step * self.steps[COLUMNS][k]
+            span, pattern = words.word(Form.SPAN), words.word(Form.PATTERN, PTR)
+            self.memories.append(Memory(bases.word(k, PTR), span, pattern, step, size, self.lanes))
+        self.target, self.shifts = self.memories[TARGET], body.shifts()
+        self.blocks = cache(lambda form: self.memories[form].block())
+        self.reciprocal = launch.word(Launch.RECIPROCAL)
+        most = self._vectors_for(code.function("smin", self.extents[COLUMNS], self.step * BLOCK))
+        self.plain_ends = [
+            code.select(
+                each.is_plain, code.function("smax", each.span - (most - 1) * each.step - (each.whole - 1), 0), 0
+            )
+            for each in self.memories
+        ]
         self.parameters = {
-            each.detail: self._parameter(launch.word(Launch.WORDS + each.detail), each.sort)
+            each.detail: launch.word(Launch.WORDS + each.detail).resized(f"i{bits_of(kind)}").cast("bitcast", kind)
             for each in body.instructions
-            if each.name == "parameter"
+            if each.name == "parameter" and (kind := kind_of(body, each.sort))
         }
-        self.failed = code.variable(code.number(0, I1, self.lanes))
-        self.forms_under = cache(self._forms_under)
+        self.failed, self.failed_once = (code.variable(code.number(0, I1, lanes)) for lanes in (self.lanes, 0))
+        self.is_uniform = {form: self._is_uniform(shift) for form, shift in self.shifts.items()}
 
-    def _parameter(self, word: Value, sort: str) -> Value:
-        kind = self.kinds[sort]
-        return word.resized(f"i{bits_of(kind)}").cast("bitcast", kind)
+    def _vectors_for(self, columns: Value) -> Value:
+        return (columns + self.step - 1) * self.reciprocal >> 32
 
-    def _forms_under(self, which: int) -> frozenset[int]:
-        name, _, operands, detail = self.body.instructions[which]
-        own = {"counter": lambda: [detail], "load": lambda: [detail[0]], "state": lambda: [-1]}.get(name, list)()
-        return frozenset(own).union(*map(self.forms_under, operands))
-
-    def is_uniform(self, which: int) -> Value:
-        """Whether an instruction gives the same in every lane."""
-        truth = self.code.number(-1 not in self.forms_under(which), I1)
-        for form in sorted(self.forms_under(which) - {-1}):
+    def _is_uniform(self, which: int) -> Value:
+        """Whether an instruction gives the same all along a row."""
+        truth = self.code.number(TARGET not in self.body.forms_under(which), I1)
+        for form in self.body.forms_under(which):
             truth &= self.memories[form].is_same
         return truth
 
-    def _flag(self, word: Launch) -> Value:
+    def flag(self, word: Launch) -> Value:
         return self.launch.word(word).differs(0)
 
-    def _moved(self, offsets: list[Value], level: int, count: Value) -> list[Value]:
-        return [offset + count * step for offset, step in zip(offsets, self.steps[level], strict=True)]
+    @contextmanager
+    def along(self, level: int, offsets: list[Value], count: Value | None = None) -> Iterator[list[Value]]:
+        with self.code.count(0, count or self.extents[level]) as k:
+            yield [offset + k * step for offset, step in zip(offsets, self.steps[level], strict=True)]
 
     @contextmanager
-    def _vectors(
-        self, offsets: list[Value], start: Value | int, stop: Value, first: Value | None = None
-    ) -> Iterator[tuple[list[Value], Value]]:
-        """Along the columns: each vector's offsets, and how many of its lanes are in use."""
-        code = self.code
-        column, most = code.variable(start), code.variable(first or self.step)
+    def each_block(
+        self, offsets: list[Value], stop: Value | None = None, first: Value | None = None
+    ) -> Iterator[_Block]:
+        code, stop, full = self.code, stop or self.extents[COLUMNS], self.step * BLOCK
+        column, most = code.variable(0), code.variable(full if first is None else code.select(first > 0, first, full))
         with code.forever() as leave_if:
             leave_if((now := column.get()) >= stop)
             taken = code.function("smin", most.get(), stop - now)
-            yield self._moved(offsets, COLUMNS, now), taken * self.packed
-            column.set(now + most.get())
-            most.set(self.step)
+            moved = [offset + now * step for offset, step in zip(offsets, self.steps[COLUMNS], strict=True)]
+            yield _Block(moved, taken * self.packed, self._vectors_for(taken))
+            column.set(now + taken)
+            most.set(full)
+
+    def at_first_point(self, which: int, offsets: list[Value]) -> Value:
+        def leaf(instruction: Instruction) -> Value:
+            name, sort, operands, detail = instruction
+            if name == "load":
+                offset = offsets[detail[0]]
+                return self.memories[detail[0]].entry(offset + scalars.get(*operands) if operands else offset)
+            if name == "state":
+                return self.code.number(0, kind_of(self.body, sort))
+            return offsets[detail] if name == "counter" else self.parameters[detail]
+
+        scalars = Scalars(
+            self.code, self.body, leaf, lambda truth: self.failed_once.set(self.failed_once.get() | truth)
+        )
+        return scalars.get(which)
+
+    def cursor(self, place: Value, step: Value | int) -> _Cursor:
+        return _Cursor(self.code.variable(place), self.code.number(step))
+
+    def reader(self, form: int, block: _Block) -> _Cursor:
+        """Plain vectors with a form's entries, if its offset is affine along the row."""
+        code, memory, own = self.code, self.memories[form], self.blocks(form)
+        place, step = code.variable(own), code.variable(0)
+        with code.when(self.is_uniform.get(form, code.number(1, I1))), code.cases() as end:
+            offset = block.offsets[form]
+            offset = offset + self.at_first_point(self.shifts[form], block.offsets) if form in self.shifts else offset
+            with code.when(offset.below(self.plain_ends[form]), end, likely=True):
+                place.set(memory.base.at(offset))
+                step.set(memory.step)
+            with code.when(memory.is_same, end, likely=True):
+                own.store(memory.entry(offset).spread(self.lanes))
+            memory.fill(own, offset, code.select(memory.step.equals(0), 1, block.vectors))
+            step.set(code.select(memory.step.equals(0), 0, memory.whole))
+        return _Cursor(place, step.get())
 
     @contextmanager
-    def _rows(self) -> Iterator[list[Value]]:
-        with self.code.count(0, self.extents[ROWS]) as row:
-            yield self._moved(self.starts, ROWS, row)
+    def each_vector(self, block: _Block, *more: _Cursor) -> Iterator[_Point]:
+        code, body, readers, counters = self.code, self.body, {}, {}
+        for name, _, operands, detail in body.under(body.value, body.guard, body.shift):
+            if name == "load":
+                readers[detail[0]] = self.reader(detail[0], block)
+            if name == "counter" or (name == "load" and operands):
+                counters[detail if name == "counter" else detail[0]] = None
+        if body.mode == "UPDATE":
+            counters[TARGET] = None
+        offsets = {
+            k: self.cursor(self.memories[k].offsets() + block.offsets[k], self.memories[k].step) for k in counters
+        }
+        left = code.variable(block.count)
+        with code.forever() as leave_if:
+            yield _Point(self, readers, offsets, left.get())
+            for cursor in (*readers.values(), *offsets.values(), *more):
+                now = cursor.place.get()
+                cursor.place.set(now.at(cursor.step) if now.kind == PTR else now + cursor.step)
+            left.set(left.get() - self.each)
+            leave_if(left.get() <= 0)
 
-    @contextmanager
-    def _points(self) -> Iterator[_Point]:
-        """Every point of a nest with no terms, in blocks of columns. Stores start at whole vectors, if so asked."""
-        code, target = self.code, self.memories[TARGET]
-        aligns, whole = self._flag(Launch.ALIGNS), target.size * target.width
-        with code.count(0, self.extents[COLUMNS], self.block) as start, self._rows() as offsets:
-            stop = code.function("smin", start + self.block, self.extents[COLUMNS])
-            past = (target.base.bits + offsets[TARGET] + start * target.size & whole - 1) / target.size
-            with self._vectors(offsets, start, stop, self.step - code.select(aligns, past, 0)) as (at, count):
-                yield _Point(self, at, count)
 
-    def _stored(self, value: Value) -> Value:
+class _Point:
+    """One turn of the innermost loop. `left` counts the lanes of its block that are still to do."""
+
+    def __init__(self, frame: _Frame, readers: dict[int, _Cursor], offsets: dict[int, _Cursor], left: Value) -> None:
+        self.frame, self.readers, self.offsets, self.left = frame, readers, offsets, left
+        self.state: Value | None = None
+        self.scalars = Scalars(frame.code, frame.body, self._leaf, self.fail_where)
+
+    @property
+    def used(self) -> Value:
+        return first_lanes(self.frame.code.function("smin", self.left, self.frame.each), self.frame.lanes)
+
+    def get(self, which: int | None) -> Value:
+        """A guard that is missing is true."""
+        return self.frame.code.number(1, I1, self.frame.lanes) if which is None else self.scalars.get(which)
+
+    def fail_where(self, truth: Value) -> None:
+        self.frame.failed.set(self.frame.failed.get() | truth & self.used)
+
+    def _leaf(self, instruction: Instruction) -> Value:
+        frame, (name, _, operands, detail) = self.frame, instruction
+        if name == "parameter":
+            return frame.parameters[detail].spread(frame.lanes)
+        if name != "load":
+            return self.state if name == "state" and self.state else self.offsets[detail].place.get()
+        form, memory, known = detail[0], frame.memories[detail[0]], self.scalars
+        found = frame.code.variable(self.readers[form].place.get().load(memory.kind, frame.lanes))
+        if operands:
+            with frame.code.when(~frame.is_uniform[form]):
+                # What a branch computes is not known after it.
+                self.scalars = Scalars(frame.code, frame.body, self._leaf, self.fail_where)
+                found.set(memory.gathered(self.offsets[form].place.get() + self.get(*operands)))
+                self.scalars = known
+        return found.get()
+
+
+class _Kernel(_Frame):
+    @property
+    def sort(self) -> str:
+        return self.body.instructions[self.body.value].sort
+
+    def _bits(self, value: Value) -> Value:
         if self.body.target == BITS:
             return value
-        if self.sort == INDEX and "float" in self.body.target:
-            value = value.cast("sitofp", F64)
-        return narrowed(value, self.body.target)
+        is_widened = self.sort == INDEX and "float" in self.body.target
+        return narrowed(value.cast("sitofp", F64) if is_widened else value, self.body.target)
 
-    def _held(self, bits: Value) -> Value:
-        return widened(bits, self.body.target, self.kind)
+    def _held(self, place: Value, lanes: int = 0) -> Value:
+        return widened(place.load(self.target.kind, lanes), self.body.target, kind_of(self.body, self.sort))
+
+    def _whole_from(self, is_allowed: Value) -> Value:
+        """How many lanes must be left for a vector to need no mask."""
+        return self.code.select(is_allowed & self.each.equals(self.lanes), self.lanes, 1 << 62)
+
+    @contextmanager
+    def _writing(self, block: _Block, *more: _Cursor) -> Iterator[tuple[_Point, Callable[[Value], None]]]:
+        """Each vector of a block, with a function that stores its value."""
+        code, target, offset = self.code, self.target, block.offsets[TARGET]
+        own, is_plain, width = self.blocks(TARGET), target.is_plain, min(target.whole, 64)
+        out = self.cursor(
+            code.select(is_plain, target.base.at(offset), own), code.select(is_plain, target.step, target.whole)
+        )
+        streams = self.flag(Launch.STREAMS) & (out.place.get().bits & width - 1).equals(0)
+        plain_from, streamed_from = code.select(is_plain, self._whole_from(~streams), 0), self._whole_from(streams)
+        with self.each_vector(block, out, *more) as point:
+
+            def store(value: Value) -> None:
+                bits, place = self._bits(value), out.place.get()
+                with code.cases() as end:
+                    with code.when(point.left >= plain_from, end, likely=True):
+                        place.store(bits)
+                    with code.when(point.left >= streamed_from, end):
+                        place.store(bits, f"align {width}, !nontemporal !0")
+                    masked_store(place, bits, point.used)
+
+            yield point, store
+        with code.when(~is_plain, likely=False):
+            target.flush(own, offset, block.count, self.each)
 
     def assign(self) -> None:
-        streams = self._flag(Launch.STREAMS)
-        with self._points() as point:
-            self.memories[TARGET].store(point.offsets[TARGET], self._stored(point.value), point.count, streams)
+        target, aligns = self.target, self.flag(Launch.ALIGNS)
+        with self.along(ROWS, self.starts) as row:
+            head = (-(target.base.bits + row[TARGET]) & min(target.whole, 64) - 1) / target.size
+            with (
+                self.each_block(row, None, self.code.select(aligns, head, 0)) as block,
+                self._writing(block) as (point, store),
+            ):
+                store(point.get(self.body.value))
 
     def check(self) -> None:
-        with self._points() as point:
-            point.fail_where(~point.value)
+        with self.along(ROWS, self.starts) as row, self.each_block(row) as block, self.each_vector(block) as point:
+            point.fail_where(~point.get(self.body.value))
 
-    def _neutral(self) -> Value:
+    def _neutral(self, lanes: int | None = None) -> Value:
+        kind = kind_of(self.body, self.sort)
         number: float = {"SUM": 0, "PRODUCT": 1, "ALL": 1, "RECURSE": 0}.get(self.body.combine or "", -math.inf)
-        if number < 0 and self.kind not in (F32, F64):
-            number = -(1 << bits_of(self.kind) - 1) * self.is_signed[self.sort]
-        return self.code.number(number, self.kind, self.lanes)
+        if number < 0 and kind not in (F32, F64):
+            number = -(1 << bits_of(kind) - 1) * is_signed(self.body, self.sort)
+        return self.code.number(number, kind, self.lanes if lanes is None else lanes)
 
     def _combined(self, total: Value, term: Value) -> Value:
         if self.body.combine == "MAX":
-            return extreme(term, total, True, self.is_signed[self.sort])
-        return total + term if self.body.combine == "SUM" else total & term if self.kind == I1 else total * term
+            return extreme(term, total, True, is_signed(self.body, self.sort))
+        return total + term if self.body.combine == "SUM" else total & term if total.kind == I1 else total * term
 
     def _term(self, point: _Point) -> Value:
         """The value, or the neutral element where the guard fails."""
-        value = point.value
-        if self.body.guard is not None:
-            value = self.code.select(point.get(self.body.guard), value, self._neutral())
+        value = self.code.select(point.get(self.body.guard), point.get(self.body.value), self._neutral())
         if self.body.limit is not None:
             point.fail_where(~abs(value).below(point.get(self.body.limit)))
         return value
 
     def _used_term(self, point: _Point) -> Value:
         term = self.code.variable(self._term(point))
-        with self.code.when(point.count.differs(self.lanes), likely=False):
+        with self.code.when(point.left < self._whole_from(self.code.number(1, I1)), likely=False):
             term.set(self.code.select(point.used, term.get(), self._neutral()))
         return term.get()
 
     def _extent(self, level: int, offsets: list[Value]) -> Value:
         if self.body.stop is None:
             return self.extents[level]
-        stop = self.code.function("smin", _Point(self, offsets, None).get(self.body.stop), self.extents[level])
-        return self.code.select(self._flag(Launch.STOPS), stop, self.extents[level])
+        stop = self.code.function("smin", self.at_first_point(self.body.stop, offsets), self.extents[level])
+        return self.code.select(self.flag(Launch.STOPS), stop, self.extents[level])
 
-    def _either(self, along: Callable[[], None], across: Callable[[], None]) -> None:
+    def _either(self, along: Callable[[], None]) -> None:
         with self.code.cases() as end:
             if self.body.combine != "RECURSE":
-                with self.code.when(self._flag(Launch.IS_ALONG), end):
+                with self.code.when(self.flag(Launch.IS_ALONG), end):
                     along()
-            across()
+            self._across()
 
     def fold(self) -> None:
-        self._either(self._fold_along, self._across)
+        self._either(self._fold_along)
 
     def scan(self) -> None:
-        self._either(self._scan_along, self._across)
+        self._either(self._scan_along)
 
     def _fold_along(self) -> None:
-        """The lanes are terms of one entry."""
-        code, target = self.code, self.memories[TARGET]
-        with self._rows() as offsets:
-            totals, stop = code.variable(self._neutral()), self._extent(COLUMNS, offsets)
-            with code.count(0, self.extents[TERMS]) as k, self._vectors(self._moved(offsets, TERMS, k), 0, stop) as at:
-                term = self._used_term(_Point(self, *at))
+        """The lanes are terms of one entry, or of the few that are packed."""
+        code, target = self.code, self.target
+        with self.along(ROWS, self.starts) as row:
+            totals, stop = code.variable(self._neutral()), self._extent(COLUMNS, row)
+            with self.along(TERMS, row) as at, self.each_block(at, stop) as block, self.each_vector(block) as point:
+                term = self._used_term(point)
                 totals.set(self._combined(totals.get(), term))
-            total = totals.get()
-            while (half := total.lanes // 2) >= 1:
-                total = self._combined(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
-            place, found = target.base.at(offsets[TARGET]), code.variable(total.lane(0))
-            with code.when(offsets[DEPTH].differs(0)):
-                found.set(self._combined(self._held(place.load(target.kind)), found.get()))
-            place.store(self._stored(found.get()))
+            first, resumes = target.base.at(row[TARGET]), row[DEPTH].differs(0)
+            with code.cases() as end:
+                with code.when(target.is_same, end, likely=True):
+                    total = totals.get()
+                    while half := total.lanes // 2:
+                        total = self._combined(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
+                    found = code.variable(total.lane(0))
+                    with code.when(resumes):
+                        found.set(self._combined(self._held(first), found.get()))
+                    first.store(self._bits(found.get()))
+                (own := self.blocks(TARGET)).store(self._bits(totals.get()))
+                with code.count(0, self.packed) as entry:
+                    place = first.at(target.pattern.word(entry + Pattern.WORDS))
+                    found = code.variable(code.select(resumes, self._held(place), self._neutral(0)))
+                    with code.count(entry, self.each, self.packed) as lane:
+                        found.set(self._combined(found.get(), self._held(own.at(lane * target.size))))
+                    place.store(self._bits(found.get()))
 
     def _scan_along(self) -> None:
-        lanes = range(self.lanes)
-        with self._rows() as offsets:
+        with self.along(ROWS, self.starts) as row:
             carry = self.code.variable(self._neutral())
-            with self._vectors(offsets, 0, self.extents[COLUMNS]) as (at, count):
-                sums = self._used_term(_Point(self, at, count))
+            with self.each_block(row) as block, self._writing(block) as (point, store):
+                sums = self._used_term(point)
                 for shift in (1 << k for k in range(self.lanes.bit_length() - 1)):
-                    earlier = self._neutral().shuffled([self.lanes + k - shift for k in lanes], sums)
+                    earlier = self._neutral().shuffled([self.lanes + k - shift for k in range(self.lanes)], sums)
                     sums = self._combined(earlier, sums)
-                self.memories[TARGET].store(at[TARGET], self._stored(self._combined(carry.get(), sums)), count)
+                store(self._combined(carry.get(), sums))
                 carry.set(self._combined(carry.get(), sums.shuffled([self.lanes - 1] * self.lanes)))
 
     def _across(self) -> None:
-        """The lanes are entries, each of which takes a block of terms in a register."""
-        code, target, is_scan = self.code, self.memories[TARGET], self.body.mode == "SCAN"
-        with self._rows() as offsets:
-            terms = self._extent(TERMS, offsets)
-            with (
-                code.count(0, code.function("smax", terms, 1), self.block) as start,
-                self._vectors(offsets, 0, self.extents[COLUMNS]) as (at, count),
-            ):
-                total = code.variable(self._neutral())
-                with code.when((offsets[DEPTH] | start).differs(0)):
-                    total.set(self._held(target.load(at[TARGET] + (start - 1) * self.steps[TERMS][TARGET])))
-                with code.count(start, code.function("smin", start + self.block, terms)) as k:
-                    point = _Point(self, self._moved(at, TERMS, k), count, total.get())
-                    if self.body.combine != "RECURSE":
-                        total.set(self._combined(total.get(), self._term(point)))
-                    elif self.body.guard is None:
-                        total.set(point.value)
-                    else:
-                        total.set(code.select(point.get(self.body.guard), point.value, total.get()))
-                    if is_scan:
-                        target.store(point.offsets[TARGET], self._stored(total.get()), count)
-                if not is_scan:
-                    target.store(at[TARGET], self._stored(total.get()), count)
+        """The lanes are entries, whose totals wait on the stack."""
+        code, body, target, totals = self.code, self.body, self.target, self.target.block()
+
+        def advanced(point: _Point, place: Value) -> Value:
+            point.state = self._held(place, self.lanes)
+            if body.combine == "RECURSE":
+                total = code.select(point.get(body.guard), point.get(body.value), point.state)
+            else:
+                total = self._combined(point.state, self._term(point))
+            place.store(self._bits(total))
+            return total
+
+        with self.along(ROWS, self.starts) as row, self.each_block(row) as block:
+            with code.cases() as end:
+                with code.when(row[DEPTH].differs(0), end):
+                    target.fill(totals, block.offsets[TARGET], block.vectors)
+                with code.count(0, block.vectors) as k:
+                    totals.at(k * target.whole).store(self._bits(self._neutral()))
+            with self.along(TERMS, block.offsets, self._extent(TERMS, row)) as offsets:
+                own, cursor = _Block(offsets, block.count, block.vectors), self.cursor(totals, target.whole)
+                if body.mode == "SCAN":
+                    with self._writing(own, cursor) as (point, store):
+                        store(advanced(point, cursor.place.get()))
+                else:
+                    with self.each_vector(own, cursor) as point:
+                        advanced(point, cursor.place.get())
+            if body.mode == "FOLD":
+                target.flush(totals, block.offsets[TARGET], block.count, self.each)
 
     def update(self) -> None:
-        code, body, target = self.code, self.body, self.memories[TARGET]
-        is_apart = target.pattern.word(Pattern.IS_APART).differs(0)
-        is_whole = is_apart if body.shift is None else is_apart & self.is_uniform(body.shift)
-        with self._points() as point, code.cases() as end:
-            term, offset = self._term(point), point.offsets[TARGET]
-            passes = point.used if body.guard is None else point.used & point.get(body.guard)
-            offsets = target.offsets() + offset + (0 if body.shift is None else point.get(body.shift))
-            passes &= offsets.below(target.end)
-            with code.when(is_whole & ~(passes ^ point.used).any(), end):
-                total = self._combined(self._held(target.load(first := offsets.lane(0))), term)
-                target.store(first, self._stored(total), point.count)
-            spare = code.slot(I64)  # where a lane that fails its guard goes, so that the loop has no branch
-            places = code.select(passes, target.base.at(offsets), spare)
-            with each_lane(point.count, places, self._stored(term)) as (_, (place, bits)):
-                place.store(self._stored(self._combined(self._held(place.load(target.kind)), self._held(bits))))
-
-
-class _Point:
-    """The instructions at one vector of points, or at its first point alone if there is no count."""
-
-    def __init__(self, kernel: _Kernel, offsets: list[Value], count: Value | None, state: Value | None = None) -> None:
-        self.kernel, self.code, self.offsets, self.state = kernel, kernel.code, offsets, state
-        self.lanes = 0 if count is None else kernel.lanes
-        self.count = count or self.code.number(1)
-        self.used = first_lanes(self.count, kernel.lanes)
-        self.get = cache(self._get)
-
-    @property
-    def value(self) -> Value:
-        return self.get(self.kernel.body.value)
-
-    def fail_where(self, truth: Value) -> None:
-        self.kernel.failed.set(self.kernel.failed.get() | truth & self.used)
-
-    def _get(self, which: int) -> Value:
-        kernel = self.kernel
-        name, sort, operands, detail = instruction = kernel.body.instructions[which]
-        if name == "parameter":
-            return kernel.parameters[detail].spread(self.lanes)
-        if name == "state":
-            assert self.state
-            return self.state
-        if name == "counter":
-            return kernel.memories[detail].offsets() + self.offsets[detail] if self.lanes else self.offsets[detail]
-        if name == "load":
-            bits = self._load(kernel.memories[detail[0]], self.offsets[detail[0]], *operands)
-            if detail[1] == "uint64" and sort == INDEX:
-                self.fail_where(bits < 0)
-            return bits if sort == BITS else widened(bits, detail[1], kernel.kinds[sort])
-        return self._computed(instruction, *map(self.get, operands))
-
-    def _load(self, memory: Memory, offset: Value, shift: int | None = None) -> Value:
-        if not self.lanes:
-            return memory.entry(offset if shift is None else offset + self.get(shift))
-        if shift is None:
-            return memory.load(offset)
-        code, known = self.code, self.get
-        found = code.variable(code.number(0, memory.kind, self.lanes))
-        with code.cases() as end:
-            with code.when(self.kernel.is_uniform(shift), end):
-                if -1 not in self.kernel.forms_under(shift):
-                    found.set(memory.load(offset + _Point(self.kernel, self.offsets, None).get(shift)))
-            self.get = cache(self._get)  # what a branch computes is not known after it
-            found.set(memory.gathered(memory.offsets() + offset + self.get(shift)))
-            self.get = known
-        return found.get()
-
-    def _computed(self, instruction: Instruction, a: Value, *rest: Value) -> Value:
-        code, body, (name, sort, operands, detail) = self.code, self.kernel.body, instruction
-        b, is_signed = rest[0] if rest else a, self.kernel.is_signed.get(body.instructions[operands[0]].sort, False)
-        if name == "ADD" and sort == INDEX:
-            self.fail_where((a + b ^ a) & (a + b ^ b) < 0)
-        elif name == "MUL" and sort == INDEX:
-            self.fail_where(abs(a.cast("sitofp", F64) * b.cast("sitofp", F64)) > 2.0**62)
-        elif name == "FLOORDIV":
-            self.fail_where(a.equals(-(2**63)))
-        elif name == "CAST":
-            return self._cast(a, sort, detail, is_signed)
-        elif name in ("rounded", "finite_or_zero") and not a.is_float:
-            return a
-        elif name == "rounded":
-            return widened(narrowed(a, body.dtype), body.dtype, a.kind)
-        elif name in ("maximum", "minimum"):
-            return extreme(a, b, name == "maximum", is_signed)
-        elif not (is_signed or a.is_float) and name in _UNSIGNED:
-            return _UNSIGNED[name](a, b)
-        elif name == "WHERE":
-            return code.select(a, *rest)
-        return arithmetic.FUNCTIONS[name](a) if name in arithmetic.FUNCTIONS else _PLAIN[name.split()[-1]](a, b)
-
-    def _cast(self, a: Value, sort: str, dtype: str | None, is_signed: bool) -> Value:
-        code, kind = self.code, self.kernel.kinds[sort]
-        if a.kind == I1:
-            a = a.resized(I8, False).resized(I32)
-        if kind in (F32, F64):
-            real = (
-                a if a.is_float else a.cast("sitofp", F64 if dtype and dtype != "float32" else F32 if dtype else kind)
+        """Whole vectors where their places are affine, apart and in bounds, and otherwise one lane at a time."""
+        code, body, target = self.code, self.body, self.target
+        is_apart = target.pattern.word(Pattern.IS_APART).differs(0) & self.is_uniform.get(TARGET, code.number(1, I1))
+        with self.along(ROWS, self.starts) as row, self.each_block(row) as block, code.cases() as end:
+            offset = block.offsets[TARGET] + (
+                0 if body.shift is None else self.at_first_point(body.shift, block.offsets)
             )
-            return widened(narrowed(real, dtype), dtype, kind) if dtype else real
-        if a.is_float:
-            a = code.select(abs(a) < math.inf, a, 0)
-            self.fail_where(is_huge := abs(a) >= 2.0**63)
-            a = code.select(is_huge, 0, a).cast("fptosi", I64)
-        whole = a.resized(I64, is_signed)
-        if dtype == "uint64":
-            self.fail_where(whole < 0)
-        return widened(narrowed(whole, dtype), dtype, kind) if dtype else whole.resized(kind)
-
-
-_PLAIN: dict[str, Callable[[Value, Value], Value]] = {
-    "ADD": lambda a, b: a + b,
-    "MUL": lambda a, b: a * b,
-    "DIV": lambda a, b: a / b,
-    "NEG": lambda a, _: -a,
-    "FLOORDIV": lambda a, b: arithmetic.divided(a, b)[0],
-    "MOD": lambda a, b: arithmetic.divided(a, b)[1],
-    "EQ": lambda a, b: a.equals(b),
-    "LT": lambda a, b: a < b,
-    "LE": lambda a, b: a <= b,
-    "NOT": lambda a, _: ~a,
-    "AND": lambda a, b: a & b,
-    "OR": lambda a, b: a | b,
-    "abs": lambda a, _: abs(a),
-    "finite_or_zero": lambda a, _: a.code.select(abs(a) < math.inf, a, 0),
-}
-_UNSIGNED: dict[str, Callable[[Value, Value], Value]] = {
-    "LT": lambda a, b: a.below(b),
-    "LE": lambda a, b: ~b.below(a),
-    "abs": lambda a, _: a,
-}
+            with code.when(is_apart & offset.below(self.plain_ends[TARGET]), end):
+                cursor = self.cursor(target.base.at(offset), target.step)
+                with self.each_vector(block, cursor) as point:
+                    total = self._combined(self._held(place := cursor.place.get(), self.lanes), self._term(point))
+                    masked_store(place, self._bits(total), point.used & point.get(body.guard))
+            cursor = self.cursor(terms := self.blocks(TARGET), target.whole)
+            if body.guard is None and body.shift is None:
+                with code.when(is_apart, end):
+                    target.fill(terms, offset, block.vectors)
+                    with self.each_vector(block, cursor) as point:
+                        total = self._combined(self._held(place := cursor.place.get(), self.lanes), self._term(point))
+                        place.store(self._bits(total))
+                    target.flush(terms, offset, block.count, self.each)
+            listed = self.cursor(places := code.slot(f"[{BLOCK * self.lanes} x ptr]"), 8 * self.lanes)
+            with self.each_vector(block, cursor, listed) as point:
+                cursor.place.get().store(self._bits(self._term(point)))
+                offsets = point.offsets[TARGET].place.get() + (0 if body.shift is None else point.get(body.shift))
+                passes = point.used & point.get(body.guard) & offsets.below(target.end)
+                # A lane that fails adds to its own term, so that the loop below has no branch.
+                spare = cursor.place.get().at(code.vector("i64", range(0, target.whole, target.size)))
+                listed.place.get().store(code.select(passes, target.base.at(offsets), spare))
+            with code.count(0, block.vectors * self.lanes, 4) as first:
+                for lane in (first + k for k in range(4)):
+                    place = places.word(lane, PTR)
+                    place.store(self._bits(self._combined(self._held(place), self._held(terms.at(lane * target.size)))))

@@ -1,12 +1,24 @@
-"""Loads and stores of a vector whose lanes lie as a pattern says. No load leaves its buffer, whatever the index."""
+"""Between a buffer, whose lanes lie as a pattern says, and a plain run of vectors. No load leaves its buffer.
+
+A kernel's innermost loop only meets plain vectors. What lies otherwise goes through a block on the stack, by the
+functions here, which every kernel with the same lanes shares.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opsem.kernels.compiler.cpu.ir import I1, I32, I64, Value
-from opsem.kernels.compiler.cpu.records import Access, Pattern, window_width
+from opsem.kernels.compiler.cpu.ir import I32, I64, PTR, Code, Value
+from opsem.kernels.compiler.cpu.records import BLOCK, Access, Pattern, window_width
+
+_SHUFFLES = {
+    "v8i64": ("avx512f", "avx512.permvar.di.512"),
+    "v16i32": ("avx512f", "avx512.permvar.si.512"),
+    "v8i32": ("avx2", "avx2.permd"),
+    **{f"v{n}i16": ("avx512bw", f"avx512.permvar.hi.{16 * n}") for n in (8, 16, 32)},
+    **{f"v{n}i8": ("avx512vbmi", f"avx512.permvar.qi.{8 * n}") for n in (16, 32, 64)},
+}
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
@@ -25,115 +37,141 @@ def masked_store(place: Value, value: Value, mask: Value) -> None:
     place.code.call(f"llvm.masked.store.{value.mangled}.p0", "void", value, place, place.code.number(1, I32), mask)
 
 
-def permuted(source: Value, picks: Value) -> Value:
-    """Spelt lane by lane, one register at a time, which LLVM makes a single shuffle."""
-    code, width, parts = source.code, source.lanes, []
-    for start in range(0, picks.lanes, width):
-        own = picks.shuffled(range(start, start + width)) & width - 1
-        part = code.number(0, source.kind, width)
-        for k in range(width):
-            part = code.let(source.kind, width, f"insertelement {part}, {source.lane(own.lane(k))}, i32 {k}")
-        parts.append(part)
-    return parts[0] if len(parts) == 1 else parts[0].shuffled(range(picks.lanes), parts[1])
+def from_lanes(lanes: list[Value]) -> Value:
+    code, kind = lanes[0].code, lanes[0].kind
+    vector = code.number(0, kind, len(lanes))
+    for k, lane in enumerate(lanes):
+        vector = code.let(kind, len(lanes), f"insertelement {vector}, {lane}, i32 {k}")
+    return vector
+
+
+def _permuted(source: Value, picks: Value, features: str) -> Value:
+    width = source.lanes
+    if picks.lanes > width:
+        halves = [_permuted(source, picks.shuffled(range(k, k + width)), features) for k in (0, width)]
+        return halves[0].shuffled(range(picks.lanes), halves[1])
+    needs, name = _SHUFFLES.get(source.mangled, ("nothing", ""))
+    if f"+{needs}" in features.split(","):
+        return source.code.call(f"llvm.x86.{name}", source.kind, source, picks, lanes=width)
+    return from_lanes([source.lane(picks.lane(k) & width - 1) for k in range(width)])
 
 
 class Memory:
-    """One form's buffer. Offsets count bytes from its lowest address."""
+    """One form's buffer. Offsets count bytes from its lowest address, and `step` is from one vector to the next."""
 
-    def __init__(self, base: Value, span: Value, pattern: Value, size: int, lanes: int) -> None:
-        self.code, self.base, self.pattern, self.size, self.lanes = base.code, base, pattern, size, lanes
-        self.kind, self.width, self.span = f"i{8 * size}", window_width(lanes, size), span
+    def __init__(self, base: Value, span: Value, pattern: Value, step: Value, size: int, lanes: int) -> None:
+        self.code, self.base, self.span, self.pattern, self.step = base.code, base, span, pattern, step
+        self.size, self.lanes, self.kind, self.whole = size, lanes, f"i{8 * size}", size * lanes
         self.how = pattern.word(Pattern.ACCESS)
+        self.is_plain, self.is_same = self.how.equals(Access.PLAIN), self.how.equals(Access.SAME)
         self.end = self.code.function("smax", span - (size - 1), 0)
-        self.is_plain = self.how.equals(Access.PLAIN)
-        self.plain_end = self.code.select(self.is_plain, self.code.function("smax", span - (lanes * size - 1), 0), 0)
-        self.is_same = self.how.equals(Access.SAME)
-        self.same_end = self.code.select(self.is_same, self.end, 0)
 
     def offsets(self) -> Value:
         return self.pattern.at(8 * Pattern.WORDS).load(I64, self.lanes)
 
-    def _places(self, skip: Value | int = 0) -> Value:
-        return self.pattern.at(skip + 8 * (Pattern.WORDS + self.lanes)).load(self.kind, self.lanes)
-
-    def _masked_load(self, offset: Value, lanes: int) -> Value:
-        code, shift = self.code, self.size.bit_length() - 1
-        ends = [
-            code.function("smin", code.function("smax", n >> shift, 0), lanes)
-            for n in (self.size - 1 - offset, self.span - offset)
-        ]
-        return masked_load(self.base.at(offset), first_lanes(ends[1], lanes) & ~first_lanes(ends[0], lanes), self.kind)
+    def block(self) -> Value:
+        return self.code.slot(f"[{BLOCK * self.whole} x i8]")
 
     def entry(self, offset: Value) -> Value:
-        place = self.code.select(offset.below(self.end), self.base.at(offset), self.pattern)
-        return place.load(self.kind)
+        return self.code.select(offset.below(self.end), self.base.at(offset), self.pattern).load(self.kind)
 
     def gathered(self, offsets: Value) -> Value:
-        code, zeros = self.code, self.code.number(0, self.kind, self.lanes)
-        if self.size >= 4:
-            name, mask = f"llvm.masked.gather.{zeros.mangled}.v{self.lanes}p0", offsets.below(self.end)
-            return code.call(name, self.kind, self.base.at(offsets), code.number(1, I32), mask, zeros, lanes=self.lanes)
-        found = code.slot(zeros.type)
-        with each_lane(code.number(self.lanes), offsets) as (lane, (offset,)):
-            found.at(lane * self.size).store(self.entry(offset))
-        return found.load(self.kind, self.lanes)
-
-    def load(self, offset: Value) -> Value:
+        """By scalar loads, which are no slower than a gather instruction and serve every size."""
         code = self.code
-        found = code.variable(code.number(0, self.kind, self.lanes))
-        with code.cases() as end:
-            with code.when(offset.below(self.plain_end), end, likely=True):
-                found.set(self.base.at(offset).load(self.kind, self.lanes))
-            with code.when(offset.below(self.same_end), end):
-                found.set(self.base.at(offset).load(self.kind))
-            with code.when(self.is_plain, end):
-                found.set(self._masked_load(offset, self.lanes))
-            with code.when(self.how.equals(Access.WINDOWS), end):
-                places, first = self._places(), offset + self.pattern.word(Pattern.LOW)
-                with code.count(0, self.pattern.word(Pattern.WINDOWS) * self.width, self.width) as start:
-                    window = code.variable(code.number(0, self.kind, self.width))
-                    at = first + start * self.size
-                    with code.cases() as loaded:
-                        with code.when((at >= 0) & (at <= self.span - self.width * self.size), loaded, likely=True):
-                            window.set(self.base.at(at).load(self.kind, self.width))
-                        window.set(self._masked_load(at, self.width))
-                    found.set(
-                        code.select(places.below(start.resized(self.kind)), found.get(), permuted(window.get(), places))
-                    )
-            found.set(self.gathered(self.offsets() + offset))
-        return found.get()
+        places = code.select(offsets.below(self.end), self.base.at(offsets), self.pattern)
+        (spilt := code.slot(places.type)).store(places)
+        lanes = [code.let(PTR, 0, f"load volatile ptr, {spilt.at(8 * k)}") for k in range(self.lanes)]
+        return from_lanes([place.load(self.kind) for place in lanes])
 
-    def store(self, offset: Value, value: Value, count: Value, streams: Value | None = None) -> None:
-        """The first `count` lanes, whose places are in the buffer."""
-        code, place = self.code, self.base.at(offset)
-        with code.cases() as end:
-            with code.when(self.is_plain & count.equals(self.lanes), end, likely=True):
-                if streams is not None:
-                    whole = self.width * self.size
-                    with code.when(streams & (place.bits & whole - 1).equals(0), end):
-                        place.store(value, f"align {whole}, !nontemporal !0")
-                place.store(value)
-            with code.when(self.is_plain, end):
-                masked_store(place, value, first_lanes(count, self.lanes))
-            if self.width == self.lanes:
-                with code.when(self.how.equals(Access.WINDOWS), end):
-                    first, whole = offset + self.pattern.word(Pattern.LOW), self.lanes * self.size
-                    with code.count(0, self.pattern.word(Pattern.WINDOWS) * whole, whole) as start:
-                        owners = self._places(start + whole)
-                        mask = owners.below(count.resized(self.kind))
-                        masked_store(self.base.at(first + start), permuted(value, owners), mask)
-            with each_lane(count, self.offsets(), value) as (_, (shift, entry)):
-                place.at(shift).store(entry)
+    def fill(self, block: Value, offset: Value, vectors: Value) -> None:
+        self._call("fill", block, offset, vectors, 0)
+
+    def flush(self, block: Value, offset: Value, count: Value, each: Value) -> None:
+        """So many lanes, `each` from a vector. Their places are in the buffer."""
+        self._call("flush", block, offset, count, each)
+
+    def _call(self, name: str, *arguments: Value | int) -> None:
+        self.code.call(
+            f"{name}_{self.size}_{self.lanes}", "void", self.base, self.span, self.pattern, self.step, *arguments
+        )
+
+
+def source(size: int, lanes: int, features: str) -> str:
+    code = Code()
+    for name, write in (("fill", _fill), ("flush", _flush)):
+        with code.define(f"{name}_{size}_{lanes}", "void", PTR, I64, PTR, I64, PTR, I64, I64, I64) as given:
+            base, span, pattern, step, *rest = given
+            write(Memory(base, span, pattern, step, size, lanes), features, *rest)
+            code.give()
+    return str(code)
+
+
+def _places(memory: Memory, skip: Value | int = 0) -> Value:
+    return memory.pattern.at(skip + 8 * (Pattern.WORDS + memory.lanes)).load(memory.kind, memory.lanes)
+
+
+def _window(memory: Memory, offset: Value, width: int) -> Value:
+    code, size = memory.code, memory.size
+    found = code.variable(code.number(0, memory.kind, width))
+    with code.cases() as end:
+        with code.when(offset.below(code.function("smax", memory.span - (width * size - 1), 0)), end, likely=True):
+            found.set(memory.base.at(offset).load(memory.kind, width))
+        ends = (n >> size.bit_length() - 1 for n in (size - 1 - offset, memory.span - offset))
+        before, through = (first_lanes(code.function("smin", code.function("smax", n, 0), width), width) for n in ends)
+        found.set(masked_load(memory.base.at(offset), through & ~before, memory.kind))
+    return found.get()
 
 
 @contextmanager
-def each_lane(count: Value, *vectors: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """A scalar loop over the first lanes of some vectors."""
-    code, places = count.code, []
-    for vector in vectors:
-        assert vector.kind != I1
-        places.append(code.slot(vector.type))
-        places[-1].store(vector)
-    with code.count(0, count) as lane:
-        pairs = zip(places, vectors, strict=True)
-        yield lane, [code.let("ptr", 0, f"getelementptr {v.kind}, {place}, {lane}").load(v.kind) for place, v in pairs]
+def _each_vector(memory: Memory, block: Value, offset: Value, vectors: Value) -> Iterator[tuple[Value, Value]]:
+    with memory.code.count(0, vectors) as k:
+        yield block.at(k * memory.whole), offset + k * memory.step
+
+
+def _fill(memory: Memory, features: str, block: Value, offset: Value, vectors: Value, _: Value) -> None:
+    code, width = memory.code, window_width(memory.lanes, memory.size)
+    with code.cases() as end:
+        with code.when(memory.is_plain, end), _each_vector(memory, block, offset, vectors) as (place, at):
+            place.store(_window(memory, at, memory.lanes))
+        with code.when(memory.how.equals(Access.WINDOWS), end):
+            places, first = _places(memory), offset + memory.pattern.word(Pattern.LOW)
+            with _each_vector(memory, block, first, vectors) as (place, at):
+                place.store(_permuted(_window(memory, at, width), places, features))
+            with code.count(width, memory.pattern.word(Pattern.WINDOWS) * width, width) as start:
+                is_earlier = places.below(start.resized(memory.kind))
+                with _each_vector(memory, block, first + start * memory.size, vectors) as (place, at):
+                    own = _permuted(_window(memory, at, width), places, features)
+                    place.store(code.select(is_earlier, place.load(memory.kind, memory.lanes), own))
+        offsets = memory.offsets()
+        with _each_vector(memory, block, offset, vectors) as (place, at):
+            place.store(memory.gathered(offsets + at))
+
+
+def _flush(memory: Memory, features: str, block: Value, offset: Value, count: Value, each: Value) -> None:
+    code, windows = memory.code, memory.pattern.word(Pattern.WINDOWS)
+
+    @contextmanager
+    def each_vector(first: Value) -> Iterator[tuple[Value, Value, Value]]:
+        k = code.variable(0)
+        with code.count(0, count, each) as done:
+            yield (
+                block.at(k.get() * memory.whole),
+                memory.base.at(first + k.get() * memory.step),
+                code.function("smin", each, count - done),
+            )
+            k.set(k.get() + 1)
+
+    with code.cases() as end:
+        with code.when(memory.is_plain, end), each_vector(offset) as (place, target, used):
+            masked_store(target, place.load(memory.kind, memory.lanes), first_lanes(used, memory.lanes))
+        if window_width(memory.lanes, memory.size) == memory.lanes:
+            with (
+                code.when(memory.how.equals(Access.WINDOWS), end),
+                code.count(0, windows * memory.whole, memory.whole) as start,
+            ):
+                owners = _places(memory, start + memory.whole)
+                with each_vector(offset + memory.pattern.word(Pattern.LOW) + start) as (place, target, used):
+                    moved = _permuted(place.load(memory.kind, memory.lanes), owners, features)
+                    masked_store(target, moved, owners.below(used.resized(memory.kind)))
+        with each_vector(offset) as (place, target, used), code.count(0, used) as lane:
+            target.at(memory.pattern.word(lane + Pattern.WORDS)).store(place.at(lane * memory.size).load(memory.kind))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opsem.kernels.compiler.cpu.records import DEPTH, NULL_SLOT, TARGET, Access, access
+from opsem.kernels.compiler.cpu.records import DEPTH, NULL_SLOT, TARGET, Access, access, is_apart
 from opsem.kernels.compiler.steps import Mode
 from opsem.reference.dtypes import DType
 
@@ -118,6 +118,8 @@ class Nest:
     stop: tuple[int, frozenset[int]] | None = None
     """The axis that may end early, and the axes that say where."""
     is_transposition: bool = False
+    steered: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """For each form whose offset depends on data, the forms that it depends on."""
 
     @property
     def volume(self) -> int:
@@ -190,32 +192,38 @@ def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
             continue
         yield Arrangement(columns, None)
         for packed in found[:3] if not nest.stop else ():
-            fits = 2 * packed.extent <= nest.lanes and not packed.chunk
-            if fits and packed is not columns and packed.is_over == columns.is_over:
+            fits = packed.extent <= nest.lanes and not packed.chunk and packed is not columns
+            if fits and packed.is_over <= columns.is_over and not (columns.is_over and nest.mode is Mode.SCAN):
                 yield Arrangement(columns, packed)
 
 
 def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
-    """An estimate for each point."""
-    columns, each = way.columns, 2.0 + nest.cost / 3
+    """An estimate for each point, from what a vector costs and what a row does."""
+    columns, packed = way.columns, way.packed.extent if way.packed else 1
     terms = max([level.share for level in found if level.is_over and level not in way], default=1)
+    vector, row = 1.5 + nest.cost / 3, 6.0
     for form, place in enumerate(nest.places):
-        if place.view and not (form == TARGET and columns.is_over and nest.mode is Mode.FOLD):
-            how, windows = access(*way.shape(nest, form))
-            cycles = (0.5, 1, 3 + 2 * windows, 1.5 * nest.lanes)[how]
-            if form == TARGET:
-                cycles = 3 * nest.lanes if how is Access.SAME else cycles * 2
-                cycles /= min(terms, 8) if nest.mode is Mode.FOLD else 1
-            elif how is Access.SCATTERED and transposable(nest, found, way, form):
-                cycles = 5
-            each += cycles
-    is_along = columns.is_over
-    row = (
-        -(-columns.share // way.step(nest)) * (each + 6 * (is_along and nest.mode is Mode.SCAN))
-        + 6
-        + 12 * is_along / terms
-    )
-    return row / (columns.share * (way.packed.extent if way.packed else 1))
+        if not place.view:
+            continue
+        how, windows = access(*way.shape(nest, form))
+        each, once = ((0.5, 2), (0.5, 2), (1 + 2 * windows, 10 + 10 * windows), (1.2 * nest.lanes, 20))[how]
+        if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
+            each, once = 1.2 * nest.lanes, 2
+        if form != TARGET:
+            each = 0.5 if not (columns.steps[form] or form in nest.steered) else each
+            each = 4 if how is Access.SCATTERED and transposable(nest, found, way, form) else each
+        elif nest.mode is Mode.UPDATE:
+            each = 2 * nest.lanes if not is_apart(*way.shape(nest, form)[2:]) else min(2 * each, 2 * nest.lanes)
+        elif nest.mode is Mode.SCAN:
+            each = 1.5 * each + 6 * columns.is_over
+        elif columns.is_over:
+            each, once = 0.5, (12 if how is Access.SAME else 5 * nest.lanes) / terms
+        elif nest.mode is Mode.FOLD:
+            each, once = 1 + each / terms, 2 + (20 + once) / terms
+        else:
+            each *= 1.5
+        vector, row = vector + each, row + once
+    return (-(-columns.share // way.step(nest)) * vector + row) / (columns.share * packed)
 
 
 def transposable(nest: Nest, found: Sequence[Level], way: Arrangement, form: int) -> bool:

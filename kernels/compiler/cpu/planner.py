@@ -251,6 +251,7 @@ class Planner:
         over = frozenset(axes[axis] for axis in loop.over if axis in axes)
         nest = Nest(loop.mode, self.compiled.kernels[loop], extents, places, body.sizes, [], body.lanes, over)
         nest.cost, nest.merger, nest.resumes = description.cost, self.compiled.mergers.get(loop), loop.resumes
+        nest.steered = description.steered
         nest.parameters = [self._parameter(each, nest) for each in description.parameters]
         if loop.stop and loop.stop[0] in axes:
             nest.stop = axes[loop.stop[0]], frozenset(axes[axis] for axis in axes_in(loop.stop[1]) if axis in axes)

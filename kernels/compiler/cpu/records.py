@@ -20,7 +20,7 @@ Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
 Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
 Launch = IntEnum(
     "Launch",
-    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK IS_ALONG STEP PACKED BLOCK ALIGNS STREAMS STOPS WORDS",
+    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK IS_ALONG STEP RECIPROCAL PACKED ALIGNS STREAMS STOPS WORDS",
     start=0,
 )
 """A task takes CHUNK of level CUT. One vector takes STEP of level COLUMNS, and PACKED lanes for each."""
@@ -38,6 +38,8 @@ TARGET, DEPTH = range(2)
 """The first forms. The second is 0 where a fold has not yet written to its target."""
 
 VECTOR_BYTES = 64
+BLOCK = 64
+"""The vectors that a kernel takes at a time."""
 MOST_WINDOWS = 8
 MOST_THREADS = 64
 TILES = {1: 16, 2: 16, 4: 16, 8: 8}
@@ -54,6 +56,11 @@ def merger_lanes(size: int) -> int:
     return min(16, 64 // size)
 
 
+def is_apart(step: int, packed: int, inner_step: int) -> bool:
+    """Whether no two lanes of a row can have one place."""
+    return step != 0 if packed == 1 else 0 < packed * abs(inner_step) <= abs(step)
+
+
 def window_width(lanes: int, size: int) -> int:
     return min(lanes, VECTOR_BYTES // size)
 
@@ -62,10 +69,10 @@ def window_width(lanes: int, size: int) -> int:
 def access(lanes: int, size: int, step: int, packed: int, inner_step: int) -> tuple[Access, int]:
     """How the lanes of a vector lie in memory, and in how many windows of neighbouring entries."""
     rows = lanes // packed
-    if (step == packed * size or rows == 1) and (inner_step == size or packed == 1):
-        return Access.PLAIN, 1
     if not (step or inner_step):
         return Access.SAME, 1
+    if (step == packed * size or (rows == 1 and step >= 0)) and (inner_step == size or packed == 1):
+        return Access.PLAIN, 1
     places = (abs(step) * (rows - 1) + abs(inner_step) * (packed - 1)) // size + 1
     windows = -(-places // window_width(lanes, size))
     if step % size or inner_step % size or windows > MOST_WINDOWS or places >= 1 << 8 * size:
@@ -79,7 +86,7 @@ def pattern(lanes: int, size: int, step: int, packed: int, inner_step: int) -> t
     how, windows = access(lanes, size, step, packed, inner_step)
     used = [row * step + k * inner_step for row in range(lanes // packed) for k in range(packed)]
     offsets, low = used + used[:1] * (lanes - len(used)), min(used)
-    parts = [np.array([how, windows, low, len(set(used)) == len(used), *offsets], np.int64)]
+    parts = [np.array([how, windows, low, is_apart(step, packed, inner_step), *offsets], np.int64)]
     if how is Access.WINDOWS:
         places = [(offset - low) // size for offset in offsets]
         owners = [lanes] * (windows * window_width(lanes, size))

@@ -254,6 +254,7 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             words[Launch.CUT], words[Launch.CHUNK] = k, level.chunk
     words[Launch.IS_ALONG], words[Launch.STEP] = columns.is_over, way.step(nest)
     words[Launch.PACKED] = way.packed.extent if way.packed else 1
+    words[Launch.RECIPROCAL] = (1 << 32) // way.step(nest) + 1
     _tune(nest, group, way, terms, words)
     for form, (place, (start, steps)) in enumerate(zip(nest.places, flat, strict=True)):
         table, address = pattern(*way.shape(nest, form))
@@ -280,19 +281,10 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
 
 
 def _tune(nest: Nest, group: Group, way: Arrangement, terms: Level, words: list[int]) -> None:
-    columns, view = way.columns, nest.places[TARGET].view
-    row_bytes = columns.share * nest.sizes[TARGET]
-    if nest.mode in (Mode.FOLD, Mode.SCAN):
-        words[Launch.BLOCK] = 8 if row_bytes > 256 else 1 << 30 if row_bytes <= 64 else 64
-        if nest.stop:
-            axis, deciding = nest.stop
-            is_fixed = deciding.isdisjoint(columns.axes)
-            words[Launch.STOPS] = is_fixed and axis in (columns if columns.is_over else terms).axes
-        return
-    words[Launch.BLOCK] = 1 << 40
-    if nest.is_transposition:
-        words[Launch.BLOCK] = 256 // nest.sizes[TARGET]
-    elif nest.mode is Mode.ASSIGN and view and columns.steps[TARGET] == nest.sizes[TARGET] and not way.packed:
-        words[Launch.ALIGNS] = row_bytes >= 1024
+    columns, view, size = way.columns, nest.places[TARGET].view, nest.sizes[TARGET]
+    if nest.stop:
+        words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
+    is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
+    if nest.mode is Mode.ASSIGN and view and is_long:
         is_last = all(view is not place.view for each in group.nests for place in each.places if each is not nest)
-        words[Launch.STREAMS] = row_bytes >= 1024 and view.size >= STREAMED_BYTES and is_last
+        words[Launch.ALIGNS], words[Launch.STREAMS] = True, view.size >= STREAMED_BYTES and is_last

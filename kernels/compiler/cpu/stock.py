@@ -7,6 +7,7 @@ from opsem.kernels.compiler.cpu.memory import first_lanes, masked_load, masked_s
 from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, TILES, Form, Launch, Sorting
 
 _SIGNATURE = I1, PTR, PTR, PTR, PTR
+_STRIP_BYTES = 256
 
 
 def define(code: Code) -> None:
@@ -73,7 +74,7 @@ def _rank(code: Code, count: Value, target: Value, buckets: Value, bounds: Value
 
 def _transpose(code: Code, size: int, side: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
     """A copy of form 2, which is contiguous along the rows, to a target that is contiguous along the columns."""
-    levels, block = Launch.WORDS + 3 * Form.WORDS + 1, launch.word(Launch.BLOCK)
+    levels, block = Launch.WORDS + 3 * Form.WORDS + 1, _STRIP_BYTES // size
     source_step, target_step = launch.word(levels + 4 * COLUMNS + 2), launch.word(levels + 4 * ROWS + TARGET)
     target, source = (bases.word(k, PTR).at(starts.word(k)) for k in (TARGET, 2))
     columns, rows, kind = extents.word(COLUMNS), extents.word(ROWS), f"i{8 * size}"
