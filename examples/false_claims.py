@@ -8,14 +8,10 @@ from opsem.spec import (
     Row,
     Shape,
     Tensor,
-    exists,
     gradient,
-    operator,
     require,
-    sum_over,
     tensor,
     theorem,
-    where,
 )
 from opsem.spec.theory.trees import Addition, left_to_right, tree
 
@@ -26,22 +22,10 @@ def tile_grad_by_division(dy: Tensor, x: Tensor, reps: Shape) -> Tensor:
     return tensor(x.shape, lambda j: dy[j // x.shape])
 
 
-@operator
-def overwrite_rows(x: Tensor, rows: Indices, row: Tensor) -> Tensor:
-    """A copy of the matrix x in which each listed row is replaced: Caffe2's CopyRowsToTensor."""
-    (height, width), (listed,) = x.dims(2), rows.dims(1)
-    require((row.shape == [width]) & (0 <= rows) & (rows < height), "the rows fit")
-    return tensor(x.shape, lambda i: where(exists(listed, lambda k: rows[k] == i[0]), row[i[1]], x[i]))
-
-
-@gradient(overwrite_rows)
-def overwrite_rows_grad_is_dy(dy: Tensor, x: Tensor, rows: Indices, row: Tensor) -> tuple[Tensor, Tensor]:
-    """An overwritten row of x gets no gradient, so dy is too much."""
-
-    def to_row(j):
-        return sum_over(x.shape[0], lambda r: where(exists(rows.shape[0], lambda k: rows[k] == r), dy[r, j[0]], 0))
-
-    return dy, tensor(row.shape, to_row)
+@gradient(ops.copy_rows_to_tensor)
+def copy_rows_grad_is_dy(dy: Tensor, x: Tensor, rows: Indices, row: Tensor) -> tuple[Tensor, Tensor]:
+    """What Caffe2 computes at best. An overwritten row of x gets no gradient, so dy is too much."""
+    return dy, ops.copy_rows_to_tensor_grad(dy, x, rows, row)[1]
 
 
 @theorem

@@ -21,8 +21,10 @@ def command(place: str | None, kind: str | None, as_json: bool) -> None:
         found = definitions_in(place)
     else:
         found = {**(names.theorems() if kind in (None, "theorem") else {}), **names.theory(), **names.catalogue()}
+    steps = set(names.theory().values())  # some are operators, but not of the catalogue
+    nouns = {name: "definition" if value in steps else value.noun for name, value in found.items()}
     groups = {
-        f"{noun}s": {name: found[name] for name in sorted(found) if found[name].noun == noun}
+        f"{noun}s": {name: found[name] for name in sorted(found) if nouns[name] == noun}
         for noun in ([kind] if kind else _KINDS)
     }
     if as_json:

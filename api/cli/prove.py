@@ -3,20 +3,25 @@
 import atexit
 import gc
 import math
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import click
 
 from opsem import names
-from opsem.cli.output import echo_json, json_option, with_progress
+from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, definitions_in, is_place, users_code
-from opsem.proofs import Proof, exporting, prove
+from opsem.proofs import exporting, prove
 from opsem.proofs.proving import collector_paused
 from opsem.spec import Claim, Definition, DefinitionError, Operator
+
+_WORKERS, _NEIGHBOURS = min(os.cpu_count() or 1, 4), 12
 
 
 @click.command("prove")
@@ -40,25 +45,27 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
             smtlib.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise WrongCall(str(error)) from None
-    proofs: dict[str, Proof] = {}
+    entries = []
     width = max(map(len, chosen))
-    with collector_paused(), exporting(smtlib) if smtlib else nullcontext():
-        for name, definition in with_progress(chosen, "Proving"):
-            with users_code(definition, only=DefinitionError):
-                proof = proofs[name] = prove(definition, raise_exception=False)
+    # A user's file may do anything on import, so only the built-in ones are shared out.
+    is_shared_out = not targets and not smtlib and _WORKERS > 1
+    with collector_paused(), exporting(smtlib) if smtlib else nullcontext(), progress(len(chosen), "Proving") as show:
+        for entry in _in_processes(chosen) if is_shared_out else starmap(_proved, chosen.items()):
+            entries.append(entry)
+            show(len(entries), entry["name"])
             if not as_json and len(chosen) > 1:
-                click.echo(f"{proof.status:8} {name:{width}} {proof.seconds:6.2f} s", file=sys.stdout)
+                click.echo(f"{entry['status']:8} {entry['name']:{width}} {entry['seconds']:6.2f} s", file=sys.stdout)
     atexit.register(gc.freeze)  # or the interpreter's last collection takes seconds to walk the terms
-    failed = [name for name, proof in proofs.items() if proof.status != "proved"]
+    failed = {entry["name"]: entry["report"] for entry in entries if entry["status"] != "proved"}
     if as_json:
-        echo_json({"theorems": [_entry(name, proof) for name, proof in proofs.items()]})
+        echo_json({"theorems": entries})
     elif len(chosen) == 1:
-        click.echo(proof)
+        click.echo(entries[0]["report"])
     else:
-        for name in failed:
-            click.echo(f"\n{proofs[name]}")
+        for report in failed.values():
+            click.echo(f"\n{report}")
         verdict = f". Not proved: {', '.join(failed)}" if failed else ", for every size and rank"
-        click.echo(f"\n{len(proofs) - len(failed)} of {len(proofs)} proved{verdict}.")
+        click.echo(f"\n{len(entries) - len(failed)} of {len(entries)} proved{verdict}.")
     if failed:
         raise SystemExit(1)
 
@@ -76,7 +83,16 @@ def _chosen(targets: tuple[str, ...]) -> dict[str, Definition]:
     return chosen
 
 
-def _entry(name: str, proof: Proof) -> dict[str, Any]:
+def _in_processes(chosen: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """Neighbours need the same lemmas, so they go to one process."""
+    with ProcessPoolExecutor(_WORKERS, initializer=gc.disable) as pool:
+        yield from pool.map(_proved, chosen, chunksize=_NEIGHBOURS)
+
+
+def _proved(name: str, given: Definition | None = None) -> dict[str, Any]:
+    definition = given or names.built_in(name)
+    with users_code(definition, only=DefinitionError):
+        proof = prove(definition, raise_exception=False)
     fields = ("status", "scope", "seconds", "hypotheses", "conclusion", "assumptions", "lemmas", "counterexample")
     return {
         "name": name,

@@ -51,9 +51,9 @@ def test_tile_gradient_by_division():
 
 
 def test_gradient_of_overwritten_rows():
-    found = counterexample(FALSE["overwrite_rows_grad_is_dy"])
+    found = counterexample(FALSE["copy_rows_grad_is_dy"])
     assert (found["x"].shape, found["rows"].tolist()) == ((1, 1), [0])
-    assert opsem.evaluate(FALSE["overwrite_rows_grad_is_dy"], **found)[0] != 0
+    assert opsem.evaluate(FALSE["copy_rows_grad_is_dy"], **found)[0] != 0
 
 
 @pytest.mark.parametrize(("name", "shape"), [("first_half_is_every_other", (3, 3)), ("reshape_is_transpose", (2, 2))])

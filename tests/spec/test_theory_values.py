@@ -115,6 +115,20 @@ TWO_LAYERS = (
 )
 
 # For each name: the arguments to try, and what the result must be.
+LENGTHS, FED = (2, 0, 3, 0, 1), ((1, 2, 1), [B, C, D])
+PREFIXES = [(row, n) for row in [cells(5)] for n in range(1, 6)]
+TALL, WIDE = cells(2, 4, 3), cells(2, 3, 4)
+
+
+def near(value):
+    return pytest.approx(value, rel=1e-12, abs=1e-14)
+
+
+def seen_shares(x, ahead):
+    weights = np.tril(np.exp(x), ahead)
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
 CASES = {
     "rank": (zip(SHAPES), len),
     "numel": (zip([*SHAPES, (2**40, 2**40)]), math.prod),
@@ -220,13 +234,42 @@ CASES = {
     "BothL": ([(*TWO_LAYERS, A, B, C, D)], lambda *_: (2 * A, B * B, C * A, D - B)),
     "AddL": ([(*pair, C) for pair in ROW_PAIRS], lambda a, b, dy: (padded_sum(a, b), dy, dy)),
     "ResL": (MATRICES, lambda w, x, dy: (padded_sum(x, w @ x), padded_sum(dy, w.T @ dy), np.outer(dy, x))),
+    "offset": ([(LENGTHS, s) for s in range(6)], lambda lengths, s: sum(lengths[:s])),
+    "segment_of": ([(LENGTHS, q) for q in range(6)], lambda lengths, q: np.repeat(range(5), lengths)[q]),
+    "occurrences": (list(itertools.product([LENGTHS], range(4), range(6))), lambda keys, key, m: keys[:m].count(key)),
+    "nth": (
+        [(LENGTHS, 0, 0), (LENGTHS, 0, 1), (LENGTHS, 3, 0)],
+        lambda keys, k, p: np.flatnonzero(np.equal(keys, k))[p],
+    ),
+    "end_to_end": ([([cells(2, n) for n in LENGTHS], 1), ([cells(1, 2)], 0)], np.concatenate),
+    "feed": ([(*FED, 4, A)], lambda keys, blobs, key, blob: ((*keys, key), [*blobs, blob])),
+    "reset": ([FED], lambda *_: ((), [])),
+    "has_blob": ([(FED[0], key) for key in range(4)], operator.contains),
+    "fetch": ([(*FED, 1), (*FED, 2)], lambda keys, blobs, key: dict(zip(keys, blobs, strict=True))[key]),
+    "online_peak": (PREFIXES, lambda row, n: max(row[:n])),
+    "online_mass": (PREFIXES, lambda row, n: near(np.exp(row[:n] - max(row[:n])).sum())),
+    "welford_mean": (PREFIXES, lambda row, n: near(row[:n].mean())),
+    "welford_squares": (PREFIXES, lambda row, n: near(n * row[:n].var())),
+    "transposed": ([(TALL,)], lambda x: x.mT),
+    "transposed_grad": ([(WIDE, TALL)], lambda dy, x: dy.mT),
+    "bmm": ([(TALL, WIDE)], np.matmul),
+    "bmm_grad": ([(cells(2, 4, 4), TALL, WIDE)], lambda dy, a, b: (dy @ b.mT, a.mT @ dy)),
+    "repeat_each": ([(TALL, 0, 6), (TALL, 2, 0)], lambda x, a, size: np.repeat(x, size // x.shape[a], a)),
+    "repeat_each_grad": ([(cells(6, 4, 3), TALL, 0, 6)], lambda dy, *_: dy.reshape(2, 3, 4, 3).sum(1)),
+    "causal_softmax": ([(TALL, -1), (WIDE, 0), (WIDE, 9)], lambda x, ahead: near(seen_shares(x, ahead))),
+    "causal_softmax_grad": (
+        [(cells(2, 4, 3), TALL, -1)],
+        lambda dy, x, ahead: near((y := seen_shares(x, ahead)) * (dy - (dy * y).sum(-1, keepdims=True))),
+    ),
 }
 
 
 def same(found, wanted):
     if isinstance(wanted, tuple):
         return isinstance(found, tuple) and len(found) == len(wanted) and all(map(same, found, wanted))
-    return np.array_equal(found, wanted)
+    if isinstance(wanted, list):
+        return same(tuple(found), tuple(wanted))
+    return wanted == found if isinstance(wanted, type(near(0)) | type(near(TALL))) else np.array_equal(found, wanted)
 
 
 def test_every_definition_has_cases():
