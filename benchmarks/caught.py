@@ -1,9 +1,10 @@
 """Faults caught and false alarms: opsem, beside one shape with allclose and a hand-written Hypothesis test.
 
-    python benchmarks/caught.py [SEEDS]
+    python benchmarks/caught.py [SEEDS] [FAMILY ...]
 
-The kernels are those of tests/differential/corpus.py. Both rivals are given the reference for their expected values,
-and PyTorch's default tolerances. They cover the operators that have a hand-written generator below.
+The kernels are those of tests/differential/corpus/, which has a file for each family. Both rivals are given the
+reference for their expected values, and PyTorch's default tolerances. They cover the operators of the basic family that
+have a hand-written generator.
 """
 
 import sys
@@ -23,7 +24,10 @@ from corpus import CORRECT, FAULTY
 
 def by_opsem(entry, seed):
     options = {"seed": seed, "save": None, "raise_exception": False, **entry.options}
-    return not opsem.check(entry.op, entry.kernel, entry.dtype, **options).ok
+    is_flagged = not opsem.check(entry.op, entry.kernel, entry.dtype, **options).ok
+    if is_flagged == (entry in CORRECT):
+        print(f"  {'flagged' if is_flagged else 'missed'}: {entry.op.name}, {entry.name}, {entry.dtype}, seed {seed}")
+    return is_flagged
 
 
 def by_allclose(entry, seed):
@@ -44,20 +48,22 @@ def row(name, flags, entries, seeds):
     print(f"{name:<28} caught {caught}/{faulty} ({caught / faulty:.1%}), false alarms {alarms}/{correct}, {each:.2f} s")
 
 
-def main(seeds):
+def main(seeds, families):
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
-    # Hypothesis has no strategy for bfloat16, and the rivals know no out=, no precision and no predicate.
-    shared = [
-        [e for e in entries if e.op.name in GENERATORS and not e.options and e.dtype != "bfloat16"]
-        for entries in (FAULTY, CORRECT)
-    ]
-    row("one shape, allclose", by_allclose, shared, seeds)
-    row("hand-written Hypothesis", by_hypothesis, shared, seeds)
-    row("opsem, the same kernels", by_opsem, shared, seeds)
-    rest = [[e for e in entries if e not in part] for entries, part in zip((FAULTY, CORRECT), shared, strict=True)]
-    row("opsem, the other kernels", by_opsem, rest, seeds)
+    for family in families or dict.fromkeys(entry.family for entry in FAULTY):
+        own = [[e for e in entries if e.family == family] for entries in (FAULTY, CORRECT)]
+        if family == "basics":
+            # Hypothesis has no strategy for bfloat16, and the rivals know no out=, no precision and no predicate.
+            shared = [
+                [e for e in part if e.op.name in GENERATORS and not e.options and e.dtype != "bfloat16"] for part in own
+            ]
+            row("one shape, allclose", by_allclose, shared, seeds)
+            row("hand-written Hypothesis", by_hypothesis, shared, seeds)
+            row("opsem, the same kernels", by_opsem, shared, seeds)
+            own = [[e for e in entries if e not in part] for entries, part in zip(own, shared, strict=True)]
+        row(f"opsem, {'the other ' * (family == 'basics')}{family}", by_opsem, own, seeds)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1)
+    main(int(sys.argv[1]) if sys.argv[1:] else 1, sys.argv[2:])

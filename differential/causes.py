@@ -107,7 +107,7 @@ def _sizes(shrinker: Shrinker) -> Iterator[Cause]:
             yield Cause(f"first fails when {role} is {size}", narrowing, lambda c, n=size: _longest(c) >= n)  # type: ignore[misc]
         if slot.sort.is_tensor and size % 128 and origin.frame.cost(origin.sizes) < 2000 and "[" not in slot.payload:
             block = 128 * (size // 128 + 1)
-            if passes_at(role, block):
+            if passes_at(role, block, block + 256):
                 steps = (2, 4, 8, 16, 32, 64, 128)
                 step = next((m for m in steps if size % m and passes_at(role, block + m, (size // m + 1) * m)), None)
                 if step and not passes_at(role, block + 1):

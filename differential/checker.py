@@ -26,6 +26,7 @@ from opsem.differential.harness import Harness, Outcome, Request
 from opsem.differential.isolation import Runner, Worker
 from opsem.differential.judge import Expectation, Verdict
 from opsem.differential.libraries import Autograd, flattened
+from opsem.differential.pacing import Pace
 from opsem.differential.report import Failure, Report
 from opsem.differential.schedule import EFFORTS, Schedule
 from opsem.differential.settings import Settings
@@ -84,7 +85,6 @@ class Checker:
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision)
         if domain := getattr(op.of if isinstance(op, Gradient) else op, "domain", None):
             self.report.gaps.append(f"other arguments than {domain}")
-        self._passes = 0
         self._repeats = 0
         """How many failures shrank to one that was known."""
         self.declines: re.Pattern[str] | None = None
@@ -92,7 +92,7 @@ class Checker:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        self._began = time.perf_counter()
+        self._pace = Pace(self.settings)
         self.runner = self._given or (Worker() if self.settings.isolate else Runner())
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings():
@@ -111,7 +111,7 @@ class Checker:
         finally:
             if self._given is None or self.report.interrupted:
                 self.runner.close()
-            self.report.seconds = time.perf_counter() - self._began
+            self.report.seconds = time.perf_counter() - self._pace.began
 
     def run(self) -> Report:
         settings = self.settings
@@ -192,12 +192,9 @@ class Checker:
         return len(self.report.failures) + self._repeats >= self.settings.max_failures
 
     def _is_late(self) -> bool:
-        """Each dtype, each of the user's shapes and the gradient get an equal share of the time."""
-        settings = self.settings
-        passes = len(settings.dtypes) * (1 + len(settings.shapes)) * (1 + settings.gradients)
-        if settings.seconds is None or time.perf_counter() - self._began < settings.seconds * self._passes / passes:
+        if not self._pace.is_late():
             return False
-        gap = f"the cases that did not fit in {settings.seconds:g} s"
+        gap = f"the cases that did not fit in {self.settings.seconds:g} s"
         self.report.gaps += [gap] * (gap not in self.report.gaps)
         return True
 
@@ -220,18 +217,22 @@ class Checker:
 
     def _follow(self, schedule: Schedule, dtype: str) -> None:
         report, known, decided = self.report, len(self.report.failures), self.report.dtypes[dtype]
-        self._passes, excused = self._passes + 1, 0
+        pace, excused = self._pace, 0
+        pace.start_pass()
 
         def like(case: Case) -> list[str]:
             """The symptoms of the known failures whose causes the case shares."""
             return [f.flaw.symptom for f in report.failures[known:] if all(cause.is_in(case) for cause in f.causes)]
 
         def is_wanted(job: _Job) -> bool:
-            return len(report.failures) == known or _TRIES.keys().isdisjoint(like(job[0]))
+            is_new = len(report.failures) == known or _TRIES.keys().isdisjoint(like(job[0]))
+            return is_new and pace.allows(job[0])
 
         for (case, expectation), outcome in self.runner.each(self._jobs(schedule), is_wanted):
             report.cases += 1
             report.kernel_seconds += outcome.seconds
+            if outcome.seconds:  # a call that raised is not timed
+                pace.took(case, outcome.seconds)
             verdict, seconds = self._timed(expectation, outcome)
             if schedule.is_too_slow(case, seconds):  # again, without the planning or a pause of the garbage collector
                 seconds = self._timed(Expectation(case, self.settings.precision), outcome)[1]
@@ -252,6 +253,9 @@ class Checker:
             if self._is_done() or (report.dtypes[dtype] > decided and self._is_late()):
                 break
         report.gaps += [f"{excused} {dtype} {excuses.GAP}"] * bool(excused)
+        if pace.skipped:
+            too_long = f"on which a call might take over {pace.longest_call:.2g} s: raise seconds="
+            report.gaps.append(f"{pace.skipped} large {dtype} cases, {too_long}")
         if schedule.ceiling < math.inf:
             report.gaps.append(f"cases of over {schedule.ceiling:,.0f} entries, on which the definition is too slow")
         if schedule.unbuilt:
@@ -292,7 +296,7 @@ class Checker:
 
     def _found(self, space: Space, failure: Failure) -> None:
         self.report.failures.append(failure)
-        case, kind, primed, repeats = failure.case, failure.kind, False, 1
+        case, kind, primed, repeats, end = failure.case, failure.kind, False, 1, self._pace.end_of_shrinking()
         if kind == "hang":  # it has had its chance to be slow
             self.runner.timeout = min(self.settings.timeout, 2.0)
         if kind not in _TRIES:
@@ -306,6 +310,8 @@ class Checker:
                 failure.causes.append(Cause("the kernel gives the same result for other values of these shapes"))
 
         def run(trial: Case) -> Flaw | None:
+            if time.perf_counter() > end:
+                raise OutOfTries
             return next(filter(None, (self._flaw(trial, primed) for _ in range(repeats))), None)
 
         assert self.settings.layouts is not None

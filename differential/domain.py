@@ -73,6 +73,12 @@ class Variant:
         return self.convention.built({name: value(source) for name, source in self.sources.items()})
 
 
+def unnarrowed(trace: Trace) -> Trace:
+    """The operator's own trace for the options of a variant's."""
+    parameters = trace.definition.parameters
+    return trace.definition.trace(tuple(trace.options.get(p.name, p.type and p.type.sort) for p in parameters))
+
+
 def known_names(op: Operator, option: str, names: Any, more: Sequence[str] = ()) -> None:
     known = [*[parameter.name for parameter in op.parameters], *more]
     for name in names:

@@ -70,6 +70,8 @@ class Rule:
 
     def drawn(self, shape: Shape, dtype: DType, evaluate: Evaluate, rng: Generator, style: str, wild: bool) -> Array:
         """Integers. Where nothing limits them they are small, or if `wild`, now and then as large as can be."""
+        if 0 in shape:
+            return np.zeros(shape, dtype)
         info = limits(dtype)
         least, most = max(info.min, -(2**63) + 1), min(info.max, 2**63 - 2)
         low, high = self.range(shape, evaluate, least, most)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.costs import Cost
-from opsem.differential.domain import Variant
+from opsem.differential.domain import Variant, unnarrowed
 from opsem.differential.entries import Rules, evaluator
 from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, converted, is_float, painted
 from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
@@ -63,7 +63,11 @@ class Ranks:
     """The ranks, lengths and axes that a trace's requirements allow."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.picks, self.cotangents = trace, picks_axes(trace), _cotangents(trace)
+        # Once a list is spelt out, a position in it looks like an axis. The operator's own trace tells them apart.
+        self.trace, self.picks = trace, picks_axes(trace)
+        if not {*trace.variables} <= {*(whole := unnarrowed(trace)).variables}:
+            self.picks &= picks_axes(whole)
+        self.cotangents = _cotangents(trace)
         self.slots = sorted(trace.variables, key=lambda slot: slot in self.cotangents)
         self.extents = {slot: _extent(slot) for slot in self.slots if slot.sort.parts}
         self.axes = [slot for slot in self.slots if slot in self.picks and slot.sort is INT]

@@ -84,10 +84,13 @@ class Schedule:
         self._is_half = 2 in [
             each.itemsize for each in (dtype, *space.domain.convention.dtypes.values()) if is_float(each)
         ]
+        self._starts_wide = settings.effort != "quick" or settings.seconds is not None
         self._can_repeat = "broadcast" in settings.layouts
 
     def __iter__(self) -> Iterator[list[Case]]:
         for step in () if self.space.domain.shapes else self._scouting():
+            yield from self._cases(step)
+        for step in self._telling() if self._starts_wide and not self.space.domain.shapes else ():
             yield from self._cases(step)
         stages = self._own_shapes() if self.space.domain.shapes else self._stages()
         steps = [(start + k / len(stage) * span, step) for start, span, stage in stages for k, step in enumerate(stage)]
@@ -125,7 +128,16 @@ class Schedule:
         frames = self.space.simplest[::-1]
         fills = [self.fills[k : k + 4] for k in range(0, len(self.fills), 4)]
         steps = [_Step(frame, ["normal"], pool=_ROOMY) for frame in frames]
-        return steps + [_Step(frames[0], some, pool=_ROOMY) for some in fills if self.effort.rounds > 2]
+        return steps + [_Step(frames[0], some, pool=_ROOMY) for some in fills if self._starts_wide]
+
+    def _telling(self) -> list[_Step]:
+        """For a run that may be cut short: each axis at a few sizes past the usual blocks, and then empty."""
+        major = self._roles()[0]
+        return [
+            _Step(frame, [fill], {role: size}, _BESIDE, 8 * size + 6001)
+            for size, fill in ((37, "negative"), (131, "normal"), (1, "normal"), (0, "normal"), (1031, "integers"))
+            for frame, role in major
+        ]
 
     def _own_shapes(self) -> list[tuple[float, float, list[_Step]]]:
         count = {"quick": 3, "standard": 10, "thorough": 30}[self.settings.effort]

@@ -100,8 +100,8 @@ class Settings:
             raise UsageError(f"out, inplace: {self.library}'s arrays cannot be written to")
         if self.gradients and (self.library == "numpy" or self.out):
             raise UsageError('gradients: it needs library="torch" or "jax", and a kernel without out=')
-        if self.timeout <= 0 or self.max_failures < 1:
-            raise UsageError("timeout and max_failures must be positive")
+        if self.timeout <= 0 or self.max_failures < 1 or (self.seconds is not None and not self.seconds > 0):
+            raise UsageError("timeout, seconds and max_failures must be positive")
 
     def domains(self, op: Operator, is_autograd: bool = False) -> list[Domain]:
         """The one that cases are drawn from, and then one for each of the user's own shapes."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from random import Random
 
-from opsem.differential.domain import Domain, UsageError, Variant, variants
+from opsem.differential.domain import Domain, UsageError, Variant, unnarrowed, variants
 from opsem.differential.fills import FILLS, DType, dtype_named, is_float
 from opsem.differential.frames import Frame, ranks_of
 from opsem.differential.solver import Values
@@ -51,7 +51,7 @@ class Space:
         """At most `most` frames, with ranks up to `top` unless the requirements need more."""
         self.op, self.domain, self._seed, self._most, self._top = op, domain, seed, most, top
         self._variants = [_with_ranks(variant, domain) for variant in variants(op, domain)]
-        traces = [op.trace(op.variant(variant.trace.options)) for variant in self._variants]
+        traces = [unnarrowed(variant.trace) for variant in self._variants]
         self.traits, self.takes = [*map(traits, traces)], max(map(accepted_dtypes, traces))
         self.moves = all(found.moves for found in self.traits)
         self.simplest = self._drawn(5, 2) or self.frames

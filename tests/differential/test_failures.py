@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from corpus import FAULTY, remembering, tf32
+from corpus import FAULTY
+from corpus.parts import remembering, tf32
 
 import opsem
 from opsem import ops

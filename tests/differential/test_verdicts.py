@@ -3,7 +3,9 @@
 import numpy as np
 import own_operators as own
 import pytest
-from corpus import CORRECT, FAULTY, erf, tanh_gelu, widened
+from corpus import CORRECT, FAULTY
+from corpus.entries import widened
+from corpus.parts import erf, tanh_gelu
 
 import opsem
 from opsem import ops
@@ -11,6 +13,8 @@ from opsem.spec.operators import catalogue
 
 
 def each(entries):
+    """Beyond the basics, a kernel is tried in its last dtype only. benchmarks/caught.py runs them all."""
+    entries = {(e.family, e.op, e.name, e.family == "basics" and e.dtype): e for e in entries}.values()
     return pytest.mark.parametrize("entry", entries, ids=[f"{e.op.name}-{e.name}-{e.dtype}" for e in entries])
 
 
@@ -22,7 +26,7 @@ def test_a_faulty_kernel_is_caught(entry):
 
 @each(CORRECT)
 def test_a_correct_kernel_passes(entry):
-    effort = "standard" if entry.dtype in ("float32", "bfloat16") else "quick"
+    effort = "standard" if entry.family == "basics" and entry.dtype in ("float32", "bfloat16") else "quick"
     assert opsem.check(entry.op, entry.kernel, entry.dtype, effort=effort, **entry.options).worst <= 1
 
 
