@@ -37,6 +37,15 @@ def _compiled(op: Operator) -> Callable[..., Any]:
     return compile(op)
 
 
+def _on_device(kernel: Callable[..., Any], device: str) -> Callable[..., Any]:
+    try:
+        from opsem.kernels.cuda.calling import ThroughDevice
+
+        return ThroughDevice(kernel, device)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"device: {error}") from None
+
+
 def bindings(library: str) -> ModuleType:
     try:
         return importlib.import_module(f"opsem.kernels.bindings.{library}")
@@ -115,7 +124,9 @@ def _checks(
 def _own_checks(op: Operator, is_asked: bool, options: Mapping[str, Any], runner: Runner) -> Iterator[Checker]:
     kernel = _compiled(op)
     kernel = Named(f"{OWN}/{op.name}") if catalogue().get(op.name) is op else kernel
-    for checker in _by_dtype(op, kernel, is_asked, {**options, "library": "numpy"}, runner):
+    if options.get("device") not in (None, "cpu"):
+        kernel = _on_device(kernel, options["device"])
+    for checker in _by_dtype(op, kernel, is_asked, {**options, "library": "numpy", "device": None}, runner):
         checker.declines = re.compile("(?!)" + _UNFIT * (not is_asked))
         yield checker
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, cached_property
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ if find_spec("llvmlite") is None:
 
 from opsem.kernels.compiler.cpu import calling
 from opsem.kernels.compiler.cpu.runtime import release_memory, set_threads
+from opsem.kernels.cuda import is_on_gpu
 
 __all__ = ["Kernel", "compile", "is_proved", "release_memory", "set_threads"]
 
@@ -27,6 +29,23 @@ class Kernel(calling.Kernel):
         from opsem.spec.operators import catalogue
 
         return (_listed, (self.op.name,)) if catalogue().get(self.op.name) is self.op else (compile, (self.op,))
+
+
+class _Caller(calling.Caller):
+    """A call goes where its arrays are. The CPU's warm calls never come through here."""
+
+    @cached_property
+    def _on_gpu(self) -> Any:
+        from opsem.kernels.cuda.calling import Caller
+
+        return Caller(self.op, self.is_proved)
+
+    def _call(self, /, *args: Any, **options: Any) -> Any:
+        call: Callable[..., Any] = self._on_gpu if is_on_gpu([args, *options.values()]) else super()._call
+        return call(*args, **options)
+
+    def why_not(self, /, *args: Any, **options: Any) -> str | None:
+        return (self._on_gpu if is_on_gpu([args, *options.values()]) else super()).why_not(*args, **options)
 
 
 def _listed(name: str) -> Kernel:
@@ -47,7 +66,7 @@ def compile(op: Operator) -> Kernel:
 
 @cache
 def _kernel(op: Operator) -> Kernel:
-    caller = calling.Caller(op, is_proved)
+    caller = _Caller(op, is_proved)
     kernel = Kernel(caller.function)
     kernel.op, kernel.why_not, kernel.__name__, kernel.__doc__ = op, caller.why_not, op.name, op.doc
     return kernel

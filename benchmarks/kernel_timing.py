@@ -28,7 +28,7 @@ TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-
 """As a share of the largest entry. It shows that both compute the same thing; `opsem check` judges accuracy."""
 SAMPLE = 20_000
 LONG, HOPELESS = 0.12, 30
-"""Seconds: a call that is timed only once, and one that is not worth starting."""
+"""Seconds: a call that is not repeated once it is warm, and one that is not worth starting."""
 
 
 class Timer:
@@ -68,8 +68,8 @@ class Timer:
                 expected = expected or [*map(_sampled, found)]
                 _compare([*map(_sampled, found)], expected)
                 del result, found
-                is_warm = name in PEERS or (name == "evaluate" and size)
-                row["seconds"][name] = first if self.is_hasty or (first > LONG and is_warm) else self.seconds(call)
+                is_enough = self.is_hasty or (name == "evaluate" and size and first > LONG)
+                row["seconds"][name] = first if is_enough else min(first, self.seconds(call))
                 self.smaller[variant] = case.size, row["seconds"][name]
             except Exception as error:
                 row["faults"][name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
@@ -127,7 +127,7 @@ class Timer:
 
                 reading, writing = speed(np.max, lambda: x), speed(lambda part: part.fill(1), lambda: np.empty_like(x))
             hardware = f"{CORES} core{'s' * (CORES > 1)} of {_processor()}"
-        libraries = [*self.peers, *["numba"] * ("compile" in self.interfaces)]
+        libraries = [*self.peers, *["numba-cuda" if self.device == "cuda" else "llvmlite"] * ("compile" in self.interfaces)]
         versions = {name: importlib.metadata.version(name) for name in libraries}
         return {"hardware": hardware, "versions": versions, "reading": reading, "writing": writing}
 
