@@ -24,7 +24,7 @@ from functools import cache
 from types import CodeType, FunctionType, ModuleType
 
 from opsem.proofs import library, prove
-from opsem.proofs.attempts import Failure, attempt
+from opsem.proofs.attempts import Failure, attempt, attempt_anew
 from opsem.spec import Definition, Gradient
 from opsem.spec.operators import catalogue, defined_under
 
@@ -156,7 +156,7 @@ def unchanged(definition):
         return None
     started = time.process_time()
     for trace in definition.traces():
-        attempt.__wrapped__(trace)
+        attempt_anew(trace, None)
     return time.process_time() - started
 
 

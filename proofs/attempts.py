@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -83,20 +83,24 @@ def _further_steps(trace: Trace, available: Available) -> Iterator[tuple[str, Te
 _under_way: ContextVar[tuple[Trace, ...]] = ContextVar("under_way", default=())
 
 
-@cache
-def attempt(trace: Trace) -> Theorem | Failure:
+_outcomes: dict[Trace, Theorem | Failure] = {}
+
+
+def attempt(trace: Trace, doubt: Callable[[], None] | None = None) -> Theorem | Failure:
+    if trace in _outcomes:
+        return _outcomes[trace]
     if trace in _under_way.get():
         raise RuntimeError(f"a library lemma is triggered by a definition that it rests on: {_under_way.get()}")
     token = _under_way.set((*_under_way.get(), trace))
     try:
-        return _attempt(trace)
+        return _outcomes.setdefault(trace, attempt_anew(trace, doubt))
     finally:
         _under_way.reset(token)
 
 
-def _attempt(trace: Trace) -> Theorem | Failure:
+def attempt_anew(trace: Trace, doubt: Callable[[], None] | None) -> Theorem | Failure:
     available = Available(trace)
-    tactic = Auto(available)
+    tactic = Auto(available, doubt)
     prove = partial(establish, trace, tactic, available.theorem, available.restatement, as_written=is_best_as_written)
     try:
         return prove(None)

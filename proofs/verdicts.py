@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Literal
 
 from opsem.proofs.attempts import Available, Failure, attempt
@@ -18,6 +18,7 @@ from opsem.spec import Expr, Gradient
 from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.conditions import infinite_constant
 from opsem.spec.expr import function
+from opsem.spec.gradients import DerivedGradient
 from opsem.spec.simplify import conjuncts
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, Kind, Term, make, substitute, subterms, zero_of
@@ -131,9 +132,28 @@ def _refutation(trace: Trace, lines: Sequence[Line], line: Line, brief: bool = F
     return _search(trace, _given(lines), line.claim, lenient=lenient, brief=brief)
 
 
+class _Refuted(Exception):
+    def __init__(self, found: Verdict) -> None:
+        self.found = found
+
+
+def _look_for_counterexample(trace: Trace) -> None:
+    """Giving up on a proof takes far longer than a brief search, which most false claims do not survive."""
+    lines = _statement(trace)
+    for k, line in enumerate(lines):
+        is_law = line.title == CONCLUSION or line.forms is not None
+        if is_law and (example := _refutation(trace, lines[:k], line, brief=True)) is not None:
+            raise _Refuted(Verdict(trace, "refuted", lines, at_fault=line, example=example))
+
+
 @cache
 def verdict(trace: Trace) -> Verdict:
-    outcome = attempt(trace)
+    built_in = trace.definition.function.__module__.startswith("opsem.")
+    is_doubted = not (built_in or isinstance(trace.definition, DerivedGradient))
+    try:
+        outcome = attempt(trace, partial(_look_for_counterexample, trace) if is_doubted else None)
+    except _Refuted as refuted:
+        return refuted.found
     if isinstance(outcome, Theorem):
         return _unmet(trace, outcome.lines) or Verdict(trace, "proved", outcome.lines, outcome)
     return _judged(trace, outcome)

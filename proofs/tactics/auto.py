@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from opsem.proofs.kernel.calculus import identity
@@ -35,7 +35,7 @@ _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000
 _MOST_HINTS = 600
 _MOST_NESTING = 3
 # Work is counted in facts handed to Z3, not in seconds, so that an outcome does not depend on the machine.
-_QUERY_WORK, _MOST_WORK = 20, 40_000
+_QUERY_WORK, _DOUBTFUL_WORK, _MOST_WORK = 20, 2_000, 40_000
 
 Hypotheses = tuple[Term, ...]
 
@@ -57,8 +57,9 @@ def _speaks_of_values(claim: Term) -> bool:
 class Auto:
     """A goal that is only a guess, such as a side condition of a plan that may be wrong, gets little effort."""
 
-    def __init__(self, lemmas: Lemmas) -> None:
-        self.lemmas = lemmas
+    def __init__(self, lemmas: Lemmas, doubt: Callable[[], None] | None = None) -> None:
+        """`doubt` is called once, if the proof grows long. It may raise, and so end the attempt."""
+        self.lemmas, self.doubt = lemmas, doubt
         self.done: dict[tuple[Hypotheses, Term, bool], Fact | None] = {}
         self.background = 0
         """How many of the hypotheses came with the goal. The others were taken out of it."""
@@ -81,6 +82,9 @@ class Auto:
         return partial(self._show, hypotheses, is_guess=True)
 
     def _is_spent(self) -> bool:
+        if self.doubt and self.work > _DOUBTFUL_WORK:
+            doubt, self.doubt = self.doubt, None
+            doubt()
         if self.work > _MOST_WORK:
             self.tried["more work, up to the limit"] = None
         return self.work > _MOST_WORK
