@@ -9,7 +9,7 @@ from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
 from opsem.spec import operators
-from opsem.spec.conditions import Condition, Topic, conditions, definedness
+from opsem.spec.conditions import Condition, Topic, conditions, definedness, definedness_apart
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
 from opsem.spec.simplify import at, length, op, rewrite, sequence, simplify
@@ -56,20 +56,19 @@ class Plan:
         found = [each for term in self._terms for each in conditions(term) if each.topic is not Topic.REALS]
         return [(condition, self.ranked.fix(condition.claim)) for condition in found]
 
-    @cached_property
-    def _defined(self) -> Term:
+    def _defined(self, claim: Term) -> Term:
         known = frozenset(conjuncts(split(self._with_equal_sizes(self._required))))
-        return split(self._with_equal_sizes(self.ranked.fix(definedness(self._terms))), known)
+        return split(self._with_equal_sizes(self.ranked.fix(claim)), known)
 
     @cached_property
     def is_defined(self) -> Program:
         """For valid arguments: whether each read is in bounds, each divisor not 0 and each size natural."""
-        return Program(self.trace.variables, [hastened(self._defined)])
+        return Program(self.trace.variables, [hastened(self._defined(definedness(self._terms)))])
 
     @cached_property
     def is_surely_defined(self) -> Program:
         """Implies `is_defined`. It looks at the ends of ranges alone, which is usually enough."""
-        return Program(self.trace.variables, [surely(self._defined)])
+        return Program(self.trace.variables, [surely(self._defined(definedness_apart(self._terms)))])
 
     @cached_property
     def _dtypes(self) -> list[str]:

@@ -66,10 +66,12 @@ class Collector:
         if term not in self.found:
             own = self.rules[term.kind](term, *map(Expr, term.args)) if term.kind in self.rules else ()
             every = [*self._inherited(term), *[Condition(topic, label, c.term) for topic, label, c in own]]
-            kept: dict[Term, Condition] = {}
+            kept: dict[tuple[bool, Term], Condition] = {}
             for condition in every:
-                if kept.keys().isdisjoint(condition.stronger):
-                    kept[condition.claim] = condition
+                # An operator need not meet those about reals, so they stand in for no other.
+                is_real = condition.topic is Topic.REALS
+                if not any((is_real, claim) in kept for claim in condition.stronger):
+                    kept[is_real, condition.claim] = condition
             self.found[term] = list(kept.values())
         return self.found[term]
 
@@ -181,6 +183,15 @@ def definedness(terms: tuple[Term, ...]) -> Term:
     """The conditions of these terms as one truth, those about reals aside. It is quicker to run than their list."""
     merger = _Merger(_OWN, lambda _: False)
     return node(Kind.AND, TRUE, *[condition.claim for term in terms for condition in merger.of(term)])
+
+
+def definedness_apart(terms: tuple[Term, ...]) -> Term:
+    """Implies `definedness`: each whole tensor is judged once, and not again under the guards of all that read it."""
+    merger, given, claims = _Merger(_OWN, lambda _: False), frozenset().union(*[term.free for term in terms]), []
+    for term in (*[part for part in subterms(terms) if part.sort.is_tensor and part.free <= given], *terms):
+        claims += [condition.claim for condition in merger.of(term)]
+        merger.found[term] = []
+    return node(Kind.AND, TRUE, *claims)
 
 
 def _same_extent(term: Term, *operands: Expr) -> Own:
