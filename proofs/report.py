@@ -170,10 +170,11 @@ def report(verdicts: Sequence[Verdict], seconds: float) -> Proof:
     worst = min(verdicts, key=lambda verdict: ("refuted", "unknown", "vacuous", "proved").index(verdict.status))
     trace, definition = worst.trace, worst.trace.definition
     stated = [needed for needed in trace.requirements if not needed.implicit]
-    assumed = [line.label for line in worst.lines if line.role is Role.ASSUMPTION]
+    lines = [line for verdict in verdicts if verdict.status == worst.status for line in verdict.lines]
+    assumed = [line.label for line in lines if line.role is Role.ASSUMPTION]
     if isinstance(definition, Gradient):
         conclusion = f"{definition.name} is defined, and is the adjoint of the derivative of {definition.of.name}"
-        assumed += ["no two reals that it compares are just crossing"] * any(line.has_kinks for line in worst.lines)
+        assumed += ["no two reals that it compares are just crossing"] * any(line.has_kinks for line in lines)
     else:
         conclusion = repr(trace.results[0]) if isinstance(definition, Claim) else f"{definition.name} is defined"
     used = [lemma.definition for verdict in verdicts if verdict.theorem for lemma in verdict.theorem.rests_on]

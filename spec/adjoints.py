@@ -72,10 +72,14 @@ class _Use:
 
 
 def _is_shielded(term: Term, context: _Context) -> bool:
-    """Whether a test of reals may be what keeps a tensor in its domain. Its slopes must then stay under that test."""
+    """Whether a guard may be what keeps a tensor in its domain. Its slopes must then stay under that guard."""
     guards = [list(subterms([layer])) for layer in context if isinstance(layer, Term)]
     is_tested = any(term not in parts and any(map(_compares_reals, parts)) for parts in guards)
-    return is_tested and any(condition.topic is Topic.REALS for condition in conditions(term))
+    if is_tested and any(condition.topic is Topic.REALS for condition in conditions(term)):
+        return True
+    # A caller does not inherit that a count is a natural number.
+    needs = term.payload[0].requirements if guards and term.kind is Kind.CALL else ()
+    return any(needed.implicit and not needed.inherent for needed in needs)
 
 
 def _ties(part: Term, top: Term) -> Expr:

@@ -13,6 +13,7 @@ from opsem.proofs.kernel.derivatives import Derivative
 from opsem.proofs.kernel.facts import KernelError, conjunction, normal
 from opsem.spec import Expr, Gradient, tensor
 from opsem.spec.adjoints import depth, differentiable_inputs, holds_reals
+from opsem.spec.conditions import Topic, conditions
 from opsem.spec.simplify import op, over
 from opsem.spec.sorts import INDEX, REAL, tensor_of
 from opsem.spec.terms import Kind, Term, bind, make, node, substitute, subterms, variable
@@ -60,6 +61,10 @@ def _sum(like: Term, shares: Sequence[Term]) -> Term:
 
 def _slopes(term: Term, by: Term) -> Term:
     return over(Kind.TENSOR, op(Kind.SHAPE, by), lambda j: Derivative(by, [j])(term))
+
+
+def _has_kinks(term: Term, by: Term) -> bool:
+    return bool(Derivative(by, [variable("j", INDEX)]).kinks(term))
 
 
 def _named_weights(result: Term, cotangents: Iterable[Term]) -> dict[Term, Term]:
@@ -130,7 +135,13 @@ class _Chain:
             return
         gradient, assumptions = found
         values = dict(zip(gradient.variables, (weight, *value.args), strict=True))
+        # The call may stand under a guard, but its gradient is used everywhere, and is only known where it is defined.
+        needs = [needed.condition for needed in callee.requirements]
+        defined = [found.claim for need in needs for found in conditions(need) if found.topic is not Topic.REALS]
+        self.goals += [normal(substitute(claim, arguments)) for claim in (*needs, *defined)]
         self.goals += [normal(substitute(assumption, values)) for assumption in assumptions]
+        tests = [normal(arg) for arg in value.args if arg.sort is not VALUES and self.source in arg.free]
+        self.has_kinks |= any(_has_kinks(test, self.source) for test in tests)
         for k, given in enumerate(differentiable_inputs(callee)):
             yield arguments[given], make(Kind.CALL, VALUES, (weight, *value.args), (gradient, k))
 
@@ -146,5 +157,5 @@ class _Chain:
         used = {arg for user in subterms([pairing]) if user.kind is not Kind.SHAPE for arg in user.args}
         for part, name in names.items():
             if name in used and self.source in part.free:
-                self.has_kinks |= bool(Derivative(name, [variable("j", INDEX)]).kinks(pairing))
+                self.has_kinks |= _has_kinks(pairing, name)
                 yield part, substitute(_slopes(pairing, name), values)

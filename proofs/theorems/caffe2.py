@@ -152,13 +152,14 @@ def concat_split_every(x: Tensor, length: Int, axis: Int) -> Bool:
 
 
 @theorem
-def split_padded_row(x: Tensor, lengths: Indices, s: Nat, t: Nat) -> Bool:
-    """Up to its length, a padded piece is the piece that split gives."""
+def split_padded_row(x: Tensor, lengths: Indices, s: Nat) -> Bool:
+    """For one row, a padded piece is the piece that split gives, and then zeros."""
     (n,) = x.dims(1)
     cuts = segments_of(lengths, n, "the lengths add up to the size of the axis")
-    require((s < cuts.len) & (t < cuts[s]))
+    require(s < cuts.len)
     padded = split_padded(tensor([1, n], lambda i: x[i[1]]), tensor([1, cuts.len], lambda i: cuts[i[1]]))
-    return padded[0, s, t] == split(x, lengths, 0)[s][t]
+    piece, longest = split(x, lengths, 0)[s], padded.shape[2]
+    return (cuts[s] <= longest) & for_all(longest, lambda t: padded[0, s, t] == where(t < cuts[s], piece[t], 0))
 
 
 @theorem
@@ -259,15 +260,29 @@ def segment_one_hot_members(lengths: Indices, indices: Indices, depth: Nat, s: N
     return segment_one_hot(lengths, indices, depth)[s, c] == cast(held, "float32")
 
 
+def _require_segment_ids(indices: Indices, segment_ids: Indices, depth: Int) -> Index:
+    (n,), ids = indices.dims(1), entries_of(segment_ids)
+    require((ids.len == n) & (segment_ids >= 0))
+    require(for_all(n, lambda a: for_all(n, lambda b: implies(a <= b, ids[a] <= ids[b]))), "the ids are sorted")
+    _require_classes(indices, depth)
+    return ids
+
+
 @theorem
 def padded_segment_one_hot_rows(indices: Indices, segment_ids: Indices, depth: Nat, k: Nat, c: Nat) -> Bool:
     """An index's one-hot row stands in its segment, after those of the earlier indices there."""
-    (n,), ids = indices.dims(1), entries_of(segment_ids)
-    require((ids.len == n) & (segment_ids >= 0) & (k < n) & (c < depth))
-    require(for_all(n, lambda a: for_all(n, lambda b: implies(a <= b, ids[a] <= ids[b]))))
-    _require_classes(indices, depth)
+    ids = _require_segment_ids(indices, segment_ids, depth)
+    require((k < ids.len) & (c < depth))
     earlier = occurrences(ids, ids[k], k)
     return padded_segment_one_hot(indices, segment_ids, depth)[ids[k], earlier, c] == one_hot(indices, depth)[k, c]
+
+
+@theorem
+def padded_segment_one_hot_padding(indices: Indices, segment_ids: Indices, depth: Nat) -> Bool:
+    """Past a segment's own length there are only zeros."""
+    ids = _require_segment_ids(indices, segment_ids, depth)
+    encoded = padded_segment_one_hot(indices, segment_ids, depth)
+    return for_all(encoded.shape, lambda i: implies(i[1] >= occurrences(ids, i[0], ids.len), encoded[i] == 0))
 
 
 @theorem

@@ -14,6 +14,8 @@ from opsem.spec import (
     have,
     implies,
     induction,
+    max_over,
+    maximum,
     remove,
     require,
     sequence,
@@ -48,6 +50,18 @@ def softmax_shift(x: Tensor, shift: Tensor, axis: Int) -> Bool:
 def softmax_sums_to_one(x: Tensor, axis: Int) -> Bool:
     """Each line of a softmax sums to 1."""
     return sum_axis(softmax(x, axis), axis) == tensor(remove(x.shape, nonempty_axis(x, axis)), lambda _: 1.0)
+
+
+@theorem
+def online_peak_is_maximum(row: Row, n: Nat) -> Bool:
+    """The shift is an entry, and no entry so far is above it. So no exponential overflows."""
+    require((1 <= n) & (n <= row.len))
+    unfolding(online_peak)
+    induction(n)
+    use(implies(n >= 2, online_peak_is_maximum(row, n - 1)))
+    have(online_peak(row, 0) == row[0])
+    have(online_peak(row, n) == maximum(online_peak(row, n - 1), row[n - 1]))
+    return online_peak(row, n) == max_over(n, lambda k: row[k])
 
 
 @theorem

@@ -14,11 +14,13 @@ from opsem.spec import (
     insert,
     remove,
     require,
+    sum_over,
     tensor,
     theorem,
     where,
+    words,
 )
-from opsem.spec.operators.attention import attention, grouped_attention, rope
+from opsem.spec.operators.attention import Alignment, attention, grouped_attention, rope
 from opsem.spec.operators.broadcast import add, div, mul, sub
 from opsem.spec.operators.convolution import avg_pool2d, conv2d, max_pool2d
 from opsem.spec.operators.elementwise import (
@@ -42,7 +44,7 @@ from opsem.spec.operators.linear import matmul
 from opsem.spec.operators.norms import layer_norm, rms_norm
 from opsem.spec.operators.reductions import argmax, cumsum, max_axis, mean_axis, sum_axis
 from opsem.spec.operators.softmax import softmax, tempered_softmax
-from opsem.spec.operators.windows import window
+from opsem.spec.operators.windows import concat, pad, window
 from opsem.spec.theory.shapes import nonempty_axis
 
 
@@ -54,7 +56,7 @@ def relu_parts(x: Tensor) -> Bool:
 
 @theorem
 def maximum_relu(x: Tensor, y: Tensor) -> Bool:
-    """The maximum is y, plus what x has over it."""
+    """For equal shapes, the maximum is y, plus what x has over it."""
     require(x.shape == y.shape)
     return maximum(x, y) == add(y, relu(sub(x, y)))
 
@@ -164,6 +166,28 @@ def attention_matrices(q: Tensor, k: Tensor, v: Tensor, scale: Real) -> Bool:
 
 
 @theorem
+def attention_default_scale(q: Tensor, k: Tensor, v: Tensor) -> Bool:
+    """Unless it is given, the scale is 1/√d."""
+    _require_heads(q, k, v, 2)
+    return attention(q, k, v, False) == attention(q, k, v, False, scale=1 / words.sqrt(q.shape[1]))
+
+
+@theorem
+def attention_causal(q: Tensor, k: Tensor, v: Tensor, r: Nat, c: Nat, align: Alignment) -> Bool:
+    """For one head, a causal query weighs just the keys up to its own place, and gives 0 if there are none."""
+    _require_heads(q, k, v, 2)
+    require((r < q.shape[0]) & (c < v.shape[1]))
+    keys = k.shape[0]
+    last = r + (keys - q.shape[0] if align == "end" else 0)
+
+    def weight(s: Int) -> Real:
+        return where(s <= last, words.exp(sum_over(q.shape[1], lambda t: q[r, t] * k[s, t])), 0)
+
+    mean = sum_over(keys, lambda s: weight(s) * v[s, c]) / sum_over(keys, weight)
+    return attention(q, k, v, True, scale=1, align=align)[r, c] == where(last >= 0, mean, 0)
+
+
+@theorem
 def grouped_attention_head(q: Tensor, k: Tensor, v: Tensor, size: Int, group: Nat, member: Nat) -> Bool:
     """Each head of a group attends to that group's keys and values."""
     _require_heads(q, k, v, 3)
@@ -179,15 +203,32 @@ def grouped_attention_head(q: Tensor, k: Tensor, v: Tensor, size: Int, group: Na
 
 @theorem
 def rope_undone(x: Tensor, angles: Tensor) -> Bool:
-    """Rotating back by the same angles gives the input."""
+    """Rotating a vector back by the same angles gives it again."""
     (half,) = angles.dims(1)
     require(x.shape == [2 * half])
     return rope(rope(x, cos(angles), sin(angles)), cos(angles), -sin(angles)) == x
 
 
 @theorem
+def rope_quarter_turn(x: Tensor, half: Nat) -> Bool:
+    """A quarter turn takes the vector (a, b) to (-b, a)."""
+    require(x.shape == [2 * half])
+    turned = rope(x, tensor([half], lambda _: 0.0), tensor([half], lambda _: 1.0))
+    return turned == concat(-window(x, [half], [half]), window(x, [0], [half]), 0)
+
+
+@theorem
+def conv2d_padding(x: Tensor, w: Tensor, stride: Shape, top: Nat, left: Nat) -> Bool:
+    """The padding is zeros on both sides."""
+    require((x.rank == 4) & (w.rank == 4) & (stride.len == 2))
+    require((stride >= 1) & (w.shape[1] == x.shape[1]) & (w.shape[2:] >= 1) & (w.shape[2:] <= x.shape[2:]))
+    margin = [0, 0, top, left]
+    return conv2d(x, w, stride, [top, left]) == conv2d(pad(x, margin, margin, [0, 0, 0, 0], 0), w, stride, [0, 0])
+
+
+@theorem
 def conv2d_impulse(x: Tensor, height: Nat, width: Nat, r: Nat, c: Nat) -> Bool:
-    """A filter with a single 1 picks a window of the image."""
+    """A filter with a single 1 picks a window of an image with one channel."""
     n, channels, rows, columns = x.dims(4)
     require((channels == 1) & (r < height) & (height <= rows) & (c < width) & (width <= columns))
     impulse = tensor([1, 1, height, width], lambda i: where((i[2] == r) & (i[3] == c), 1.0, 0.0))
@@ -196,7 +237,7 @@ def conv2d_impulse(x: Tensor, height: Nat, width: Nat, r: Nat, c: Nat) -> Bool:
 
 @theorem
 def avg_pool2d_conv2d(x: Tensor, size: Shape, stride: Shape) -> Bool:
-    """The mean of a window is its product with a flat filter."""
+    """With one channel, the mean of a window is its product with a flat filter."""
     _, channels, rows, columns = x.dims(4)
     require((channels == 1) & (size.len == 2) & (stride.len == 2))
     require((size >= 1) & (size <= [rows, columns]) & (stride >= 1))
