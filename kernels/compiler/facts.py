@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opsem.kernels.compiler.steps import is_static
-from opsem.spec.patterns import affine, axes_in, is_equation, slack
+from opsem.spec.patterns import affine, axes_in, is_equation, nest, slack
 from opsem.spec.polynomials import polynomial
-from opsem.spec.simplify import minus, op, rewrite
+from opsem.spec.simplify import at, minus, op, rewrite
 from opsem.spec.sorts import INT
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, subterms
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const, subterms
 
 
 def least(a: Term, b: Term) -> Term:
@@ -51,7 +51,7 @@ def _is_size(term: Term) -> bool:
 
 
 class Facts:
-    def __init__(self, requirements: Iterable[Term]) -> None:
+    def __init__(self, requirements: Sequence[Term]) -> None:
         self.names: dict[Term, Term] = {}
         self.naturals: set[Term] = set()
         static = [truth for truth in requirements if is_static(truth)]
@@ -64,6 +64,27 @@ class Facts:
                     break
         for gap in filter(None, map(slack, static)):
             self.naturals |= {gap := self.named(gap), add(gap, ONE)}
+        self._floors: set[Term] = set()
+        self._ceilings: dict[Term, Term] = {}
+        for claim in [self.named(truth) for truth in requirements if truth.kind is Kind.ALL]:
+            self._note(claim)
+
+    def _note(self, claim: Term) -> None:
+        """What a ∀ says of every entry of a tensor of integers."""
+        found = nest(claim)
+        gap = None if found.guards else slack(found.body)
+        for entry in [part for part in subterms([gap] if gap else []) if part.kind is Kind.READ]:
+            source, index = entry.args[0], entry.args[1].args
+            sizes = [self.named(at(op(Kind.SHAPE, source), const(k))) for k in range(len(index))]
+            if gap and index == found.axes and sizes == [*map(extent, index)]:
+                if gap is entry:
+                    self._floors.add(source)
+                elif is_static(bound := add(gap, entry, ONE)):
+                    self._ceilings[source] = bound
+
+    def bound(self, term: Term) -> Term | None:
+        """For an entry of a tensor that is required to hold naturals below some size, that size."""
+        return self._ceilings.get(term.args[0]) if term.kind is Kind.READ and term.args[0] in self._floors else None
 
     def named(self, term: Term) -> Term:
         """Sizes that are required to be equal get one name."""

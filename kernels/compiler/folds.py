@@ -17,7 +17,7 @@ from opsem.spec.patterns import Nest, axes_in, conjuncts, in_order, read
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, inside, minus, op, replace
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const, subterms
 
 
 def opened(builder: Builder, fold: Term) -> Nest:
@@ -84,9 +84,11 @@ def _running(builder: Builder, nest: Nest) -> Term | None:
     if later := tuple(axis for axis in nest.axes if axis in limit.bound.free):
         return _dense(builder, Nest(nest.kind, later, (), folded(builder, nest.without(*later))))
     rest, axis = nest.without(limit.guard, limit.axis), limit.axis
-    if rest.body.kind is Kind.READ and not rest.guards and rest.body.args[1].args == (axis,):
-        # The vector's length serves every bound, and needs no look at the data.
-        whole = resized(axis, builder.shape_of(rest.body.args[0])[0]) if rest.body.args[0].kind is Kind.VAR else axis
+    parts = subterms([rest.body], lambda part: part.kind in (Kind.ADD, Kind.MUL))
+    vectors = [part.args[0] for part in parts if part.kind is Kind.READ and part.args[1].args == (axis,)]
+    if vectors and vectors[0].kind is Kind.VAR and not (rest.guards or rest.axes):
+        # No bound goes past the end of a vector that each term reads, so its length needs no look at the data.
+        whole = resized(axis, builder.shape_of(vectors[0])[0]) if limit.is_upper else axis
         rest, axis = rest.changed({axis: whole}), whole
     table = builder.remembered(
         (rest, axis, limit.is_upper), lambda: _scanned(builder, nest.kind, folded(builder, rest), axis, limit.is_upper)

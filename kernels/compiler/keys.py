@@ -45,6 +45,8 @@ def _cells(builder: Builder, grouping: Grouping, wanted: Sequence[Term]) -> _Cel
             ranges.append((ZERO, key.args[1]))
         elif axis := next((side for side in (sought, key) if side in axes_in(side)), None):
             ranges.append((ZERO, greatest(builder.size(extent(axis)), ZERO)))
+        elif bound := builder.facts.bound(key):
+            ranges.append((ZERO, greatest(bound, ZERO)))
         elif not axes_in(sought):
             ranges.append((builder.size(sought), ONE))
         else:

@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import mpmath
 import numpy as np
 
-from opsem.kernels.compiler.cpu.ir import F32, F64, I32, I64, Value
+from opsem.kernels.compiler.cpu.ir import F32, F64, I32, I64, Value, bits_of
 
 _FRACTION_BITS, _BIAS = {F32: 23, F64: 52}, {F32: 127, F64: 1023}
 
@@ -95,6 +96,7 @@ def _series(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:
+    """A NaN stays."""
     x = x.code.select(x < low, low, x)
     return x.code.select(x > high, high, x)
 
@@ -121,29 +123,44 @@ def _parts(kind: str, number: str, count: int, bits: int) -> list[float]:
     return parts
 
 
-def _exponential(x: Value) -> tuple[Value, Value]:
-    """n and p, where exp(x) = 2ⁿ · (1 + p)."""
-    whole, n = _nearest(x, 1 / math.log(2))
+@cache
+def _fit(function: Callable[[Any], Any], low: float, high: float, terms: int) -> list[float]:
+    """A polynomial that is nearly the best on the interval, from its constant up."""
+    with mpmath.workprec(160):
+        return [*map(float, reversed(mpmath.chebyfit(function, [low, high], terms)))]
+
+
+def _exp_tail(x: Any) -> Any:
+    return mpmath.hyp1f1(1, 3, x) / 2  # (exp(x) - 1 - x) / x²
+
+
+def _reduced(x: Value) -> tuple[Value, Value, Value]:
+    """n and r, where exp(x) = 2ⁿ · exp(r), and the series of (exp(r) - 1) / r."""
+    whole, _ = _nearest(x, 1 / math.log(2))
     for part in _parts(x.kind, "ln2", 2, _by_width(x, 14, 40)):
         x = fused(whole, -part, x)
-    terms = [1 / math.factorial(k) for k in range(2, _by_width(x, 8, 14))]
-    return n, fused(_series(x, terms), x * x, x)
+    return whole, x, _series(x, [1, *_fit(_exp_tail, -0.3467, 0.3467, _by_width(x, 5, 11))])
+
+
+def _scaled(x: Value, whole: Value) -> Value:
+    """x · 2ⁿ, where n may be up to twice as large as an exponent can be."""
+    code, width = x.code, 512 // bits_of(x.kind)
+    if code.has("avx512f") and x.lanes == width:
+        name, every = f"llvm.x86.avx512.mask.scalef.p{'s' if x.kind == F32 else 'd'}.512", code.number(-1, f"i{width}")
+        return code.call(name, x.kind, x, whole, x, every, code.number(4, I32), lanes=width)
+    n = _nearest(whole, 1)[1]
+    return x * _power_of_two(n >> 1, x.kind) * _power_of_two(n - (n >> 1), x.kind)
 
 
 def exp(x: Value) -> Value:
-    least = _by_width(x, -104, -746)
-    # What underflows is computed at 0, since some processors are slow to make a subnormal number.
-    is_tiny = x < least
-    n, p = _exponential(x.code.select(is_tiny, 0, _clamped(x, -math.inf, _by_width(x, 89, 710))))
-    half = n >> 1
-    scale = _power_of_two(half, x.kind)
-    return x.code.select(is_tiny, 0, fused(p, scale, scale) * _power_of_two(n - half, x.kind))
+    whole, r, series = _reduced(_clamped(x, _by_width(x, -150, -1100), _by_width(x, 89, 710)))
+    return _scaled(fused(series, r, 1), whole)
 
 
 def tanh(x: Value) -> Value:
-    n, p = _exponential(_clamped(abs(x) * 2, -math.inf, 40))
-    scale = _power_of_two(n, x.kind)
-    less_one = fused(p, scale, scale - 1)
+    whole, r, series = _reduced(_clamped(x + x, -40, 40))
+    scale = _scaled(x.code.number(1, x.kind, x.lanes), whole)
+    less_one = fused(series * r, scale, scale - 1)
     return x.code.function("copysign", less_one / (less_one + 2), x)
 
 
@@ -181,27 +198,28 @@ def _wave(name: str, quarters: int) -> Callable[[Value], Value]:
     return wave
 
 
-@cache
-def _erf_fits(kind: str) -> tuple[list[float], list[float]]:
-    """erf(x) / x in x² up to x = 1, and from there on erfc(x) · exp(x²) in 4 / (x + 2) - 1."""
-    near, far, end = (7, 6, 4) if kind == F32 else (13, 15, 6)
-    with mpmath.workprec(120):
-        fits = (
-            mpmath.chebyfit(lambda z: mpmath.erf(mpmath.sqrt(z)) / mpmath.sqrt(z), [0, 1], near),
-            mpmath.chebyfit(
-                lambda t: mpmath.erfc(x := 4 / (t + 1) - 2) * mpmath.exp(x * x), [4 / (end + 2) - 1, 1 / 3], far
-            ),
-        )
-    return [*map(float, reversed(fits[0]))], [*map(float, reversed(fits[1]))]
+def _erf_near(z: Any) -> Any:
+    return mpmath.erf(mpmath.sqrt(z)) / mpmath.sqrt(z)
+
+
+def _erfc_exponent(x: Any) -> Any:
+    return mpmath.log(mpmath.erfc(x))
+
+
+def _erfc_factor(t: Any) -> Any:
+    return mpmath.erfc(x := 4 / (t + 1) - 2) * mpmath.exp(x * x)
 
 
 def erf(x: Value) -> Value:
-    near, far = _erf_fits(x.kind)
     size = _clamped(abs(x), -math.inf, _by_width(x, 4, 6))
-    n, p = _exponential(-(square := size * size))
-    scale = _power_of_two(n, x.kind)
-    outer = fused(-fused(p, scale, scale), _series(4 / (size + 2) - 1, far), 1)
-    return x.code.function("copysign", x.code.select(size < 1, _series(square, near) * size, outer), x)
+    near = _series(size * size, _fit(_erf_near, 0, 1, _by_width(x, 7, 13))) * size
+    if x.kind == F32:
+        exponent, factor = _series(size, _fit(_erfc_exponent, 1, 4, 8)), 1.0
+    else:
+        exponent, factor = -(size * size), _series(4 / (size + 2) - 1, _fit(_erfc_factor, -0.5, 0.3334, 15))  # type: ignore[assignment]
+    whole, r, series = _reduced(exponent)
+    far = fused(-_scaled(fused(series, r, 1), whole), factor, 1)
+    return x.code.function("copysign", x.code.select(size < 1, near, far), x)
 
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {

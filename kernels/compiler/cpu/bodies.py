@@ -20,6 +20,8 @@ from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const
 
 TRUTH, INDEX, NUMBER, BITS = "truth", "index", "number", "bits"
+_MOST_FORMS = 128
+"""Each may take a block of the stack."""
 
 
 class Instruction(NamedTuple):
@@ -138,6 +140,8 @@ class Description:
         is_exact_sum = loop.combine is Kind.SUM and value.sort is INT
         limit = self._parameter(Parameter(), INDEX) if is_exact_sum else None
         sizes = tuple(word_size(lowered.dtypes[each.source]) if each.source else 8 for each in self._buffers())
+        if len(sizes) > _MOST_FORMS:
+            raise NotCompiled("one formula has hundreds of reads")
         sorts = {instruction.sort for instruction in self._instructions}
         work = lowered.work.name if NUMBER in sorts else ""
         widest = max(lowered.work.itemsize if work else 1, sizes[0] if loop.target and value.sort is REAL else 1)

@@ -11,7 +11,6 @@ import numpy as np
 from opsem.kernels.compiler.cpu import jit, runtime
 from opsem.kernels.compiler.cpu.planner import Compiled, Planner
 from opsem.kernels.compiler.cpu.plans import arrays_in
-from opsem.kernels.compiler.cpu.records import Text
 from opsem.kernels.compiler.lowering import lower
 from opsem.kernels.compiler.steps import NotCompiled
 from opsem.reference import Call
@@ -32,10 +31,6 @@ def _remember(plans: dict[Any, Any], key: Any, plan: Any) -> None:
     if len(plans) >= _MOST_PLANS:
         plans.clear()
     plans[key] = plan
-
-
-def _run(plan: Any, *values: Any) -> Any:
-    return runtime.run(plan, *values) if type(plan) is Text else plan(*values)
 
 
 class Caller:
@@ -70,7 +65,7 @@ class Caller:
         if key and is_direct and not any(True for _ in arrays_in([*options.values()])):
             plan.kept += [*options, *[each for each in (*args, *options.values()) if type(each) is str]]
             _remember(plans, key, plan)
-        result = _run(plan, *values, *out)
+        result = runtime.run(plan, *values, *out)
         return call.evaluate() if result is None else result
 
     def _values(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
@@ -125,7 +120,7 @@ class Caller:
         is_open = type(out) is np.ndarray and out.flags.carray and _is_plain(out.dtype)
         if is_open and all(_is_apart(out, each) for each in (*args, *options.values())):
             key = runtime.key(*args, out, **options)
-            result = _run(plan, *args, out) if (plan := self._with_out.get(key)) else None
+            result = runtime.run(plan, *args, out) if (plan := self._with_out.get(key)) else None
             result = self._planned(self._with_out, key, args, options, out) if result is None else result
         else:
             result = self.function(*args, **options)
@@ -154,7 +149,7 @@ class Caller:
         call = Call(self.op, *args, **options)
         values = self._values(call, args)
         try:
-            result = _run(self._plan(call, values), *values)
+            result = runtime.run(self._plan(call, values), *values)
         except runtime.DECLINED as reason:
             return str(reason)
         return None if result is not None else "the data is beyond 64-bit integers, or beyond what the loops assume"

@@ -6,14 +6,16 @@ busy with another caller, or its threads were lost in a fork, it does every task
 
 from __future__ import annotations
 
+import platform
 from enum import IntEnum
 
 from opsem.kernels.compiler.cpu.ir import I1, I32, I64, PTR, Code, Value
 from opsem.kernels.compiler.cpu.records import MOST_THREADS, Form, Group, Launch, Pool
 
 _Job = IntEnum("_Job", "GROUP SLOTS NEXT SEATS FAILED WORDS", start=0)
-_SPINS = 256
-"""How often a thread with no work yields before it sleeps: about a tenth of a millisecond."""
+_SPINS = 1 << 12
+"""How often a thread with no work looks for some before it sleeps: about a tenth of a millisecond."""
+_PAUSES = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}
 
 
 def define(code: Code) -> None:
@@ -83,6 +85,10 @@ def _pool(code: Code, word: Value | int) -> Value:
     return code.symbol("opsem_pool").at(word * 64)  # a cache line each
 
 
+def _pause(code: Code) -> None:
+    code.write(f'call void asm sideeffect "{_PAUSES.get(platform.machine(), "")}", ""()')
+
+
 def _worker(code: Code) -> None:
     with code.define("worker", PTR, PTR) as (argument,):
         number, seen, idle = argument.bits, code.variable(0), code.variable(0)
@@ -98,7 +104,7 @@ def _worker(code: Code) -> None:
                     idle.set(0)
             with code.when(idle.get() < _SPINS, end):
                 idle.set(idle.get() + 1)
-                code.call("sched_yield", I32)
+                _pause(code)
             own.exchange(1)
             with (
                 code.when(_pool(code, Pool.EPOCH).shared().differs(seen.get())),
@@ -116,7 +122,9 @@ def _wake(code: Code, wanted: Value) -> None:
             own.set_word(1, lock := code.call("PyThread_allocate_lock", PTR))
             with code.when(lock.bits.differs(0)):
                 code.call("PyThread_acquire_lock", I32, lock, code.number(1, I32))
-                arguments = code.slot(I64), code.number(0, PTR), code.symbol("worker"), number.cast("inttoptr", PTR)
+                code.call("pthread_attr_init", I32, attributes := code.slot("[16 x i64]"))
+                code.call("pthread_attr_setstacksize", I32, attributes, 1 << 23)
+                arguments = code.slot(I64), attributes, code.symbol("worker"), number.cast("inttoptr", PTR)
                 code.call("pthread_create", I32, *arguments)
         with code.when(own.exchange(0).equals(1)):
             code.call("PyThread_release_lock", "void", own.word(1, PTR))
@@ -138,9 +146,13 @@ def _group(code: Code) -> None:
                 _wake(code, helpers)
                 code.call("work", "void", job)
                 _pool(code, Pool.JOB).exchange(0)
+                waited = code.variable(0)
                 with code.forever() as leave_if:
                     leave_if(_pool(code, Pool.INSIDE).shared().equals(0))
-                    code.call("sched_yield", I32)
+                    waited.set(waited.get() + 1)
+                    _pause(code)
+                    with code.when(waited.get() > 4 * _SPINS):  # the helper may be waiting for this very core
+                        code.call("sched_yield", I32)
                 _pool(code, Pool.BUSY).exchange(0)
                 code.give(job.word(_Job.FAILED).differs(0))
         with code.count(0, tasks) as task, code.when(code.call("run_task", I1, group, slots, task, 0)):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from opsem.kernels.compiler.cpu.ir import F64, I1, I32, I64, PTR, Code, Value
-from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Group, Made, Record
+from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Fetched, Gives, Group, Made, Record
 
 _HEAD = object.__basicsize__ // 8
 _Array = IntEnum("_Array", "DATA RANK SHAPE STRIDES BASE DTYPE", start=_HEAD)
@@ -66,6 +66,13 @@ def _each_item(thing: Value) -> Iterator[Value]:
         count.set(thing.word(_LENGTH))
     with code.count(0, count.get()) as k:
         yield items.get().word(k, PTR)
+
+
+@contextmanager
+def _each_array(arguments: Value, count: Value) -> Iterator[Value]:
+    code = count.code
+    with code.count(0, count) as k, _each_item(arguments.word(k, PTR)) as item, code.when(_is(item, "opsem_ndarray")):
+        yield item
 
 
 def _describe(code: Code) -> None:
@@ -135,10 +142,10 @@ def _execute(code: Code) -> None:
             code.call("free", "void", heap.get())
             code.give(result)
 
-        with code.count(0, count) as k, _each_item(arguments.word(k, PTR)) as item:
-            with code.when(_is(item, "opsem_ndarray")):
-                fill(item)
-        arrays, cursor = record.word(Record.ARRAYS), code.variable(record.at(8 * Record.WORDS))
+        with _each_array(arguments, count) as array:
+            fill(array)
+        arrays = record.word(Record.ARRAYS)
+        cursor = code.variable(record.at((record.word(Record.FETCHES) * Fetched.WORDS + Record.WORDS) * 8))
         with code.when((made := code.call("PyTuple_New", PTR, arrays)).bits.equals(0)):
             finish(nothing)
         with code.count(0, arrays) as k:
@@ -158,16 +165,64 @@ def _execute(code: Code) -> None:
         with code.when(is_long):
             code.write("fence seq_cst")  # for the stores that went round the cache
             code.call("PyEval_RestoreThread", "void", thread.get())
-        result = code.variable(made)
-        with code.when(record.word(Record.RESULTS).differs(0) | failed.get()):
-            with code.cases() as end:
-                with code.when(failed.get(), end):
-                    result.set(_owned(code.symbol("_Py_NoneStruct")))
-                with code.when(record.word(Record.IS_TUPLE).differs(0), end):
-                    result.set(code.call("PyTuple_GetSlice", PTR, made, 0, record.word(Record.RESULTS)))
-                result.set(_owned(made.at(tuple.__basicsize__).word(0, PTR)))
-            _drop(made)
+        result, gives, first = code.variable(nothing), record.word(Record.GIVES), made.at(tuple.__basicsize__)
+        with code.cases() as end:
+            with code.when(failed.get(), end):
+                result.set(_owned(code.symbol("_Py_NoneStruct")))
+            with code.when(gives.equals(Gives.ONE), end):
+                result.set(_owned(first.word(0, PTR)))
+            with code.when(gives.equals(Gives.TUPLE), end):
+                result.set(code.call("PyTuple_GetSlice", PTR, made, 0, record.word(Record.RESULTS)))
+            is_list = gives.equals(Gives.LIST)
+            length = code.select(is_list, record.word(Record.RESULTS), filled.get() - FIRST_SLOT)
+            result.set(listed := code.call("PyList_New", PTR, length))
+            with code.when(listed.bits.differs(0)):
+                filled.set(0)
+
+                def append(array: Value) -> None:
+                    listed.word(_ITEMS, PTR).set_word(filled.get(), _owned(array))
+                    filled.set(filled.get() + 1)
+
+                with code.when(~is_list), _each_array(arguments, count) as array:
+                    append(array)
+                with code.count(0, length - filled.get()) as k:
+                    append(first.word(k, PTR))
+                with code.when(~is_list):
+                    result.set(_further(code, record, table, listed))
+                    _drop(listed)
+        _drop(made)
         finish(result.get())
+
+
+def _further(code: Code, record: Value, slots: Value, arrays: Value) -> Value:
+    (argument := code.slot(PTR)).store(arrays)
+    result, size = code.variable(code.number(0, PTR)), code.variable(0)
+
+    @contextmanager
+    def each_fetched() -> Iterator[Value]:
+        size.set(0)
+        with code.count(0, record.word(Record.FETCHES)) as k:
+            yield (fetched := record.at((k * Fetched.WORDS + Record.WORDS) * 8))
+            size.set(size.get() + fetched.word(Fetched.SIZE))
+
+    with code.cases() as end:
+        with code.when(record.word(Record.BRANCHES).differs(0)):
+            with each_fetched():
+                pass
+            key = code.call("PyBytes_FromStringAndSize", PTR, code.number(0, PTR), size.get())
+            with code.when(key.bits.equals(0), end):
+                pass
+            with each_fetched() as fetched:
+                source = slots.word(fetched.word(Fetched.SLOT), PTR).at(fetched.word(Fetched.OFFSET))
+                code.call("memcpy", PTR, key.at(size.get() + _TEXT), source, fetched.word(Fetched.SIZE))
+            following = code.call("PyDict_GetItem", PTR, record.word(Record.BRANCHES, PTR), key)
+            _drop(key)
+            with code.when(following.bits.differs(0), end):
+                result.set(code.call("execute", PTR, _owned(following), argument, 1))
+                _drop(following)
+        then = record.word(Record.THEN, PTR)
+        result.set(code.call("PyObject_Vectorcall", PTR, then, argument, 1, code.number(0, PTR)))
+    return result.get()
 
 
 def _made(code: Code, entry: Value) -> Value:
@@ -189,14 +244,10 @@ def _dispatch(code: Code) -> None:
             plan = code.call("PyDict_GetItem", PTR, plans, key)
             _drop(key)
             with code.when(plan.bits.differs(0)):
-                result = code.variable(_owned(plan))
-                with code.cases() as end:
-                    with code.when(_is(plan, "opsem_record"), end):
-                        result.set(code.call("execute", PTR, plan, arguments, count))
-                    result.set(code.call("PyObject_Vectorcall", PTR, plan, arguments, count, code.number(0, PTR)))
+                result = code.call("execute", PTR, _owned(plan), arguments, count)
                 _drop(plan)
-                with code.when(result.get().bits.differs(code.symbol("_Py_NoneStruct").bits)):
-                    code.give(result.get())
-                _drop(result.get())
+                with code.when(result.bits.differs(code.symbol("_Py_NoneStruct").bits)):
+                    code.give(result)
+                _drop(result)
         code.call("PyErr_Clear", "void")
         code.give(code.call("PyObject_Vectorcall", PTR, otherwise, arguments, count, names))

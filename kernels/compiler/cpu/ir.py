@@ -123,9 +123,10 @@ class Variable:
 
 
 class Code:
-    """One module."""
+    """One module, for a processor with some features."""
 
-    def __init__(self) -> None:
+    def __init__(self, features: str = "") -> None:
+        self._features = features.split(",")
         self._text: list[str] = []
         self._declared: dict[str, str] = {}
         self._defined: set[str] = set()
@@ -147,6 +148,9 @@ class Code:
         yield arguments
         head = f"define {gives} @{name}({', '.join(map(str, arguments))}) #0 {{"
         self._text += [head, *self._slots, *self._lines, "unreachable", "}"]
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self._features
 
     def write(self, line: str) -> None:
         self._lines.append(line)
@@ -207,6 +211,10 @@ class Code:
         """An intrinsic whose operands and result have one type."""
         first, *rest = self.alike(*operands)
         return self.call(f"llvm.{name}.{first.mangled}", first.kind, first, *rest, lanes=first.lanes)
+
+    def prefetch(self, place: Value) -> None:
+        """Into the second level of cache. The address may be any at all."""
+        self.call("llvm.prefetch.p0", "void", place, *[self.number(k, I32) for k in (0, 2, 1)])
 
     def symbol(self, name: str) -> Value:
         """The address of a function of this module, or of something outside it."""

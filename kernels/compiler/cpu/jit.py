@@ -34,6 +34,7 @@ def _processor() -> tuple[str, str]:
 def _machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(*_processor(), opt=2, jit=True)
 
@@ -81,7 +82,7 @@ def kernel(body: Body) -> int:
     def source() -> str:
         from opsem.kernels.compiler.cpu import kernels
 
-        return kernels.source(name, body)
+        return kernels.source(name, body, _processor()[1])
 
     load(name, source)
     return address(name)

@@ -1,24 +1,23 @@
-"""The machine code of a body: loops over rows, terms and blocks of columns, round a tight loop over plain vectors."""
+"""The machine code of a body, for each mode of a loop."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
 
-from opsem.kernels.compiler.cpu.arithmetic import extreme, narrowed, widened
-from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, Body, Instruction
-from opsem.kernels.compiler.cpu.ir import F32, F64, I1, PTR, Code, Value, Variable, bits_of
-from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, masked_store
-from opsem.kernels.compiler.cpu.records import BLOCK, COLUMNS, DEPTH, ROWS, TARGET, TERMS, Form, Launch, Pattern
-from opsem.kernels.compiler.cpu.scalars import Scalars, is_signed, kind_of
+from opsem.kernels.compiler.cpu.arithmetic import extreme, is_nan, narrowed, widened
+from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, Body
+from opsem.kernels.compiler.cpu.frames import Block, Cursor, Frame, Point
+from opsem.kernels.compiler.cpu.ir import F32, F64, I1, PTR, Code, Value, bits_of
+from opsem.kernels.compiler.cpu.memory import masked_store
+from opsem.kernels.compiler.cpu.records import BLOCK, COLUMNS, DEPTH, ROWS, TARGET, TERMS, Launch, Pattern
+from opsem.kernels.compiler.cpu.scalars import is_signed, kind_of
 
 
-def source(name: str, body: Body) -> str:
+def source(name: str, body: Body, features: str) -> str:
     """It says whether it failed, given its launch, the extents of its levels, and each form's base and start."""
-    code = Code()
+    code = Code(features)
     with code.define(name, I1, PTR, PTR, PTR, PTR) as arguments:
         kernel = _Kernel(code, body, *arguments)
         getattr(kernel, body.mode.lower())()
@@ -26,185 +25,7 @@ def source(name: str, body: Body) -> str:
     return str(code)
 
 
-@dataclass
-class _Cursor:
-    """What moves on by a step with each vector."""
-
-    place: Variable
-    step: Value
-
-
-@dataclass
-class _Block:
-    """Up to BLOCK vectors along the columns."""
-
-    offsets: list[Value]
-    count: Value
-    """Of the lanes that are in use."""
-    vectors: Value
-
-
-class _Frame:
-    """What a launch says, read once."""
-
-    def __init__(self, code: Code, body: Body, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
-        self.code, self.body, self.launch, self.lanes = code, body, launch, body.lanes
-        forms, first = range(len(body.sizes)), Launch.WORDS + body.parameters
-        levels = first + len(forms) * Form.WORDS
-        self.steps = [[launch.word(levels + level * (len(forms) + 1) + 1 + k) for k in forms] for level in range(3)]
-        self.starts = [starts.word(k) for k in forms]
-        self.extents = [extents.word(level) for level in range(3)]
-        self.step, self.packed = launch.word(Launch.STEP), launch.word(Launch.PACKED)
-        self.each = self.step * self.packed
-        self.memories = []
-        for k, size in enumerate(body.sizes):
-            words, step = launch.at(8 * (first + k * Form.WORDS)), self.step * self.steps[COLUMNS][k]
-            span, pattern = words.word(Form.SPAN), words.word(Form.PATTERN, PTR)
-            self.memories.append(Memory(bases.word(k, PTR), span, pattern, step, size, self.lanes))
-        self.target, self.shifts = self.memories[TARGET], body.shifts()
-        self.blocks = cache(lambda form: self.memories[form].block())
-        self.reciprocal = launch.word(Launch.RECIPROCAL)
-        most = self._vectors_for(code.function("smin", self.extents[COLUMNS], self.step * BLOCK))
-        self.plain_ends = [
-            code.select(
-                each.is_plain, code.function("smax", each.span - (most - 1) * each.step - (each.whole - 1), 0), 0
-            )
-            for each in self.memories
-        ]
-        self.parameters = {
-            each.detail: launch.word(Launch.WORDS + each.detail).resized(f"i{bits_of(kind)}").cast("bitcast", kind)
-            for each in body.instructions
-            if each.name == "parameter" and (kind := kind_of(body, each.sort))
-        }
-        self.failed, self.failed_once = (code.variable(code.number(0, I1, lanes)) for lanes in (self.lanes, 0))
-        self.is_uniform = {form: self._is_uniform(shift) for form, shift in self.shifts.items()}
-
-    def _vectors_for(self, columns: Value) -> Value:
-        return (columns + self.step - 1) * self.reciprocal >> 32
-
-    def _is_uniform(self, which: int) -> Value:
-        """Whether an instruction gives the same all along a row."""
-        truth = self.code.number(TARGET not in self.body.forms_under(which), I1)
-        for form in self.body.forms_under(which):
-            truth &= self.memories[form].is_same
-        return truth
-
-    def flag(self, word: Launch) -> Value:
-        return self.launch.word(word).differs(0)
-
-    @contextmanager
-    def along(self, level: int, offsets: list[Value], count: Value | None = None) -> Iterator[list[Value]]:
-        with self.code.count(0, count or self.extents[level]) as k:
-            yield [offset + k * step for offset, step in zip(offsets, self.steps[level], strict=True)]
-
-    @contextmanager
-    def each_block(
-        self, offsets: list[Value], stop: Value | None = None, first: Value | None = None
-    ) -> Iterator[_Block]:
-        code, stop, full = self.code, stop or self.extents[COLUMNS], self.step * BLOCK
-        column, most = code.variable(0), code.variable(full if first is None else code.select(first > 0, first, full))
-        with code.forever() as leave_if:
-            leave_if((now := column.get()) >= stop)
-            taken = code.function("smin", most.get(), stop - now)
-            moved = [offset + now * step for offset, step in zip(offsets, self.steps[COLUMNS], strict=True)]
-            yield _Block(moved, taken * self.packed, self._vectors_for(taken))
-            column.set(now + taken)
-            most.set(full)
-
-    def at_first_point(self, which: int, offsets: list[Value]) -> Value:
-        def leaf(instruction: Instruction) -> Value:
-            name, sort, operands, detail = instruction
-            if name == "load":
-                offset = offsets[detail[0]]
-                return self.memories[detail[0]].entry(offset + scalars.get(*operands) if operands else offset)
-            if name == "state":
-                return self.code.number(0, kind_of(self.body, sort))
-            return offsets[detail] if name == "counter" else self.parameters[detail]
-
-        scalars = Scalars(
-            self.code, self.body, leaf, lambda truth: self.failed_once.set(self.failed_once.get() | truth)
-        )
-        return scalars.get(which)
-
-    def cursor(self, place: Value, step: Value | int) -> _Cursor:
-        return _Cursor(self.code.variable(place), self.code.number(step))
-
-    def reader(self, form: int, block: _Block) -> _Cursor:
-        """Plain vectors with a form's entries, if its offset is affine along the row."""
-        code, memory, own = self.code, self.memories[form], self.blocks(form)
-        place, step = code.variable(own), code.variable(0)
-        with code.when(self.is_uniform.get(form, code.number(1, I1))), code.cases() as end:
-            offset = block.offsets[form]
-            offset = offset + self.at_first_point(self.shifts[form], block.offsets) if form in self.shifts else offset
-            with code.when(offset.below(self.plain_ends[form]), end, likely=True):
-                place.set(memory.base.at(offset))
-                step.set(memory.step)
-            with code.when(memory.is_same, end, likely=True):
-                own.store(memory.entry(offset).spread(self.lanes))
-            memory.fill(own, offset, code.select(memory.step.equals(0), 1, block.vectors))
-            step.set(code.select(memory.step.equals(0), 0, memory.whole))
-        return _Cursor(place, step.get())
-
-    @contextmanager
-    def each_vector(self, block: _Block, *more: _Cursor) -> Iterator[_Point]:
-        code, body, readers, counters = self.code, self.body, {}, {}
-        for name, _, operands, detail in body.under(body.value, body.guard, body.shift):
-            if name == "load":
-                readers[detail[0]] = self.reader(detail[0], block)
-            if name == "counter" or (name == "load" and operands):
-                counters[detail if name == "counter" else detail[0]] = None
-        if body.mode == "UPDATE":
-            counters[TARGET] = None
-        offsets = {
-            k: self.cursor(self.memories[k].offsets() + block.offsets[k], self.memories[k].step) for k in counters
-        }
-        left = code.variable(block.count)
-        with code.forever() as leave_if:
-            yield _Point(self, readers, offsets, left.get())
-            for cursor in (*readers.values(), *offsets.values(), *more):
-                now = cursor.place.get()
-                cursor.place.set(now.at(cursor.step) if now.kind == PTR else now + cursor.step)
-            left.set(left.get() - self.each)
-            leave_if(left.get() <= 0)
-
-
-class _Point:
-    """One turn of the innermost loop. `left` counts the lanes of its block that are still to do."""
-
-    def __init__(self, frame: _Frame, readers: dict[int, _Cursor], offsets: dict[int, _Cursor], left: Value) -> None:
-        self.frame, self.readers, self.offsets, self.left = frame, readers, offsets, left
-        self.state: Value | None = None
-        self.scalars = Scalars(frame.code, frame.body, self._leaf, self.fail_where)
-
-    @property
-    def used(self) -> Value:
-        return first_lanes(self.frame.code.function("smin", self.left, self.frame.each), self.frame.lanes)
-
-    def get(self, which: int | None) -> Value:
-        """A guard that is missing is true."""
-        return self.frame.code.number(1, I1, self.frame.lanes) if which is None else self.scalars.get(which)
-
-    def fail_where(self, truth: Value) -> None:
-        self.frame.failed.set(self.frame.failed.get() | truth & self.used)
-
-    def _leaf(self, instruction: Instruction) -> Value:
-        frame, (name, _, operands, detail) = self.frame, instruction
-        if name == "parameter":
-            return frame.parameters[detail].spread(frame.lanes)
-        if name != "load":
-            return self.state if name == "state" and self.state else self.offsets[detail].place.get()
-        form, memory, known = detail[0], frame.memories[detail[0]], self.scalars
-        found = frame.code.variable(self.readers[form].place.get().load(memory.kind, frame.lanes))
-        if operands:
-            with frame.code.when(~frame.is_uniform[form]):
-                # What a branch computes is not known after it.
-                self.scalars = Scalars(frame.code, frame.body, self._leaf, self.fail_where)
-                found.set(memory.gathered(self.offsets[form].place.get() + self.get(*operands)))
-                self.scalars = known
-        return found.get()
-
-
-class _Kernel(_Frame):
+class _Kernel(Frame):
     @property
     def sort(self) -> str:
         return self.body.instructions[self.body.value].sort
@@ -223,7 +44,7 @@ class _Kernel(_Frame):
         return self.code.select(is_allowed & self.each.equals(self.lanes), self.lanes, 1 << 62)
 
     @contextmanager
-    def _writing(self, block: _Block, *more: _Cursor) -> Iterator[tuple[_Point, Callable[[Value], None]]]:
+    def _writing(self, block: Block, *more: Cursor) -> Iterator[tuple[Point, Callable[[Value], None]]]:
         """Each vector of a block, with a function that stores its value."""
         code, target, offset = self.code, self.target, block.offsets[TARGET]
         own, is_plain, width = self.blocks(TARGET), target.is_plain, min(target.whole, 64)
@@ -273,14 +94,14 @@ class _Kernel(_Frame):
             return extreme(term, total, True, is_signed(self.body, self.sort))
         return total + term if self.body.combine == "SUM" else total & term if total.kind == I1 else total * term
 
-    def _term(self, point: _Point) -> Value:
+    def _term(self, point: Point) -> Value:
         """The value, or the neutral element where the guard fails."""
         value = self.code.select(point.get(self.body.guard), point.get(self.body.value), self._neutral())
         if self.body.limit is not None:
             point.fail_where(~abs(value).below(point.get(self.body.limit)))
         return value
 
-    def _used_term(self, point: _Point) -> Value:
+    def _used_term(self, point: Point) -> Value:
         term = self.code.variable(self._term(point))
         with self.code.when(point.left < self._whole_from(self.code.number(1, I1)), likely=False):
             term.set(self.code.select(point.used, term.get(), self._neutral()))
@@ -310,9 +131,15 @@ class _Kernel(_Frame):
         code, target = self.code, self.target
         with self.along(ROWS, self.starts) as row:
             totals, stop = code.variable(self._neutral()), self._extent(COLUMNS, row)
+            nans = code.variable(code.number(0, f"i{bits_of(totals.kind)}", self.lanes))
             with self.along(TERMS, row) as at, self.each_block(at, stop) as block, self.each_vector(block) as point:
                 term = self._used_term(point)
-                totals.set(self._combined(totals.get(), term))
+                if self.body.combine == "MAX" and term.is_float:  # two short chains, in place of one long one
+                    totals.set(code.select(term > totals.get(), term, totals.get()))
+                    nans.set(nans.get() | is_nan(term).resized(nans.kind))
+                else:
+                    totals.set(self._combined(totals.get(), term))
+            totals.set((totals.get().bits | nans.get()).cast("bitcast", totals.kind))
             first, resumes = target.base.at(row[TARGET]), row[DEPTH].differs(0)
             with code.cases() as end:
                 with code.when(target.is_same, end, likely=True):
@@ -346,7 +173,7 @@ class _Kernel(_Frame):
         """The lanes are entries, whose totals wait on the stack."""
         code, body, target, totals = self.code, self.body, self.target, self.target.block()
 
-        def advanced(point: _Point, place: Value) -> Value:
+        def advanced(point: Point, place: Value) -> Value:
             point.state = self._held(place, self.lanes)
             if body.combine == "RECURSE":
                 total = code.select(point.get(body.guard), point.get(body.value), point.state)
@@ -362,7 +189,7 @@ class _Kernel(_Frame):
                 with code.count(0, block.vectors) as k:
                     totals.at(k * target.whole).store(self._bits(self._neutral()))
             with self.along(TERMS, block.offsets, self._extent(TERMS, row)) as offsets:
-                own, cursor = _Block(offsets, block.count, block.vectors), self.cursor(totals, target.whole)
+                own, cursor = Block(offsets, block.count, block.vectors), self.cursor(totals, target.whole)
                 if body.mode == "SCAN":
                     with self._writing(own, cursor) as (point, store):
                         store(advanced(point, cursor.place.get()))
@@ -380,7 +207,7 @@ class _Kernel(_Frame):
             offset = block.offsets[TARGET] + (
                 0 if body.shift is None else self.at_first_point(body.shift, block.offsets)
             )
-            with code.when(is_apart & offset.below(self.plain_ends[TARGET]), end):
+            with code.when(is_apart & offset.below(target.plain_end(block.vectors)), end):
                 cursor = self.cursor(target.base.at(offset), target.step)
                 with self.each_vector(block, cursor) as point:
                     total = self._combined(self._held(place := cursor.place.get(), self.lanes), self._term(point))

@@ -45,13 +45,13 @@ def from_lanes(lanes: list[Value]) -> Value:
     return vector
 
 
-def _permuted(source: Value, picks: Value, features: str) -> Value:
+def _permuted(source: Value, picks: Value) -> Value:
     width = source.lanes
     if picks.lanes > width:
-        halves = [_permuted(source, picks.shuffled(range(k, k + width)), features) for k in (0, width)]
+        halves = [_permuted(source, picks.shuffled(range(k, k + width))) for k in (0, width)]
         return halves[0].shuffled(range(picks.lanes), halves[1])
     needs, name = _SHUFFLES.get(source.mangled, ("nothing", ""))
-    if f"+{needs}" in features.split(","):
+    if source.code.has(needs):
         return source.code.call(f"llvm.x86.{name}", source.kind, source, picks, lanes=width)
     return from_lanes([source.lane(picks.lane(k) & width - 1) for k in range(width)])
 
@@ -65,6 +65,11 @@ class Memory:
         self.how = pattern.word(Pattern.ACCESS)
         self.is_plain, self.is_same = self.how.equals(Access.PLAIN), self.how.equals(Access.SAME)
         self.end = self.code.function("smax", span - (size - 1), 0)
+
+    def plain_end(self, vectors: Value) -> Value:
+        """The offset from which on so many vectors cannot be taken where they lie."""
+        end = self.code.function("smax", self.span - (vectors - 1) * self.step - (self.whole - 1), 0)
+        return self.code.select(self.is_plain, end, 0)
 
     def offsets(self) -> Value:
         return self.pattern.at(8 * Pattern.WORDS).load(I64, self.lanes)
@@ -97,11 +102,11 @@ class Memory:
 
 
 def source(size: int, lanes: int, features: str) -> str:
-    code = Code()
+    code = Code(features)
     for name, write in (("fill", _fill), ("flush", _flush)):
         with code.define(f"{name}_{size}_{lanes}", "void", PTR, I64, PTR, I64, PTR, I64, I64, I64) as given:
             base, span, pattern, step, *rest = given
-            write(Memory(base, span, pattern, step, size, lanes), features, *rest)
+            write(Memory(base, span, pattern, step, size, lanes), *rest)
             code.give()
     return str(code)
 
@@ -128,7 +133,7 @@ def _each_vector(memory: Memory, block: Value, offset: Value, vectors: Value) ->
         yield block.at(k * memory.whole), offset + k * memory.step
 
 
-def _fill(memory: Memory, features: str, block: Value, offset: Value, vectors: Value, _: Value) -> None:
+def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, _: Value) -> None:
     code, width = memory.code, window_width(memory.lanes, memory.size)
     with code.cases() as end:
         with code.when(memory.is_plain, end), _each_vector(memory, block, offset, vectors) as (place, at):
@@ -136,18 +141,18 @@ def _fill(memory: Memory, features: str, block: Value, offset: Value, vectors: V
         with code.when(memory.how.equals(Access.WINDOWS), end):
             places, first = _places(memory), offset + memory.pattern.word(Pattern.LOW)
             with _each_vector(memory, block, first, vectors) as (place, at):
-                place.store(_permuted(_window(memory, at, width), places, features))
+                place.store(_permuted(_window(memory, at, width), places))
             with code.count(width, memory.pattern.word(Pattern.WINDOWS) * width, width) as start:
                 is_earlier = places.below(start.resized(memory.kind))
                 with _each_vector(memory, block, first + start * memory.size, vectors) as (place, at):
-                    own = _permuted(_window(memory, at, width), places, features)
+                    own = _permuted(_window(memory, at, width), places)
                     place.store(code.select(is_earlier, place.load(memory.kind, memory.lanes), own))
         offsets = memory.offsets()
         with _each_vector(memory, block, offset, vectors) as (place, at):
             place.store(memory.gathered(offsets + at))
 
 
-def _flush(memory: Memory, features: str, block: Value, offset: Value, count: Value, each: Value) -> None:
+def _flush(memory: Memory, block: Value, offset: Value, count: Value, each: Value) -> None:
     code, windows = memory.code, memory.pattern.word(Pattern.WINDOWS)
 
     @contextmanager
@@ -171,7 +176,7 @@ def _flush(memory: Memory, features: str, block: Value, offset: Value, count: Va
             ):
                 owners = _places(memory, start + memory.whole)
                 with each_vector(offset + memory.pattern.word(Pattern.LOW) + start) as (place, target, used):
-                    moved = _permuted(place.load(memory.kind, memory.lanes), owners, features)
+                    moved = _permuted(place.load(memory.kind, memory.lanes), owners)
                     masked_store(target, moved, owners.below(used.resized(memory.kind)))
         with each_vector(offset) as (place, target, used), code.count(0, used) as lane:
             target.at(memory.pattern.word(lane + Pattern.WORDS)).store(place.at(lane * memory.size).load(memory.kind))

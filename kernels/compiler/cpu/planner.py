@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from itertools import groupby, pairwise
+from itertools import pairwise, takewhile
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,8 @@ import numpy as np
 from opsem.kernels.compiler.cpu import jit, products, runtime
 from opsem.kernels.compiler.cpu.bodies import Description, Parameter, merger
 from opsem.kernels.compiler.cpu.nests import Coordinate, Nest, Place, View, row_major_strides, temporary
-from opsem.kernels.compiler.cpu.plans import Action, Branch, Plan, Stage, arrays_in, opened
-from opsem.kernels.compiler.cpu.records import FIRST_SLOT, NULL_SLOT, TARGET
+from opsem.kernels.compiler.cpu.plans import Action, Branch, Stage, opened
+from opsem.kernels.compiler.cpu.records import FIRST_SLOT, NULL_SLOT, TARGET, Gives, Text
 from opsem.kernels.compiler.cpu.schedule import is_copy
 from opsem.kernels.compiler.facts import extent
 from opsem.kernels.compiler.steps import (
@@ -40,7 +42,7 @@ from opsem.reference import Program
 from opsem.reference.dtypes import VALUES, Array, DType
 from opsem.spec.patterns import axes_in
 from opsem.spec.sorts import REAL
-from opsem.spec.terms import ONE, Kind, Term
+from opsem.spec.terms import ONE, TRUE, Kind, Term
 
 _MOST_TURNS = 1 << 14
 
@@ -57,10 +59,20 @@ def _targets(step: Step) -> list[Term]:
 class Compiled:
     """Lowered steps with all their machine code, and the programs for their static terms."""
 
+    plain: Mapping[Loop, Loop] = MappingProxyType({})
+    """For a fold over what was broadcast, the loop that serves when nothing was."""
+
     def __init__(self, lowered: Lowered) -> None:
         self.lowered, steps = lowered, list(every_step(lowered.steps))
         if any(isinstance(step, Fetch) and step not in lowered.steps for step in steps):
             raise NotCompiled("a size that depends on data changes within a list or a recursion")
+        self.plain = {
+            step: replace(step, mode=Mode.ASSIGN, combine=None, over=())
+            for step in steps
+            if isinstance(step, Loop) and step.mode is Mode.FOLD and step.guard is TRUE and not step.resumes
+            if any(part.kind is Kind.WHERE for part in map(extent, step.over))
+        }
+        steps += self.plain.values()
         self.descriptions = {step: Description(step, lowered) for step in steps if isinstance(step, Loop)}
         self.kernels = {loop: jit.kernel(each.body) for loop, each in self.descriptions.items()}
         self.mergers = {
@@ -75,6 +87,7 @@ class Compiled:
             yield from self.results[buffer].shape if buffer in self.results else ()
         if isinstance(step, Loop):
             description = self.descriptions[step]
+            yield from self._needs(self.plain[step]) if step in self.plain else ()
             yield from map(extent, step.axes)
             for access in description.accesses:
                 yield from (term for steps, _ in access.coordinates for term in steps.values())
@@ -124,53 +137,40 @@ class Planner:
         self.out = None if out is None else (next(slots), out.shape, out.dtype)
         self.stage = Stage(next(slots))
 
-    def plan(self, start: int = 0) -> Any:
-        """A lone record, or else a `Plan`."""
-        steps = self.lowered.steps
-        fetches = [
-            k
-            for k in range(start, len(steps))
-            if isinstance(step := steps[k], Fetch) and step.source not in self._constants
-        ]
-        self._run(steps[start : fetches[0]] if fetches else steps[start:])
-        if fetches:
-            return self._branch(fetches[0])
-        results = self.lowered.results
-        slots = [self.views[result.buffer].slot if result.packing is Packing.WHOLE else None for result in results]
+    def plan(self, start: int = 0) -> Text:
+        """For the steps from here on. Those after a size that depends on data are planned when it is known."""
+        steps, results = self.lowered.steps, self.lowered.results
+        constants = {step.target for step in steps if isinstance(step, Constant)}
+        waits = (k for k, step in enumerate(steps) if isinstance(step, Fetch) and step.source not in constants)
+        stop = next((k for k in waits if k >= start), len(steps))
+        self._run(steps[start:stop])
+        if stop < len(steps):
+            return self.stage.finished(self.has_out, self._branch(stop))
+        if not self.is_tuple and results[0].packing is Packing.PIECES:
+            gives, slots = Gives.LIST, self.pieces[results[0].buffer]
+        else:
+            gives = Gives.TUPLE if self.is_tuple else Gives.ONE
+            slots = [self.views[result.buffer].slot if result.packing is Packing.WHOLE else -1 for result in results]
         first = self.stage.first_slot
-        if not start and len(self.stage.work) == 1 and slots == list(range(first, first + len(slots))):
-            return self.stage.finished(True, self.has_out, (len(slots), self.is_tuple))[0]
+        if len(self.stage.work) == 1 and slots == list(range(first, first + len(slots))):
+            return self.stage.finished(self.has_out, (gives, len(slots)))
         endings = [self._ending(result) for result in results]
         ending = (lambda arrays: tuple([each(arrays) for each in endings])) if self.is_tuple else endings[0]
-        is_cut = any(result.packing is Packing.CUT for result in results)
-        if is_cut:
-            self.stage.add(lambda _: None)
-        return Plan(self.stage.finished(True, self.has_out), ending)
+        return self.stage.finished(self.has_out, ending)
 
-    @property
-    def _constants(self) -> set[Term]:
-        return {step.target for step in self.lowered.steps if isinstance(step, Constant)}
-
-    def _branch(self, start: int) -> Plan:
-        fetches = list(next(groupby(self.lowered.steps[start:], lambda step: isinstance(step, Fetch)))[1])
+    def _branch(self, start: int) -> Branch:
+        fetches = list(takewhile(lambda step: isinstance(step, Fetch), self.lowered.steps[start:]))
         fetched = [step for step in fetches if isinstance(step, Fetch) and step.source not in self.constants]
-        sources = [opened(view := self.views[step.source], view.shape, view.strides) for step in fetched]
-        work = self.stage.finished(False, self.has_out)
 
-        def planned(sizes: list[Array]) -> Plan | None:
+        def planned(sizes: list[Array]) -> Text:
             other = copy.copy(self)
             other.known = self.known | dict(zip([step.symbol for step in fetched], sizes, strict=True))
             other.views, other.constants, other.stage = dict(self.views), dict(self.constants), Stage(self.stage.slots)
             other.pieces = {buffer: list(slots) for buffer, slots in self.pieces.items()}
-            try:
-                with np.errstate(all="ignore"):
-                    other._run(fetches)
-                    found: Plan = other.plan(start + len(fetches))
-            except runtime.DECLINED:
-                return None
-            return found
+            other._run(fetches)
+            return other.plan(start + len(fetches))
 
-        return Plan(work, Branch(sources, planned))
+        return Branch([self.views[step.source] for step in fetched], planned)
 
     def _ending(self, result: Result) -> Action:
         if result.packing is Packing.PIECES:
@@ -236,6 +236,8 @@ class Planner:
         sizes = {axis: self.known[axis.payload.extent] for axis in loop.axes}
         if any(size <= 0 for axis, size in sizes.items() if loop.mode is not Mode.FOLD or axis not in loop.over):
             return
+        if all(sizes[axis] == 1 for axis in loop.over):
+            loop = self.compiled.plain.get(loop, loop)
         description, axes = (
             self.compiled.descriptions[loop],
             {a: k for k, a in enumerate(a for a in sizes if sizes[a] != 1)},
@@ -246,7 +248,8 @@ class Planner:
             for place, access in zip(places, description.accesses, strict=True):
                 place.word_axis = len(extents) if access.is_moved else None
             extents.append(words)
-        if loop.mode is not Mode.UPDATE and loop.target and not places[TARGET].is_inside([n or 1 for n in extents]):
+        is_guarded = loop.mode is Mode.UPDATE and (body.guard, body.shift) != (None, None)
+        if loop.target and not is_guarded and not places[TARGET].is_inside([n or 1 for n in extents]):
             raise NotCompiled("a loop would write outside its target")
         over = frozenset(axes[axis] for axis in loop.over if axis in axes)
         nest = Nest(loop.mode, self.compiled.kernels[loop], extents, places, body.sizes, [], body.lanes, over)

@@ -12,7 +12,7 @@ import numpy as np
 
 from opsem.kernels.compiler.cpu import jit, runtime, schedule
 from opsem.kernels.compiler.cpu.nests import Nest, View
-from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Group, Record, Text
+from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Gives, Group, Record, Text
 from opsem.reference.dtypes import Array, DType
 from opsem.reference.runtime.tensors import room
 
@@ -44,8 +44,9 @@ class Stage:
         elif isinstance(nests := self.work[-1], list):
             nests.append(work)
 
-    def finished(self, is_last: bool, keeps_checks_apart: bool, results: tuple[int, bool] = (0, False)) -> list[Any]:
-        """Records and actions. `results` says how many of the arrays that are made a lone record gives, and how."""
+    def finished(self, keeps_checks_apart: bool, ending: Action | tuple[Gives, int]) -> Text:
+        """The first record, which leads to the rest. The results come from a function, or are the first arrays made."""
+        is_last = not isinstance(ending, Branch)
         runs = [schedule.grouped(work, keeps_checks_apart) if isinstance(work, list) else work for work in self.work]
         groups = [group for run in runs if isinstance(run, list) for group in run]
         for group in groups if is_last else ():
@@ -55,38 +56,43 @@ class Stage:
         for view in views:
             # One that is shared out among threads has noted its whole size in its offset.
             view.offset, size = size, size + -(-(view.offset or view.size) // 64) * 64
-        is_brief = is_last and len(runs) == 1 and size < runtime.LARGE
+        is_brief = isinstance(ending, tuple) and size < runtime.LARGE
         slot = SCRATCH_SLOT if is_brief or not views else self.make([size], np.dtype(np.uint8))
         for view in views:
             view.slot = slot
-        return [
-            self._record(run, self.made if k == 0 else [], size if is_brief else 0, results)
-            if isinstance(run, list)
-            else run
-            for k, run in enumerate(runs)
-            if k == 0 or not isinstance(run, list) or run[0].nests
-        ]
+        for k, run in reversed(list(enumerate(runs))):
+            if not isinstance(run, list):
+                ending = _after(run, ending)
+            elif k and (run[0].nests or isinstance(ending, Branch)):
+                ending = partial(runtime.run, self._record(run, [], 0, ending))
+        return self._record(runs[0], self.made, size if is_brief else 0, ending)  # type: ignore[arg-type]
 
-    def _record(self, groups: list[schedule.Group], made: list[Any], scratch: int, results: tuple[int, bool]) -> Text:
+    def _record(self, groups: list[schedule.Group], made: list[Any], scratch: int, ending: Any) -> Text:
         words = [0] * Record.WORDS
         words[Record.SLOTS], words[Record.SCRATCH], words[Record.ARRAYS] = self.slots, scratch, len(made)
-        (words[Record.RESULTS], words[Record.IS_TUPLE]), words[Record.GROUPS] = results, len(groups)
-        words[Record.IS_LONG] = (
-            sum(schedule.cycles(n) for group in groups for n in group.nests) >= schedule.SHARED_CYCLES
-        )
+        cycles = sum(schedule.cycles(nest) for group in groups for nest in group.nests)
+        words[Record.GROUPS], words[Record.IS_LONG] = len(groups), cycles >= schedule.SHARED_CYCLES
+        kept: list[object] = [ending, *self.kept]
+        if isinstance(ending, tuple):
+            words[Record.GIVES], words[Record.RESULTS] = ending
+        else:
+            words[Record.THEN] = id(ending)
+        if isinstance(ending, Branch):
+            words[Record.BRANCHES], words[Record.FETCHES] = id(ending.plans), len(ending.views)
+            words += [word for view in ending.views for word in (view.slot or 0, view.offset, view.size)]
         for shape, dtype in made:
             is_large = math.prod(shape) * dtype.itemsize >= runtime.LARGE
-            self.kept += [dtype, allocator := partial(runtime.large_array, shape, dtype) if is_large else None]
+            kept += [dtype, allocator := partial(runtime.large_array, shape, dtype) if is_large else None]
             words += [id(allocator) if is_large else 0, id(dtype), len(shape), *shape]
         for group in groups:
             own = [0] * Group.WORDS
             for nest, axis in zip(group.nests, group.axes, strict=True):
-                own += schedule.launch(nest, group, axis, self.kept)
+                own += schedule.launch(nest, group, axis, kept)
             own[Group.SIZE], own[Group.TASKS], own[Group.LAUNCHES] = len(own), group.tasks, len(group.nests)
             own[Group.IS_SHARED] = group.tasks > 1
             words += own
         text = Text(struct.pack(f"{len(words)}q", *words))
-        text.kept = self.kept
+        text.kept = kept
         return text
 
 
@@ -98,44 +104,33 @@ def arrays_in(values: Sequence[Any]) -> Iterator[Array]:
             yield from (item for item in value if type(item) is np.ndarray)
 
 
-class Plan:
-    """Records with Python between them. It gives the results, or None if a check fails."""
+def _after(action: Action, following: Any) -> Action:
+    def both(arrays: list[Array]) -> Any:
+        action(arrays)
+        return following(arrays)
 
-    def __init__(self, work: list[Any], ending: Action) -> None:
-        self.work, self.ending = work, ending
-        self.kept: list[object] = []
-
-    def __call__(self, *values: Any) -> Any:
-        return self.resume([*arrays_in(values)])
-
-    def resume(self, arrays: list[Array]) -> Any:
-        for work in self.work:
-            if type(work) is not Text:
-                work(arrays)
-            elif (made := runtime.run(work, arrays)) is None:
-                return None
-            else:
-                arrays += made
-        return self.ending(arrays)
+    return both
 
 
 class Branch:
-    """Goes on by the plan for the sizes that some buffers hold."""
+    """Goes on by the plan for the sizes that some buffers hold. Only sizes that have no plan yet come through here."""
 
-    def __init__(self, sources: Sequence[Action], planned: Callable[[list[Array]], Plan | None]) -> None:
-        self.sources, self.planned = sources, planned
-        self.plans: dict[bytes, Plan | None] = {}
+    def __init__(self, views: Sequence[View], planned: Callable[[list[Array]], Text]) -> None:
+        self.views, self.planned = views, planned
+        self.sources = [opened(view, view.shape, view.strides) for view in views]
+        self.plans: dict[bytes, Text] = {}
 
     def __call__(self, arrays: list[Array]) -> Any:
-        sizes = [source(arrays) for source in self.sources]
+        sizes = [source(arrays).copy() for source in self.sources]
         key = b"".join([each.tobytes() for each in sizes])
-        plan = self.plans.get(key)
-        if plan is None:
-            with jit.LOCK:
-                if len(self.plans) >= _MOST_BRANCHES or len(key) > 1 << 16:
-                    self.plans.clear()
-                plan = self.plans[key] = self.planned([each.copy() for each in sizes])
-        return plan and plan.resume(arrays)
+        with jit.LOCK, np.errstate(all="ignore"):
+            if len(self.plans) >= _MOST_BRANCHES or len(key) > 1 << 12:
+                self.plans.clear()
+            try:
+                plan = self.plans[key] = self.planned(sizes)
+            except runtime.DECLINED:
+                return None
+        return runtime.run(plan, arrays)
 
 
 def opened(view: View, shape: Sequence[int], strides: Sequence[int], start: int = 0) -> Action:

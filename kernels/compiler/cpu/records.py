@@ -14,17 +14,23 @@ import numpy as np
 
 from opsem.reference.dtypes import Array
 
-Record = IntEnum("Record", "SLOTS SCRATCH RESULTS IS_TUPLE IS_LONG ARRAYS GROUPS WORDS", start=0)
-"""Slots are the arrays passed, those made, and the scratch memory. With no RESULTS, all that are made come back."""
+Record = IntEnum("Record", "SLOTS SCRATCH GIVES RESULTS THEN BRANCHES FETCHES IS_LONG ARRAYS GROUPS WORDS", start=0)
+"""Then a `Fetched` for each of FETCHES, a `Made` and its shape for each of ARRAYS, and the groups.
+
+Slots are the arrays that are passed, and then those that are made. The first RESULTS of those are given back. Or else
+all go to the record that BRANCHES has for the fetched bytes, or failing that to the function THEN.
+"""
+Gives = IntEnum("Gives", "FURTHER ONE TUPLE LIST", start=0)
+Fetched = IntEnum("Fetched", "SLOT OFFSET SIZE WORDS", start=0)
 Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
 Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
 Launch = IntEnum(
     "Launch",
-    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK IS_ALONG STEP RECIPROCAL PACKED ALIGNS STREAMS STOPS WORDS",
+    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK IS_ALONG STEP RECIPROCAL PACKED MOST_COLUMNS ALIGNS PREFETCHES STREAMS STOPS WORDS",
     start=0,
 )
 """A task takes CHUNK of level CUT. One vector takes STEP of level COLUMNS, and PACKED lanes for each."""
-Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP PATTERN WORDS", start=0)
+Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)
 Pattern = IntEnum("Pattern", "ACCESS WINDOWS LOW IS_APART WORDS", start=0)
 """Then each lane's offset; its place among the windows; and for each place in each window, its lane."""
 Access = IntEnum("Access", "PLAIN SAME WINDOWS SCATTERED", start=0)
@@ -38,8 +44,8 @@ TARGET, DEPTH = range(2)
 """The first forms. The second is 0 where a fold has not yet written to its target."""
 
 VECTOR_BYTES = 64
-BLOCK = 64
-"""The vectors that a kernel takes at a time."""
+BLOCK = 256
+"""The most vectors that a kernel takes at a time."""
 MOST_WINDOWS = 8
 MOST_THREADS = 64
 TILES = {1: 16, 2: 16, 4: 16, 8: 8}

@@ -16,7 +16,7 @@ import numpy as np
 from numpy._core import _multiarray_umath
 
 from opsem.kernels.compiler.cpu import jit
-from opsem.kernels.compiler.cpu.records import MOST_THREADS, Pool, Text
+from opsem.kernels.compiler.cpu.records import MOST_THREADS, Pool
 from opsem.kernels.compiler.steps import NotCompiled
 from opsem.reference.dtypes import Array, DType
 from opsem.spec.errors import SpecError
@@ -79,7 +79,6 @@ def _load() -> None:
     opened = _python("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
     llvm.add_symbol("opsem_new_array", opened(vars(_multiarray_umath)["_ARRAY_API"], None)[_NEW_FROM_DESCR])
     llvm.add_symbol("opsem_ndarray", id(np.ndarray))
-    llvm.add_symbol("opsem_record", id(Text))
     llvm.add_symbol("opsem_pool", _pool.ctypes.data)
     jit.load(f"runtime {sys.version_info[:2]} {sys.abiflags}", _source)
 

@@ -26,6 +26,7 @@ from opsem.kernels.compiler.cpu.nests import (
     transposable,
 )
 from opsem.kernels.compiler.cpu.records import (
+    BLOCK,
     DEPTH,
     MOST_THREADS,
     TARGET,
@@ -39,14 +40,16 @@ from opsem.kernels.compiler.cpu.records import (
 )
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 
-TASK_POINTS = 1 << 15
+TASK_POINTS = 1 << 16
 """About how many points of its largest nest a task takes."""
 SHARED_CYCLES = 1 << 15
 """Work below this is not worth waking a thread for."""
-RUN_BYTES = 1 << 11
+RUN_BYTES = 1 << 14
 """A task reads at least so many neighbouring bytes, for the prefetcher."""
 STREAMED_BYTES = 1 << 24
 """A result this large would only push its inputs out of the cache."""
+FAR_BYTES, AHEAD_BYTES = 1 << 22, 1 << 12
+"""An operand this large is prefetched, so far ahead."""
 _NOTHING = Place(None, ())
 
 
@@ -146,7 +149,7 @@ class Group:
                 spans = [(math.prod([n for n, step in zip(nest.extents, s, strict=True) if step]), s) for s in full]
                 stride = min([abs(s[axis]) for span, s in spans if 2 * span > nest.volume], default=RUN_BYTES)
                 self.stride = min(self.stride or stride, stride)
-                chunk = max(chunk, -(-(RUN_BYTES // 8 if nest.is_transposition else RUN_BYTES) // stride))
+                chunk = max(chunk, -(-(256 if nest.is_transposition else RUN_BYTES) // stride))
             if axis in nest.over:  # partial results must be few beside the terms
                 chunk = max(chunk, 64 * self.extent // math.prod([nest.extents[each] for each in nest.over]))
         self.chunk = chunk if chunk < 16 else -(-chunk // 16) * 16 if chunk < 256 else -(-chunk // 64) * 64
@@ -267,6 +270,9 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             assert view.slot is not None
             own[Form.SLOT], own[Form.BASE], own[Form.START] = view.slot, view.offset + low, start - low
             own[Form.THREAD_STEP] = view.thread_step
+            if form != TARGET and view.size >= FAR_BYTES and columns.steps[form] and form not in nest.steered:
+                own[Form.AHEAD] = _ahead(nest, form, columns, rows, terms)
+                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0
             if view.thread_step:
                 own[Form.TASK_STEP] = 0
             elif form == TARGET and cut in nest.over:
@@ -280,8 +286,22 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
     return words
 
 
+def _ahead(nest: Nest, form: int, columns: Level, rows: Level, terms: Level) -> int:
+    """From an entry to one that is read a little later."""
+    is_across = terms.extent > 1 and not columns.is_over
+    run = abs(columns.steps[form]) * (min(columns.share, BLOCK * nest.lanes) if is_across else columns.share)
+    following = terms if terms.extent > 1 else rows
+    if following.extent == 1 or (run > 4 * AHEAD_BYTES and not is_across):
+        return AHEAD_BYTES * (columns.is_over and columns.steps[form] > 0)  # a map is no quicker for it
+    return following.steps[form] * -(-AHEAD_BYTES // run)
+
+
 def _tune(nest: Nest, group: Group, way: Arrangement, terms: Level, words: list[int]) -> None:
     columns, view, size = way.columns, nest.places[TARGET].view, nest.sizes[TARGET]
+    # What goes through a block on the stack should stay in the first level of cache.
+    forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
+    is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
+    words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
     if nest.stop:
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed

@@ -85,6 +85,8 @@ def _transpose(code: Code, size: int, side: int, launch: Value, extents: Value, 
             places = [corner.at(code.function("smin", width - 1, k) * source_step) for k in range(side)]
             lines = [masked_load(place, first_lanes(height, side), kind) for place in places]
         else:
+            for k in range(side):  # the rows of the source are too far apart for the processor to guess
+                code.prefetch(corner.at(source_step * (block + k) + (side * size - 1)))
             lines = [corner.at(source_step * k).load(kind, side) for k in range(side)]
         for _ in range(side.bit_length() - 1):
             pairs = list(zip(lines[: side // 2], lines[side // 2 :], strict=True))
