@@ -45,7 +45,10 @@ class _Caller(calling.Caller):
         return call(*args, **options)
 
     def why_not(self, /, *args: Any, **options: Any) -> str | None:
-        return (self._on_gpu if is_on_gpu([args, *options.values()]) else super()).why_not(*args, **options)
+        ask: Callable[..., str | None] = (
+            self._on_gpu.why_not if is_on_gpu([args, *options.values()]) else super().why_not
+        )
+        return ask(*args, **options)
 
 
 def _listed(name: str) -> Kernel:

@@ -18,10 +18,11 @@ from opsem.spec import SpecError
 
 try:
     import numba_cuda  # noqa: F401  (Numba's own CUDA target, which this replaces, is not enough)
-    from numba import cuda
+    from numba import cuda as _cuda
 except ModuleNotFoundError as error:
     raise ImportError(f'{error.name} is not installed: in opsem\'s folder, run pip install ".[cuda]"') from None
 
+cuda: Any = _cuda
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 BYTE = np.dtype(np.uint8)
 _FUNCTIONS = ("exp", "log", "sqrt", "sin", "cos", "tanh")
@@ -75,14 +76,16 @@ class Home:
     multiplies = False
 
     def opened(self, array: Any) -> tuple[View, Block]:
-        if not IS_SIMULATED and not hasattr(array, "__cuda_ndarray__"):
+        is_numbas = hasattr(array, "__cuda_ndarray__")
+        if not is_numbas:
             cuda.as_cuda_array(array)  # waits for the stream that makes it
-        elif getattr(array, "stream", 0):
+        elif array.stream:
             array.stream.synchronize()
         found = array.__array_interface__ if IS_SIMULATED else array.__cuda_array_interface__
         dtype = array.dtype if isinstance(getattr(array, "dtype", None), np.dtype) else np.dtype(found["typestr"])
-        shape = tuple(found["shape"])
-        strides = tuple(found.get("strides") or row_major_strides(shape, dtype.itemsize))
+        # Numba's interface calls an array contiguous even if it repeats along an axis.
+        shape, strides = tuple(found["shape"]), array.strides if is_numbas else found.get("strides")
+        strides = tuple(strides or row_major_strides(shape, dtype.itemsize))
         return View(shape, strides, dtype), Block(found["data"][0], array)
 
     @contextmanager
@@ -93,9 +96,11 @@ class Home:
     def allocated(self, size: int) -> Block:
         return self.opened(cuda.device_array(max(size, 8), BYTE))[1]
 
-    def handed(self, block: Block, offset: int, shape: Sequence[int], dtype: DType) -> Any:
-        """A result in a block that was allocated here."""
-        return window(block, offset, shape, dtype)
+    def handed(
+        self, block: Block, offset: int, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
+    ) -> Any:
+        """Some of a block as one of this home's arrays."""
+        return window(block, offset, shape, dtype, strides)
 
     def launch(self, code: Any, items: int, *arguments: Any) -> None:
         if IS_SIMULATED:

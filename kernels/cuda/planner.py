@@ -105,11 +105,9 @@ class Planner(planner.Planner):
         return [self._handed(result) for result in self.lowered.results]
 
     def _flush(self) -> None:
-        done = len(self.tape)
-        for work in self.stage.work:
-            for each in work if isinstance(work, list) else [work]:
-                is_nest = isinstance(each, Nest)
-                self.tape += Launcher(each, *self.bodies[each.kernel]).launches() if is_nest else [each]
+        done, collected = len(self.tape), list[Any](self.stage.work)
+        for each in [each for work in collected for each in (work if isinstance(work, list) else [work])]:
+            self.tape += Launcher(each, *self.bodies[each.kernel]).launches() if isinstance(each, Nest) else [each]
         self.stage = Stage(0)
         for work in self.tape[done:]:
             self.memory.do(work)
@@ -159,7 +157,7 @@ class Planner(planner.Planner):
     def _sort(self, sort: Sort) -> None:
         if (buckets := self.known[sort.buckets]) < 0:
             raise NotCompiled("a size is negative")
-        order, places = [buffer and self.views[buffer] for buffer in (sort.order, sort.places)]
+        order, places = [self.views[buffer] if buffer else None for buffer in (sort.order, sort.places)]
         self._add(*sorted_by(self.views[sort.keys], buckets, self.views[sort.starts], order, places))
 
     def _rank(self, rank: Rank) -> None:

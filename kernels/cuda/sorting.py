@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from numba import cuda
-
-from opsem.kernels.cuda.device import function, kernel
+from opsem.kernels.cuda.device import cuda, function, kernel
 
 BITS, CHUNK = 6, 64
 """A pass sorts by so many bits, and one thread deals so many consecutive keys."""
