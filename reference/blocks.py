@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from opsem.reference.runtime import tensors
 from opsem.spec import patterns
-from opsem.spec.patterns import axes_in, new_axis, opened, tabulated
+from opsem.spec.patterns import Nest, axes_in, new_axis, opened, tabulated
 from opsem.spec.patterns_keys import search
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
@@ -51,6 +51,8 @@ def possible_blocks(result: Term) -> list[Blocks]:
         rest = rewrite(body, {which: variable("which", INT)}) if not which.level and _is_rising(which) else None
         if rest and _is_separable(rest, *axes_in(which)):
             return [Blocks(axes.index(*axes_in(which)), which)]
+    if any(part.kind is Kind.EQ and patterns.has_sum(part) for part in moving):
+        return []  # a sum must keep its bits to equal the maximum of such sums
     steps = sum(2 if part.kind is Kind.MATH else part.kind in _STEPS for part in moving if part.sort is REAL)
     return [Blocks(dim) for dim, axis in enumerate(axes) if steps > 1 and _is_separable(body, axis)]
 
@@ -72,11 +74,29 @@ def _is_separable(term: Term, axis: Term) -> bool:
 
     for part in subterms([term], lambda part: not is_outermost(part)):
         if is_outermost(part) and axis in part.free:
-            if part.kind is Kind.RECURSE or patterns.is_expansive(nest := patterns.nest(part)):
+            if part.kind is Kind.RECURSE:
+                return False
+            nest = patterns.nest(part)
+            if patterns.is_expansive(nest) and not _is_batched(nest, axis):
                 return False
             if not all(_is_separable(inner, axis) for inner in (nest.body, *nest.guards)):
                 return False
     return True
+
+
+def _is_batched(nest: Nest, axis: Term) -> bool:
+    """Whether this is a matrix product that is still one at a single point of the axis."""
+    factors = patterns.contraction(nest)
+    if (
+        not factors
+        or axis in axes_in(*nest.guards)
+        or patterns.scatter(nest)[0]
+        or search(nest)
+        or patterns.running(nest)
+    ):
+        return False
+    mine, other = sorted(map(axes_in, factors), key=lambda axes: axis not in axes)
+    return axis in other or len(mine.difference(other, nest.axes)) > 2
 
 
 def _is_rising(which: Term) -> bool:

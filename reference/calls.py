@@ -10,11 +10,11 @@ import numpy as np
 
 from opsem.reference import arguments, runtime
 from opsem.reference.blame import Blame
-from opsem.reference.blocks import blocks_for, possible_blocks
-from opsem.reference.dtypes import VALUES, Array, DType, accepted_dtypes, default_dtype, dtype_name, is_values
+from opsem.reference.blocks import Blocks, blocks_for, possible_blocks
+from opsem.reference.dtypes import FLOATS, VALUES, Array, DType, accepted_dtypes, default_dtype, dtype_name, is_values
 from opsem.reference.plans import plan, takes_with
 from opsem.reference.program import Program
-from opsem.reference.runtime.numbers import integers
+from opsem.reference.runtime.numbers import NotFinite, integers
 from opsem.reference.runtime.tensors import TooLarge
 from opsem.spec.adjoints import float_results
 from opsem.spec.definitions import Definition
@@ -133,6 +133,11 @@ def _bound(definition: Definition, args: tuple[Any, ...], options: Mapping[str, 
     return trace, [bound.arguments[given.payload] for given in trace.variables]
 
 
+@lru_cache(maxsize=1 << 10)
+def _in_blocks(program: Program, blocks: tuple[Blocks | None, ...]) -> Program:
+    return Program(program.variables, program.terms, program.dtypes, blocks) if any(blocks) else program
+
+
 class Call:
     """A definition with arguments that meet its requirements. Making one checks them, and computes nothing else.
 
@@ -167,7 +172,10 @@ class Call:
 
     @np.errstate(all="ignore")
     def evaluate(self) -> Any:
-        results = self.run(self._program())
+        try:
+            results = self.run(self._program())
+        except NotFinite:
+            results = self.run(self.plan.results)
         self._check_defined()
         self._kept = {}  # a result may be one of these arrays
         return results if self.trace.is_tuple else results[0]
@@ -179,11 +187,13 @@ class Call:
                 volume = max(volume, value.size)
             elif type(value) is list:
                 volume, parts = max(volume, sum([part.size for part in value])), max(parts, len(value))
-        results = self.plan.results.terms
-        if volume < 2 * runtime.tensors.BLOCK or not any(map(possible_blocks, results)):
+        if volume < runtime.tensors.BLOCK // 256:
             return self.plan.results
-        pairs = zip(results, self.run(self.plan.shapes), strict=True)
-        return self.plan.in_blocks(tuple([blocks_for(result, shape, volume, parts) for result, shape in pairs]))
+        program = self.plan.factored if self.dtype in FLOATS else self.plan.results
+        if volume < 2 * runtime.tensors.BLOCK or not any(map(possible_blocks, program.terms)):
+            return program
+        pairs = zip(program.terms, self.run(self.plan.shapes), strict=True)
+        return _in_blocks(program, tuple([blocks_for(result, shape, volume, parts) for result, shape in pairs]))
 
     @np.errstate(all="ignore")
     def shapes(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from opsem.spec import patterns, patterns_keys, simplify
 from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
 
 if TYPE_CHECKING:
     from opsem.reference.rules import Planner
@@ -21,7 +21,7 @@ _UFUNCS = {Kind.SUM: "add", Kind.PRODUCT: "multiply", Kind.MAX: "maximum", Kind.
 
 
 def fold(planner: Planner, term: Term) -> str:
-    nest = patterns.nest(term)
+    nest = patterns.nest(term, with_premises=True)
     dtype = {REAL: planner.work, INT: "None", BOOL: planner.dtype("bool")}[term.sort]
     folder = _Folder(planner, f"(np.{_UFUNCS[term.kind]}, {dtype})")
     total = planner.unless_empty(nest.axes, folder.neutral, lambda: folder.value(nest))
@@ -36,8 +36,8 @@ def rounded_if_single(planner: Planner, term: Term, dtype: str) -> str | None:
         return None
     single = nest.changed(dict.fromkeys(nest.axes, ZERO))
     is_single = op(Kind.AND, *[op(Kind.EQ, extent, ONE) for extent in extents], *map(surely, single.guards))
-    if is_single is FALSE:
-        return None
+    if is_single.kind is Kind.CONST:
+        return planner.rounded(single.body, dtype) if is_single is TRUE else None
     total = planner.name()
     with planner.block(f"if {planner.value(is_single)}", object()):
         planner.write(f"{total} = {planner.rounded(single.body, dtype)}")
@@ -67,12 +67,13 @@ class _Folder:
             return self._masked(outer, self.value(nest.without(*outer)), nest)
         if not nest.axes:
             return self.planner.value(nest.body)
-        rules = self._branches, self._in_order, self._running, self._keyed_maximum, self._keyed_claim, self._intervals
-        found = next(filter(None, (rule(nest) for rule in rules)), None)
+        rules = self._branches, self._in_order, self._running, self._keyed_maximum, self._keyed_claim
+        further = self._halves, self._between, self._intervals
+        found = next(filter(None, (rule(nest) for rule in (*rules, *further))), None)
         return self.planner.let(found or self._ragged(nest) or self._padded(nest))
 
     def _padded(self, nest: Nest) -> str:
-        rules = self._scatter, self._search, self._outermost, self._contraction, self._sum_of_sums
+        rules = self._scatter, self._search, self._outermost, self._contraction, self._sum_of_sums, self._pairs
         return next(filter(None, (rule(nest) for rule in rules)), None) or self._dense(nest)
 
     def _dense(self, nest: Nest) -> str:
@@ -161,6 +162,8 @@ class _Folder:
             return (
                 self._search(nest) if found.is_count and len(found.wanted) == 1 and not patterns.ragged(nest) else None
             )
+        if (limit := patterns.ragged(nest)) and axes_in(limit.bound) <= set(found.grouping.axes):
+            return None  # the points are laid end to end first
         has_keys = any(nest.is_inner(a) and axes_in(b) for a, b in zip(found.grouping.keys, found.wanted, strict=True))
         return self._search(nest) if has_keys or not patterns.running(nest) else None
 
@@ -180,6 +183,21 @@ class _Folder:
             return f"look_up({table}, {position}, {entry}, N)"
         key = f"{position}: ({groups}.codes({points}, N), {groups}.count + 1)"
         return f"look_up({self._scattered(rest, rest.axes, [key])}, {position}, {group}, N)"
+
+    def _pairs(self, nest: Nest) -> str | None:
+        """A fold over pairs of points may be a search for each first point."""
+        for axis in nest.axes if len(nest.axes) > 1 and nest.guards and patterns.is_expansive(nest) else ():
+            if patterns_keys.search(nest.without(axis)):
+                return self._over([axis], self.value(nest.without(axis)))
+        return None
+
+    def _halves(self, nest: Nest) -> str | None:
+        found = patterns_keys.halves(nest)
+        return found and f"merged({self.monoid}, {', '.join(map(self.value, found))})"
+
+    def _between(self, nest: Nest) -> str | None:
+        found = patterns_keys.between(nest)
+        return found and "np.maximum({} + {} - {}, 0)".format(*map(self.value, found))
 
     def _intervals(self, nest: Nest) -> str | None:
         spread = patterns_keys.intervals(nest)
@@ -237,18 +255,31 @@ class _Folder:
         owned = [op(Kind.EQ, values[owner], owner) for owner in owners if owner not in nest.axes]
         body, *guards = planner.with_tables([nest.body, *nest.without(limit.guard).guards], owners)
         flat = replace(nest, body=body, guards=tuple(guards)).changed(values, [point], owned)
-        return planner.unless_empty([point], self.neutral, lambda: (owned and self._scatter(flat)) or self.value(flat))
+        return planner.unless_empty([point], self.neutral, lambda: self._owned(flat) if owned else self.value(flat))
+
+    def _owned(self, flat: Nest) -> str:
+        found = patterns_keys.search(flat)
+        return (found and found.cut and self._search(flat)) or self._scatter(flat) or self.value(flat)
 
     def _contraction(self, nest: Nest) -> str | None:
         factors = patterns.contraction(nest)
         if factors is None:
-            return None
+            return self._mask_product(nest)
         # Each guard goes with the factor to which it adds fewer axes.
         a, b = map(axes_in, factors)
         left = [guard for guard in nest.guards if len(axes_in(guard) - a) <= len(axes_in(guard) - b)]
         masks = f"{self._mask(left)}, {self._mask(nest.without(*left).guards)}"
         operands = ", ".join(self.planner.values(factors))
         return f"contract({self.monoid}, ({operands}), ({masks}), {self.planner.extents(nest.axes)}, N)"
+
+    def _mask_product(self, nest: Nest) -> str | None:
+        """Guards and a body that each have an outer axis of their own are two matrices."""
+        guarded, own = axes_in(*nest.guards), axes_in(nest.body)
+        is_product = (guarded - own).difference(nest.axes) and (own - guarded).difference(nest.axes)
+        if nest.kind is not Kind.SUM or nest.body.sort is not REAL or not is_product:
+            return None
+        operands, mask = ", ".join(self.planner.values([const(1.0), nest.body])), self._mask(nest.guards)
+        return f"contract({self.monoid}, ({operands}), ({mask}, True), {self.planner.extents(nest.axes)}, N)"
 
     def _sum_of_sums(self, nest: Nest) -> str | None:
         """Σ (a·b + c·d) is two matrix products."""

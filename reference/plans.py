@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 
-from opsem.reference.blocks import Blocks
 from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
+from opsem.reference.factoring import factored
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
 from opsem.spec import operators
-from opsem.spec.conditions import Condition, Topic, conditions, definedness, definedness_apart
+from opsem.spec.conditions import Condition, Topic, conditions, definedness
+from opsem.spec.gradients import DerivedGradient, Gradient
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
 from opsem.spec.simplify import at, length, op, rewrite, sequence, simplify
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import FALSE, ZERO, Kind, Term, const, substitute, variable
+from opsem.spec.terms import FALSE, ZERO, Kind, Term, const, substitute, subterms, variable
 from opsem.spec.traces import Requirement, Trace
 
 
@@ -22,9 +24,8 @@ class Plan:
     def __init__(self, trace: Trace, layout: Layout) -> None:
         self.trace, self.ranked = trace, ranked(trace, layout)
         self._functions = {given: f for given, f in zip(trace.variables, layout, strict=True) if isinstance(f, Term)}
-        self.entries, self.in_blocks = cache(self._entries), cache(self._in_blocks)
-        self.is_proved = trace.definition.function.__module__.startswith(f"{operators.__name__}.")
-        """The catalogue is proved to be defined wherever its requirements hold, so that needs no check."""
+        self.entries = cache(self._entries)
+        self.is_proved = _is_proved(trace)
 
     @cached_property
     def requirements(self) -> list[tuple[Requirement, Term]]:
@@ -47,7 +48,7 @@ class Plan:
     @cached_property
     def _terms(self) -> tuple[Term, ...]:
         """What a function does is only judged where it is applied, so the functions are put in."""
-        terms = [*[needed.condition for needed in self.trace.requirements], *self.trace.results]
+        terms = [*[needed.condition for needed in self.trace.requirements], *_deciding(self.trace)]
         return tuple(substitute(term, self._functions) for term in terms)
 
     @cached_property
@@ -78,8 +79,11 @@ class Plan:
     def results(self) -> Program:
         return Program(self.trace.variables, list(map(self._with_equal_sizes, self.ranked.results)), self._dtypes)
 
-    def _in_blocks(self, blocks: tuple[Blocks | None, ...]) -> Program:
-        return Program(self.trace.variables, self.results.terms, self._dtypes, blocks) if any(blocks) else self.results
+    @cached_property
+    def factored(self) -> Program:
+        """`results` for floats, in a form that takes longer to find and less time to run. It may raise NotFinite."""
+        terms = tuple(map(factored, self.results.terms))
+        return self.results if terms == self.results.terms else Program(self.trace.variables, terms, self._dtypes)
 
     def _with_equal_sizes(self, term: Term) -> Term:
         """With one name for the sizes that are required to be equal, so that equal values are computed once."""
@@ -107,6 +111,21 @@ class Plan:
         index = [read(points, [row, const(k)]) for k in range(length(op(Kind.SHAPE, tensor)).payload)]
         chosen = tabulated([row], read(tensor, index))
         return Program([*self.trace.variables, position, points], [chosen], [self._dtypes[which]])
+
+
+def _is_proved(trace: Trace) -> bool:
+    """The catalogue is proved to be defined wherever its requirements hold, so that needs no check."""
+    return trace.definition.function.__module__.startswith(f"{operators.__name__}.")
+
+
+def _deciding(trace: Trace) -> Sequence[Term]:
+    """Terms that are defined where the results are. A derived gradient reads what its operator reads, and no more."""
+    calls = [term.payload[0] for term in subterms(trace.results) if term.kind is Kind.CALL]
+    is_written = any(isinstance(call.definition, Gradient) and not _is_proved(call) for call in calls)
+    if is_written or not isinstance(trace.definition, DerivedGradient):
+        return trace.results
+    forward, ours = trace.definition.forward(trace)
+    return [substitute(result, ours) for result in forward.results]
 
 
 def _is_size(term: Term) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from opsem.reference import choices, folds, recursion
 from opsem.reference.dtypes import follows_values, is_values
+from opsem.reference.factoring import FINITE
 from opsem.reference.source import Source
 from opsem.spec.errors import SpecError
 from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, opened, read, tabulated
@@ -120,12 +121,13 @@ class Planner(Source):
         return name
 
     def with_tables(self, terms: Sequence[Term], axes: Iterable[Term]) -> list[Term]:
-        """Before these axes get other values: the counts and offsets along them alone, as reads of tables."""
+        """Before these axes get other values: the folds along them alone, as reads of tables."""
         along = frozenset(axes)
 
         def is_table(term: Term) -> bool:
             moving = term.free.difference(self.variables)
-            return term.kind in FOLDS and term.sort is INT and bool(moving) and moving <= along
+            is_held = term.sort is INT or (term.sort is REAL and not self.on_integers)
+            return term.kind in FOLDS and is_held and bool(moving) and moving <= along
 
         def entry(fold: Term) -> Term:
             table = tabulated(own := in_order(axes_in(fold)), fold)
@@ -298,6 +300,7 @@ _FUNCTIONS = {
     "abs": "np.abs({})",
     "erf": "erf({}, F)",
     "finite_or_zero": "finite_or_zero({})",
+    FINITE: "finite({})",
     "pi": f"np.float64({math.pi})",
 }
 

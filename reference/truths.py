@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 
-from opsem.spec.patterns import axes_in, box, ceiling, is_data, linear, new_axis, slack
+from opsem.spec.patterns import axes_in, box, ceiling, is_count, is_data, linear, new_axis, slack
 from opsem.spec.polynomials import polynomial
-from opsem.spec.simplify import build, call, minus, op
+from opsem.spec.simplify import build, call, minus, op, replace
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, make
 
+_POINT = "point "
 _DUAL = {Kind.AND: Kind.OR, Kind.OR: Kind.AND}
 
 
@@ -23,7 +24,7 @@ def split(truth: Term, known: frozenset[Term] = frozenset()) -> Term:
     if truth.kind in _DUAL:
         return op(truth.kind, *[split(part, known) for part in truth.args])
     if truth.kind is Kind.ALL:
-        point = next(p for k in count() if (p := make(Kind.VAR, INT, (), f"point {k}:")) not in truth.free)
+        point = next(p for k in count() if (p := make(Kind.VAR, INT, (), f"{_POINT}{k}:")) not in truth.free)
         return _for_all(truth.args[0], point, split(call(truth.args[1], point), known), known)
     gap = slack(truth)
     truth = op(Kind.LE, ZERO, gap) if gap and not _reads(gap) else truth
@@ -48,11 +49,22 @@ def _for_all(domain: Term, point: Term, body: Term, known: frozenset[Term]) -> T
     if _covers(parts):
         return TRUE
     inner = op(Kind.OR, *[part for part in parts if point in part.free])
-    whole = op(Kind.ALL, domain, bind([point], inner, build))
+    whole = _at_an_end(domain, point, inner) or op(Kind.ALL, domain, bind([point], inner, build))
     outer = [part for part in parts if point not in part.free]
     if whole in known or not outer:
         return TRUE if whole in known else whole
     return op(Kind.OR, op(Kind.LE, domain, ZERO), *outer, whole)
+
+
+def _at_an_end(domain: Term, point: Term, claim: Term) -> Term | None:
+    """In a range of varying length, an inequality that moves evenly with the point need only hold at one end."""
+    gap = slack(claim)
+    if gap is None or not any(str(free.payload).startswith(_POINT) for free in domain.free):
+        return None
+    slope = polynomial(gap).get((point,), 0)
+    if point in minus(gap, op(Kind.MUL, const(slope), point)).free:
+        return None
+    return op(Kind.OR, op(Kind.LE, domain, ZERO), replace(claim, {point: ZERO if slope > 0 else minus(domain, ONE)}))
 
 
 def _covers(parts: Sequence[Term]) -> bool:
@@ -122,7 +134,7 @@ def _extreme(term: Term, upper: bool) -> Term | None:
         if a and b and axes_in(term.args[0]):
             return build(Kind.MATH, INT, (a, b), "maximum" if upper else "minimum")
         return a and b and op(Kind.WHERE, term.args[0], a, b)
-    if _counted(term):
+    if is_count(term):
         most = _extreme(term.args[0], True)
         return most and build(Kind.MATH, INT, (most, ZERO), "maximum") if upper else ZERO
     if term.kind in (Kind.MOD, Kind.FLOORDIV) and not axes_in(term.args[1]):
@@ -141,10 +153,6 @@ def _extreme(term: Term, upper: bool) -> Term | None:
             return None
         total = op(Kind.ADD, total, op(Kind.MUL, coefficient, end))
     return total
-
-
-def _counted(term: Term) -> bool:
-    return term.kind is Kind.SUM and term.args[1].body.kind is Kind.WHERE and term.args[1].body.args[1:] == (ONE, ZERO)
 
 
 def _scaled_end(term: Term, scale: Term, upper: bool) -> Term | None:

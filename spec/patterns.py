@@ -145,6 +145,16 @@ def _root(gap: Polynomial, axis: Term) -> Term | None:
     return None if axis in root.free else root
 
 
+def is_count(term: Term) -> bool:
+    return term.kind is Kind.SUM and term.args[1].body.kind is Kind.WHERE and term.args[1].body.args[1:] == (ONE, ZERO)
+
+
+def has_sum(term: Term) -> bool:
+    """Whether its bits depend on the order of a sum, those of stored tensors aside."""
+    parts = subterms([term], lambda part: part.kind is not Kind.TENSOR)
+    return any(part.kind is Kind.SUM and part.sort is REAL for part in parts)
+
+
 def is_equation(guard: Term) -> bool:
     return guard.kind is Kind.EQ and guard.args[0].sort is INT
 
@@ -272,10 +282,10 @@ class Nest:
 _NEUTRAL = {Kind.SUM: 0, Kind.PRODUCT: 1, Kind.MAX: -math.inf}
 
 
-def nest(fold: Term) -> Nest:
+def nest(fold: Term, with_premises: bool = False) -> Nest:
     """A fold and those directly inside it, opened. Axes that a guard fixes are gone, and windows are cut out."""
     found = Nest(fold.kind, (), (), fold)
-    while following := _peeled(found) or _one_point(found):
+    while following := _peeled(found) or (with_premises and _premises(found)) or _one_point(found):
         found = following
     for axis in found.axes:
         found = _windowed(found, axis) or found
@@ -299,6 +309,14 @@ def _peeled(outer: Nest) -> Nest | None:
             if other.kind is Kind.CONST and other.payload == _NEUTRAL.get(kind):
                 return Nest(kind, outer.axes, (*outer.guards, *conjuncts(guard)), kept)
     return None
+
+
+def _premises(outer: Nest) -> Nest | None:
+    """The premises of an implication under a ∀ are guards."""
+    if outer.kind is not Kind.ALL or outer.body.kind is not Kind.OR:
+        return None
+    *excuses, claim = outer.body.args
+    return Nest(outer.kind, outer.axes, (*outer.guards, *conjuncts(op(Kind.NOT, op(Kind.OR, *excuses)))), claim)
 
 
 def _as_choice(body: Term) -> Term | None:
@@ -370,7 +388,7 @@ def running(whole: Nest) -> Limit | None:
 def ragged(whole: Nest) -> Limit | None:
     """An axis whose length is set by data: padding each to the longest could cost far more than they all do."""
     factors = contraction(whole)
-    for limit in whole.limits() if not factors or whole.grid in map(axes_in, factors) else ():
+    for limit in whole.limits() if not factors or axes_in(whole.body) in map(axes_in, factors) else ():
         if limit.is_upper and is_data(limit.bound):
             return limit
     return None

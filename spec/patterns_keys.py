@@ -7,9 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from opsem.spec import simplify
-from opsem.spec.patterns import Nest, axes_in, ceiling, counted, in_order, is_data, is_equation, nest, slack
+from opsem.spec.patterns import (
+    Nest,
+    axes_in,
+    ceiling,
+    conjuncts,
+    counted,
+    in_order,
+    is_data,
+    is_equation,
+    nest,
+    running,
+    slack,
+)
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import build, minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
@@ -136,12 +149,15 @@ def _cuts(whole: Nest) -> Iterator[tuple[Term, Cut]]:
 
 def search(whole: Nest) -> Search | None:
     """The fold as a search, if what is looked for moves along an axis that nothing else mentions."""
-    whole = congruent(whole)
-    for guard, cut in _cuts(whole):
-        found = _arranged(whole, guard, cut)
-        if axes_in(cut.bound) - found.rest.grid:
-            return found
-    found = _arranged(whole, None, None)
+    if not whole.guards:
+        return None
+    spellings = congruent(whole), whole
+    for spelling in dict.fromkeys(spellings):
+        for guard, cut in _cuts(spelling):
+            found = _arranged(spelling, guard, cut)
+            if axes_in(cut.bound) - found.rest.grid:
+                return found
+    found = _arranged(spellings[0], None, None)
     return found if axes_in(*found.wanted) - found.rest.grid else None
 
 
@@ -177,6 +193,53 @@ def selection(whole: Nest) -> Selection | None:
         if is_prefix and k not in axes_in(*found.wanted) and found.grouping.keys:
             number = minus(outer.bound, ONE)
             return Selection(found.grouping, found.wanted, number, shift.payload, k.payload.extent)
+    return None
+
+
+def halves(whole: Nest) -> tuple[Nest, Nest] | None:
+    """Two folds that share out the points, and that are searches or running folds where the whole is neither."""
+    for guard in whole.guards:
+        if cases := _cases(guard):
+            a, b = (whole.without(guard).changed({}, guards=[case]) for case in cases)
+            if _is_cheap(a) and _is_cheap(b):
+                return a, b
+    return None
+
+
+def _is_cheap(whole: Nest) -> bool:
+    inner = replace(whole, guards=tuple(filter(whole.is_inner, whole.guards)))
+    return bool(search(inner) or running(inner) or halves(inner))
+
+
+def _cases(guard: Term) -> tuple[Term, ...] | None:
+    """Two truths, never both true, whose disjunction is the guard: `a != b`, a choice, or an order with a tie-break."""
+    for side in guard.args if guard.kind is Kind.EQ else ():
+        if side.kind is Kind.WHERE and side.sort is REAL and is_equation(side.args[0]):
+            condition, a, b = side.args
+            cases = (condition, a), (op(Kind.NOT, condition), b)
+            other = guard.args[guard.args[0] is side]
+            return tuple(op(Kind.AND, case, op(Kind.EQ, value, other)) for case, value in cases)
+    if guard.kind is Kind.NOT and is_equation(guard.args[0]):
+        a, b = guard.args[0].args
+        return op(Kind.LT, a, b), op(Kind.LT, b, a)
+    if guard.kind is Kind.OR and len(guard.args) == 2:
+        for strict, tied in (guard.args, guard.args[::-1]):
+            ties = [set(part.args) for part in conjuncts(tied) if part.kind is Kind.EQ]
+            if strict.kind is Kind.LT and set(strict.args) in ties:
+                return guard.args
+    return None
+
+
+def between(whole: Nest) -> tuple[Nest, Nest, Nest] | None:
+    """A count of values between two bounds is that above one, plus that below the other, less that of all, or 0."""
+    for (guard, cut), (other, opposite) in combinations(_cuts(whole), 2) if whole.body is ONE else ():
+        if cut.rank.sort is INT:
+            is_opposite = opposite.rank is op(Kind.NEG, cut.rank)
+        else:
+            is_opposite = opposite.rank is cut.rank and opposite.is_mirrored != cut.is_mirrored
+        if whole.kind is Kind.SUM and is_opposite and search(whole.without(guard)) and search(whole.without(other)):
+            numbers = whole.without(guard, other).changed({}, guards=[op(Kind.EQ, cut.rank, cut.rank)])
+            return whole.without(guard), whole.without(other), numbers
     return None
 
 

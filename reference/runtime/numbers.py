@@ -131,6 +131,16 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
     return bits.view(dtype)
 
 
+class NotFinite(ArithmeticError):
+    """A value that was computed in a way that is right only if it is finite."""
+
+
+def finite(value: Any) -> Any:
+    if not np.isfinite(value).all():
+        raise NotFinite
+    return value
+
+
 def finite_or_zero(value: Any) -> Array:
     return np.where(np.isfinite(value), value, np.zeros((), value.dtype))
 

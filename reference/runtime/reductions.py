@@ -67,8 +67,11 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
     if ufunc is np.multiply:
         array = spread(array, extents, ndim)
     positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
-    if len(positions) == 1 and _is_short_line(array, *positions):
-        first, second, *others = np.split(array, array.shape[positions[0]], positions[0])
+    if _has_short_lines(array, positions):
+        taps = [array]
+        for k in positions:
+            taps = [tap for wider in taps for tap in np.split(wider, array.shape[k], k)]
+        first, second, *others = taps
         total = ufunc(first, second, dtype=dtype)
         for tap in others:
             ufunc(total, tap, out=total, dtype=dtype)
@@ -80,10 +83,12 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
     return np.multiply(total, np.asarray(repeats).astype(dtype), dtype=dtype)
 
 
-def _is_short_line(array: Array, position: int) -> bool:
-    """Whether NumPy would start an inner loop for every few entries."""
-    size = array.shape[position]
-    return size <= 12 and array.size > SMALL * size and abs(array.strides[position]) == array.itemsize
+def _has_short_lines(array: Array, positions: Sequence[int]) -> bool:
+    """Whether NumPy would start an inner loop for every few entries of a fold over these positions."""
+    count = math.prod([array.shape[k] for k in positions])
+    if count > 64 or array.size <= SMALL * count:
+        return False
+    return any(array.shape[k] <= 12 and abs(array.strides[k]) == array.itemsize for k in positions)
 
 
 def outermost(
@@ -119,7 +124,7 @@ def contract(monoid: Monoid, factors: Sequence[Any], masks: Sequence[Any], exten
     """The sum of a · b where both masks hold."""
     dtype = monoid[1]
     a, b = (spread(factor, {}, ndim) for factor in factors)
-    if a.size * b.size <= SMALL or math.prod(extents.values()) == 1:
+    if max(a.size, np.size(masks[0])) * max(b.size, np.size(masks[1])) <= SMALL or math.prod(extents.values()) == 1:
         return _term_by_term(monoid, a, b, masks[0] & masks[1], extents, ndim)
     a, b = (spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
     # A masked-out product is 0 even if its other factor is not finite.
@@ -147,10 +152,18 @@ def _matrix_product(a: Array, b: Array, inner: list[int], dtype: Any) -> Array:
     batch = [k for k in outer if k not in rows and k not in columns]
     shape = [1 if k in inner else max(a.shape[k], b.shape[k]) for k in range(a.ndim)]
     room(tuple(shape), dtype)
+    if not (rows or columns) and _has_outer_lines(a, inner):
+        axes = list(range(a.ndim))
+        return np.asarray(np.einsum(a, axes, b, axes, outer, dtype=dtype)).reshape(shape)
     left, right = _matrices(a, batch, rows, inner), _matrices(b, batch, inner, columns)
     product = _blockwise(left, right, dtype)
     order = [*batch, *rows, *columns, *inner]
     return product.reshape([shape[k] for k in order]).transpose(np.argsort(order))
+
+
+def _has_outer_lines(x: Array, inner: list[int]) -> bool:
+    """Whether neighbours in memory lie along an axis that is kept, so that BLAS would have to stride."""
+    return x.ndim <= 52 and any(k not in inner and n > 12 and x.strides[k] == x.itemsize for k, n in enumerate(x.shape))
 
 
 def _matrices(x: Array, *groups: list[int]) -> Array:

@@ -157,6 +157,18 @@ def _volume(index: Sequence[Any], ndim: int) -> int:
     return math.prod(shape)
 
 
+def _cropped(x: Array, index: Sequence[Any]) -> tuple[Array, list[Any]]:
+    """If some walk leaves the tensor, which must then be padded, only the part that the walks cross."""
+    spans = {dim: ends_of(walk) for dim, walk in enumerate(index) if type(walk) is tuple and not walk[2]}
+    shifted = list(index)
+    if any(low < 0 or high >= x.shape[dim] for dim, (low, high) in spans.items()):
+        for dim, (low, high) in spans.items():
+            first = min(max(low, 0), x.shape[dim] - 1)
+            x = x[(slice(None),) * dim + (slice(first, max(high, first) + 1),)]
+            shifted[dim] = (index[dim][0] - first, *index[dim][1:])
+    return x, shifted
+
+
 def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tuple[Array, Any]:
     """A tensor in which this coordinate is a plain walk, if one can be made within the budget."""
     size, before = x.shape[dim], (slice(None),) * dim
@@ -185,12 +197,12 @@ def _steps(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[k + 1 :]) for k in range(len(shape))]
 
 
-def _taps_first(view: Array, index: Sequence[Walk]) -> Array:
+def _taps_first(view: Array, index: Sequence[Walk], size: int) -> Array:
     """Small windows are copied tap by tap, since NumPy would run its innermost loops across a window."""
     windows = [min(steps, key=lambda step: step[2]) for _, steps, _ in index if len(steps) == 2]
     taps = [position for position, step, extent in windows if 1 < view.shape[position] == extent and step]
     count = math.prod([view.shape[k] for k in taps])
-    if not taps or len(index[-1][1]) != 2 or count > 64 or view.size > 4 * BLOCK * count:
+    if not taps or len(index[-1][1]) != 2 or count > 64 or view.size > 10 * size or view.flags.c_contiguous:
         return view
     if abs(view.strides[taps[-1]]) > min(abs(s) for s, n in zip(view.strides, view.shape, strict=True) if n > 1):
         return view
@@ -205,13 +217,13 @@ def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
     if not x.dtype.hasobject:
         view = _view(x, index, ndim)
         if view is not None:
-            return view if view.size <= SMALL else _taps_first(view, index)
+            return view if view.size <= SMALL else _taps_first(view, index, x.size)
         if (volume := _volume(index, ndim)) > SMALL:
-            index = list(index)
+            x, index = _cropped(x, index)
             for dim in reversed(range(x.ndim)):
                 x, index[dim] = _straightened(x, dim, index[dim], 3 * volume, ndim)
             if (view := _view(x, index, ndim)) is not None:
-                return _taps_first(view, index)
+                return _taps_first(view, index, x.size)
     places = tuple([coordinates(entry, size, ndim) for entry, size in zip(index, x.shape, strict=True)])
     if x.flags.c_contiguous and any(place.size > SMALL for place in places):
         steps = [place * step if step > 1 else place for place, step in zip(places, _steps(x.shape), strict=True)]

@@ -112,6 +112,17 @@ FORMS = {
     "smaller": lambda d: d.each(lambda k: d.count(lambda j: d.x[j] < d.x[k])),
     "not smaller": lambda d: d.each(lambda k: d.count(lambda j: d.x[j] >= d.x[k] + 1)),
     "larger in a row": lambda d: d.rows(lambda r, k: d.count(lambda j: d.m[r, j] * 1.0 > d.x[k])),
+    "place in a sort": lambda d: d.each(
+        lambda k: d.count(lambda j: (d.x[j] < d.x[k]) | ((d.x[k] == d.x[j]) & (j < k)))
+    ),
+    "between values": lambda d: d.each(lambda k: d.count(lambda j: (d.x[k] <= d.x[j]) & (d.x[j] < 2 * d.x[k]))),
+    "between keys": lambda d: d.each(lambda k: d.count(lambda j: (d.w[k] < d.z[j]) & (d.z[j] <= k))),
+    "all but one": lambda d: d.each(lambda k: d.total(lambda j: j != k, lambda j: d.x[j])),
+    "pairs": lambda d: tensor([1], lambda _: sum_over(d.n, lambda k: d.seen(d.z[k], k))),
+    "ties by key": lambda d: d.each(lambda s: d.count(lambda j: where(d.z[j] == s, d.x[j], -1) == d.x[s])),
+    "smaller in a segment": lambda d: d.rows(
+        lambda r, s: count(d.w[s], lambda t: d.x[d.within(d.offset(s) + t)] < d.m[r, s])
+    ),
     "sum of smaller": lambda d: d.each(lambda k: d.total(lambda j: d.x[j] <= d.x[k], lambda j: d.x[j])),
     "equal values": lambda d: d.each(lambda k: d.count(lambda j: d.x[j] == d.x[k] - 1)),
     "is listed": lambda d: d.each(lambda r: max_over(d.n, lambda k: where(r == d.z[k], 1, 0))),
@@ -187,6 +198,7 @@ def test_nan_is_neither_below_nor_above_nor_equal(dtype):
     point, other = x.astype(float)[:, None], x.astype(float)
     assert_array_equal(evaluate(defined("smaller"), x, z, w, m), (other < point).sum(1))
     assert_array_equal(evaluate(defined("not smaller"), x, z, w, m), (other >= point + 1).sum(1))
+    assert_array_equal(evaluate(defined("between values"), x, z, w, m), ((point <= other) & (other < 2 * point)).sum(1))
     assert_array_equal(evaluate(defined("equal values"), x, z, w, m), (other == point - 1).sum(1))
     assert_array_equal(evaluate(defined("larger in a row"), x, z, w, m), (m[:, None] > point).sum(2))
 
