@@ -10,7 +10,7 @@ from opsem.reference.factoring import factored
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
 from opsem.spec import operators
-from opsem.spec.conditions import Condition, Topic, conditions, definedness
+from opsem.spec.conditions import Condition, Topic, conditions, definedness, definedness_apart
 from opsem.spec.gradients import DerivedGradient, Gradient
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
