@@ -67,9 +67,16 @@ def _plain_count(builder: Builder, nest: Nest) -> Term | None:
     return None
 
 
-def _scanned(builder: Builder, kind: Kind, entries: Term, axis: Term, is_forward: bool) -> Term:
-    """At each point of the axis, the fold of the entries up to it, or else from it on."""
-    axes = tuple(in_order(axes_in(entries, axis)))
+def _scanned(
+    builder: Builder, kind: Kind, entries: Term, axis: Term, is_forward: bool, twin: Term | None = None
+) -> Term:
+    """At each point of the axis, the fold of the entries up to it, or else from it on.
+
+    The axis is laid out where its `twin` would be, which is the one that it will be read along.
+    """
+    axes = tuple(
+        sorted(axes_in(entries, axis), key=lambda each: (twin if twin and each is axis else each).payload.position)
+    )
     target = builder.buffer([*map(extent, axes)], entries.sort)
     loop = Loop(Mode.SCAN, axes, entries, target, axes, kind, (axis,))
     last = minus(builder.size(extent(axis)), ONE)
@@ -90,8 +97,10 @@ def _running(builder: Builder, nest: Nest) -> Term | None:
         # No bound goes past the end of a vector that each term reads, so its length needs no look at the data.
         whole = resized(axis, builder.shape_of(vectors[0])[0]) if limit.is_upper else axis
         rest, axis = rest.changed({axis: whole}), whole
+    twin = next(reversed(in_order(axes_in(limit.bound) - rest.grid)), None)
     table = builder.remembered(
-        (rest, axis, limit.is_upper), lambda: _scanned(builder, nest.kind, folded(builder, rest), axis, limit.is_upper)
+        (rest, axis, limit.is_upper),
+        lambda: _scanned(builder, nest.kind, folded(builder, rest), axis, limit.is_upper, twin),
     )
     bound, size = builder.value(limit.bound), builder.size(extent(axis))
     if limit.is_upper:

@@ -54,6 +54,12 @@ class Body(NamedTuple):
     limit: int | None = None
     """What the terms of an exact sum must stay below."""
 
+    @property
+    def may_be_tight(self) -> bool:
+        return (
+            self.mode in ("ASSIGN", "FOLD") and self.stop is None and len(self.instructions) < 48 and not self.shifts()
+        )
+
     def under(self, *roots: int | None) -> list[Instruction]:
         """Some instructions, with all that they need."""
         needed = set(roots)
@@ -241,6 +247,11 @@ class Description:
         if term.kind is Kind.CAST:
             raise NotCompiled("integer values are compared with an index")
         return self._scalar(term)
+
+
+def copier(size: int) -> Body:
+    load = Instruction("load", BITS, (), (2, BITS))
+    return Body(Mode.ASSIGN.name, None, "", "", BITS, VECTOR_BYTES // size, (size, 8, size), 0, (load,), 0)
 
 
 def merger(body: Body) -> Body | None:

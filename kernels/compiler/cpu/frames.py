@@ -9,7 +9,7 @@ from functools import cache
 
 from opsem.kernels.compiler.cpu.bodies import Body, Instruction
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value, Variable, bits_of
-from opsem.kernels.compiler.cpu.memory import Memory, first_lanes
+from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, masked_load
 from opsem.kernels.compiler.cpu.records import COLUMNS, TARGET, Form, Launch
 from opsem.kernels.compiler.cpu.scalars import Scalars, kind_of
 
@@ -62,6 +62,8 @@ class Frame:
             for each in body.instructions
             if each.name == "parameter" and (kind := kind_of(body, each.sort))
         }
+        self.is_tight = False
+        """Whether the code that is being written is for a tight launch: it masks each vector, and tests nothing."""
         self.failed, self.failed_once = (code.variable(code.number(0, I1, lanes)) for lanes in (self.lanes, 0))
         self.is_uniform = {form: self._is_uniform(shift) for form, shift in self.shifts.items()}
 
@@ -91,6 +93,9 @@ class Frame:
         self, offsets: list[Value], stop: Value | None = None, first: Value | None = None
     ) -> Iterator[Block]:
         code, stop, full = self.code, stop or self.extents[COLUMNS], self.most
+        if self.is_tight:
+            yield Block(offsets, stop * self.packed, self._vectors_for(stop))
+            return
         column, most = code.variable(0), code.variable(full if first is None else code.select(first > 0, first, full))
         with code.forever() as leave_if:
             leave_if((now := column.get()) >= stop)
@@ -124,6 +129,11 @@ class Frame:
     def reader(self, form: int, block: Block) -> Cursor:
         """Plain vectors with a form's entries, if its offset is affine along the row."""
         code, memory, own = self.code, self.memories[form], self.blocks(form)
+        if self.is_tight:
+            first = memory.base.at(block.offsets[form])
+            with code.when(memory.is_same):
+                own.store(first.load(memory.kind).spread(self.lanes))
+            return self.cursor(code.select(memory.is_same, own, first), memory.step)
         place, step = code.variable(own), code.variable(0)
         with code.when(self.is_uniform.get(form, code.number(1, I1))), code.cases() as end:
             offset = block.offsets[form]
@@ -157,7 +167,7 @@ class Frame:
         }
         left = code.variable(block.count)
         with code.forever() as leave_if:
-            with code.when(self.prefetches):
+            with code.when(self.prefetches & (not self.is_tight), likely=False):
                 for form, cursor in readers.items():
                     code.prefetch(cursor.place.get().at(self.aheads[form]))
             yield Point(self, readers, offsets, left.get())
@@ -194,6 +204,8 @@ class Point:
         if name != "load":
             return self.state if name == "state" and self.state else self.offsets[detail].place.get()
         form, memory, known = detail[0], frame.memories[detail[0]], self.scalars
+        if frame.is_tight:
+            return masked_load(self.readers[form].place.get(), self.used, memory.kind)
         found = frame.code.variable(self.readers[form].place.get().load(memory.kind, frame.lanes))
         if operands:
             with frame.code.when(~frame.is_uniform[form]):

@@ -20,7 +20,13 @@ def source(name: str, body: Body, features: str) -> str:
     code = Code(features)
     with code.define(name, I1, PTR, PTR, PTR, PTR) as arguments:
         kernel = _Kernel(code, body, *arguments)
-        getattr(kernel, body.mode.lower())()
+        with code.cases() as end:
+            if code.has("avx512bw") and body.may_be_tight:
+                with code.when(kernel.flag(Launch.IS_TIGHT), end):
+                    kernel.is_tight = True
+                    getattr(kernel, body.mode.lower())()
+            kernel.is_tight = False
+            getattr(kernel, body.mode.lower())()
         code.give(kernel.failed.get().any() | kernel.failed_once.get())
     return str(code)
 
@@ -47,6 +53,11 @@ class _Kernel(Frame):
     def _writing(self, block: Block, *more: Cursor) -> Iterator[tuple[Point, Callable[[Value], None]]]:
         """Each vector of a block, with a function that stores its value."""
         code, target, offset = self.code, self.target, block.offsets[TARGET]
+        if self.is_tight:
+            out = self.cursor(target.base.at(offset), target.step)
+            with self.each_vector(block, out, *more) as point:
+                yield point, lambda value: masked_store(out.place.get(), self._bits(value), point.used)
+            return
         own, is_plain, width = self.blocks(TARGET), target.is_plain, min(target.whole, 64)
         out = self.cursor(
             code.select(is_plain, target.base.at(offset), own), code.select(is_plain, target.step, target.whole)
@@ -102,6 +113,8 @@ class _Kernel(Frame):
         return value
 
     def _used_term(self, point: Point) -> Value:
+        if self.is_tight:
+            return self.code.select(point.used, self._term(point), self._neutral())
         term = self.code.variable(self._term(point))
         with self.code.when(point.left < self._whole_from(self.code.number(1, I1)), likely=False):
             term.set(self.code.select(point.used, term.get(), self._neutral()))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opsem.kernels.compiler.cpu.records import DEPTH, NULL_SLOT, TARGET, Access, access, is_apart
+from opsem.kernels.compiler.cpu.records import DEPTH, NULL_SLOT, TARGET, access, is_apart
 from opsem.kernels.compiler.steps import Mode
 from opsem.reference.dtypes import DType
 
@@ -205,19 +205,18 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
     for form, place in enumerate(nest.places):
         if not place.view:
             continue
-        how, windows = access(*way.shape(nest, form))
-        each, once = ((0.5, 2), (0.5, 2), (1 + 2 * windows, 10 + 10 * windows), (1.2 * nest.lanes, 20))[how]
+        each, once = loading(nest, way, form)
         if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
             each, once = 1.2 * nest.lanes, 2
         if form != TARGET:
             each = 0.5 if not (columns.steps[form] or form in nest.steered) else each
-            each = 4 if how is Access.SCATTERED and transposable(nest, found, way, form) else each
+            each, once = min((each, once), (transposing(nest, found, way, form), 2)) if each > 4 else (each, once)
         elif nest.mode is Mode.UPDATE:
             each = 2 * nest.lanes if not is_apart(*way.shape(nest, form)[2:]) else min(2 * each, 2 * nest.lanes)
         elif nest.mode is Mode.SCAN:
             each = 1.5 * each + 6 * columns.is_over
         elif columns.is_over:
-            each, once = 0.5, (12 if how is Access.SAME else 5 * nest.lanes) / terms
+            each, once = 0.5, (5 * nest.lanes if way.packed and not way.packed.is_over else 10) / terms
         elif nest.mode is Mode.FOLD:
             each, once = 1 + each / terms, 2 + (20 + once) / terms
         else:
@@ -226,12 +225,21 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
     return (-(-columns.share // way.step(nest)) * vector + row) / (columns.share * packed)
 
 
-def transposable(nest: Nest, found: Sequence[Level], way: Arrangement, form: int) -> bool:
-    """Whether an operand is contiguous along another level, and both that and the columns are long."""
+def transposing(nest: Nest, found: Sequence[Level], way: Arrangement, form: int) -> float:
+    """What it costs for each vector to transpose an operand first. It must be contiguous along another level."""
     size, place = nest.sizes[form], nest.places[form]
-    if way.packed or way.columns.share < 6 or nest.volume < 256 or place.word_axis is not None:
-        return False
-    return any(level.steps[form] == size and level.share >= 6 for level in found) and place.is_inside(nest.extents)
+    across = [level.share for level in found if level.steps[form] == size and level is not way.columns]
+    side = min(way.columns.share, *across[:1] or [0], 16)
+    if way.packed or side < 4 or nest.volume < 256 or place.word_axis is not None or not place.is_inside(nest.extents):
+        return math.inf
+    square = 1 << side.bit_length() - 1
+    return nest.lanes * (0.4 if side >= 8 else 0.5) * (1 if side == square else 2 * square / side)
+
+
+def loading(nest: Nest, way: Arrangement, form: int) -> tuple[float, float]:
+    """The cycles for each vector of a form, and for each row."""
+    how, windows = access(*way.shape(nest, form))
+    return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * nest.lanes, 20))[how]
 
 
 def arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from opsem.kernels.compiler.cpu import jit, products, runtime
-from opsem.kernels.compiler.cpu.bodies import Description, Parameter, merger
+from opsem.kernels.compiler.cpu.bodies import Description, Parameter, copier, merger, word_size
 from opsem.kernels.compiler.cpu.nests import Coordinate, Nest, Place, View, row_major_strides, temporary
 from opsem.kernels.compiler.cpu.plans import Action, Branch, Stage, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, NULL_SLOT, TARGET, Gives, Text
@@ -78,6 +78,8 @@ class Compiled:
         self.mergers = {
             loop: jit.kernel(body) for loop, each in self.descriptions.items() if (body := merger(each.body))
         }
+        for dtype in lowered.dtypes.values():  # some sizes need it, and no new size may compile anything
+            jit.kernel(copier(word_size(dtype)))
         self.results = {result.buffer: result for result in lowered.results}
         self.statics = cache(self._statics)
 

@@ -24,12 +24,12 @@ Gives = IntEnum("Gives", "FURTHER ONE TUPLE LIST", start=0)
 Fetched = IntEnum("Fetched", "SLOT OFFSET SIZE WORDS", start=0)
 Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
 Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
-Launch = IntEnum(
-    "Launch",
-    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK IS_ALONG STEP RECIPROCAL PACKED MOST_COLUMNS ALIGNS PREFETCHES STREAMS STOPS WORDS",
-    start=0,
-)
-"""A task takes CHUNK of level CUT. One vector takes STEP of level COLUMNS, and PACKED lanes for each."""
+_LAUNCH = "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK STEP RECIPROCAL PACKED MOST_COLUMNS"
+Launch = IntEnum("Launch", f"{_LAUNCH} IS_ALONG IS_TIGHT ALIGNS PREFETCHES STREAMS STOPS WORDS", start=0)
+"""A task takes CHUNK of level CUT. One vector takes STEP of level COLUMNS, and PACKED lanes for each.
+
+A launch IS_TIGHT if its rows are short, and each form is plain or the same along a row, and in bounds.
+"""
 Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)
 Pattern = IntEnum("Pattern", "ACCESS WINDOWS LOW IS_APART WORDS", start=0)
 """Then each lane's offset; its place among the windows; and for each place in each window, its lane."""
@@ -48,8 +48,6 @@ BLOCK = 256
 """The most vectors that a kernel takes at a time."""
 MOST_WINDOWS = 8
 MOST_THREADS = 64
-TILES = {1: 16, 2: 16, 4: 16, 8: 8}
-"""For each size of an entry, the side of the squares that are transposed in registers."""
 
 
 class Text(bytes):

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from opsem.kernels.compiler.cpu import runtime
+from opsem.kernels.compiler.cpu import jit, runtime
+from opsem.kernels.compiler.cpu.bodies import copier
 from opsem.kernels.compiler.cpu.nests import (
     Arrangement,
     Coordinate,
@@ -21,16 +22,16 @@ from opsem.kernels.compiler.cpu.nests import (
     View,
     arranged,
     levels,
+    loading,
     row_major_strides,
     temporary,
-    transposable,
+    transposing,
 )
 from opsem.kernels.compiler.cpu.records import (
     BLOCK,
     DEPTH,
     MOST_THREADS,
     TARGET,
-    TILES,
     Access,
     Form,
     Launch,
@@ -71,15 +72,16 @@ def staged(nest: Nest) -> Iterator[Nest]:
         way, target = arranged(nest, found), nest.places[TARGET]
         for form in range(DEPTH + 1, len(nest.places)):
             place, size = nest.places[form], nest.sizes[form]
-            is_across = place.view and access(*way.shape(nest, form))[0] is Access.SCATTERED
-            if not (place.view and is_across and transposable(nest, found, way, form)):
+            if not place.view or loading(nest, way, form)[0] <= transposing(nest, found, way, form):
                 continue
             ordered = [way.columns, *[level for level in found if level is not way.columns and level.steps[form]]]
             axes = [axis for level in ordered for axis in level.axes][::-1]
             extents = [extent if axis in axes else 1 for axis, extent in enumerate(nest.extents)]
             copy = _along(temporary([extents[axis] for axis in axes], place.view.dtype), axes)
             kernel = runtime.address(f"transpose{size}")
-            moved = Nest(Mode.ASSIGN, kernel, extents, [copy, _NOTHING, place], (size, 8, size), [], TILES[size])
+            moved = Nest(
+                Mode.ASSIGN, kernel, extents, [copy, _NOTHING, place], (size, 8, size), [], min(16, 64 // size)
+            )
             moved.is_transposition, moved.cost = True, 8
             is_all = is_copy(nest) and way.columns.steps[TARGET] == size and extents == nest.extents
             if is_all and target.view and target.view.size < STREAMED_BYTES:
@@ -89,6 +91,33 @@ def staged(nest: Nest) -> Iterator[Nest]:
             nest.places[form] = copy
             yield moved
     yield nest
+
+
+def _affine_reads(nest: Nest) -> list[Place]:
+    return [place for k, place in enumerate(nest.places) if nest.mode and k > DEPTH and k not in nest.steered]
+
+
+def compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
+    """An argument with gaps between its entries that is read many times over is first copied without them."""
+    reads = Counter[View]()
+    for nest in nests:
+        for place in _affine_reads(nest):
+            view = place.view
+            if view and view.size > 1024 and view.dtype.itemsize in (1, 2, 4, 8):
+                steps = [abs(stride) for stride, count in zip(view.strides, view.shape, strict=True) if count > 1]
+                reads[view] += nest.volume * view.dtype.itemsize * (min(steps) > view.dtype.itemsize)
+    copies: dict[View, View] = {}
+    for nest in nests:
+        for place in _affine_reads(nest):
+            if (view := place.view) and view.size and reads[view] >= 3 * view.size:
+                if view not in copies:
+                    copies[view], body = temporary(view.shape, view.dtype), copier(view.dtype.itemsize)
+                    places = [_along(copies[view], axes := range(len(view.shape))), _NOTHING, _along(view, axes)]
+                    yield Nest(
+                        Mode.ASSIGN, jit.kernel(body), list(view.shape), places, body.sizes, [], body.lanes, cost=1
+                    )
+                place.view = copies[view]
+        yield nest
 
 
 def is_copy(nest: Nest) -> bool:
@@ -177,7 +206,7 @@ def _best(nests: Sequence[Nest], start: int, keeps_checks_apart: bool) -> Group:
 
 
 def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:
-    nests = [each for nest in nests for each in staged(nest)]
+    nests = [each for nest in compacted(nests) for each in staged(nest)]
     for place in (place for nest in nests for place in nest.places if place.view):
         place.view.users += 1  # type: ignore[union-attr]
     if sum(map(cycles, nests)) < SHARED_CYCLES:
@@ -233,7 +262,7 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
     is_empty = 0 in nest.extents
     rest = [level for level in found if level.extent]
     if nest.is_transposition:
-        sides = ([level for level in rest if level.steps[form] == nest.sizes[form]][0] for form in (TARGET, 2))
+        sides = (next(level for level in rest if level.steps[form] == nest.sizes[form]) for form in (TARGET, 2))
         way, rows = Arrangement(next(sides), None), next(sides)
         rest.remove(rows)
     else:
@@ -243,7 +272,10 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
     if nest.stop:
         over.sort(key=lambda level: nest.stop is not None and nest.stop[0] not in level.axes)
     terms = Level(0, idle.steps) if is_empty else _inner(over, 512 if nest.stop else columns.share) or idle
-    rows = rows if nest.is_transposition else _inner(others, columns.share * terms.share) or idle
+    if nest.is_transposition:
+        terms = _inner(others, 512) or idle
+    else:
+        rows = _inner(others, columns.share * terms.share) or idle
     outer = sorted([*over, *others], key=lambda level: level.weight)
     for level in over:
         level.steps[DEPTH] = 1
@@ -258,7 +290,6 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
     words[Launch.IS_ALONG], words[Launch.STEP] = columns.is_over, way.step(nest)
     words[Launch.PACKED] = way.packed.extent if way.packed else 1
     words[Launch.RECIPROCAL] = (1 << 32) // way.step(nest) + 1
-    _tune(nest, group, way, terms, words)
     for form, (place, (start, steps)) in enumerate(zip(nest.places, flat, strict=True)):
         table, address = pattern(*way.shape(nest, form))
         kept.append(table)
@@ -272,7 +303,7 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             own[Form.THREAD_STEP] = view.thread_step
             if form != TARGET and view.size >= FAR_BYTES and columns.steps[form] and form not in nest.steered:
                 own[Form.AHEAD] = _ahead(nest, form, columns, rows, terms)
-                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0
+                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition
             if view.thread_step:
                 own[Form.TASK_STEP] = 0
             elif form == TARGET and cut in nest.over:
@@ -280,6 +311,8 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
         if abs(start) + sum([abs(step) * extent for step, extent in zip(steps, nest.extents, strict=True)]) >> 62:
             raise NotCompiled("an index does not fit 64 bits")
         words += own
+    if nest.mode:
+        _tune(nest, group, way, terms, words)
     for level in ordered:
         words += [level.extent, *level.steps]
     words[Launch.SIZE] = len(words)
@@ -302,6 +335,14 @@ def _tune(nest: Nest, group: Group, way: Arrangement, terms: Level, words: list[
     forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
     is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
     words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
+    if columns.share <= 32 * way.step(nest) and nest.volume and not (nest.steered or words[Launch.PREFETCHES]):
+        allowed = [(Access.PLAIN, Access.SAME) if k != TARGET else (Access.PLAIN,) for k in range(len(nest.places))]
+        words[Launch.IS_TIGHT] = all(
+            (k == TARGET and nest.mode is Mode.FOLD)
+            or (access(*way.shape(nest, k))[0] in allowed[k] and place.is_inside(nest.extents))
+            for k, place in enumerate(nest.places)
+            if place.view
+        )
     if nest.stop:
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value
-from opsem.kernels.compiler.cpu.memory import first_lanes, masked_load, masked_store
-from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, TILES, Form, Launch, Sorting
+from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, TERMS, VECTOR_BYTES, Form, Launch, Sorting
 
 _SIGNATURE = I1, PTR, PTR, PTR, PTR
 _STRIP_BYTES = 256
@@ -18,9 +17,9 @@ def define(code: Code) -> None:
     with code.define("rank", *_SIGNATURE) as (launch, _, bases, _):
         _rank(code, launch.word(Launch.WORDS), *[bases.word(k, PTR) for k in range(5)])
         code.give(code.number(0, I1))
-    for size, side in TILES.items():
+    for size in (1, 2, 4, 8):
         with code.define(f"transpose{size}", *_SIGNATURE) as arguments:
-            _transpose(code, size, side, *arguments)
+            _transpose(code, size, *arguments)
             code.give(code.number(0, I1))
 
 
@@ -72,37 +71,37 @@ def _rank(code: Code, count: Value, target: Value, buckets: Value, bounds: Value
         last_bound.set(bound)
 
 
-def _transpose(code: Code, size: int, side: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
+def _transpose(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
     """A copy of form 2, which is contiguous along the rows, to a target that is contiguous along the columns."""
-    levels, block = Launch.WORDS + 3 * Form.WORDS + 1, _STRIP_BYTES // size
+    levels, strip = Launch.WORDS + 3 * Form.WORDS + 1, _STRIP_BYTES // size
     source_step, target_step = launch.word(levels + 4 * COLUMNS + 2), launch.word(levels + 4 * ROWS + TARGET)
-    target, source = (bases.word(k, PTR).at(starts.word(k)) for k in (TARGET, 2))
-    columns, rows, kind = extents.word(COLUMNS), extents.word(ROWS), f"i{8 * size}"
+    columns, rows, prefetches = extents.word(COLUMNS), extents.word(ROWS), launch.word(Launch.PREFETCHES).differs(0)
 
-    def tile(row: Value, column: Value, height: Value | None, width: Value | None) -> None:
-        corner = source.at(row * size + column * source_step)
-        if height and width:
-            places = [corner.at(code.function("smin", width - 1, k) * source_step) for k in range(side)]
-            lines = [masked_load(place, first_lanes(height, side), kind) for place in places]
-        else:
+    def tile(target: Value, source: Value, side: int) -> None:
+        with code.when(prefetches, likely=False):
             for k in range(side):  # the rows of the source are too far apart for the processor to guess
-                code.prefetch(corner.at(source_step * (block + k) + (side * size - 1)))
-            lines = [corner.at(source_step * k).load(kind, side) for k in range(side)]
+                code.prefetch(source.at(source_step * (strip + k) + (side * size - 1)))
+        lines = [source.at(source_step * k).load(f"i{8 * size}", side) for k in range(side)]
         for _ in range(side.bit_length() - 1):
             pairs = list(zip(lines[: side // 2], lines[side // 2 :], strict=True))
             woven = [[half + k // 2 + k % 2 * side for k in range(side)] for half in (0, side // 2)]
             lines = [a.shuffled(picks, b) for a, b in pairs for picks in woven]
         for k, line in enumerate(lines):
-            place = target.at((row + k) * target_step + column * size)
-            if height and width:
-                with code.when(height > k):
-                    masked_store(place, line, first_lanes(width, side))
-            else:
-                place.store(line)
+            target.at(target_step * k).store(line)
 
-    with code.count(0, columns, block) as first, code.count(0, rows, side) as row:
-        with code.count(first, code.function("smin", first + block, columns), side) as column, code.cases() as end:
-            height, width = code.function("smin", rows - row, side), code.function("smin", columns - column, side)
-            with code.when((height + width).equals(2 * side), end):
-                tile(row, column, None, None)
-            tile(row, column, height, width)
+    # The largest square that fits. At an edge it steps back, and copies some entries twice.
+    with code.cases() as end:
+        for side in [side for side in (16, 8, 4, 1) if side * size <= VECTOR_BYTES]:
+            with (
+                code.when((rows >= side) & (columns >= side), end),
+                code.count(0, extents.word(TERMS)) as plane,
+                code.count(0, columns, strip) as first,
+                code.count(0, rows, side) as row,
+                code.count(first, code.function("smin", first + strip, columns), side) as column,
+            ):
+                target, source = (
+                    bases.word(k, PTR).at(starts.word(k) + plane * launch.word(levels + 4 * TERMS + k))
+                    for k in (TARGET, 2)
+                )
+                top, left = code.function("smin", row, rows - side), code.function("smin", column, columns - side)
+                tile(target.at(top * target_step + left * size), source.at(top * size + left * source_step), side)
