@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from opsem.reference.runtime import tensors
 from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, new_axis, opened, tabulated
+from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, opened, tabulated
 from opsem.spec.patterns_keys import search
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
@@ -50,7 +50,7 @@ def possible_blocks(result: Term) -> list[Blocks]:
     for which in [part.args[1] for part in moving if part.kind is Kind.AT and part.sort.is_tensor]:
         rest = rewrite(body, {which: variable("which", INT)}) if not which.level and _is_rising(which) else None
         if rest and _is_separable(rest, *axes_in(which)):
-            return [Blocks(axes.index(*axes_in(which)), which)]
+            return [Blocks(axes.index(in_order(axes_in(which))[0]), which)]
     if any(part.kind is Kind.EQ and patterns.has_sum(part) for part in moving):
         return []  # a sum must keep its bits to equal the maximum of such sums
     steps = sum(2 if part.kind is Kind.MATH else part.kind in _STEPS for part in moving if part.sort is REAL)

@@ -67,9 +67,9 @@ class _Folder:
             return self._masked(outer, self.value(nest.without(*outer)), nest)
         if not nest.axes:
             return self.planner.value(nest.body)
-        rules = self._branches, self._in_order, self._running, self._keyed_maximum, self._keyed_claim
-        further = self._halves, self._between, self._intervals
-        found = next(filter(None, (rule(nest) for rule in (*rules, *further))), None)
+        keyed = self._keyed_maximum, self._keyed_claim, self._halves, self._between, self._intervals
+        rules = self._branches, self._in_order, self._running, *keyed
+        found = next(filter(None, (rule(nest) for rule in rules)), None)
         return self.planner.let(found or self._ragged(nest) or self._padded(nest))
 
     def _padded(self, nest: Nest) -> str:
@@ -201,7 +201,7 @@ class _Folder:
 
     def _intervals(self, nest: Nest) -> str | None:
         spread = patterns_keys.intervals(nest)
-        return spread and self.planner.unless_empty(spread.axes, self.neutral, lambda: self.value(spread))
+        return self.planner.unless_empty(spread.axes, self.neutral, lambda: self.value(spread)) if spread else None
 
     def _keyed_maximum(self, nest: Nest) -> str | None:
         """max where(key == i, a, b) is that of the points with the key, and of b if any other point is left."""

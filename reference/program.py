@@ -11,8 +11,9 @@ import numpy as np
 from opsem.reference import lists
 from opsem.reference.blocks import Blocks, in_blocks
 from opsem.reference.dtypes import FLOAT64, INTEGERS, VALUES, DType, is_values, scalar_sort
-from opsem.reference.rules import Planner, listed
+from opsem.reference.rules import Planner
 from opsem.reference.runtime import groups, numbers, reductions, tensors
+from opsem.reference.source import listed
 from opsem.spec.patterns import new_axis, tabulated
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL

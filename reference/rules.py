@@ -14,19 +14,15 @@ from typing import NoReturn
 
 import numpy as np
 
-from opsem.reference import choices, folds, recursion
+from opsem.reference import choices, folds, reads, recursion
 from opsem.reference.dtypes import follows_values, is_values
 from opsem.reference.factoring import FINITE
-from opsem.reference.source import Source
+from opsem.reference.source import Source, listed
 from opsem.spec.errors import SpecError
-from opsem.spec.patterns import Axis, affine, axes_in, flat_position, in_order, opened, read, tabulated
-from opsem.spec.simplify import at, call, length, op, over, rewrite
+from opsem.spec.patterns import Axis, affine, axes_in, in_order, opened, read, tabulated
+from opsem.spec.simplify import call, op, over, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, subterms, variable
-
-
-def listed(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 class Planner(Source):
@@ -365,51 +361,6 @@ def _where(planner: Planner, term: Term) -> str:
     return template.format(*planner.values(term.args[1:]))
 
 
-def _entries(planner: Planner, term: Term, tensor: str, index: Sequence[Term]) -> str:
-    if axes_in(*index):
-        return f"read({tensor}, {listed(map(planner.coordinate, index))}, N)"
-    return f"entry_at({tensor}, {listed(planner.values(index))})" + ("" if term.sort is REAL else ".item()")
-
-
-def _read(planner: Planner, term: Term) -> str:
-    tensor, index = term.args[0], term.args[1].args
-    if tensor.kind is Kind.TENSOR and axes_in(tensor):
-        return planner.value(call(tensor.args[1], *index))
-    if tensor.kind is Kind.AT:
-        parts, which = planner.values(tensor.args)
-        if axes_in(tensor):
-            return f"read_parts({parts}, {which}, {listed(map(planner.coordinate, index))}, D, N)"
-        return _entries(planner, term, f"part_at({parts}, {which}, {len(index)}, D)", index)
-    if (flat := flat_position(tensor, index)) and flat.args and affine(flat.args[0]):
-        return _entries(planner, term, f"{planner.value(tensor)}.reshape(-1)", [flat])
-    return _entries(planner, term, planner.value(tensor), index)
-
-
-def _at(planner: Planner, term: Term) -> str:
-    seq, position = term.args
-    if seq.kind is Kind.RECURSE:
-        return planner.value(at(planner.spelt_out(seq), position))
-    if seq.kind is Kind.SHAPE and seq.args[0].kind is Kind.AT:
-        (parts, which), dim = seq.args[0].args, planner.value(position)
-        if axes_in(which):
-            return _entries(planner, term, f"part_sizes({planner.value(parts)}, {dim})", [which])
-        return f"part_at({planner.value(parts)}, {planner.value(which)}, {dim} + 1, D).shape[{dim}]"
-    name = planner.value(seq)
-    if term.sort is not INT or axes_in(position):
-        return _entries(planner, term, f"integers({name})" if term.sort is INT else name, [position])
-    k = planner.value(position)
-    if seq.kind is Kind.SHAPE and position.kind is Kind.CONST:
-        return f"{name}[{k}]"
-    return f"{name}[{k}] if 0 <= {k} < len({name}) else 0"
-
-
-def _length(planner: Planner, term: Term) -> str:
-    (seq,) = term.args
-    if seq.kind is Kind.RECURSE:
-        return planner.value(recursion.lengths(seq) or length(planner.spelt_out(seq)))
-    return f"len({planner.value(seq)})"
-
-
 _RULES: dict[Kind, Callable[[Planner, Term], str]] = {
     Kind.VAR: _variable,
     Kind.CONST: _constant,
@@ -422,11 +373,11 @@ _RULES: dict[Kind, Callable[[Planner, Term], str]] = {
     Kind.NOT: lambda planner, term: f"{planner.value(term.args[0])} ^ True",
     **dict.fromkeys((Kind.AND, Kind.OR), _connective),
     Kind.WHERE: _where,
-    Kind.LEN: _length,
-    Kind.AT: _at,
+    Kind.LEN: reads.length_of,
+    Kind.AT: reads.item,
     Kind.TENSOR: Planner.tensor,
     Kind.SHAPE: lambda planner, term: f"{planner.value(term.args[0])}.shape",
-    Kind.READ: _read,
+    Kind.READ: reads.entry,
     Kind.RECURSE: lambda planner, term: planner.value(planner.spelt_out(term)),
     **dict.fromkeys(FOLDS, folds.fold),
     Kind.ALL: lambda planner, term: recursion.at_every_step(planner, term) or folds.fold(planner, term),

@@ -165,7 +165,7 @@ def solutions(guard: Term, axes: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
             yield axis, root
 
 
-def _extremum(name: str, a: Term, b: Term) -> Term:
+def extremum(name: str, a: Term, b: Term) -> Term:
     return build(Kind.MATH, INT, (a, b), name)
 
 
@@ -199,7 +199,7 @@ def box(condition: Term) -> tuple[dict[Term, Window], Term]:
                 rest.remove(part)
         if division:
             a, b = division
-            step = _extremum("maximum", _extremum("maximum", b, op(Kind.NEG, b)), ONE)
+            step = extremum("maximum", extremum("maximum", b, op(Kind.NEG, b)), ONE)
             start = op(Kind.ADD, start, op(Kind.MOD, op(Kind.NEG, replace(a, {axis: start})), step))
         if len(rest) < count:
             extent = op(Kind.NEG, op(Kind.FLOORDIV, minus(start, stop), step))
@@ -218,8 +218,8 @@ def _confined(start: Term, stop: Term, slope: Term, offset: Term) -> tuple[Term,
     end = op(Kind.ADD, op(Kind.FLOORDIV, offset, op(Kind.NEG, slope)), ONE)
     otherwise = op(Kind.WHERE, op(Kind.OR, rises, op(Kind.LE, ZERO, offset)), stop, ZERO)
     return (
-        op(Kind.WHERE, rises, _extremum("maximum", start, first), start),
-        op(Kind.WHERE, falls, _extremum("minimum", stop, end), otherwise),
+        op(Kind.WHERE, rises, extremum("maximum", start, first), start),
+        op(Kind.WHERE, falls, extremum("minimum", stop, end), otherwise),
     )
 
 
@@ -370,8 +370,8 @@ def _windowed(outer: Nest, axis: Term) -> Nest | None:
     guarded = axes_in(*[limit.guard for limit in sides.values()])
     if any(guarded <= axes for axes in _read_axes(outer.body)):
         return None  # the guards add nothing to the grid of a read, as with a convolution's padding
-    start = _extremum("maximum", sides[False].bound, ZERO)
-    stop = _extremum("minimum", sides[True].bound, axis.payload.extent)
+    start = extremum("maximum", sides[False].bound, ZERO)
+    stop = extremum("minimum", sides[True].bound, axis.payload.extent)
     step, guards = counted(outer, minus(stop, start))
     rest = outer.without(sides[False].guard, sides[True].guard)
     return rest.changed({axis: op(Kind.ADD, start, step)}, [step], guards)

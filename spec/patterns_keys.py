@@ -16,6 +16,7 @@ from opsem.spec.patterns import (
     ceiling,
     conjuncts,
     counted,
+    extremum,
     in_order,
     is_data,
     is_equation,
@@ -24,7 +25,7 @@ from opsem.spec.patterns import (
     slack,
 )
 from opsem.spec.polynomials import as_term, polynomial
-from opsem.spec.simplify import build, minus, op, rewrite
+from opsem.spec.simplify import minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import ONE, ZERO, Kind, Term
 
@@ -249,8 +250,8 @@ def intervals(whole: Nest) -> Nest | None:
     for axis in outside.axes:
         sides = {each.is_upper: each for each in outside.limits() if each.axis is axis and whole.is_inner(each.bound)}
         if len(sides) == 2 and any(is_data(limit.bound) for limit in sides.values()):
-            start = build(Kind.MATH, INT, (sides[False].bound, ZERO), "maximum")
-            stop = build(Kind.MATH, INT, (sides[True].bound, axis.payload.extent), "minimum")
+            start = extremum("maximum", sides[False].bound, ZERO)
+            stop = extremum("minimum", sides[True].bound, axis.payload.extent)
             step, guards = counted(whole, minus(stop, start))
             point = op(Kind.ADD, start, step)
             rest = whole.without(sides[False].guard, sides[True].guard).changed({axis: point}, [step], guards)

@@ -206,7 +206,7 @@ class Groups:
                 running[later] = monoid[0](running[later - (1 << power)], running[later])
         sizes = iter(others)
         shape = [1 if k in extents else next(sizes) for k in range(ndim)]
-        return table.reshape(-1, *shape).swapaxes(0, position + 1)[0]
+        return np.asarray(table.reshape(-1, *shape).swapaxes(0, position + 1)[0])
 
     def ends(self, group: Any, counts: Any) -> Any:
         """Where `scanned` has the fold of each group's first points."""
@@ -220,6 +220,6 @@ def _in_line(value: Any, extents: Extents, ndim: int) -> Array:
 
 def _on_grid(values: Array, extents: Extents, ndim: int) -> Array:
     if len(extents) == 1:
-        return along(values, *extents, ndim)
+        return along(values, min(extents), ndim)
     padded = values.reshape(*extents.values(), *[1] * (ndim - len(extents)))
     return np.moveaxis(padded, range(len(extents)), list(extents))

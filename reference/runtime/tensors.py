@@ -52,13 +52,12 @@ def room_for_parts(count: int, size: int = 0) -> None:
 
 def are_many(count: int, sizes: Sequence[Any], dtype: DType) -> bool:
     """Whether a list's parts are too many and small to compute one by one. Each size is an integer, or one a part."""
-    entries = np.ones(count)
-    for size in sizes:
-        entries *= np.clip(np.asarray(size), 0, 2**63 - 1).astype(float)
-    total = int(min(entries.sum(), 2.0**200))
-    room_for_parts(count, total * dtype.itemsize)
-    rows = sum(np.clip(size, 0, total).sum(dtype=float) for size in sizes if np.ndim(size))
-    return count > MANY and rows + total / 32 < SMALL * count and all(np.max(size) < LIMIT for size in sizes)
+    lengths = [np.maximum(np.asarray(size, float), 0) for size in sizes]
+    total = reduce(np.multiply, lengths, np.ones(count)).sum()
+    room_for_parts(count, int(total) * dtype.itemsize)
+    if count <= MANY or any(length.max() >= LIMIT for length in lengths):
+        return False
+    return bool(sum(length.sum() for length in lengths if length.ndim) + total / 32 < SMALL * count)
 
 
 def even_blocks(shape: tuple[int, ...], dim: int, arguments: Sequence[Array]) -> Iterator[tuple[int, int, int]]:
@@ -227,7 +226,7 @@ def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
     places = tuple([coordinates(entry, size, ndim) for entry, size in zip(index, x.shape, strict=True)])
     if x.flags.c_contiguous and any(place.size > SMALL for place in places):
         steps = [place * step if step > 1 else place for place, step in zip(places, _steps(x.shape), strict=True)]
-        return x.take(reduce(np.add, sorted(steps, key=np.size)), mode="clip")
+        return np.asarray(x.take(reduce(np.add, sorted(steps, key=np.size)), mode="clip"))
     if x.flags.c_contiguous:
         return np.asarray(x.take(np.ravel_multi_index(places, x.shape, mode="clip")), x.dtype)
     return x[(*[np.clip(place, 0, size - 1) for place, size in zip(places, x.shape, strict=True)], ...)]
