@@ -30,13 +30,14 @@ from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import SpecError
 from opsem.spec.polynomials import difference
 from opsem.spec.simplify import op
-from opsem.spec.terms import FALSE, Kind, Term, const
+from opsem.spec.terms import FALSE, Kind, Term, const, subterms
 from opsem.spec.traces import Requirement
 
 SMALL = 1 << 18
 """The most entries of an example that is run as it is."""
 _AGREEMENT = 1e-6
 """The constants of a reference may have been rounded to float32, or be chosen by the dtype."""
+_LONG_ENOUGH, _OTHERWISE = "the axis is long enough", "the reference fails or takes another path otherwise"
 
 
 class _InFloat64(torch.overrides.TorchFunctionMode):
@@ -83,6 +84,10 @@ def difference_of(ours: Sequence[Array], theirs: Sequence[Array], agreement: flo
     return None
 
 
+def _divisors(claim: Term) -> list[Term]:
+    return [part.args[1] for part in subterms([claim]) if part.kind in (Kind.FLOORDIV, Kind.MOD) and part.args[1].args]
+
+
 class Comparison:
     def __init__(self, translation: Translation, module: Wrapped) -> None:
         self.translation, self.module, self.random = translation, module, Random(0)
@@ -94,6 +99,8 @@ class Comparison:
         self.example = {axis: size for axes, x in shapes for axis, size in zip(axes, x.shape, strict=True)}
         guards = {self._meant(claim): needed for claim, needed in translation.guards.items()}
         self.kept = {claim: needed.label for claim, needed in guards.items() if needed}
+        choices = [self._meant(claim) for claim in translation.guards if claim.kind is Kind.OR]
+        self.kept |= {claim: "the sizes agree" for claim in choices if claim.kind is Kind.EQ}
         self.doubtful = [claim for claim in guards if claim not in self.kept]
         self.floors = [op(Kind.LE, const(least), axis) for axis, least in translation.least.items()]
         self.base: Values = {axis: 2 + k % 4 for k, axis in enumerate(self.example)}
@@ -102,7 +109,9 @@ class Comparison:
         self.agreement = _AGREEMENT if not translation.rounds else 2.0**-4
 
     def _meant(self, claim: Term) -> Term:
-        """Where PyTorch lets one tensor be shorter than another, and the example's is not, they are meant to agree."""
+        """Where PyTorch would let a tensor broadcast or be shorter, and the example does not, sizes are to agree."""
+        if claim.kind is Kind.OR:
+            return op(Kind.OR, FALSE, *[self._meant(part) for part in claim.args if formula(part)(self.example)])
         if claim.kind in (Kind.LT, Kind.LE) and all(map(leaves, claim.args)):
             a, b = claim.args
             a = op(Kind.ADD, a, const(1)) if claim.kind is Kind.LT else a
@@ -174,23 +183,24 @@ class Comparison:
             for size in reversed(range(least)):
                 sizes = self._sizes([op(Kind.EQ, axis, const(size))])
                 if sizes and not self._holds_at(sizes):
-                    self.kept[op(Kind.LE, const(size + 1), axis)] = "the axis is long enough"
+                    self.kept[op(Kind.LE, const(size + 1), axis)] = _LONG_ENOUGH
                     break
         self._sift(self.doubtful, [])
         for size in (1, 0):
             while (sizes := self._all_at(size)) and not self._holds_at(sizes):
-                self.kept[self._shunning(sizes)] = "the reference fails or takes another path otherwise"
-        for claim, label in [*self.kept.items()][::-1]:
+                self.kept[self._shunning(sizes)] = _OTHERWISE
+        self.kept |= {op(Kind.LE, const(1), size): _LONG_ENOUGH for claim in self.kept for size in _divisors(claim)}
+        for claim, label in [*self.kept.items()]:
             del self.kept[claim]
-            if claim.kind is Kind.EQ or self._sizes([op(Kind.NOT, claim)]):
+            if self._sizes([op(Kind.NOT, claim)]):
                 self.kept[claim] = label
-        return [Requirement(claim, label) for claim, label in reversed(self.kept.items())]
+        return [Requirement(claim, self.kept[claim]) for claim in sorted(self.kept, key=lambda c: len(_divisors(c)))]
 
     def _sift(self, claims: Sequence[Term], granted: Sequence[Term]) -> None:
         for claim in claims:
             sizes = None if claim in self.kept else self._sizes([*granted, op(Kind.NOT, claim)])
             if sizes and not self._holds_at(sizes):
-                self.kept[claim] = "the reference fails or takes another path otherwise"
+                self.kept[claim] = _OTHERWISE
 
     def _all_at(self, size: int) -> Values | None:
         """As many sizes as can be at once."""
@@ -207,6 +217,35 @@ class Comparison:
             others = [other for other in claims if other is not claim]
             claims = others if (fewer := self._sizes(others)) and not self._holds_at(fewer) else claims
         return op(Kind.OR, FALSE, *[op(Kind.NOT, claim) for claim in claims])
+
+    def slopes(self) -> dict[str, bool | None]:
+        """For each float argument, whether autograd gives its derivative, or None if it gives nothing.
+
+        Autograd follows `detach` and a custom backward pass, where a formula cannot.
+        """
+        arguments = self.arguments(self.base) or {}
+        given = {name: torch.tensor(arguments[name]) for name in self.translation.examples}
+
+        def wave(x: Any) -> Any:
+            return torch.arange(1.0, x.numel() + 1).sin().reshape(x.shape)
+
+        def loss(name: str, x: Any) -> Any:
+            copies = {key: each.clone() for key, each in {**given, name: x}.items()}
+            results = self.translation.results_of(self.module, copies)
+            return sum((y.nan_to_num(0, 0, 0) * wave(y)).sum() for y in results if y.is_floating_point())
+
+        found: dict[str, bool | None] = {}
+        with torch.enable_grad(), in_float64(self.module):
+            for name, x in [(name, x) for name, x in given.items() if x.is_floating_point()]:
+                try:
+                    (slope,) = torch.autograd.grad(loss(name, varied := x.clone().requires_grad_()), varied)
+                except (RuntimeError, TypeError):
+                    found[name] = None
+                    continue
+                step = 1e-6 * x * wave(x)
+                rise, parts = (loss(name, x + step) - loss(name, x - step)) / 2, slope * step
+                found[name] = not abs(rise - parts.sum()) > 1e-4 * parts.abs().sum() + 1e-12
+        return found
 
     def takes_any_layout(self) -> bool:
         """A reference that calls `view` on its argument does not, and then no kernel has to."""

@@ -32,7 +32,7 @@ def _for_each(shape: Point, holds: Callable[[Point], Number]) -> Number:
     return for_all(shape, lambda i: holds(listed(i, len(shape))))
 
 
-def _checked(index: Value, size: Number, least: Number = 0) -> Value:
+def checked(index: Value, size: Number, least: Number = 0) -> Value:
     require(_for_each(index.shape, lambda i: (least <= index[i]) & (index[i] < size)), "each index is on its axis")
     return index
 
@@ -46,20 +46,20 @@ def require_distinct(x: Value, a: int, label: str) -> None:
 
 @rule("embedding")
 def _embedding(out: Result, table: Value, rows: Value, *_: Any) -> Value:
-    _checked(rows, table.shape[0])
+    checked(rows, table.shape[0])
     return out.of(lambda i: table[[rows[i[:-1]], i[-1]]])
 
 
 @rule("index_select")
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
     a = x.axis(dim)
-    _checked(index, x.shape[a])
+    checked(index, x.shape[a])
     return out.of(lambda i: x[with_axis(i, a, index[[i[a]]])])
 
 
 @rule("one_hot")
 def _one_hot(out: Result, index: Value, depth: Number) -> Value:
-    _checked(index, depth)
+    checked(index, depth)
     return out.of(lambda i: index[i[:-1]] == i[-1])
 
 
@@ -68,7 +68,7 @@ def _gather(out: Result, x: Value, dim: int, index: Value, sparse_grad: bool) ->
     a = x.axis(dim)
     if same_shape(with_axis(x.shape, a), with_axis(index.shape, a)):
         return x.called(ops.gather, index, a, shape=out.shape)
-    _checked(index, x.shape[a])
+    checked(index, x.shape[a])
     return out.of(lambda i: x[with_axis(i, a, index[i])])
 
 
@@ -89,7 +89,7 @@ def _written(x: Value, box: Point, hits: Callable[..., Number], update: Callable
 
 def _scattered(out: Result, x: Value, dim: int, index: Value, source: Any, how: str) -> Value:
     a, updates = x.axis(dim), as_value(source).to(out.sort)
-    _checked(index, x.shape[a])
+    checked(index, x.shape[a])
     if how == "set":
         require_distinct(index, a, "no entry is written twice")
 
@@ -131,8 +131,8 @@ class _Subscript:
         """An argument's indices may count from the end only if its example's do. Few kernels allow for that."""
         sources = {read.args[0] for read in reads(index.sample)}
         if sources.isdisjoint(out.signed) and (sources or index.sample.kind is Kind.VAR):
-            return _checked(index, size)
-        return _checked(index, size, -size).map(lambda k: where(k < 0, k + size, k))
+            return checked(index, size)
+        return checked(index, size, -size).map(lambda k: where(k < 0, k + size, k))
 
 
 @rule("index.Tensor")

@@ -16,14 +16,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsem.differential.solver import formula
-from opsem.importing.comparison import SMALL, Comparison, as_array, difference_of, in_float64
+from opsem.importing.comparison import SMALL, Comparison, as_array
 from opsem.importing.modules import Following, buffers_kept
-from opsem.importing.tracing import Wrapped, exported, failure, refusal
+from opsem.importing.tracing import Wrapped, exported, refusal
 from opsem.importing.translation import Translation, name_of_dtype, parameter_for
-from opsem.reference import evaluate
 from opsem.reference.dtypes import Array
 from opsem.spec import DefinitionError, Expr, Gradient, Operator
-from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.expr import lift
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import rewrite
@@ -217,29 +215,14 @@ class Imported(Operator):
         return tuple(results) if theirs.is_tuple else results[0]
 
     @cached_property
+    def _slopes(self) -> dict[str, bool | None]:
+        return self._first.comparison.slopes()
+
+    @property
     def gradient(self) -> Gradient:
-        """It is compared with autograd, which follows `detach` and a custom backward pass where a formula cannot."""
-        comparison, translation = self._first.comparison, self._first.translation
-        arguments = comparison.arguments(comparison.base) or {}
-        names = [given.payload for given in differentiable_inputs(translation.trace())]
-        if {*names} & self.tensors.keys():
-            given = {name: torch.tensor(arguments[name]).requires_grad_(name in names) for name in self.tensors}
-            copies = {name: x.clone() for name, x in given.items()}
-            try:
-                with torch.enable_grad(), in_float64(comparison.module):
-                    floats = [x for x in translation.results_of(comparison.module, copies) if x.is_floating_point()]
-                    dys = [torch.arange(1.0, x.numel() + 1).sin().reshape(x.shape) for x in floats]
-                    loss = sum((x * dy).sum() for x, dy in zip(floats, dys, strict=True))
-                    varied = [name for name in names if name in given]
-                    theirs = torch.autograd.grad(loss, [given[name] for name in varied], materialize_grads=True)  # type: ignore[arg-type]
-            except RuntimeError as error:
-                raise failure(f"the gradient of {self.name}", "autograd fails", error) from error
-            ours = evaluate(translation.gradient, *map(as_array, dys), *arguments.values())
-            ours = dict(zip(names, ours if type(ours) is tuple else [ours], strict=True))
-            theirs = [np.where(np.isfinite(ours[k]), as_array(x), ours[k]) for k, x in zip(varied, theirs, strict=True)]  # type: ignore[assignment]
-            if found := difference_of([ours[name] for name in varied], theirs, comparison.agreement):  # type: ignore[arg-type]
-                reason = f"the derivative of its formula is not what autograd gives, as with detach(): {found}"
-                raise refusal(f"the gradient of {self.name}", reason, "")
+        for name in [name for name, agrees in self._slopes.items() if agrees is False]:
+            reason = f"for {name}, autograd does not give the derivative of the formula, as with detach()"
+            raise refusal(f"the gradient of {self.name}", reason, "")
         return super().gradient
 
     def as_kernel(self, *args: Any) -> Any:
@@ -270,7 +253,7 @@ class Imported(Operator):
 
         claims = [str(rewrite(needed.condition, sizes)) for needed in self._first.requirements]
         arguments = ", ".join(shown(parameter) for parameter in self.parameters if not parameter.keyword_only)
-        return f"{self.name}({arguments})" + f" with {' and '.join(claims)}" * bool(claims)
+        return f"{self.name}({arguments})" + f" with {', '.join(claims)}" * bool(claims)
 
     def __repr__(self) -> str:
         return f"<operator {self.domain}>"
@@ -301,5 +284,7 @@ class Imported(Operator):
             usual["overwrites"] = [name for name in first.changed if name not in first.left]
             usual["inplace"] = [*[None] * (len(results) - len(first.left)), *first.left] if first.left else []
         fixed = [name for name in weights if name not in (*asked.get("vary", ()), *asked.get("fixed", ()))]
+        if is_gradient or asked.get("gradients"):
+            fixed += [name for name, agrees in self._slopes.items() if agrees is None]
         extended = {"dtype_of": {**dtype_of, **asked.get("dtype_of", {})}}
         return {**usual, **asked, **extended, "no_grad": [*asked.get("no_grad", ()), *fixed]}

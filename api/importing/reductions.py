@@ -12,7 +12,7 @@ import torch
 
 from opsem import ops
 from opsem.importing.entrywise import power
-from opsem.importing.indexing import require_distinct
+from opsem.importing.indexing import checked, require_distinct
 from opsem.importing.values import (
     RULES,
     Number,
@@ -116,6 +116,24 @@ RULES.update({name: partial(_reduction, fold) for names, fold in _FOLDS.items() 
 @rule("mean")
 def _mean(out: Result, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return reshaped(mean(x.to(REAL), dims), out.shape)
+
+
+@rule("nll_loss_nd")
+def _nll_loss(out: Result, scores: Value, labels: Value, weight: Any, reduction: int, ignored: Number) -> Value:
+    """PyTorch's decomposition would merge the axes after the classes."""
+    a = min(1, scores.rank - 1)
+    checked(labels.map(lambda label: where(label == ignored, 0, label)), scores.shape[a])
+
+    def weighted(entry: Callable[[Point], Number]) -> Value:
+        def one(i: Point) -> Number:
+            return where(labels[i] == ignored, 0.0, entry(i) if weight is None else entry(i) * weight[[labels[i]]])
+
+        return Value(labels.shape, one)
+
+    losses = weighted(lambda i: -scores[[*i[:a], labels[i], *i[a:]]])
+    if reduction != 1:
+        return _reduction(total, out, losses) if reduction else losses
+    return pointwise(lambda a, b: a / b, *[_reduction(total, out, each) for each in (losses, weighted(lambda _: 1.0))])
 
 
 @rule("binary_cross_entropy")

@@ -39,6 +39,13 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
 }
 
 
+def _is_tangled(part: Any) -> bool:
+    """An equation with such a part is seldom the agreement of two sizes, and often always true."""
+    function = _FUNCTIONS.get(type(part).__name__)
+    is_division = function in (operator.floordiv, operator.mod) and not part.args[1].is_number
+    return is_division or type(part).__name__ in ("Max", "Min")
+
+
 class Sizes:
     def __init__(self, axes: Mapping[Any, Any]) -> None:
         """`axes` has the size that tracing gave to each axis of an argument, by that axis' term."""
@@ -72,7 +79,7 @@ class Sizes:
         if self.environment:
             for guard in self.environment.guards:
                 claim = self.environment.replace(guard.expr)
-                is_equation = isinstance(claim, sympy.Eq) and "Max" not in str(claim) and "Min" not in str(claim)
+                is_equation = isinstance(claim, sympy.Eq) and not any(map(_is_tangled, sympy.preorder_traversal(claim)))
                 is_needed = is_equation or is_users(getattr(guard.sloc.framework_loc, "filename", torch.__file__))
                 yield from ((self._term(part), is_needed) for part in self._by_factors(claim))
 

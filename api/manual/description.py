@@ -43,7 +43,9 @@ def describe(definition: Definition, name: str | None = None) -> Description:
     whole, called = proved(definition)
     if isinstance(definition, Operator) and not isinstance(definition, Gradient):
         try:
-            gradient, also = proved(_gradient_of(definition), with_requirements=False)
+            # The gradient of a whole imported network may take minutes to prove, so that is left to `opsem prove`.
+            tell = stated if hasattr(definition, "reference") else proved
+            gradient, also = tell(_gradient_of(definition), with_requirements=False)
             whole, called = replace(whole, gradient=gradient), [*called, *also]
         except DefinitionError as error:
             if definition.written_gradient():
