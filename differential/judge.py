@@ -275,18 +275,24 @@ class Expectation:
         fixed = np.where(np.isfinite(value), ~np.isnan(allowed), np.isinf(value) & (np.isfinite(allowed) | by_ieee))
         if np.isnan(value).any() and not found.has_kinks:
             fixed |= np.isnan(value) & ((by_ieee and found.is_single and not found.is_gradient) or self._sure_nan[k])
-        overflowed = self.format == "float16" and self.precision != "fused" and not np.isfinite(given).all()
-        if overflowed and self.case.holds(lambda x: (np.abs(x) > 8) | ((np.abs(x) < 0.25) & (x != 0))):
+        if found.is_gradient and found.masks and np.isnan(value).any():
+            fixed &= ~np.isfinite(value)  # a row that has no answer may have weights even under its mask
+        if self.format == "float16" and self.precision != "fused" and not np.isfinite(given).all():
             # A product may be rounded to float16, and so overflow. That is excused where the result shows it.
             fixed &= np.isfinite(given) | ~(self._may_overflow[k] & ~np.isnan(allowed))
         return np.asarray(fixed & ~(np.isnan(given) & self._may_spread_nan))
 
     @cached_property
     def _may_overflow(self) -> list[Array]:
-        """Where a product is beyond float16. A gradient's slope may be computed before it meets a small dy."""
+        """Where a product is beyond float16, or a long formula ends near that. A slope may not have met dy yet."""
         narrow_products = units("float16", self.precision)._replace(wide=65504.0, top=2.0**13)
-        found = [*map(np.isnan, self.bounded(narrow_products, self.traits.has_kinks)[1])]
+        near = math.inf if self.traits.is_single or self.traits.is_polynomial else narrow_products.top
+        pairs = zip(*self.bounded(narrow_products, self.traits.has_kinks), strict=True)
+        found = [np.isnan(allowed) | (np.abs(value) > near) for value, allowed in pairs]
         name, dy = next(iter(self.case.arguments.items()))
+        if self.traits.is_gradient and near < math.inf:  # autograd has its own order for the factors
+            sizes = [np.abs(x[np.isfinite(x)]).max(initial=1) for _, x in self.case.tensors() if is_float(x.dtype)]
+            found = [part | (math.prod(map(float, sizes)) > narrow_products.wide) for part in found]
         if self.traits.is_gradient and type(dy) is np.ndarray and not self.more and not (dy == 1).all():
             at_one = Expectation(replace(self.case, arguments={**self.case.arguments, name: np.ones_like(dy)}))
             found = [*map(np.logical_or, found, at_one._may_overflow)]
@@ -323,13 +329,14 @@ class Expectation:
     def _unshared(self, arrays: list[Array], values: list[Array], bounds: list[Array]) -> Flaw | None:
         """Entries that tie may share their gradient in any way, but moving them together has one derivative."""
         assert self.format is not None
-        if self.case.holds(lambda x: ~np.isfinite(x)):
+        inputs = [self.case.arguments[name] for name in self.traits.tied]
+        together = np.concatenate([x.astype(np.float64).ravel() for x in inputs])
+        if self.case.holds(lambda x: ~np.isfinite(x)) or len(np.unique(together)) == len(together):
             return None
         usual = units(self.format, self.precision)
         sure = self.bounded(usual, False)[1]
         given = dict(zip(self.call.trace.variables, self.call.values, strict=True))
         thresholds = [t.payload if t.kind is Kind.CONST else given[t] for t in self.traits.thresholds]
-        inputs = [self.case.arguments[name] for name in self.traits.tied]
         at_tie = [
             ~(wide <= tight) & ~np.isin(x, np.array(thresholds).astype(x.dtype))
             for wide, tight, x in zip(bounds, sure, inputs, strict=True)

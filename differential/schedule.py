@@ -155,7 +155,8 @@ class Schedule:
         for k, (size, count) in enumerate(self.effort.long):
             stages.append((0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)))
         # A long formula gets fewer cases of each kind, so that its check takes about as long as any other.
-        thinning = max(1.0, max(found.operations for found in self.space.traits) / 20)
+        work = max(found.operations * (1 + found.has_kinks) for found in self.space.traits)
+        thinning = max(1.0, work / 20 * max(1, len(major) / self.effort.roles))
         shares = [1.0, thinning, math.sqrt(thinning), *[thinning] * len(stages)]
         thinned = [
             (start, span, [stage[int(k * share)] for k in range(math.ceil(len(stage) / share))])

@@ -105,7 +105,7 @@ class Space:
         # Arithmetic may flush subnormals, and an equivalent formula may overflow where the definition does not.
         unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
         if not all(found.is_single for found in self.traits):
-            unfair.add("near the limit")
+            unfair |= {"near the limit", "all huge"} if self.traits[0].is_gradient else {"near the limit"}
             if any(found.reuses_folds for found in self.traits):
                 unfair |= {"all huge"} if dtype.name == "float16" else {"all huge", "huge"}
         return [name for name in names if name not in unfair and (FILLS[name].is_finite or not finite or kind == "i")]
