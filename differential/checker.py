@@ -401,6 +401,8 @@ class Checker:
             | {"validation": expectation is None, "dtypes": [failure.dtype], "gradients": settings.gradients},
             "failure": {"kind": failure.kind, "message": failure.message},
         }
+        if example_for := getattr(case.op.of if isinstance(case.op, Gradient) else case.op, "example_for", None):
+            header["example"] = example_for(case.arguments)
         if settings.save is not None:
             try:
                 failure.saved = saving.save(Path(settings.save), case.op.name, header, [entry])

@@ -37,7 +37,8 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
             )
         if kernel is None:
             raise WrongCall(f"the case's kernel has no name that can be imported: run opsem replay {case} file.py:name")
-        op, settings = operator_named(operator), settings_from({**saved.field("settings", dict), "timeout": timeout})
+        op = operator_named(operator, saved.field("example", dict | None))
+        settings = settings_from({**saved.field("settings", dict), "timeout": timeout})
         named = Named(kernel)
         is_derived = saved.field("autograd", bool) and isinstance(op, Gradient)
         function = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -53,9 +54,11 @@ def example_args(reference: Callable[..., Any], home: ModuleType, options: Mappi
             f"tensor's shape and each other argument, as in --shape '{free[0]}=4x8 {missing[0]}=8' --fix eps=1e-5"
         )
 
+    is_small = sum(map(math.prod, shapes.values())) <= SMALL
+
     def example(name: str) -> Any:
         dtype = getattr(torch, options.get("dtype_of", {}).get(name, "float32"), torch.float32)
-        return _seeded(lambda: torch.rand(shapes[name])).to(dtype)
+        return _seeded(lambda: torch.rand(shapes[name], device="cpu" if is_small else "meta")).to(dtype)
 
     return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
 

@@ -236,6 +236,16 @@ class Imported(Operator):
             results = translation.results_of(Following(module), tensors)
         return tuple(results) if translation.is_tuple else results[0]
 
+    def example_for(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The options from which the command line can import the reference again, to replay these arguments."""
+        tensors = {name: x for name, x in self.tensors.items() if arguments[name] is not None}
+        return {
+            "shapes": [{name: [*x.shape] for name, x in tensors.items()}],
+            "dtype_of": {name: name_of_dtype(x.dtype) for name, x in tensors.items()},
+            "fixed": {name: arguments[name] for name in self.examples if name not in tensors},
+            "library": "torch",
+        }
+
     @cached_property
     def domain(self) -> str:
         """The arguments in a line. Sizes that have to agree have one letter."""

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import sys
+import textwrap
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -84,6 +85,12 @@ def failure(name: str, what: str, error: Exception) -> DefinitionError:
 def rule_for(target: Any) -> Callable[..., Any] | None:
     namespace, _, name = str(target).partition(".")
     return RULES.get(name) or RULES.get(name.partition(".")[0]) if namespace == "aten" else None
+
+
+def supported() -> str:
+    """The operations that have rules, as the manual lists them."""
+    names = sorted({name.partition(".")[0] for name in RULES}, key=lambda name: name.lstrip("_"))
+    return textwrap.fill(", ".join(f"`{name}`" for name in names), 120)
 
 
 def is_random(target: Any) -> bool:
