@@ -9,7 +9,7 @@ from functools import cache
 
 from opsem.kernels.compiler.cpu.bodies import Body, Instruction
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value, Variable, bits_of
-from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, masked_load
+from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, in_halves
 from opsem.kernels.compiler.cpu.records import COLUMNS, TARGET, Form, Launch
 from opsem.kernels.compiler.cpu.scalars import Scalars, kind_of
 
@@ -205,8 +205,8 @@ class Point:
             return self.state if name == "state" and self.state else self.offsets[detail].place.get()
         form, memory, known = detail[0], frame.memories[detail[0]], self.scalars
         if frame.is_tight:
-            return masked_load(self.readers[form].place.get(), self.used, memory.kind)
-        found = frame.code.variable(self.readers[form].place.get().load(memory.kind, frame.lanes))
+            return in_halves(self.readers[form].place.get(), memory.kind, frame.lanes, self.used)
+        found = frame.code.variable(in_halves(self.readers[form].place.get(), memory.kind, frame.lanes))
         if operands:
             with frame.code.when(~frame.is_uniform[form]):
                 # What a branch computes is not known after it.

@@ -172,12 +172,15 @@ class _Kernel(Frame):
                     place.store(self._bits(found.get()))
 
     def _scan_along(self) -> None:
+        # Hidden from LLVM, which would shift zeros in with an instruction that waits for its own last result.
+        hidden = self.code.variable(neutral := self._neutral())
+        neutral = self.code.let(neutral.kind, self.lanes, f"load volatile {neutral.type}, {hidden.place}")
         with self.along(ROWS, self.starts) as row:
             carry = self.code.variable(self._neutral())
             with self.each_block(row) as block, self._writing(block) as (point, store):
                 sums = self._used_term(point)
                 for shift in (1 << k for k in range(self.lanes.bit_length() - 1)):
-                    earlier = self._neutral().shuffled([self.lanes + k - shift for k in range(self.lanes)], sums)
+                    earlier = neutral.shuffled([self.lanes + k - shift for k in range(self.lanes)], sums)
                     sums = self._combined(earlier, sums)
                 store(self._combined(carry.get(), sums))
                 carry.set(self._combined(carry.get(), sums.shuffled([self.lanes - 1] * self.lanes)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opsem.kernels.compiler.cpu.ir import I32, I64, PTR, Code, Value
+from opsem.kernels.compiler.cpu.ir import I32, I64, PTR, Code, Value, bits_of
 from opsem.kernels.compiler.cpu.records import BLOCK, Access, Pattern, window_width
 
 _SHUFFLES = {
@@ -35,6 +35,20 @@ def masked_load(place: Value, mask: Value, kind: str) -> Value:
 
 def masked_store(place: Value, value: Value, mask: Value) -> None:
     place.code.call(f"llvm.masked.store.{value.mangled}.p0", "void", value, place, place.code.number(1, I32), mask)
+
+
+def in_halves(place: Value, kind: str, lanes: int, mask: Value | None = None) -> Value:
+    """A load, 32 bytes at a time: one of 64 that is split between two lines of the cache can be twice as slow."""
+    code, half = place.code, lanes // 2
+    if lanes * bits_of(kind) > 256:
+        masks = [mask and mask.shuffled(range(k, k + half)) for k in (0, half)]
+        low, high = (in_halves(place.at(k * half * bits_of(kind) // 8), kind, half, masks[k]) for k in (0, 1))
+        return low.shuffled(range(lanes), high)
+    return (
+        masked_load(place, mask, kind)
+        if mask
+        else code.let(kind, lanes, f"load volatile <{lanes} x {kind}>, {place}, align 1")
+    )
 
 
 def from_lanes(lanes: list[Value]) -> Value:

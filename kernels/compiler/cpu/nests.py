@@ -210,7 +210,6 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
             each, once = 1.2 * nest.lanes, 2
         if form != TARGET:
             each = 0.5 if not (columns.steps[form] or form in nest.steered) else each
-            each, once = min((each, once), (transposing(nest, found, way, form), 2)) if each > 4 else (each, once)
         elif nest.mode is Mode.UPDATE:
             each = 2 * nest.lanes if not is_apart(*way.shape(nest, form)[2:]) else min(2 * each, 2 * nest.lanes)
         elif nest.mode is Mode.SCAN:
@@ -225,21 +224,14 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
     return (-(-columns.share // way.step(nest)) * vector + row) / (columns.share * packed)
 
 
-def transposing(nest: Nest, found: Sequence[Level], way: Arrangement, form: int) -> float:
-    """What it costs for each vector to transpose an operand first. It must be contiguous along another level."""
-    size, place = nest.sizes[form], nest.places[form]
-    across = [level.share for level in found if level.steps[form] == size and level is not way.columns]
-    side = min(way.columns.share, *across[:1] or [0], 16)
-    if way.packed or side < 4 or nest.volume < 256 or place.word_axis is not None or not place.is_inside(nest.extents):
-        return math.inf
-    square = 1 << side.bit_length() - 1
-    return nest.lanes * (0.4 if side >= 8 else 0.5) * (1 if side == square else 2 * square / side)
-
-
 def loading(nest: Nest, way: Arrangement, form: int) -> tuple[float, float]:
     """The cycles for each vector of a form, and for each row."""
     how, windows = access(*way.shape(nest, form))
     return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * nest.lanes, 20))[how]
+
+
+def estimate(nest: Nest, found: Sequence[Level]) -> float:
+    return min([_cycles(nest, found, way) for way in _arrangements(nest, found)], default=math.inf)
 
 
 def arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:

@@ -18,7 +18,7 @@ from opsem.kernels.compiler.cpu.bodies import Description, Parameter, copier, me
 from opsem.kernels.compiler.cpu.nests import Coordinate, Nest, Place, View, row_major_strides, temporary
 from opsem.kernels.compiler.cpu.plans import Action, Branch, Stage, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, NULL_SLOT, TARGET, Gives, Text
-from opsem.kernels.compiler.cpu.schedule import is_copy
+from opsem.kernels.compiler.cpu.staging import is_copy
 from opsem.kernels.compiler.facts import extent
 from opsem.kernels.compiler.steps import (
     Assume,

@@ -53,9 +53,9 @@ def _matrices(planner: Planner, factor: Term, batch: Sequence[Term], *sides: Seq
     shape = [n if k >= len(batch) or strides[k] else 1 for k, n in enumerate(extents)]
     wanted = (*shape[: len(batch)], *[_count(side, planner.known) for side in sides])
     k, corner = (view.slot or 0) - FIRST_SLOT, tuple(slice(each.start, None) for each in place.index)
-    if view.slot is not None and wanted == tuple(view.shape) == tuple(shape) and list(view.strides) == strides:
-        if factor.args[0] in planner.lowered.variables:
-            return lambda arrays: arrays[k]
+    is_whole = wanted == tuple(view.shape) == tuple(shape) and list(view.strides) == strides
+    if is_whole and factor.args[0] in planner.lowered.variables:
+        return lambda arrays: arrays[k]
     if list(view.strides) == row_major_strides(view.shape, view.dtype.itemsize):
         entries = opened(view, shape, strides, start)
         return entries if tuple(shape) == wanted else lambda arrays: entries(arrays).reshape(wanted)

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from opsem.kernels.compiler.cpu import jit, runtime
-from opsem.kernels.compiler.cpu.bodies import copier
 from opsem.kernels.compiler.cpu.nests import (
     Arrangement,
     Coordinate,
@@ -22,10 +20,8 @@ from opsem.kernels.compiler.cpu.nests import (
     View,
     arranged,
     levels,
-    loading,
     row_major_strides,
     temporary,
-    transposing,
 )
 from opsem.kernels.compiler.cpu.records import (
     BLOCK,
@@ -39,6 +35,7 @@ from opsem.kernels.compiler.cpu.records import (
     merger_lanes,
     pattern,
 )
+from opsem.kernels.compiler.cpu.staging import NOTHING, along, compacted, staged
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 
 TASK_POINTS = 1 << 16
@@ -51,7 +48,6 @@ STREAMED_BYTES = 1 << 24
 """A result this large would only push its inputs out of the cache."""
 FAR_BYTES, AHEAD_BYTES = 1 << 22, 1 << 12
 """An operand this large is prefetched, so far ahead."""
-_NOTHING = Place(None, ())
 
 
 def cycles(nest: Nest) -> float:
@@ -60,70 +56,6 @@ def cycles(nest: Nest) -> float:
         * (nest.cost / 3 + sum(nest.sizes[k] * nest.lanes / 64 for k, p in enumerate(nest.places) if p.view))
         / nest.lanes
     )
-
-
-def _along(view: View, axes: Sequence[int]) -> Place:
-    return Place(view, [Coordinate(0, {axis: 1}) for axis in axes])
-
-
-def staged(nest: Nest) -> Iterator[Nest]:
-    """The nest, after a transposed copy of each operand that lies across its columns."""
-    if nest.mode is not None and nest.volume >= 256 and len(found := levels(nest, nest.flat())) > 1:
-        way, target = arranged(nest, found), nest.places[TARGET]
-        for form in range(DEPTH + 1, len(nest.places)):
-            place, size = nest.places[form], nest.sizes[form]
-            if not place.view or loading(nest, way, form)[0] <= transposing(nest, found, way, form):
-                continue
-            ordered = [way.columns, *[level for level in found if level is not way.columns and level.steps[form]]]
-            axes = [axis for level in ordered for axis in level.axes][::-1]
-            extents = [extent if axis in axes else 1 for axis, extent in enumerate(nest.extents)]
-            copy = _along(temporary([extents[axis] for axis in axes], place.view.dtype), axes)
-            kernel = runtime.address(f"transpose{size}")
-            moved = Nest(
-                Mode.ASSIGN, kernel, extents, [copy, _NOTHING, place], (size, 8, size), [], min(16, 64 // size)
-            )
-            moved.is_transposition, moved.cost = True, 8
-            is_all = is_copy(nest) and way.columns.steps[TARGET] == size and extents == nest.extents
-            if is_all and target.view and target.view.size < STREAMED_BYTES:
-                moved.places[TARGET] = target
-                yield moved
-                return
-            nest.places[form] = copy
-            yield moved
-    yield nest
-
-
-def _affine_reads(nest: Nest) -> list[Place]:
-    return [place for k, place in enumerate(nest.places) if nest.mode and k > DEPTH and k not in nest.steered]
-
-
-def compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
-    """An argument with gaps between its entries that is read many times over is first copied without them."""
-    reads = Counter[View]()
-    for nest in nests:
-        for place in _affine_reads(nest):
-            view = place.view
-            if view and view.size > 1024 and view.dtype.itemsize in (1, 2, 4, 8):
-                steps = [abs(stride) for stride, count in zip(view.strides, view.shape, strict=True) if count > 1]
-                reads[view] += nest.volume * view.dtype.itemsize * (min(steps) > view.dtype.itemsize)
-    copies: dict[View, View] = {}
-    for nest in nests:
-        for place in _affine_reads(nest):
-            if (view := place.view) and view.size and reads[view] >= 3 * view.size:
-                if view not in copies:
-                    copies[view], body = temporary(view.shape, view.dtype), copier(view.dtype.itemsize)
-                    places = [_along(copies[view], axes := range(len(view.shape))), _NOTHING, _along(view, axes)]
-                    yield Nest(
-                        Mode.ASSIGN, jit.kernel(body), list(view.shape), places, body.sizes, [], body.lanes, cost=1
-                    )
-                place.view = copies[view]
-        yield nest
-
-
-def is_copy(nest: Nest) -> bool:
-    is_plain = nest.mode is Mode.ASSIGN and len(nest.places) == 3 and nest.cost == 1 and not nest.parameters
-    views = [place.view for place in nest.places if place.view]
-    return is_plain and len(views) == 2 and views[0].dtype == views[1].dtype
 
 
 @dataclass
@@ -228,7 +160,7 @@ def _merge(nest: Nest, tasks: int) -> Nest:
     parts = temporary([tasks, *[nest.extents[axis] for axis in kept]], target.view.dtype)
     parts.users = 2
     extents = [*[extent if axis in kept else 1 for axis, extent in enumerate(nest.extents)], tasks]
-    size, places = nest.sizes[TARGET], [target, _NOTHING, _along(parts, [task, *kept])]
+    size, places = nest.sizes[TARGET], [target, NOTHING, along(parts, [task, *kept])]
     merge = Nest(Mode.FOLD, nest.merger, extents, places, (size, 8, size), [], merger_lanes(size), frozenset([task]), 1)
     merge.merger, merge.resumes = nest.merger, nest.resumes
     nest.places[TARGET], nest.resumes = Place(parts, [Coordinate(0, {}), *places[2].index[1:]]), False
