@@ -66,20 +66,20 @@ def _moving_parts(term: Term) -> Iterator[Term]:
     return (part for part in parts if part.level or axes_in(part))
 
 
-def _is_separable(term: Term, axis: Term) -> bool:
+def _is_separable(term: Term, axis: Term, folded: tuple[Term, ...] = ()) -> bool:
     """Whether the folds do no more work in all blocks of this axis than on the whole of it."""
 
     def is_outermost(part: Term) -> bool:
-        return part.kind in FOLDS or part.kind is Kind.RECURSE or axis not in part.free
+        return part.kind in FOLDS or part.kind is Kind.RECURSE or part.free.isdisjoint((axis, *folded))
 
     for part in subterms([term], lambda part: not is_outermost(part)):
-        if is_outermost(part) and axis in part.free:
-            if part.kind is Kind.RECURSE:
+        if is_outermost(part) and not part.free.isdisjoint((axis, *folded)):
+            if part.kind is Kind.RECURSE or axis not in part.free:  # under another fold, each block would repeat it
                 return False
             nest = patterns.nest(part)
             if patterns.is_expansive(nest) and not _is_batched(nest, axis):
                 return False
-            if not all(_is_separable(inner, axis) for inner in (nest.body, *nest.guards)):
+            if not all(_is_separable(inner, axis, (*folded, *nest.axes)) for inner in (nest.body, *nest.guards)):
                 return False
     return True
 

@@ -120,6 +120,14 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
         chosen = np.array(np.broadcast_to(otherwise, grid.shape), order="C")
         np.copyto(chosen, then, where=condition)
         return chosen
+    if (
+        then.size == otherwise.size == 1
+        and min(hits := np.count_nonzero(condition), grid.size - hits) < grid.size // 32
+    ):
+        rare, common, mask = (then, otherwise, condition) if 2 * hits < grid.size else (otherwise, then, ~condition)
+        chosen = np.full(grid.shape, common.reshape(())) if any(common.tobytes()) else np.zeros(grid.shape, dtype)
+        chosen.put(np.flatnonzero(mask), rare)
+        return chosen
     # NumPy's `where` branches at each entry, which is slow on an irregular mask. Arithmetic on the bits does not.
     a, b = (value.view(f"u{dtype.itemsize}") for value in (then, otherwise))
     if b.size == 1 and not b.any():

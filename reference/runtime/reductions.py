@@ -155,6 +155,8 @@ def _matrix_product(a: Array, b: Array, inner: list[int], dtype: Any) -> Array:
     if not (rows or columns) and _has_outer_lines(a, inner):
         axes = list(range(a.ndim))
         return np.asarray(np.einsum(a, axes, b, axes, outer, dtype=dtype)).reshape(shape)
+    if min(len(rows), len(columns)) > 1 and a.size > b.size:  # long lines in the result suit what follows
+        a, b, rows, columns = b, a, columns, rows
     left, right = _matrices(a, batch, rows, inner), _matrices(b, batch, inner, columns)
     product = _blockwise(left, right, dtype)
     order = [*batch, *rows, *columns, *inner]
@@ -166,10 +168,14 @@ def _has_outer_lines(x: Array, inner: list[int]) -> bool:
     return x.ndim <= 52 and any(k not in inner and n > 12 and x.strides[k] == x.itemsize for k, n in enumerate(x.shape))
 
 
-def _matrices(x: Array, *groups: list[int]) -> Array:
+def _matrices(x: Array, batch: list[int], rows: list[int], columns: list[int]) -> Array:
+    """If they must be copied, they are stored by row or by column, whichever keeps neighbours together."""
+    nearest = min(range(x.ndim), key=lambda k: (x.shape[k] == 1 or not x.strides[k], abs(x.strides[k])))
+    groups = (batch, columns, rows) if nearest in rows else (batch, rows, columns)
     order = [k for group in groups for k in group]
-    x_ordered = x.transpose(*order, *[k for k in range(x.ndim) if k not in order])
-    return x_ordered.reshape([math.prod([x.shape[k] for k in group]) for group in groups])
+    ordered = x.transpose(*order, *[k for k in range(x.ndim) if k not in order])
+    matrices = ordered.reshape([math.prod([x.shape[k] for k in group]) for group in groups])
+    return matrices.swapaxes(1, 2) if nearest in rows else matrices
 
 
 def _blockwise(left: Array, right: Array, dtype: DType) -> Array:

@@ -186,10 +186,12 @@ def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tup
             repeated = np.tile(x, [copies if k == dim else 1 for k in range(x.ndim)])
             return repeated, (start - first // size * size, steps, 0)
     places = coordinates(entry, size, ndim)
-    if places.size > most or not (x.flags.c_contiguous or x.size <= budget):
+    if places.size > most:
         return x, places
     steps = tuple((k, math.prod(places.shape[k + 1 :]), n) for k, n in enumerate(places.shape) if n > 1)
-    return x.take(places.ravel(), dim, mode="clip"), (0, steps, 0)
+    if x.flags.c_contiguous or x.size <= budget:  # `take` first makes the whole of x contiguous
+        return x.take(places.ravel(), dim, mode="clip"), (0, steps, 0)
+    return x[(*before, np.clip(places.ravel(), 0, size - 1))], (0, steps, 0)
 
 
 def _steps(shape: Sequence[int]) -> list[int]:

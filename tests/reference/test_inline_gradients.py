@@ -158,6 +158,14 @@ def test_no_grid_is_quadratic(op, monkeypatch):
         tracemalloc.stop()
 
 
+def test_blocks_do_not_repeat_a_sum_that_they_share(monkeypatch):
+    x, sizes, fold = real(40, 600), [], reductions._matrix_product
+    monkeypatch.setattr(tensors, "BLOCK", 256)
+    monkeypatch.setattr(reductions, "_matrix_product", lambda a, *rest: sizes.append(a.size) or fold(a, *rest))
+    evaluate(ops.rms_norm_grad, x, x, x[0], 1e-5)
+    assert 0 < sum(sizes) <= 4 * x.size
+
+
 def test_a_factor_that_is_infinite_stays_in_its_sum():
     @operator
     def scaled(x: Tensor, scale: Tensor) -> Tensor:
