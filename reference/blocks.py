@@ -37,7 +37,7 @@ def blocks_for(result: Term, shape: tuple[int, ...], volume: int, parts: int) ->
         return None
     if options[0].which:
         return options[0] if volume >= parts * tensors.BLOCK // 16 else None
-    wanted = max(volume, math.prod(shape)) // tensors.BLOCK
+    wanted = max(volume, math.prod(shape)) // (8 * tensors.BLOCK) + 2  # an outer axis is worth larger blocks
     return max(options, key=lambda blocks: min(shape[blocks.dim], wanted))
 
 

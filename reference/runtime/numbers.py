@@ -128,15 +128,22 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
         chosen = np.full(grid.shape, common.reshape(())) if any(common.tobytes()) else np.zeros(grid.shape, dtype)
         chosen.put(np.flatnonzero(mask), rare)
         return chosen
-    # NumPy's `where` branches at each entry, which is slow on an irregular mask. Arithmetic on the bits does not.
-    a, b = (value.view(f"u{dtype.itemsize}") for value in (then, otherwise))
-    if b.size == 1 and not b.any():
-        return (a * condition).view(dtype)
+    return _select_bits(condition, then, otherwise)
+
+
+def _select_bits(condition: Array, then: Array, otherwise: Array) -> Array:
+    """NumPy's `where` branches at each entry, which is slow on an irregular mask. Arithmetic on the bits does not."""
+    a, b = (value.view(f"u{value.itemsize}") for value in (then, otherwise))
     if a.size == 1 and not a.any():
-        return (b * ~condition).view(dtype)
-    bits = (a ^ b) * condition
+        a, b, condition = b, a, ~condition
+    if a.ndim == condition.ndim and a.size > 2 * condition.size:  # a mask that is used again takes the same layout
+        order = np.argsort([-abs(stride) for stride in a.strides], kind="stable")
+        condition = condition.transpose(order).astype(a.dtype, order="C").transpose(np.argsort(order))
+    if b.size == 1 and not b.any():
+        return np.asarray(a * condition).view(then.dtype)
+    bits = np.asarray((a ^ b) * condition)
     bits ^= b
-    return bits.view(dtype)
+    return bits.view(then.dtype)
 
 
 class NotFinite(ArithmeticError):

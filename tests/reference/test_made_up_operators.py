@@ -257,6 +257,16 @@ def normalised(x: Tensor) -> tuple[Tensor, Tensor]:
     return cast(x, "float32") / 300, cast(x, "int8")
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("shape", [(3, 40, 70), (40, 1), (70,)])
+def test_a_large_choice_keeps_every_bit(dtype, shape):
+    size = np.dtype(dtype).itemsize
+    x, y = rng.integers(2 if dtype == "bool" else 256, size=(2, 3, 70, 40 * size), dtype="uint8").view(dtype).mT
+    mask, zero = rng.random(shape) < 0.5, np.zeros((), dtype)
+    for pair in [(x, y), (x, zero), (zero, y)]:
+        assert evaluate(ops.where, mask, *pair).tobytes() == np.where(mask, *pair).tobytes()
+
+
 def test_cast_decides_the_dtype():
     scaled, wrapped = evaluate(normalised, np.array([150], "uint8"))
     assert_array_equal(scaled, np.array([0.5], "float32"), strict=True)
