@@ -1,0 +1,205 @@
+"""Compiled kernels against the reference: the catalogue, operators that nobody planned for, dtypes and layouts."""
+
+import itertools
+import runpy
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opsem
+from opsem import evaluate, ops
+from opsem.spec import (
+    Indices,
+    Int,
+    Row,
+    SpecError,
+    Tensor,
+    cast,
+    count,
+    erf,
+    exp,
+    max_over,
+    offset,
+    operator,
+    recurse,
+    require,
+    sum_over,
+    tensor,
+    where,
+)
+from opsem.spec.operators import catalogue
+
+pytest.importorskip("llvmlite")
+
+from opsem import compiling
+from opsem.kernels.compiler.cpu import schedule
+
+ROOT = Path(__file__).parents[2]
+cases = runpy.run_path(str(ROOT / "benchmarks" / "kernel_cases.py"))
+random_operator = runpy.run_path(str(ROOT / "tests" / "reference" / "test_random_operators.py"))["random_operator"]
+rng = np.random.default_rng(0)
+TOLERANCES = {"float64": 1e-11, "float32": 2e-4, "float16": 1e-2, "bfloat16": 3e-2}
+
+
+def compiled(op):
+    """With no verdict from the prover, which would take most of these tests' time."""
+    caller = compiling.calling.Caller(op, lambda _: catalogue().get(op.name) is op)
+    return caller.function, caller.why_not
+
+
+def agrees(op, *args, kernel=None):
+    function, why_not = kernel or compiled(op)
+    assert why_not(*args) is None
+    found, expected = function(*args), evaluate(op, *args)
+    assert type(found) is type(expected)
+    for a, b in zip(cases["arrays_in"](found), cases["arrays_in"](expected), strict=True):
+        assert (a.shape, a.dtype, a.flags.carray) == (b.shape, b.dtype, True)
+        if tolerance := TOLERANCES.get(b.dtype.name):
+            b = b.astype(float)
+            assert_allclose(a.astype(float), b, tolerance, tolerance * np.abs(b[np.isfinite(b)]).max(initial=0))
+        else:
+            assert_array_equal(a, b)
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    """Small inputs take the paths that are meant for large ones."""
+    for name, value in ("SHARED_CYCLES", 1), ("TASK_POINTS", 64), ("RUN_BYTES", 64), ("STREAMED_BYTES", 1):
+        monkeypatch.setattr(schedule, name, value)
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_each_operator_runs_as_loops(name, request):
+    kernel = compiled(catalogue()[name])
+    layouts = itertools.cycle(cases["LAYOUTS"])
+    for turn, shape in enumerate(cases["SHAPES"]):
+        if turn == 2:
+            request.getfixturevalue("small_tasks")
+        case = cases["Case"](name, 4000 if turn else 100, shape, "float32", next(layouts), turn)
+        agrees(case.op, *cases["on_arrays"](lambda x, c=case: c.viewed(c.stored(x)), case.arguments()), kernel=kernel)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "int8", "uint16", "int64"])
+@pytest.mark.parametrize("name", ["mul", "sum_axis", "max_axis", "cumsum", "scatter_add"])
+def test_arithmetic_in_each_dtype(name, dtype, small_tasks):
+    for turn, shape in enumerate(["tall", "odd"]):
+        case = cases["Case"](name, 3000, shape, "int64" if "int" in dtype else dtype, turn=turn)
+        args = list(case.arguments())
+        for k, given in enumerate(case.op.trace().variables):
+            args[k] = args[k].astype(dtype) if given.payload in ("x", "y", "updates") else args[k]
+        agrees(case.op, *args)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "complex128", "U3", "S5", "datetime64[s]"])
+def test_moving_keeps_every_bit(dtype):
+    raw = rng.integers(2 if dtype == "bool" else 256, size=(37, 21 * np.dtype(dtype).itemsize), dtype=np.uint8)
+    x, rows = raw.view(dtype), rng.integers(37, size=50)
+    for op, args, expected in [
+        (ops.permute, (x, (1, 0)), x.T),
+        (ops.tile, (x[::-1, ::2], (2, 3)), np.tile(x[::-1, ::2], (2, 3))),
+        (ops.gather_rows, (x[:, :3], rows), x[rows, :3]),
+    ]:
+        function, why_not = compiled(op)
+        assert why_not(*args) is None
+        assert (found := function(*args)).dtype == x.dtype
+        assert found.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", ml_dtypes.bfloat16])
+def test_a_tree_sum_keeps_its_bits(dtype):
+    function, why_not = compiled(ops.tree_sum)
+    for n in (1, 2, 7, 1000, 300_001):
+        x = rng.standard_normal(n).astype(dtype)
+        assert why_not(x) is None
+        assert function(x).tobytes() == evaluate(ops.tree_sum, x).tobytes()
+
+
+@operator
+def error_function(x: Tensor) -> Tensor:
+    return erf(x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("op", [ops.exp, ops.log, ops.sin, ops.cos, ops.tanh, error_function], ids=lambda op: op.name)
+def test_functions_are_within_three_units_in_the_last_place(op, dtype):
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 1e-310, -103, 88.7, 89, -745, 709.7, 1e30]
+    x = np.concatenate([*[rng.standard_normal(3000) * 10.0**k for k in (-5, 0, 1, 2, 4, 7)], edges]).astype(dtype)
+    info = np.finfo(dtype)
+    assert_allclose(compiled(op)[0](x), evaluate(op, x), 3 * info.eps, 2 * info.smallest_subnormal)
+
+
+@operator
+def roll(x: Tensor, shift: Int) -> Tensor:
+    return tensor(x.shape, lambda i: x[i[0], (i[1] - shift) % x.shape[1]])
+
+
+@operator
+def segment_sum(x: Tensor, lengths: Indices) -> Tensor:
+    require((lengths >= 0) & (sum_over(lengths.shape, lambda i: lengths[i]) == x.shape[0]), "the lengths add up")
+    cuts = opsem.spec.entries_of(lengths)
+    return tensor(lengths.shape, lambda s: sum_over(lengths[s], lambda k: x[offset(cuts, s[0]) + k]))
+
+
+@operator
+def segment_softmax(x: Tensor, ids: Indices) -> Tensor:
+    return tensor(x.shape, lambda i: exp(x[i]) / sum_over(x.shape[0], lambda t: where(ids[t] == ids[i], exp(x[t]), 0)))
+
+
+@operator
+def histogram(keys: Indices, bins: Int) -> Tensor:
+    return tensor([bins], lambda b: count(keys.shape, lambda i: keys[i] == b[0]))
+
+
+@operator
+def running_peak(x: Tensor) -> Tensor:
+    return tensor(x.shape, lambda i: max_over(i[0] + 1, lambda t: x[t]))
+
+
+@operator
+def horner(x: Tensor, coefficients: Row) -> Tensor:
+    return tensor(x.shape, lambda i: recurse(coefficients.len, 0.0, lambda k, total: total * x[i] + coefficients[k]))
+
+
+@operator
+def quantised(x: Tensor) -> Tensor:
+    return tensor(x.shape, lambda i: cast(x[i] * 100, "int8"))
+
+
+@operator
+def heads_apart(x: Tensor, heads: Int) -> Tensor:
+    rows, width = x.dims(2)
+    require(heads >= 1, "there is a head")
+    return ops.softmax(ops.permute(ops.reshape(x * 2, [rows, heads, width // heads]), [1, 0, 2]), -1)
+
+
+def test_operators_from_outside_the_catalogue():
+    """At this length, one that took quadratic time would not finish."""
+    x, keys = rng.standard_normal(n := 300_000), rng.integers(-5, 1000, size=n)
+    agrees(roll, x.reshape(300, -1), -1234)
+    agrees(segment_sum, x, np.r_[rng.multinomial(n // 2, np.full(n // 3, 3 / n)), n // 2])
+    agrees(segment_softmax, x, keys)
+    agrees(histogram, keys, 900)
+    agrees(running_peak, x)
+    agrees(horner, x, x[:5])
+    agrees(quantised, x.astype("float32"))
+    agrees(heads_apart, x.reshape(-1, 60), 4)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_operators(seed, small_tasks):
+    op, draw = random_operator(seed), np.random.default_rng(seed)
+    function, _ = compiled(op)
+    for most in (2, 5, 20):
+        (m, n, p, q), dtype = draw.integers(most > 2, most, size=4), "float64" if seed % 3 else "int64"
+        x, y = draw.integers(-3, 4, size=(n, m)).astype(dtype).T, draw.integers(-3, 4, size=p).astype(dtype)
+        args = x, y, draw.integers(-1, 5, size=q), int(draw.integers(3))
+        try:
+            expected = evaluate(op, *args)
+        except SpecError:
+            with pytest.raises(SpecError, match="undefined"):
+                function(*args)
+        else:
+            assert_allclose(function(*args), expected, 1e-9, strict=True)
