@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from opsem.kernels.compiler import folds, lists
 from opsem.kernels.compiler.builder import Builder, canonical, cost, has_state
 from opsem.kernels.compiler.facts import Facts, extent
@@ -22,14 +24,14 @@ from opsem.kernels.compiler.steps import (
     reads_data,
 )
 from opsem.reference import Call
-from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, DType, follows_values, result_dtypes
+from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, VALUES, DType, dtype_name, follows_values
 from opsem.reference.truths import split
 from opsem.spec import patterns
 from opsem.spec.conditions import definedness
 from opsem.spec.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
-from opsem.spec.simplify import at, build, call, implies, length, op, replace, sequence
+from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, sequence, simplify
 from opsem.spec.sorts import INDEX, INT, REAL
-from opsem.spec.terms import FOLDS, TRUE, Kind, Term, const, subterms, variable
+from opsem.spec.terms import FOLDS, ONE, TRUE, ZERO, Kind, Term, const, substitute, subterms, variable
 
 _MOST_INLINED = 32
 """A stored tensor whose entries cost no more than this, once its folds are stored, is computed where it is read."""
@@ -41,21 +43,23 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
     They check each condition that depends on data. The rest is for the host, as `Call` and `Call.shapes` check it.
     `is_proved` says whether the reads are in bounds for all valid arguments, and is only asked if data could decide.
     """
-    if any(given.sort.is_function for given in call.trace.variables):
-        raise NotCompiled("a parameter is a function")
+    functions = {given: f for given, f in zip(call.trace.variables, call.layout, strict=True) if isinstance(f, Term)}
     ranked = call.plan.ranked
     required = [part for _, term in call.plan.requirements for part in conjuncts(split(term))]
     facts = Facts(required)
     claims = [part for part in required if reads_data(part)]
-    terms = (*[needed.condition for needed in call.trace.requirements], *call.trace.results)
-    if _is_steered([*ranked.results, *claims]) and not is_proved():
-        claims += filter(reads_data, conjuncts(split(ranked.fix(definedness(terms)), frozenset(required))))
+    stated = *[needed.condition for needed in call.trace.requirements], *call.trace.results
+    terms = tuple(substitute(term, functions) for term in stated)
+    if _is_steered([*ranked.results, *claims]):
+        doubts = [*filter(reads_data, conjuncts(split(ranked.fix(definedness(terms)), frozenset(required))))]
+        claims += doubts if doubts and (functions or not is_proved()) else []
     results, claims = ([*map(facts.named, each)] for each in (ranked.results, claims))
     work = _work(call.dtype, dtypes, [*results, *claims])
     lowering = Lowering(facts, dtypes, call.dtype, work)
     lowering.ranks = dict(zip(call.trace.variables, call.layout, strict=True))
     lowering.check(claims)
-    for term, dtype in zip(results, result_dtypes(call.trace, call.dtype), strict=True):
+    for term, whole in zip(results, terms[-len(results) :], strict=True):
+        dtype = call.dtype if (name := dtype_name(simplify(whole))) == VALUES else np.dtype(name)
         is_list = term.sort.is_seq
         lowering.results.append(lists.result(lowering, term, dtype) if is_list else lowering.result(term, dtype))
     return Lowered(
@@ -198,9 +202,13 @@ class Lowering(Builder):
         count, start, step = term.args
         kept = tuple(in_order(axes_in(term)))
         turn, state = new_axis(ceiling(count), kept), variable(STATE, start.sort)
-        if axes_in(count) - axes_in(start, step):
-            raise NotCompiled("every state of a recursion is wanted")
         following = self.value(call(step, turn, state))
+        if axes_in(count) - axes_in(start, step):  # one run passes through every state that is wanted
+            axes, steps = (*in_order(axes_in(start, step)), turn), self.value(count)
+            target = self.filled(axes, first := self.value(start))
+            self.loop(Loop(Mode.SCAN, axes, following, target, axes, Kind.RECURSE, (turn,), TRUE, state, True))
+            later = read(target, [*axes[:-1], minus(steps, ONE)])
+            return self.facts.pruned(op(Kind.WHERE, op(Kind.LT, ZERO, steps), later, first))
         guard = self.value(op(Kind.LT, turn, count)) if axes_in(count) else TRUE
         target = self.filled(kept, self.value(start))
         self.loop(Loop(Mode.FOLD, (*kept, turn), following, target, kept, Kind.RECURSE, (turn,), guard, state, True))

@@ -64,7 +64,7 @@ class Loop:
     guard: Term = TRUE
     state: Term | None = None
     resumes: bool = False
-    """A FOLD starts from what the target holds, and not from the neutral element."""
+    """It starts from what the target holds at its first point, and not from the neutral element."""
     stop: tuple[Term, Term] | None = None
     """A hint: an axis in `over`, and a bound without such axes from which on the guard is false."""
 

@@ -17,6 +17,7 @@ from opsem.reference import Call
 from opsem.reference.dtypes import Array, DType
 from opsem.spec import Operator, SpecError
 from opsem.spec.sorts import INT, tensor_of
+from opsem.spec.terms import Term
 from opsem.spec.traces import Trace
 
 _MOST_PLANS = 1 << 10
@@ -81,7 +82,7 @@ class Caller:
     @np.errstate(all="ignore")
     def _plan(self, call: Call, values: list[Any], *out: Array) -> Any:
         dtypes = tuple(array.dtype for array in arrays_in(values))
-        key = call.trace, dtypes, runtime.key(*values, *out)
+        key = call.trace, call.layout, dtypes, runtime.key(*[None if type(v) is Term else v for v in values], *out)
         if (plan := self._as_converted.get(key)) is None:
             with jit.LOCK:
                 compiled, is_proved = self._code(call, values)

@@ -186,7 +186,7 @@ class Arrangement(NamedTuple):
 
 def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
     for columns in found:
-        if columns.is_over and nest.mode is Mode.FOLD and nest.merger is None:
+        if columns.is_over and (nest.merger is None if nest.mode is Mode.FOLD else nest.resumes):  # a recursion
             continue
         if nest.stop and not nest.stop[1].isdisjoint(columns.axes):
             continue
