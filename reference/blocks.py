@@ -49,7 +49,7 @@ def possible_blocks(result: Term) -> list[Blocks]:
     moving = list(_moving_parts(body))
     for which in [part.args[1] for part in moving if part.kind is Kind.AT and part.sort.is_tensor]:
         rest = rewrite(body, {which: variable("which", INT)}) if not which.level and _is_rising(which) else None
-        if rest and _is_separable(rest, *axes_in(which)):
+        if rest and _is_separable(rest, in_order(axes_in(which))[0]):
             return [Blocks(axes.index(in_order(axes_in(which))[0]), which)]
     if any(part.kind is Kind.EQ and patterns.has_sum(part) for part in moving):
         return []  # a sum must keep its bits to equal the maximum of such sums
@@ -87,16 +87,10 @@ def _is_separable(term: Term, axis: Term, folded: tuple[Term, ...] = ()) -> bool
 def _is_batched(nest: Nest, axis: Term) -> bool:
     """Whether this is a matrix product that is still one at a single point of the axis."""
     factors = patterns.contraction(nest)
-    if (
-        not factors
-        or axis in axes_in(*nest.guards)
-        or patterns.scatter(nest)[0]
-        or search(nest)
-        or patterns.running(nest)
-    ):
+    if not factors or axis in axes_in(*nest.guards):
         return False
     mine, other = sorted(map(axes_in, factors), key=lambda axes: axis not in axes)
-    return axis in other or len(mine.difference(other, nest.axes)) > 2
+    return axis in other or len(mine - other) > 2
 
 
 def _is_rising(which: Term) -> bool:
@@ -110,6 +104,13 @@ def _is_rising(which: Term) -> bool:
     if not (found and found.is_count and found.cut and not found.wanted and found.cut.rank.sort is INT):
         return False
     return not axes_in(minus(found.cut.bound, axis)) and len(found.grouping.axes) == 1
+
+
+def stored_in_blocks(planner: Planner, tensor: Term) -> str | None:
+    """A tensor on the way to a large result, if its first axis allows."""
+    if not planner.is_large or planner.on_integers or tensor.sort.element is not REAL or not tensor.payload:
+        return None
+    return in_blocks(planner, tensor, "F", Blocks(0)) if Blocks(0) in possible_blocks(tensor) else None
 
 
 def in_blocks(planner: Planner, result: Term, dtype: str, blocks: Blocks) -> str:

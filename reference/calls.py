@@ -135,7 +135,7 @@ def _bound(definition: Definition, args: tuple[Any, ...], options: Mapping[str, 
 
 @lru_cache(maxsize=1 << 10)
 def _in_blocks(program: Program, blocks: tuple[Blocks | None, ...]) -> Program:
-    return Program(program.variables, program.terms, program.dtypes, blocks) if any(blocks) else program
+    return Program(program.variables, program.terms, program.dtypes, blocks)
 
 
 class Call:
@@ -190,8 +190,10 @@ class Call:
         if volume < runtime.tensors.BLOCK // 256:
             return self.plan.results
         program = self.plan.factored if self.dtype in FLOATS else self.plan.results
-        if volume < 2 * runtime.tensors.BLOCK or not any(map(possible_blocks, program.terms)):
+        if volume < 2 * runtime.tensors.BLOCK:
             return program
+        if not any(map(possible_blocks, program.terms)):
+            return _in_blocks(program, (None,))
         pairs = zip(program.terms, self.run(self.plan.shapes), strict=True)
         return _in_blocks(program, tuple([blocks_for(result, shape, volume, parts) for result, shape in pairs]))
 

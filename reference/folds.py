@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -105,15 +105,18 @@ class _Folder:
 
     def _chunked(self, nest: Nest) -> str:
         """In pieces along one axis, so that the whole grid is never built."""
-        planner, spanned = self.planner, axes_in(nest.body, *nest.guards)
+        spanned = axes_in(nest.body, *nest.guards)
         axis = next(axis for axis in nest.axes if axis in spanned)
-        others = " * ".join(["1", *map(planner.extent, in_order(spanned - {axis}))])
+        return self._in_pieces(nest, axis, ["1", *map(self.planner.extent, in_order(spanned - {axis}))], self._plain)
+
+    def _in_pieces(self, nest: Nest, axis: Term, sizes: list[str], rule: Callable[[Nest], str]) -> str:
+        planner, others = self.planner, " * ".join(sizes)
         planner.hoist([nest.body, *nest.guards], [axis])
         total = planner.variable("None")
         start, count = planner.symbol(planner.name(), INT), planner.symbol(planner.name(), INT)
         step = new_axis(count, nest.grid - {axis})
         with planner.block(f"for {start.payload}, {count.payload} in chunks({planner.extent(axis)}, {others})", count):
-            piece = planner.let(self._plain(nest.changed({axis: op(Kind.ADD, start, step)}, [step])))
+            piece = planner.let(rule(nest.changed({axis: op(Kind.ADD, start, step)}, [step])))
             planner.write(f"{total} = merged({self.monoid}, {total}, {piece}) if {start.payload} else {piece}")
         return total
 
@@ -262,9 +265,18 @@ class _Folder:
         return (found and found.cut and self._search(flat)) or self._scatter(flat) or self.value(flat)
 
     def _contraction(self, nest: Nest) -> str | None:
+        if patterns.contraction(nest) is None:
+            return self._mask_product(nest)
+        if self.planner.is_large and len(nest.axes) > 2 and patterns.is_expansive(nest):
+            # Windows are copied to make the matrices. Each piece is still a long sum.
+            sizes = ["64", *map(self.planner.extent, nest.axes[1:])]
+            return self._in_pieces(nest, nest.axes[0], sizes, self._product)
+        return self._product(nest)
+
+    def _product(self, nest: Nest) -> str:
         factors = patterns.contraction(nest)
         if factors is None:
-            return self._mask_product(nest)
+            return self._plain(nest)
         # Each guard goes with the factor to which it adds fewer axes.
         a, b = map(axes_in, factors)
         left = [guard for guard in nest.guards if len(axes_in(guard) - a) <= len(axes_in(guard) - b)]

@@ -38,7 +38,8 @@ class Program:
         blocks: Sequence[Blocks | None] = (),
     ) -> None:
         self.variables, self.terms, self.dtypes = tuple(variables), tuple(terms), dtypes
-        self.blocks = {term: each for term, each in zip(terms, blocks, strict=False) if each}
+        self.blocks = dict(zip(terms, blocks, strict=False))
+        """Empty unless the program is for large arguments."""
         self._functions: dict[bool, Callable[..., tuple[Any, ...]]] = {}
 
     def __call__(self, *values: Any, dtype: Any = None) -> tuple[Any, ...]:
@@ -62,7 +63,7 @@ class Program:
         """
         on_integers = dtype in INTEGERS
         if on_integers not in self._functions:
-            planner = Planner(self.variables, on_integers)
+            planner = Planner(self.variables, on_integers, is_large=bool(self.blocks))
             code = compile(self._source(planner), "<opsem program>", "exec")
             scope = {**_RUNTIME, **planner.constants, "N": planner.ndim}
             exec(code, scope)

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from opsem.reference import choices, folds, reads, recursion
+from opsem.reference import blocks, choices, folds, reads, recursion
 from opsem.reference.dtypes import follows_values, is_values
 from opsem.reference.factoring import FINITE
 from opsem.reference.source import Source, listed
@@ -26,10 +26,10 @@ from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, subterms, variable
 
 
 class Planner(Source):
-    def __init__(self, variables: Sequence[Term], on_integers: bool) -> None:
+    def __init__(self, variables: Sequence[Term], on_integers: bool, is_large: bool = False) -> None:
         super().__init__()
         self.names = {given: f"a{k}" for k, given in enumerate(variables)}
-        self.on_integers = on_integers
+        self.on_integers, self.is_large = on_integers, is_large
         self.work = "D" if on_integers else "F"
         """The dtype that reals are computed in at this place."""
         self.ndim = 0
@@ -219,7 +219,11 @@ class Planner(Source):
         shape = self.let(listed(self.values(sizes.args)))
         self.write(f"room({shape}, {dtype or 'F'})")
         zero = f"np.zeros((), {dtype or {REAL: 'D', INT: 'int', BOOL: 'bool'}[body.sort]})"
-        entries = self.unless_empty(axes, zero, lambda: self.rounded(body, dtype) if dtype else self.value(body))
+
+        def compute() -> str:
+            return self.rounded(body, dtype) if dtype else blocks.stored_in_blocks(self, term) or self.value(body)
+
+        entries = self.unless_empty(axes, zero, compute)
         if body.sort is INT and not dtype:
             entries = f"integers({entries})"
         return self.let(f"whole({entries}, {shape})")
