@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 _DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
 _PLAIN_FUNCTIONS = ("abs", "maximum", "minimum", "finite_or_zero", "rounded")
-WORTH_HOISTING = 4
+_WORTH_HOISTING = 4
 
 
 @lru_cache(maxsize=1 << 14)
@@ -201,7 +201,7 @@ class Builder:
 
         def is_ready(term: Term) -> bool:
             is_apart = term.sort.is_scalar and len(axes_in(term)) < spanned and loop.state not in term.free
-            return is_apart and cost(term) >= WORTH_HOISTING
+            return is_apart and cost(term) >= _WORTH_HOISTING * (1 + (term.sort is BOOL))
 
         parts = subterms([loop.value, loop.guard, *loop.index], lambda part: not (is_ready(part) or is_static(part)))
         tables = {part: self.stored(part) for part in list(filter(is_ready, parts))}

@@ -17,7 +17,7 @@ from opsem.spec.patterns import Nest, axes_in, conjuncts, in_order, read
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, inside, minus, op, replace
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const, subterms
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
 
 
 def opened(builder: Builder, fold: Term) -> Nest:
@@ -91,11 +91,8 @@ def _running(builder: Builder, nest: Nest) -> Term | None:
     if later := tuple(axis for axis in nest.axes if axis in limit.bound.free):
         return _dense(builder, Nest(nest.kind, later, (), folded(builder, nest.without(*later))))
     rest, axis = nest.without(limit.guard, limit.axis), limit.axis
-    parts = subterms([rest.body], lambda part: part.kind in (Kind.ADD, Kind.MUL))
-    vectors = [part.args[0] for part in parts if part.kind is Kind.READ and part.args[1].args == (axis,)]
-    if vectors and vectors[0].kind is Kind.VAR and not (rest.guards or rest.axes):
-        # No bound goes past the end of a vector that each term reads, so its length needs no look at the data.
-        whole = resized(axis, builder.shape_of(vectors[0])[0]) if limit.is_upper else axis
+    if limit.is_upper and not (rest.guards or rest.axes):
+        whole = keys.widened(builder, axis, rest.body)
         rest, axis = rest.changed({axis: whole}), whole
     twin = next(reversed(in_order(axes_in(limit.bound) - rest.grid)), None)
     table = builder.remembered(

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from opsem.kernels.compiler.builder import Builder, canonical
 from opsem.kernels.compiler.facts import add, extent, greatest, least, row_major, times
+from opsem.kernels.compiler.pieces import resized
 from opsem.kernels.compiler.steps import Loop, Mode, Rank, Sort, is_static, reads_data
 from opsem.spec import patterns_keys
 from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis, read
 from opsem.spec.patterns_keys import Grouping, Selection
-from opsem.spec.simplify import inside, minus, op
+from opsem.spec.simplify import inside, minus, op, replace
 from opsem.spec.sorts import INT
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,14 @@ def _order(builder: Builder, sort: Sort) -> Term:
     return sort.order
 
 
+def widened(builder: Builder, axis: Term, term: Term) -> Term:
+    """The axis along all of a vector that the term always reads at it. No bound can go past that vector's end, so
+    its length serves for every bound, and needs no look at the data."""
+    parts = subterms([term], lambda part: part.kind in (Kind.ADD, Kind.MUL, Kind.MOD, Kind.FLOORDIV))
+    vectors = [part.args[0] for part in parts if part.kind is Kind.READ and part.args[1].args == (axis,)]
+    return resized(axis, builder.shape_of(vectors[0])[0]) if vectors and vectors[0].kind is Kind.VAR else axis
+
+
 def _is_keyed(grouping: Grouping) -> bool:
     return all(key.sort is INT for key in grouping.keys) and any(map(reads_data, grouping.keys))
 
@@ -109,7 +118,11 @@ def counted(builder: Builder, nest: Nest) -> Term | None:
         return add(read(sort.places, own.grouping.axes), const(own.own))
     if found.cut and found.grouping.axes != (found.cut.rank,):
         return None
-    sort, bucket = _sorted(builder, found.grouping, found.wanted)
+    grouping = found.grouping
+    if found.cut:
+        whole = widened(builder, found.cut.rank, grouping.keys[0])
+        grouping = Grouping((whole,), tuple(replace(key, {found.cut.rank: whole}) for key in grouping.keys))
+    sort, bucket = _sorted(builder, grouping, found.wanted)
     if found.cut is None:
         return bucket_size(sort, bucket)
     bound = builder.value(found.cut.bound)

@@ -151,7 +151,7 @@ class Description:
         sorts = {instruction.sort for instruction in self._instructions}
         work = lowered.work.name if NUMBER in sorts else ""
         widest = max(lowered.work.itemsize if work else 1, sizes[0] if loop.target and value.sort is REAL else 1)
-        lanes = VECTOR_BYTES // widest if work or is_moved else 8
+        lanes = VECTOR_BYTES // widest if work or is_moved else 8 if loop.target else 16
         self.cost = cost(value) + cost(guard)
         self.body = Body(
             loop.mode.name,

@@ -44,9 +44,15 @@ def _launch(code: Code) -> None:
             bases.set_word(f, slots.word(form.word(Form.SLOT)) + own)
             starts.set_word(f, form.word(Form.START) + task * form.word(Form.TASK_STEP))
         with code.count(0, levels) as k:
-            whole = level(k).word(0)
-            extents.set_word(k, code.select(k.equals(cut), code.function("smin", chunk, whole - task * chunk), whole))
+            extents.set_word(k, level(k).word(0))
             counters.set_word(k, 0)
+        with code.when(cut >= 0):
+            begin = task * chunk - launch.word(Launch.SHIFT)
+            own = code.function("smax", begin, 0)
+            extents.set_word(cut, count := code.function("smin", begin + chunk, extents.word(cut)) - own)
+            with code.when(count <= 0):
+                code.give(code.number(0, I1))
+            advance(cut, own - task * chunk)
         with code.forever():
             with code.when(code.call(launch.word(Launch.KERNEL, PTR), I1, launch, extents, bases, starts)):
                 code.give(code.number(1, I1))

@@ -10,8 +10,10 @@ from functools import cache
 from opsem.kernels.compiler.cpu.bodies import Body, Instruction
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value, Variable, bits_of
 from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, in_halves
-from opsem.kernels.compiler.cpu.records import COLUMNS, TARGET, Form, Launch
+from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, Form, Launch
 from opsem.kernels.compiler.cpu.scalars import Scalars, kind_of
+
+_ROWS_AHEAD = 12
 
 
 @dataclass
@@ -108,6 +110,16 @@ class Frame:
             column.set(now + taken)
             most.set(full)
 
+    def prefetch_row(self, form: int, block: Block) -> None:
+        """A row that data chooses is fetched while those before it are done."""
+        code, memory = self.code, self.memories[form]
+        with code.when(self.prefetches & self.is_uniform[form], likely=False):
+            offsets, failed = self.moved(ROWS, block.offsets, code.number(_ROWS_AHEAD)), self.failed_once.get()
+            first = memory.base.at(offsets[form] + self.at_first_point(self.shifts[form], offsets))
+            self.failed_once.set(failed)
+            with code.count(0, code.function("smin", block.vectors + 1, 8)) as k:
+                code.prefetch(first.at(k * memory.step))
+
     def at_first_point(self, which: int, offsets: list[Value]) -> Value:
         def leaf(instruction: Instruction) -> Value:
             name, sort, operands, detail = instruction
@@ -134,6 +146,8 @@ class Frame:
             with code.when(memory.is_same):
                 own.store(first.load(memory.kind).spread(self.lanes))
             return self.cursor(code.select(memory.is_same, own, first), memory.step)
+        if form in self.shifts:
+            self.prefetch_row(form, block)
         place, step = code.variable(own), code.variable(0)
         with code.when(self.is_uniform.get(form, code.number(1, I1))), code.cases() as end:
             offset = block.offsets[form]
@@ -167,8 +181,8 @@ class Frame:
         }
         left = code.variable(block.count)
         with code.forever() as leave_if:
-            with code.when(self.prefetches & (not self.is_tight), likely=False):
-                for form, cursor in readers.items():
+            with code.when(self.prefetches, likely=False):
+                for form, cursor in [*readers.items(), *zip([TARGET], more[:1], strict=False)]:
                     code.prefetch(cursor.place.get().at(self.aheads[form]))
             yield Point(self, readers, offsets, left.get())
             for cursor in (*readers.values(), *offsets.values(), *more):

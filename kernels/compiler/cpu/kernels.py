@@ -220,9 +220,10 @@ class _Kernel(Frame):
         code, body, target = self.code, self.body, self.target
         is_apart = target.pattern.word(Pattern.IS_APART).differs(0) & self.is_uniform.get(TARGET, code.number(1, I1))
         with self.along(ROWS, self.starts) as row, self.each_block(row) as block, code.cases() as end:
-            offset = block.offsets[TARGET] + (
-                0 if body.shift is None else self.at_first_point(body.shift, block.offsets)
-            )
+            offset = block.offsets[TARGET]
+            if body.shift is not None:
+                self.prefetch_row(TARGET, block)
+                offset += self.at_first_point(body.shift, block.offsets)
             with code.when(is_apart & offset.below(target.plain_end(block.vectors)), end):
                 cursor = self.cursor(target.base.at(offset), target.step)
                 with self.each_vector(block, cursor) as point:

@@ -95,10 +95,24 @@ class Memory:
         return self.code.select(offset.below(self.end), self.base.at(offset), self.pattern).load(self.kind)
 
     def gathered(self, offsets: Value) -> Value:
-        """By scalar loads, which are no slower than a gather instruction and serve every size."""
-        code = self.code
-        places = code.select(offsets.below(self.end), self.base.at(offsets), self.pattern)
-        (spilt := code.slot(places.type)).store(places)
+        """Neighbours come from one window."""
+        code, size, first = self.code, self.size, offsets.lane(0)
+        found = code.variable(code.number(0, self.kind, self.lanes))
+        with code.cases() as end:
+            if code.has(_SHUFFLES.get(f"v{self.lanes}{self.kind}", ("nothing",))[0]):
+                is_near = ~((gaps := offsets - first) & ~(self.whole - size)).differs(0).any()
+                with code.when(is_near & first.below(code.function("smax", self.span - (self.whole - 1), 0)), end):
+                    picks = (gaps >> size.bit_length() - 1).resized(self.kind)
+                    found.set(_permuted(self.base.at(first).load(self.kind, self.lanes), picks))
+            found.set(self._far_apart(self.base.at(offsets), offsets.below(self.end)))
+        return found.get()
+
+    def _far_apart(self, places: Value, is_inside: Value) -> Value:
+        code, zeros = self.code, self.code.number(0, self.kind, self.lanes)
+        if code.has("avx512f") and self.size >= 4:
+            name = f"llvm.masked.gather.{zeros.mangled}.{places.mangled}"
+            return code.call(name, self.kind, places, code.number(1, I32), is_inside, zeros, lanes=self.lanes)
+        (spilt := code.slot(places.type)).store(code.select(is_inside, places, self.pattern))
         lanes = [code.let(PTR, 0, f"load volatile ptr, {spilt.at(8 * k)}") for k in range(self.lanes)]
         return from_lanes([place.load(self.kind) for place in lanes])
 
@@ -144,6 +158,7 @@ def _window(memory: Memory, offset: Value, width: int) -> Value:
 @contextmanager
 def _each_vector(memory: Memory, block: Value, offset: Value, vectors: Value) -> Iterator[tuple[Value, Value]]:
     with memory.code.count(0, vectors) as k:
+        memory.code.prefetch(memory.base.at(offset + (k + vectors) * memory.step))  # for the next block
         yield block.at(k * memory.whole), offset + k * memory.step
 
 
@@ -181,7 +196,9 @@ def _flush(memory: Memory, block: Value, offset: Value, count: Value, each: Valu
             k.set(k.get() + 1)
 
     with code.cases() as end:
-        with code.when(memory.is_plain, end), each_vector(offset) as (place, target, used):
+        with code.when(memory.is_plain, end), each_vector(offset) as (place, target, used), code.cases() as stored:
+            with code.when(used.equals(memory.lanes), stored, likely=True):
+                target.store(place.load(memory.kind, memory.lanes))
             masked_store(target, place.load(memory.kind, memory.lanes), first_lanes(used, memory.lanes))
         if window_width(memory.lanes, memory.size) == memory.lanes:
             with (

@@ -31,6 +31,7 @@ class View:
     """None for a temporary that has no place yet."""
     offset: int = 0
     users: int = 0
+    is_read: bool = False
     thread_step: int = 0
     """If each thread has a copy of its own, the bytes from one to the next."""
 
@@ -94,9 +95,9 @@ class Place:
                 return False
         return True
 
-    def dimension_of(self, axis: int) -> int | None:
-        """The dimension whose coordinate is this axis and nothing else."""
-        return next((k for k, each in enumerate(self.index) if each == (0, {axis: 1}, True)), None)
+    def dimension_of(self, axis: int, shift: int) -> int | None:
+        """The dimension whose coordinate is this axis plus the shift, and nothing else."""
+        return next((k for k, each in enumerate(self.index) if each == (shift, {axis: 1}, True)), None)
 
 
 @dataclass(eq=False, slots=True)
@@ -124,6 +125,11 @@ class Nest:
     @property
     def volume(self) -> int:
         return math.prod(self.extents)
+
+    def shift(self, axis: int) -> int:
+        """Where along its target a box begins."""
+        starts = [each.start for each in self.places[TARGET].index if each.steps == {axis: 1}]
+        return starts[0] if starts and self.mode is Mode.ASSIGN else 0
 
     def flat(self) -> list[tuple[int, list[int]]]:
         return [place.flat(len(self.extents), size) for place, size in zip(self.places, self.sizes, strict=True)]

@@ -24,10 +24,11 @@ Gives = IntEnum("Gives", "FURTHER ONE TUPLE LIST", start=0)
 Fetched = IntEnum("Fetched", "SLOT OFFSET SIZE WORDS", start=0)
 Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
 Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
-_LAUNCH = "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK STEP RECIPROCAL PACKED MOST_COLUMNS"
+_LAUNCH = "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK SHIFT STEP RECIPROCAL PACKED MOST_COLUMNS"
 Launch = IntEnum("Launch", f"{_LAUNCH} IS_ALONG IS_TIGHT ALIGNS PREFETCHES STREAMS STOPS WORDS", start=0)
-"""A task takes CHUNK of level CUT. One vector takes STEP of level COLUMNS, and PACKED lanes for each.
+"""A task takes CHUNK of level CUT, which begins at SHIFT.
 
+One vector takes STEP of level COLUMNS, and PACKED lanes for each.
 A launch IS_TIGHT if its rows are short, and each form is plain or the same along a row, and in bounds.
 """
 Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)

@@ -67,15 +67,17 @@ class Group:
     written: dict[View, int | None] = field(default_factory=dict)
     """For each target, the dimension along which a task writes its own share, if there is one."""
     seen: set[tuple[View, int | None]] = field(default_factory=set)
+    extent: int = 0
     chunk: int = 0
     tasks: int = 1
     stride: int = 0
 
     def take(self, nest: Nest, axis: int) -> bool:
         """Add the nest if, cut along this axis, it needs nothing from another task."""
-        if self.nests and nest.extents[axis] != self.extent:
+        target, shift = nest.places[TARGET], nest.shift(axis)
+        if self.nests and nest.extents[axis] != self.extent and target.view not in self.written:
             return False
-        target, dims = nest.places[TARGET], [(p.view, p.dimension_of(axis)) for p in nest.places if p.view]
+        dims = [(place.view, place.dimension_of(axis, shift)) for place in nest.places if place.view]
         if axis in nest.over:
             if nest.merger is None or target.view in self.written or (nest.stop and nest.stop[0] == axis):
                 return False
@@ -84,18 +86,15 @@ class Group:
         if any(view in self.written and (dim is None or self.written[view] != dim) for view, dim in dims):
             return False
         lines = {line for line in dims if line[1] is not None}
-        if self.nests and self.seen.isdisjoint(lines) and not all(each.mode is Mode.CHECK for each in self.nests):
+        if self.nests and self.seen.isdisjoint(lines):
             return False
         self.seen |= lines
         if target.view:
-            self.written[target.view] = target.dimension_of(axis)
+            self.written[target.view] = target.dimension_of(axis, shift)
+        self.extent = max(self.extent, shift + nest.extents[axis])
         self.nests.append(nest)
         self.axes.append(axis)
         return True
-
-    @property
-    def extent(self) -> int:
-        return self.nests[0].extents[self.axes[0] or 0]
 
     def measure(self) -> None:
         largest = max(self.nests, key=lambda nest: nest.volume)
@@ -139,8 +138,11 @@ def _best(nests: Sequence[Nest], start: int, keeps_checks_apart: bool) -> Group:
 
 def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:
     nests = [each for nest in compacted(nests) for each in staged(nest)]
-    for place in (place for nest in nests for place in nest.places if place.view):
-        place.view.users += 1  # type: ignore[union-attr]
+    for nest in nests:
+        for form, place in enumerate(nest.places):
+            if place.view:
+                place.view.users += 1
+                place.view.is_read |= form != TARGET or nest.mode is not Mode.ASSIGN
     if sum(map(cycles, nests)) < SHARED_CYCLES:
         return [Group(nests, [None] * len(nests))]
     groups, done = [], 0
@@ -219,6 +221,7 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
     for k, level in enumerate(ordered):
         if level.chunk:
             words[Launch.CUT], words[Launch.CHUNK] = k, level.chunk
+            words[Launch.SHIFT] = nest.shift(cut or 0) * level.chunk // group.chunk
     words[Launch.IS_ALONG], words[Launch.STEP] = columns.is_over, way.step(nest)
     words[Launch.PACKED] = way.packed.extent if way.packed else 1
     words[Launch.RECIPROCAL] = (1 << 32) // way.step(nest) + 1
@@ -233,9 +236,10 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             assert view.slot is not None
             own[Form.SLOT], own[Form.BASE], own[Form.START] = view.slot, view.offset + low, start - low
             own[Form.THREAD_STEP] = view.thread_step
-            if form != TARGET and view.size >= FAR_BYTES and columns.steps[form] and form not in nest.steered:
+            is_short = columns.share * nest.sizes[form] < AHEAD_BYTES // 2 and nest.mode is not Mode.FOLD
+            if view.size >= FAR_BYTES and columns.steps[form] and (form != TARGET or is_short):
                 own[Form.AHEAD] = _ahead(nest, form, columns, rows, terms)
-                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition
+                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or form in nest.steered
             if view.thread_step:
                 own[Form.TASK_STEP] = 0
             elif form == TARGET and cut in nest.over:
@@ -244,7 +248,7 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             raise NotCompiled("an index does not fit 64 bits")
         words += own
     if nest.mode:
-        _tune(nest, group, way, terms, words)
+        _tune(nest, way, terms, words)
     for level in ordered:
         words += [level.extent, *level.steps]
     words[Launch.SIZE] = len(words)
@@ -253,6 +257,8 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
 
 def _ahead(nest: Nest, form: int, columns: Level, rows: Level, terms: Level) -> int:
     """From an entry to one that is read a little later."""
+    if form in nest.steered:
+        return 0
     is_across = terms.extent > 1 and not columns.is_over
     run = abs(columns.steps[form]) * (min(columns.share, BLOCK * nest.lanes) if is_across else columns.share)
     following = terms if terms.extent > 1 else rows
@@ -261,13 +267,13 @@ def _ahead(nest: Nest, form: int, columns: Level, rows: Level, terms: Level) -> 
     return following.steps[form] * -(-AHEAD_BYTES // run)
 
 
-def _tune(nest: Nest, group: Group, way: Arrangement, terms: Level, words: list[int]) -> None:
+def _tune(nest: Nest, way: Arrangement, terms: Level, words: list[int]) -> None:
     columns, view, size = way.columns, nest.places[TARGET].view, nest.sizes[TARGET]
     # What goes through a block on the stack should stay in the first level of cache.
     forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
     is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
     words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
-    if columns.share <= 32 * way.step(nest) and nest.volume and not (nest.steered or words[Launch.PREFETCHES]):
+    if columns.share <= 32 * way.step(nest) and nest.volume and not nest.steered:
         allowed = [(Access.PLAIN, Access.SAME) if k != TARGET else (Access.PLAIN,) for k in range(len(nest.places))]
         words[Launch.IS_TIGHT] = all(
             (k == TARGET and nest.mode is Mode.FOLD)
@@ -279,5 +285,4 @@ def _tune(nest: Nest, group: Group, way: Arrangement, terms: Level, words: list[
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
     if nest.mode is Mode.ASSIGN and view and is_long:
-        is_last = all(view is not place.view for each in group.nests for place in each.places if each is not nest)
-        words[Launch.ALIGNS], words[Launch.STREAMS] = True, view.size >= STREAMED_BYTES and is_last
+        words[Launch.ALIGNS], words[Launch.STREAMS] = True, view.size >= STREAMED_BYTES and not view.is_read
