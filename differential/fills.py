@@ -123,6 +123,12 @@ def _sparse(c: Canvas, width: int) -> Array:
     return lines
 
 
+def _beacons(c: Canvas) -> Array:
+    """Zeros but for a few places, each of which outweighs all those before it."""
+    places = np.unique([*c.rng.choice(c.edges(), 2), c.rng.integers(c.length // 2, c.length), c.length - 1])
+    return c.marked(np.zeros(c.shape), places, 4.0 ** np.arange(len(places)) / 4)
+
+
 def _masked(c: Canvas) -> Array:
     values = c.normal()
     if c.rng.random() < 0.5:
@@ -218,6 +224,7 @@ FILLS: dict[str, Fill] = {
     "sparse and wide": Fill(
         lambda c: _sparse(c, max(limits(c.dtype).nmant - 6, 3)), lambda c: c.among(-1, 1), reaches_dy=True
     ),
+    "beacons": Fill(_beacons, lambda c: c.normal(0.5)),
     "spikes": Fill(lambda c: c.marked(c.normal(), [c.pick(-1, c.pick(*c.edges()))], c.pick(16, 150, 900)), _normal),
     "moderate": Fill(lambda c: c.normal(c.pick(3, 8))),
     "spread": Fill(lambda c: c.normal(c.pick(15, 30)), _normal),

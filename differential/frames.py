@@ -77,7 +77,7 @@ class Ranks:
         self.solver = Solver(_within(self.constraints, unknowns), unknowns)
         self._lists: dict[tuple[Any, ...], Solver] = {}
 
-    def drawn(self, rank: int, turn: int, random: Random) -> Layout | None:
+    def drawn(self, rank: int, turn: int, random: Random, ahead: int = 0) -> Layout | None:
         """With the ranks at `rank`, or some of them below it. As `turn` counts up, each axis comes round."""
         is_even = turn % 3 == 0
         wishes = {extent: rank if is_even else random.randint(0, rank) for extent in self.extents.values()}
@@ -85,7 +85,7 @@ class Ranks:
         wishes |= dict.fromkeys(own and [random.choice(own)], rank)
         wishes |= {axis: random.randint(-rank, max(rank - 1, 0)) for axis in self.axes}
         if self.axes and rank:
-            wishes[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][turn % (2 * rank)]
+            wishes[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][(turn + ahead) % (2 * rank)]
         found = self.solver.solve(wishes, random)
         if found is None:
             return None

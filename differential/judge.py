@@ -277,7 +277,12 @@ class Expectation:
             fixed |= np.isnan(value) & ((by_ieee and found.is_single and not found.is_gradient) or self._sure_nan[k])
         if found.is_gradient and found.masks and np.isnan(value).any():
             fixed &= ~np.isfinite(value)  # a row that has no answer may have weights even under its mask
-        if self.format == "float16" and self.precision != "fused" and not np.isfinite(given).all():
+        is_narrow = self.format == "float16" and self.precision != "fused"
+        if found.is_gradient and not (found.is_single or found.is_polynomial):  # autograd orders the factors its way
+            sizes = [np.abs(x[np.isfinite(x)]).max(initial=1) for _, x in self.case.tensors() if is_float(x.dtype)]
+            limit = 65504 if is_narrow else units(str(self.format), self.precision).big
+            fixed &= np.isfinite(given) | (math.prod(map(float, sizes)) <= limit)
+        if is_narrow and not np.isfinite(given).all():
             # A product may be rounded to float16, and so overflow. That is excused where the result shows it.
             fixed &= np.isfinite(given) | ~(self._may_overflow[k] & ~np.isnan(allowed))
         return np.asarray(fixed & ~(np.isnan(given) & self._may_spread_nan))
@@ -290,9 +295,6 @@ class Expectation:
         pairs = zip(*self.bounded(narrow_products, self.traits.has_kinks), strict=True)
         found = [np.isnan(allowed) | (np.abs(value) > near) for value, allowed in pairs]
         name, dy = next(iter(self.case.arguments.items()))
-        if self.traits.is_gradient and near < math.inf:  # autograd has its own order for the factors
-            sizes = [np.abs(x[np.isfinite(x)]).max(initial=1) for _, x in self.case.tensors() if is_float(x.dtype)]
-            found = [part | (math.prod(map(float, sizes)) > narrow_products.wide) for part in found]
         if self.traits.is_gradient and type(dy) is np.ndarray and not self.more and not (dy == 1).all():
             at_one = Expectation(replace(self.case, arguments={**self.case.arguments, name: np.ones_like(dy)}))
             found = [*map(np.logical_or, found, at_one._may_overflow)]

@@ -275,6 +275,10 @@ class Schedule:
             roles = {frame.solver.leader[own[axis]] for t in frame.tensors if len(own := frame.sizes[t]) >= -axis}
             if len(focus := {role: 203 for role in frame.roles if role in roles}) > 1:
                 steps.append(_Step(frame, ["rising"], focus, (1, 2), 90_000))
+        for step in steps[len(major) :] if self._is_half else ():  # they show one term too many or too few
+            shapes = [{*map(step.frame.solver.leader.get, step.frame.sizes[slot])} for slot in step.frame.values]
+            leads = [k for k, sizes in enumerate(shapes) if sizes & step.focus.keys()]
+            steps += [replace(step, fills=["beacons"], lead=lead) for lead in leads]
         return steps
 
     def _blocks(self, major: list[tuple[Frame, Term]]) -> list[_Step]:

@@ -73,7 +73,9 @@ class Space:
             for turn in range(max(2, 2 * rank, (2 * most if rank == 2 else most) // len(each) * (rank > 0))):
                 for k, variant in enumerate(each):  # each starts at another axis, as only the first few are taken
                     ranks = ranks_of(variant.trace)
-                    if (layout := ranks.drawn(rank, turn + k * bool(ranks.axes), random)) is not None:
+                    if (layout := ranks.drawn(rank, turn, random, k)) is not None and (
+                        rank < 4 or variant.shortest_list > 1
+                    ):
                         levels.setdefault(ranks.top(layout), {})[variant, layout] = None
         ordered = [(k / _SHARES.get(rank, 1), rank, key) for rank in levels for k, key in enumerate(levels[rank])]
         frames: list[Frame] = []
@@ -105,7 +107,7 @@ class Space:
         # Arithmetic may flush subnormals, and an equivalent formula may overflow where the definition does not.
         unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
         if not all(found.is_single for found in self.traits):
-            unfair |= {"near the limit", "all huge"} if self.traits[0].is_gradient else {"near the limit"}
+            unfair.add("near the limit")
             if any(found.reuses_folds for found in self.traits):
                 unfair |= {"all huge"} if dtype.name == "float16" else {"all huge", "huge"}
         return [name for name in names if name not in unfair and (FILLS[name].is_finite or not finite or kind == "i")]

@@ -264,7 +264,7 @@ class _Analysis:
         error = choice(less(below, UNITS.least), UNDECIDED, self._away_from_zero(b, error_b, error))
         if exponent and not self.may.recomputes:
             # However far off its logits are, a share is between 0 and 1, unless log₂e unbalances a huge shift.
-            is_tame = less(times(sides.exponent(exponent), UNITS.inner), times(8, UNITS.step))
+            is_tame = less(times(self.error(exponent), UNITS.inner), times(8, UNITS.step))
             is_tame = node(Kind.AND, is_tame, node(Kind.LE, quotient, UNIT))
             error = choice(node(Kind.LE, error, _WHOLE_SHARE), error, choice(is_tame, _WHOLE_SHARE, error))
         return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.wide)
@@ -396,6 +396,8 @@ class _Analysis:
         if term.kind is Kind.CAST:
             ends = [make(Kind.CAST, INT, (end,), term.payload) for end in (minus(a, slack), plus(a, slack))]
             return op(Kind.NOT, op(Kind.AND, node(Kind.LE, NONE, slack), node(Kind.EQ, *ends)))
+        if a is b:  # a test for NaN, which only an overflow could change
+            return op(Kind.NOT, node(Kind.LE, NONE, slack))
         close = op(Kind.NOT, less(slack, magnitude(minus(a, b))))
         peak = next((side for side in (b, a) if is_peak(side)), None)
         if peak is None:

@@ -3,7 +3,9 @@
 import numpy as np
 import own_operators as own
 import pytest
+import rounding_rules
 
+import opsem
 from opsem import ops
 from opsem.differential.cases import Case
 from opsem.differential.judge import Expectation
@@ -15,6 +17,15 @@ def bound_of(op, *args, precision="standard"):
     case = Case(op, dict(zip([p.name for p in op.parameters], args, strict=False)))
     with np.errstate(all="ignore"):
         return Expectation(case, precision).bounds(precision)[1][0]
+
+
+@pytest.mark.parametrize("name", [name for name in vars(rounding_rules) if name.endswith(("_rule", "_multiply"))])
+def test_each_rule_is_proved_over_the_reals(name):
+    assert opsem.prove(getattr(rounding_rules, name)).status == "proved"
+
+
+def test_a_weight_is_bounded_however_large_its_logit():
+    assert (bound_of(ops.tempered_softmax, np.float16([3e4, 2.9e4]), 0.7, 0) <= 1.26).all()
 
 
 def test_a_sum_gets_one_rounding_for_each_term():
