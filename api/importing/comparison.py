@@ -9,6 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -187,7 +188,7 @@ class Comparison:
                     break
         self._sift(self.doubtful, [])
         for size in (1, 0):
-            while (sizes := self._all_at(size)) and not self._holds_at(sizes):
+            while (sizes := self._corner(size)) and not self._holds_at(sizes):
                 self.kept[self._shunning(sizes)] = _OTHERWISE
         self.kept |= {op(Kind.LE, const(1), size): _LONG_ENOUGH for claim in self.kept for size in _divisors(claim)}
         for claim, label in [*self.kept.items()]:
@@ -202,21 +203,29 @@ class Comparison:
             if sizes and not self._holds_at(sizes):
                 self.kept[claim] = _OTHERWISE
 
-    def _all_at(self, size: int) -> Values | None:
-        """As many sizes as can be at once."""
+    def _corner(self, size: int) -> Values | None:
+        """Each axis as near to this size as it can be."""
         claims: list[Term] = []
-        for axis in self.translation.least:
-            claim = op(Kind.EQ, axis, const(size))
-            claims += [claim] if self._sizes([*claims, claim]) else []
+        for axis, least in self.translation.least.items():
+            each = (op(Kind.EQ, axis, const(k)) for k in range(size, least + 1))
+            claims += islice((claim for claim in each if self._sizes([*claims, claim])), 1)
         return self._sizes(claims) if len(claims) > 1 else None
 
     def _shunning(self, sizes: Values) -> Term:
-        """That the sizes are not these, on the fewest axes that make it fail."""
-        claims = [op(Kind.EQ, axis, const(sizes[axis])) for axis in self.translation.least]
-        for claim in [*claims]:
-            others = [other for other in claims if other is not claim]
-            claims = others if (fewer := self._sizes(others)) and not self._holds_at(fewer) else claims
-        return op(Kind.OR, FALSE, *[op(Kind.NOT, claim) for claim in claims])
+        """That some axis is longer than here, among the fewest that make it fail. Batch norm needs two values, say."""
+
+        def fails(own: Values) -> bool:
+            found = self._sizes([op(Kind.EQ, axis, const(size)) for axis, size in own.items()])
+            return found is not None and not self._holds_at(found)
+
+        own = {axis: sizes[axis] for axis in self.translation.least}
+        for axis in [*own]:
+            fewer = {other: size for other, size in own.items() if other is not axis}
+            own = fewer if fewer and fails(fewer) else own
+        for axis in own:
+            while 0 < own[axis] < self.base[axis] and fails(own | {axis: own[axis] + 1}):
+                own[axis] += 1
+        return op(Kind.OR, FALSE, *[op(Kind.LT, const(size), axis) for axis, size in own.items()])
 
     def slopes(self) -> dict[str, bool | None]:
         """For each float argument, whether autograd gives its derivative, or None if it gives nothing.

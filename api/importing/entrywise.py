@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from opsem import ops
-from opsem.importing.values import RULES, Number, Result, Unsupported, Value, converted, pointwise, rule, where
+from opsem.importing.values import RULES, Number, Result, Unsupported, Value, converted, pointwise, rule, tidy, where
 from opsem.spec import Expr, cast, cos, erf, exp, log, maximum, minimum, sin, sqrt, tanh
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind
@@ -64,9 +64,12 @@ def _scaled(b: Expr, alpha: Number) -> Expr:
 
 
 def _bitwise(function: Callable[..., Number]) -> Callable[..., Value]:
-    def on_truths(out: Result, *operands: Value) -> Value:
+    def on_truths(out: Result, *operands: Any) -> Value:
         if out.sort is not BOOL:
-            raise Unsupported("on integers")
+            mask = operands[-1]
+            if function is not operator.and_ or not isinstance(mask, int) or mask < 0 or mask & (mask + 1):
+                raise Unsupported("on integers, other than to keep the lowest bits,")
+            return operands[0].map(lambda a: a % (mask + 1))
         return pointwise(lambda *entries: function(*[converted(entry, BOOL) for entry in entries]), *operands)
 
     return on_truths
@@ -99,6 +102,8 @@ _NUMERIC: dict[str, Callable[..., Number]] = {
     "remainder": lambda a, b: a % b if a.term.sort is INT else a - b * floor(a / b),
     "fmod": lambda a, b: a - b * _quotient(a, b, "trunc"),
     "pow": power,
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), lambda a, b: a // 2 ** tidy(b)),
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), lambda a, b: a * 2 ** tidy(b)),
     "reciprocal": lambda a: 1 / a,
     "rsqrt": lambda a: 1 / sqrt(a),
     "expm1": lambda a: exp(a) - 1,

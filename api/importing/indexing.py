@@ -19,6 +19,7 @@ from opsem.importing.values import (
     pointwise,
     reads,
     rule,
+    same,
     same_shape,
     where,
     with_axis,
@@ -32,7 +33,7 @@ def _for_each(shape: Point, holds: Callable[[Point], Number]) -> Number:
     return for_all(shape, lambda i: holds(listed(i, len(shape))))
 
 
-def checked(index: Value, size: Number, least: Number = 0) -> Value:
+def _checked(index: Value, size: Number, least: Number = 0) -> Value:
     require(_for_each(index.shape, lambda i: (least <= index[i]) & (index[i] < size)), "each index is on its axis")
     return index
 
@@ -46,20 +47,20 @@ def require_distinct(x: Value, a: int, label: str) -> None:
 
 @rule("embedding")
 def _embedding(out: Result, table: Value, rows: Value, *_: Any) -> Value:
-    checked(rows, table.shape[0])
+    _checked(rows, table.shape[0])
     return out.of(lambda i: table[[rows[i[:-1]], i[-1]]])
 
 
 @rule("index_select")
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
     a = x.axis(dim)
-    checked(index, x.shape[a])
+    _checked(index, x.shape[a])
     return out.of(lambda i: x[with_axis(i, a, index[[i[a]]])])
 
 
 @rule("one_hot")
 def _one_hot(out: Result, index: Value, depth: Number) -> Value:
-    checked(index, depth)
+    _checked(index, depth)
     return out.of(lambda i: index[i[:-1]] == i[-1])
 
 
@@ -68,7 +69,7 @@ def _gather(out: Result, x: Value, dim: int, index: Value, sparse_grad: bool) ->
     a = x.axis(dim)
     if same_shape(with_axis(x.shape, a), with_axis(index.shape, a)):
         return x.called(ops.gather, index, a, shape=out.shape)
-    checked(index, x.shape[a])
+    _checked(index, x.shape[a])
     return out.of(lambda i: x[with_axis(i, a, index[i])])
 
 
@@ -89,7 +90,7 @@ def _written(x: Value, box: Point, hits: Callable[..., Number], update: Callable
 
 def _scattered(out: Result, x: Value, dim: int, index: Value, source: Any, how: str) -> Value:
     a, updates = x.axis(dim), as_value(source).to(out.sort)
-    checked(index, x.shape[a])
+    _checked(index, x.shape[a])
     if how == "set":
         require_distinct(index, a, "no entry is written twice")
 
@@ -131,8 +132,8 @@ class _Subscript:
         """An argument's indices may count from the end only if its example's do. Few kernels allow for that."""
         sources = {read.args[0] for read in reads(index.sample)}
         if sources.isdisjoint(out.signed) and (sources or index.sample.kind is Kind.VAR):
-            return checked(index, size)
-        return checked(index, size, -size).map(lambda k: where(k < 0, k + size, k))
+            return _checked(index, size)
+        return _checked(index, size, -size).map(lambda k: where(k < 0, k + size, k))
 
 
 @rule("index.Tensor")
@@ -160,6 +161,10 @@ def _index_put(out: Result, x: Value, indices: list[Any], source: Value, accumul
         if len(at.box) != 1 or len(at.indices) != 1:
             raise Unsupported("with several axes of indices, which may write an entry twice")
         require_distinct(mask, 0, "no entry is written twice")
+
+    rest = [size for k, size in enumerate(x.shape) if k not in at.indices]
+    for own, size in zip(source.shape[::-1], [*rest[: at.start], *at.box, *rest[at.start :]][::-1], strict=False):
+        require(same(own, 1) or own == size, "the sizes agree")  # export does not check them
 
     def update(i: Point, t: Point) -> Number:
         rest = [position for k, position in enumerate(i) if k not in at.indices]

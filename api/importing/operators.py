@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 import string
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from opsem.differential.solver import formula
 from opsem.importing.comparison import SMALL, Comparison, as_array
 from opsem.importing.modules import Following, buffers_kept
-from opsem.importing.tracing import Wrapped, exported, refusal
+from opsem.importing.tracing import Wrapped, exported, quietly, refusal
 from opsem.importing.translation import Translation, name_of_dtype, parameter_for
 from opsem.reference.dtypes import Array
 from opsem.spec import DefinitionError, Expr, Gradient, Operator
@@ -36,6 +37,8 @@ _MOST_VARIED = 3
 """Each argument that is varied unasked doubles the traces."""
 _NARROWING = {"ranks", "sizes", "fixed", "min_size", "max_size", "requires", "inplace"}
 """Options that the example's shapes need not meet."""
+_RANKED = 1024
+"""The longest axis that is checked beside a sort, whose bound compares every pair of entries."""
 _SECONDS = {"quick": 10, "standard": 60, "thorough": 600}
 
 
@@ -192,7 +195,7 @@ class Imported(Operator):
             def blank(x: Any, other: Any = other) -> Any:
                 return torch.empty(x.shape, dtype=other if x.dtype is self.dtype else x.dtype)
 
-            with suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
+            with suppress(Exception), quietly(), FakeTensorMode(allow_non_fake_inputs=True):
                 state = {name: blank(x) for name, x in (*module.named_parameters(), *module.named_buffers())}
                 given = {name: blank(x) for name, x in translation.examples.items()}
                 found = translation.results_of(lambda *xs, s=state: torch.func.functional_call(module, s, xs), given)
@@ -283,6 +286,8 @@ class Imported(Operator):
         comparison = self._first.comparison
         if sum(weight.numel() for weight in first.weights.values()) > SMALL:  # each case reads them all
             usual["seconds"] = _SECONDS[asked.get("effort", "standard")]
+        if any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in first.needed):
+            usual["max_size"] = _RANKED
         if comparison.frame.cost(comparison.example) <= SMALL and not asked.keys() & _NARROWING:
             optional = [name for name in self.also if name in self.tensors]
             usual["shapes"] = [{name: tuple(x.shape) for name, x in self.tensors.items() if name not in optional}]

@@ -12,7 +12,7 @@ import torch
 
 from opsem import ops
 from opsem.importing.entrywise import power
-from opsem.importing.indexing import checked, require_distinct
+from opsem.importing.indexing import require_distinct
 from opsem.importing.values import (
     RULES,
     Number,
@@ -47,6 +47,7 @@ from opsem.spec import (
 )
 from opsem.spec import sum_over as total
 from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.terms import Kind
 
 Fold = Callable[[Any, Callable[[Expr], Any]], Number]
 Dims = int | Sequence[int] | None
@@ -116,24 +117,6 @@ RULES.update({name: partial(_reduction, fold) for names, fold in _FOLDS.items() 
 @rule("mean")
 def _mean(out: Result, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return reshaped(mean(x.to(REAL), dims), out.shape)
-
-
-@rule("nll_loss_nd")
-def _nll_loss(out: Result, scores: Value, labels: Value, weight: Any, reduction: int, ignored: Number) -> Value:
-    """PyTorch's decomposition would merge the axes after the classes."""
-    a = min(1, scores.rank - 1)
-    checked(labels.map(lambda label: where(label == ignored, 0, label)), scores.shape[a])
-
-    def weighted(entry: Callable[[Point], Number]) -> Value:
-        def one(i: Point) -> Number:
-            return where(labels[i] == ignored, 0.0, entry(i) if weight is None else entry(i) * weight[[labels[i]]])
-
-        return Value(labels.shape, one)
-
-    losses = weighted(lambda i: -scores[[*i[:a], labels[i], *i[a:]]])
-    if reduction != 1:
-        return _reduction(total, out, losses) if reduction else losses
-    return pointwise(lambda a, b: a / b, *[_reduction(total, out, each) for each in (losses, weighted(lambda _: 1.0))])
 
 
 @rule("binary_cross_entropy")
@@ -229,14 +212,26 @@ def _logcumsumexp(out: Result, x: Value, dim: int) -> Value:
 def _order(x: Value, a: int, descending: bool, shape: Point) -> Value:
     """The positions in their stable order, by counting what comes before each. A NaN is the largest."""
 
-    def comes_before(i: Point, k: Expr) -> Number:
-        mine, other = x[i], x[with_axis(i, a, k)]
-        low, high = (mine, other) if descending else (other, mine)
-        is_less = (low < high) | ((low == low) & (high != high))
-        is_more = (high < low) | ((high == high) & (low != low))
-        return is_less | (~is_more & (k < i[a]))
+    is_computed = x.sample.kind is not Kind.READ or x.sample.args[0].kind is not Kind.VAR
 
-    place = Value(x.shape, lambda i: count(x.shape[a], partial(comes_before, i))).stored()
+    def before(i: Point) -> Number:
+        """In counts of one comparison each, which run by sorting."""
+
+        def among(n: Number, holds: Callable[[Expr], Number]) -> Number:
+            return count(n, lambda k: holds(x[with_axis(i, a, k)]))
+
+        mine, nans = x[i], among(x.shape[a], lambda other: other != other)
+
+        def is_beyond(k: Expr) -> Number:
+            other = x[with_axis(i, a, k)]
+            holds = mine < other if descending else other < mine
+            return (k != i[a]) & holds if is_computed else holds  # rounding leaves it open against itself
+
+        beyond = count(x.shape[a], is_beyond)
+        first = where(mine != mine, 0 if descending else x.shape[a] - nans, beyond + nans * int(descending))
+        return first + where(mine != mine, among(i[a], lambda v: v != v), among(i[a], lambda other: other == mine))
+
+    place = Value(x.shape, before).stored()
     return Value(
         shape, lambda i: max_over(x.shape[a], lambda k: where(place[with_axis(i, a, k)] == i[a], k, 0))
     ).stored()
@@ -274,6 +269,11 @@ def _median(out: Result, x: Value, dim: int, keepdim: bool) -> list[Any]:
     """The lower of two middle entries, and NaN if there is one."""
     middle, top = _kth(out, x, (x.shape[dim] + 1) // 2, dim, keepdim)[0], _reduction(max_over, out, x, dim)
     return [pointwise(lambda a, b: where(b != b, b, a), middle, top), None]
+
+
+@rule("median.default")
+def _median_of_all(out: Result, x: Value) -> Any:
+    return _median(out, reshaped(x, [product(x.shape)]), 0, False)[0]
 
 
 @rule("_cdist_forward")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import math
 import os
@@ -10,7 +11,7 @@ import textwrap
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from functools import cache
 from io import StringIO
 from types import FrameType
@@ -37,7 +38,9 @@ class Wrapped(torch.nn.Module):
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         super().__init__()
         owner = getattr(function, "__self__", function)
-        self.owner = owner if isinstance(owner, torch.nn.Module) else None
+        self.owner = owner if isinstance(owner, torch.nn.Module) else torch.nn.ModuleDict(_modules_in(function))
+        codes = [each for each in (function, *[m.forward for m in self.owner.modules()]) if hasattr(each, "__code__")]
+        self.homes = [each.__globals__ for each in codes if is_users(each.__code__.co_filename)]
         self.run = lambda *given: function(*given)
         self.others = {k: value for k, value in enumerate(arguments) if not isinstance(value, torch.Tensor)}
 
@@ -46,6 +49,13 @@ class Wrapped(torch.nn.Module):
         count = len(tensors) + len(self.others)
         with _Lines() if torch.compiler.is_exporting() else nullcontext():
             return self.run(*[self.others[k] if k in self.others else next(rest) for k in range(count)])
+
+
+def _modules_in(function: Any) -> dict[str, torch.nn.Module]:
+    """Those that a function closes over."""
+    seen = inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ()
+    found = {name: value for scope in seen for name, value in scope.items() if isinstance(value, torch.nn.Module)}
+    return {name + "_" * hasattr(torch.nn.ModuleDict, name): module for name, module in found.items()}
 
 
 class _Lines(torch.overrides.TorchFunctionMode):
@@ -107,7 +117,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Export prints half a graph before it raises."""
     level = logging.root.manager.disable
     logging.disable()
@@ -120,18 +130,39 @@ def _quietly() -> Iterator[None]:
 
 
 def _sqrt(number: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
-    """`math.sqrt(q.size(-1))` would fix that size at the example's."""
     return number.__sym_sqrt__() if isinstance(number, torch.SymInt | torch.SymFloat) else plain(number)
 
 
-def exported(name: str, module: Wrapped, tensors: Sequence[Any]) -> ExportedProgram:
-    """Every size is a symbol, unless it is 1."""
-    sizes = tuple({k: Dim.AUTO for k, size in enumerate(x.shape) if size > 1} for x in tensors)  # type: ignore[attr-defined]
+def _len(sized: Any) -> Any:
+    return sized.size(0) if isinstance(sized, torch.Tensor) else len(sized)
+
+
+@contextmanager
+def _symbolically(module: Wrapped) -> Iterator[None]:
+    """Python's own `len(x)` and `math.sqrt(n)` would fix a size at the example's, and NumPy's root would raise."""
+    with ExitStack() as stack:
+        for home in module.homes:
+            for name in [name for name, value in home.items() if value is math.sqrt]:
+                stack.callback(home.update, {name: home[name]})
+                home[name] = _sqrt
+            if "len" not in home:
+                stack.callback(home.pop, "len")
+                home["len"] = _len
+        stack.enter_context(patch("math.sqrt", _sqrt))
+        stack.enter_context(patch.object(torch.SymInt, "sqrt", _sqrt, create=True))
+        yield
+
+
+def exported(name: str, module: Wrapped, tensors: Sequence[Any], axes: int = sys.maxsize) -> ExportedProgram:
+    """Every size is a symbol, unless it is 1. If export cannot do that, only those of the first axes are."""
+    sizes = tuple({k: Dim.AUTO for k, size in enumerate(x.shape[:axes]) if size > 1} for x in tensors)  # type: ignore[attr-defined]
     try:
-        with _quietly(), patch("math.sqrt", _sqrt):
+        with quietly(), _symbolically(module):
             program = torch.export.export(module, tuple(tensors), dynamic_shapes=(sizes,), strict=False)
             return program.run_decompositions(dict(decompositions()))
     except Exception as error:
+        if axes > 1 and "DataDependent" not in type(error).__name__:
+            return exported(name, module, tensors, 1)
         raise failure(name, "PyTorch cannot export it", error) from error
 
 

@@ -24,7 +24,7 @@ from opsem.spec.simplify import call, conjuncts, op, over, replace, simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import ZERO, Kind, Term, const, subterms, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
-from opsem.spec.words import FLOAT_DTYPES
+from opsem.spec.words import FLOAT_DTYPES, integer_range
 
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 """Arguments whose effect is all in the dtype of a node."""
@@ -88,8 +88,10 @@ class Translation(Operator):
         """An argument that is changed and not returned is a further result."""
         returned = [spec.arg for spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
         returned = [] if [getattr(each, "value", each) for each in returned] == [None] else returned
-        if not all(each.name in nodes and _is_tensors(nodes[each.name]) for each in returned):
-            raise refusal(self.name, "it has to return tensors only, or nothing", "")
+        structure = self.program.call_spec.out_spec
+        is_flat = structure.type is not dict and structure.num_nodes <= structure.num_leaves + 1
+        if not is_flat or not all(each.name in nodes and _is_tensors(nodes[each.name]) for each in returned):
+            raise refusal(self.name, "it has to return a tensor, a tuple of tensors, or nothing", "")
         changed = {
             self.inputs[nodes[spec.target]]: nodes[spec.arg.name]
             for spec in outputs
@@ -98,7 +100,7 @@ class Translation(Operator):
         self.outputs = [nodes[each.name] for each in returned]
         self.changed, self.left = [*changed], [name for name, node in changed.items() if node not in self.outputs]
         self.outputs += [changed[name] for name in self.left]
-        self.is_tuple = len(self.outputs) > 1 or (bool(returned) and not self.program.call_spec.out_spec.is_leaf())
+        self.is_tuple = len(self.outputs) > 1 or (bool(returned) and not structure.is_leaf())
         if not self.outputs:
             raise refusal(self.name, "it returns nothing and changes no argument", "")
 
@@ -160,8 +162,10 @@ class Translation(Operator):
         most = 1 if -1 <= low < high == 1 else max(2048, -low, high) if is_counted else None
         if low >= 0:
             require(x >= 0, f"{x} is not negative, as in the example")
-        if most:
-            require((-most <= x) & (x <= most), f"{x} is as small as in the example")
+        if most or example.itemsize < 8:
+            least, greatest = integer_range(name_of_dtype(example.dtype))
+            least, greatest = (max(least, -most), min(greatest, most)) if most else (least, greatest)
+            require((least <= x) & (x <= greatest), f"{x} is as small as in the example")
 
     def _translated(self, arguments: Mapping[str, Any]) -> list[Expr]:
         tensors = {**self.examples, **self.weights}.items()
@@ -225,6 +229,9 @@ class Translation(Operator):
                 value, self.rounds = value.map(lambda entry: cast(entry, name_of_dtype(dtype))), True
             elif node not in self.outputs:
                 raise Unsupported(f"to {name_of_dtype(dtype)}, other than as the last step,")
+        is_new = value.sample.kind is not Kind.READ or "dtype" in node.kwargs
+        if sort_of(dtype) is INT and dtype.itemsize < 4 and is_new:  # only these wrap in practice
+            value = value.map(lambda entry: cast(entry, name_of_dtype(dtype)))
         is_shared = len(self.needed.intersection(node.users)) > 1
         return value.stored() if is_shared and value.sample.args and value.sample.kind is not Kind.READ else value
 
