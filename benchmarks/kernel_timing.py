@@ -27,14 +27,16 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
 """As a share of the largest entry. It shows that both compute the same thing; `opsem check` judges accuracy."""
 SAMPLE = 20_000
-LONG, HOPELESS = 0.12, 30
-"""Seconds: a call that is not repeated once it is warm, and one that is not worth starting."""
+LONG, HOPELESS = 0.2, 30
+"""Seconds: after which no batch is started, and a call that is not worth starting."""
 
 
 class Timer:
     def __init__(self, interfaces, peers, device, by_cpu_time, is_hasty):
         self.interfaces, self.device = [name for name in INTERFACES if name in interfaces], device
         self.peers = {name: importlib.import_module(f"peers_{name}") for name in peers}
+        if device == "cuda" and not self.peers["torch"].torch.cuda.is_available():
+            raise SystemExit("--device cuda: PyTorch finds no GPU")
         self.clock = time.process_time if by_cpu_time else time.perf_counter
         self.wait = self.peers["torch"].torch.cuda.synchronize if device == "cuda" else lambda: None
         self.seen, self.smaller, self.is_hasty = set(), {}, is_hasty
@@ -68,8 +70,7 @@ class Timer:
                 expected = expected or [*map(_sampled, found)]
                 _compare([*map(_sampled, found)], expected)
                 del result, found
-                is_enough = self.is_hasty or (name == "evaluate" and size and first > LONG)
-                row["seconds"][name] = first if is_enough else min(first, self.seconds(call))
+                row["seconds"][name] = first if self.is_hasty else min(first, self.seconds(call))
                 self.smaller[variant] = case.size, row["seconds"][name]
             except Exception as error:
                 row["faults"][name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
@@ -127,7 +128,10 @@ class Timer:
 
                 reading, writing = speed(np.max, lambda: x), speed(lambda part: part.fill(1), lambda: np.empty_like(x))
             hardware = f"{CORES} core{'s' * (CORES > 1)} of {_processor()}"
-        libraries = [*self.peers, *["numba-cuda" if self.device == "cuda" else "llvmlite"] * ("compile" in self.interfaces)]
+        libraries = [
+            *self.peers,
+            *["numba-cuda" if self.device == "cuda" else "llvmlite"] * ("compile" in self.interfaces),
+        ]
         versions = {name: importlib.metadata.version(name) for name in libraries}
         return {"hardware": hardware, "versions": versions, "reading": reading, "writing": writing}
 
@@ -169,7 +173,8 @@ def _compare(found, expected):
     for (*form, values), (*expected_form, wanted) in zip(found, expected, strict=True):
         if form != expected_form:
             raise ValueError(f"a result is {form}, not {expected_form}")
-        allowed = TOLERANCES.get(form[1].name, 0) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-30)
+        allowed = TOLERANCES.get(form[1].name, 0) * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        allowed += 2**-24 * (form[1] == np.float16)  # the spacing of its subnormal numbers
         if not np.allclose(values, wanted, 0, allowed, equal_nan=True):
             raise ValueError(f"an entry is off by {np.abs(values - wanted).max():.2g}, with {allowed:.2g} allowed")
 

@@ -25,7 +25,7 @@ from opsem.spec.conditions import definedness
 from opsem.spec.patterns import conjuncts
 from opsem.spec.simplify import op
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import TRUE, Kind, Term
+from opsem.spec.terms import FALSE, TRUE, Kind, Term, substitute
 from opsem.spec.traces import Trace
 
 _MOST_TAPES = 1 << 10
@@ -43,18 +43,18 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 @cache
-def _static_truths(plan: Plan) -> list[Program]:
+def _static_truths(plan: Plan, functions: tuple[tuple[Term, Term], ...]) -> list[Program]:
     """The requirements on sizes; a quick reason why the results are defined; and the whole of that question."""
     required = [part for _, term in plan.requirements for part in conjuncts(split(term))]
 
     def static(parts: Any) -> Term:
         return op(Kind.AND, TRUE, *[part for part in parts if not reads_data(part)])
 
-    terms = (*[needed.condition for needed in plan.trace.requirements], *plan.trace.results)
-    is_possible = (needed := static(required)).payload is not False
-    defined = (
-        static(conjuncts(split(plan.ranked.fix(definedness(terms)), frozenset(required)))) if is_possible else TRUE
-    )
+    needed, defined = static(required), TRUE
+    if needed is not FALSE and not plan.is_proved:
+        stated = *[each.condition for each in plan.trace.requirements], *plan.trace.results
+        claim = definedness(tuple(substitute(term, dict(functions)) for term in stated))
+        defined = static(conjuncts(split(plan.ranked.fix(claim), frozenset(required))))
     return [Program(plan.trace.variables, [truth]) for truth in (needed, surely(defined), hastened(defined))]
 
 
@@ -62,7 +62,8 @@ class _Outlined(Call):
     """A call whose tensors have no entries. The kernels check what depends on those."""
 
     def run(self, program: Program, *more: Any) -> tuple[Any, ...]:
-        required, is_sure, is_defined = _static_truths(self.plan)
+        functions = [pair for pair in zip(self.trace.variables, self.layout, strict=True) if isinstance(pair[1], Term)]
+        required, is_sure, is_defined = _static_truths(self.plan, tuple(functions))
         if not (super().run(required)[0] and (super().run(is_sure)[0] or super().run(is_defined)[0])):
             raise NotCompiled("the sizes break a requirement")
         return (True,)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import closing
 
 import numpy as np
@@ -14,7 +15,7 @@ from opsem.checking import library_checks
 from opsem.differential.isolation import Runner
 from opsem.kernels.cuda import calling, device, launches
 from opsem.kernels.cuda.calling import ThroughDevice
-from opsem.spec import Indices, Tensor, cast, operator, recurse, rounded, sum_over, tensor
+from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, rounded, sum_over, tensor
 
 RNG = np.random.default_rng(0)
 
@@ -87,6 +88,16 @@ def total(counts: Indices) -> Indices:
     return sum_over(counts.shape, lambda i: counts[i])
 
 
+@operator
+def decayed(x: Tensor) -> Tensor:
+    return tensor(x.dims(2), lambda i: recurse(i[1] + 1, 1.0, lambda k, state: state / 2 + x[i[0], k]))
+
+
+@operator
+def picked(x: Tensor, place: Callable[[Int], Int]) -> Tensor:
+    return tensor([2], lambda i: x[place(i[0])])
+
+
 KEYS = below(1000, 300) - 500
 CASES = [
     (ops.div_grad, real(3, 40), real(3, 40)[::-1], real(40)),
@@ -119,6 +130,8 @@ CASES = [
     (ops.segment_one_hot, np.array([2, 0, 3]), below(4, 5), 4),
     (ops.padded_segment_one_hot, below(3, 4), np.array([0, 0, 2, 2]), 3),
     (horner, real(3, 20)),
+    (decayed, real(2, 20)),
+    (picked, real(5), lambda k: 4 - 3 * k),
     (whole_parts, np.float32([-7.9, 0.5, 1e9, np.nan])),
 ]
 
@@ -168,6 +181,7 @@ def test_halves_round_as_numpy_rounds_them(dtype):
         (ops.one_hot, np.array([0]), 10**15),
         (ops.tile, real(3)),
         (look_up, real(3), np.array([3])),
+        (picked, real(3), lambda k: 3 * k),
     ],
     ids=lambda case: case[0].name,
 )
