@@ -55,7 +55,7 @@ class Convention:
         usual, owners, found = result_dtypes(trace, dtype), _owners(trace), []
         for position, k in enumerate(self.kept(trace)):
             names = [f"{RESULT}[{position}]", *self.inplace[position : position + 1], RESULT, owners[k]]
-            named = [self.dtypes[name] for name in names if name in self.dtypes]
+            named = [self.dtypes[name] for name in names if name and name in self.dtypes]
             is_free = dtype_name(simplify(trace.results[k])) == VALUES and not is_float(dtype)
             fits = [each for each in named if is_float(each) == is_float(usual[k]) or is_free]
             if named and not fits and (names[0] in self.dtypes or len(usual) == 1):
@@ -127,7 +127,7 @@ def convention(op: Operator, settings: Settings, is_autograd: bool = False) -> C
     results = [RESULT, *[f"{RESULT}[{k}]" for k in range(count)]]
     dtypes = {each: dtype_named(dtype) for name, dtype in settings.dtype_of.items() for each in spelt_out(name)}
     overwrites = [each for name in settings.overwrites for each in spelt_out(name)]
-    build = {None: settings.build} if callable(settings.build) else {**settings.build}
+    build: dict[Any, Callable[..., Any]] = {None: settings.build} if callable(settings.build) else {**settings.build}
     known_names(widest, "dtype_of", [name for name in dtypes if name not in results], results)
     known_names(widest, "overwrites", overwrites)
     known_names(widest, "no_grad", settings.no_grad)

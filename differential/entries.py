@@ -202,7 +202,8 @@ class Rules:
         for tensor, limit, loops in self._follows[::-1]:  # the others have to leave it room
             for end in [each for each in self.of[tensor].limits if each.is_lower != limit.is_lower]:
                 if self._is_scalar(end.value) and not any(end.region):
-                    self._compare(Kind.LE, *(end.value, limit.value)[:: -1 if limit.is_lower else 1], loops)
+                    low, high = (limit.value, end.value) if limit.is_lower else (end.value, limit.value)
+                    self._compare(Kind.LE, low, high, loops)
         self.order = self._in_order()
         for tensor, rule in self.of.items():
             self.implied += self._feasible(tensor, rule) if tensor in self._read else []
