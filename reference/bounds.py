@@ -284,8 +284,8 @@ class _Analysis:
 
         if is_one_point(layers):  # a derived gradient picks an entry in this way, and nothing is added
             one = self.of(core)
-            parts = map(summed, (one.error, one.mass, one.count))
-            return _Bounded(*parts, peak=one.peak and summed(one.peak), limit=one.limit)
+            peak = one.peak and summed(one.peak)
+            return _Bounded(summed(one.error), summed(one.mass), summed(one.count), peak, one.limit)
         factors = list(parts_of(core, Kind.MUL))
         error, top = self._product(factors, summed)
         domains = [limit for limit, k in layers if k]
