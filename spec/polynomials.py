@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from operator import attrgetter
@@ -78,3 +79,26 @@ def divided(value: Polynomial, factors: Monomial) -> tuple[Polynomial, Polynomia
         else:
             rest[candidate] = coefficient
     return quotient, rest
+
+
+# The least and the most that a - b can be, when a comparison of a with b is true, and when it is false.
+_GAPS = {
+    Kind.LT: ((-math.inf, -1), (0, math.inf)),
+    Kind.LE: ((-math.inf, 0), (1, math.inf)),
+    Kind.EQ: ((0, 0), (-math.inf, math.inf)),
+}
+
+
+def follows(known: Term, is_true: bool, test: Term) -> bool | None:
+    """What one comparison of integers says of another whose sides differ by as much, give or take a number."""
+    if not all(term.kind in _GAPS and term.args[0].sort is INT for term in (known, test)):
+        return None
+    for sign in (1, -1):
+        shift = total([difference(*test.args), scaled(difference(*known.args), -sign)])
+        if not shift and known.kind is test.kind is Kind.EQ:
+            return is_true
+        if not any(shift):
+            least, most = sorted(sign * end for end in _GAPS[known.kind][not is_true])
+            low, high = (end if math.isinf(end) else end - shift.get((), 0) for end in _GAPS[test.kind][0])
+            return True if low <= least and most <= high else False if most < low or high < least else None
+    return None

@@ -15,7 +15,7 @@ from functools import lru_cache, reduce
 from typing import Any
 
 from opsem.spec import polynomials
-from opsem.spec.polynomials import as_term, difference, polynomial
+from opsem.spec.polynomials import as_term, difference, follows, polynomial
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort
 from opsem.spec.terms import (
     BINDERS,
@@ -267,37 +267,14 @@ def _where(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term
 @lru_cache(maxsize=1 << 14)
 def _given(condition: Term, value: Term, branch: int) -> Term:
     """A tree of choices, without those that a known condition decides."""
-    if value.kind is not Kind.WHERE and not (value.kind in _GAPS and value.args[0].sort is INT):
+    if value.kind is not Kind.WHERE and not (value.kind in _HOLDS and value.args[0].sort is INT):
         return value
     if value.kind is Kind.WHERE:
-        holds = branch == 1 if value.args[0] is condition else _follows(condition, branch == 1, value.args[0])
+        holds = branch == 1 if value.args[0] is condition else follows(condition, branch == 1, value.args[0])
         if holds is not None:
             return _given(condition, value.args[1 if holds else 2], branch)
     args = tuple(_given(condition, arg, branch) for arg in value.args)
     return value if args == value.args else op(value.kind, *args)
-
-
-# The least and the most that a - b can be, when a comparison of a with b is true, and when it is false.
-_GAPS = {
-    Kind.LT: ((-math.inf, -1), (0, math.inf)),
-    Kind.LE: ((-math.inf, 0), (1, math.inf)),
-    Kind.EQ: ((0, 0), (-math.inf, math.inf)),
-}
-
-
-def _follows(known: Term, is_true: bool, test: Term) -> bool | None:
-    """What one comparison of integers says of another whose sides differ by as much, give or take a number."""
-    if not all(term.kind in _GAPS and term.args[0].sort is INT for term in (known, test)):
-        return None
-    for sign in (1, -1):
-        shift = polynomials.total([difference(*test.args), polynomials.scaled(difference(*known.args), -sign)])
-        if not shift and known.kind is test.kind is Kind.EQ:
-            return is_true
-        if not any(shift):
-            least, most = sorted(sign * end for end in _GAPS[known.kind][not is_true])
-            low, high = (end if math.isinf(end) else end - shift.get((), 0) for end in _GAPS[test.kind][0])
-            return True if low <= least and most <= high else False if most < low or high < least else None
-    return None
 
 
 def _slice(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:

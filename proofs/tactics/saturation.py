@@ -13,13 +13,14 @@ from opsem.proofs.kernel.facts import Fact, root
 from opsem.proofs.kernel.sums import expansion
 from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, specialisation
 from opsem.proofs.tactics.arithmetic import is_product
+from opsem.proofs.tactics.instances import Slot, matched, patterns_of, slots_of
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.proofs.tactics.triggers import bindings
 from opsem.proofs.theorems.arithmetic import prefix_sum_bound
 from opsem.spec import Definition
-from opsem.spec.simplify import call, conjuncts, minus, op, over, point_of
+from opsem.spec.simplify import call, conjuncts, minus, op, over
 from opsem.spec.sorts import BOOL, INDEX, INT
-from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, Kind, Term, subterms, variable, zero_of
+from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, Kind, Term, subterms, zero_of
 from opsem.spec.traces import Trace
 
 _MOST_FACTS = 1_500
@@ -36,65 +37,6 @@ class Lemmas(Protocol):
     def unfolds(self, trace: Trace) -> bool: ...
 
     def may_use(self, lemma: Definition) -> bool: ...
-
-
-Slot = tuple[object, ...]
-"""A place where an argument stands: the positions of one sequence, one axis of one tensor, and so on."""
-
-
-def _family(term: Term) -> object:
-    """What terms must share for their arguments to be worth comparing."""
-    if term.kind in (Kind.AT, Kind.SHAPE):
-        return term.kind, _family(term.args[0])
-    if term.kind is Kind.APPLY:
-        return term.args[0]
-    if term.kind is Kind.CALL:
-        return term.payload, *[arg for arg in term.args if arg.sort.parts]
-    return term.kind if term.kind is Kind.RECURSE else term
-
-
-def _slots(term: Term, bound: Term | None = None) -> Iterator[tuple[Slot, Term]]:
-    """With `bound`, the term is a pattern in that variable."""
-    if term.kind in (Kind.AT, Kind.READ, Kind.APPLY):
-        family, arguments = _family(term.args[0]), term.args[1:]
-    elif term.kind in (Kind.FLOORDIV, Kind.MOD) and term.args[1].kind is not Kind.CONST:
-        family, arguments = term.args[1], term.args[:1]
-    elif term.kind is Kind.CALL:
-        family, arguments = _family(term), tuple(arg for arg in term.args if arg.sort is INT)
-    else:
-        return
-    for position, argument in enumerate(arguments):
-        others = (*arguments[:position], *arguments[position + 1 :])
-        # Without this, a law of a function of several arguments would be tried at every mix of them.
-        is_pinned = term.kind is Kind.APPLY and others and not any(o.level or bound in o.free for o in others)
-        if is_pinned:
-            yield (term.kind, family, position, others), argument
-        if not (is_pinned and bound):
-            yield (term.kind, family, position), argument
-        if argument.kind is Kind.LIST and term.kind is Kind.READ:
-            yield from (((family, axis), coordinate) for axis, coordinate in enumerate(argument.args))
-
-
-@lru_cache(maxsize=1 << 12)
-def _patterns(claim: Term) -> tuple[Term, list[tuple[Slot, Term]]]:
-    """A name for a ∀'s variable, and the arguments in its body that are written in that alone."""
-    bound = variable("bound", claim.args[-1].sort.parts[0])
-    body = call(claim.args[-1], point_of(bound, claim.args[0]) if claim.kind is Kind.ALL else bound)
-    found = [pair for term in subterms([body], lambda term: bound in term.free) for pair in _slots(term, bound)]
-    return bound, [
-        (slot, pattern) for slot, pattern in dict.fromkeys(found) if bound in pattern.free and not pattern.level
-    ]
-
-
-@lru_cache(maxsize=1 << 14)
-def _match(claim: Term, pattern: Term, ground: Term) -> Term | None:
-    bound = _patterns(claim)[0]
-    domain = claim.args[0] if claim.kind is Kind.ALL else None
-    if pattern is bound or (domain and pattern is point_of(bound, domain)):
-        return ground
-    if bound.sort not in (INT, INDEX) or (pattern.kind is Kind.AT and bound.sort is INT):
-        return None
-    return solve(bound, {bound: domain}, [op(Kind.EQ, pattern, ground)])
 
 
 @lru_cache(maxsize=1 << 12)
@@ -187,7 +129,7 @@ class Saturation:
             else:
                 self._term(part)
         self.fresh.append(term)
-        for slot, argument in _slots(term):
+        for slot, argument in slots_of(term):
             self.arguments[slot][argument] = None
 
     def step(self, eager: bool) -> bool:
@@ -219,7 +161,7 @@ class Saturation:
         if claim.kind is Kind.ALL and (self.is_contradiction or is_sought):
             yield first_point(claim.args[0])
         if claim.kind is Kind.ALL and is_sought and claim.args[0].sort is INT:
-            bound = _patterns(claim)[0]
+            bound = patterns_of(claim)[0]
             tests = [part for part in subterms([call(claim.args[1], bound)]) if part.kind is Kind.EQ and not part.level]
             yield minus(claim.args[0], ONE)
             yield from filter(None, [solve(bound, {bound: claim.args[0]}, [test]) for test in tests])
@@ -227,8 +169,8 @@ class Saturation:
     def _points(
         self, claim: Term, arguments: dict[Slot, list[Term]], witnesses: list[tuple[Term, Term]]
     ) -> Iterator[Term]:
-        bound, patterns = _patterns(claim)
-        matches = [_match(claim, pattern, ground) for slot, pattern in patterns for ground in arguments.get(slot, ())]
+        bound, patterns = patterns_of(claim)
+        matches = [matched(claim, pattern, ground) for slot, pattern in patterns for ground in arguments.get(slot, ())]
         yield from filter(None, matches)
         domain = claim.args[0] if claim.kind is Kind.ALL else None
         if any(matches):
