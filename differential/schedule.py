@@ -158,6 +158,10 @@ class Schedule:
         work = max(found.operations * (1 + found.has_kinks) for found in self.space.traits)
         thinning = max(1.0, work / 20 * max(1, len(major) / self.effort.roles))
         shares = [1.0, thinning, math.sqrt(thinning), *[thinning] * len(stages)]
+        # An operator of one rank has few edges and few sizes to begin with, and keeps some of each.
+        shares[:4] = [
+            min(share, max(1, len(stage) / 12)) for share, (*_, stage) in zip(shares, stages[:4], strict=False)
+        ]
         thinned = [
             (start, span, [stage[int(k * share)] for k in range(math.ceil(len(stage) / share))])
             for (start, span, stage), share in zip(stages, shares, strict=False)
@@ -305,7 +309,8 @@ class Schedule:
 
     def _cases(self, step: _Step) -> Iterator[list[Case]]:
         frame, random = step.frame, self.random
-        if frame in self._visited and random.random() > max(2000 / frame.least_cost, 0.02):
+        has_weights = frame.variant.given and self.settings.seconds  # they make every case large, and a clock ends it
+        if frame in self._visited and not has_weights and random.random() > max(2000 / frame.least_cost, 0.02):
             return  # where even the smallest case is large, there are fewer
         self._visited.add(frame)
         is_small = step.budget <= 6000

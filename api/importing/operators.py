@@ -284,7 +284,7 @@ class Imported(Operator):
         dtype_of = {} if "index_dtypes" in asked and all("int" in d for d in dtype_of.values()) else dtype_of
         usual: dict[str, Any] = {"dtypes": [main], "library": "torch"}
         comparison = self._first.comparison
-        if sum(weight.numel() for weight in first.weights.values()) > SMALL:  # each case reads them all
+        if first.weights:  # each case reads them all
             usual["seconds"] = _SECONDS[asked.get("effort", "standard")]
         if any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in first.needed):
             usual["max_size"] = _RANKED
