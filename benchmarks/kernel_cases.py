@@ -81,6 +81,16 @@ def arrays_in(value):
     return [value] if hasattr(value, "shape") else []
 
 
+def assigned(out, where, values):
+    out[where] = values
+    return out
+
+
+def spaced(x, before, between):
+    """Where the entries of x are, once it is padded."""
+    return tuple(slice(a, a + (n - 1) * (b + 1) + 1, b + 1) for n, a, b in zip(x.shape, before, between, strict=True))
+
+
 @cache
 def _normals():
     """Drawn once: drawing for each case would take longer than the kernels do."""

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from kernel_cases import on_arrays
+from kernel_cases import assigned, on_arrays, spaced
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
@@ -29,11 +29,6 @@ def _copies(pieces):
     return [piece.copy() for piece in pieces]
 
 
-def _assigned(out, where, values):
-    out[where] = values
-    return out
-
-
 def _zeros(x):
     return np.zeros(x.shape, x.dtype)
 
@@ -51,7 +46,7 @@ def sum_to(x, shape):
 
 
 def broadcast_to(x, shape):
-    return _assigned(np.empty(shape, x.dtype), ..., x)
+    return assigned(np.empty(shape, x.dtype), ..., x)
 
 
 def div_grad(dy, x, y):
@@ -90,16 +85,12 @@ def mse_grad(dy, x, target):
 
 def place_grad(dy, x, update, start):
     inside = box(start, ends(start, update.shape))
-    return _assigned(dy.copy(), inside, 0), dy[inside].copy()
-
-
-def _spaced(x, before, between):
-    return tuple(slice(a, a + (n - 1) * (b + 1) + 1, b + 1) for n, a, b in zip(x.shape, before, between, strict=True))
+    return assigned(dy.copy(), inside, 0), dy[inside].copy()
 
 
 def pad(x, before, after, between, value):
     shape = [a + n + (n - 1) * b + c for n, a, b, c in zip(x.shape, before, between, after, strict=True)]
-    return _assigned(np.full(shape, value, x.dtype), _spaced(x, before, between), x)
+    return assigned(np.full(shape, value, x.dtype), spaced(x, before, between), x)
 
 
 def tile_grad(dy, x, reps):
@@ -117,8 +108,8 @@ def gather_rows_grad(dy, x, rows):
 
 
 def copy_rows_to_tensor_grad(dy, x, rows, row):
-    listed = np.flatnonzero(_assigned(np.zeros(len(x), bool), rows, True))
-    return _assigned(dy.copy(), listed, 0), dy.take(listed, 0).sum(0)
+    listed = np.flatnonzero(assigned(np.zeros(len(x), bool), rows, True))
+    return assigned(dy.copy(), listed, 0), dy.take(listed, 0).sum(0)
 
 
 def _kept(x, lengths):
@@ -128,12 +119,12 @@ def _kept(x, lengths):
 
 def split_padded(x, lengths):
     padded, used = _kept(x, lengths)
-    return _assigned(np.zeros(padded.shape, x.dtype), padded, x[used])
+    return assigned(np.zeros(padded.shape, x.dtype), padded, x[used])
 
 
 def split_padded_grad(dy, x, lengths):
     padded, used = _kept(x, lengths)
-    return _assigned(_zeros(x), used, dy[padded])
+    return assigned(_zeros(x), used, dy[padded])
 
 
 def _order(ids):
@@ -146,7 +137,7 @@ def partition_by(ids, values, shards):
 
 def _merged(ids, parts):
     joined = np.concatenate(parts)
-    return _assigned(np.empty_like(joined), _order(ids), joined)
+    return assigned(np.empty_like(joined), _order(ids), joined)
 
 
 def lengths_partition(lengths, keys, values, shards):
@@ -172,13 +163,13 @@ def batch_bucket_one_hot(x, lengths, boundaries):
 
 def segment_one_hot(lengths, indices, depth):
     segments = np.repeat(np.arange(len(lengths)), lengths)
-    return _assigned(np.zeros((len(lengths), depth), np.float32), (segments, indices), 1)
+    return assigned(np.zeros((len(lengths), depth), np.float32), (segments, indices), 1)
 
 
 def padded_segment_one_hot(indices, ids, depth):
     counts = np.bincount(ids)
     places = np.arange(len(ids)) - (counts.cumsum() - counts)[ids]
-    return _assigned(np.zeros((len(counts), counts.max(), depth), np.float32), (ids, places, indices), 1)
+    return assigned(np.zeros((len(counts), counts.max(), depth), np.float32), (ids, places, indices), 1)
 
 
 def softmax(x, axis):
@@ -373,11 +364,11 @@ KERNELS = {
     "flip": lambda x, axis: np.flip(x, axis).copy("K"),
     "flip_grad": lambda dy, x, axis: np.flip(dy, axis).copy("K"),
     "window": lambda x, start, size: x[box(start, ends(start, size))].copy("K"),
-    "window_grad": lambda dy, x, start, size: _assigned(_zeros(x), box(start, ends(start, size)), dy),
+    "window_grad": lambda dy, x, start, size: assigned(_zeros(x), box(start, ends(start, size)), dy),
     "concat_grad": lambda dy, x, y, axis: tuple(_copies(np.split(dy, [x.shape[axis]], axis))),
     "strided_slice": lambda x, *slices: x[box(*slices)].copy("K"),
-    "strided_slice_grad": lambda dy, x, *slices: _assigned(_zeros(x), box(*slices), dy),
-    "pad_grad": lambda dy, x, before, after, between, value: dy[_spaced(x, before, between)].copy("K"),
+    "strided_slice_grad": lambda dy, x, *slices: assigned(_zeros(x), box(*slices), dy),
+    "pad_grad": lambda dy, x, before, after, between, value: dy[spaced(x, before, between)].copy("K"),
     "frob": lambda a, b: np.vdot(a, b) if a.flags.c_contiguous else np.einsum("ij,ij", a, b),
     "dot_grad": lambda dy, x, y: (dy * y, dy * x),
     "frob_grad": lambda dy, a, b: (dy * b, dy * a),

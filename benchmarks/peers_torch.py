@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from kernel_cases import on_arrays
+from kernel_cases import assigned, on_arrays, spaced
 from torch.nn import functional
 
 from opsem.kernels.bindings import Narrowed, box, ends
@@ -40,11 +40,6 @@ def _packed(x):
 
 def _copies(pieces):
     return [piece.clone() for piece in pieces]
-
-
-def _assigned(out, where, values):
-    out[where] = values
-    return out
 
 
 def _range(count, like):
@@ -89,16 +84,12 @@ def cross_entropy_grad(dy, x, labels):
 
 def place_grad(dy, x, update, start):
     inside = box(start, ends(start, update.shape))
-    return _assigned(dy.clone(), inside, 0), dy[inside].clone()
-
-
-def _spaced(x, before, between):
-    return tuple(slice(a, a + (n - 1) * (b + 1) + 1, b + 1) for n, a, b in zip(x.shape, before, between, strict=True))
+    return assigned(dy.clone(), inside, 0), dy[inside].clone()
 
 
 def pad(x, before, after, between, value):
     shape = [a + n + (n - 1) * b + c for n, a, b, c in zip(x.shape, before, between, after, strict=True)]
-    return _assigned(x.new_full(shape, value), _spaced(x, before, between), x)
+    return assigned(x.new_full(shape, value), spaced(x, before, between), x)
 
 
 def tile_grad(dy, x, reps):
@@ -163,13 +154,13 @@ def batch_bucket_one_hot(x, lengths, boundaries):
 
 def segment_one_hot(lengths, indices, depth):
     out = torch.zeros(len(lengths), depth, device=indices.device)
-    return _assigned(out, (torch.repeat_interleave(lengths), indices), 1)
+    return assigned(out, (torch.repeat_interleave(lengths), indices), 1)
 
 
 def padded_segment_one_hot(indices, ids, depth):
     counts = torch.bincount(ids)
     places = _range(len(ids), ids) - (counts.cumsum(0) - counts)[ids]
-    return _assigned(torch.zeros(len(counts), counts.max(), depth, device=ids.device), (ids, places, indices), 1)
+    return assigned(torch.zeros(len(counts), counts.max(), depth, device=ids.device), (ids, places, indices), 1)
 
 
 def softmax_grad(dy, x, axis):
@@ -241,11 +232,11 @@ KERNELS = {
     "permute_grad": lambda dy, x, perm: _packed(dy.permute([*map(perm.index, range(x.ndim))])),
     "flip_grad": lambda dy, x, axis: dy.flip(axis),
     "window": lambda x, start, size: x[box(start, ends(start, size))].clone(),
-    "window_grad": lambda dy, x, start, size: _assigned(torch.zeros_like(x), box(start, ends(start, size)), dy),
+    "window_grad": lambda dy, x, start, size: assigned(torch.zeros_like(x), box(start, ends(start, size)), dy),
     "concat_grad": lambda dy, x, y, axis: tuple(_copies(dy.split([x.shape[axis], y.shape[axis]], axis))),
     "strided_slice": lambda x, *slices: x[box(*slices)].clone(),
-    "strided_slice_grad": lambda dy, x, *slices: _assigned(torch.zeros_like(x), box(*slices), dy),
-    "pad_grad": lambda dy, x, before, after, between, value: dy[_spaced(x, before, between)].clone(),
+    "strided_slice_grad": lambda dy, x, *slices: assigned(torch.zeros_like(x), box(*slices), dy),
+    "pad_grad": lambda dy, x, before, after, between, value: dy[spaced(x, before, between)].clone(),
     "frob": lambda a, b: torch.dot(a.view(-1), b.view(-1)) if a.is_contiguous() else (a * b).sum(dtype=a.dtype),
     "dot_grad": lambda dy, x, y: (y * dy, x * dy),
     "frob_grad": lambda dy, a, b: (b * dy, a * dy),

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax, nn
 
 from opsem.kernels.bindings import Kernels, Narrowed, ends
@@ -27,7 +28,7 @@ def _scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Any:
 
 
 def _max_pool2d(x: Any, size: Any, stride: Any) -> Any:
-    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
     return lax.reduce_window(x, x.dtype.type(lowest), lax.max, (1, 1, *size), (1, 1, *stride), "VALID")
 
 
