@@ -1,6 +1,6 @@
 """How many references import, and how many of them pass as their own kernel.
 
-python benchmarks/from_torch.py [first|second|NAME ...] [--dtypes float32 float16] [--gradients] [--prove]
+python benchmarks/from_torch.py [first|second|third|NAME ...] [--dtypes float32 float16] [--gradients] [--prove]
 """
 
 import argparse
@@ -22,8 +22,8 @@ def outcomes(make, options):
     reference, arguments = make()
     try:
         op = opsem.from_torch(reference, arguments)
-    except Exception as error:
-        yield "import", "refused", f"{type(error).__name__}: {error}"
+    except opsem.DefinitionError as error:
+        yield "import", "refused", error
         return
     yield "import", "ok", None
     for dtype in options.dtypes:
@@ -32,7 +32,9 @@ def outcomes(make, options):
         more = {"gradients": options.gradients, "effort": options.effort, "save": None, "raise_exception": False}
         try:
             report = opsem.check(op, kernel, dtype, "torch", **more)
-            yield dtype, report.status, None if report.ok else str(report).partition("to reproduce")[0]
+            status = report.status + " with excuses" * any("the reference itself" in gap for gap in report.gaps)
+            status = "not in PyTorch" if "not implemented for" in str(report) else status
+            yield dtype, status, str(report).partition("to reproduce")[0] if status == "failed" else None
         except (ValueError, opsem.DefinitionError) as error:
             yield dtype, "not run", error
     if options.prove:

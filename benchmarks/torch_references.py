@@ -1,6 +1,7 @@
 """Short PyTorch references of the kinds that people write kernels for. A model wrote them all.
 
-Each entry makes a function or a module, and its example arguments. FIRST was written before the importer.
+Each entry makes a function or a module, and its example arguments. FIRST was written before the importer, and each
+later set after the one before it had been made to work.
 """
 
 import math
@@ -133,7 +134,9 @@ def masked_mean(x, lengths):
 
 def repeat_kv_attention(q, k, v):
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for t in (k, v))
-    return torch.einsum("bhqk,bhkd->bhqd", torch.softmax(torch.einsum("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, -1), v)
+    return torch.einsum(
+        "bhqk,bhkd->bhqd", torch.softmax(torch.einsum("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, -1), v
+    )
 
 
 def quantise_rows(x):
@@ -285,4 +288,155 @@ SECOND = {
         Fused(lambda m, x: m.layer(x, x, x)[0], layer=nn.MultiheadAttention(8, 2, batch_first=True)),
         [randn(2, 5, 8)],
     ),
+}
+
+
+def layers(*steps, shape):
+    """Modules and functions in a row, as in KernelBench's fusions."""
+    held = {f"step{k}": step for k, step in enumerate(steps) if isinstance(step, nn.Module)}
+
+    def forward(module, x):
+        for k, step in enumerate(steps):
+            x = getattr(module, f"step{k}", step)(x)
+        return x
+
+    return Fused(forward, **held), [randn(shape)]
+
+
+def preference_loss(chosen, rejected, mask, beta=0.1):
+    margin = ((chosen - rejected) * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+    return -F.logsigmoid(beta * margin).mean()
+
+
+def z_loss(logits, target):
+    keep = target != -100
+    lse = logits.logsumexp(-1)
+    picked = logits.gather(1, target.masked_fill(~keep, 0)[:, None])[:, 0]
+    return torch.where(keep, lse - picked + 1e-4 * lse.square(), 0.0).sum() / keep.sum()
+
+
+def linear_attention(q, k, v):
+    q, k = F.elu(q) + 1, F.elu(k) + 1
+    state = torch.einsum("bnd,bne->bnde", k, v).cumsum(1)
+    return torch.einsum("bnd,bnde->bne", q, state) / (q * k.cumsum(1)).sum(-1, keepdim=True)
+
+
+def alibi_attention(q, k, v, slopes):
+    n = q.shape[2]
+    distance = (torch.arange(n)[None] - torch.arange(n)[:, None]).to(q.dtype)
+    bias = slopes.view(-1, 1, 1) * distance + torch.full((n, n), -math.inf).triu(1)
+    return F.softmax(q @ k.mT / q.shape[-1] ** 0.5 + bias, -1, dtype=torch.float32).to(q.dtype) @ v
+
+
+def block_quantise(x):
+    blocks = x.unflatten(-1, (-1, 4))
+    scale = blocks.abs().max(-1, keepdim=True)[0] / 7 + 1e-6
+    return (torch.round(blocks / scale) * scale).view_as(x)
+
+
+def box_overlap(a, b):
+    size = (torch.min(a[:, None, 2:], b[:, 2:]) - torch.max(a[:, None, :2], b[:, :2])).clamp(min=0)
+    return size[..., 0] * size[..., 1]
+
+
+def sparsemax(x):
+    ordered = x.sort(-1, descending=True)[0]
+    sums = ordered.cumsum(-1) - 1
+    support = (ordered * torch.arange(1, x.size(-1) + 1) > sums).sum(-1, keepdim=True)
+    return (x - sums.gather(-1, support - 1) / support).clamp(min=0)
+
+
+def top_k_filter(logits):
+    return logits.masked_fill(logits < logits.topk(3)[0][..., -1:], -math.inf).softmax(-1)
+
+
+def complex_rotary(x, angles):
+    pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2).type_as(x)
+
+
+def mixture(x, experts, gates):
+    return sum(gates[:, k, None] * F.gelu(x @ experts[k]) for k in range(experts.shape[0]))
+
+
+def pearson(a, b):
+    (sa, ma), (sb, mb) = torch.std_mean(a, 1, keepdim=True), torch.std_mean(b, 1, keepdim=True)
+    return ((a - ma) * (b - mb) / (sa * sb)).sum(1) / (a.size(1) - 1)
+
+
+THIRD = {
+    "conv3d_softmax_pools": lambda: layers(
+        nn.Conv3d(2, 4, 3), nn.Softmax(1), nn.MaxPool3d(2), nn.MaxPool3d(2), shape=(2, 2, 7, 8, 9)
+    ),
+    "conv_min_tanh": lambda: layers(
+        nn.Conv2d(2, 4, 3), lambda x: torch.min(x, 1, keepdim=True)[0], torch.tanh, torch.tanh, shape=(2, 2, 6, 6)
+    ),
+    "conv_instance_divide": lambda: layers(
+        nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4), lambda x: x / 2, shape=(2, 2, 6, 6)
+    ),
+    "transposed_norm_pool": lambda: layers(
+        nn.ConvTranspose3d(2, 4, 3, 2, 1, 1), nn.LayerNorm(4), nn.AvgPool3d(2), F.gelu, shape=(2, 2, 2, 3, 2)
+    ),
+    "transposed1d": lambda: layers(nn.ConvTranspose1d(2, 3, 5, 2, 1, dilation=3, bias=False), shape=(2, 2, 8)),
+    "separable": lambda: layers(nn.Conv2d(3, 6, (3, 1), groups=3), nn.Conv2d(6, 2, 1), shape=(2, 3, 6, 5)),
+    "gemm_instance": lambda: layers(
+        nn.Linear(6, 8), lambda x: x.unsqueeze(1).unsqueeze(1), nn.InstanceNorm2d(1), torch.squeeze, shape=(4, 6)
+    ),
+    "gemm_pool_sum": lambda: layers(
+        nn.Linear(6, 8), lambda x: x.unsqueeze(1), nn.MaxPool1d(2), lambda x: x.squeeze(1).sum(1) * 0.5, shape=(4, 6)
+    ),
+    "gemm_bn_swish": lambda: layers(nn.Linear(6, 8), nn.BatchNorm1d(8), lambda x: x * torch.sigmoid(x), shape=(4, 6)),
+    "gemm_detach": lambda: layers(nn.Linear(6, 6), lambda x: x.clone().detach() + x * 0.5, F.hardsigmoid, shape=(4, 6)),
+    "conv_global_pool": lambda: layers(
+        nn.Conv3d(2, 4, 2), nn.AdaptiveAvgPool3d(1), lambda x: x.view(x.size(0), -1).mean(1), shape=(2, 2, 4, 4, 4)
+    ),
+    "conv_subtract_mean": lambda: layers(
+        nn.ConvTranspose2d(2, 3, 4, 2), lambda x: x - x.mean((2, 3), keepdim=True), nn.Mish(), shape=(2, 2, 3, 4)
+    ),
+    "avg_pool1d": lambda: layers(nn.AvgPool1d(4, 2, 1), shape=(2, 3, 12)),
+    "lp_pool": lambda: layers(nn.LPPool2d(2, 2), shape=(2, 3, 6, 6)),
+    "shrinks": lambda: layers(
+        nn.Softshrink(0.2), nn.Hardshrink(0.1), nn.Threshold(0.3, -1), nn.Softmin(1), shape=(4, 8)
+    ),
+    "circular_pad": lambda: layers(
+        nn.CircularPad2d(1), nn.ReplicationPad2d(1), nn.PixelUnshuffle(2), shape=(2, 3, 4, 6)
+    ),
+    "channel_shuffle": lambda: layers(nn.ChannelShuffle(2), nn.Upsample(scale_factor=2), shape=(2, 4, 3, 3)),
+    "l1_normalise": lambda: (lambda x: x / torch.mean(torch.abs(x), dim=1, keepdim=True), [randn(4, 8)]),
+    "matrix_scalar": lambda: (lambda a, s: a * s, [randn(4, 8), 3.14]),
+    "matrix_vector": lambda: (torch.matmul, [randn(4, 8), randn(8, 1)]),
+    "addmv_outer": lambda: (
+        lambda a, x, y: torch.addmv(y, a, x) @ torch.outer(y, x),
+        [randn(4, 8), randn(8), randn(4)],
+    ),
+    "tensordot": lambda: (lambda a, b: torch.tensordot(a, b, dims=2), [randn(2, 3, 4), randn(3, 4, 5)]),
+    "narrow_cumsum": lambda: (
+        lambda x: torch.cat((torch.zeros_like(x.select(1, 0).unsqueeze(1)), x.narrow(1, 0, x.size(1) - 1)), 1).cumsum(
+            1
+        ),
+        [randn(4, 8)],
+    ),
+    "poisson_gaussian": lambda: (
+        lambda x, y: F.poisson_nll_loss(x, y) + F.huber_loss(x, y) + F.soft_margin_loss(x, y) + F.l1_loss(x, y),
+        [randn(4, 8), rand(4, 8)],
+    ),
+    "ranking": lambda: (F.margin_ranking_loss, [randn(8), randn(8), torch.sign(randn(8))]),
+    "soft_labels": lambda: (F.cross_entropy, [randn(4, 8), rand(4, 8).softmax(1)]),
+    "entropy": lambda: (lambda p: -torch.xlogy(p, p).sum(-1) + torch.special.entr(p).sum(-1), [rand(4, 8)]),
+    "total_variation": lambda: (lambda x: x.diff(dim=-1).abs().mean() + x.diff(dim=-2).abs().mean(), [randn(2, 4, 5)]),
+    "preference_loss": lambda: (preference_loss, [randn(4, 8), randn(4, 8), labels(2, 4, 8)]),
+    "z_loss": lambda: (z_loss, [randn(4, 8), torch.tensor([1, -100, 7, 0])]),
+    "linear_attention": lambda: (linear_attention, [randn(2, 5, 3), randn(2, 5, 3), randn(2, 5, 4)]),
+    "alibi_attention": lambda: (alibi_attention, [randn(2, 3, 5, 4), randn(2, 3, 5, 4), randn(2, 3, 5, 4), rand(3)]),
+    "grouped_sdpa": lambda: (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
+        [randn(2, 4, 5, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 8)],
+    ),
+    "block_quantise": lambda: (block_quantise, [randn(3, 8)]),
+    "box_overlap": lambda: (box_overlap, [rand(5, 4), rand(3, 4)]),
+    "sparsemax": lambda: (sparsemax, [randn(4, 8)]),
+    "top_k_filter": lambda: (top_k_filter, [randn(4, 8)]),
+    "complex_rotary": lambda: (complex_rotary, [randn(2, 5, 8), randn(5, 4)]),
+    "mixture": lambda: (mixture, [randn(4, 5), randn(3, 5, 6), rand(4, 3)]),
+    "pearson": lambda: (pearson, [randn(4, 8), randn(4, 8)]),
 }

@@ -112,6 +112,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Those that export uses, and PyTorch's others for what they leave."""
     others = {op: each for op, each in decomposition_table.items() if isinstance(op, torch._ops.OpOverload)}
     table = {op: each for op, each in others.items() if not op._schema.is_mutable and not is_random(op)}
+    del table[torch.ops.aten.polar.default]  # export fails on it, and so would not say that it is complex
     table |= torch.export.default_decompositions().materialize()
     return {op: each for op, each in table.items() if not rule_for(op)}
 
