@@ -46,7 +46,7 @@ class Plan:
         return Program(self.trace.variables, [self._required])
 
     @cached_property
-    def _terms(self) -> tuple[Term, ...]:
+    def deciding(self) -> tuple[Term, ...]:
         """What a function does is only judged where it is applied, so the functions are put in."""
         terms = [*[needed.condition for needed in self.trace.requirements], *_deciding(self.trace)]
         return tuple(substitute(term, self._functions) for term in terms)
@@ -54,7 +54,7 @@ class Plan:
     @cached_property
     def conditions(self) -> list[tuple[Condition, Term]]:
         """The parts of `is_defined`, to name the one that fails."""
-        found = [each for term in self._terms for each in conditions(term) if each.topic is not Topic.REALS]
+        found = [each for term in self.deciding for each in conditions(term) if each.topic is not Topic.REALS]
         return [(condition, self.ranked.fix(condition.claim)) for condition in found]
 
     def _defined(self, claim: Term) -> Term:
@@ -64,12 +64,12 @@ class Plan:
     @cached_property
     def is_defined(self) -> Program:
         """For valid arguments: whether each read is in bounds, each divisor not 0 and each size natural."""
-        return Program(self.trace.variables, [hastened(self._defined(definedness(self._terms)))])
+        return Program(self.trace.variables, [hastened(self._defined(definedness(self.deciding)))])
 
     @cached_property
     def is_surely_defined(self) -> Program:
         """Implies `is_defined`. It looks at the ends of ranges alone, which is usually enough."""
-        return Program(self.trace.variables, [surely(self._defined(definedness_apart(self._terms)))])
+        return Program(self.trace.variables, [surely(self._defined(definedness_apart(self.deciding)))])
 
     @cached_property
     def _dtypes(self) -> list[str]:
