@@ -38,7 +38,7 @@ def _sign(a: Expr) -> Number:
 
 def _quotient(a: Expr, b: Expr, rounding_mode: str | None = None) -> Number:
     if rounding_mode is None or a.term.sort is REAL:
-        return {None: lambda q: q, "floor": floor, "trunc": _truncated}[rounding_mode](a / b)  # type: ignore[operator]
+        return {None: lambda q: q, "floor": floor, "trunc": _truncated}[rounding_mode](a / b)
     return a // b if rounding_mode == "floor" else _sign(a) * _sign(b) * (abs(a) // abs(b))
 
 
@@ -69,7 +69,7 @@ def _bitwise(function: Callable[..., Number]) -> Callable[..., Value]:
             mask = operands[-1]
             if function is not operator.and_ or not isinstance(mask, int) or mask < 0 or mask & (mask + 1):
                 raise Unsupported("on integers, other than to keep the lowest bits,")
-            return operands[0].map(lambda a: a % (mask + 1))
+            return pointwise(lambda a: a % (mask + 1), operands[0])
         return pointwise(lambda *entries: function(*[converted(entry, BOOL) for entry in entries]), *operands)
 
     return on_truths

@@ -334,6 +334,8 @@ def _instance_norm(
 
 
 @rule("_native_batch_norm_legit_no_training")
-def _by_statistics(out: Result, x: Value, weight: Any, bias: Any, centre: Any, spread: Any, _: Any, eps: float) -> Any:
+def _by_statistics(
+    out: Result, x: Value, weight: Any, bias: Any, centre: Any, spread: Any, _: Any, eps: float
+) -> list[Value]:
     scaled = pointwise(lambda a, m, v: (a - m) / sqrt(v + eps), x, *_for_channels(x, centre, spread))
     return [_affine(scaled, *_for_channels(x, weight, bias))]

@@ -47,7 +47,8 @@ class Wrapped(torch.nn.Module):
     def forward(self, *tensors: Any) -> Any:
         rest = iter(tensors)
         count = len(tensors) + len(self.others)
-        with _Lines() if torch.compiler.is_exporting() else nullcontext():
+        mode: Any = _Lines if torch.compiler.is_exporting() else nullcontext
+        with mode():
             return self.run(*[self.others[k] if k in self.others else next(rest) for k in range(count)])
 
 
@@ -111,7 +112,9 @@ def is_random(target: Any) -> bool:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Those that export uses, and PyTorch's others for what they leave."""
     others = {op: each for op, each in decomposition_table.items() if isinstance(op, torch._ops.OpOverload)}
-    table = {op: each for op, each in others.items() if not op._schema.is_mutable and not is_random(op)}
+    table: dict[Any, Callable[..., Any]] = {
+        op: each for op, each in others.items() if not op._schema.is_mutable and not is_random(op)
+    }
     del table[torch.ops.aten.polar.default]  # export fails on it, and so would not say that it is complex
     table |= torch.export.default_decompositions().materialize()
     return {op: each for op, each in table.items() if not rule_for(op)}
@@ -131,7 +134,7 @@ def quietly() -> Iterator[None]:
 
 
 def _sqrt(number: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
-    return number.__sym_sqrt__() if isinstance(number, torch.SymInt | torch.SymFloat) else plain(number)
+    return number.__sym_sqrt__() if hasattr(number, "__sym_sqrt__") else plain(number)
 
 
 def _len(sized: Any) -> Any:
@@ -156,15 +159,16 @@ def _symbolically(module: Wrapped) -> Iterator[None]:
 
 def exported(name: str, module: Wrapped, tensors: Sequence[Any], axes: int = sys.maxsize) -> ExportedProgram:
     """Every size is a symbol, unless it is 1. If export cannot do that, only those of the first axes are."""
-    sizes = tuple({k: Dim.AUTO for k, size in enumerate(x.shape[:axes]) if size > 1} for x in tensors)  # type: ignore[attr-defined]
+    sizes = tuple({k: Dim.AUTO for k, size in enumerate(x.shape[:axes]) if size > 1} for x in tensors)
     try:
         with quietly(), _symbolically(module):
             program = torch.export.export(module, tuple(tensors), dynamic_shapes=(sizes,), strict=False)
-            return program.run_decompositions(dict(decompositions()))
+            program = program.run_decompositions(dict(decompositions()))
     except Exception as error:
         if axes > 1 and "DataDependent" not in type(error).__name__:
             return exported(name, module, tensors, 1)
         raise failure(name, "PyTorch cannot export it", error) from error
+    return program
 
 
 def line_of(node: Node) -> str:

@@ -1,4 +1,4 @@
-"""Cross-entropy with ignored labels, label smoothing and a choice of reduction. It leaves its gradient in the logits."""
+"""Cross-entropy with ignored labels, smoothing and a choice of reduction. It leaves its gradient in the logits."""
 
 import torch
 import torch.nn.functional as F
