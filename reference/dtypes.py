@@ -99,7 +99,7 @@ def takes(terms: Iterable[Term]) -> Takes:
 
 @lru_cache(maxsize=1 << 10)
 def accepted_dtypes(trace: Trace) -> Takes:
-    return takes(map(simplify, (*trace.results, *[needed.condition for needed in trace.requirements])))
+    return takes(simplify(term, True) for term in (*trace.results, *[r.condition for r in trace.requirements]))
 
 
 def dtype_name(term: Term) -> str:
@@ -124,5 +124,5 @@ def default_dtype(trace: Trace) -> DType:
 def result_dtypes(trace: Trace, dtype: Any = None) -> tuple[DType, ...]:
     """The dtype of each result, when the value tensors have `dtype`."""
     own = np.dtype(dtype) if dtype is not None and any(map(is_values, trace.variables)) else default_dtype(trace)
-    names = [dtype_name(simplify(result)) for result in trace.results]
+    names = [dtype_name(simplify(result, True)) for result in trace.results]
     return tuple(own if name == VALUES else np.dtype(name) for name in names)

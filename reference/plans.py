@@ -73,7 +73,7 @@ class Plan:
 
     @cached_property
     def _dtypes(self) -> list[str]:
-        return [dtype_name(simplify(substitute(result, self._functions))) for result in self.trace.results]
+        return [dtype_name(simplify(substitute(result, self._functions), True)) for result in self.trace.results]
 
     @cached_property
     def results(self) -> Program:

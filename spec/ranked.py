@@ -28,7 +28,7 @@ One that `picks_axes` has its value instead: an int, or a tuple of ints. A funct
 @lru_cache(maxsize=1 << 10)
 def picks_axes(trace: Trace) -> frozenset[Term]:
     """The integers and sequences whose values decide a rank, or which axis is meant."""
-    terms = [simplify(term) for term in (*[r.condition for r in trace.requirements], *trace.results)]
+    terms = [simplify(term, True) for term in (*[r.condition for r in trace.requirements], *trace.results)]
     found: set[Term] = set()
     for term in subterms(terms):
         if term.kind is Kind.SEQ and term.sort is INDEX:

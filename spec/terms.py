@@ -168,11 +168,19 @@ def node(kind: Kind, *args: Term, payload: Any = None) -> Term:
 
 def bind(variables: Sequence[Term], body: Term, build: Builder = make) -> Term:
     """The lambda that binds `variables` in `body`."""
-    return _lambda(variables, body, {}, build)
+    return _lambda(variables, body, {}, build, {})
 
 
 def substitute(term: Term, values: Mapping[Term, Term], build: Builder = make) -> Term:
     """Replace variables, all at once. `build` remakes each node that changes."""
+    return _substitute(term, values, build, {})
+
+
+_Remade = dict[tuple[Term, frozenset[tuple[Term, Term]]], Term]
+"""Each lambda under the values that reach it. Without this, one that several binders share is remade under each."""
+
+
+def _substitute(term: Term, values: Mapping[Term, Term], build: Builder, remade: _Remade) -> Term:
     done = dict(values)
     replaced = frozenset(values)
 
@@ -183,7 +191,8 @@ def substitute(term: Term, values: Mapping[Term, Term], build: Builder = make) -
         if result is None:
             if term.kind is Kind.LAMBDA:
                 inside = {old: new for old, new in values.items() if old in term.free}
-                result = _lambda(term.variables, term.body, inside, build)
+                key = term, frozenset(inside.items())
+                result = remade[key] = remade.get(key) or _lambda(term.variables, term.body, inside, build, remade)
             else:
                 result = build(term.kind, term.sort, tuple([visit(arg) for arg in term.args]), term.payload)
             done[term] = result
@@ -192,16 +201,16 @@ def substitute(term: Term, values: Mapping[Term, Term], build: Builder = make) -
     return visit(term)
 
 
-def _lambda(variables: Sequence[Term], body: Term, values: Mapping[Term, Term], build: Builder) -> Term:
+def _lambda(variables: Sequence[Term], body: Term, values: Mapping[Term, Term], build: Builder, remade: _Remade) -> Term:
     outside = body.free.difference(variables)
     base = max([values.get(free, free).level for free in outside], default=0)
     bound = [make(Kind.BOUND, old.sort, (), base + k) for k, old in enumerate(variables, 1)]
     renamed = {old: new for old, new in zip(variables, bound, strict=True) if old is not new}
     if renamed or values:
-        body = substitute(body, {**values, **renamed}, build)
+        body = _substitute(body, {**values, **renamed}, build, remade)
     result = make(Kind.LAMBDA, function_of(*[old.sort for old in bound], body.sort), (*bound, body))
     # `build` may have dropped the variable that set the level.
-    return result if result.level == base else _lambda(bound, body, {}, build)
+    return result if result.level == base else _lambda(bound, body, {}, build, remade)
 
 
 def apply(function: Term, *arguments: Term, build: Builder = make) -> Term:
