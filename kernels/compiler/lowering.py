@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,13 +26,13 @@ from opsem.kernels.compiler.steps import (
 )
 from opsem.reference import Call
 from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, VALUES, DType, dtype_name, follows_values
-from opsem.reference.truths import split
+from opsem.reference.truths import hastened, split
 from opsem.spec import patterns
 from opsem.spec.conditions import definedness
 from opsem.spec.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
 from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, sequence, simplify
 from opsem.spec.sorts import INDEX, INT, REAL
-from opsem.spec.terms import FOLDS, ONE, TRUE, ZERO, Kind, Term, const, substitute, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, substitute, subterms, variable
 
 _MOST_INLINED = 32
 """A stored tensor whose entries cost no more than this, once its folds are stored, is computed where it is read."""
@@ -48,18 +49,23 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
     required = [part for _, term in call.plan.requirements for part in conjuncts(split(term))]
     facts = Facts(required)
     claims = [part for part in required if reads_data(part)]
-    stated = *[needed.condition for needed in call.trace.requirements], *call.trace.results
-    terms = tuple(substitute(term, functions) for term in stated)
-    if _is_steered([*ranked.results, *claims]):
-        doubts = [*filter(reads_data, conjuncts(split(ranked.fix(definedness(terms)), frozenset(required))))]
-        claims += doubts if doubts and (functions or not is_proved()) else []
+    assumed = TRUE
+    if _is_steered([*map(ranked.fix, call.plan.deciding)]):
+        defined = conjuncts(split(ranked.fix(definedness(call.plan.deciding)), frozenset(required)))
+        # Few reads owe their safety to a test of the values, and those that do not are for the host to check.
+        stronger = {part: split(_whatever_the_values(part)) for part in defined if reads_data(part)}
+        parts = dict.fromkeys(each for old, new in stronger.items() for each in conjuncts(old if new is FALSE else new))
+        doubts = [*filter(reads_data, parts)]
+        if not doubts or functions or not is_proved():
+            claims, assumed = claims + doubts, hastened(op(Kind.AND, TRUE, *filter(is_static, parts)))
     results, claims = ([*map(facts.named, each)] for each in (ranked.results, claims))
     work = _work(call.dtype, dtypes, [*results, *claims])
     lowering = Lowering(facts, dtypes, call.dtype, work)
     lowering.ranks = dict(zip(call.trace.variables, call.layout, strict=True))
+    lowering.assume(assumed, "a read is only in bounds for some values")
     lowering.check(claims)
-    for term, whole in zip(results, terms[-len(results) :], strict=True):
-        dtype = call.dtype if (name := dtype_name(simplify(whole))) == VALUES else np.dtype(name)
+    for term, whole in zip(results, call.trace.results, strict=True):
+        dtype = call.dtype if (name := dtype_name(simplify(substitute(whole, functions)))) == VALUES else np.dtype(name)
         is_list = term.sort.is_seq
         lowering.results.append(lists.result(lowering, term, dtype) if is_list else lowering.result(term, dtype))
     return Lowered(
@@ -70,6 +76,19 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
 def _is_steered(terms: Sequence[Term]) -> bool:
     """Whether data can reach an index, a size or a guard."""
     return any(part.sort is not REAL and part.sort.is_scalar and reads_data(part) for part in subterms(terms))
+
+
+@lru_cache(maxsize=1 << 12)
+def _whatever_the_values(truth: Term, is_claimed: bool = True) -> Term:
+    """A truth that implies this one, and has no test of a real or a mask. If it is not claimed, one that it implies."""
+    if not reads_data(truth):
+        return truth
+    if truth.kind in (Kind.AND, Kind.OR, Kind.NOT):
+        return op(truth.kind, *[_whatever_the_values(a, is_claimed ^ (truth.kind is Kind.NOT)) for a in truth.args])
+    if truth.kind is Kind.ALL:
+        domain, function = truth.args
+        return op(Kind.ALL, domain, bind(function.variables, _whatever_the_values(function.body, is_claimed), build))
+    return const(not is_claimed) if truth.kind is Kind.READ or truth.args[0].sort is REAL else truth
 
 
 def _work(dtype: DType, dtypes: Mapping[Term, DType], terms: Sequence[Term]) -> DType:

@@ -56,9 +56,7 @@ class Body(NamedTuple):
 
     @property
     def may_be_tight(self) -> bool:
-        return (
-            self.mode in ("ASSIGN", "FOLD") and self.stop is None and len(self.instructions) < 48 and not self.shifts()
-        )
+        return self.mode in ("ASSIGN", "FOLD") and self.stop is None and len(self.instructions) < 48
 
     def under(self, *roots: int | None) -> list[Instruction]:
         """Some instructions, with all that they need."""

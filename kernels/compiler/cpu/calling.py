@@ -111,8 +111,8 @@ class Caller:
                 if any(dtype.hasobject or not dtype.itemsize for dtype in dtypes.values()):
                     raise NotCompiled("the entries are Python objects")
                 self._compiled[key] = Compiled(lower(call, dtypes, is_proved)), any(verdicts)
-            except NotCompiled as reason:
-                self._compiled[key] = reason
+            except (NotCompiled, RecursionError) as reason:
+                self._compiled[key] = NotCompiled(*reason.args)
         if isinstance(found := self._compiled[key], NotCompiled):
             raise NotCompiled(*found.args)
         return found

@@ -141,6 +141,14 @@ class Frame:
     def reader(self, form: int, block: Block) -> Cursor:
         """Plain vectors with a form's entries, if its offset is affine along the row."""
         code, memory, own = self.code, self.memories[form], self.blocks(form)
+        if self.is_tight and form in self.shifts:
+            self.prefetch_row(form, block)
+            offset = block.offsets[form] + self.at_first_point(self.shifts[form], block.offsets)
+            cursor = self.cursor(memory.base.at(offset), memory.whole)
+            with code.when((offset < 0) | (offset > memory.span - block.count * memory.size), likely=False):
+                memory.fill(own, offset, block.vectors)
+                cursor.place.set(own)
+            return cursor
         if self.is_tight:
             first = memory.base.at(block.offsets[form])
             with code.when(memory.is_same):

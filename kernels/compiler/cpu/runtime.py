@@ -21,7 +21,7 @@ from opsem.kernels.compiler.steps import NotCompiled
 from opsem.reference.dtypes import Array, DType
 from opsem.spec.errors import SpecError
 
-DECLINED = NotCompiled, SpecError, OverflowError, struct.error
+DECLINED = NotCompiled, SpecError, OverflowError, RecursionError, struct.error
 """What making a plan raises if the call is for `evaluate`, as one whose sizes do not fit a word is."""
 
 _FASTCALL, _KEYWORDS = 0x80, 0x02

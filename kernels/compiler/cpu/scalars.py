@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
@@ -31,14 +30,25 @@ class Scalars:
         self, code: Code, body: Body, leaf: Callable[[Instruction], Value], fail_where: Callable[[Value], None]
     ) -> None:
         self.code, self.body, self.leaf, self.fail_where = code, body, leaf, fail_where
-        self.get = cache(self._get)
+        self._known: dict[int, Value] = {}
+
+    def get(self, which: int) -> Value:
+        """What a load needs is left to `leaf`."""
+        needed = {which}
+        for k in range(which, -1, -1):
+            if k in needed and k not in self._known and self.body.instructions[k].name != "load":
+                needed.update(self.body.instructions[k].operands)
+        for k in sorted(needed):
+            if k not in self._known:
+                self._known[k] = self._get(k)
+        return self._known[which]
 
     def _get(self, which: int) -> Value:
         name, sort, operands, detail = instruction = self.body.instructions[which]
         if name in ("parameter", "counter", "state") or (name == "load" and sort == BITS):
             return self.leaf(instruction)
         if name != "load":
-            return self._computed(instruction, *map(self.get, operands))
+            return self._computed(instruction, *map(self._known.__getitem__, operands))
         bits = self.leaf(instruction)
         if detail[1] == "uint64" and sort == INDEX:
             self.fail_where(bits < 0)

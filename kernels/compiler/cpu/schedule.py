@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from opsem.kernels.compiler.cpu import runtime
 from opsem.kernels.compiler.cpu.nests import (
     Arrangement,
     Coordinate,
@@ -35,7 +36,7 @@ from opsem.kernels.compiler.cpu.records import (
     merger_lanes,
     pattern,
 )
-from opsem.kernels.compiler.cpu.staging import NOTHING, along, compacted, staged
+from opsem.kernels.compiler.cpu.staging import NOTHING, along, compacted, is_copy, staged
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 
 TASK_POINTS = 1 << 16
@@ -267,22 +268,28 @@ def _ahead(nest: Nest, form: int, columns: Level, rows: Level, terms: Level) -> 
     return following.steps[form] * -(-AHEAD_BYTES // run)
 
 
+def _is_tight(nest: Nest, way: Arrangement, form: int) -> bool:
+    how = access(*way.shape(nest, form))[0]
+    if form in nest.steered:
+        return how is Access.PLAIN and not way.packed and not any(way.columns.steps[k] for k in nest.steered[form])
+    if form == TARGET:
+        return how is Access.PLAIN or nest.mode is Mode.FOLD
+    return how in (Access.PLAIN, Access.SAME) and nest.places[form].is_inside(nest.extents)
+
+
 def _tune(nest: Nest, way: Arrangement, terms: Level, words: list[int]) -> None:
     columns, view, size = way.columns, nest.places[TARGET].view, nest.sizes[TARGET]
     # What goes through a block on the stack should stay in the first level of cache.
     forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
     is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
     words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
-    if columns.share <= 32 * way.step(nest) and nest.volume and not nest.steered:
-        allowed = [(Access.PLAIN, Access.SAME) if k != TARGET else (Access.PLAIN,) for k in range(len(nest.places))]
-        words[Launch.IS_TIGHT] = all(
-            (k == TARGET and nest.mode is Mode.FOLD)
-            or (access(*way.shape(nest, k))[0] in allowed[k] and place.is_inside(nest.extents))
-            for k, place in enumerate(nest.places)
-            if place.view
-        )
+    if columns.share <= 32 * way.step(nest) and nest.volume:
+        words[Launch.IS_TIGHT] = all(_is_tight(nest, way, k) for k, place in enumerate(nest.places) if place.view)
     if nest.stop:
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
     if nest.mode is Mode.ASSIGN and view and is_long:
         words[Launch.ALIGNS], words[Launch.STREAMS] = True, view.size >= STREAMED_BYTES and not view.is_read
+        is_run = is_copy(nest) and columns.steps[2] == size and nest.places[2].is_inside(nest.extents)
+        if is_run and view.size < FAR_BYTES and not nest.is_transposition:
+            words[Launch.KERNEL] = runtime.address(f"copy{size}")

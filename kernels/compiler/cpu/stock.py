@@ -1,4 +1,4 @@
-"""The kernels that come from no scalar term: the counting sort, the search in its buckets, and transposition."""
+"""The kernels that come from no term: the counting sort, the search in its buckets, copies and transpositions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, TERMS, VEC
 
 _SIGNATURE = I1, PTR, PTR, PTR, PTR
 _STRIP_BYTES = 256
+_STEPS = Launch.WORDS + 3 * Form.WORDS + 1
+"""Where the steps of a copy begin: it has three forms, and no parameter."""
 
 
 def define(code: Code) -> None:
@@ -18,9 +20,10 @@ def define(code: Code) -> None:
         _rank(code, launch.word(Launch.WORDS), *[bases.word(k, PTR) for k in range(5)])
         code.give(code.number(0, I1))
     for size in (1, 2, 4, 8):
-        with code.define(f"transpose{size}", *_SIGNATURE) as arguments:
-            _transpose(code, size, *arguments)
-            code.give(code.number(0, I1))
+        for name, write in (("transpose", _transpose), ("copy", _copy)):
+            with code.define(f"{name}{size}", *_SIGNATURE) as arguments:
+                write(code, size, *arguments)
+                code.give(code.number(0, I1))
 
 
 def _sort(code: Code, *arguments: Value) -> None:
@@ -71,10 +74,20 @@ def _rank(code: Code, count: Value, target: Value, buckets: Value, bounds: Value
         last_bound.set(bound)
 
 
+def _corners(launch: Value, bases: Value, starts: Value, level: int, count: Value) -> list[Value]:
+    """The target's address and the source's, so far along a level."""
+    return [bases.word(k, PTR).at(starts.word(k) + count * launch.word(_STEPS + 4 * level + k)) for k in (TARGET, 2)]
+
+
+def _copy(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
+    with code.count(0, extents.word(ROWS)) as row:
+        code.call("memcpy", PTR, *_corners(launch, bases, starts, ROWS, row), extents.word(COLUMNS) * size)
+
+
 def _transpose(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
     """A copy of form 2, which is contiguous along the rows, to a target that is contiguous along the columns."""
-    levels, strip = Launch.WORDS + 3 * Form.WORDS + 1, _STRIP_BYTES // size
-    source_step, target_step = launch.word(levels + 4 * COLUMNS + 2), launch.word(levels + 4 * ROWS + TARGET)
+    strip = _STRIP_BYTES // size
+    source_step, target_step = launch.word(_STEPS + 4 * COLUMNS + 2), launch.word(_STEPS + 4 * ROWS + TARGET)
     columns, rows, prefetches = extents.word(COLUMNS), extents.word(ROWS), launch.word(Launch.PREFETCHES).differs(0)
 
     def tile(target: Value, source: Value, side: int) -> None:
@@ -99,9 +112,6 @@ def _transpose(code: Code, size: int, launch: Value, extents: Value, bases: Valu
                 code.count(0, rows, side) as row,
                 code.count(first, code.function("smin", first + strip, columns), side) as column,
             ):
-                target, source = (
-                    bases.word(k, PTR).at(starts.word(k) + plane * launch.word(levels + 4 * TERMS + k))
-                    for k in (TARGET, 2)
-                )
+                target, source = _corners(launch, bases, starts, TERMS, plane)
                 top, left = code.function("smin", row, rows - side), code.function("smin", column, columns - side)
                 tile(target.at(top * target_step + left * size), source.at(top * size + left * source_step), side)
