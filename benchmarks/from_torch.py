@@ -34,7 +34,7 @@ def outcomes(make, options):
             report = opsem.check(op, kernel, dtype, "torch", **more)
             status = report.status + " with excuses" * any("the reference itself" in gap for gap in report.gaps)
             status = "not in PyTorch" if "not implemented for" in str(report) else status
-            yield dtype, status, str(report).partition("to reproduce")[0] if status == "failed" else None
+            yield dtype, status, str(report).partition("to reproduce")[0] if status.startswith("failed") else None
         except (ValueError, opsem.DefinitionError) as error:
             yield dtype, "not run", error
     if options.prove:

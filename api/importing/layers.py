@@ -29,7 +29,7 @@ from opsem.importing.values import (
     with_axis,
 )
 from opsem.importing.views import padded, reshaped, transposed
-from opsem.spec import exists, max_over, maximum, minimum, sqrt, sum_over
+from opsem.spec import exists, max_over, maximum, minimum, require, sqrt, sum_over
 from opsem.spec.sorts import BOOL
 
 
@@ -166,6 +166,8 @@ def _max_pool(n: int, out: Result, x: Value, size: Any, stride: Any, padding: An
     size, stride, padding, dilation = (_each_axis(each, n) for each in (size, stride or size, padding, dilation))
     if _is_plain(x, size, padding, ceil) and dilation == [1, 1]:
         return x.called(ops.max_pool2d, size, stride, shape=out.shape)
+    for k in [k for k in range(n) if padding[k] and dilation[k] > 1]:  # PyTorch's own kernels go wrong otherwise
+        require(x.shape[k - n] >= dilation[k], "no window holds only padding")
     return _pooled(max_over, out, _margined(x, padding, ceil, -math.inf), size, stride, dilation)
 
 
