@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from opsem.reference.plans import plan, takes_with
 from opsem.reference.program import Program
 from opsem.reference.runtime.numbers import NotFinite, integers
 from opsem.reference.runtime.tensors import TooLarge
+from opsem.reference.tapes import Tape
 from opsem.spec.adjoints import float_results
 from opsem.spec.definitions import Definition
 from opsem.spec.errors import DefinitionError, SpecError
@@ -24,14 +26,6 @@ from opsem.spec.ranked import picks_axes
 from opsem.spec.simplify import MOST_AXES, simplify
 from opsem.spec.sorts import INDEX, REAL
 from opsem.spec.traces import Trace
-
-
-def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
-    """Run an operator, a gradient, a theorem or any other definition on NumPy values.
-
-    Raises SpecError if the arguments break a requirement or have the wrong type.
-    """
-    return Call(definition, *args, **options).evaluate()
 
 
 def _cast_cotangents(trace: Trace) -> list[int]:
@@ -157,6 +151,9 @@ class Call:
             raise SpecError(f"{definition.name}: {error}") from error.__cause__
         self.plan = plan(self.trace, self.layout)
         self._kept: dict[Any, Any] = {}
+        self._check_valid()
+
+    def _check_valid(self) -> None:
         if not self.run(self.plan.is_valid)[0]:
             self._blame([(f"requirement not met: {r.label}", r.condition, term) for r, term in self.plan.requirements])
 
@@ -180,10 +177,17 @@ class Call:
         self._kept = {}  # a result may be one of these arrays
         return results if self.trace.is_tuple else results[0]
 
+    def recorded(self, tape: Tape, values: list[Any]) -> Any:
+        """The checks and the result once more, on stand-ins for the values."""
+        again = copy(self)
+        again.values, again._kept = values, tape
+        again._check_valid()
+        return again.evaluate()
+
     def _program(self) -> Program:
         volume, parts = 0, 0
         for value in self.values:
-            if type(value) is np.ndarray:
+            if isinstance(value, np.ndarray):
                 volume = max(volume, value.size)
             elif type(value) is list:
                 volume, parts = max(volume, sum([part.size for part in value])), max(parts, len(value))

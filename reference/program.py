@@ -10,16 +10,15 @@ import numpy as np
 
 from opsem.reference import lists
 from opsem.reference.blocks import Blocks, in_blocks
-from opsem.reference.dtypes import FLOAT64, INTEGERS, VALUES, DType, is_values, scalar_sort
+from opsem.reference.dtypes import INTEGERS, VALUES, DType, is_values, scalar_sort
 from opsem.reference.rules import Planner
-from opsem.reference.runtime import groups, numbers, reductions, tensors
+from opsem.reference.runtime import numbers
 from opsem.reference.source import listed
+from opsem.reference.tapes import Tape
 from opsem.spec.patterns import new_axis, tabulated
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
-
-_RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(groups), "F": FLOAT64}
 
 
 class Program:
@@ -63,16 +62,13 @@ class Program:
         """
         on_integers = dtype in INTEGERS
         if on_integers not in self._functions:
-            planner = Planner(self.variables, on_integers, is_large=bool(self.blocks))
-            code = compile(self._source(planner), "<opsem program>", "exec")
-            scope = {**_RUNTIME, **planner.constants, "N": planner.ndim}
-            exec(code, scope)
-            self._functions[on_integers] = scope["run"]
-        return self._functions[on_integers](dtype, {} if kept is None else kept, *values)
+            self._functions[on_integers] = self._planned(Planner(self.variables, on_integers, bool(self.blocks)))
+        function = self._functions[on_integers]
+        function = kept.recording(function) if type(kept) is Tape else function
+        return function(dtype, {} if kept is None else kept, *values)
 
-    def _source(self, planner: Planner) -> str:
-        parameters = ["D", "M", *planner.names.values()]
-        taken = planner.variable(f"[{', '.join(planner.arrays)}]")
+    def _planned(self, planner: Planner) -> Any:
+        parameters, taken = ["D", "M", *planner.names.values()], list(planner.arrays)
         # Before the test of whether a result is empty, so that the others can use them too.
         stored = Counter(part for term in dict.fromkeys(self.terms) for part in _stored_in(term))
         planner.values(part for part, count in stored.items() if count > 1)
@@ -82,7 +78,8 @@ class Program:
             for term, name in zip(self.terms, names, strict=True)
         ]
         planner.write(f"return {listed(results)}")
-        return planner.text(parameters)
+        planner.constants["N"] = planner.ndim
+        return planner.function(parameters)
 
 
 def _stored_in(term: Term) -> list[Term]:
@@ -91,7 +88,10 @@ def _stored_in(term: Term) -> list[Term]:
     return [tensor for tensor in dict.fromkeys(sources) if tensor.kind is Kind.TENSOR and not tensor.level]
 
 
-def _result(planner: Planner, term: Term, name: str | None, taken: str, blocks: Blocks | None = None) -> str:
+def _result(
+    planner: Planner, term: Term, name: str | None, taken: list[str] | None, blocks: Blocks | None = None
+) -> str:
+    """`taken` names the arrays that it must be apart from, and it joins them. Without these it is a copy."""
     term, sort = planner.spelt_out(term), scalar_sort(term.sort)
     dtype = planner.dtype("D" if name == VALUES else name or {BOOL: "bool", INT: "int64", REAL: planner.work}[sort])
     if blocks:
@@ -108,11 +108,14 @@ def _result(planner: Planner, term: Term, name: str | None, taken: str, blocks: 
             given = ", ".join(planner.names[symbol] for symbol in planner.variables)
             return f"(lambda *more: {program}.run(D, [*[{given}], *more], M)[0])"
 
-        return lists.parts(planner, term, dtype, lambda part: _result(planner, part, name, "None"), deferred)
+        return lists.parts(planner, term, dtype, lambda part: _result(planner, part, name, None), deferred)
     if term.sort.is_seq:
         axis = new_axis(length(term), ())
         term = tabulated([axis], at(term, axis))
         if sort is not REAL:
             return planner.let(f"tuple({planner.value(term)}.tolist())")
     array = planner.tensor(term, dtype) if term.kind is Kind.TENSOR and name else planner.value(term)
-    return planner.variable(f"fresh({array}, {dtype}, {taken})")
+    result = planner.variable(f"fresh({array}, {dtype}, {None if taken is None else listed(taken)})")
+    if taken is not None:
+        taken.append(result)
+    return result

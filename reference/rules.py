@@ -276,10 +276,15 @@ def _operation(term: Term) -> tuple[str, Term, Term]:
     return ("np.subtract", a, b.args[0]) if term.kind is Kind.ADD and b.kind is Kind.NEG else (_BASIC[term.kind], a, b)
 
 
+def _operand(planner: Planner, term: Term) -> str:
+    is_wide = planner.on_integers or term.kind in (*_BASIC, Kind.CONST, Kind.VAR) or term.payload in _REAL_FUNCTIONS
+    return planner.value(term) if is_wide else planner.let(f"wide({planner.value(term)})")
+
+
 def _arithmetic(planner: Planner, term: Term) -> str:
     if term.sort is REAL:
         ufunc, a, b = _operation(term)
-        return f"{ufunc}({planner.value(a)}, {planner.value(b)}, dtype={planner.work})"
+        return f"{ufunc}({_operand(planner, a)}, {_operand(planner, b)}, dtype={planner.work})"
     # Scalars first, so that each array is touched once.
     operands = sorted(term.args, key=lambda arg: len(axes_in(arg)))
     template = (" + " if term.kind is Kind.ADD else " * ").join(["{}"] * len(operands))
@@ -294,8 +299,9 @@ def _division(planner: Planner, term: Term) -> str:
     return f"{a} // {b} if {b} else 0" if term.kind is Kind.FLOORDIV else f"{a} % {b} if {b} else {a}"
 
 
+_REAL_FUNCTIONS = ("exp", "log", "sqrt", "sin", "cos", "tanh")
 _FUNCTIONS = {
-    **{name: f"np.{name}({{}}, dtype=F)" for name in ("exp", "log", "sqrt", "sin", "cos", "tanh")},
+    **{name: f"np.{name}({{}}, dtype=F)" for name in _REAL_FUNCTIONS},
     **{name: f"np.{name}({{}}, {{}})" for name in ("maximum", "minimum")},
     "abs": "np.abs({})",
     "erf": "erf({}, F)",
@@ -324,6 +330,8 @@ def _log_of_sum(planner: Planner, total: Term) -> str:
 def _math(planner: Planner, term: Term) -> str:
     if term.payload == "log" and term.args[0].kind is Kind.SUM and not planner.on_integers:
         return _log_of_sum(planner, term.args[0])
+    if term.payload in _REAL_FUNCTIONS:
+        return _FUNCTIONS[term.payload].format(_operand(planner, term.args[0]))
     if term.payload != "rounded":
         return _FUNCTIONS[term.payload].format(*planner.values(term.args))
     return planner.rounded(term.args[0], planner.work if planner.on_integers else "D")

@@ -51,7 +51,7 @@ def counted(planner: Planner, found: Search) -> str:
         return f"{groups}.places({planner.extents(own.grouping.axes)}, N){' + 1' * own.own}"
     groups, group = located(planner, found)
     if found.cut is None:
-        return f"{groups}.sizes[{group}]"
+        return f"{groups}.size_of({group})"
     return f"{groups}.below({group}, {_side(planner, found.cut, found.cut.bound)}, {found.cut.is_strict})"
 
 
@@ -61,7 +61,7 @@ def selected(planner: Planner, found: Selection) -> str:
         return f"{groups}.selected({group}, {number}, {found.shift}, {most}, N)"
 
     number, most = planner.let(planner.coordinate(found.number)), planner.value(found.most)
-    chosen = planner.unless_empty(found.grouping.axes, "None", compute)
+    chosen = planner.let(planner.unless_empty(found.grouping.axes, "None", compute))
     return f"np.where(coordinates({number}, 1, N) < 0, 0, {most}) if {chosen} is None else {chosen}"
 
 
@@ -76,8 +76,9 @@ def among_members(planner: Planner, nest: Nest) -> Nest | None:
             (axis,) = axes_in(key)
             groups, group = located(planner, Search(Grouping((axis,), (key,)), (wanted,), None, nest))
             members = planner.let(f"{groups}.members({group})")
-            step = new_axis(planner.symbol(planner.let(f"len({members})"), INT), nest.grid)
+            step = new_axis(planner.symbol(planner.let(f"{members}[0]"), INT), nest.grid)
             body, *guards = planner.with_tables([nest.body, *nest.without(guard).guards], [axis])
             rest = replace(nest, body=body, guards=tuple(guards))
-            return rest.changed({axis: read(planner.symbol(members, tensor_of(INT)), [step])}, [step])
+            points = planner.symbol(planner.let(f"{members}[1]"), tensor_of(INT))
+            return rest.changed({axis: read(points, [step])}, [step])
     return None

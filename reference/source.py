@@ -8,11 +8,16 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-_TEMPORARY = re.compile(r"\bt\d+\b")
+from opsem.reference.dtypes import FLOAT64
+from opsem.reference.runtime import groups, numbers, reductions, tensors
+
+RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(groups), "F": FLOAT64}
+
+temporaries = re.compile(r"\bt\d+\b").findall
 
 
-def listed(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
+def listed(items: Iterable[str], brackets: str = "()") -> str:
+    return "".join([brackets[0], *[f"{item}, " for item in items], brackets[1]])
 
 
 class Source:
@@ -67,13 +72,15 @@ class Source:
         yield
         self.facts, self._depth, self._in_loop = saved
 
-    def text(self, parameters: list[str]) -> str:
-        """The function `run`. It lets go of each temporary after its last use, so that large arrays do not pile up."""
+    def function(self, parameters: list[str]) -> Any:
+        """It lets go of each temporary after its last use, so that large arrays do not pile up."""
         lines, used_later = [], set[str]()
         for depth, line, in_loop in reversed(self._lines):
-            last = sorted(set(_TEMPORARY.findall(line)) - used_later)
+            last = sorted(set(temporaries(line)) - used_later)
             used_later.update(last)
-            if last and not in_loop and "(" in line and not line.endswith(":") and not line.startswith("return"):
+            if last and not in_loop and "(" in line and not line.endswith(":") and "return" not in line:
                 line += f"; {' = '.join(last)} = None"
             lines.append("    " * depth + line)
-        return "\n".join([f"def run({', '.join(parameters)}):", *reversed(lines)])
+        text, scope = "\n".join([f"def run({', '.join(parameters)}):", *reversed(lines)]), RUNTIME | self.constants
+        exec(compile(text, "<opsem program>", "exec"), scope)
+        return scope["run"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opsem.reference.dtypes import FLOAT64, FLOATS, INT64, Array
-from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, unbounded
+from opsem.reference.runtime.numbers import LIMIT, clipped, integers, is_within, magnitude, span, unbounded
 from opsem.reference.runtime.reductions import Extents, Monoid, accumulator, neutral, spread
 from opsem.reference.runtime.tensors import along, coordinates, ends_of, read, room
 
@@ -32,13 +32,13 @@ def comparable(value: Any, is_mirrored: bool = False) -> Array:
 def _numbered(values: Array, most: int) -> tuple[Array, int, _Finder]:
     """Equal values get equal numbers. Gives these, a count above them all, and the way to number other values."""
     if values.dtype == INT64:
-        low, high = int(values.min()), int(values.max())
+        low, high = span(values)
         low = 0 if 0 <= low and high < most else low
         if high - low < most:
 
             def shifted(wanted: Array) -> tuple[Any, Any]:
-                if wanted.dtype == INT64 and low <= wanted.min() and wanted.max() <= high:
-                    return wanted - low if low else wanted, True
+                if wanted.dtype == INT64 and not low and is_within(wanted, high + 1):
+                    return wanted, True
                 is_there = (low <= wanted) & (wanted <= high) & (wanted.dtype.kind != "f" or wanted % 1 == 0)
                 return np.where(is_there, wanted, low).astype(INT64, copy=False) - low, is_there
 
@@ -78,11 +78,11 @@ class Groups:
         self.count = 1
         self._steps: list[tuple[_Finder, int, _Finder | None]] = []
         for key in keys:
-            numbers, span, find = _numbered(comparable(key), most)
-            codes, self.count, again = codes * span + numbers if self._steps else numbers, self.count * span, None
+            numbers, width, find = _numbered(comparable(key), most)
+            codes, self.count, again = codes * width + numbers if self._steps else numbers, self.count * width, None
             if self.count > most:
                 codes, self.count, again = _numbered(codes, most)
-            self._steps.append((find, span, again))
+            self._steps.append((find, width, again))
         self._codes = _in_line(codes, extents, ndim).ravel()
         self._rank = None if rank is None else _in_line(rank, extents, ndim).ravel()
 
@@ -90,13 +90,13 @@ class Groups:
         """The group of each of the wanted keys."""
         group: Any = None if wanted else 0
         is_there: Any = True
-        for value, (find, span, again) in zip(wanted, self._steps, strict=True):
+        for value, (find, width, again) in zip(wanted, self._steps, strict=True):
             number, is_known = find(comparable(value))
-            group, is_there = number if group is None else group * span + number, is_there & is_known
+            group, is_there = number if group is None else group * width + number, is_there & is_known
             if again:
                 group, is_known = again(np.asarray(group))
                 is_there = is_there & is_known
-        return group if np.all(is_there) else np.where(is_there, group, self.count)
+        return group if is_there is True or np.all(is_there) else np.where(is_there, group, self.count)
 
     @cached_property
     def sizes(self) -> Array:
@@ -124,7 +124,7 @@ class Groups:
     @cached_property
     def _sorted_places(self) -> Array:
         places: Array = np.arange(self._codes.size)
-        places -= np.repeat(self.starts, self.sizes)
+        places -= self.starts.repeat(self.sizes)
         return places
 
     @cached_property
@@ -141,30 +141,34 @@ class Groups:
         """How many of its group come before each point, on the grid."""
         return _on_grid(self._places, extents, ndim)
 
-    def members(self, group: int) -> Array:
-        return self.order[self.starts[group] : self.starts[group] + self.sizes[group]]
+    def size_of(self, group: Any) -> Any:
+        return self.sizes[group]
+
+    def members(self, group: int) -> tuple[int, Array]:
+        start, size = self.starts.item(group), self.sizes.item(group)
+        return size, self.order[start : start + size]
 
     def selected(self, group: Any, number: Any, shift: int, most: int, ndim: int) -> Any:
         """See `Selection`. The number is a coordinate."""
         sizes = self.sizes[group]
-        if type(number) is tuple and not (np.ndim(group) or shift or self.shape[-1] > most or number[2]):
+        if type(number) is tuple and not (sizes.ndim or shift or self.shape[-1] > most or number[2]):
             low, high = ends_of(number)
             if 0 <= low and high < sizes:
-                return read(self._ranks, [(int(self.starts[group]) + number[0], *number[1:])], ndim)
+                return read(self._ranks, [(self.starts.item(group) + number[0], *number[1:])], ndim)
         number = coordinates(number, self._codes.size, ndim)
-        places = self.starts[group] + np.clip(number, 0, self._codes.size).astype(INT64, copy=False)
+        places = self.starts[group] + clipped(number, 0, self._codes.size).astype(INT64, copy=False)
         found = self._ranks.take(places, mode="clip")
         if shift or self.shape[-1] > most:
-            found = np.clip(found + shift, 0, most)
+            found = clipped(found + shift, 0, most)
         is_there = (number >= 0) & (number < sizes)
         return found if is_there.all() else np.where(is_there, found, np.where(number < 0, 0, most))
 
     def below(self, group: Any, bound: Array, is_strict: bool) -> Any:
         """How many points of each group have a rank below the bound."""
         if self.count == 1:
-            found = np.searchsorted(self._ranks, bound, "left" if is_strict else "right")
+            found = self._ranks.searchsorted(bound, "left" if is_strict else "right")
             is_void = (group != 0) | (bound.dtype.kind == "f" and np.isnan(bound))
-            return np.where(is_void, 0, found) if np.ndim(group) or np.any(is_void) else found
+            return np.where(is_void, 0, found) if is_void is not False and (np.ndim(group) or is_void.any()) else found
         shape = np.broadcast_shapes(np.shape(group), bound.shape)
         room(shape, INT64)
         if self.count * bound.size <= 2 * math.prod(shape) and bound.dtype.kind != "f":
@@ -182,7 +186,7 @@ class Groups:
         bounds, which = np.unique(bound, return_inverse=True)
         width = len(bounds) + 1
         if self._rank is None:
-            ends = np.clip(bounds, 0, self.shape[-1]).astype(INT64)
+            ends = clipped(bounds, 0, self.shape[-1]).astype(INT64)
             buckets = np.repeat(np.arange(width), np.diff(ends, prepend=0, append=self.shape[-1]))
         else:
             buckets = np.searchsorted(bounds, self._rank.reshape(self.shape), "right" if is_strict else "left")

@@ -14,7 +14,7 @@ from opsem.spec.errors import SpecError
 LIMIT = 2**63
 """Integers whose magnitude may reach this are held as Python's."""
 
-_FEW = 4096
+_FEW, _CACHED = 4096, 1 << 15
 
 
 def narrow(value: Any, dtype: DType) -> Array:
@@ -83,9 +83,33 @@ def magnitude(value: Any) -> int:
     """More than the absolute value of every entry."""
     if not isinstance(value, np.ndarray):
         return abs(int(value)) + 1
-    if value.size <= 32:
-        return int(max(map(abs, value.ravel().tolist()), default=0)) + 1
-    return max(int(value.max()), -int(value.min())) + 1
+    low, high = span(value) if value.size else (0, 0)
+    return max(high, -low) + 1
+
+
+def span(integers: Array) -> tuple[int, int]:
+    """The least and the greatest entry. NumPy starts a search sooner than a reduction."""
+    if integers.size <= _FEW:
+        return int(integers.item(integers.argmin())), int(integers.item(integers.argmax()))
+    return int(integers.min()), int(integers.max())
+
+
+def is_within(integers: Array, size: int) -> bool:
+    low, high = span(integers)
+    return 0 <= low and high < size
+
+
+def clipped(value: Any, low: int, high: int) -> Any:
+    return np.minimum(np.maximum(value, low), high)
+
+
+def wide(value: Any) -> Any:
+    """As float64 if that stays in cache: a ufunc that converts as it goes is slower, and does so for each use."""
+    return value.astype(FLOAT64, copy=False) if value.size <= _CACHED and not _is_repeated(value) else value
+
+
+def _is_repeated(value: Any) -> bool:
+    return not value.flags.forc and any(n > 1 and not step for n, step in zip(value.shape, value.strides, strict=True))
 
 
 def unbounded(value: Any) -> Array:

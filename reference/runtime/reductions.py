@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
-from opsem.reference.runtime.numbers import LIMIT, integers, magnitude, select, unbounded
-from opsem.reference.runtime.tensors import SMALL, along, coordinates, read, room
+from opsem.reference.runtime.numbers import LIMIT, clipped, integers, is_within, magnitude, select, unbounded
+from opsem.reference.runtime.tensors import SMALL, along, coordinates, ends_of, read, room
 
 Extents = Mapping[int, int]
 """The extent of the axis at each of some positions."""
@@ -67,10 +68,12 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
     if ufunc is np.multiply:
         array = spread(array, extents, ndim)
     positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
+    if ufunc is np.logical_and and array.flags.forc and array.size == math.prod([array.shape[k] for k in positions]):
+        return np.asarray(np.count_nonzero(array) == array.size)
     if _has_short_lines(array, positions):
         taps = [array]
         for k in positions:
-            taps = [tap for wider in taps for tap in np.split(wider, array.shape[k], k)]
+            taps = [tap[(slice(None),) * k + (slice(n, n + 1),)] for tap in taps for n in range(array.shape[k])]
         first, second, *others = taps
         total = ufunc(first, second, dtype=dtype)
         for tap in others:
@@ -98,7 +101,7 @@ def outermost(
     line = spread(holds, {position: extent}, ndim)
     found = (np.flip(line, position) if slope > 0 else line).argmax(position, keepdims=True)
     found = extent - 1 - found if slope > 0 else found
-    count = np.take_along_axis(line, found, position).astype(INT64) + line.all(position, keepdims=True)
+    count = np.add(line.any(position, keepdims=True), line.all(position, keepdims=True), dtype=INT64)
     return with_others(monoid, start + slope * (found if 2 * abs(start) < LIMIT else unbounded(found)), rest, count, 2)
 
 
@@ -198,7 +201,7 @@ def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper
     array = spread(value, {position: extent}, ndim)
     dtype = accumulator(monoid, np.asarray(value), extent)
     table = np.empty([size + (k == position) for k, size in enumerate(array.shape)], dtype)
-    source, target = (np.moveaxis(x, position, 0)[:: 1 if is_upper else -1] for x in (array, table))
+    source, target = (x.swapaxes(position, 0)[:: 1 if is_upper else -1] for x in (array, table))
     target[0] = neutral(monoid, array)
     monoid[0].accumulate(source, 0, dtype, target[1:])
     return table
@@ -207,8 +210,11 @@ def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper
 def look_up(table: Array, position: int, entry: Any, ndim: int) -> Array:
     """The table with one of its axes read at a value on the grid, or at the nearer end."""
     size = table.shape[position]
+    if table.size == size and type(entry) is not tuple:
+        return np.asarray(table.take(coordinates(entry, size, ndim), mode="clip"), table.dtype)
     index: list[Any] = [(0, ((k, 1, n),), 0) for k, n in enumerate(table.shape)]
-    index[position] = np.clip(coordinates(entry, size, ndim), 0, size - 1)
+    is_inside = type(entry) is tuple and not entry[2] and 0 <= min(ends_of(entry)) and max(ends_of(entry)) < size
+    index[position] = entry if is_inside else clipped(coordinates(entry, size, ndim), 0, size - 1)
     return read(table, index, ndim)
 
 
@@ -287,13 +293,14 @@ def _destinations(array: Array, keys: Keys, extents: Extents, ndim: int) -> tupl
     grid = np.broadcast_shapes(array.shape, *[place.shape for place in places.values()])
     shape = tuple([keys[k][1] if k in keys else 1 if k in extents else size for k, size in enumerate(grid)])
     room(shape, array.dtype)
-    flat, missed = np.zeros((), INT64), None
+    parts, missed = [], None
     for k, size in enumerate(shape):
-        if k in places and places[k].astype(np.uint64).max() >= size:
+        if k in places and not is_within(places[k], size):
             missed = (places[k] < 0) | (places[k] >= size) | (False if missed is None else missed)
         if size > 1:
             place = places[k] if k in places else along(np.arange(size), k, ndim)
-            flat = flat + place * math.prod(shape[k + 1 :])
+            parts.append(place * step if (step := math.prod(shape[k + 1 :])) > 1 else place)
+    flat = reduce(np.add, sorted(parts, key=np.size)) if parts else np.zeros((), INT64)
     flat = flat if missed is None else np.where(missed, math.prod(shape), flat)
     flat, array = (x if x.shape == grid else np.broadcast_to(x, grid) for x in (flat, array))
     return shape, flat, array
@@ -339,7 +346,7 @@ def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
 
     None if padding them all to the `most` wastes little.
     """
-    counts = np.clip(lengths, 0, most).astype(INT64).ravel()
+    counts = clipped(lengths, 0, min(most, LIMIT - 1)).astype(INT64).ravel()
     if counts.size * most <= 2 * counts.sum(dtype=float) + SMALL:
         return None
     total, *tables = laid_out(counts.reshape(lengths.shape))
@@ -348,9 +355,9 @@ def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
 
 def laid_out(lengths: Array) -> tuple[Any, ...]:
     counts = np.maximum(lengths, 0).ravel()
-    total = int(fold((np.add, None), counts, {0: counts.size}, 1).item())
-    room((total,), INT64)
-    owners = [np.repeat(coordinate.ravel(), counts) for coordinate in np.indices(lengths.shape)]
+    ends = np.add.accumulate(counts, dtype=accumulator((np.add, None), counts, counts.size))
+    room((total := ends.item(-1),), INT64)
+    owners = [each.repeat(counts) for each in np.unravel_index(np.arange(counts.size), lengths.shape)]
     places = np.arange(total)
-    places -= np.repeat(np.cumsum(counts) - counts, counts)
+    places -= (ends - counts).repeat(counts)
     return total, *owners, places

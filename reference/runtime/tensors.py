@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opsem.reference.dtypes import INT64, Array, DType
-from opsem.reference.runtime.numbers import LIMIT, narrow
+from opsem.reference.runtime.numbers import LIMIT, clipped, magnitude, narrow
 from opsem.spec.errors import SpecError
 
 Walk = tuple[int, tuple[tuple[int, int, int], ...], int]
@@ -52,6 +52,8 @@ def room_for_parts(count: int, size: int = 0) -> None:
 
 def are_many(count: int, sizes: Sequence[Any], dtype: DType) -> bool:
     """Whether a list's parts are too many and small to compute one by one. Each size is an integer, or one a part."""
+    if count <= MANY and count * math.prod(map(magnitude, sizes)) * dtype.itemsize < _MEMORY // 2:
+        return False
     lengths = [np.maximum(np.asarray(size, float), 0) for size in sizes]
     total = reduce(np.multiply, lengths, np.ones(count)).sum()
     room_for_parts(count, int(total) * dtype.itemsize)
@@ -81,7 +83,7 @@ def quotient_runs(size: int, extent: int) -> Iterator[tuple[int, int, int]]:
 
 def counted_runs(lasts: Array, extent: int) -> Iterator[tuple[int, int, int]]:
     """The same for how many of `lasts` are below k."""
-    ends = np.clip(np.sort(lasts), -1, extent - 1) + 1
+    ends = clipped(np.sort(lasts), -1, extent - 1) + 1
     for value, (start, stop) in enumerate(pairwise([0, *ends.tolist(), extent])):
         if start < stop:
             yield start, stop - start, value
@@ -121,7 +123,7 @@ def coordinates(entry: Any, size: int, ndim: int) -> Any:
         entry = entry % modulus if modulus else entry
     if not isinstance(entry, np.ndarray):
         return np.array(max(-1, min(entry, size)))
-    return np.asarray(np.clip(entry, -1, size), INT64) if entry.dtype.hasobject else entry
+    return np.asarray(clipped(entry, -1, size), INT64) if entry.dtype.hasobject else entry
 
 
 def _view(x: Array, index: Sequence[Any], ndim: int) -> Array | None:
@@ -138,7 +140,11 @@ def _view(x: Array, index: Sequence[Any], ndim: int) -> Array | None:
             if step and stride and extent > 1:
                 shape[position] = extent
                 strides[position] += step * stride
-    if x.flags.c_contiguous:
+    return strided(x, shape, strides, offset, index)
+
+
+def strided(x: Array, shape: Sequence[int], strides: Sequence[int], offset: int, index: Sequence[Walk]) -> Array:
+    if x.flags.forc:
         return np.ndarray(shape, x.dtype, x, offset, strides)
     first = x[tuple([slice(walk[0], None) for walk in index])]
     bits = np.lib.stride_tricks.as_strided(first.view(f"V{x.itemsize}"), shape, strides, writeable=False)
@@ -191,7 +197,7 @@ def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tup
     steps = tuple((k, math.prod(places.shape[k + 1 :]), n) for k, n in enumerate(places.shape) if n > 1)
     if x.flags.c_contiguous or x.size <= budget:  # `take` first makes the whole of x contiguous
         return x.take(places.ravel(), dim, mode="clip"), (0, steps, 0)
-    return x[(*before, np.clip(places.ravel(), 0, size - 1))], (0, steps, 0)
+    return x[(*before, clipped(places.ravel(), 0, size - 1))], (0, steps, 0)
 
 
 def _steps(shape: Sequence[int]) -> list[int]:
@@ -231,7 +237,7 @@ def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
         return np.asarray(x.take(reduce(np.add, sorted(steps, key=np.size)), mode="clip"))
     if x.flags.c_contiguous:
         return np.asarray(x.take(np.ravel_multi_index(places, x.shape, mode="clip")), x.dtype)
-    return x[(*[np.clip(place, 0, size - 1) for place, size in zip(places, x.shape, strict=True)], ...)]
+    return x[(*[clipped(place, 0, size - 1) for place, size in zip(places, x.shape, strict=True)], ...)]
 
 
 def entry_at(x: Array, index: tuple[int, ...]) -> Array:
@@ -253,7 +259,7 @@ def part_sizes(parts: Sequence[Array], dim: int) -> Array:
 def read_parts(parts: Sequence[Array], which: Any, index: Sequence[Any], dtype: DType, ndim: int) -> Array:
     """A read of a list's tensors, in which the position in the list varies too."""
     shapes = np.array([part.shape for part in parts], INT64).reshape(len(parts), len(index))
-    uneven = np.flatnonzero((shapes != shapes[:1]).any(0)).tolist()
+    uneven = [dim for dim, sizes in enumerate(shapes.T.tolist()) if len(set(sizes)) > 1]
     if len(uneven) <= 1 and shapes.size:  # joined along one dimension, they keep their rows whole
         dim = uneven[0] if uneven else next((k for k, entry in enumerate(index) if type(entry) is not tuple), 0)
         joined, index = np.concatenate(parts, dim), list(index)
@@ -285,16 +291,12 @@ def whole(value: Any, shape: tuple[int, ...]) -> Array:
     return filled
 
 
-def fresh(array: Array, dtype: DType, taken: list[Array] | None) -> Array:
-    """A result: contiguous, writable, and apart from the arrays that are `taken`, which it then joins."""
+def fresh(array: Array, dtype: DType, taken: Sequence[Array] | None) -> Array:
+    """A result: contiguous, writable, and apart from the arrays that are `taken`."""
     if array.dtype != dtype:
         return np.asarray(narrow(array, dtype), order="C")
-    if taken is None or array.size < SMALL or not array.flags.carray:
-        return array.copy()
-    if any(np.may_share_memory(array, other) for other in taken):
-        return array.copy()
-    taken.append(array)
-    return array
+    is_own = taken is not None and array.size >= max(SMALL, 1) and array.flags.carray
+    return array if is_own and not any(np.may_share_memory(array, other) for other in taken or ()) else array.copy()
 
 
 def same_bits(a: Any, b: Any) -> bool:
