@@ -11,6 +11,8 @@ from opsem.spec.terms import Term
 
 _LONGEST_CALL = {"quick": 3.0, "standard": 10.0, "thorough": 200.0}
 """In seconds, where there is no budget."""
+_BRISK = 0.002
+"""A kernel that has answered this fast then gets every case, so that they follow from the seed alone."""
 
 
 def _sizes(case: Case) -> dict[Term, int]:
@@ -50,6 +52,8 @@ class Pace:
 
         So an axis that a kernel has shown to be cheap, as a vectorised one is, goes on growing after the others stop.
         """
+        if self._budget == math.inf and self._fastest < _BRISK:
+            return True
         wanted, most = _sizes(case), max(self.longest_call, 3 * self._fastest)
         for sizes, seconds in reversed(self._calls):
             growth = math.prod([max(1, size / (sizes.get(role) or 1)) for role, size in wanted.items()])
