@@ -206,8 +206,8 @@ def _product(
                 is_finite = op(Kind.LT, build(Kind.MATH, REAL, (factor,), "abs"), const(math.inf))
                 builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(factor))), is_finite))
             operands.append(replace(factor, sized))
-    axes_of = [tuple(sized[axis] for axis in group) for group in (*groups, nest.axes)]
-    builder.steps.append(Product(target, operands[0], operands[1], *axes_of, before, loops))  # type: ignore[call-arg]
+    batch, rows, columns, inner = (tuple(sized[axis] for axis in group) for group in (*groups, nest.axes))
+    builder.steps.append(Product(target, operands[0], operands[1], batch, rows, columns, inner, before, loops))
     return read(target, kept)
 
 

@@ -77,7 +77,7 @@ def _on_host(builder: Builder, terms: Sequence[Term], position: Term, turn: Term
 
 def result(builder: Lowering, parts: Term, dtype: DType) -> Result:
     position = new_axis(length(parts), ())
-    tensor, axes = at(parts, position), []
+    tensor, axes = at(parts, position), list[Term]()
     sizes = op(Kind.SHAPE, tensor).args
     for each in sizes:
         axes.append(new_axis(ceiling(each), [position, *axes]))

@@ -210,7 +210,7 @@ class Lowering(Builder):
         if seq.kind is Kind.RECURSE:
             return read(self._vector_recursion(seq)[0], [self.value(position)])
         if seq.kind is Kind.SHAPE and seq.args[0].kind is Kind.AT:
-            return lists.size(self, *seq.args[0].args, position)
+            return lists.size(self, seq.args[0].args[0], seq.args[0].args[1], position)
         if seq.kind is not Kind.VAR:
             raise NotCompiled(f"there is no rule for {term}")
         if seq.sort is INDEX:

@@ -221,7 +221,7 @@ def reads_data(term: Term) -> bool:
     if term.kind is Kind.AT and term.args[0].kind is Kind.VAR and term.sort.is_scalar:
         return term.args[0].sort is not INDEX or reads_data(term.args[1])
     if term.kind is Kind.VAR:
-        return term.payload == STATE
+        return bool(term.payload == STATE)
     return any(map(reads_data, term.args))
 
 

@@ -67,8 +67,8 @@ class Body(NamedTuple):
 
     def forms_under(self, root: int) -> list[int]:
         """A state counts as the target, whose lanes differ as its own do."""
-        forms = {"counter": lambda detail: detail, "load": lambda detail: detail[0], "state": lambda _: TARGET}
-        return [forms[each.name](each.detail) for each in self.under(root) if each.name in forms]
+        leaves = [each for each in self.under(root) if each.name in ("counter", "load", "state")]
+        return [each.detail[0] if each.name == "load" else each.detail or TARGET for each in leaves]
 
     def shifts(self) -> dict[int, int]:
         """For each form whose offset is not all affine, the instruction for the rest."""
@@ -225,8 +225,8 @@ class Description:
             form = len(self.accesses)
             self.accesses.append(self.accesses[1])
             shift = self._access(term.args[0], term.args[1].args, is_moved, form)
-            dtype = BITS if is_moved else self.lowered.dtypes[source_of(term)].name
-            return self._add("load", sort, *([] if shift is None else [shift]), detail=(form, dtype))
+            name = BITS if is_moved else self.lowered.dtypes[source_of(term)].name
+            return self._add("load", sort, *([] if shift is None else [shift]), detail=(form, name))
         if kind is Kind.WHERE:
             return self._add(
                 "WHERE", sort, self._scalar(term.args[0]), *[self._scalar(a, is_moved) for a in term.args[1:]]

@@ -77,12 +77,12 @@ def _work(code: Code) -> None:
             launch.set(launch.get().at(launch.get().word(Launch.SIZE) * 8))
         code.give(code.number(0, I1))
     with code.define("work", "void", PTR) as (job,):
-        group, seat = job.word(_Job.GROUP, PTR), code.variable(-1)
+        group, own = job.word(_Job.GROUP, PTR), code.variable(-1)
         with code.forever() as leave_if:
             leave_if((task := job.at(8 * _Job.NEXT).exchange(1, "add")) >= group.word(Group.TASKS))
-            with code.when(seat.get() < 0):
-                seat.set(job.at(8 * _Job.SEATS).exchange(1, "add"))
-            with code.when(code.call("run_task", I1, group, job.word(_Job.SLOTS, PTR), task, seat.get())):
+            with code.when(own.get() < 0):
+                own.set(job.at(8 * _Job.SEATS).exchange(1, "add"))
+            with code.when(code.call("run_task", I1, group, job.word(_Job.SLOTS, PTR), task, own.get())):
                 job.at(8 * _Job.FAILED).exchange(1)
         code.give()
 
@@ -145,8 +145,10 @@ def _group(code: Code) -> None:
             )
             with code.when(helpers > 0), code.when(_pool(code, Pool.BUSY).exchange(1).equals(0)):
                 job = code.slot(f"[{_Job.WORDS} x i64]")
-                for word, value in zip(_Job, (group, slots, 0, 0, 0), strict=False):
-                    job.set_word(word, value)
+                for word in (_Job.NEXT, _Job.SEATS, _Job.FAILED):
+                    job.set_word(word, 0)
+                job.set_word(_Job.GROUP, group)
+                job.set_word(_Job.SLOTS, slots)
                 _pool(code, Pool.JOB).exchange(job.bits)
                 _pool(code, Pool.EPOCH).exchange(1, "add")
                 _wake(code, helpers)

@@ -46,7 +46,7 @@ class Frame:
         self.extents = [extents.word(level) for level in range(3)]
         self.step, self.packed = launch.word(Launch.STEP), launch.word(Launch.PACKED)
         self.each = self.step * self.packed
-        self.memories = []
+        self.memories: list[Memory] = []
         for k, size in enumerate(body.sizes):
             words, step = launch.at(8 * (first + k * Form.WORDS)), self.step * self.steps[COLUMNS][k]
             span, pattern = words.word(Form.SPAN), words.word(Form.PATTERN, PTR)
@@ -59,7 +59,7 @@ class Frame:
         self.most = launch.word(Launch.MOST_COLUMNS)
         vectors = self._vectors_for(code.function("smin", self.extents[COLUMNS], self.most))
         self.plain_ends = [each.plain_end(vectors) for each in self.memories]
-        self.parameters = {
+        self.parameters: dict[int, Value] = {
             each.detail: launch.word(Launch.WORDS + each.detail).resized(f"i{bits_of(kind)}").cast("bitcast", kind)
             for each in body.instructions
             if each.name == "parameter" and (kind := kind_of(body, each.sort))
@@ -125,10 +125,10 @@ class Frame:
             name, sort, operands, detail = instruction
             if name == "load":
                 offset = offsets[detail[0]]
-                return self.memories[detail[0]].entry(offset + scalars.get(*operands) if operands else offset)
+                return self.memories[int(detail[0])].entry(offset + scalars.get(*operands) if operands else offset)
             if name == "state":
                 return self.code.number(0, kind_of(self.body, sort))
-            return offsets[detail] if name == "counter" else self.parameters[detail]
+            return offsets[int(detail)] if name == "counter" else self.parameters[int(detail)]
 
         scalars = Scalars(
             self.code, self.body, leaf, lambda truth: self.failed_once.set(self.failed_once.get() | truth)
@@ -176,7 +176,7 @@ class Frame:
 
     @contextmanager
     def each_vector(self, block: Block, *more: Cursor) -> Iterator[Point]:
-        code, body, readers, counters = self.code, self.body, {}, {}
+        code, body, readers, counters = self.code, self.body, dict[int, Cursor](), dict[int, None]()
         for name, _, operands, detail in body.under(body.value, body.guard, body.shift):
             if name == "load":
                 readers[detail[0]] = self.reader(detail[0], block)

@@ -110,7 +110,8 @@ class Compiled:
 
     def _statics(self, steps: tuple[Step, ...]) -> tuple[list[Any], Program]:
         keys = list(dict.fromkeys(key for step in steps for key in self._needs(step)))
-        terms, names = ([key[k] if type(key) is tuple else (key, None)[k] for key in keys] for k in (0, 1))
+        terms: list[Term] = [key[0] if type(key) is tuple else key for key in keys]
+        names: list[Any] = [key[1] if type(key) is tuple else None for key in keys]
         return keys, Program(list({free: None for term in terms for free in term.free}), terms, names)
 
 

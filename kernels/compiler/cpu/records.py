@@ -24,12 +24,16 @@ Gives = IntEnum("Gives", "FURTHER ONE TUPLE LIST", start=0)
 Fetched = IntEnum("Fetched", "SLOT OFFSET SIZE WORDS", start=0)
 Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
 Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
-_LAUNCH = "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK SHIFT STEP RECIPROCAL PACKED MOST_COLUMNS"
-Launch = IntEnum("Launch", f"{_LAUNCH} IS_ALONG IS_TIGHT ALIGNS PREFETCHES STREAMS STOPS WORDS", start=0)
-"""A task takes CHUNK of level CUT, which begins at SHIFT.
+Launch = IntEnum(
+    "Launch",
+    "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK SHIFT STEP RECIPROCAL PACKED MOST_COLUMNS "
+    "IS_ALONG IS_TIGHT ALIGNS PREFETCHES STREAMS STOPS WORDS",
+    start=0,
+)
+"""A task takes CHUNK of level CUT, which begins at SHIFT. A vector takes STEP columns, and PACKED lanes for each.
 
-One vector takes STEP of level COLUMNS, and PACKED lanes for each.
-A launch IS_TIGHT if its rows are short, and each form is plain or the same along a row, and in bounds.
+A fold IS_ALONG if its columns are terms. A launch IS_TIGHT if its rows are short, and each form is in bounds and
+either plain or the same all along a row. It STREAMS if its stores go round the cache.
 """
 Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)
 Pattern = IntEnum("Pattern", "ACCESS WINDOWS LOW IS_APART WORDS", start=0)

@@ -7,13 +7,13 @@ import math
 import os
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
-from numpy._core import _multiarray_umath
 
 from opsem.kernels.compiler.cpu import jit
 from opsem.kernels.compiler.cpu.records import MOST_THREADS, Pool
@@ -77,7 +77,9 @@ def address(name: str) -> int:
 @cache
 def _load() -> None:
     opened = _python("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    llvm.add_symbol("opsem_new_array", opened(vars(_multiarray_umath)["_ARRAY_API"], None)[_NEW_FROM_DESCR])
+    llvm.add_symbol(
+        "opsem_new_array", opened(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)[_NEW_FROM_DESCR]
+    )
     llvm.add_symbol("opsem_ndarray", id(np.ndarray))
     llvm.add_symbol("opsem_pool", _pool.ctypes.data)
     jit.load(f"runtime {sys.version_info[:2]} {sys.abiflags}", _source)
@@ -111,6 +113,8 @@ run = _function("run", _FASTCALL)
 LARGE = 1 << 20
 _MOST_KEPT = 1 << 29
 _blocks: list[Array] = []
+_allocating = threading.RLock()
+os.register_at_fork(before=_allocating.acquire, after_in_parent=_allocating.release, after_in_child=_allocating.release)
 
 
 def large_array(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -119,7 +123,7 @@ def large_array(shape: tuple[int, ...], dtype: DType) -> Array:
     Fresh pages cost more than most kernels do, since the system must fault them in and zero them.
     """
     size = math.prod(shape) * dtype.itemsize + 64
-    with jit.LOCK:
+    with _allocating:
         for k in reversed(range(len(_blocks))):
             block = _blocks[k]
             # Every view of an array holds the block: here only the list, the name and the argument do.
@@ -146,5 +150,5 @@ _UNUSED = _count_references()
 
 def release_memory() -> None:
     """Give back the memory that is kept for later results."""
-    with jit.LOCK:
+    with _allocating:
         _blocks.clear()
