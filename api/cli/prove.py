@@ -55,7 +55,8 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
             show(len(entries), entry["name"])
             if not as_json and len(chosen) > 1:
                 click.echo(f"{entry['status']:8} {entry['name']:{width}} {entry['seconds']:6.2f} s", file=sys.stdout)
-    atexit.register(gc.freeze)  # or the interpreter's last collection takes seconds to walk the terms
+    # The interpreter's last collection takes seconds to walk the terms. Without it, Triton prints a page about leaks.
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     failed = {entry["name"]: entry["report"] for entry in entries if entry["status"] != "proved"}
     if as_json:
         echo_json({"theorems": entries})
