@@ -43,7 +43,7 @@ def _compares_reals(term: Term) -> bool:
 
 def _has_kinks(trace: Trace) -> bool:
     """A written gradient may give anything at a kink, where a composition can lie on a whole region."""
-    parts = list(subterms([simplify(trace.results[0])]))
+    parts = list(subterms([simplify(trace.results[0], True)]))
     names = {part.payload for part in parts if part.kind is Kind.MATH}
     compares = any(map(_compares_reals, parts))
     # A maximum beside an exponential is taken for a shift that cancels.

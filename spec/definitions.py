@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr, describe, first_order, lift
+from opsem.spec.nesting import MOST_DEPTH, depth, too_deep
 from opsem.spec.parameters import Parameter, parameters_of, well_formed
 from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, variable
@@ -82,8 +83,10 @@ class Definition:
             trace = self._traces[variant] = Trace(self, options, variables)
             try:
                 self._fill(trace)
-            except BaseException:
+            except BaseException as error:
                 del self._traces[variant]
+                if isinstance(error, RecursionError):
+                    raise too_deep(self.name) from None
                 raise
         return self._traces[variant]
 
@@ -103,6 +106,9 @@ class Definition:
             trace.results = tuple(self._result(part) for part in (result if trace.is_tuple else [result]))
         if not trace.results:
             raise DefinitionError(f"{self.name} returns an empty tuple")
+        trace.depth = depth(trace.results)
+        if trace.depth > MOST_DEPTH:
+            raise too_deep(self.name)
         terms = [*trace.results, *[r.condition for r in (*trace.requirements, *trace.promises)]]
         for term in (*terms, *[step.claim for step in trace.steps]):
             for stray in term.free.difference(trace.variables):

@@ -15,6 +15,8 @@ BINDER, OR, AND, NOT, COMPARE, ADD, MUL, SIGN, POWER, ATOM = range(10)
 Text = tuple[str, int]
 """A formula, and how tightly it holds together."""
 Rules = Mapping[Kind, Callable[..., Text]]
+_MOST_PRINTED = 5_000
+"""A shared part is printed wherever it is used, so a small term can have a formula of astronomical length."""
 
 
 def formula(term: Term, taken: Iterable[str] = (), rules: Rules | None = None) -> str:
@@ -41,8 +43,11 @@ class Printer:
         self.rules = rules or RULES
         self.taken = [*taken, *[free.payload for free in root.free]]
         self.witnesses: dict[Term, str] = {}
+        self.printed = count()
 
     def text(self, term: Term, context: int = BINDER) -> str:
+        if term.args and next(self.printed) > _MOST_PRINTED:
+            return "…"
         text, tightness = self.rules[term.kind](self, term, *term.args)
         return f"({text})" if tightness < context else text
 

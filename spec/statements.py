@@ -65,7 +65,7 @@ def _without_repeats(requirements: list[Requirement]) -> Iterator[Requirement]:
     """What a call requires has often been required already."""
     known: set[Term | frozenset[Term]] = set()
     for needed in requirements:
-        parts = {frozenset(p.args) if p.kind is Kind.EQ else p for p in conjuncts(simplify(needed.condition))}
+        parts = {frozenset(p.args) if p.kind is Kind.EQ else p for p in conjuncts(simplify(needed.condition, True))}
         if not parts <= known:
             known |= parts
             yield needed
@@ -85,7 +85,9 @@ def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: li
     short, named = abbreviated([*[needed.condition for needed in needs], *results], taken)
     taken = [*taken, *[name.payload for name in named]]
     # A requirement that was given no label has its own formula for one.
-    labels = ["" if needed.label == repr(needed.condition) else needed.label for needed in needs]
+    labels = [
+        "" if ": " not in needed.label and needed.label == repr(needed.condition) else needed.label for needed in needs
+    ]
     requirements = [Needed(label, formula(term, taken)) for label, term in zip(labels, short, strict=False)]
     lines = []
     for name, whole, result in zip(result_names(trace), results, short[len(needs) :], strict=False):

@@ -201,7 +201,9 @@ def _substitute(term: Term, values: Mapping[Term, Term], build: Builder, remade:
     return visit(term)
 
 
-def _lambda(variables: Sequence[Term], body: Term, values: Mapping[Term, Term], build: Builder, remade: _Remade) -> Term:
+def _lambda(
+    variables: Sequence[Term], body: Term, values: Mapping[Term, Term], build: Builder, remade: _Remade
+) -> Term:
     outside = body.free.difference(variables)
     base = max([values.get(free, free).level for free in outside], default=0)
     bound = [make(Kind.BOUND, old.sort, (), base + k) for k, old in enumerate(variables, 1)]

@@ -45,6 +45,8 @@ class Trace:
     requirements: list[Requirement] = field(default_factory=list)
     results: tuple[Term, ...] = ()
     is_tuple: bool = False
+    depth: int = 0
+    """Of its results: see `nesting`."""
     promises: list[Requirement] = field(default_factory=list)
     """What a gradient's own code requires. It may not narrow its operator's domain, so these are goals."""
     steps: list[Step] = field(default_factory=list)
