@@ -41,14 +41,13 @@ class Wrapped(torch.nn.Module):
         self.owner = owner if isinstance(owner, torch.nn.Module) else torch.nn.ModuleDict(_modules_in(function))
         codes = [each for each in (function, *[m.forward for m in self.owner.modules()]) if hasattr(each, "__code__")]
         self.homes = [each.__globals__ for each in codes if is_users(each.__code__.co_filename)]
-        self.run = lambda *given: function(*given)
+        self.run: Callable[..., Any] = lambda *given: function(*given)
         self.others = {k: value for k, value in enumerate(arguments) if not isinstance(value, torch.Tensor)}
 
     def forward(self, *tensors: Any) -> Any:
         rest = iter(tensors)
         count = len(tensors) + len(self.others)
-        mode: Any = _Lines if torch.compiler.is_exporting() else nullcontext
-        with mode():
+        with _Lines() if torch.compiler.is_exporting() else nullcontext():
             return self.run(*[self.others[k] if k in self.others else next(rest) for k in range(count)])
 
 
@@ -163,12 +162,12 @@ def exported(name: str, module: Wrapped, tensors: Sequence[Any], axes: int = sys
     try:
         with quietly(), _symbolically(module):
             program = torch.export.export(module, tuple(tensors), dynamic_shapes=(sizes,), strict=False)
-            program = program.run_decompositions(dict(decompositions()))
+            decomposed: ExportedProgram = program.run_decompositions(dict(decompositions()))
     except Exception as error:
         if axes > 1 and "DataDependent" not in type(error).__name__:
             return exported(name, module, tensors, 1)
         raise failure(name, "PyTorch cannot export it", error) from error
-    return program
+    return decomposed
 
 
 def line_of(node: Node) -> str:
