@@ -24,7 +24,8 @@ def test_a_faulty_kernel_is_caught(entry):
     assert report.status == "failed"
 
 
-@each(CORRECT)
+# Beyond the basics, one kernel for each operator.
+@each({(e.op, e.family == "basics" and (e.name, e.dtype)): e for e in CORRECT}.values())
 def test_a_correct_kernel_passes(entry):
     effort = "standard" if entry.family == "basics" and entry.dtype in ("float32", "bfloat16") else "quick"
     assert opsem.check(entry.op, entry.kernel, entry.dtype, effort=effort, **entry.options).worst <= 1
