@@ -2,6 +2,7 @@
 
 import itertools
 import runpy
+from collections.abc import Callable
 from pathlib import Path
 
 import ml_dtypes
@@ -14,6 +15,7 @@ from opsem import evaluate, ops
 from opsem.spec import (
     Indices,
     Int,
+    Real,
     Row,
     SpecError,
     Tensor,
@@ -69,6 +71,7 @@ def small_tasks(monkeypatch):
     """Small inputs take the paths that are meant for large ones."""
     for name, value in ("SHARED_CYCLES", 1), ("TASK_POINTS", 64), ("RUN_BYTES", 64), ("STREAMED_BYTES", 1):
         monkeypatch.setattr(schedule, name, value)
+    monkeypatch.setattr(schedule, "STREAMED_ROW", 1)
 
 
 @pytest.mark.parametrize("name", catalogue())
@@ -83,13 +86,15 @@ def test_each_operator_runs_as_loops(name, request):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "int8", "uint16", "int64"])
-@pytest.mark.parametrize("name", ["mul", "sum_axis", "max_axis", "cumsum", "scatter_add"])
+@pytest.mark.parametrize("name", ["mul", "sum_axis", "max_axis", "cumsum", "scatter_add", "batch_bucket_one_hot"])
 def test_arithmetic_in_each_dtype(name, dtype, small_tasks):
     for turn, shape in enumerate(["tall", "odd"]):
         case = cases["Case"](name, 3000, shape, "int64" if "int" in dtype else dtype, turn=turn)
         args = list(case.arguments())
         for k, given in enumerate(case.op.trace().variables):
-            args[k] = args[k].astype(dtype) if given.payload in ("x", "y", "updates") else args[k]
+            args[k] = args[k].astype(dtype) if given.payload in ("x", "y", "updates", "boundaries") else args[k]
+        if name == "batch_bucket_one_hot":
+            args[-1].sort()
         agrees(case.op, *args)
 
 
@@ -164,6 +169,16 @@ def horner(x: Tensor, coefficients: Row) -> Tensor:
 
 
 @operator
+def smoothed(x: Tensor) -> Tensor:
+    return tensor(x.shape, lambda i: recurse(i[0], x[0, i[1]], lambda k, mean: 0.9 * mean + 0.1 * x[k + 1, i[1]]))
+
+
+@operator
+def mapped(x: Tensor, f: Callable[[Real], Real]) -> Tensor:
+    return tensor(x.shape, lambda i: f(x[i]))
+
+
+@operator
 def quantised(x: Tensor) -> Tensor:
     return tensor(x.shape, lambda i: cast(x[i] * 100, "int8"))
 
@@ -184,6 +199,8 @@ def test_operators_from_outside_the_catalogue():
     agrees(histogram, keys, 900)
     agrees(running_peak, x)
     agrees(horner, x, x[:5])
+    agrees(smoothed, x[:6000].reshape(-1, 20))
+    agrees(mapped, x, lambda value: value * value)
     agrees(quantised, x.astype("float32"))
     agrees(heads_apart, x.reshape(-1, 60), 4)
 

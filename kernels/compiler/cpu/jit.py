@@ -75,7 +75,8 @@ def _load_moves(size: int, lanes: int) -> None:
 
 @cache
 def kernel(body: Body) -> int:
-    for form in {TARGET, *[each.detail[0] for each in body.instructions if each.name == "load"]}:
+    loaded = [each.detail[0] for each in body.instructions if each.name == "load"]
+    for form in loaded if body.mode == "CHECK" else [TARGET, *loaded]:
         _load_moves(body.sizes[form], body.lanes)
     name = f"kernel_{sha256(repr(body).encode()).hexdigest()[:32]}"
 

@@ -45,8 +45,8 @@ SHARED_CYCLES = 1 << 15
 """Work below this is not worth waking a thread for."""
 RUN_BYTES = 1 << 14
 """A task reads at least so many neighbouring bytes, for the prefetcher."""
-STREAMED_BYTES = 1 << 24
-"""A result this large would only push its inputs out of the cache."""
+STREAMED_BYTES, STREAMED_ROW = 1 << 24, 1 << 13
+"""A result this large goes round the cache, if its rows are this long. Shorter ones are prefetched."""
 FAR_BYTES, AHEAD_BYTES = 1 << 22, 1 << 12
 """An operand this large is prefetched, so far ahead."""
 
@@ -237,7 +237,7 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             assert view.slot is not None
             own[Form.SLOT], own[Form.BASE], own[Form.START] = view.slot, view.offset + low, start - low
             own[Form.THREAD_STEP] = view.thread_step
-            is_short = columns.share * nest.sizes[form] < AHEAD_BYTES // 2 and nest.mode is not Mode.FOLD
+            is_short = columns.share * nest.sizes[form] < STREAMED_ROW and nest.mode is not Mode.FOLD
             if view.size >= FAR_BYTES and columns.steps[form] and (form != TARGET or is_short):
                 own[Form.AHEAD] = _ahead(nest, form, columns, rows, terms)
                 words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or form in nest.steered
@@ -289,7 +289,8 @@ def _tune(nest: Nest, way: Arrangement, terms: Level, words: list[int]) -> None:
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
     if nest.mode is Mode.ASSIGN and view and is_long:
-        words[Launch.ALIGNS], words[Launch.STREAMS] = True, view.size >= STREAMED_BYTES and not view.is_read
+        is_large = view.size >= STREAMED_BYTES and columns.share * size >= STREAMED_ROW
+        words[Launch.ALIGNS], words[Launch.STREAMS] = True, is_large and not view.is_read
         is_run = is_copy(nest) and columns.steps[2] == size and nest.places[2].is_inside(nest.extents)
         if is_run and view.size < FAR_BYTES and not nest.is_transposition:
             words[Launch.KERNEL] = runtime.address(f"copy{size}")
