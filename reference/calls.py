@@ -166,6 +166,10 @@ class Call:
             )
         except (TooLarge, MemoryError, OverflowError) as error:
             raise TooLarge(f"{self.trace}: {error}") from None
+        except ValueError as error:
+            if "maximum supported dimension" not in str(error):
+                raise
+            raise TooLarge(f"{self.trace}: its result and its sums need over {MOST_AXES} axes: merge some") from None
 
     @np.errstate(all="ignore")
     def evaluate(self) -> Any:

@@ -208,10 +208,7 @@ class _Folder:
 
     def _keyed_maximum(self, nest: Nest) -> str | None:
         """max where(key == i, a, b) is that of the points with the key, and of b if any other point is left."""
-        if nest.kind is not Kind.MAX or nest.body.kind is not Kind.WHERE:
-            return None
-        condition, a, b = nest.body.args
-        for guard, kept, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
+        for guard, kept, other in patterns.both_ways(nest.body) if nest.kind is Kind.MAX else ():
             if not nest.is_inner(other) and (hits := _with_keys(nest, guard, kept, other)):
                 counter = _Folder(self.planner, "(np.add, None)")
                 counts = ", ".join(counter.value(replace(part, kind=Kind.SUM, body=ONE)) for part in (hits, nest))
@@ -220,10 +217,10 @@ class _Folder:
 
     def _outermost(self, nest: Nest) -> str | None:
         """The first or the last place where something holds."""
-        if nest.kind is not Kind.MAX or nest.body.kind is not Kind.WHERE or nest.guards or nest.body.sort is not INT:
+        if nest.kind is not Kind.MAX or nest.guards or nest.body.sort is not INT:
             return None
-        planner, (condition, a, b), axis = self.planner, nest.body.args, nest.axes[0]
-        for holds, place, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
+        planner, axis = self.planner, nest.axes[0]
+        for holds, place, other in patterns.both_ways(nest.body):
             start = simplify.replace(place, {axis: ZERO})
             slope = {axis: 1, op(Kind.NEG, axis): -1}.get(minus(place, start))
             if slope and len(nest.axes) == 1 and not axes_in(start, other) and not patterns.is_expansive(nest):

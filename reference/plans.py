@@ -46,6 +46,12 @@ class Plan:
         return Program(self.trace.variables, [self._required])
 
     @cached_property
+    def lengths(self) -> frozenset[Term]:
+        """The integer tensors that a requirement adds up."""
+        bodies = [part.args[1].body for part in subterms([self._required]) if part.kind is Kind.SUM]
+        return frozenset(body.args[0] for body in bodies if body.kind is Kind.READ and body.sort is INT)
+
+    @cached_property
     def deciding(self) -> tuple[Term, ...]:
         """What a function does is only judged where it is applied, so the functions are put in."""
         terms = [*[needed.condition for needed in self.trace.requirements], *_deciding(self.trace)]

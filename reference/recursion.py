@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from opsem.reference.truths import hastened
-from opsem.spec.patterns import axes_in, ceiling, in_order, new_axis, read, tabulated, visited_recursion
+from opsem.spec.patterns import axes_in, ceiling, extremum, in_order, new_axis, read, tabulated, visited_recursion
 from opsem.spec.simplify import at, build, call, length, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT, REAL, tensor_of
 from opsem.spec.terms import ZERO, Kind, Term, bind, subterms, variable
@@ -29,7 +29,7 @@ def final_state(planner: Planner, term: Term) -> Term:
     last = op(Kind.RECURSE, ceiling(count), start, step)
     keep(start if last is start else _loop(planner, last, last.args[0], lambda _, state: keep(state), settles=False))
     states = planner.symbol(planner.let(f"np.array({history})"), tensor_of(start.sort))
-    return read(states, [build(Kind.MATH, INT, (count, ZERO), "maximum"), *axes])
+    return read(states, [extremum("maximum", count, ZERO), *axes])
 
 
 def lengths(term: Term) -> Term | None:

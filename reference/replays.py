@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +27,7 @@ _QUIET.run(np.seterr, all="ignore")
 @dataclass(slots=True)
 class _Kind:
     calls: int = 0
+    """Those that were not replayed."""
     replay: Callable[..., Any] | None = None
     bytes: int = 0
 
@@ -54,23 +57,23 @@ def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
     result = call.evaluate()
     if kind:
         kind.calls += 1
-        if kind.calls == PATIENCE and sum([each.bytes for each in _kinds.copy().values()]) < _MOST_BYTES:
+        if kind.calls in (PATIENCE, 2 * PATIENCE) and sum([k.bytes for k in _kinds.copy().values()]) < _MOST_BYTES:
             _record(kind, call, [*list(definition.signature.parameters)[: len(args)], *options], given)
     return result
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> Any:
     """All of an argument but the entries of its arrays. Equal forms have one type, so 1, 1.0 and True differ."""
     kind = type(value)
     if kind is int:
-        return int(value)
+        return value
     if kind in (tuple, list) and len(value) <= _LONGEST:
         if (types := set(map(type, value))) <= {int}:
             return kind, *value
         if types == {np.ndarray}:
             return kind, *[(part.shape, part.strides, part.dtype) for part in value]
     if kind is float or kind is bool or value is None or (kind is str and len(value) <= _LONGEST):
-        return kind, value.hex() if kind is float else value
+        return kind, struct.pack("d", value) if kind is float else value
     if isinstance(value, np.number):
         return kind, value.tobytes()
     raise Untraceable
@@ -78,26 +81,29 @@ def _form(value: Any) -> Hashable:
 
 @np.errstate(all="ignore")
 def _record(kind: _Kind, call: Call, names: list[str], given: tuple[Any, ...]) -> None:
+    """The first recording takes short lists of lengths for constants, as shapes are. A second one does not."""
     tape = Tape()
 
-    def stand_in(expression: str, argument: Any, value: Any) -> Any:
+    def stand_in(expression: str, argument: Any, value: Any, is_fixed: bool = False) -> Any:
         if type(value) is list and type(argument) in (tuple, list):
             return [stand_in(f"{expression}[{k}]", *pair) for k, pair in enumerate(zip(argument, value, strict=True))]
         if type(argument) is not np.ndarray:
             if type(argument) in (tuple, list) and np.ndarray in map(type, argument):
                 raise Untraceable
             return value
-        if type(value) is not np.ndarray or value.dtype.kind not in "biufV" or not np.can_cast(argument, value.dtype):
+        if type(value) is not np.ndarray or not (value.dtype.kind in "biufV" and argument.dtype <= value.dtype):
             raise Untraceable
+        if is_fixed and value.size <= _LONGEST:
+            tape.guard(f"{expression}.tobytes() == {tape.source.constant(argument.tobytes())}")
+            return value.copy("K")
         return tape.given(expression, argument).astype(value.dtype, copy=False)
 
-    try:
-        values = list(call.values)
-        for k, variable in enumerate(call.trace.variables):
-            if variable.payload in names:
-                place = names.index(variable.payload)
-                values[k] = stand_in(f"a{place}", given[place], values[k])
-        result = call.recorded(tape, values)
+    values = {variable.payload: value for variable, value in zip(call.trace.variables, call.values, strict=True)}
+    fixed = {variable.payload for variable in call.plan.lengths if kind.calls == PATIENCE}
+    with suppress(Exception):  # it stays an ordinary call
+        for k, name in enumerate(names):
+            if name in values or type(given[k]) is np.ndarray:
+                values[name] = stand_in(f"a{k}", given[k], values.get(name), name in fixed)
+        result = call.recorded(tape, list(values.values()))
         kind.replay, kind.bytes = tape.replay([f"a{k}" for k in range(len(given))], result), tape.bytes
-    except Exception:  # it stays an ordinary call
-        return
+    tape.clear()

@@ -9,9 +9,9 @@ from itertools import count
 from typing import Any
 
 from opsem.reference.dtypes import FLOAT64
-from opsem.reference.runtime import groups, numbers, reductions, tensors
+from opsem.reference.runtime import groups, numbers, reductions, scatters, tensors
 
-RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(groups), "F": FLOAT64}
+RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(scatters), **vars(groups), "F": FLOAT64}
 
 temporaries = re.compile(r"\bt\d+\b").findall
 

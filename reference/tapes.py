@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from opsem.reference.dtypes import Array
+from opsem.reference.runtime.groups import Groups
 from opsem.reference.source import RUNTIME, Source, listed, temporaries
 
 MISSED = object()
 """What a replay gives if a guard fails."""
 
-_MOST_LINES, _MOST_BYTES = 2000, 1 << 20
+_MOST_LINES, _MOST_BYTES, _CODE_BYTES = 2000, 1 << 20, 1 << 15
 
 # NumPy's functions, methods and attributes by name. The result of any other may have a form that data decides.
 _LOOKS = {"shape", "ndim", "size", "dtype", "strides", "itemsize", "flags", "result_type", "may_share_memory"}
@@ -138,11 +139,23 @@ class _NumPy:
         return recorded
 
 
+class _Fixed:
+    """Groups that no data went into. A replay makes its own only if it has data to look up in them."""
+
+    def __init__(self, tape: Tape, args: tuple[Any, ...]) -> None:
+        self._groups, self._traced = Groups(*args), cache(lambda: tape.call("whole", Groups, *args))
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(found := getattr(self._groups, name)):
+            return found
+        return lambda *args: getattr(self._traced(), name)(*args) if _traced_in(args) else found(*args)
+
+
 class Tape(dict[Any, Any]):
     """A recording. As a dictionary it is what the programs keep between them."""
 
     def __init__(self) -> None:
-        self.source, self.bytes, self._depth = Source(), 0, 0
+        self.source, self.bytes, self._depth = Source(), _CODE_BYTES, 0
         self._lines: list[str] = []
         self._views: set[str] = set()
         self._scope: dict[str, Any] = {**RUNTIME, "np": _NumPy(self)}
@@ -151,13 +164,13 @@ class Tape(dict[Any, Any]):
                 self._scope[name] = partial(self._through, name, value)
 
     def given(self, expression: str, array: Array) -> Traced:
-        return Traced(self, self._assigned(expression), array, True)
+        return Traced(self, expression if expression.isidentifier() else self._assigned(expression), array, True)
 
     def recording(self, run: Any) -> Any:
         """A program's function, as one that writes on this tape."""
         return FunctionType(run.__code__, {**run.__globals__, **self._scope})
 
-    def replay(self, parameters: list[str], result: Any) -> Callable[..., Any]:
+    def replay(self, parameters: list[str], result: Any) -> Any:
         copied = _mapped(lambda leaf: self.call("copy", "copy", leaf) if type(leaf) is np.ndarray else leaf, result)
         lines = [f"return {self._text(copied)}"]
         used = set(temporaries(lines[0]))
@@ -193,12 +206,10 @@ class Tape(dict[Any, Any]):
 
     def _through(self, name: str, function: Any, *args: Any) -> Any:
         """A function of the runtime: the calls that it makes if they can be traced, and otherwise one call of it."""
-        traced = _traced_in(args)
-        if not traced and not self._depth:
-            return function(*args)
-        if all(each.is_firm for each in traced) and not isinstance(function, type) and name not in _VIEWS:
-            if type(function) is not FunctionType:
-                return function(*args)
+        traced, is_inlined = _traced_in(args), type(function) is FunctionType and name not in _VIEWS
+        if not traced and not (self._depth and is_inlined):  # within another, it may make an array for data
+            return _Fixed(self, args) if function is Groups else function(*args)
+        if is_inlined and all(each.is_firm for each in traced):
             count, self._depth = len(self._lines), self._depth + 1
             try:
                 return FunctionType(function.__code__, self._scope, None, function.__defaults__)(*args)
@@ -206,8 +217,6 @@ class Tape(dict[Any, Any]):
                 del self._lines[count:]
             finally:
                 self._depth -= 1
-        if not traced and name in _VIEWS:
-            return function(*args)
         return self.call(name if name in _VIEWS else "whole", function, *args)
 
     def call(self, kind: str, function: Any, *args: Any, **options: Any) -> Any:
@@ -240,7 +249,7 @@ class Tape(dict[Any, Any]):
             return lent
         if self._depth and type(value) is not int:
             raise Untraceable
-        return Traced(self, name, value, from_firm and type(value) is function)
+        return Traced(self, name, value, from_firm and function is Groups)
 
     def _view(self, of: Traced, view: Array, expression: str) -> Traced:
         """Straight from the array that owns the memory, so that the views on the way are never made."""

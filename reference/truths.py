@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 
-from opsem.spec.patterns import axes_in, box, ceiling, is_count, is_data, linear, new_axis, slack
+from opsem.spec.patterns import axes_in, ceiling, extremum, is_count, is_data, linear, new_axis, slack
+from opsem.spec.patterns_boxes import box
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, call, minus, op, replace
 from opsem.spec.sorts import INT
@@ -132,11 +133,11 @@ def _extreme(term: Term, upper: bool) -> Term | None:
     if term.kind is Kind.WHERE:
         a, b = (_extreme(branch, upper) for branch in term.args[1:])
         if a and b and axes_in(term.args[0]):
-            return build(Kind.MATH, INT, (a, b), "maximum" if upper else "minimum")
+            return extremum("maximum" if upper else "minimum", a, b)
         return a and b and op(Kind.WHERE, term.args[0], a, b)
     if is_count(term):
         most = _extreme(term.args[0], True)
-        return most and build(Kind.MATH, INT, (most, ZERO), "maximum") if upper else ZERO
+        return most and extremum("maximum", most, ZERO) if upper else ZERO
     if term.kind in (Kind.MOD, Kind.FLOORDIV) and not axes_in(term.args[1]):
         a, b = term.args
         if term.kind is Kind.FLOORDIV:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 
-from opsem.spec import polynomials
+from opsem.spec import polynomials, simplify
 from opsem.spec.polynomials import Polynomial, as_term, difference, polynomial
-from opsem.spec.simplify import at, build, call, inside, minus, op, replace, rewrite
+from opsem.spec.simplify import at, build, call, inside, minus, op, replace
 from opsem.spec.sorts import INDEX, INT, REAL
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms, zero_of
+from opsem.spec.terms import ONE, ZERO, Kind, Term, bind, const, make, subterms, zero_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,9 +120,10 @@ def flat_position(tensor: Term, index: Sequence[Term]) -> Term | None:
 
 
 def conjuncts(truth: Term) -> tuple[Term, ...]:
+    """Those of a negated disjunction too, which the prover leaves whole."""
     if truth.kind is Kind.NOT and truth.args[0].kind is Kind.OR:
         return tuple(part for arg in truth.args[0].args for part in conjuncts(op(Kind.NOT, arg)))
-    return () if truth is TRUE else truth.args if truth.kind is Kind.AND else (truth,)
+    return simplify.conjuncts(truth)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -167,69 +168,6 @@ def solutions(guard: Term, axes: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
 
 def extremum(name: str, a: Term, b: Term) -> Term:
     return build(Kind.MATH, INT, (a, b), name)
-
-
-@dataclass(frozen=True)
-class Window:
-    """Evenly spaced points of the axis `whole`: start + step · axis."""
-
-    whole: Term
-    start: Term
-    step: Term
-    axis: Term
-    quotients: Mapping[Term, Term]
-    """Divisions that come out exactly at these points."""
-
-    def enter(self, term: Term) -> Term:
-        point = op(Kind.ADD, self.start, op(Kind.MUL, self.step, self.axis))
-        return replace(rewrite(term, self.quotients), {self.whole: point})
-
-
-def box(condition: Term) -> tuple[dict[Term, Window], Term]:
-    """The windows to which a condition confines single axes, and the rest of the condition."""
-    rest, windows = list(conjuncts(condition)), {}
-    for axis in in_order(axes_in(condition)):
-        start, stop, step, division, count = ZERO, axis.payload.extent, ONE, None, len(rest)
-        for part in [part for part in rest if axes_in(part) == {axis}]:
-            steps = affine(gap) if (gap := slack(part)) else None
-            if steps:
-                start, stop = _confined(start, stop, steps.get(axis, ZERO), steps[ONE])
-                rest.remove(part)
-            elif not division and (division := _exact_division(part, axis)):
-                rest.remove(part)
-        if division:
-            a, b = division
-            step = extremum("maximum", extremum("maximum", b, op(Kind.NEG, b)), ONE)
-            start = op(Kind.ADD, start, op(Kind.MOD, op(Kind.NEG, replace(a, {axis: start})), step))
-        if len(rest) < count:
-            extent = op(Kind.NEG, op(Kind.FLOORDIV, minus(start, stop), step))
-            new, quotients = make(Kind.VAR, INT, (), Axis(axis.payload.position, extent)), {}
-            if division:
-                first, pace = op(Kind.FLOORDIV, replace(a, {axis: start}), b), op(Kind.FLOORDIV, step, b)
-                quotients[op(Kind.FLOORDIV, a, b)] = op(Kind.ADD, first, op(Kind.MUL, pace, new))
-            windows[axis] = Window(axis, start, step, new, quotients)
-    return windows, op(Kind.AND, *rest)
-
-
-def _confined(start: Term, stop: Term, slope: Term, offset: Term) -> tuple[Term, Term]:
-    """The part of a range in which slope · k + offset >= 0."""
-    rises, falls = op(Kind.LT, ZERO, slope), op(Kind.LT, slope, ZERO)
-    first = op(Kind.NEG, op(Kind.FLOORDIV, offset, slope))
-    end = op(Kind.ADD, op(Kind.FLOORDIV, offset, op(Kind.NEG, slope)), ONE)
-    otherwise = op(Kind.WHERE, op(Kind.OR, rises, op(Kind.LE, ZERO, offset)), stop, ZERO)
-    return (
-        op(Kind.WHERE, rises, extremum("maximum", start, first), start),
-        op(Kind.WHERE, falls, extremum("minimum", stop, end), otherwise),
-    )
-
-
-def _exact_division(truth: Term, axis: Term) -> tuple[Term, ...] | None:
-    """a and b, if this says that b divides a, which is the axis plus a constant."""
-    if is_equation(truth) and truth.args[0].kind is Kind.MOD and truth.args[1] is ZERO:
-        a, b = truth.args[0].args
-        if not axes_in(minus(a, axis), b):
-            return a, b
-    return None
 
 
 @dataclass(frozen=True)
@@ -292,7 +230,7 @@ def nest(fold: Term, with_premises: bool = False) -> Nest:
     return found
 
 
-def counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
+def _counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
     """A new axis for a domain. One that varies becomes a guard."""
     axis = new_axis(ceiling(domain), outer.grid | axes_in(domain))
     return axis, [op(Kind.LT, axis, domain)] if axes_in(domain) else []
@@ -301,14 +239,17 @@ def counted(outer: Nest, domain: Term) -> tuple[Term, list[Term]]:
 def _peeled(outer: Nest) -> Nest | None:
     kind, body = outer.kind, outer.body
     if body.kind is kind and not (outer.axes and visited_recursion(body)):
-        axis, guards = counted(outer, body.args[0])
+        axis, guards = _counted(outer, body.args[0])
         return Nest(kind, (*outer.axes, axis), (*outer.guards, *guards), call(body.args[1], axis))
-    if choice := _as_choice(body):
-        condition, a, b = choice.args
-        for guard, kept, other in ((condition, a, b), (op(Kind.NOT, condition), b, a)):
-            if other.kind is Kind.CONST and other.payload == _NEUTRAL.get(kind):
-                return Nest(kind, outer.axes, (*outer.guards, *conjuncts(guard)), kept)
+    for guard, kept, other in both_ways(_as_choice(body) or body):
+        if other.kind is Kind.CONST and other.payload == _NEUTRAL.get(kind):
+            return Nest(kind, outer.axes, (*outer.guards, *conjuncts(guard)), kept)
     return None
+
+
+def both_ways(term: Term) -> list[tuple[Term, ...]]:
+    """If it is a choice, each branch's condition, that branch and the other."""
+    return [term.args, (op(Kind.NOT, term.args[0]), *term.args[:0:-1])] if term.kind is Kind.WHERE else []
 
 
 def _premises(outer: Nest) -> Nest | None:
@@ -370,11 +311,15 @@ def _windowed(outer: Nest, axis: Term) -> Nest | None:
     guarded = axes_in(*[limit.guard for limit in sides.values()])
     if any(guarded <= axes for axes in _read_axes(outer.body)):
         return None  # the guards add nothing to the grid of a read, as with a convolution's padding
-    start = extremum("maximum", sides[False].bound, ZERO)
-    stop = extremum("minimum", sides[True].bound, axis.payload.extent)
-    step, guards = counted(outer, minus(stop, start))
-    rest = outer.without(sides[False].guard, sides[True].guard)
-    return rest.changed({axis: op(Kind.ADD, start, step)}, [step], guards)
+    return stepped(outer, sides[False], sides[True])[0]
+
+
+def stepped(outer: Nest, lower: Limit, upper: Limit) -> tuple[Nest, Term]:
+    """With a new axis that runs from one limit to the other, and the point of their axis that it stands for."""
+    start, stop = extremum("maximum", lower.bound, ZERO), extremum("minimum", upper.bound, upper.axis.payload.extent)
+    step, guards = _counted(outer, minus(stop, start))
+    point = op(Kind.ADD, start, step)
+    return outer.without(lower.guard, upper.guard).changed({upper.axis: point}, [step], guards), point
 
 
 def running(whole: Nest) -> Limit | None:

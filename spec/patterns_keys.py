@@ -13,16 +13,16 @@ from opsem.spec import simplify
 from opsem.spec.patterns import (
     Nest,
     axes_in,
+    both_ways,
     ceiling,
     conjuncts,
-    counted,
-    extremum,
     in_order,
     is_data,
     is_equation,
     nest,
     running,
     slack,
+    stepped,
 )
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import minus, op, rewrite
@@ -167,17 +167,14 @@ def place(found: Search) -> Place | None:
     *batch, axis = found.grouping.axes
     if not (found.is_count and found.cut and found.cut.rank is axis):
         return None
+    extent = axis.payload.extent
     for own in (0, 1):
         point = minus(found.cut.bound, ONE if own else ZERO)
         if point in axes_in(point).difference(batch) and set(batch) <= set(found.wanted):
             keys = tuple(simplify.replace(key, {axis: point}) for key in found.grouping.keys)
-            if keys == found.wanted and ceiling(found.cut.bound) in (axis.payload.extent, _less_one(axis)):
+            if keys == found.wanted and ceiling(found.cut.bound) in (extent, minus(extent, ONE)):
                 return Place(Grouping((*batch, point), keys), own)
     return None
-
-
-def _less_one(axis: Term) -> Term:
-    return minus(axis.payload.extent, ONE)
 
 
 def selection(whole: Nest) -> Selection | None:
@@ -216,10 +213,8 @@ def _cases(guard: Term) -> tuple[Term, ...] | None:
     """Two truths, never both true, whose disjunction is the guard: `a != b`, a choice, or an order with a tie-break."""
     for side in guard.args if guard.kind is Kind.EQ else ():
         if side.kind is Kind.WHERE and side.sort is REAL and is_equation(side.args[0]):
-            condition, a, b = side.args
-            cases = (condition, a), (op(Kind.NOT, condition), b)
             other = guard.args[guard.args[0] is side]
-            return tuple(op(Kind.AND, case, op(Kind.EQ, value, other)) for case, value in cases)
+            return tuple(op(Kind.AND, case, op(Kind.EQ, value, other)) for case, value, _ in both_ways(side))
     if guard.kind is Kind.NOT and is_equation(guard.args[0]):
         a, b = guard.args[0].args
         return op(Kind.LT, a, b), op(Kind.LT, b, a)
@@ -250,10 +245,6 @@ def intervals(whole: Nest) -> Nest | None:
     for axis in outside.axes:
         sides = {each.is_upper: each for each in outside.limits() if each.axis is axis and whole.is_inner(each.bound)}
         if len(sides) == 2 and any(is_data(limit.bound) for limit in sides.values()):
-            start = extremum("maximum", sides[False].bound, ZERO)
-            stop = extremum("minimum", sides[True].bound, axis.payload.extent)
-            step, guards = counted(whole, minus(stop, start))
-            point = op(Kind.ADD, start, step)
-            rest = whole.without(sides[False].guard, sides[True].guard).changed({axis: point}, [step], guards)
+            rest, point = stepped(whole, sides[False], sides[True])
             return replace(rest, guards=(*rest.guards, op(Kind.EQ, point, axis)))
     return None

@@ -12,7 +12,7 @@ import numpy as np
 from opsem.reference.dtypes import FLOAT64, FLOATS, INT64, Array
 from opsem.reference.runtime.numbers import LIMIT, clipped, integers, is_within, magnitude, span, unbounded
 from opsem.reference.runtime.reductions import Extents, Monoid, accumulator, neutral, spread
-from opsem.reference.runtime.tensors import along, coordinates, ends_of, read, room
+from opsem.reference.runtime.tensors import SMALL, along, coordinates, ends_of, read, room
 
 _Finder = Callable[[Array], tuple[Any, Any]]
 """Gives the number of each value, and whether the value has one."""
@@ -63,6 +63,15 @@ def _stable_order(codes: Array, count: int) -> Array:
     packed: Array = codes << bits | np.arange(codes.size)
     packed.sort()
     return packed & (1 << bits) - 1
+
+
+def _counts_below(ranks: Array, bounds: Array, is_strict: bool) -> Any:
+    """Many bounds that are in order themselves fall into runs."""
+    line = bounds.ravel()
+    if line.size > SMALL + 8 * ranks.size and line.dtype == ranks.dtype == INT64 and (line[:-1] <= line[1:]).all():
+        ends = np.concatenate([[0], line.searchsorted(ranks, "right" if is_strict else "left"), [line.size]])
+        return np.arange(ranks.size + 1).repeat(ends[1:] - ends[:-1]).reshape(bounds.shape)
+    return ranks.searchsorted(bounds, "left" if is_strict else "right")
 
 
 class Groups:
@@ -119,7 +128,14 @@ class Groups:
         """In sorted order."""
         if self._rank is None:
             return self.order % self.shape[-1] if len(self.shape) > 1 else self.order
-        return self._rank[self.order] if self.count > 1 else np.sort(self._rank)
+        if self.count == 1:
+            return np.sort(self._rank)
+        if self.count * 256 > self._rank.size:
+            return self._rank[self.order]
+        ranks = self._rank[_stable_order(self._codes, self.count)]
+        for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True):
+            ranks[start : start + size].sort()
+        return ranks
 
     @cached_property
     def _sorted_places(self) -> Array:
@@ -166,7 +182,7 @@ class Groups:
     def below(self, group: Any, bound: Array, is_strict: bool) -> Any:
         """How many points of each group have a rank below the bound."""
         if self.count == 1:
-            found = self._ranks.searchsorted(bound, "left" if is_strict else "right")
+            found = _counts_below(self._ranks, bound, is_strict)
             is_void = (group != 0) | (bound.dtype.kind == "f" and np.isnan(bound))
             return np.where(is_void, 0, found) if is_void is not False and (np.ndim(group) or is_void.any()) else found
         shape = np.broadcast_shapes(np.shape(group), bound.shape)

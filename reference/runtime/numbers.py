@@ -58,7 +58,9 @@ def once(ufunc: np.ufunc, a: Array, b: Array, dtype: DType) -> Any:
     """One of + - * /, rounded. On float32 operands the hardware's result is that of rounding float64's."""
     if dtype == FLOAT32 and a.dtype == dtype and b.dtype == dtype:
         return ufunc(a, b)
-    return narrow(ufunc(a, b, dtype=FLOAT64), dtype)
+    if dtype == FLOAT32 and max(a.size, b.size) > 4 * _CACHED:
+        return ufunc(a, b, dtype=FLOAT64, out=np.empty(np.broadcast(a, b).shape, dtype))
+    return narrow(ufunc(wide(a), wide(b), dtype=FLOAT64), dtype)
 
 
 def root(value: Array, dtype: DType) -> Any:
@@ -105,11 +107,10 @@ def clipped(value: Any, low: int, high: int) -> Any:
 
 def wide(value: Any) -> Any:
     """As float64 if that stays in cache: a ufunc that converts as it goes is slower, and does so for each use."""
-    return value.astype(FLOAT64, copy=False) if value.size <= _CACHED and not _is_repeated(value) else value
-
-
-def _is_repeated(value: Any) -> bool:
-    return not value.flags.forc and any(n > 1 and not step for n, step in zip(value.shape, value.strides, strict=True))
+    if value.dtype is FLOAT64 or value.size > _CACHED:
+        return value
+    repeats = not value.flags.forc and any(n > 1 and not k for n, k in zip(value.shape, value.strides, strict=True))
+    return value if repeats else value.astype(FLOAT64)
 
 
 def unbounded(value: Any) -> Array:
@@ -140,7 +141,8 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
     if grid.size <= _FEW or not (dtype in FLOATS or dtype.kind in "iub"):
         return np.where(condition, then, otherwise)
     then, otherwise = np.asarray(then, dtype), np.asarray(otherwise, dtype)
-    if math.prod(grid.shape[len(np.trim_zeros(np.subtract(condition.shape, 1), "b")) :]) >= 64:  # whole rows
+    last = max([k for k, size in enumerate(condition.shape) if size > 1], default=-1)
+    if math.prod(grid.shape[last + 1 :]) >= 64:  # whole rows
         chosen = np.array(np.broadcast_to(otherwise, grid.shape), order="C")
         np.copyto(chosen, then, where=condition)
         return chosen

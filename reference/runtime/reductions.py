@@ -1,26 +1,19 @@
-"""Folds on the grid: plain, running, scattered, and as matrix products."""
+"""Folds on the grid: plain, running, and as matrix products."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
-from opsem.reference.runtime.numbers import LIMIT, clipped, integers, is_within, magnitude, select, unbounded
-from opsem.reference.runtime.tensors import SMALL, along, coordinates, ends_of, read, room
+from opsem.reference.runtime.numbers import LIMIT, clipped, integers, magnitude, select, unbounded
+from opsem.reference.runtime.tensors import SMALL, coordinates, ends_of, read, room
 
 Extents = Mapping[int, int]
 """The extent of the axis at each of some positions."""
-
-Keys = Mapping[int, tuple[Any, int]]
-"""For each of some positions, a coordinate along it and its size."""
-
-Windows = Mapping[int, tuple[int, int, int]]
-"""A start, a step and a count at each of some positions."""
 
 Monoid = tuple[np.ufunc, DType | None]
 """How to combine, and in which dtype. None is for exact integers."""
@@ -79,11 +72,23 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
         for tap in others:
             ufunc(total, tap, out=total, dtype=dtype)
     else:
-        total = ufunc.reduce(array, positions, dtype, keepdims=True) if positions else array.astype(dtype)
+        total = _reduced(ufunc, array, positions, dtype) if positions else array.astype(dtype)
     repeats = count // (array.size // total.size)
     if repeats == 1 or ufunc is not np.add:
         return total
     return np.multiply(total, np.asarray(repeats).astype(dtype), dtype=dtype)
+
+
+def _reduced(ufunc: np.ufunc, array: Array, positions: tuple[int, ...], dtype: Any) -> Any:
+    """Many short rows are first folded as fewer long ones, since NumPy starts an inner loop for each."""
+    k = max(positions, key=array.shape.__getitem__)
+    size, step, before = array.shape[k], abs(array.strides[k]), (slice(None),) * k
+    is_tall = size > max(SMALL // 4, 64) and step <= 32 * array.itemsize
+    if is_tall and any(n > 1 and 0 < abs(stride) < step for n, stride in zip(array.shape, array.strides, strict=True)):
+        end = size - size % 64
+        rows = array[(*before, slice(end))].reshape(*array.shape[:k], -1, 64, *array.shape[k + 1 :])
+        array = np.concatenate([ufunc.reduce(rows, k, dtype), array[(*before, slice(end, size))].astype(dtype)], k)
+    return ufunc.reduce(array, positions, dtype, keepdims=True)
 
 
 def _has_short_lines(array: Array, positions: Sequence[int]) -> bool:
@@ -101,7 +106,8 @@ def outermost(
     line = spread(holds, {position: extent}, ndim)
     found = (np.flip(line, position) if slope > 0 else line).argmax(position, keepdims=True)
     found = extent - 1 - found if slope > 0 else found
-    count = np.add(line.any(position, keepdims=True), line.all(position, keepdims=True), dtype=INT64)
+    some, every = (_reduced(ufunc, line, (position,), bool) for ufunc in (np.logical_or, np.logical_and))
+    count = np.add(some, every, dtype=INT64)
     return with_others(monoid, start + slope * (found if 2 * abs(start) < LIMIT else unbounded(found)), rest, count, 2)
 
 
@@ -211,153 +217,8 @@ def look_up(table: Array, position: int, entry: Any, ndim: int) -> Array:
     """The table with one of its axes read at a value on the grid, or at the nearer end."""
     size = table.shape[position]
     if table.size == size and type(entry) is not tuple:
-        return np.asarray(table.take(coordinates(entry, size, ndim), mode="clip"), table.dtype)
+        return read(table.ravel(), [entry], ndim)
     index: list[Any] = [(0, ((k, 1, n),), 0) for k, n in enumerate(table.shape)]
     is_inside = type(entry) is tuple and not entry[2] and 0 <= min(ends_of(entry)) and max(ends_of(entry)) < size
     index[position] = entry if is_inside else clipped(coordinates(entry, size, ndim), 0, size - 1)
     return read(table, index, ndim)
-
-
-def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: int) -> Any:
-    """At each place, the fold over `extents` of the entries whose keys are that place."""
-    array = spread(value, extents, ndim)
-    dtype = np.dtype(accumulator(monoid, np.asarray(value), math.prod(extents.values())))
-    for way in (_by_taps, _by_rows):
-        if (found := way(monoid, array, keys, extents, dtype)) is not None:
-            return found
-    shape, flat, array = _destinations(array, keys, extents, ndim)
-    total = _filled((math.prod(shape) + 1,), np.asarray(neutral(monoid, array), dtype), dtype)
-    monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
-    return total[:-1].reshape(shape)
-
-
-def _by_taps(monoid: Monoid, array: Array, keys: Keys, extents: Extents, dtype: DType) -> Array | None:
-    """If each key walks along axes of its own, a strided window for each point of all but the longest of them."""
-    if any(type(key) is not tuple or key[2] or not key[1] for key, _ in keys.values()):
-        return None
-    longest = {position: max(key[1], key=lambda step: step[2]) for position, (key, _) in keys.items()}
-    sources = [step[0] for key, _ in keys.values() for step in key[1]]
-    taps = {k: n for k, n in extents.items() if all(k != step[0] for step in longest.values())}
-    count = math.prod(taps.values())
-    if sorted(sources) != sorted(extents) or min(step for _, step, _ in longest.values()) <= 0:
-        return None
-    if count > 1 and array.size < count * SMALL // 4:
-        return None
-    for position, (source, _, _) in longest.items():
-        array = array.swapaxes(position, source)
-    shape = tuple([keys[k][1] if k in keys else 1 if k in taps else n for k, n in enumerate(array.shape)])
-    dtype = array.dtype if count == 1 and array.dtype == FLOAT32 else dtype
-    total = _filled(shape, np.asarray(neutral(monoid, array), dtype), dtype)
-    for point in np.ndindex(*taps.values()):
-        tap = dict(zip(taps, point, strict=True))
-        source = [slice(tap[k], tap[k] + 1) if k in tap else slice(None) for k in range(array.ndim)]
-        target = [slice(None)] * array.ndim
-        for position, ((start, steps, _), size) in keys.items():
-            start += sum(step * tap.get(k, 0) for k, step, _ in steps)
-            _, step, extent = longest[position]
-            first = max(0, -(start // step))
-            stop = max(first, min(extent, -((start - size) // step)))
-            source[position], target[position] = (
-                slice(first, stop),
-                slice(start + first * step, start + stop * step, step),
-            )
-        window = total[tuple(target)]
-        if count == 1:
-            window[...] = array[tuple(source)]
-        else:
-            monoid[0](window, array[tuple(source)], out=window, dtype=dtype)
-    return total
-
-
-def _by_rows(monoid: Monoid, array: Array, keys: Keys, extents: Extents, dtype: DType) -> Array | None:
-    """Wide rows are folded in one at a time."""
-    if not len(keys) == len(extents) == 1 or array.size < max(2, SMALL // 4) * math.prod(extents.values()):
-        return None
-    ((position, (key, size)),), (source,) = keys.items(), extents
-    places = spread(coordinates(key, size, array.ndim), extents, array.ndim)
-    if places.size > extents[source]:
-        return None
-    rows = array.swapaxes(position, source)
-    shape = tuple([size if k == position else n for k, n in enumerate(rows.shape)])
-    total = _filled(shape, np.asarray(neutral(monoid, array), dtype), dtype)
-    targets = np.moveaxis(total, position, 0)
-    for place, row in zip(places.ravel().tolist(), np.moveaxis(rows, position, 0), strict=True):
-        if 0 <= place < size:
-            monoid[0](targets[place], row, out=targets[place], dtype=dtype)
-    return total
-
-
-def _destinations(array: Array, keys: Keys, extents: Extents, ndim: int) -> tuple[tuple[int, ...], Array, Array]:
-    """The shape scattered into, and each entry with its row-major place there: one past the end if it misses."""
-    places = {position: coordinates(key, size, ndim) for position, (key, size) in keys.items()}
-    grid = np.broadcast_shapes(array.shape, *[place.shape for place in places.values()])
-    shape = tuple([keys[k][1] if k in keys else 1 if k in extents else size for k, size in enumerate(grid)])
-    room(shape, array.dtype)
-    parts, missed = [], None
-    for k, size in enumerate(shape):
-        if k in places and not is_within(places[k], size):
-            missed = (places[k] < 0) | (places[k] >= size) | (False if missed is None else missed)
-        if size > 1:
-            place = places[k] if k in places else along(np.arange(size), k, ndim)
-            parts.append(place * step if (step := math.prod(shape[k + 1 :])) > 1 else place)
-    flat = reduce(np.add, sorted(parts, key=np.size)) if parts else np.zeros((), INT64)
-    flat = flat if missed is None else np.where(missed, math.prod(shape), flat)
-    flat, array = (x if x.shape == grid else np.broadcast_to(x, grid) for x in (flat, array))
-    return shape, flat, array
-
-
-def _filled(shape: Sequence[int], value: Any, dtype: DType) -> Array:
-    room(tuple(shape), dtype)
-    if value.size == 1 and not value.dtype.hasobject and not any(value.tobytes()):
-        return np.zeros(shape, dtype)
-    array = np.empty(shape, dtype)
-    array[...] = value
-    return array
-
-
-def dotted(value: Any, otherwise: Any, keys: Keys, ndim: int) -> Array:
-    """Each entry at the place that its key names, among copies of a constant."""
-    shape, flat, array = _destinations(spread(value, {}, ndim), keys, {}, ndim)
-    total = _filled((math.prod(shape) + 1,), otherwise.reshape(()), np.result_type(array, otherwise))
-    total[flat] = array
-    return total[:-1].reshape(shape)
-
-
-def assembled(below: tuple[Any, Windows], above: tuple[Any, Windows], extents: Extents, ndim: int) -> Any:
-    """One value laid over another, each in its windows. Together they cover the extents. An empty one is None."""
-    if above[0] is None or below[0] is None:
-        return above[0] if below[0] is None else below[0]
-    if all(count == extents[k] for k, (_, _, count) in above[1].items()):
-        return above[0]
-    sizes = zip(below[0].shape or (1,) * ndim, above[0].shape or (1,) * ndim, strict=True)
-    shape, dtype = [extents.get(k) or max(pair) for k, pair in enumerate(sizes)], np.result_type(below[0], above[0])
-    room(tuple(shape), dtype)
-    total = np.empty(shape, dtype) if below[1] else _filled(shape, below[0], dtype)
-    for value, windows in (below, above) if below[1] else (above,):
-        index = [slice(None)] * ndim
-        for k, (start, step, count) in windows.items():
-            index[k] = slice(start, start + step * count, step)
-        total[tuple(index)] = value
-    return total
-
-
-def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
-    """The points of segments with these lengths: their number, each one's segment by coordinate, and its place.
-
-    None if padding them all to the `most` wastes little.
-    """
-    counts = clipped(lengths, 0, min(most, LIMIT - 1)).astype(INT64).ravel()
-    if counts.size * most <= 2 * counts.sum(dtype=float) + SMALL:
-        return None
-    total, *tables = laid_out(counts.reshape(lengths.shape))
-    return total, tables
-
-
-def laid_out(lengths: Array) -> tuple[Any, ...]:
-    counts = np.maximum(lengths, 0).ravel()
-    ends = np.add.accumulate(counts, dtype=accumulator((np.add, None), counts, counts.size))
-    room((total := ends.item(-1),), INT64)
-    owners = [each.repeat(counts) for each in np.unravel_index(np.arange(counts.size), lengths.shape)]
-    places = np.arange(total)
-    places -= (ends - counts).repeat(counts)
-    return total, *owners, places

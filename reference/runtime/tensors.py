@@ -163,15 +163,15 @@ def _volume(index: Sequence[Any], ndim: int) -> int:
 
 
 def _cropped(x: Array, index: Sequence[Any]) -> tuple[Array, list[Any]]:
-    """If some walk leaves the tensor, which must then be padded, only the part that the walks cross."""
+    """Only the part that the walks cross, if that is contiguous, or if one leaves the tensor and so has it padded."""
     spans = {dim: ends_of(walk) for dim, walk in enumerate(index) if type(walk) is tuple and not walk[2]}
-    shifted = list(index)
-    if any(low < 0 or high >= x.shape[dim] for dim, (low, high) in spans.items()):
-        for dim, (low, high) in spans.items():
-            first = min(max(low, 0), x.shape[dim] - 1)
-            x = x[(slice(None),) * dim + (slice(first, max(high, first) + 1),)]
-            shifted[dim] = (index[dim][0] - first, *index[dim][1:])
-    return x, shifted
+    part, shifted = x, list(index)
+    for dim, (low, high) in spans.items():
+        first = min(max(low, 0), x.shape[dim] - 1)
+        part = part[(slice(None),) * dim + (slice(first, max(high, first) + 1),)]
+        shifted[dim] = (index[dim][0] - first, *index[dim][1:])
+    leaves = any(low < 0 or high >= x.shape[dim] for dim, (low, high) in spans.items())
+    return (part, shifted) if leaves or part.flags.c_contiguous else (x, list(index))
 
 
 def _straightened(x: Array, dim: int, entry: Any, budget: int, ndim: int) -> tuple[Array, Any]:
@@ -206,10 +206,12 @@ def _steps(shape: Sequence[int]) -> list[int]:
 
 def _taps_first(view: Array, index: Sequence[Walk], size: int) -> Array:
     """Small windows are copied tap by tap, since NumPy would run its innermost loops across a window."""
+    if view.flags.c_contiguous or len(index[-1][1]) != 2 or view.size > 10 * size:
+        return view
     windows = [min(steps, key=lambda step: step[2]) for _, steps, _ in index if len(steps) == 2]
     taps = [position for position, step, extent in windows if 1 < view.shape[position] == extent and step]
     count = math.prod([view.shape[k] for k in taps])
-    if not taps or len(index[-1][1]) != 2 or count > 64 or view.size > 10 * size or view.flags.c_contiguous:
+    if not taps or count > 64:
         return view
     if abs(view.strides[taps[-1]]) > min(abs(s) for s, n in zip(view.strides, view.shape, strict=True) if n > 1):
         return view
@@ -218,14 +220,20 @@ def _taps_first(view: Array, index: Sequence[Walk], size: int) -> Array:
 
 
 def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
-    """x at an index, each of whose coordinates is a walk or a value on the grid."""
+    """x at an index, each of whose coordinates is a walk or a value on the grid.
+
+    In a contiguous vector, a value outside reads the nearer end.
+    """
     if not x.size:
         return np.zeros((), x.dtype)
+    if x.ndim == 1 and type(index[0]) is not tuple and x.flags.c_contiguous:
+        return np.asarray(x.take(coordinates(index[0], x.size, ndim), mode="clip"), x.dtype)
     if not x.dtype.hasobject:
         view = _view(x, index, ndim)
         if view is not None:
             return view if view.size <= SMALL else _taps_first(view, index, x.size)
-        if (volume := _volume(index, ndim)) > SMALL:
+        volume = _volume(index, ndim)
+        if volume > SMALL and math.prod([getattr(entry, "size", 1) for entry in index]) <= 3 * volume:
             x, index = _cropped(x, index)
             for dim in reversed(range(x.ndim)):
                 x, index[dim] = _straightened(x, dim, index[dim], 3 * volume, ndim)

@@ -8,7 +8,7 @@ import pytest
 
 from opsem import ops
 from opsem.reference import Call, accepted_dtypes, evaluate, result_dtypes
-from opsem.reference.runtime import numbers, reductions, tensors
+from opsem.reference.runtime import numbers, reductions, scatters, tensors
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -387,6 +387,7 @@ def test_operator_and_gradient_agree_with_pytorch(name, monkeypatch):
         if seed == 8:  # take the paths that are meant for larger inputs still
             for module, limit, value in (tensors, "BLOCK", 16), (reductions, "SMALL", 8), (numbers, "_FEW", 0):
                 monkeypatch.setattr(module, limit, value)
+            monkeypatch.setattr(scatters, "SMALL", 8)
         draw = Draw(seed, large=seed >= 7)
         assert_agrees(name, function, arguments(draw), draw)
 
@@ -443,3 +444,18 @@ def test_options_choose_the_trace(reduction):
 
 def test_equal_maxima_share_the_gradient():
     assert evaluate(ops.max_axis_grad, [6.0], [[1.0, 3.0, 3.0]], 1).tolist() == [[0, 3, 3]]
+
+
+@pytest.mark.parametrize("shape", [(1500, 3), (2, 1024, 5)])
+def test_many_short_rows_are_folded_whole(shape):
+    x = np.random.default_rng(0).integers(-999, 999, shape).astype("float32")
+    for op, function in ((ops.sum_axis, np.sum), (ops.max_axis, np.max), (ops.argmax, np.argmax)):
+        np.testing.assert_array_equal(evaluate(op, x, -2), function(x, -2), strict=True)
+
+
+def test_long_lists_of_boundaries_are_searched():
+    rng = np.random.default_rng(0)
+    x, cuts = rng.integers(900, size=(3, 2)) + 0.5, [np.arange(900.0), np.arange(0.0, 1800, 2)]
+    y = evaluate(ops.batch_bucket_one_hot, x, [900, 900], np.concatenate(cuts))
+    wanted = np.stack([cuts[0].searchsorted(x[:, 0]), 901 + cuts[1].searchsorted(x[:, 1])], 1)
+    assert y.nonzero()[1].tolist() == wanted.ravel().tolist()

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from opsem import evaluate, ops
 from opsem.reference import TooLarge
 from opsem.reference.exact import Lazy, exact
-from opsem.reference.runtime import reductions, tensors
+from opsem.reference.runtime import groups, reductions, scatters, tensors
 from opsem.spec import (
     Indices,
     Tensor,
@@ -166,7 +166,8 @@ def test_a_form_has_its_exact_meaning(form, monkeypatch):
     formed, rng = defined(form), np.random.default_rng(len(form))
     for turn, n in enumerate([0, 1, 5, 9, 7, 6] * int(os.environ.get("OPSEM_RANDOM_OPERATORS", "1"))):
         if turn == 4:  # take the paths that are meant for large inputs
-            monkeypatch.setattr(reductions, "SMALL", 0)
+            for module in (groups, reductions, scatters):
+                monkeypatch.setattr(module, "SMALL", -100 if module is groups else 0)
             monkeypatch.setattr(tensors, "MANY", 0)
         args = drawn(rng, n, keys=[2, 5][turn % 2])
         lazy = map(as_lazy, args)

@@ -9,7 +9,7 @@ import pytest
 
 from opsem.reference import evaluate
 from opsem.reference.exact import Lazy, Undefined, exact
-from opsem.reference.runtime import numbers, reductions, tensors
+from opsem.reference.runtime import numbers, reductions, scatters, tensors
 from opsem.spec import (
     Indices,
     Int,
@@ -153,8 +153,8 @@ def lazy(array, number):
 def test_random_operator_has_its_exact_meaning(seed, monkeypatch):
     if seed % 4 < 2:  # take the paths that are meant for large inputs
         monkeypatch.setattr(reductions, "_CHUNK", 3)
-        monkeypatch.setattr(reductions, "SMALL", 0)
-        monkeypatch.setattr(tensors, "SMALL", 0)
+        for module in (reductions, scatters, tensors):
+            monkeypatch.setattr(module, "SMALL", 0)
         monkeypatch.setattr(tensors, "BLOCK", 2)
         monkeypatch.setattr(numbers, "_FEW", 0)
     drawn, rng = random_operator(seed), np.random.default_rng(seed)

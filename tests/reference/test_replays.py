@@ -101,7 +101,7 @@ def test_a_replay_makes_no_call(monkeypatch):
 
 def test_scalars_that_are_equal_in_python_are_told_apart():
     x = np.ones((2, 2))
-    for value in (0.0, -0.0, 0, False, np.float32(0), np.array(1.0), np.array(2.0)):
+    for value in (0.0, -0.0, np.nan, -np.nan, 0, False, np.float32(0), np.array(1.0), np.array(2.0)):
         assert_same(ops.pad, x, (1, 0), (0, 0), (0, 0), value)
     for axis in (1, True, 1.0, np.array(1), np.array(0)):
         assert_same(ops.sum_axis, x, axis)
@@ -135,3 +135,11 @@ def test_changing_shapes_keep_the_memory_bounded(monkeypatch):
     monkeypatch.setattr(replays, "_MOST_KINDS", 8)
     assert all(evaluate(ops.relu, np.ones(n)).shape == (n,) for n in range(30))
     assert len(replays._kinds) <= 8
+
+
+def test_lengths_are_constants_until_they_change(monkeypatch):
+    x = np.arange(6.0)
+    for lengths in ([2, 4], [2, 4], [5, 1]):
+        assert_same(ops.split, x, np.array(lengths), 0)
+    monkeypatch.setattr(replays, "Call", None)
+    assert [part.tolist() for part in evaluate(ops.split, x, np.array([3, 3]), 0)] == [[0, 1, 2], [3, 4, 5]]
