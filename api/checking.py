@@ -12,7 +12,8 @@ from typing import Any
 
 from opsem.cli.targets import object_at
 from opsem.differential import UsageError
-from opsem.differential.checker import Checker, autograd
+from opsem.differential.checker import Checker
+from opsem.differential.conventions import autograd
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.isolation import Runner
 from opsem.differential.settings import settings_from
@@ -113,7 +114,7 @@ def _checks(
             )
         return
     kernel: Callable[..., Any] = Named(f"{library}/{forward.name}")
-    kernel = kernel if op is forward else autograd(forward, kernel, module.ARRAYS)
+    kernel = kernel if op is forward else autograd(forward, kernel, module.ARRAYS, Settings())
     narrowed = bound if isinstance(bound, Narrowed) else Narrowed(bound, "")
     for checker in _by_dtype(op, kernel, is_asked, {**narrowed.options, **options, "library": module.ARRAYS}, runner):
         checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)

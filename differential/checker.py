@@ -10,56 +10,40 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from opsem.differential import excuses, huge, saving
+from opsem.differential import excuses, huge
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.causes import Cause, causes
-from opsem.differential.conventions import convention
+from opsem.differential.conventions import autograd, convention
 from opsem.differential.domain import UsageError
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.harness import Harness, Outcome, Request
 from opsem.differential.isolation import Runner, Worker
 from opsem.differential.judge import Expectation, Verdict
+from opsem.differential.keeping import keep
 from opsem.differential.libraries import Autograd, flattened
 from opsem.differential.pacing import Pace
 from opsem.differential.report import Failure, Report
 from opsem.differential.schedule import EFFORTS, Schedule
 from opsem.differential.settings import Settings
 from opsem.differential.shrinking import OutOfTries, Shrinker
-from opsem.differential.snippets import name_of, snippet, target_of
+from opsem.differential.snippets import name_of
 from opsem.differential.space import Space
 from opsem.differential.validation import breaches
 from opsem.reference import TooLarge
 from opsem.spec import Gradient, Operator, SpecError
-from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.gradients import DerivedGradient
-from opsem.spec.operators import catalogue
+from opsem.spec.operators import is_listed
 from opsem.spec.sorts import INT, tensor_of
 
 _TRIES = {"crash": 24, "hang": 6}
 """Shrinking these costs a new worker each time."""
-_CALLING = ("library", "device", "precision", "out", "inplace", "overwrites", "dtype_of", "no_grad")
 
 _Job = tuple[Case, Expectation]
-
-
-def autograd(op: Operator, kernel: Callable[..., Any], library: str, settings: Settings | None = None) -> Autograd:
-    settings = settings or Settings()
-    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)} - {*settings.no_grad}
-    if not names:
-        raise UsageError(f"gradients: {op.name} has none, as its results vary with no float input")
-    keys: dict[str | None, Any] = {p.name: p.name if p.keyword_only else k for k, p in enumerate(op.parameters)}
-    inputs = tuple(key for name, key in keys.items() if name in names)
-    written = tuple(key for name, key in keys.items() if name in (*settings.inplace, *settings.overwrites))
-    results = op.trace().results
-    floats = tuple(k for k, result in enumerate(results) if holds_reals(result.sort))
-    receivers = (*map(keys.get, settings.inplace), *[None] * len(results))[: len(results) * bool(settings.inplace)]
-    return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None, written, receivers)
 
 
 def _is_sound(op: Operator) -> bool:
@@ -67,7 +51,7 @@ def _is_sound(op: Operator) -> bool:
 
     Any other is watched on small cases, where that is cheap, and on each case that fails.
     """
-    return catalogue().get(op.name) is op or isinstance(op, DerivedGradient)
+    return is_listed(op) or isinstance(op, DerivedGradient)
 
 
 class Checker:
@@ -256,10 +240,7 @@ class Checker:
         if pace.skipped:
             too_long = f"on which a call might take over {pace.longest_call:.2g} s: raise seconds="
             report.gaps.append(f"{pace.skipped} large {dtype} cases, {too_long}")
-        if schedule.ceiling < math.inf:
-            report.gaps.append(f"cases of over {schedule.ceiling:,.0f} entries, on which the definition is too slow")
-        if schedule.unbuilt:
-            report.gaps.append(f"{schedule.unbuilt} {dtype} cases, for whose sizes no valid entries were found")
+        report.gaps += schedule.gaps()
 
     def _call(self, request: Request) -> Outcome:
         outcome = self.runner.one(request)
@@ -331,7 +312,7 @@ class Checker:
                 self._repeats += 1
                 self.report.failures.pop()
             else:
-                self._save(failure)
+                keep(failure, self.harness, self.settings)
         is_usual = (kind, failure.dtype, self.settings.precision) == ("wrong value", "float32", "standard")
         if is_usual and not any(self._flaw(each, precision="tf32") for each in (case, failure.case)):
             failure.causes.append(Cause("the error is no more than products in TF32 would give", 'precision="tf32"'))
@@ -362,7 +343,7 @@ class Checker:
             for case, breach in cases:
                 if not self._is_done() and (flaw := self._unrefused(case, breach)):
                     self.report.failures.append(Failure(case, flaw, dtype))
-                    self._save(self.report.failures[-1])
+                    keep(self.report.failures[-1], self.harness, self.settings)
                     break
 
     def _go_huge(self, space: Space, dtype: str) -> None:
@@ -383,32 +364,6 @@ class Checker:
                 break
         self.report.gaps += [f"more than 2³¹ {dtype} entries: {gap}"] * bool(gap)
         self.runner.use(harness, settings.timeout)
-
-    def _save(self, failure: Failure) -> None:
-        case, kernel, settings = failure.case, self.harness.kernel, self.settings
-        entry = {"arguments": case.arguments, "layouts": case.layouts}
-        try:
-            expectation: Expectation | None = Expectation(case, settings.precision)
-        except SpecError:
-            expectation = None
-        if expectation:
-            entry |= expectation.as_saved()
-        header = {
-            "operator": target_of(case.op),
-            "kernel": target_of(kernel.kernel if isinstance(kernel, Autograd) else kernel),
-            "autograd": isinstance(kernel, Autograd) and isinstance(case.op, Gradient),
-            "settings": {name: getattr(settings, name) for name in _CALLING}
-            | {"validation": expectation is None, "dtypes": [failure.dtype], "gradients": settings.gradients},
-            "failure": {"kind": failure.kind, "message": failure.message},
-        }
-        if example_for := getattr(case.op.of if isinstance(case.op, Gradient) else case.op, "example_for", None):
-            header["example"] = example_for(case.arguments)
-        if settings.save is not None:
-            try:
-                failure.saved = saving.save(Path(settings.save), case.op.name, header, [entry])
-            except OSError as error:
-                failure.unsaved = f"{error}; choose another folder with save="
-        failure.snippet = snippet(case, self.harness, expectation and expectation.slots, failure.saved)
 
 
 def _unlike(case: Case) -> Case:

@@ -12,7 +12,7 @@ import numpy as np
 
 from opsem.differential.domain import UsageError, known_names
 from opsem.differential.fills import DType, converted, dtype_named, is_float
-from opsem.differential.libraries import laid_out, library_named
+from opsem.differential.libraries import Autograd, laid_out, library_named
 from opsem.reference.dtypes import VALUES, dtype_name, result_dtypes, scalar_sort
 from opsem.spec import Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
@@ -157,3 +157,16 @@ def convention(op: Operator, settings: Settings, is_autograd: bool = False) -> C
     dtypes = {name: dtype for name, dtype in dtypes.items() if name in own}
     overwrites += filter(None, settings.inplace)
     return Convention(dtypes, (), overwrites, settings.no_grad, alike, build, settings.library)
+
+
+def autograd(op: Operator, kernel: Callable[..., Any], library: str, settings: Settings) -> Autograd:
+    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)} - {*settings.no_grad}
+    if not names:
+        raise UsageError(f"gradients: {op.name} has none, as its results vary with no float input")
+    keys: dict[str | None, Any] = {p.name: p.name if p.keyword_only else k for k, p in enumerate(op.parameters)}
+    inputs = tuple(key for name, key in keys.items() if name in names)
+    written = tuple(key for name, key in keys.items() if name in (*settings.inplace, *settings.overwrites))
+    results = op.trace().results
+    floats = tuple(k for k, result in enumerate(results) if holds_reals(result.sort))
+    receivers = (*map(keys.get, settings.inplace), *[None] * len(results))[: len(results) * bool(settings.inplace)]
+    return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None, written, receivers)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -40,10 +39,7 @@ class _Collector(Checker):
             parts = {name: [*map(np.asarray, arrays)] for name, arrays in expectation.as_saved().items()}
             schedule.took(case, time.thread_time() - began)
             self.entries.append({"dtype": dtype, "arguments": case.arguments, "layouts": {}, **parts})
-        if schedule.ceiling < math.inf:
-            self.report.gaps.append(f"cases of over {schedule.ceiling:,.0f} entries, which are too slow to compute")
-        if schedule.unbuilt:
-            self.report.gaps.append(f"{schedule.unbuilt} {dtype} cases, for whose sizes no valid entries were found")
+        self.report.gaps += schedule.gaps()
 
     def _go_huge(self, *_: Any) -> None:
         """No file should hold 2³¹ entries."""

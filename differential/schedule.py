@@ -108,6 +108,13 @@ class Schedule:
         cost = case.origin.frame.cost(case.origin.sizes)
         return cost > 2000 and seconds > 1e-5 * cost
 
+    def gaps(self) -> Iterator[str]:
+        """What it has had to leave out."""
+        if self.ceiling < math.inf:
+            yield f"cases of over {self.ceiling:,.0f} entries, on which the definition is too slow"
+        if self.unbuilt:
+            yield f"{self.unbuilt} {self.dtype} cases, for whose sizes no valid entries were found"
+
     def took(self, case: Case, seconds: float) -> None:
         if case.origin and self.is_too_slow(case, seconds):
             self.ceiling = min(self.ceiling, case.origin.frame.cost(case.origin.sizes) // 2)

@@ -13,12 +13,14 @@ from opsem.proofs.kernel.facts import KernelError, conjunction, normal
 from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Line, Role, outline
 from opsem.proofs.kernel.theorems import Stuck, Theorem
 from opsem.proofs.tactics.auto import Auto
+from opsem.proofs.theorems import library
 from opsem.reference.exact import exact
 from opsem.spec import Expr, Gradient
 from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.conditions import infinite_constant
 from opsem.spec.expr import function
 from opsem.spec.gradients import DerivedGradient
+from opsem.spec.operators import is_listed
 from opsem.spec.simplify import conjuncts
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, Kind, Term, make, substitute, subterms, zero_of
@@ -148,8 +150,8 @@ def _look_for_counterexample(trace: Trace) -> None:
 
 @cache
 def verdict(trace: Trace) -> Verdict:
-    built_in = trace.definition.function.__module__.startswith("opsem.")
-    is_doubted = not (built_in or isinstance(trace.definition, DerivedGradient))
+    made = trace.definition
+    is_doubted = not (is_listed(made) or library().get(made.name) is made or isinstance(made, DerivedGradient))
     try:
         outcome = attempt(trace, partial(_look_for_counterexample, trace) if is_doubted else None)
     except _Refuted as refuted:

@@ -9,9 +9,9 @@ from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.factoring import factored
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
-from opsem.spec import operators
 from opsem.spec.conditions import Condition, Topic, conditions, definedness, definedness_apart
 from opsem.spec.gradients import DerivedGradient, Gradient
+from opsem.spec.operators import is_listed
 from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
 from opsem.spec.simplify import at, length, op, rewrite, sequence, simplify
@@ -25,7 +25,7 @@ class Plan:
         self.trace, self.ranked = trace, ranked(trace, layout)
         self._functions = {given: f for given, f in zip(trace.variables, layout, strict=True) if isinstance(f, Term)}
         self.entries = cache(self._entries)
-        self.is_proved = _is_proved(trace)
+        self.is_proved = is_listed(trace.definition)
 
     @cached_property
     def requirements(self) -> list[tuple[Requirement, Term]]:
@@ -119,15 +119,10 @@ class Plan:
         return Program([*self.trace.variables, position, points], [chosen], [self._dtypes[which]])
 
 
-def _is_proved(trace: Trace) -> bool:
-    """The catalogue is proved to be defined wherever its requirements hold, so that needs no check."""
-    return trace.definition.function.__module__.startswith(f"{operators.__name__}.")
-
-
 def _deciding(trace: Trace) -> Sequence[Term]:
     """Terms that are defined where the results are. A derived gradient reads what its operator reads, and no more."""
     calls = [term.payload[0] for term in subterms(trace.results) if term.kind is Kind.CALL]
-    is_written = any(isinstance(call.definition, Gradient) and not _is_proved(call) for call in calls)
+    is_written = any(isinstance(call.definition, Gradient) and not is_listed(call.definition) for call in calls)
     if is_written or not isinstance(trace.definition, DerivedGradient):
         return trace.results
     forward, ours = trace.definition.forward(trace)

@@ -9,7 +9,8 @@ from opsem.checking import Named
 from opsem.cli.check import finish, operator_named, wrong_calls
 from opsem.cli.output import json_option
 from opsem.cli.targets import WrongCall
-from opsem.differential.checker import Checker, autograd
+from opsem.differential.checker import Checker
+from opsem.differential.conventions import autograd
 from opsem.differential.isolation import Worker
 from opsem.differential.saving import load
 from opsem.differential.settings import settings_from

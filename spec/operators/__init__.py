@@ -31,3 +31,8 @@ def defined_under(package: str, kind: type[D]) -> dict[str, D]:
 def catalogue() -> dict[str, Operator]:
     """Every built-in operator and gradient, by name."""
     return defined_under(__name__, Operator)
+
+
+def is_listed(definition: Definition) -> bool:
+    """Whether it is in the catalogue, all of which the tests prove."""
+    return catalogue().get(definition.name) is definition

@@ -1,0 +1,43 @@
+"""What lets a failure be run again: its folder on disk, and its snippet."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from opsem.differential import saving
+from opsem.differential.harness import Harness
+from opsem.differential.judge import Expectation
+from opsem.differential.libraries import Autograd
+from opsem.differential.report import Failure
+from opsem.differential.settings import Settings
+from opsem.differential.snippets import snippet, target_of
+from opsem.spec import Gradient, SpecError
+
+_CALLING = ("library", "device", "precision", "out", "inplace", "overwrites", "dtype_of", "no_grad")
+
+
+def keep(failure: Failure, harness: Harness, settings: Settings) -> None:
+    case, kernel = failure.case, harness.kernel
+    entry = {"arguments": case.arguments, "layouts": case.layouts}
+    try:
+        expectation: Expectation | None = Expectation(case, settings.precision)
+    except SpecError:
+        expectation = None
+    if expectation:
+        entry |= expectation.as_saved()
+    header = {
+        "operator": target_of(case.op),
+        "kernel": target_of(kernel.kernel if isinstance(kernel, Autograd) else kernel),
+        "autograd": isinstance(kernel, Autograd) and isinstance(case.op, Gradient),
+        "settings": {name: getattr(settings, name) for name in _CALLING}
+        | {"validation": expectation is None, "dtypes": [failure.dtype], "gradients": settings.gradients},
+        "failure": {"kind": failure.kind, "message": failure.message},
+    }
+    if example_for := getattr(case.op.of if isinstance(case.op, Gradient) else case.op, "example_for", None):
+        header["example"] = example_for(case.arguments)
+    if settings.save is not None:
+        try:
+            failure.saved = saving.save(Path(settings.save), case.op.name, header, [entry])
+        except OSError as error:
+            failure.unsaved = f"{error}; choose another folder with save="
+    failure.snippet = snippet(case, harness, expectation and expectation.slots, failure.saved)
