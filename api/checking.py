@@ -16,7 +16,7 @@ from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
 from opsem.differential.fills import dtype_named, is_float
 from opsem.differential.isolation import Runner
-from opsem.differential.settings import settings_from
+from opsem.differential.settings import Settings, settings_from
 from opsem.kernels.bindings import LIBRARIES as BOUND
 from opsem.kernels.bindings import Narrowed
 from opsem.reference import accepted_dtypes
