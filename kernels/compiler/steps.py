@@ -209,8 +209,8 @@ def every_step(steps: Sequence[Step]) -> Iterator[Step]:
             yield from every_step(step.steps if isinstance(step, Each) else [step.turns])
 
 
-FETCHED, STATE = "fetched", "state"
-"""How the names of fetched tensors and of a scalar recursion's state begin."""
+FETCHED, STATE = "<fetched>", "<state>"
+"""How the names of fetched tensors and of a scalar recursion's state begin. No parameter can have them."""
 
 
 @lru_cache(maxsize=1 << 16)

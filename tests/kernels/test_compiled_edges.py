@@ -1,0 +1,28 @@
+"""Calls on which a compiled kernel could most easily differ from `evaluate`."""
+
+import array
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import opsem
+from opsem import SpecError, evaluate, ops
+from opsem.spec import Real, Tensor, count, for_all, operator, recurse, require, sum_over, tensor, where
+
+pytest.importorskip("llvmlite")
+
+
+def agrees(op, *args):
+    kernel = opsem.compile(op)
+    assert_array_equal(kernel(*args), evaluate(op, *args), strict=True)
+    assert kernel.why_not(*args) is None
+
+
+def test_a_parameter_may_have_any_name():
+    @operator
+    def decayed(x: Tensor, fetched: Tensor, state: Real) -> Tensor:
+        (n,) = x.dims(1)
+        return tensor([n], lambda i: recurse(i[0] + 1, 0.0, lambda k, p: p * state + x[k] * fetched[()]))
+
+    agrees(decayed, np.arange(4.0), np.array(3.0), 0.5)
