@@ -26,3 +26,8 @@ def test_a_parameter_may_have_any_name():
         return tensor([n], lambda i: recurse(i[0] + 1, 0.0, lambda k, p: p * state + x[k] * fetched[()]))
 
     agrees(decayed, np.arange(4.0), np.array(3.0), 0.5)
+
+
+def test_a_new_string_does_not_get_the_plan_of_one_that_is_gone():
+    for k in range(10, 100):
+        assert opsem.compile(ops.pad)(["xx"], (1,), (0,), (0,), str(k))[0] == f"{k}"

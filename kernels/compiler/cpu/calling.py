@@ -82,14 +82,16 @@ class Caller:
     @np.errstate(all="ignore")
     def _plan(self, call: Call, values: list[Any], *out: Array) -> Any:
         dtypes = tuple(array.dtype for array in arrays_in(values))
-        key = call.trace, call.layout, dtypes, runtime.key(*[None if type(v) is Term else v for v in values], *out)
+        texts = tuple(value for value in values if type(value) is str)  # kept, as the rest only has their addresses
+        rest = runtime.key(*[None if type(value) is Term else value for value in values], *out)
+        key = call.trace, call.layout, dtypes, texts, rest
         if (plan := self._as_converted.get(key)) is None:
             with jit.LOCK:
                 compiled, is_proved = self._code(call, values)
                 if not is_proved:
                     call.shapes()  # which checks that the result is defined
                 plan = Planner(compiled, values, call.trace.is_tuple, *out).plan()
-            if key[-1]:
+            if rest:
                 _remember(self._as_converted, key, plan)
         return plan
 
