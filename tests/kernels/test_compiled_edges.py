@@ -31,3 +31,8 @@ def test_a_parameter_may_have_any_name():
 def test_a_new_string_does_not_get_the_plan_of_one_that_is_gone():
     for k in range(10, 100):
         assert opsem.compile(ops.pad)(["xx"], (1,), (0,), (0,), str(k))[0] == f"{k}"
+
+
+def test_out_may_overlap_an_argument_that_is_no_numpy_array():
+    x = array.array("d", range(10_000))
+    assert_array_equal(opsem.compile(ops.flip)(x, 0, out=np.frombuffer(x)), np.arange(10_000)[::-1])

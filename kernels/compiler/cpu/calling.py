@@ -161,7 +161,9 @@ class Caller:
 def _is_apart(out: Array, value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(_is_apart(out, item) for item in value)
-    return not np.may_share_memory(out, value) if isinstance(value, np.ndarray) else not hasattr(value, "shape")
+    if isinstance(value, np.ndarray):
+        return not np.may_share_memory(out, value)
+    return isinstance(value, int | float | str | None) or callable(value)
 
 
 class Kernel(partial[Any]):
