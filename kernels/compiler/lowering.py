@@ -56,7 +56,9 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
         stronger = {part: split(_whatever_the_values(part)) for part in defined if reads_data(part)}
         parts = dict.fromkeys(each for old, new in stronger.items() for each in conjuncts(old if new is FALSE else new))
         doubts = [*filter(reads_data, parts)]
-        if not doubts or functions or not is_proved():
+        # A proof is over the reals, where nothing is NaN, rounds or wraps. `evaluate` only trusts the catalogue's.
+        has_reals = not call.plan.is_proved and any(part.sort is REAL for part in subterms([*stronger, *claims]))
+        if not doubts or functions or has_reals or not is_proved():
             claims, assumed = claims + doubts, hastened(op(Kind.AND, TRUE, *filter(is_static, parts)))
     results, claims = ([*map(facts.named, each)] for each in (ranked.results, claims))
     work = _work(call.dtype, dtypes, [*results, *claims])

@@ -36,3 +36,24 @@ def test_a_new_string_does_not_get_the_plan_of_one_that_is_gone():
 def test_out_may_overlap_an_argument_that_is_no_numpy_array():
     x = array.array("d", range(10_000))
     assert_array_equal(opsem.compile(ops.flip)(x, 0, out=np.frombuffer(x)), np.arange(10_000)[::-1])
+
+
+@operator
+def by_rank(x: Tensor) -> Tensor:
+    (n,) = x.dims(1)
+    return tensor([n], lambda i: x[count(n, lambda k: x[k] <= x[i]) - 1])
+
+
+@operator
+def first(x: Tensor) -> Tensor:
+    (n,) = x.dims(1)
+    return tensor([n], lambda i: x[where(x[i] + 1 > x[i], 0, n)])
+
+
+@pytest.mark.parametrize(
+    ("op", "x"), [(by_rank, np.array([1, np.nan])), (first, np.array([1, 1e300])), (first, np.int8([1, 127]))]
+)
+def test_a_read_that_is_only_in_bounds_over_the_reals_is_checked(op, x):
+    agrees(op, np.array([2, 1], x.dtype))
+    with pytest.raises(SpecError, match="is in bounds"):
+        opsem.compile(op)(x)
