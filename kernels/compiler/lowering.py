@@ -36,6 +36,7 @@ from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, co
 
 _MOST_INLINED = 32
 """A stored tensor whose entries cost no more than this, once its folds are stored, is computed where it is read."""
+_EXACT = Kind.READ, Kind.AT, Kind.WHERE, Kind.NEG, Kind.MAX
 
 
 def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool]) -> Lowered:
@@ -61,7 +62,7 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
         if not doubts or functions or has_reals or not is_proved():
             claims, assumed = claims + doubts, hastened(op(Kind.AND, TRUE, *filter(is_static, parts)))
     results, claims = ([*map(facts.named, each)] for each in (ranked.results, claims))
-    work = _work(call.dtype, dtypes, [*results, *claims])
+    work = _work(call.dtype, dtypes, results, claims)
     lowering = Lowering(facts, dtypes, call.dtype, work)
     lowering.ranks = dict(zip(call.trace.variables, call.layout, strict=True))
     lowering.assume(assumed, "a read is only in bounds for some values")
@@ -93,8 +94,8 @@ def _whatever_the_values(truth: Term, is_claimed: bool = True) -> Term:
     return const(not is_claimed) if truth.kind is Kind.READ or truth.args[0].sort is REAL else truth
 
 
-def _work(dtype: DType, dtypes: Mapping[Term, DType], terms: Sequence[Term]) -> DType:
-    parts = list(subterms(terms))
+def _work(dtype: DType, dtypes: Mapping[Term, DType], results: Sequence[Term], claims: Sequence[Term]) -> DType:
+    parts = list(subterms([*results, *claims]))
     if dtype not in FLOATS:
         if any(part.sort is REAL and follows_values(part) is False for part in parts):
             raise NotCompiled("floats are computed beside values that are not floats")
@@ -102,6 +103,8 @@ def _work(dtype: DType, dtypes: Mapping[Term, DType], terms: Sequence[Term]) -> 
     casts = [part for part in parts if part.kind is Kind.CAST]
     # A whole number is cut from a real that is as precise as the reference's.
     is_wide = any(part.payload == "float64" or (part.sort is INT and part.args[0].sort is REAL) for part in casts)
+    # So is what a check compares, or it would pass data that the reference refuses.
+    is_wide |= any(part.sort is REAL and part.kind not in _EXACT and reads_data(part) for part in subterms(claims))
     return FLOAT64 if is_wide or FLOAT64 in (dtype, *dtypes.values()) else FLOAT32
 
 

@@ -57,3 +57,14 @@ def test_a_read_that_is_only_in_bounds_over_the_reals_is_checked(op, x):
     agrees(op, np.array([2, 1], x.dtype))
     with pytest.raises(SpecError, match="is in bounds"):
         opsem.compile(op)(x)
+
+
+def test_a_requirement_is_as_precise_on_a_warm_call():
+    @operator
+    def budget(x: Tensor) -> Tensor:
+        require(sum_over(x.shape, lambda i: x[i]) <= 1, "within the budget")
+        return x * 2
+
+    agrees(budget, np.float32([0.5, 0.5]))
+    with pytest.raises(SpecError, match="within the budget"):
+        opsem.compile(budget)(np.float32([1, 1e-9]))
