@@ -68,3 +68,17 @@ def test_a_requirement_is_as_precise_on_a_warm_call():
     agrees(budget, np.float32([0.5, 0.5]))
     with pytest.raises(SpecError, match="within the budget"):
         opsem.compile(budget)(np.float32([1, 1e-9]))
+
+
+@operator
+def compared(x: Tensor, t: Real) -> Tensor:
+    def tests(a):
+        return [a < t, a <= t, a > t, a >= t, a == t]
+
+    return tensor(x.shape, lambda i: sum(where(test, 2.0**k, 0.0) for k, test in enumerate(tests(x[i]))))
+
+
+@pytest.mark.parametrize("t", [0.1, 0.7, -0.1, 0.5, 1e-60, 1e60, -1e60, np.inf, np.nan])
+def test_a_threshold_is_not_rounded_to_the_values(t):
+    near = np.float32([0.1, 0.7, -0.1, 0.5, 0, np.inf, -np.inf, np.nan])
+    agrees(compared, np.concatenate([near, np.nextafter(near, 1), np.nextafter(near, -1)]), t)

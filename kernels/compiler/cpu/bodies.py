@@ -12,7 +12,7 @@ from opsem.kernels.compiler.builder import cost, moved_sources, source_of
 from opsem.kernels.compiler.cpu.records import TARGET, VECTOR_BYTES, merger_lanes
 from opsem.kernels.compiler.facts import add, static_steps
 from opsem.kernels.compiler.steps import Loop, Lowered, Mode, NotCompiled, is_static
-from opsem.reference.dtypes import FLOATS, INTEGERS, DType
+from opsem.reference.dtypes import FLOAT32, FLOATS, INTEGERS, DType
 from opsem.spec.patterns import axes_in, conjuncts
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import build, op
@@ -22,6 +22,7 @@ from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const
 TRUTH, INDEX, NUMBER, BITS = "truth", "index", "number", "bits"
 _MOST_FORMS = 128
 """Each may take a block of the stack."""
+_TOWARD = {Kind.LT: (-math.inf, math.inf), Kind.LE: (math.inf, -math.inf), Kind.EQ: (math.nan, math.nan)}
 
 
 class Instruction(NamedTuple):
@@ -96,6 +97,8 @@ class Parameter:
     dtype: DType | None = None
     is_compared: bool = False
     stride: tuple[int, int] | None = None
+    toward: float | None = None
+    """Where a compared number that its dtype lacks is rounded, so that each comparison comes out as with the number."""
 
 
 def word_size(dtype: DType) -> int:
@@ -233,6 +236,12 @@ class Description:
             )
         if kind in (Kind.EQ, Kind.LT, Kind.LE) and term.args[0].sort is REAL and work in INTEGERS:
             return self._add(kind.name, sort, *map(self._compared, term.args))
+        if kind in _TOWARD and term.args[0].sort is REAL and work == FLOAT32:
+            sides = [
+                self._parameter(Parameter(arg, work, True, toward=way), NUMBER) if is_static(arg) else self._scalar(arg)
+                for arg, way in zip(term.args, _TOWARD[kind], strict=True)
+            ]
+            return self._add(kind.name, sort, *sides)
         operands = [self._scalar(arg) for arg in term.args]
         if kind in (Kind.ADD, Kind.MUL, Kind.AND, Kind.OR):
             return self._chained(kind.name, sort, operands)

@@ -273,8 +273,11 @@ class Planner:
         value = self.known[self.compiled.named(term, dtype)]
         if term.sort is not REAL:
             return value
-        if parameter.is_compared and self.known[term, "float64"] != float(value):
-            raise NotCompiled("a number that is compared does not fit the values' dtype")
+        if parameter.is_compared and (exact := self.known[term, "float64"]) != float(value):
+            if parameter.toward is None:
+                raise NotCompiled("a number that is compared does not fit the values' dtype")
+            if not (float(value) - exact) * parameter.toward > 0:
+                value = np.nextafter(dtype.type(value), dtype.type(parameter.toward))
         text, size = np.array(value, dtype).tobytes(), math.gcd(dtype.itemsize, 8)
         if text != text[:size] * (len(text) // size):
             raise NotCompiled("a constant is wider than a word")
