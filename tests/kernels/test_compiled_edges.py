@@ -82,3 +82,41 @@ def compared(x: Tensor, t: Real) -> Tensor:
 def test_a_threshold_is_not_rounded_to_the_values(t):
     near = np.float32([0.1, 0.7, -0.1, 0.5, 0, np.inf, -np.inf, np.nan])
     agrees(compared, np.concatenate([near, np.nextafter(near, 1), np.nextafter(near, -1)]), t)
+
+
+def positive_totals(x):
+    m, n = x.dims(2)
+    totals = tensor([m], lambda i: sum_over(n, lambda k: x[i[0], k]))
+    require(for_all(m, lambda r: totals[r] > 0), "each total is positive")
+    return totals
+
+
+@operator
+def totals(x: Tensor) -> Tensor:
+    return positive_totals(x)
+
+
+@operator
+def shares(x: Tensor) -> Tensor:
+    totals = positive_totals(x)
+    return tensor(x.shape, lambda i: x[i] / totals[i[0]])
+
+
+@pytest.mark.parametrize("op", [totals, shares])
+def test_out_is_left_alone_if_the_last_row_breaks_a_requirement(op):
+    x = np.ones((2000, 256))
+    expected = evaluate(op, x)
+    out = opsem.compile(op)(x, out=np.empty_like(expected))
+    assert_array_equal(out, expected)
+    out[...], x[-1] = 0, -1
+    with pytest.raises(SpecError, match="each total is positive"):
+        opsem.compile(op)(x, out=out)
+    assert not out.any()
+
+
+def test_out_is_left_alone_if_the_result_is_several_arrays():
+    x = np.ones(4)
+    for op, args, out in [(ops.add_grad, (x, x, x), np.zeros(4)), (ops.split_equal, (x, 2, 0), np.zeros((2, 2)))]:
+        with pytest.raises(SpecError, match="out must be a"):
+            opsem.compile(op)(*args, out=out)
+        assert not out.any()

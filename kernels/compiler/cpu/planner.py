@@ -81,6 +81,9 @@ class Compiled:
         for dtype in lowered.dtypes.values():  # some sizes need it, and no new size may compile anything
             jit.kernel(copier(word_size(dtype)))
         self.results = {result.buffer: result for result in lowered.results}
+        checks = [k for k, step in enumerate(lowered.steps) if isinstance(step, Loop) and step.mode is Mode.CHECK]
+        self.unchecked = {buffer for step in lowered.steps[: max(checks, default=0)] for buffer in _targets(step)}
+        """The buffers that are written before the last check, and so must not be a caller's `out`."""
         self.statics = cache(self._statics)
 
     def _needs(self, step: Step) -> Iterator[Any]:
@@ -215,7 +218,12 @@ class Planner:
         shape = self._sizes(result.shape)
         if math.prod(shape) != math.prod(view.shape):
             raise NotCompiled("a size is negative")
-        view.slot = self.out[0] if self.out and self.out[1:] == (tuple(shape), dtype) else self.stage.make(shape, dtype)
+        out = (
+            None
+            if self.is_tuple or result.packing is not Packing.WHOLE or buffer in self.compiled.unchecked
+            else self.out
+        )
+        view.slot = out[0] if out and out[1:] == (tuple(shape), dtype) else self.stage.make(shape, dtype)
         self.pieces.get(buffer, []).append(view.slot)
 
     def view_of(self, source: Term) -> View:

@@ -124,7 +124,8 @@ def _best(nests: Sequence[Nest], start: int, keeps_checks_apart: bool) -> Group:
         for most in (len(nests), start + 1):
             group = Group()
             for nest in (nests[k] for k in range(start, min(most, start + 64))):
-                is_apart = nest.mode is None or not nest.volume or (keeps_checks_apart and first.mode is Mode.CHECK)
+                follows_check = keeps_checks_apart and group.nests and group.nests[-1].mode is Mode.CHECK
+                is_apart = nest.mode is None or not nest.volume or follows_check
                 axes = [axis] if nest is first else [] if is_apart else range(len(nest.extents))
                 if not any(group.take(nest, each) for each in sorted(axes, key=nest.over.__contains__)):
                     break
