@@ -120,3 +120,9 @@ def test_out_is_left_alone_if_the_result_is_several_arrays():
         with pytest.raises(SpecError, match="out must be a"):
             opsem.compile(op)(*args, out=out)
         assert not out.any()
+
+
+def test_a_temporary_that_holds_one_column_is_transposed():
+    rng = np.random.default_rng(0)
+    dy, x = rng.normal(size=(10, 513, 257)).T, rng.normal(size=(10, 257, 513)).transpose(1, 2, 0)
+    assert np.allclose(opsem.compile(ops.softmax_grad)(dy, x, 0), evaluate(ops.softmax_grad, dy, x, 0))

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from opsem.kernels.compiler.cpu import runtime
 from opsem.kernels.compiler.cpu.nests import (
@@ -198,8 +199,8 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
     is_empty = 0 in nest.extents
     rest = [level for level in found if level.extent]
     if nest.is_transposition:
-        sides = (next(level for level in rest if level.steps[form] == nest.sizes[form]) for form in (TARGET, 2))
-        way, rows = Arrangement(next(sides), None), next(sides)
+        sides = ([level for level in rest if level.steps[form] == nest.sizes[form]] for form in (TARGET, 2))
+        way, rows = next((Arrangement(a, None), b) for a, b in product(*sides) if a is not b)
         rest.remove(rows)
     else:
         way = arranged(nest, rest := [level for level in rest if not (is_empty and level.is_over)])
