@@ -18,7 +18,7 @@ from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, convert
 from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.spec import Gradient
 from opsem.spec.ranked import Layout, picks_axes, ranked
-from opsem.spec.simplify import at, length, op, replace, rewrite, simplify
+from opsem.spec.simplify import MOST_AXES, at, length, op, replace, rewrite, simplify
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
 from opsem.spec.terms import FALSE, Kind, Term, const, make, subterms
 from opsem.spec.traces import Trace
@@ -87,7 +87,7 @@ class Ranks:
         if self.axes and rank:
             wishes[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][(turn + ahead) % (2 * rank)]
         found = self.solver.solve(wishes, random)
-        if found is None:
+        if found is None or any(found[k] > MOST_AXES for slot, k in self.extents.items() if slot.sort.is_tensor):
             return None
         fixes = {slot: found[extent] for slot, extent in self.extents.items()} | {a: found[a] for a in self.axes}
         lists = {slot: _entries(slot, fixes[slot]) for slot in self.slots if slot in self.picks and slot.sort is INDEX}

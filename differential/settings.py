@@ -6,6 +6,8 @@ import difflib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from opsem.differential.layouts import LAYOUTS
 from opsem.differential.libraries import LIBRARIES
 from opsem.reference.bounds_units import PRECISIONS
 from opsem.spec import Gradient, Operator
+from opsem.spec.simplify import MOST_AXES
 from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
 
 DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
@@ -100,8 +103,23 @@ class Settings:
             raise UsageError(f"out, inplace: {self.library}'s arrays cannot be written to")
         if self.gradients and (self.library == "numpy" or self.out):
             raise UsageError('gradients: it needs library="torch" or "jax", and a kernel without out=')
-        if self.timeout <= 0 or self.max_failures < 1 or (self.seconds is not None and not self.seconds > 0):
-            raise UsageError("timeout, seconds and max_failures must be positive")
+        self._check_numbers()
+        if self.requires is not None and not callable(self.requires):
+            raise UsageError(f"requires: it takes a function, as in lambda x: x.rank == 2, not {self.requires!r:.60}")
+        is_listed = isinstance(self.shapes, list | tuple)
+        if not (is_listed and all(isinstance(each, Mapping | list | tuple) for each in self.shapes)):
+            raise UsageError(f"shapes: it takes a list, as in shapes=[(8, 4096)], not {self.shapes!r:.60}")
+
+    def _check_numbers(self) -> None:
+        for value in (self.timeout, self.max_failures, 1 if self.seconds is None else self.seconds):
+            if not (isinstance(value, Real) and float(value) > 0):
+                raise UsageError(f"timeout, seconds and max_failures must be positive, not {value!r}")
+        sizes = self.min_size, self.min_size if self.max_size is None else self.max_size
+        if not (all(isinstance(size, Integral) for size in sizes) and 0 <= sizes[0] <= sizes[1]):
+            raise UsageError(f"min_size, max_size: they take whole numbers with 0 <= min_size <= max_size, not {sizes}")
+        for rank in chain(*self.ranks.values()) if isinstance(self.ranks, Mapping) else self.ranks or ():
+            if rank not in range(MOST_AXES + 1):
+                raise UsageError(f"ranks: a rank is a whole number from 0 to {MOST_AXES}, not {rank!r}")
 
     def domains(self, op: Operator, is_autograd: bool = False) -> list[Domain]:
         """The one that cases are drawn from, and then one for each of the user's own shapes."""
@@ -111,8 +129,6 @@ class Settings:
         tensors = [parameter.name for parameter in op.parameters if is_tensor(parameter)]
         for given in self.shapes:
             if not isinstance(given, Mapping):
-                if not isinstance(given, Sequence):
-                    raise UsageError(f"shapes: it takes a list, as in shapes=[(8, 4096)], not {self.shapes!r}")
                 each = given if given and isinstance(given[0], Sequence) else [given]
                 names = [parameter.name for parameter in own.parameters if is_tensor(parameter)]
                 if len(each) > len(names):

@@ -9,6 +9,7 @@ import numpy as np
 from hypothesis import reject, strategies
 
 from opsem.differential.cases import built
+from opsem.differential.domain import UsageError
 from opsem.differential.fills import INDEX_STYLES, dtype_named
 from opsem.differential.frames import Recipe
 from opsem.differential.settings import settings_from
@@ -31,6 +32,8 @@ class Arguments(tuple[Any, ...]):
 
 def cases(op: Operator, dtypes: Any = ("float32",), **narrowing: Any) -> strategies.SearchStrategy[Arguments]:
     """Valid arguments for an operator, as NumPy values. It takes the options of `check` that narrow the domain."""
+    if not isinstance(op, Operator):
+        raise UsageError(f"cases takes an operator or a gradient, such as ops.tile, not {op!r:.60}")
     settings = settings_from({"dtypes": dtypes, **narrowing})
     spaces = [Space(op, domain, settings.seed, 40, 5) for domain in settings.domains(op)]
     for name in settings.dtypes:
