@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort, seq_of, tensor_of
@@ -152,6 +152,14 @@ class Expr:
 
     def __invert__(self) -> Expr:
         return _connect(Kind.NOT, self)
+
+    if not TYPE_CHECKING:  # a type checker would then accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"a symbolic value has no {name!r}: it has shape, rank, len and dims(n), "
+                "and the rest is written with words such as tensor, sum_over and exp from opsem.spec"
+            )
 
     def __bool__(self) -> NoReturn:
         raise DefinitionError(
