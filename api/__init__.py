@@ -1,7 +1,8 @@
 """One machine-checked definition of each tensor operator: proved, run, tested and documented."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from opsem import ops as ops
@@ -34,10 +35,23 @@ __all__ = ["ops", "workspace", *_HOMES]
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        value = getattr(importlib.import_module(_HOMES[name]), name)
-    elif name in ("ops", "workspace"):
+        try:
+            value = getattr(importlib.import_module(_HOMES[name]), name)
+        except ImportError as error:  # it waits for a call, so that `help` and `import *` work without the extras
+            return partial(_refuse, error)
+    elif name in ("ops", "spec", "workspace"):
         value = importlib.import_module(f"opsem.{name}")
+    elif name == "__version__":
+        value = importlib.import_module("importlib.metadata").version("opsem")
     else:
-        raise AttributeError(f"module 'opsem' has no attribute {name!r}")
+        raise AttributeError(f"opsem has no {name!r}: operators are in opsem.ops, and the language is in opsem.spec")
     globals()[name] = value
     return value
+
+
+def _refuse(error: ImportError, /, *_args: Any, **_options: Any) -> NoReturn:
+    raise error
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-from opsem.naturals import conjuncts, reduced
+from opsem.naturals import reduced
 from opsem.sizes import Symbols, items
 from opsem.spec import Operator, SpecError
-from opsem.spec.conditions import Condition, Topic, conditions
+from opsem.spec.conditions import _OWN, Collector, Condition, Topic
 from opsem.spec.printing import formula
 from opsem.spec.ranked import Ranked, picks_axes
-from opsem.spec.simplify import at, length, op, over, replace, sequence
+from opsem.spec.simplify import at, conjuncts, length, op, over, replace, sequence
 from opsem.spec.sorts import INDEX, INT, Sort
 from opsem.spec.terms import FALSE, FOLDS, TRUE, ZERO, Kind, Term, const, make, subterms, variable
-from opsem.spec.traces import Trace
+from opsem.spec.traces import Requirement, Trace
 
 _Sizes = tuple[int | str, ...]
 _LONGEST_LIST = 10_000
@@ -52,9 +53,10 @@ def shape(operator: Operator, /, *arguments: Any, **options: Any) -> Inferred:
     Raises SpecError if no values of the names meet the operator's requirements.
     """
     if not isinstance(operator, Operator):
-        raise SpecError(f"shapes are inferred for an operator or a gradient, not for {operator!r}")
+        raise SpecError(f"shapes are inferred for an operator or a gradient, such as ops.tile, not {operator!r:.60}")
     signature = operator.signature
     try:
+        signature.bind_partial(*arguments, **options)  # names a misspelt option, and not the one that it leaves out
         bound = signature.bind(*arguments, **options)
         bound.apply_defaults()
         variant = operator.variant(bound.arguments)
@@ -78,8 +80,8 @@ class _Template:
 
     ranked: Ranked
     slots: dict[Term, str]
-    demands: dict[Term, tuple[str, frozenset[Term]]]
-    """Each thing that sizes alone must satisfy, with its label and the parameters that it speaks of."""
+    demands: dict[Term, tuple[Requirement | Condition, frozenset[Term]]]
+    """Each thing that sizes alone must satisfy, with where it comes from and the parameters that it speaks of."""
 
 
 def _fixed(given: Term, name: str, form: Any, slots: dict[Term, str]) -> Term:
@@ -103,22 +105,34 @@ def _fixed(given: Term, name: str, form: Any, slots: dict[Term, str]) -> Term:
 def _template(trace: Trace, forms: tuple[tuple[Term, Any], ...]) -> _Template:
     slots: dict[Term, str] = {}
     ranked = Ranked(trace, {given: _fixed(given, given.payload, form, slots) for given, form in forms})
-    stated = [(needed.label, needed.condition.free, term) for needed, term in ranked.requirements]
-    defined = [(needed.label, needed.claim.free, ranked.fix(needed.claim)) for needed in _size_conditions(trace)]
-    demands: dict[Term, tuple[str, frozenset[Term]]] = {}
-    for k, (label, mentioned, term) in enumerate([*stated, *defined]):
+    stated = [(needed, needed.condition.free, term) for needed, term in ranked.requirements]
+    defined = [(needed, needed.claim.free, ranked.fix(needed.claim)) for needed in _size_conditions(trace)]
+    demands: dict[Term, Any] = {}
+    for k, (source, mentioned, term) in enumerate([*stated, *defined]):
         for part in conjuncts(term):
             if part.free <= slots.keys() and (k < len(stated) or not _has_loop(part)):
-                demands.setdefault(part, (label, mentioned))
+                demands.setdefault(part, (source, mentioned))
     return _Template(ranked, slots, demands)
 
 
 @lru_cache(maxsize=1 << 10)
 def _size_conditions(trace: Trace) -> list[Condition]:
-    """An operator that is not proved may have sizes that are not defined. Conditions on its entries are each a ∀."""
+    """An operator that is not proved may have sizes that are not defined."""
     terms = [*[needed.condition for needed in trace.requirements], *trace.results]
-    found = [needed for term in terms for needed in conditions(term) if needed.topic is not Topic.REALS]
-    return [needed for needed in found if needed.claim.kind is not Kind.ALL]
+    collector = _OfSizes(_OWN, lambda _: False)
+    return [needed for term in terms for needed in collector.of(term) if needed.topic is not Topic.REALS]
+
+
+class _OfSizes(Collector):
+    def _bound(self, function: Term, domain: Term | None) -> Iterator[Condition]:
+        """Conditions on entries are each a ∀, and are left out."""
+        return iter(())
+
+    def _call(self, term: Term) -> Iterator[Condition]:
+        """An operator of the catalogue is proved, so its requirements are all that it needs."""
+        trace = term.payload[0]
+        is_proved = trace.definition.function.__module__.startswith("opsem.spec.operators.")
+        return islice(super()._call(term), len(trace.definition.needs(trace)) if is_proved else None)
 
 
 def _has_loop(term: Term) -> bool:
@@ -180,13 +194,13 @@ class _Call:
 
     def inferred(self) -> Inferred:
         provisos = []
-        for demand, (label, mentioned) in self.template.demands.items():
+        for demand, (source, mentioned) in self.template.demands.items():
             claim = reduced(self._filled(demand), self.known)
             if claim is FALSE:
-                raise Mismatch(f'{self.trace} requires "{label}", but {self._evidence(demand, mentioned)}')
+                raise Mismatch(f'{self.trace} requires "{source.label}", but {self._evidence(demand, mentioned)}')
             if claim is not TRUE:
                 self.known.append(claim)
-                provisos.append(f"{formula(claim)} ({label})")
+                provisos.append(f"{formula(claim)} ({source.label})")
         results = [self._result(result) for result in self.template.ranked.results]
         found = Inferred(results if self.trace.is_tuple or isinstance(results[0], Each) else results[0])
         found.results = results

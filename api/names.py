@@ -54,10 +54,11 @@ def theorems() -> Mapping[str, Claim]:
 
 def built_in(name: str) -> Definition:
     """Raises LookupError, with the nearest name."""
-    name = _ALIASES.get(name, name)
+    name = _ALIASES.get(name, name).removeprefix("opsem.").removeprefix("ops.")
     # The theorems come last, since they load the prover.
     for table in (catalogue, theory, _theory_by_module, theorems):
         if name in table():
             return table()[name]
     known = [*catalogue(), *theory(), *theorems()]
-    raise LookupError(f"there is no operator, definition or theorem {name!r}{nearest(name, known)}")
+    hint = nearest(name, known) or ": `opsem list` has the built-in ones, and one of yours is file.py:name"
+    raise LookupError(f"there is no operator, definition or theorem {name!r}{hint}")

@@ -7,15 +7,11 @@ from collections.abc import Iterator, Sequence
 from math import gcd
 
 from opsem.spec.polynomials import as_term, difference, polynomial
-from opsem.spec.simplify import build, op, replace
+from opsem.spec.simplify import build, conjuncts, op, replace
 from opsem.spec.sorts import BOOL, INT
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const, subterms
 
 _MOST_CASES = 200
-
-
-def conjuncts(term: Term) -> list[Term]:
-    return [part for arg in term.args for part in conjuncts(arg)] if term.kind is Kind.AND else [term]
 
 
 def possible(claim: Term, known: Sequence[Term] = ()) -> bool:
@@ -28,7 +24,7 @@ def possible(claim: Term, known: Sequence[Term] = ()) -> bool:
     for _ in range(_MOST_CASES):
         if not cases:
             return False
-        split = _split([part for fact in cases.pop() for part in conjuncts(_positive(fact)) if part is not TRUE])
+        split = _split([part for fact in cases.pop() for part in conjuncts(_positive(fact))])
         if split is None:
             return True
         cases += split

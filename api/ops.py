@@ -1,8 +1,7 @@
 """The built-in operators and their gradients: `ops.tile`, `ops.tile_grad`."""
 
-from opsem import names
+from opsem.names import catalogue, nearest
 from opsem.spec import Operator
-from opsem.spec.operators import catalogue
 
 __all__ = list(catalogue())
 
@@ -10,7 +9,7 @@ __all__ = list(catalogue())
 def __getattr__(name: str) -> Operator:
     if name in catalogue():
         return catalogue()[name]
-    raise AttributeError(f"there is no operator {name!r}{names.nearest(name, catalogue())}")
+    raise AttributeError(f"there is no operator {name!r}{nearest(name, catalogue())}")
 
 
 def __dir__() -> list[str]:

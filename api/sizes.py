@@ -3,42 +3,41 @@
 import ast
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
 
 from opsem.spec import SpecError
-from opsem.spec.simplify import minus, op
+from opsem.spec.simplify import MOST_AXES, minus, op
 from opsem.spec.sorts import INT
 from opsem.spec.terms import Kind, Term, const, variable
 
 _ARITHMETIC = {ast.Add: Kind.ADD, ast.Mult: Kind.MUL}
+_SHORT = r"\d+|none|[a-z_]|\.\.\."
+"""The sizes that an x may stand between."""
 
 
 def items(text: str) -> list[str]:
     """The parts between commas that no bracket holds, after one pair of outer brackets is taken off."""
     text = text.strip()
-    parts, depth, is_wrapped = [""], 0, text[:1] + text[-1:] in ("()", "[]")
-    for position, letter in enumerate(text):
-        depth += (letter in "([") - (letter in ")]")
-        is_wrapped &= depth > 0 or position == len(text) - 1
-    for letter in text[1:-1] if is_wrapped else text:
-        depth += (letter in "([") - (letter in ")]")
-        if letter in ",;" and depth == 0:
-            parts.append("")
-        else:
-            parts[-1] += letter
-    return [part.strip() for part in (parts if parts[-1].strip() else parts[:-1])]
+    depths = [*accumulate((letter in "([") - (letter in ")]") for letter in text)]
+    inside = int(text[:1] + text[-1:] in ("()", "[]") and all(depths[:-1]))
+    cuts = [k for k, letter in enumerate(text) if letter in ",;" and depths[k] == inside]
+    parts = [text[start + 1 : end].strip() for start, end in pairwise([inside - 1, *cuts, len(text) - inside])]
+    return parts if parts[-1] else parts[:-1]
 
 
-def _typed_sizes(text: str) -> list[str]:
-    parts = items(text)
+def typed_sizes(text: str) -> list[str]:
+    """The sizes in 2,3 or 2x3 or (2, 3) or [2 3] or torch.Size([2, 3])."""
+    parts = items(re.sub(r"^\s*torch\.Size\((.*)\)\s*$", r"\1", text))
     if len(parts) != 1 or "," in text:
         return parts
-    if re.fullmatch(r"(\d+|[a-z])(\s*x\s*(\d+|[a-z]))+", parts[0], re.IGNORECASE):
-        return re.findall(r"\s*(\d+|[a-z])\s*(?:x|$)", parts[0], re.IGNORECASE)
+    if re.fullmatch(rf"({_SHORT})(\s*x\s*({_SHORT}))+", parts[0], re.IGNORECASE):
+        return re.findall(rf"\s*({_SHORT})\s*(?:x|$)", parts[0], re.IGNORECASE)
     if re.search(r"\wx\d", parts[0]):
         raise SpecError(f"{text!r} could be one size or several: write commas, as in batch,3 or (idx1,)")
-    return re.split("×", parts[0])
+    return re.split(r"\s*×\s*|(?<=\w)\s+(?=\w)", parts[0])
 
 
 class Symbols:
@@ -50,10 +49,12 @@ class Symbols:
     def shape(self, given: Any) -> list[Term]:
         given = getattr(given, "shape", given)
         if isinstance(given, str):
-            given = _typed_sizes(given)
+            given = typed_sizes(given)
         if not isinstance(given, Iterable) or isinstance(given, set | dict | bytes):
             raise SpecError(f"expected a shape, such as (2, 'n'), not {given!r}")
-        return [self.size(size) for size in given]
+        if len(sizes := list(given)) > MOST_AXES:
+            raise SpecError(f"a shape has at most {MOST_AXES} axes, not {len(sizes):,}")
+        return [self.size(size) for size in sizes]
 
     def size(self, given: Any) -> Term:
         if isinstance(given, Integral) and not isinstance(given, bool):
@@ -62,13 +63,10 @@ class Symbols:
             # A name may be one of Python's keywords, such as `in`, so Python's parser is shown other names.
             words = re.findall(r"\w+", given)
             numbers = iter(range(len(words)))
-            try:
-                return self._term(
-                    ast.parse(re.sub(r"\w+", lambda _: f"w{next(numbers)}", given).strip(), mode="eval").body, words
-                )
-            except (SyntaxError, ValueError):
-                pass
-        raise SpecError(f"expected an integer, a name, or a sum or product of them such as 2*n+1, not {given!r}")
+            with suppress(SyntaxError, ValueError, RecursionError):
+                renamed = re.sub(r"\w+", lambda _: f"w{next(numbers)}", given).strip()
+                return self._term(ast.parse(renamed, mode="eval").body, words)
+        raise SpecError(f"expected an integer, a name, or a sum or product of them such as 2*n+1, not {given!r:.60}")
 
     def _term(self, tree: ast.expr, words: list[str]) -> Term:
         match tree:

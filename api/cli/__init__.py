@@ -6,6 +6,8 @@ from typing import Any, cast
 
 import click
 
+import opsem
+
 _VERBS = {
     "list": "List the operators, gradients, definitions and theorems.",
     "show": "Print a definition's formula, requirements and proof status.",
@@ -18,6 +20,22 @@ _VERBS = {
 }
 
 
+class WrongCall(click.ClickException):
+    """A wrong call that the usage line would not explain."""
+
+    exit_code = 2
+
+
+def _beyond_us(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"there is not enough memory, so choose smaller shapes. {error}"
+    if isinstance(error, RecursionError):
+        return "the definition is nested too deeply: split it into several operators and take them one by one"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename} cannot be used ({error.strerror}): choose another path, or change its permissions"
+    return str(error)
+
+
 class _Verbs(click.Group):
     def list_commands(self, ctx: click.Context) -> Any:
         return [*_VERBS]
@@ -26,7 +44,9 @@ class _Verbs(click.Group):
         if cmd_name not in _VERBS:
             from opsem.names import nearest
 
-            raise click.UsageError(f"there is no command {cmd_name!r}{nearest(cmd_name, _VERBS)}", ctx)
+            hint = nearest(cmd_name, _VERBS) or f": choose from {', '.join(_VERBS)}"
+            hint = f": from Python, call opsem.{cmd_name}" if cmd_name in opsem.__all__ else hint
+            raise click.UsageError(f"there is no command {cmd_name!r}{hint}", ctx)
         return cast(click.Command, importlib.import_module(f"{__name__}.{cmd_name}").command)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -34,6 +54,8 @@ class _Verbs(click.Group):
             return super().invoke(ctx)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
+        except (OSError, MemoryError, RecursionError) as error:
+            raise WrongCall(_beyond_us(error)) from None
         except Exception:
             # Python's own status for this is 1, which would pass for a finding.
             sys.excepthook(*sys.exc_info())

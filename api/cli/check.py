@@ -1,7 +1,5 @@
 """`opsem check`."""
 
-import ast
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
@@ -12,95 +10,46 @@ from typing import Any
 import click
 
 from opsem.checking import LIBRARIES, Named, library_checks
+from opsem.cli import values
 from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, object_at, paired
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.isolation import Runner, Worker
 from opsem.differential.settings import DTYPES, EFFORTS, settings_from
+from opsem.names import catalogue, nearest
 from opsem.reference.bounds_units import PRECISIONS
 from opsem.runs import tables
 from opsem.runs.results import Result
 from opsem.runs.running import Run
-from opsem.spec import DefinitionError, Operator
+from opsem.spec import DefinitionError, Operator, SpecError
 
 _Files = Mapping[Callable[[Sequence[Result]], bytes], Path | None]
 """Where each table is to be written."""
 
 
-def _words(_context: Any, _option: Any, given: Sequence[str]) -> list[str]:
-    return [word for text in given for word in re.split(r"[,\s]+", text) if word]
-
-
-def _libraries(context: Any, option: Any, given: Sequence[str]) -> list[str]:
-    return [
-        click.Choice(LIBRARIES).convert(word, option, context) for word in dict.fromkeys(_words(context, option, given))
-    ]
-
-
-def _numbers(text: str) -> tuple[int, ...]:
-    """2x3, (2, 3) or [2,3]."""
+@contextmanager
+def wrong_calls() -> Iterator[None]:
     try:
-        return tuple(int(word) for word in re.split(r"[x×,\s]+", text.strip("()[] ")) if word)
-    except ValueError:
-        raise WrongCall(f"expected whole numbers, as in 2x3, not {text!r}") from None
+        yield
+    except (UsageError, DefinitionError, SpecError) as error:
+        raise WrongCall(str(error)) from None
 
 
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError):
-        return _numbers(text) if re.fullmatch(r"\d+([x×]\d+)+", text) else float(text) if text.endswith("inf") else text
+def _libraries(given: Sequence[str]) -> list[str]:
+    chosen = [*dict.fromkeys(map(str.lower, values.words(given)))]
+    for name in [name for name in chosen if name not in LIBRARIES]:
+        raise WrongCall(f"--library: {name!r} is not one of {', '.join(LIBRARIES)}{nearest(name, LIBRARIES)}")
+    return chosen
 
 
-def _fixed(_context: Any, _option: Any, given: Sequence[str]) -> dict[str, Any]:
-    for text in given:
-        if "=" not in text:
-            raise WrongCall(f"--fix takes NAME=VALUE, as in axis=-1, not {text!r}")
-    return {name.strip(): _value(value.strip()) for name, _, value in (text.partition("=") for text in given)}
-
-
-def _pairs(flag: str, example: str, given: Sequence[str]) -> dict[str, str]:
-    for text in given:
-        if not re.match(r"\s*[\w\[\]]+\s*=", text):
-            raise WrongCall(f"{flag} takes a name and a value, as in {example}, not {text!r}")
-    parts = re.split(r"[,;\s]*([A-Za-z_]\w*(?:\[\d+\])?)\s*=\s*", " ".join(given).strip())
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
-
-
-def _named_dtypes(_context: Any, _option: Any, given: Sequence[str]) -> dict[str, str]:
-    return _pairs("--dtype-of", "weight=float32", given)
-
-
-def _receivers(_context: Any, _option: Any, given: Sequence[str]) -> list[str | None]:
-    return [None if word.lower() == "none" else word for word in _words(_context, _option, given)]
-
-
-def _sizes(_context: Any, _option: Any, given: Sequence[str]) -> dict[str, Any]:
-    def pattern(text: str) -> list[Any]:
-        words = filter(None, re.split(r"[x×,\s]+", text.strip("()[] ")))
-        return [... if word == "..." else None if word in ("_", "None") else _numbers(word)[0] for word in words]
-
-    return {name: pattern(text) for name, text in _pairs("--sizes", "q=...,64", given).items()}
-
-
-def _shapes(_context: Any, _option: Any, given: Sequence[str]) -> list[Any]:
-    def one(text: str) -> Any:
-        _, *named = re.split(r"[,;\s]*(\w+)\s*=", text)
-        if named:
-            return {name: _numbers(shape) for name, shape in zip(named[::2], named[1::2], strict=True)}
-        return [*map(_numbers, text.split(";"))]
-
-    return [*map(one, given)]
-
-
-def _list(*names: str, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return click.option(*names, multiple=True, **{"callback": _words, **settings})
+def _list(*names: str, read: Callable[..., Any] = values.words, **settings: Any) -> Callable[[Any], Any]:
+    return click.option(*names, multiple=True, callback=wrong_calls()(lambda *given: read(given[-1])), **settings)
 
 
 @click.command("check")
 @click.argument("targets", nargs=-1, metavar="[OPERATOR KERNEL | OPERATOR...]")
-@_list("--library", callback=_libraries, metavar="|".join(LIBRARIES), help="With a kernel, the arrays that it takes.")
+@_list("--library", read=_libraries, metavar="|".join(LIBRARIES), help="With a kernel, the arrays that it takes.")
 @_list("--dtype", "--dtypes", "dtypes", metavar="NAME", help="float32 unless given. Several may be, or `all`.")
 @click.option("--effort", type=click.Choice(EFFORTS))
 @click.option("--seed", type=int)
@@ -108,14 +57,14 @@ def _list(*names: str, **settings: Any) -> Callable[[Callable[..., Any]], Callab
 @click.option("--precision", type=click.Choice(PRECISIONS), help="A dtype is that of the accumulator.")
 @click.option("--gradients", is_flag=True, help="Also check what autograd makes of the kernel.")
 @click.option("--out", is_flag=True, help="The kernel writes to a buffer that is passed as out=.")
-@_list("--dtype-of", callback=_named_dtypes, metavar="NAME=DTYPE", help="For one argument, or for the result: out.")
-@_list("--inplace", callback=_receivers, metavar="NAME", help="The argument that receives each result, or none.")
+@_list("--dtype-of", read=values.named_dtypes, metavar="NAME=DTYPE", help="For one argument, or for the result: out.")
+@_list("--inplace", read=values.receivers, metavar="NAME", help="The argument that receives each result, or none.")
 @_list("--no-grad", metavar="NAME", help="An argument that the kernel gives no gradient for.")
 @click.option("--build", metavar="FILE:NAME", help="A function that returns a dict of the arguments that it makes.")
-@_list("--sizes", callback=_sizes, metavar="NAME=SHAPE", help="As in q=...,64 or x=_,_,16, where _ is any size.")
+@_list("--sizes", read=values.sizes, metavar="NAME=SHAPE", help="As in q=...,64 or x=_,_,16, where _ is any size.")
 @_list("--overwrites", metavar="NAME", help="An argument that the kernel may spoil.")
-@_list("--rank", "--ranks", "ranks", metavar="N", help="Only these ranks.")
-@_list("--fix", "--fixed", "fixed", callback=_fixed, metavar="NAME=VALUE", help="Only this value, as in axis=-1.")
+@_list("--rank", "--ranks", "ranks", read=values.ranks, metavar="N", help="Only these ranks.")
+@_list("--fix", "--fixed", "fixed", read=values.fixed, metavar="NAME=VALUE", help="Only this value, as in axis=-1.")
 @_list("--vary", metavar="NAME", help="Also try other values of this keyword parameter.")
 @_list("--layout", "--layouts", "layouts", metavar="NAME", help="Only these layouts, such as contiguous.")
 @_list("--index-dtype", "--index-dtypes", "index_dtypes", metavar="NAME", help="int64 unless given.")
@@ -123,9 +72,7 @@ def _list(*names: str, **settings: Any) -> Callable[[Callable[..., Any]], Callab
 @click.option("--max-size", type=int, help="No longer axis.")
 @click.option("--finite", is_flag=True, help="No NaN and no infinity.")
 @click.option("--requires", metavar="FILE:NAME", help="A predicate, in the spec language, on the arguments.")
-@_list(
-    "--shape", "--shapes", "shapes", callback=_shapes, metavar="8x4096", help="Also this. For several: 'a=2x3 b=3x4'."
-)
+@_list("--shape", "--shapes", "shapes", read=values.shapes, metavar="8x4096", help="Also this, or 'a=2x3 b=3x4'.")
 @click.option("--validation", is_flag=True, help="Also require an error for arguments that are not valid.")
 @click.option("--timeout", type=float, help="The seconds after which a call has hung: 30 unless given.")
 @click.option("--seconds", type=float, help="Stop each check after this long.")
@@ -163,8 +110,6 @@ def command(targets: tuple[str, ...], results: Path | None, as_json: bool, **giv
 
 def options_from(given: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value not in (None, [], {})}
-    if "ranks" in options:
-        options["ranks"] = _numbers(",".join(options["ranks"]))
     options |= {name: object_at(options[name]) for name in ("requires", "build") if name in options}
     if options.get("dtypes") == ["all"]:
         options["dtypes"] = DTYPES
@@ -186,14 +131,6 @@ def _judged(targets: Sequence[str], results: Path, options: dict[str, Any], is_q
     return Result.of(report)
 
 
-@contextmanager
-def wrong_calls() -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, DefinitionError) as error:
-        raise WrongCall(str(error)) from None
-
-
 def operator_named(target: str, options: dict[str, Any] | None = None) -> Operator:
     found = definition_named(target, options)
     if not isinstance(found, Operator):
@@ -204,6 +141,8 @@ def operator_named(target: str, options: dict[str, Any] | None = None) -> Operat
 def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> list[Checker]:
     options = options_from(given)
     libraries, targets = options.pop("library", []), paired(targets)
+    if len(targets) == 2 and ":" in targets[0] and targets[1] in catalogue() and not libraries:
+        raise WrongCall(f"the operator comes first, as in `opsem check {targets[1]} {targets[0]}`")
     if len(targets) == 2 and (":" in targets[1] or not libraries):
         if len(libraries) > 1:
             raise WrongCall(f"--library: a kernel takes the arrays of one library, not of {' and '.join(libraries)}")
@@ -211,6 +150,8 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
         op, kernel = operator_named(targets[0], options), Named(targets[1])
         object_at(targets[1])
         return [Checker(op, kernel, settings_from(options, op), runner)]
+    if len(targets) > 2 and not libraries:
+        raise WrongCall(f"{targets[2]!r} follows the operator and the kernel: put quotes round a value that has spaces")
     if not libraries:
         raise click.UsageError("name an operator and a kernel, as in `tile file.py:my_tile`, or give --library")
     only = [*map(operator_named, targets)]
@@ -269,7 +210,7 @@ def _write(files: _Files, results: Sequence[Result]) -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(table(results))
         except OSError as error:
-            raise WrongCall(f"--{table.__name__}: {error}") from None
+            raise WrongCall(f"--{table.__name__}: {path} cannot be written to: {error.strerror}") from None
 
 
 def finish(results: Sequence[Result], as_json: bool) -> None:

@@ -1,8 +1,7 @@
 """`opsem docs`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -54,8 +53,7 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
     texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
     listed = [str(out / name) for name in texts]
     texts |= {block.path: block.svg for page in written.values() for block in page if isinstance(block, Picture)}
-    with _on_files():
-        changes = folder.page_changes(out, texts, source)
+    changes = folder.page_changes(out, texts, source)
     changed = [str(path) for path in changes]
     if with_site:
         theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
@@ -65,11 +63,9 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
                 contents.section(definition)
         subjects = contents.theory_pages([*theory.values()], is_built_in=place is None)
         files = site.build(source.removesuffix(".ops"), written, subjects, with_guide=place is None)
-        with _on_files():
-            changes |= folder.site_changes(out, files, source)
+        changes |= folder.site_changes(out, files, source)
     if not check:
-        with _on_files():
-            folder.apply(changes)
+        folder.apply(changes)
     front = str(out / "index.html") if with_site else None
     if as_json:
         echo_json({"pages": listed, "stale" if check else "changed": changed, "site": front})
@@ -97,14 +93,6 @@ def _operator_pages(found: Mapping[str, Definition], place: str | None) -> dict[
             described[name] = describe(operator, name)
             written[name] = contents.operator_page(described[name], operator, theorems, operators)
     return {**written, "README": [*pages.index(described), *(caffe2.names() if place is None else [])]}
-
-
-@contextmanager
-def _on_files() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise WrongCall(str(error)) from None
 
 
 def _source(place: str) -> str:

@@ -40,11 +40,6 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
     The exit status is 1 unless everything is proved.
     """
     chosen = _chosen(targets) if targets else {**names.catalogue(), **names.theorems()}
-    if smtlib:
-        try:
-            smtlib.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise WrongCall(str(error)) from None
     entries = []
     width = max(map(len, chosen))
     # A user's file may do anything on import, so only the built-in ones are shared out.

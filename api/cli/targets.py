@@ -11,24 +11,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 from zlib import crc32
 
 import click
 
 import opsem
 from opsem import names
+from opsem.cli import WrongCall as WrongCall
 from opsem.spec import Definition, DefinitionError, Operator
 
 _PAIR = re.compile(r"(.+:[\w.]+)(->|<-)(.+:[\w.]+)")
 """Two PyTorch modules that are constructed together. The arrow leaves the reference, and the last one is meant."""
-
-
-class WrongCall(click.UsageError):
-    """A wrong call that the usage line would not explain."""
-
-    def show(self, file: IO[Any] | None = None) -> None:
-        click.ClickException.show(self, file)
 
 
 @contextmanager
@@ -88,6 +82,8 @@ def _file(path: Path) -> ModuleType:
         if path.stem == "__init__":
             module.__path__ = [str(path.parent)]
         try:
+            if b"\0" in path.read_bytes():  # Python's own message names neither the file nor the cause
+                raise WrongCall(f"{path.name} is not Python source in UTF-8: if it is UTF-16, save it as UTF-8")
             # Never from cached bytecode, which misses an edit made within the same second.
             exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
         except BaseException:
@@ -97,18 +93,26 @@ def _file(path: Path) -> ModuleType:
 
 
 def _is_path(place: str) -> bool:
-    return place.endswith(".py") or "/" in place or os.sep in place
+    is_file = "." in place and os.path.isfile(place)
+    return is_file or place.endswith(".py") or "/" in place or os.sep in place
 
 
 def module_at(place: str) -> ModuleType:
     """`path/to/file.py`, or a module that can be imported from the current folder."""
-    path = Path(place).expanduser()
+    path = Path(os.path.expanduser(place))
+    if ".py:" in place:
+        raise WrongCall(f"expected a whole file, as in {place.partition('.py:')[0]}.py, not {place!r}")
+    if path.suffix == ".ipynb":
+        raise WrongCall(f"{place} is a notebook: call opsem from its cells, or save the code as a .py file")
     if _is_path(place) and not path.is_file():
         neighbours = [str(file) for file in path.parent.glob("*.py")]
         problem = f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}"
         raise WrongCall(problem + names.nearest(place, neighbours))
     if not _is_path(place) and not _is_module(place):
         raise WrongCall(f"there is no module {place!r}{names.nearest(place, [f.stem for f in Path().glob('*.py')])}")
+    parent, _, last = place.rpartition(".")
+    if not _is_path(place) and parent and not hasattr(module_at(parent), "__path__") and place not in sys.modules:
+        raise WrongCall(f"{parent} is not a package: to name what it defines, write {parent}:{last}")
     with users_code():
         return _file(path.resolve()) if _is_path(place) else importlib.import_module(place)
 
@@ -124,8 +128,8 @@ def object_at(target: str) -> Any:
     if pair := _PAIR.fullmatch(target):
         return _of_pair(*pair.groups())
     place, _, dotted = target.rpartition(":")
-    if not place or not dotted:
-        raise WrongCall(f"expected module:name or path/to/file.py:name, not {target!r}")
+    if not place or not dotted or place.endswith(":"):
+        raise WrongCall(f"expected module:name or path/to/file.py:name, with one colon, not {target!r}")
     found: Any = module_at(place)
     for name in dotted.split("."):
         with users_code():
@@ -174,6 +178,8 @@ def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
 
 
 def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
+    if importlib.util.find_spec("torch") is None:
+        raise WrongCall('torch is not installed: in opsem\'s folder, run pip install ".[torch]"')
     with users_code():
         from opsem.importing.files import constructed, example_args
 

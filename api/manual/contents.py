@@ -44,7 +44,9 @@ def _inputs(operator: Operator) -> Iterator[Block]:
         choices = " or ".join([*kinds, *map(repr, parameter.choices)])
         return choices + f"; {parameter.default!r} by default" * parameter.has_default
 
-    given = [dtype_name(simplify(result, True)).replace(VALUES, "that of the values") for result in operator.trace().results]
+    given = [
+        dtype_name(simplify(result, True)).replace(VALUES, "that of the values") for result in operator.trace().results
+    ]
     yield Heading("Inputs", 2)
     yield Table(["Parameter", "Takes"], [(parameter.name, takes(parameter)) for parameter in operator.parameters])
     yield f"The dtype of the result is {', then '.join(given)}."

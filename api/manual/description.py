@@ -9,6 +9,7 @@ from opsem import names
 from opsem.spec import Claim, Definition, DefinitionError, Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.statements import Case, Needed, signature, statement
+from opsem.spec.terms import Kind, subterms
 from opsem.spec.typesetting import Formula
 
 
@@ -43,8 +44,8 @@ def describe(definition: Definition, name: str | None = None) -> Description:
     whole, called = proved(definition)
     if isinstance(definition, Operator) and not isinstance(definition, Gradient):
         try:
-            # The gradient of a whole imported network may take minutes to prove, so that is left to `opsem prove`.
-            tell = stated if hasattr(definition, "reference") else proved
+            # The gradient of a whole network may take minutes to prove, so that is left to `opsem prove`.
+            tell = stated if _is_network(definition) else proved
             gradient, also = tell(_gradient_of(definition), with_requirements=False)
             whole, called = replace(whole, gradient=gradient), [*called, *also]
         except DefinitionError as error:
@@ -60,6 +61,12 @@ def describe(definition: Definition, name: str | None = None) -> Description:
             else:
                 called += further
     return replace(whole, name=name or whole.name, uses=tuple(uses.values()))
+
+
+def _is_network(operator: Operator) -> bool:
+    calls = [term.payload[0].definition for term in subterms(operator.trace().results) if term.kind is Kind.CALL]
+    is_long = sum(isinstance(called, Operator) for called in calls) > 8 and operator not in names.catalogue().values()
+    return hasattr(operator, "reference") or (is_long and not operator.written_gradient())
 
 
 def _gradient_of(operator: Operator) -> Gradient:
