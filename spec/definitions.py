@@ -107,7 +107,7 @@ class Definition:
         if not trace.results:
             raise DefinitionError(f"{self.name} returns an empty tuple")
         trace.depth = depth(trace.results)
-        if trace.depth > MOST_DEPTH:
+        if trace.depth > MOST_DEPTH and self.noun != "gradient":  # a derived one is several times its operator's
             raise too_deep(self.name)
         terms = [*trace.results, *[r.condition for r in (*trace.requirements, *trace.promises)]]
         for term in (*terms, *[step.claim for step in trace.steps]):

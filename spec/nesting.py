@@ -7,7 +7,7 @@ from opsem.spec.errors import DefinitionError
 from opsem.spec.terms import Kind, Term, subterms
 
 MOST_DEPTH = 1_500
-_CALL = 4
+_CALL = 5
 """The levels that a call adds to its arguments: about what they gain when it is unfolded."""
 # Python's usual 1,000 frames end at a chain of some 30 operators. At 12,000, a runaway recursion overflows the C stack.
 sys.setrecursionlimit(max(sys.getrecursionlimit(), 8_000))
