@@ -105,6 +105,9 @@ def _work(dtype: DType, dtypes: Mapping[Term, DType], results: Sequence[Term], c
     is_wide = any(part.payload == "float64" or (part.sort is INT and part.args[0].sort is REAL) for part in casts)
     # So is what a check compares, or it would pass data that the reference refuses.
     is_wide |= any(part.sort is REAL and part.kind not in _EXACT and reads_data(part) for part in subterms(claims))
+    # And so is a comparison with an index, which float32 cannot hold from 2²⁴ on.
+    sides = [side for part in parts if part.kind in (Kind.EQ, Kind.LT, Kind.LE) for side in part.args]
+    is_wide |= any(side.kind is Kind.CAST and side.sort is REAL and side.args[0].sort is INT for side in sides)
     return FLOAT64 if is_wide or FLOAT64 in (dtype, *dtypes.values()) else FLOAT32
 
 

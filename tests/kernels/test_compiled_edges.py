@@ -126,3 +126,11 @@ def test_a_temporary_that_holds_one_column_is_transposed():
     rng = np.random.default_rng(0)
     dy, x = rng.normal(size=(10, 513, 257)).T, rng.normal(size=(10, 257, 513)).transpose(1, 2, 0)
     assert np.allclose(opsem.compile(ops.softmax_grad)(dy, x, 0), evaluate(ops.softmax_grad, dy, x, 0))
+
+
+def test_an_index_is_compared_exactly():
+    @operator
+    def at_place(x: Tensor) -> Tensor:
+        return tensor(x.shape, lambda i: where(x[i] == i[0] + 2**24, 1.0, 0.0))
+
+    agrees(at_place, np.float32([2**24, 2**24]))

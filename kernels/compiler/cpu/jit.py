@@ -19,6 +19,7 @@ from opsem.kernels.compiler.cpu import memory
 from opsem.kernels.compiler.cpu.bodies import Body
 from opsem.kernels.compiler.cpu.records import TARGET
 
+_LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 LOCK = threading.RLock()
 """Held while anything is lowered, compiled or planned. A fork waits for it."""
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
@@ -28,6 +29,8 @@ os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_
 def _processor() -> tuple[str, str]:
     """OPSEM_CPU names an older processor, whose instructions alone are then used."""
     named = os.environ.get("OPSEM_CPU")
+    if named and named not in _LEVELS:  # LLVM ends the process on a name that it does not know
+        raise ValueError(f"OPSEM_CPU is {named!r}, which is none of {', '.join(_LEVELS)}")
     return (named, "") if named else (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
