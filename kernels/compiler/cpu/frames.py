@@ -170,7 +170,7 @@ class Frame:
             with code.when(memory.is_same, end, likely=True):
                 own.store(memory.entry(offset).spread(self.lanes))
             read_in_place_if(offset.below(memory.plain_end(block.vectors)))
-            memory.fill(own, offset, code.select(memory.step.equals(0), 1, block.vectors))
+            memory.fill(own, offset, code.select(memory.step.equals(0), 1, block.vectors), self.aheads[form])
             step.set(code.select(memory.step.equals(0), 0, memory.whole))
         return Cursor(place, step.get())
 
@@ -191,7 +191,9 @@ class Frame:
         with code.forever() as leave_if:
             with code.when(self.prefetches, likely=False):
                 for form, cursor in [*readers.items(), *zip([TARGET], more[:1], strict=False)]:
-                    code.prefetch(cursor.place.get().at(self.aheads[form]))
+                    # Fetching a line that is about to be streamed to would undo the streaming.
+                    ahead = self.aheads[form]
+                    code.prefetch(code.select(ahead.equals(0), self.launch, cursor.place.get().at(ahead)))
             yield Point(self, readers, offsets, left.get())
             for cursor in (*readers.values(), *offsets.values(), *more):
                 now = cursor.place.get()

@@ -116,8 +116,9 @@ class Memory:
         lanes = [code.let(PTR, 0, f"load volatile ptr, {spilt.at(8 * k)}") for k in range(self.lanes)]
         return from_lanes([place.load(self.kind) for place in lanes])
 
-    def fill(self, block: Value, offset: Value, vectors: Value) -> None:
-        self._call("fill", block, offset, vectors, 0)
+    def fill(self, block: Value, offset: Value, vectors: Value, ahead: Value | int = 0) -> None:
+        """It prefetches so far ahead, or else the next block."""
+        self._call("fill", block, offset, vectors, ahead)
 
     def flush(self, block: Value, offset: Value, count: Value, each: Value) -> None:
         """So many lanes, `each` from a vector. Their places are in the buffer."""
@@ -155,29 +156,30 @@ def _window(memory: Memory, offset: Value, width: int) -> Value:
     return found.get()
 
 
-@contextmanager
-def _each_vector(memory: Memory, block: Value, offset: Value, vectors: Value) -> Iterator[tuple[Value, Value]]:
-    with memory.code.count(0, vectors) as k:
-        memory.code.prefetch(memory.base.at(offset + (k + vectors) * memory.step))  # for the next block
-        yield block.at(k * memory.whole), offset + k * memory.step
-
-
-def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, _: Value) -> None:
+def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, ahead: Value) -> None:
     code, width = memory.code, window_width(memory.lanes, memory.size)
+    ahead = code.select(ahead.equals(0), vectors * memory.step, ahead)
+
+    @contextmanager
+    def each_vector(first: Value) -> Iterator[tuple[Value, Value]]:
+        with code.count(0, vectors) as k:
+            code.prefetch(memory.base.at((at := first + k * memory.step) + ahead))
+            yield block.at(k * memory.whole), at
+
     with code.cases() as end:
-        with code.when(memory.is_plain, end), _each_vector(memory, block, offset, vectors) as (place, at):
+        with code.when(memory.is_plain, end), each_vector(offset) as (place, at):
             place.store(_window(memory, at, memory.lanes))
         with code.when(memory.how.equals(Access.WINDOWS), end):
             places, first = _places(memory), offset + memory.pattern.word(Pattern.LOW)
-            with _each_vector(memory, block, first, vectors) as (place, at):
+            with each_vector(first) as (place, at):
                 place.store(_permuted(_window(memory, at, width), places))
             with code.count(width, memory.pattern.word(Pattern.WINDOWS) * width, width) as start:
                 is_earlier = places.below(start.resized(memory.kind))
-                with _each_vector(memory, block, first + start * memory.size, vectors) as (place, at):
+                with each_vector(first + start * memory.size) as (place, at):
                     own = _permuted(_window(memory, at, width), places)
                     place.store(code.select(is_earlier, place.load(memory.kind, memory.lanes), own))
         offsets = memory.offsets()
-        with _each_vector(memory, block, offset, vectors) as (place, at):
+        with each_vector(offset) as (place, at):
             place.store(memory.gathered(offsets + at))
 
 

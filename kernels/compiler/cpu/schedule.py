@@ -242,7 +242,8 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
             is_short = columns.share * nest.sizes[form] < STREAMED_ROW and nest.mode is not Mode.FOLD
             if view.size >= FAR_BYTES and columns.steps[form] and (form != TARGET or is_short):
                 own[Form.AHEAD] = _ahead(nest, form, columns, rows, terms)
-                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or form in nest.steered
+                is_chosen = form in nest.steered and columns.share * nest.sizes[form] < AHEAD_BYTES // 2
+                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or is_chosen
             if view.thread_step:
                 own[Form.TASK_STEP] = 0
             elif form == TARGET and cut in nest.over:
@@ -260,9 +261,9 @@ def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> lis
 
 def _ahead(nest: Nest, form: int, columns: Level, rows: Level, terms: Level) -> int:
     """From an entry to one that is read a little later."""
-    if form in nest.steered:
-        return 0
     is_across = terms.extent > 1 and not columns.is_over
+    if form in nest.steered or (nest.cost >= 12 and not is_across):  # a costly loop leaves the processor time for it
+        return 0
     run = abs(columns.steps[form]) * (min(columns.share, BLOCK * nest.lanes) if is_across else columns.share)
     following = terms if terms.extent > 1 else rows
     if following.extent == 1 or (run > 4 * AHEAD_BYTES and not is_across):
