@@ -19,7 +19,7 @@ from opsem.kernels.compiler.cpu import memory
 from opsem.kernels.compiler.cpu.bodies import Body
 from opsem.kernels.compiler.cpu.records import TARGET
 
-_LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
+_LEVELS = ("x86-64-v3", "x86-64-v4")
 LOCK = threading.RLock()
 """Held while anything is lowered, compiled or planned. A fork waits for it."""
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
