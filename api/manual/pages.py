@@ -94,7 +94,7 @@ def summary(doc: str) -> str:
 
 def index(entries: Mapping[str, Description]) -> Sequence[Block]:
     def status(entry: Description | None) -> str:
-        return entry.proof.status if entry and entry.proof else "none"
+        return "none" if entry is None else entry.proof.status if entry.proof else "not tried"
 
     rows = [
         (Link(name, f"{name}.md"), summary(entry.doc), status(entry), status(entry.gradient))
