@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -84,10 +85,8 @@ def _tidied(trace: Trace, shared: dict[tuple[str, object], Term]) -> tuple[list[
 def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: list[str]) -> Case:
     short, named = abbreviated([*[needed.condition for needed in needs], *results], taken)
     taken = [*taken, *[name.payload for name in named]]
-    # A requirement that was given no label has its own formula for one.
-    labels = [
-        "" if ": " not in needed.label and needed.label == repr(needed.condition) else needed.label for needed in needs
-    ]
+    # A requirement that was given no label has its own formula for one. That of a call starts with the callee's name.
+    labels = [r.label if re.match(r"\w+: ", r.label) or r.label != repr(r.condition) else "" for r in needs]
     requirements = [Needed(label, formula(term, taken)) for label, term in zip(labels, short, strict=False)]
     lines = []
     for name, whole, result in zip(result_names(trace), results, short[len(needs) :], strict=False):
