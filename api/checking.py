@@ -21,6 +21,7 @@ from opsem.kernels.bindings import LIBRARIES as BOUND
 from opsem.kernels.bindings import Narrowed
 from opsem.reference import accepted_dtypes
 from opsem.spec import Gradient, Operator
+from opsem.spec.errors import not_installed
 from opsem.spec.operators import catalogue
 
 OWN = "opsem"
@@ -51,7 +52,7 @@ def bindings(library: str) -> ModuleType:
     try:
         return importlib.import_module(f"opsem.kernels.bindings.{library}")
     except ModuleNotFoundError as error:
-        raise UsageError(f'{error.name} is not installed: in opsem\'s folder, run pip install ".[{library}]"') from None
+        raise UsageError(not_installed(error.name, library)) from None
 
 
 @dataclass

@@ -11,11 +11,12 @@ from typing import Any
 
 from opsem.kernels.compiler.caching import cached, source_digest
 from opsem.spec import Operator, SpecError
+from opsem.spec.errors import not_installed
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
 
 if find_spec("llvmlite") is None:
-    raise ImportError('llvmlite is not installed: in opsem\'s folder, run pip install ".[compile]"')
+    raise ImportError(not_installed("llvmlite", "compile"))
 
 from opsem.kernels.compiler.cpu import calling
 from opsem.kernels.compiler.cpu.runtime import release_memory, set_threads

@@ -22,6 +22,7 @@ from opsem.reference.bounds import UNITS, Freedoms, bound
 from opsem.reference.bounds_units import Units, on_integers, units
 from opsem.reference.dtypes import is_values
 from opsem.spec.adjoints import holds_reals
+from opsem.spec.sorts import REAL, seq_of
 from opsem.spec.terms import Kind, Term
 from opsem.spec.traces import Trace
 
@@ -166,12 +167,15 @@ class Expectation:
     def is_probe(self) -> bool:
         reals = [value for value in self.call.values if type(value) is float]
         given = zip(self.call.trace.variables, self.call.values, strict=True)
-        defaults = [x for v, x in given if is_values(v) and v.payload not in self.case.arguments]
+        # Rows, and tensors that keep their defaults, are not among the case's tensors.
+        others = [
+            x for v, x in given if v.sort is seq_of(REAL) or (is_values(v) and v.payload not in self.case.arguments)
+        ]
         return (
             self.traits.is_polynomial
             and not any(v % 1 for v in reals)
             and not self.case.holds(lambda x: np.rint(x) != x)
-            and not any((np.rint(x) != x).any() for x in defaults)
+            and not any((np.rint(x) != x).any() for x in others)
         )
 
     @cached_property

@@ -14,6 +14,7 @@ import numpy as np
 from opsem.differential.domain import UsageError
 from opsem.differential.fills import FLOAT8, Array, DType, dtype_named
 from opsem.differential.layouts import GUARD, LAYOUTS, Placed, poison
+from opsem.spec.errors import not_installed
 
 
 def imported(name: str, extra: str) -> Any:
@@ -22,7 +23,7 @@ def imported(name: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise UsageError(f'{name} is not installed: in opsem\'s folder, run pip install ".[{extra}]"') from None
+        raise UsageError(not_installed(name, extra)) from None
 
 
 class NumPy:

@@ -99,7 +99,9 @@ def cannot_cancel(term: Term) -> bool:
 
 def parts_of(term: Term, kind: Kind) -> Iterator[Term]:
     """The addends or the factors, without their signs."""
-    if term.kind is kind or term.kind is Kind.NEG:
+    if term.kind is kind is Kind.ADD and len(set(term.args)) == 1:
+        yield from term.args  # taken further apart, a chain of doublings has exponentially many addends
+    elif term.kind is kind or term.kind is Kind.NEG:
         for arg in term.args:
             yield from parts_of(arg, kind)
     else:

@@ -13,8 +13,9 @@ from opsem.manual import caffe2, contents, folder, pages, site
 from opsem.manual.blocks import Block, Picture, markdown
 from opsem.manual.description import describe
 from opsem.spec import Claim, Definition, DefinitionError, Operator
+from opsem.spec.errors import not_installed
 
-_INSTALL = 'Sphinx is not installed: in opsem\'s folder, run pip install ".[docs]"'
+_INSTALL = not_installed("Sphinx", "docs")
 
 
 @click.command("docs")

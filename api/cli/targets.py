@@ -20,6 +20,7 @@ import opsem
 from opsem import names
 from opsem.cli import WrongCall as WrongCall
 from opsem.spec import Definition, DefinitionError, Operator
+from opsem.spec.errors import not_installed
 
 _PAIR = re.compile(r"(.+:[\w.]+)(->|<-)(.+:[\w.]+)")
 """Two PyTorch modules that are constructed together. The arrow leaves the reference, and the last one is meant."""
@@ -179,7 +180,7 @@ def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
 
 def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
     if importlib.util.find_spec("torch") is None:
-        raise WrongCall('torch is not installed: in opsem\'s folder, run pip install ".[torch]"')
+        raise WrongCall(not_installed("torch", "torch"))
     with users_code():
         from opsem.importing.files import constructed, example_args
 

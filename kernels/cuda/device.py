@@ -15,12 +15,13 @@ import numpy as np
 from opsem.kernels.compiler.cpu.nests import View, row_major_strides
 from opsem.reference.dtypes import Array, DType
 from opsem.spec import SpecError
+from opsem.spec.errors import not_installed
 
 try:
     import numba_cuda  # noqa: F401  (Numba's own CUDA target, which this replaces, is not enough)
     from numba import cuda as _cuda
 except ModuleNotFoundError as error:
-    raise ImportError(f'{error.name} is not installed: in opsem\'s folder, run pip install ".[cuda]"') from None
+    raise ImportError(not_installed(error.name, "cuda")) from None
 
 cuda: Any = _cuda
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)

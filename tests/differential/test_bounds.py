@@ -1,5 +1,7 @@
 """The bound as a term, against the formulas of docs/rounding.md."""
 
+import functools
+
 import numpy as np
 import own_operators as own
 import pytest
@@ -9,6 +11,7 @@ import opsem
 from opsem import ops
 from opsem.differential.cases import Case
 from opsem.differential.judge import Expectation
+from opsem.spec import Row, Tensor, operator, sum_over, tensor
 
 U = 2.0**-24
 
@@ -67,3 +70,23 @@ def test_each_precision_moves_the_bound_as_it_claims():
     w, x = np.full((1, 64), 0.3, np.float32), np.full(64, 0.7, np.float32)
     found = [bound_of(ops.mv, w, x, precision=name)[0] for name in ("float64", "standard", "tf32", "float16")]
     assert found == sorted(set(found))
+
+
+def test_a_row_that_is_not_whole_makes_no_exact_probe():
+    @operator
+    def weighed(x: Tensor, weights: Row) -> Tensor:
+        return tensor(x.shape, lambda i: sum_over(weights.len, lambda k: weights[k] * x[i]))
+
+    def is_probe(*weights):
+        return Expectation(Case(weighed, {"x": np.float32([3]), "weights": weights})).is_probe
+
+    assert is_probe(2.0, 7.0)
+    assert not is_probe(0.3, 7.0)
+
+
+def test_a_chain_of_doublings_has_a_bound():
+    @operator
+    def doubled(x: Tensor) -> Tensor:
+        return tensor(x.shape, lambda i: functools.reduce(lambda value, _: value + value, range(60), x[i]))
+
+    assert 0 < bound_of(doubled, np.float32([1.5])) < 2.0**60 * 1000 * U
