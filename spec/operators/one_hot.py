@@ -142,9 +142,9 @@ def padded_segment_one_hot(indices: Indices, segment_ids: Indices, depth: Int) -
     It turns sequences that lie end to end into a padded batch.
     """
     (n,), ids = indices.dims(1), entries_of(segment_ids)
-    require(ids.len == n, "one segment id for each index")
+    require(segment_ids.shape[0] == n, "one segment id for each index")
     require(segment_ids >= 0, "no segment id is negative")
-    require(for_all(n - 1, lambda k: ids[k] <= ids[k + 1]), "the segment ids are sorted")
+    require(for_all(n - 1, lambda k: segment_ids[k] <= segment_ids[k + 1]), "the segment ids are sorted")
     _require_classes(indices, depth)
     segments = where(n >= 1, ids[n - 1] + 1, 0)
     longest = where(n >= 1, max_over(n, lambda k: occurrences(ids, ids[k], n)), 0)

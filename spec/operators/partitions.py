@@ -21,10 +21,10 @@ from opsem.spec import (
 from opsem.spec.theory.segments import segments_of
 
 
-def _dealt(ids: Index, values: Tensor, shards: Int) -> Tensors:
+def _dealt(keys: Indices, ids: Index, values: Tensor, shards: Int) -> Tensors:
     require(shards >= 1, "there is a shard")
     require(values.rank >= 1, "the values have rows")
-    require(values.shape[0] == ids.len, "one row of values for each key")
+    require(values.shape[0] == keys.shape[0], "one row of values for each key")
     return sequence(
         shards,
         lambda s: tensor(
@@ -45,7 +45,7 @@ def partition_by(shard_ids: Indices, values: Tensor, shards: Int) -> Tensors:
 
     Any rule can supply the ids: a hash, a range of keys, or the router of a mixture of experts.
     """
-    parts = _dealt(entries_of(shard_ids), values, shards)
+    parts = _dealt(shard_ids, entries_of(shard_ids), values, shards)
     require((0 <= shard_ids) & (shard_ids < shards), "each id is a shard")
     return parts
 
@@ -62,7 +62,7 @@ def partition(keys: Indices, values: Tensor, shards: Int) -> Tensors:
 
     It sends sparse lookups and updates to the servers that each hold a shard of a table.
     """
-    return _dealt(entries_of(keys) % shards, values, shards)
+    return _dealt(keys, entries_of(keys) % shards, values, shards)
 
 
 @gradient(partition)
@@ -78,8 +78,8 @@ def lengths_partition(lengths: Indices, keys: Indices, values: Tensor, shards: I
     It shards a batch in which each example has its own number of keys, so that each shard can pool its own.
     """
     ids = entries_of(keys) % shards
-    parts = _dealt(ids, values, shards)
-    cuts = segments_of(lengths, ids.len, "the lengths add up to the number of keys")
+    parts = _dealt(keys, ids, values, shards)
+    cuts = segments_of(lengths, keys.shape[0], "the lengths add up to the number of keys")
 
     def before(s: Int, segment: Int) -> Int:
         return occurrences(ids, s, offset(cuts, segment))
