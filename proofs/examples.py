@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from itertools import islice
 from typing import Any
 from zlib import crc32
 
-from opsem.proofs.kernel.facts import normal, unfolded
-from opsem.proofs.models import Models
+from opsem.proofs.kernel.facts import conjunction, normal, unfolded
+from opsem.proofs.models import Models, TooHard
 from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed
 from opsem.spec.ranked import fixed, picks_axes
 from opsem.spec.simplify import (
@@ -60,7 +61,7 @@ def _peeled(claim: Term, points_named: list[Term]) -> Term:
 
 
 def _unrolled(term: Term, done: dict[Term, Term]) -> Term:
-    """With each short sum, maximum and recursion written out."""
+    """With each short sum, maximum, ∀ and recursion written out."""
     if term not in done:
         if len(done) > _WORK:
             raise Undecided("too much work")
@@ -69,7 +70,10 @@ def _unrolled(term: Term, done: dict[Term, Term]) -> Term:
             result = build(term.kind, term.sort, tuple(_unrolled(arg, done) for arg in term.args), term.payload)
         count = result.args[0] if result.kind in (*FOLDS, Kind.RECURSE) else None
         if count and count.kind is Kind.CONST and count.payload <= MOST_AXES:
-            if result.kind is not Kind.MAX:
+            if result.kind is Kind.ALL:
+                parts = [_unrolled(call(result.args[1], const(k)), done) for k in range(count.payload)]
+                result = conjunction(parts)
+            elif result.kind is not Kind.MAX:
                 result = _unrolled(unfolded(result), done)
             elif count.payload > 0:
                 last, before = call(result.args[1], const(count.payload - 1)), const(count.payload - 1)
@@ -96,6 +100,7 @@ def _flat(index: Sequence[int], shape: Sequence[int]) -> int:
 class _Search:
     def __init__(self, trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool, brief: bool) -> None:
         self.trace, self.hypotheses, self.claim, self.lenient = trace, hypotheses, claim, lenient
+        self.brief = brief
         self.inputs_left, self.solved_left = (_BRIEF_INPUTS, 0) if brief else (_MOST_INPUTS, _MOST_SOLVED)
 
     def run(self) -> Example | None:
@@ -118,7 +123,7 @@ class _Search:
                 unknowns[given] = [given]
         every = [unknown for group in unknowns.values() for unknown in group]
         limits = [inside(unknown, const(MOST_AXES + 1)) for unknown in every if unknown.kind is Kind.LEN]
-        models = Models([*map(normal, self.hypotheses), op(Kind.NOT, normal(self.claim)), *limits], every)
+        models = Models([*map(normal, self.hypotheses), op(Kind.NOT, normal(self.claim)), *limits], every, self.brief)
         for model in models.ascending(every):
             yield {given: _ranked(given, *[model[u] for u in group]) for given, group in unknowns.items()}
 
@@ -128,7 +133,7 @@ class _Search:
         claim = _peeled(replace(simplify(self.claim), ranked), places)
         spelt = {given: ranked.get(given, given) for given in self.trace.variables}
         sizes = [size for value in spelt.values() for size in _sizes(value)]
-        models = Models([*hypotheses, op(Kind.NOT, claim)], [*sizes, *places])
+        models = Models([*hypotheses, op(Kind.NOT, claim)], [*sizes, *places], self.brief)
         for model in islice(models.ascending(sizes), _MOST_SIZES):
             self.inputs_left -= 1
             if self.inputs_left < 0:
@@ -287,4 +292,6 @@ def find(
     trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool = False, brief: bool = False
 ) -> Example | None:
     """With `lenient`, a hypothesis may be undefined: the claim is then about that. `brief` gives up early."""
-    return _Search(trace, hypotheses, claim, lenient, brief).run()
+    with suppress(TooHard):
+        return _Search(trace, hypotheses, claim, lenient, brief).run()
+    return None

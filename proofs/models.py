@@ -14,21 +14,29 @@ from opsem.spec.terms import Term
 
 _STEPS = 400_000
 _BACKSTOP_MS = 2_000
+_BRIEF_SHARE = 8
+
+
+class TooHard(Exception):
+    """A brief search met a query that Z3 could not settle."""
 
 
 class Models:
-    def __init__(self, claims: Sequence[Term], unknowns: Sequence[Term]) -> None:
+    def __init__(self, claims: Sequence[Term], unknowns: Sequence[Term], brief: bool = False) -> None:
+        self.brief, share = brief, _BRIEF_SHARE if brief else 1
         script = Script(claims, linear=False)
         for number, unknown in enumerate(unknowns):
             name = script.name(unknown)
             script.lines.append(f"(declare-const u{number} {unknown.sort})(assert (= u{number} {name}))")
-        self.solver = script.solver(_STEPS)
-        self.solver.set("timeout", _BACKSTOP_MS)
+        self.solver = script.solver(_STEPS // share)
+        self.solver.set("timeout", _BACKSTOP_MS // share)
         makers = {INT: z3.Int, REAL: z3.Real, BOOL: z3.Bool}
         self.symbols = {u: makers[u.sort](f"u{number}", self.solver.ctx) for number, u in enumerate(unknowns)}
 
     def _model(self, *extra: Any) -> dict[Term, Any] | None:
-        if self.solver.check(*extra) != z3.sat:
+        if (answer := self.solver.check(*extra)) == z3.unknown and self.brief:
+            raise TooHard
+        if answer != z3.sat:
             return None
         model = self.solver.model()
         return {unknown: _python(model.eval(symbol, True)) for unknown, symbol in self.symbols.items()}

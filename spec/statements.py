@@ -32,6 +32,7 @@ class Case:
     requirements: list[Needed]
     formula: list[Formula]
     abbreviations: list[Formula]
+    shortens_requirements: bool
 
 
 def signature(definition: Definition) -> str:
@@ -94,7 +95,8 @@ def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: li
             lines.append(formula(Tidier().tidy(node(Kind.SHAPE, whole)), taken, lead=f"{name}.shape = "))
         lines += [formula(result, taken)] if isinstance(trace.definition, Claim) else equations(name, result, taken)
     meanings = [line for name, term in named.items() for line in equations(name.payload, term, taken)]
-    return Case(_options(trace), requirements, lines, meanings)
+    is_shortened = any(needed.condition is not term for needed, term in zip(needs, short, strict=False))
+    return Case(_options(trace), requirements, lines, meanings, is_shortened)
 
 
 def statement(definition: Definition, with_requirements: bool = True) -> tuple[Case, list[Case], list[Definition]]:
@@ -107,7 +109,10 @@ def statement(definition: Definition, with_requirements: bool = True) -> tuple[C
     taken = [*[parameter.name for parameter in definition.parameters], *[helper.name for helper in called]]
     if len(tidied) == 1:
         only = _case(definition.trace(), *tidied[definition.trace()], taken)
-        common, cases = replace(only, abbreviations=[]), [replace(only, requirements=[])]
+        # A name is explained where it is first used. A theorem is one block, which ends with its names.
+        is_early = only.shortens_requirements and not isinstance(definition, Claim)
+        early, late = (only.abbreviations, []) if is_early else ([], only.abbreviations)
+        common, cases = replace(only, abbreviations=early), [replace(only, requirements=[], abbreviations=late)]
     else:
         always = [r for r in tidied[definition.trace()][0] if all(r in needs for needs, _ in tidied.values())]
         common = _case(definition.trace(), always, [], taken)

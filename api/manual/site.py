@@ -110,7 +110,7 @@ def _guide(files: dict[str, str | bytes]) -> list[str]:
         return []
 
     def place(path: Path) -> str:
-        if path == readme or path.is_relative_to(docs):
+        if path == readme or (path.is_relative_to(docs) and path.suffix == ".md"):
             return "index.md" if path == readme else path.relative_to(docs).as_posix()
         name = f"_files/{path.relative_to(_CHECKOUT).as_posix()}"
         files[name] = path.read_bytes()
