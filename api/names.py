@@ -1,12 +1,12 @@
 """The built-in definitions, by the names that users type."""
 
-import difflib
 import importlib
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from opsem.spec import Claim, Definition
+from opsem.spec.errors import did_you_mean
 from opsem.spec.operators import catalogue as catalogue
 from opsem.spec.operators import defined_in
 
@@ -18,12 +18,6 @@ _ALIASES = {
     "IMap": "strided",
     "Sum": "tree",
 }
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
 
 
 @cache
@@ -60,5 +54,5 @@ def built_in(name: str) -> Definition:
         if name in table():
             return table()[name]
     known = [*catalogue(), *theory(), *theorems()]
-    hint = nearest(name, known) or ": `opsem list` has the built-in ones, and one of yours is file.py:name"
+    hint = did_you_mean(name, known) or ": `opsem list` has the built-in ones, and one of yours is file.py:name"
     raise LookupError(f"there is no operator, definition or theorem {name!r}{hint}")

@@ -1,7 +1,8 @@
 """The built-in operators and their gradients: `ops.tile`, `ops.tile_grad`."""
 
-from opsem.names import catalogue, nearest
+from opsem.names import catalogue
 from opsem.spec import Operator
+from opsem.spec.errors import did_you_mean
 
 __all__ = list(catalogue())
 
@@ -9,7 +10,7 @@ __all__ = list(catalogue())
 def __getattr__(name: str) -> Operator:
     if name in catalogue():
         return catalogue()[name]
-    raise AttributeError(f"there is no operator {name!r}{nearest(name, catalogue())}")
+    raise AttributeError(f"there is no operator {name!r}{did_you_mean(name, catalogue())}")
 
 
 def __dir__() -> list[str]:

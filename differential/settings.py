@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -19,6 +18,7 @@ from opsem.differential.layouts import LAYOUTS
 from opsem.differential.libraries import LIBRARIES
 from opsem.reference.bounds_units import PRECISIONS
 from opsem.spec import Gradient, Operator
+from opsem.spec.errors import did_you_mean
 from opsem.spec.simplify import MOST_AXES
 from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
 
@@ -171,7 +171,6 @@ def _dtype_name(dtype: Any) -> str:
 
 def _one_of(what: str, name: Any, known: Collection[str]) -> Any:
     if name not in known:
-        close = difflib.get_close_matches(str(name), list(known), n=1)
-        hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-        raise UsageError(f"{what}: {name!r} is not known; {hint}")
+        hint = did_you_mean(str(name), known) or f"; choose from {', '.join(known)}"
+        raise UsageError(f"{what}: {name!r} is not known{hint}")
     return name

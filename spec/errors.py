@@ -1,4 +1,7 @@
-"""The two ways to misuse a definition."""
+"""The two ways to misuse a definition, and the wording that messages share."""
+
+import difflib
+from collections.abc import Iterable
 
 
 class SpecError(ValueError):
@@ -11,3 +14,9 @@ class DefinitionError(TypeError):
 
 def not_installed(name: str | None, extra: str) -> str:
     return f'{name} is not installed: in opsem\'s folder, run pip install ".[{extra}]"'
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name, or nothing if no known one is near."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

@@ -42,9 +42,9 @@ class _Verbs(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
-            from opsem.names import nearest
+            from opsem.spec.errors import did_you_mean
 
-            hint = nearest(cmd_name, _VERBS) or f": choose from {', '.join(_VERBS)}"
+            hint = did_you_mean(cmd_name, _VERBS) or f": choose from {', '.join(_VERBS)}"
             hint = f": from Python, call opsem.{cmd_name}" if cmd_name in opsem.__all__ else hint
             raise click.UsageError(f"there is no command {cmd_name!r}{hint}", ctx)
         return cast(click.Command, importlib.import_module(f"{__name__}.{cmd_name}").command)

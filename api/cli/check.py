@@ -17,12 +17,13 @@ from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.isolation import Runner, Worker
 from opsem.differential.settings import DTYPES, EFFORTS, settings_from
-from opsem.names import catalogue, nearest
+from opsem.names import catalogue
 from opsem.reference.bounds_units import PRECISIONS
 from opsem.runs import tables
 from opsem.runs.results import Result
 from opsem.runs.running import Run
 from opsem.spec import DefinitionError, Operator, SpecError
+from opsem.spec.errors import did_you_mean
 
 _Files = Mapping[Callable[[Sequence[Result]], bytes], Path | None]
 """Where each table is to be written."""
@@ -39,7 +40,7 @@ def wrong_calls() -> Iterator[None]:
 def _libraries(given: Sequence[str]) -> list[str]:
     chosen = [*dict.fromkeys(map(str.lower, values.words(given)))]
     for name in [name for name in chosen if name not in LIBRARIES]:
-        raise WrongCall(f"--library: {name!r} is not one of {', '.join(LIBRARIES)}{nearest(name, LIBRARIES)}")
+        raise WrongCall(f"--library: {name!r} is not one of {', '.join(LIBRARIES)}{did_you_mean(name, LIBRARIES)}")
     return chosen
 
 

@@ -20,7 +20,7 @@ import opsem
 from opsem import names
 from opsem.cli import WrongCall as WrongCall
 from opsem.spec import Definition, DefinitionError, Operator
-from opsem.spec.errors import not_installed
+from opsem.spec.errors import did_you_mean, not_installed
 
 _PAIR = re.compile(r"(.+:[\w.]+)(->|<-)(.+:[\w.]+)")
 """Two PyTorch modules that are constructed together. The arrow leaves the reference, and the last one is meant."""
@@ -108,9 +108,9 @@ def module_at(place: str) -> ModuleType:
     if _is_path(place) and not path.is_file():
         neighbours = [str(file) for file in path.parent.glob("*.py")]
         problem = f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}"
-        raise WrongCall(problem + names.nearest(place, neighbours))
+        raise WrongCall(problem + did_you_mean(place, neighbours))
     if not _is_path(place) and not _is_module(place):
-        raise WrongCall(f"there is no module {place!r}{names.nearest(place, [f.stem for f in Path().glob('*.py')])}")
+        raise WrongCall(f"there is no module {place!r}{did_you_mean(place, [f.stem for f in Path().glob('*.py')])}")
     parent, _, last = place.rpartition(".")
     if not _is_path(place) and parent and not hasattr(module_at(parent), "__path__") and place not in sys.modules:
         raise WrongCall(f"{parent} is not a package: to name what it defines, write {parent}:{last}")
@@ -140,7 +140,7 @@ def object_at(target: str) -> Any:
             elif isinstance(forward, Operator):
                 found = forward.gradient
             else:
-                raise WrongCall(f"{place} has no {dotted!r}{names.nearest(name, dir(found))}")
+                raise WrongCall(f"{place} has no {dotted!r}{did_you_mean(name, dir(found))}")
     return found
 
 

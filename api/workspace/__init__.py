@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from opsem.names import nearest
 from opsem.spec import SpecError
+from opsem.spec.errors import did_you_mean
 from opsem.workspace.devices import Blob, OnDevice, device_of, moved
 from opsem.workspace.operators import OPERATORS, Rule
 
@@ -144,5 +144,5 @@ def _blob(name: str) -> Blob | str | bytes:
 def _require_known(noun: str, name: Any, known: Collection[str]) -> None:
     if not isinstance(name, str) or name not in known:
         others = f"; the {noun}s are {', '.join([*known][:20])}{', ...' * (len(known) > 20)}"
-        hint = nearest(str(name), known) or (others if known else f"; there are no {noun}s")
+        hint = did_you_mean(str(name), known) or (others if known else f"; there are no {noun}s")
         raise WorkspaceError(f"there is no {noun} {name!r}{hint}")
