@@ -14,9 +14,9 @@ from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import _OWN, Collector, Condition, Topic
 from opsem.spec.printing import formula
 from opsem.spec.ranked import Ranked, picks_axes
-from opsem.spec.simplify import at, conjuncts, length, op, over, replace, sequence
+from opsem.spec.simplify import at, length, op, over, replace, sequence
 from opsem.spec.sorts import INDEX, INT, Sort
-from opsem.spec.terms import FALSE, FOLDS, TRUE, ZERO, Kind, Term, const, make, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, TRUE, ZERO, Kind, Term, conjuncts, const, make, subterms, variable
 from opsem.spec.traces import Requirement, Trace
 
 _Sizes = tuple[int | str, ...]

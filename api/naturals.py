@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from math import gcd
 
 from opsem.spec.polynomials import as_term, difference, polynomial
-from opsem.spec.simplify import build, conjuncts, op, replace
+from opsem.spec.simplify import build, op, replace
 from opsem.spec.sorts import BOOL, INT
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const, subterms
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, conjuncts, const, subterms
 
 _MOST_CASES = 200
 

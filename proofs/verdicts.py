@@ -21,9 +21,8 @@ from opsem.spec.conditions import infinite_constant
 from opsem.spec.expr import function
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import is_listed
-from opsem.spec.simplify import conjuncts
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, Kind, Term, make, substitute, subterms, zero_of
+from opsem.spec.terms import FALSE, Kind, Term, conjuncts, make, substitute, subterms, zero_of
 from opsem.spec.traces import Trace
 
 Status = Literal["proved", "refuted", "vacuous", "unknown"]

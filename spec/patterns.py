@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 
-from opsem.spec import polynomials, simplify
+from opsem.spec import polynomials, terms
 from opsem.spec.polynomials import Polynomial, as_term, difference, polynomial
 from opsem.spec.simplify import at, build, call, inside, minus, op, replace
 from opsem.spec.sorts import INDEX, INT, REAL
@@ -123,7 +123,7 @@ def conjuncts(truth: Term) -> tuple[Term, ...]:
     """Those of a negated disjunction too, which the prover leaves whole."""
     if truth.kind is Kind.NOT and truth.args[0].kind is Kind.OR:
         return tuple(part for arg in truth.args[0].args for part in conjuncts(op(Kind.NOT, arg)))
-    return simplify.conjuncts(truth)
+    return terms.conjuncts(truth)
 
 
 @lru_cache(maxsize=1 << 12)

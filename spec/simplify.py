@@ -100,10 +100,6 @@ def rewrite(term: Term, changes: Mapping[Term, Term]) -> Term:
     return visit(term) if changes else term
 
 
-def conjuncts(claim: Term) -> tuple[Term, ...]:
-    return claim.args if claim.kind is Kind.AND else () if claim is TRUE else (claim,)
-
-
 @lru_cache(maxsize=1 << 16)
 def call(function: Term, *arguments: Term) -> Term:
     return apply(function, *arguments, build=build)

@@ -233,3 +233,14 @@ def subterms(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: Tr
             stack.append((term, True))
             if term.args and enter(term):
                 stack.extend([(arg, False) for arg in reversed(term.args)])
+
+
+def conjuncts(*claims: Term) -> tuple[Term, ...]:
+    """What the claims say together: each part once, in order, with no AND left at the top."""
+    found: dict[Term, None] = {}
+    for claim in claims:
+        if claim.kind is Kind.AND:
+            found.update(dict.fromkeys(conjuncts(*claim.args)))
+        elif claim is not TRUE:
+            found[claim] = None
+    return tuple(found)

@@ -17,6 +17,7 @@ from opsem.spec.terms import (
     Term,
     apply,
     bind,
+    conjuncts,
     const,
     make,
     node,
@@ -31,10 +32,6 @@ _SHORT = 21
 """A formula of at most this many characters is easier to read again than to look up."""
 
 
-def _conjuncts(truth: Term) -> list[Term]:
-    return [part for part in subterms([truth], lambda part: part.kind is Kind.AND) if part.kind is not Kind.AND]
-
-
 def _number(term: Term) -> int:
     """0 for what is not written as a number."""
     return -_number(term.args[0]) if term.kind is Kind.NEG else term.payload if term.kind is Kind.CONST else 0
@@ -47,7 +44,7 @@ class Tidier:
         self.shapes: dict[Term, Term] = {}
         self.ranges: dict[Term, Term] = {}
         self.done: dict[Term, Term] = {}
-        for fact in chain.from_iterable(map(_conjuncts, requirements)):
+        for fact in conjuncts(*requirements):
             if fact.kind is Kind.EQ:
                 self._learn(*map(self.tidy, fact.args))
         self.done.clear()
@@ -113,7 +110,7 @@ class Tidier:
         if term.kind is Kind.SUM:
             yield from [guard for guard in self._guards(term.args[1].body) if not guard.level]
         elif term.kind is Kind.WHERE and term.args[2] is zero_of(term.sort):
-            yield from (*_conjuncts(term.args[0]), *self._guards(term.args[1]))
+            yield from (*conjuncts(term.args[0]), *self._guards(term.args[1]))
 
     def _node(self, term: Term) -> Term:
         kind, args, first = term.kind, term.args, term.args[0]

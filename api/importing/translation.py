@@ -20,9 +20,9 @@ from opsem.importing.values import Result, Unsupported, Value, as_value, reads, 
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
 from opsem.spec.parameters import Parameter, type_of
-from opsem.spec.simplify import call, conjuncts, op, over, replace, simplify
+from opsem.spec.simplify import call, op, over, replace, simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
-from opsem.spec.terms import ZERO, Kind, Term, const, subterms, variable
+from opsem.spec.terms import ZERO, Kind, Term, conjuncts, const, subterms, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 from opsem.spec.words import FLOAT_DTYPES, integer_range
 

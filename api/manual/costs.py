@@ -17,10 +17,10 @@ from opsem.spec import patterns, patterns_keys
 from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis
 from opsem.spec.printing import formula
 from opsem.spec.ranked import picks_axes, ranked
-from opsem.spec.simplify import at, call, conjuncts, length, op, rewrite
+from opsem.spec.simplify import at, call, length, op, rewrite
 from opsem.spec.sorts import INT
 from opsem.spec.statements import result_names
-from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, subterms, variable
+from opsem.spec.terms import FOLDS, ONE, Kind, Term, conjuncts, const, subterms, variable
 
 _Grid = tuple[Term, ...]
 """Extents, to be multiplied."""

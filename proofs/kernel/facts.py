@@ -19,7 +19,6 @@ from opsem.spec.simplify import (
     at,
     build,
     call,
-    conjuncts,
     implies,
     inside,
     length,
@@ -34,7 +33,22 @@ from opsem.spec.simplify import (
     unfold,
 )
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
-from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, make, subterms, variable, zero_of
+from opsem.spec.terms import (
+    FALSE,
+    FOLDS,
+    ONE,
+    TRUE,
+    ZERO,
+    Kind,
+    Term,
+    bind,
+    conjuncts,
+    const,
+    make,
+    subterms,
+    variable,
+    zero_of,
+)
 
 if TYPE_CHECKING:
     from opsem.spec.traces import Trace

@@ -11,9 +11,9 @@ from functools import cached_property, reduce
 
 from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equal, insist, pruned, tidy_index
 from opsem.reference.exact import real
-from opsem.spec.simplify import at, build, call, conjuncts, implies, inside, length, op, over, point_of, replace
+from opsem.spec.simplify import at, build, call, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, const, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
 
 _MOST_TERMS = 2_000
 _MOST_UNROLLED = 8

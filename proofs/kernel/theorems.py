@@ -9,9 +9,9 @@ from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist, no
 from opsem.proofs.kernel.outlines import Line, Role, outline
 from opsem.proofs.kernel.sums import Expander, Loop, nested
 from opsem.spec import Claim, Gradient
-from opsem.spec.simplify import call, conjuncts, implies, length, op, replace, rewrite
+from opsem.spec.simplify import call, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
-from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, subterms
+from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, conjuncts, subterms
 from opsem.spec.traces import Step, Trace
 
 

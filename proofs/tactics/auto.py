@@ -26,9 +26,9 @@ from opsem.proofs.tactics.saturation import Lemmas, Saturation
 from opsem.proofs.tactics.splitting import Guess, Plan, by_axes, by_digits, by_equal_reads, by_values
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
-from opsem.spec.simplify import call, conjuncts, implies, op
+from opsem.spec.simplify import call, implies, op
 from opsem.spec.sorts import BOOL, REAL
-from opsem.spec.terms import Kind, Term, subterms
+from opsem.spec.terms import Kind, Term, conjuncts, subterms
 
 _FIRST_ROUNDS, _LAST_ROUNDS = 2, 3
 _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000

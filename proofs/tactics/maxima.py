@@ -6,8 +6,8 @@ from opsem.proofs.kernel.facts import conjunction, extreme, fails_at_witness, fo
 from opsem.proofs.kernel.sums import Loop
 from opsem.proofs.tactics.matching import pairings, points
 from opsem.proofs.tactics.splitting import Plan
-from opsem.spec.simplify import call, conjuncts, implies, inside, op, over
-from opsem.spec.terms import Kind, Term
+from opsem.spec.simplify import call, implies, inside, op, over
+from opsem.spec.terms import Kind, Term, conjuncts
 
 
 def by_maxima(goal: Term) -> Plan | None:

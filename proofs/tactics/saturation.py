@@ -18,9 +18,9 @@ from opsem.proofs.tactics.solving import first_point, solve
 from opsem.proofs.tactics.triggers import bindings
 from opsem.proofs.theorems.arithmetic import prefix_sum_bound
 from opsem.spec import Definition
-from opsem.spec.simplify import call, conjuncts, minus, op, over
+from opsem.spec.simplify import call, minus, op, over
 from opsem.spec.sorts import BOOL, INDEX, INT
-from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, Kind, Term, subterms, zero_of
+from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, Kind, Term, conjuncts, subterms, zero_of
 from opsem.spec.traces import Trace
 
 _MOST_FACTS = 1_500

@@ -9,9 +9,9 @@ from dataclasses import replace as change
 from opsem.proofs.kernel.facts import conjunction
 from opsem.spec import Definition
 from opsem.spec.polynomials import as_term, difference, divided, polynomial, scaled
-from opsem.spec.simplify import at, build, call, conjuncts, inside, length, minus, op, replace, sequence
+from opsem.spec.simplify import at, build, call, inside, length, minus, op, replace, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import ONE, ZERO, Kind, Term, const, subterms, variable
+from opsem.spec.terms import ONE, ZERO, Kind, Term, conjuncts, const, subterms, variable
 from opsem.spec.theory.segments import nth, occurrences, offset, segment_of
 from opsem.spec.theory.shapes import flatten, inverse, unflatten
 

@@ -11,9 +11,9 @@ from opsem.proofs.kernel.sums import Loop, Monomial, cancellation, expansion, ne
 from opsem.proofs.tactics.matching import MOST_PAIRINGS, pairings, points
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec.polynomials import as_term, divided, polynomial
-from opsem.spec.simplify import at, call, conjuncts, inside, length, minus, op, replace, rewrite, sequence
+from opsem.spec.simplify import at, call, inside, length, minus, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import TRUE, Kind, Term, const, subterms, variable
+from opsem.spec.terms import TRUE, Kind, Term, conjuncts, const, subterms, variable
 
 Prove = Callable[[Term, bool], Fact | None]
 """Proves a goal from the hypotheses at hand. The flag says that it is a guess, and so worth little effort."""
