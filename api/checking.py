@@ -10,7 +10,6 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from opsem.cli.targets import object_at
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
@@ -19,6 +18,7 @@ from opsem.differential.isolation import Runner
 from opsem.differential.settings import Settings, settings_from
 from opsem.kernels.bindings import LIBRARIES as BOUND
 from opsem.kernels.bindings import Narrowed
+from opsem.loading import object_at
 from opsem.reference import accepted_dtypes
 from opsem.spec import Gradient, Operator
 from opsem.spec.errors import not_installed

@@ -168,7 +168,7 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
         "np.": "import numpy as np",
         "opsem.": "import opsem",
         "Named(": "from opsem.checking import Named",
-        "object_at(": "from opsem.cli.targets import object_at",
+        "object_at(": "from opsem.loading import object_at",
         "Autograd(": "from opsem.differential import Autograd",
         "laid_out(": "from opsem.differential import laid_out",
         "load(Path(": "from pathlib import Path\nfrom opsem.differential.saving import load",

@@ -50,8 +50,12 @@ class _Verbs(click.Group):
         return cast(click.Command, importlib.import_module(f"{__name__}.{cmd_name}").command)
 
     def invoke(self, ctx: click.Context) -> Any:
+        from opsem.loading import LoadError
+
         try:
             return super().invoke(ctx)
+        except LoadError as error:
+            raise WrongCall(str(error)) from None
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except (OSError, MemoryError, RecursionError) as error:

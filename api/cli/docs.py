@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from opsem import names
+from opsem.cli import WrongCall
 from opsem.cli.output import echo_json, json_option, with_progress
-from opsem.cli.targets import WrongCall, definitions_in, users_code
+from opsem.loading import definitions_in, users_code
 from opsem.manual import caffe2, contents, folder, pages, site
 from opsem.manual.blocks import Block, Picture, markdown
 from opsem.manual.description import describe

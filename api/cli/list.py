@@ -4,7 +4,7 @@ import click
 
 from opsem import names
 from opsem.cli.output import echo_json, json_option
-from opsem.cli.targets import definitions_in
+from opsem.loading import definitions_in
 from opsem.manual.pages import summary
 from opsem.spec.statements import signature
 

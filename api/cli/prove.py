@@ -16,7 +16,8 @@ import click
 
 from opsem import names
 from opsem.cli.output import echo_json, json_option, progress
-from opsem.cli.targets import WrongCall, definition_named, definitions_in, is_place, users_code
+from opsem.cli.targets import WrongCall, definition_named, is_place
+from opsem.loading import definitions_in, users_code
 from opsem.proofs import exporting, prove
 from opsem.proofs.proving import collector_paused
 from opsem.spec import Claim, Definition, DefinitionError, Operator

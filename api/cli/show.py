@@ -5,7 +5,8 @@ from dataclasses import asdict
 import click
 
 from opsem.cli.output import echo_json, json_option
-from opsem.cli.targets import definition_named, users_code
+from opsem.cli.targets import definition_named
+from opsem.loading import users_code
 from opsem.manual.blocks import plain
 from opsem.manual.description import describe
 from opsem.manual.pages import shown

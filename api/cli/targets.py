@@ -1,160 +1,19 @@
-"""From what a user typed to the objects that it names. Every failure is a wrong call, with exit status 2."""
+"""From the words of a command to the definitions that they name: built in, a user's own, or imported from PyTorch."""
 
-import importlib
 import importlib.util
-import os
-import re
 import sys
-import sysconfig
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from types import ModuleType
 from typing import Any
-from zlib import crc32
-
-import click
 
 import opsem
 from opsem import names
 from opsem.cli import WrongCall as WrongCall
+from opsem.loading import home_of, is_module, is_path, module_at, traced, users_code
+from opsem.loading import object_at as object_at
 from opsem.spec import Definition, DefinitionError, Operator
-from opsem.spec.errors import did_you_mean, not_installed
-
-_PAIR = re.compile(r"(.+:[\w.]+)(->|<-)(.+:[\w.]+)")
-"""Two PyTorch modules that are constructed together. The arrow leaves the reference, and the last one is meant."""
-
-
-@contextmanager
-def users_code(definition: Definition | None = None, only: type[Exception] = Exception) -> Iterator[None]:
-    """Run code that a user wrote. What it prints goes to stderr, and an error is given with their file and line."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except click.ClickException:
-        raise
-    except (only, SystemExit) as error:
-        raise WrongCall(_located(error, definition)) from None
-
-
-def _located(error: BaseException, definition: Definition | None) -> str:
-    cause = str(error) if isinstance(error, DefinitionError) else f"{type(error).__name__}: {error}"
-    libraries = ("<", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
-    places = [
-        (frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] != "opsem"
-        and not frame.f_code.co_filename.startswith(libraries)
-    ]
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        places, cause = [(error.filename, error.lineno)], f"{type(error).__name__}: {error.msg}"
-    elif not places and definition is not None:
-        places = [(definition.function.__code__.co_filename, definition.function.__code__.co_firstlineno)]
-    if not places:
-        return cause
-    file, line = places[-1]
-    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}: {cause}"
-
-
-def _importable_from(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-
-
-def _file(path: Path) -> ModuleType:
-    """The module that `import` would give beside the file, so that it sees its neighbours and loads once."""
-    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
-    _importable_from(root)
-    name = ".".join(parts)
-    try:
-        found = importlib.util.find_spec(name)
-    except (ModuleNotFoundError, ValueError):
-        found = None
-    if found is None or found.origin is None or Path(found.origin).resolve() != path:
-        name = f"_file_{crc32(bytes(path)):08x}"  # its own name is taken, as by operator.py, or is not a name
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__, module.__spec__ = str(path), importlib.util.spec_from_file_location(name, path)
-        module.__package__ = name if path.stem == "__init__" else name.rpartition(".")[0]
-        if path.stem == "__init__":
-            module.__path__ = [str(path.parent)]
-        try:
-            if b"\0" in path.read_bytes():  # Python's own message names neither the file nor the cause
-                raise WrongCall(f"{path.name} is not Python source in UTF-8: if it is UTF-16, save it as UTF-8")
-            # Never from cached bytecode, which misses an edit made within the same second.
-            exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _is_path(place: str) -> bool:
-    is_file = "." in place and os.path.isfile(place)
-    return is_file or place.endswith(".py") or "/" in place or os.sep in place
-
-
-def module_at(place: str) -> ModuleType:
-    """`path/to/file.py`, or a module that can be imported from the current folder."""
-    path = Path(os.path.expanduser(place))
-    if ".py:" in place:
-        raise WrongCall(f"expected a whole file, as in {place.partition('.py:')[0]}.py, not {place!r}")
-    if path.suffix == ".ipynb":
-        raise WrongCall(f"{place} is a notebook: call opsem from its cells, or save the code as a .py file")
-    if _is_path(place) and not path.is_file():
-        neighbours = [str(file) for file in path.parent.glob("*.py")]
-        problem = f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}"
-        raise WrongCall(problem + did_you_mean(place, neighbours))
-    if not _is_path(place) and not _is_module(place):
-        raise WrongCall(f"there is no module {place!r}{did_you_mean(place, [f.stem for f in Path().glob('*.py')])}")
-    parent, _, last = place.rpartition(".")
-    if not _is_path(place) and parent and not hasattr(module_at(parent), "__path__") and place not in sys.modules:
-        raise WrongCall(f"{parent} is not a package: to name what it defines, write {parent}:{last}")
-    with users_code():
-        return _file(path.resolve()) if _is_path(place) else importlib.import_module(place)
-
-
-def _is_module(name: str) -> bool:
-    _importable_from(Path.cwd())
-    first = name.partition(".")[0]
-    return first.isidentifier() and (first in sys.modules or importlib.util.find_spec(first) is not None)
-
-
-def object_at(target: str) -> Any:
-    """`module:name` or `path/to/file.py:name`. The name may have dots."""
-    if pair := _PAIR.fullmatch(target):
-        return _of_pair(*pair.groups())
-    place, _, dotted = target.rpartition(":")
-    if not place or not dotted or place.endswith(":"):
-        raise WrongCall(f"expected module:name or path/to/file.py:name, with one colon, not {target!r}")
-    found: Any = module_at(place)
-    for name in dotted.split("."):
-        with users_code():
-            forward = getattr(found, name.removesuffix("_grad"), None)
-            if hasattr(found, name):
-                found = getattr(found, name)
-            elif isinstance(forward, Operator):
-                found = forward.gradient
-            else:
-                raise WrongCall(f"{place} has no {dotted!r}{did_you_mean(name, dir(found))}")
-    return found
-
-
-def _home(target: str) -> ModuleType:
-    pair = _PAIR.fullmatch(target)
-    return module_at((pair[3] if pair else target).rpartition(":")[0])
-
-
-def _of_pair(first: str, arrow: str, last: str) -> Any:
-    from opsem.importing.files import pair
-
-    reference, kernel = (first, last) if arrow == "->" else (last, first)
-    with users_code():
-        return pair(object_at(reference), object_at(kernel), _home(reference))[arrow == "->"]
+from opsem.spec.errors import not_installed
 
 
 def paired(targets: Sequence[str]) -> Sequence[str]:
@@ -173,7 +32,7 @@ def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
     """Whether it is meant as a PyTorch reference: its file speaks of torch, or the check does."""
     if isinstance(found, Definition) or not callable(found):
         return False
-    near = [found, *vars(_home(target)).values()]
+    near = [found, *vars(home_of(target)).values()]
     homes = [each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", "") for each in near]
     return "torch" in [options.get("library"), *[str(home).partition(".")[0] for home in homes]]
 
@@ -184,8 +43,8 @@ def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
     with users_code():
         from opsem.importing.files import constructed, example_args
 
-        reference = constructed(found, _home(target))
-        given = example_args(reference, _home(target), options)
+        reference = constructed(found, home_of(target))
+        given = example_args(reference, home_of(target), options)
     try:
         with redirect_stdout(sys.stderr):
             operator = opsem.from_torch(reference, given)
@@ -195,25 +54,18 @@ def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
     return operator
 
 
-def _traced(definition: Definition) -> Definition:
-    """A definition runs when it is first used. Do that here, where its errors are known to be its author's."""
-    with users_code(definition):
-        definition.traces()
-    return definition
-
-
 def definition_named(target: str, options: Mapping[str, Any] | None = None) -> Definition:
     """A built-in name, `module:name` or `path/to/file.py:name`. A check's options may give a reference its example."""
     if ":" not in target:
-        if _is_path(target):
+        if is_path(target):
             raise WrongCall(f"name one definition of the file, as in {target}:my_operator")
         try:
             return names.built_in(target)
         except LookupError as error:
             raise WrongCall(str(error)) from None
     forward, name = target.removesuffix("_grad"), target.rpartition(":")[2]
-    is_derived = forward != target and not hasattr(_home(target), name)
-    if is_derived and _is_torch(getattr(_home(target), name.removesuffix("_grad"), None), forward, options or {}):
+    is_derived = forward != target and not hasattr(home_of(target), name)
+    if is_derived and _is_torch(getattr(home_of(target), name.removesuffix("_grad"), None), forward, options or {}):
         with users_code():
             return _imported(object_at(forward), forward, options or {}).gradient
     found = object_at(target)
@@ -221,7 +73,7 @@ def definition_named(target: str, options: Mapping[str, Any] | None = None) -> D
         return _imported(found, target, options or {})
     if not isinstance(found, Definition):
         raise WrongCall(f"{target} is a {type(found).__name__}, not an @operator, a @gradient or a @theorem")
-    return _traced(found)
+    return traced(found)
 
 
 def is_place(target: str) -> bool:
@@ -231,27 +83,5 @@ def is_place(target: str) -> bool:
     try:
         names.built_in(target)
     except LookupError:
-        return _is_path(target) or _is_module(target)
+        return is_path(target) or is_module(target)
     return False
-
-
-def definitions_in(place: str) -> dict[str, Definition]:
-    """All that a file or module defines, in order: what it only imports is left out, and private names are not."""
-    module = module_at(place)
-    found: dict[Definition, str] = {}
-    for name, value in list(vars(module).items()):
-        for key, member in _members(name, value):
-            home = sys.modules.get(member.function.__module__, module)
-            if home is module or not any(member is other for other in vars(home).values()):
-                found.setdefault(member, key)
-    for definition in list(found):
-        written = definition.written_gradient()  # it may have no name, or have lost it to a later one
-        if written and written.function.__module__ == module.__name__:
-            found.setdefault(written, f"{found[definition]}.gradient")
-    return {name: _traced(definition) for definition, name in found.items()}
-
-
-def _members(name: str, value: Any) -> list[tuple[str, Definition]]:
-    pairs = enumerate(value) if type(value) in (list, tuple) else value.items() if type(value) is dict else ()
-    named = [(name, value), *[(f"{name}[{key!r}]", member) for key, member in pairs]]
-    return [(key, member) for key, member in named if isinstance(member, Definition)]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from opsem.cli.targets import WrongCall
+from opsem.cli import WrongCall
 from opsem.sizes import typed_sizes
 
 
