@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 
 from opsem.reference.runtime import tensors
 from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, opened, tabulated
-from opsem.spec.patterns_keys import search
+from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, opened, search, tabulated
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from opsem.spec.patterns import axes_in, conjuncts, in_order, is_equation, solutions
-from opsem.spec.patterns_boxes import Window, box
+from opsem.spec.patterns import Window, axes_in, box, conjuncts, in_order, is_equation, solutions
 from opsem.spec.simplify import op
 from opsem.spec.terms import TRUE, Kind, Term
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from opsem.reference import searches
 from opsem.reference.truths import hastened, surely
-from opsem.spec import patterns, patterns_keys, simplify
+from opsem.spec import patterns, simplify
 from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
@@ -52,7 +52,7 @@ def _with_keys(nest: Nest, condition: Term, kept: Term, other: Term) -> Nest | N
     keys = [part for part in parts if nest.is_inner(part)]
     body = op(Kind.WHERE, op(Kind.AND, *[part for part in parts if part not in keys]), kept, other)
     hits = replace(nest, guards=(*nest.guards, *keys), body=body)
-    is_keyed = keys and (patterns.scatter(hits)[0] or patterns_keys.search(hits) or patterns_keys.intervals(hits))
+    is_keyed = keys and (patterns.scatter(hits)[0] or patterns.search(hits) or patterns.intervals(hits))
     return hits if is_keyed else None
 
 
@@ -154,11 +154,11 @@ class _Folder:
 
     def _in_order(self, nest: Nest) -> str | None:
         """The folds that need their points sorted, where a running fold or a scatter would build a far larger grid."""
-        if chosen := patterns_keys.selection(nest):
+        if chosen := patterns.selection(nest):
             return searches.selected(self.planner, chosen)
         if among := searches.among_members(self.planner, nest):
             return self.planner.unless_empty(among.axes, self.neutral, lambda: self.value(among))
-        found = patterns_keys.search(nest)
+        found = patterns.search(nest)
         if found is None:
             return None
         if found.cut is None:  # the sizes of groups are kept, where a scatter would count them again
@@ -171,7 +171,7 @@ class _Folder:
         return self._search(nest) if has_keys or not patterns.running(nest) else None
 
     def _search(self, nest: Nest) -> str | None:
-        found = patterns_keys.search(nest)
+        found = patterns.search(nest)
         if found is None:
             return None
         if found.is_count:
@@ -190,20 +190,20 @@ class _Folder:
     def _pairs(self, nest: Nest) -> str | None:
         """A fold over pairs of points may be a search for each first point."""
         for axis in nest.axes if len(nest.axes) > 1 and nest.guards and patterns.is_expansive(nest) else ():
-            if patterns_keys.search(nest.without(axis)):
+            if patterns.search(nest.without(axis)):
                 return self._over([axis], self.value(nest.without(axis)))
         return None
 
     def _halves(self, nest: Nest) -> str | None:
-        found = patterns_keys.halves(nest)
+        found = patterns.halves(nest)
         return found and f"merged({self.monoid}, {', '.join(map(self.value, found))})"
 
     def _between(self, nest: Nest) -> str | None:
-        found = patterns_keys.between(nest)
+        found = patterns.between(nest)
         return found and "np.maximum({} + {} - {}, 0)".format(*map(self.value, found))
 
     def _intervals(self, nest: Nest) -> str | None:
-        spread = patterns_keys.intervals(nest)
+        spread = patterns.intervals(nest)
         return self.planner.unless_empty(spread.axes, self.neutral, lambda: self.value(spread)) if spread else None
 
     def _keyed_maximum(self, nest: Nest) -> str | None:
@@ -258,7 +258,7 @@ class _Folder:
         return planner.unless_empty([point], self.neutral, lambda: self._owned(flat) if owned else self.value(flat))
 
     def _owned(self, flat: Nest) -> str:
-        found = patterns_keys.search(flat)
+        found = patterns.search(flat)
         return (found and found.cut and self._search(flat)) or self._scatter(flat) or self.value(flat)
 
     def _contraction(self, nest: Nest) -> str | None:

@@ -5,8 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opsem.spec.patterns import Nest, axes_in, new_axis, read, tabulated
-from opsem.spec.patterns_keys import Cut, Grouping, Search, Selection, congruent, equation, place
+from opsem.spec.patterns import (
+    Cut,
+    Grouping,
+    Nest,
+    Search,
+    Selection,
+    axes_in,
+    congruent,
+    equation,
+    new_axis,
+    place,
+    read,
+    tabulated,
+)
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import Term
 

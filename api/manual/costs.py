@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from opsem.naturals import possible
 from opsem.reference import Call
-from opsem.spec import patterns, patterns_keys
+from opsem.spec import patterns
 from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis
 from opsem.spec.printing import formula
 from opsem.spec.ranked import picks_axes, ranked
@@ -81,10 +81,10 @@ class _Walk:
         if whole.kind is Kind.ALL:  # as costly as counting where it fails
             whole = Nest(Kind.SUM, whole.axes, (*whole.guards, *patterns.conjuncts(op(Kind.NOT, whole.body))), ONE)
         grid, parts = whole.grid, [whole.body, *whole.guards]
-        if chosen := patterns_keys.selection(whole):
+        if chosen := patterns.selection(whole):
             grid, parts = frozenset(chosen.grouping.axes), [*chosen.grouping.keys, *chosen.wanted, chosen.number]
             self.sorts = True
-        elif found := patterns_keys.search(whole):
+        elif found := patterns.search(whole):
             compared = [*found.grouping.keys, *([found.cut.rank] if found.cut else [])]
             grid, parts = found.rest.grid, [*compared, *found.wanted, found.rest.body, *found.rest.guards]
             parts += [found.cut.bound] if found.cut else []

@@ -12,7 +12,7 @@ from opsem.kernels.compiler.facts import add, extent, greatest, least, static_st
 from opsem.kernels.compiler.pieces import mapped, resized
 from opsem.kernels.compiler.steps import Loop, Mode, Product, reads_data
 from opsem.reference.dtypes import FLOATS
-from opsem.spec import patterns, patterns_keys
+from opsem.spec import patterns
 from opsem.spec.patterns import Nest, axes_in, conjuncts, in_order, read
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, inside, minus, op, replace
@@ -53,7 +53,7 @@ def _into(builder: Builder, nest: Nest, target: Term, kept: tuple[Term, ...]) ->
 
 def _dense(builder: Builder, nest: Nest) -> Term:
     kept = _kept(nest)
-    if found := patterns_keys.search(nest):
+    if found := patterns.search(nest):
         sides = add(times(*map(extent, kept)), times(*map(extent, found.grouping.axes)))
         builder.assume_within(times(*map(extent, nest.grid)), times(const(512), sides), "a search needs a sort")
     target = builder.buffer([*map(extent, kept)], nest.body.sort)
@@ -154,7 +154,7 @@ def _below(builder: Builder, nest: Nest) -> Term | None:
 
 
 def _intervals(builder: Builder, nest: Nest) -> Term | None:
-    found = patterns_keys.intervals(nest)
+    found = patterns.intervals(nest)
     return _scatter(builder, found) if found else None
 
 

@@ -9,9 +9,8 @@ from opsem.kernels.compiler.builder import Builder, canonical
 from opsem.kernels.compiler.facts import add, extent, greatest, least, row_major, times
 from opsem.kernels.compiler.pieces import resized
 from opsem.kernels.compiler.steps import Loop, Mode, Rank, Sort, is_static, reads_data
-from opsem.spec import patterns_keys
-from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis, read
-from opsem.spec.patterns_keys import Grouping, Selection
+from opsem.spec import patterns
+from opsem.spec.patterns import Grouping, Nest, Selection, axes_in, ceiling, in_order, new_axis, read
 from opsem.spec.simplify import inside, minus, op, replace
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms
@@ -107,12 +106,12 @@ def _is_keyed(grouping: Grouping) -> bool:
 def counted(builder: Builder, nest: Nest) -> Term | None:
     if nest.kind is not Kind.SUM or nest.body is not ONE:
         return None
-    if (chosen := patterns_keys.selection(nest)) and _is_keyed(chosen.grouping):
+    if (chosen := patterns.selection(nest)) and _is_keyed(chosen.grouping):
         return _selected(builder, chosen)
-    found = patterns_keys.search(nest)
+    found = patterns.search(nest)
     if not (found and found.is_count and _is_keyed(found.grouping)):
         return None
-    if own := patterns_keys.place(found):
+    if own := patterns.place(found):
         sort, _ = _sorted(builder, own.grouping, own.grouping.keys)
         sort.places = sort.places or builder.buffer(builder.shape_of(sort.keys), INT)
         return add(read(sort.places, own.grouping.axes), const(own.own))
@@ -147,7 +146,7 @@ def _selected(builder: Builder, found: Selection) -> Term:
 
 def joined(builder: Builder, nest: Nest) -> Term | None:
     """A fold over the points whose keys equal values from outside: fold each key's points once, then look up."""
-    found = patterns_keys.search(nest)
+    found = patterns.search(nest)
     if not found or found.cut or not _is_keyed(found.grouping):
         return None
     rest, cells = found.rest, _cells(builder, found.grouping, found.wanted)

@@ -8,8 +8,7 @@ from dataclasses import replace as changed
 from opsem.kernels.compiler.facts import Facts, add, extent, greatest, least, times
 from opsem.kernels.compiler.steps import Assume, Loop, Mode, is_static, reads_data
 from opsem.spec import polynomials
-from opsem.spec.patterns import Axis, axes_in, is_equation, new_axis
-from opsem.spec.patterns_boxes import Window, box
+from opsem.spec.patterns import Axis, Window, axes_in, box, is_equation, new_axis
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, make, subterms

@@ -10,20 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from opsem.spec import simplify
-from opsem.spec.patterns import (
-    Nest,
-    axes_in,
-    both_ways,
-    ceiling,
-    conjuncts,
-    in_order,
-    is_data,
-    is_equation,
-    nest,
-    running,
-    slack,
-    stepped,
-)
+from opsem.spec.patterns.axes import axes_in, ceiling, conjuncts, in_order, is_equation, slack
+from opsem.spec.patterns.nests import Nest, both_ways, is_data, nest, running, stepped
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
