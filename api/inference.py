@@ -12,7 +12,7 @@ from opsem.naturals import reduced
 from opsem.sizes import Symbols, items
 from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import _OWN, Collector, Condition, Topic
-from opsem.spec.printing import formula
+from opsem.spec.display.printing import formula
 from opsem.spec.ranked import Ranked, picks_axes
 from opsem.spec.simplify import at, length, op, over, replace, sequence
 from opsem.spec.sorts import INDEX, INT, Sort

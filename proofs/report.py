@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opsem.proofs.examples import Example
+from opsem.proofs.counterexamples.search import Example
 from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Role
 from opsem.proofs.verdicts import SATISFIABLE, Status, Verdict
 from opsem.reference.exact import Lazy, exact, points

@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 from typing import Literal
 
 from opsem.proofs.attempts import Available, Failure, attempt
-from opsem.proofs.examples import Example, find
+from opsem.proofs.counterexamples.search import Example, find
 from opsem.proofs.kernel.facts import KernelError, conjunction, normal
 from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Line, Role, outline
 from opsem.proofs.kernel.theorems import Stuck, Theorem

@@ -177,7 +177,7 @@ class Definition:
         return f"<{self.noun} {self.name}>"
 
     def _repr_latex_(self) -> str:
-        from opsem.spec.statements import as_latex
+        from opsem.spec.display.statements import as_latex
 
         return as_latex(self)
 

@@ -96,7 +96,7 @@ class Term:
         return self.args[-1]
 
     def __repr__(self) -> str:
-        from opsem.spec.printing import formula
+        from opsem.spec.display.printing import formula
 
         return formula(self)
 

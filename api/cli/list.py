@@ -6,7 +6,7 @@ from opsem import names
 from opsem.cli.output import echo_json, json_option
 from opsem.loading import definitions_in
 from opsem.manual.pages import summary
-from opsem.spec.statements import signature
+from opsem.spec.display.statements import signature
 
 _KINDS = ("operator", "gradient", "definition", "theorem")
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from opsem.naturals import possible
 from opsem.reference import Call
 from opsem.spec import patterns
+from opsem.spec.display.printing import formula
+from opsem.spec.display.statements import result_names
 from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis
-from opsem.spec.printing import formula
 from opsem.spec.ranked import picks_axes, ranked
 from opsem.spec.simplify import at, call, length, op, rewrite
 from opsem.spec.sorts import INT
-from opsem.spec.statements import result_names
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, conjuncts, const, subterms, variable
 
 _Grid = tuple[Term, ...]

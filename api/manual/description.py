@@ -8,9 +8,9 @@ import opsem
 from opsem import names
 from opsem.spec import Claim, Definition, DefinitionError, Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs
-from opsem.spec.statements import Case, Needed, signature, statement
+from opsem.spec.display.statements import Case, Needed, signature, statement
+from opsem.spec.display.typesetting import Formula
 from opsem.spec.terms import Kind, subterms
-from opsem.spec.typesetting import Formula
 
 
 @dataclass(frozen=True)

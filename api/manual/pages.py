@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opsem.manual.blocks import Block, Heading, Lines, Link, Table, code
 from opsem.manual.description import Description, Verdict
-from opsem.spec.statements import Needed
+from opsem.spec.display.statements import Needed
 
 _NOTATION = (
     "Σ(k < n if p) f adds up f over the k from 0 to n - 1 at which p holds. Below a shape, k ranges over its indices. "

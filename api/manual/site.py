@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from xml.etree import ElementTree
 
 from opsem.manual.blocks import Block, Lines, Picture, markdown
-from opsem.spec.typesetting import Formula
+from opsem.spec.display.typesetting import Formula
 
 Pages = Mapping[str, Sequence[Block]]
 

@@ -19,7 +19,7 @@ from opsem.differential.space import Space
 from opsem.reference import Call
 from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import Operator, SpecError
-from opsem.spec.statements import result_names
+from opsem.spec.display.statements import result_names
 from opsem.spec.terms import Term
 
 Cell = tuple[str, tuple[int, ...]]

@@ -10,9 +10,9 @@ from opsem.manual.description import stated
 from opsem.reference.exact import Lazy, exact, listed, points
 from opsem.spec import Tensor, operator, require, sum_over, tensor, where
 from opsem.spec.adjoints import differentiable_inputs
+from opsem.spec.display.tidying import Tidier, abbreviated
 from opsem.spec.sorts import INT
 from opsem.spec.terms import substitute
-from opsem.spec.tidying import Tidier, abbreviated
 
 DOUBLE = '''
 @operator

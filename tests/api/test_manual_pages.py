@@ -20,7 +20,7 @@ from opsem.manual.costs import cost
 from opsem.manual.description import describe
 from opsem.reference import Call
 from opsem.spec import Indices, Tensor, count, operator, recurse, require, sum_over, tensor
-from opsem.spec.statements import statement
+from opsem.spec.display.statements import statement
 from opsem.spec.theory import trees
 
 OPERATORS = {name: each for name, each in names.catalogue().items() if each.noun == "operator"}

@@ -7,7 +7,7 @@ import pytest
 
 from opsem.reference.exact import Undefined, exact
 from opsem.spec import Expr, Int, count, definition, exists, for_all, implies, maximum, minimum, sum_over, tensor, where
-from opsem.spec.printing import equations, formula
+from opsem.spec.display.printing import equations, formula
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INDEX, INT, REAL, tensor_of
 from opsem.spec.terms import const, variable

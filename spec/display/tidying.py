@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 
-from opsem.spec.printing import formula
+from opsem.spec.display.printing import formula
 from opsem.spec.sorts import BOOL, INDEX, INT
 from opsem.spec.terms import (
     BINDERS,

@@ -15,8 +15,8 @@ from itertools import islice
 from typing import Any
 from zlib import crc32
 
+from opsem.proofs.counterexamples.models import Models, TooHard
 from opsem.proofs.kernel.facts import conjunction, normal, unfolded
-from opsem.proofs.models import Models, TooHard
 from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed
 from opsem.spec.ranked import fixed, picks_axes
 from opsem.spec.simplify import (

@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
-from opsem.spec import printing
-from opsem.spec.printing import ADD, AND, ATOM, BINDER, MUL, POWER, RULES, Printer, Rules, Text
+from opsem.spec.display import printing
+from opsem.spec.display.printing import ADD, AND, ATOM, BINDER, MUL, POWER, RULES, Printer, Rules, Text
 from opsem.spec.sorts import INT
 from opsem.spec.terms import Kind, Term, const
 

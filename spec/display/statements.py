@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.definitions import Definition
+from opsem.spec.display.tidying import Tidier, abbreviated
+from opsem.spec.display.typesetting import Formula, equations, formula
 from opsem.spec.gradients import Gradient
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import simplify
 from opsem.spec.terms import TRUE, Kind, Term, conjuncts, node, substitute, subterms
 from opsem.spec.theorems import Claim
-from opsem.spec.tidying import Tidier, abbreviated
 from opsem.spec.traces import Requirement, Trace
-from opsem.spec.typesetting import Formula, equations, formula
 
 
 @dataclass(frozen=True)

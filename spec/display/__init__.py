@@ -1,0 +1,1 @@
+"""Terms and definitions as readers see them: as text, and as LaTeX."""
