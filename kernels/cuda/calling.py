@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.kernels.compiler.cpu.bodies import word_size
-from opsem.kernels.compiler.cpu.nests import View, temporary
+from opsem.kernels.compiler.bodies import word_size
 from opsem.kernels.compiler.lowering import lower
+from opsem.kernels.compiler.nests import View, temporary
+from opsem.kernels.compiler.planning import Compiled
 from opsem.kernels.compiler.steps import NotCompiled, reads_data
 from opsem.kernels.cuda import is_on_gpu
 from opsem.kernels.cuda.device import Block, Home, Torch, cuda, window
-from opsem.kernels.cuda.planner import Action, Compiled, Memory, Planner
+from opsem.kernels.cuda.planner import Action, Memory, Planner
+from opsem.kernels.cuda.updates import without_updates
 from opsem.reference import Call, Program, evaluate
 from opsem.reference.dtypes import INT64, is_values
 from opsem.reference.plans import Plan
@@ -129,7 +131,7 @@ class Caller:
             for k, each in views.items()
         }
         if (kind := (call.trace, call.layout, call.dtype, *dtypes.values())) not in self._compiled:
-            self._compiled[kind] = Compiled(lower(call, dtypes, lambda: self.is_proved(call.trace)))
+            self._compiled[kind] = Compiled(without_updates(lower(call, dtypes, lambda: self.is_proved(call.trace))))
         planner = Planner(self._compiled[kind], call.values, views, memory)
         tape = _Tape(list(given.blocks), planner.tape, planner.endings(), call.trace.is_tuple)
         if (

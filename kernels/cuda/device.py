@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.kernels.compiler.cpu.nests import View, row_major_strides
+from opsem.kernels.compiler.nests import View, row_major_strides
 from opsem.reference.dtypes import Array, DType
 from opsem.spec import SpecError
 from opsem.spec.errors import not_installed

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from opsem.kernels.compiler.cpu.bodies import BITS, Body
-from opsem.kernels.compiler.cpu.records import TARGET
+from opsem.kernels.compiler.bodies import BITS, TARGET, Body
 from opsem.kernels.cuda import device
 from opsem.kernels.cuda.scalars import SCOPE, Scalars, combined, narrowed, neutral, stored_as, widened
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.kernels.compiler.cpu.bodies import Body, word_size
-from opsem.kernels.compiler.cpu.nests import Level, Nest, View, levels, temporary
+from opsem.kernels.compiler.bodies import Body, word_size
+from opsem.kernels.compiler.nests import Level, Nest, View, levels, temporary
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 from opsem.kernels.cuda import sorting
 from opsem.kernels.cuda.kernels import GROUP, Header, kernel, table_kernel

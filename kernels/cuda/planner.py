@@ -1,37 +1,22 @@
-"""The CPU's walk over the steps, with its nests launched on a device."""
+"""The walk over the steps, with its nests launched on a device."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from opsem.kernels.compiler.cpu import planner
-from opsem.kernels.compiler.cpu.bodies import Body, Description, Parameter
-from opsem.kernels.compiler.cpu.nests import Nest, View, temporary
-from opsem.kernels.compiler.cpu.plans import Stage
+from opsem.kernels.compiler import planning
+from opsem.kernels.compiler.bodies import Parameter
 from opsem.kernels.compiler.facts import extent, static_steps
-from opsem.kernels.compiler.steps import (
-    Constant,
-    Fetch,
-    Loop,
-    Lowered,
-    NotCompiled,
-    Packing,
-    Product,
-    Rank,
-    Result,
-    Sort,
-    every_step,
-)
+from opsem.kernels.compiler.nests import Nest, View, temporary
+from opsem.kernels.compiler.steps import Constant, Fetch, Loop, NotCompiled, Packing, Product, Rank, Result, Sort
 from opsem.kernels.cuda import sorting
 from opsem.kernels.cuda.device import Block, Home, window
 from opsem.kernels.cuda.launches import FAILED, Launch, Launcher, on_indices, sorted_by
-from opsem.kernels.cuda.updates import without_updates
 from opsem.reference.dtypes import INT64, Array, DType
 from opsem.reference.runtime.tensors import room
 from opsem.spec.terms import Term
@@ -71,29 +56,17 @@ class Memory:
 Action = Callable[[Memory], Any]
 
 
-class Compiled(planner.Compiled):
-    """In place of an address, a nest's kernel is a position in `bodies`."""
-
-    def __init__(self, lowered: Lowered) -> None:
-        self.lowered = lowered = without_updates(lowered)
-        loops = [step for step in every_step(lowered.steps) if isinstance(step, Loop)]
-        self.descriptions = {loop: Description(loop, lowered) for loop in loops}
-        self.kernels, self.mergers = {loop: k for k, loop in enumerate(loops)}, {}
-        self.bodies: list[tuple[Body, int]] = [
-            (each.body, len(loop.axes) + (each.dtype.itemsize != each.body.sizes[0] and bool(loop.target)))
-            for loop in loops
-            if (each := self.descriptions[loop])
-        ]
-        self.results = {result.buffer: result for result in lowered.results}
-        self.statics = cache(self._statics)
-
-
-class Planner(planner.Planner):
+class Planner(planning.Planner):
     """It runs the steps as it goes. Unless a size depends on data, `tape` then serves every call of these shapes."""
 
-    def __init__(self, compiled: Compiled, outlines: Sequence[Any], views: dict[Term, Any], memory: Memory) -> None:
-        super().__init__(compiled, outlines, False)
-        self.views, self.memory, self.bodies = dict(views), memory, compiled.bodies
+    def __init__(
+        self, compiled: planning.Compiled, outlines: Sequence[Any], views: dict[Term, Any], memory: Memory
+    ) -> None:
+        super().__init__(compiled)
+        self.known = dict(zip(self.lowered.variables, outlines, strict=True))
+        self.views, self.memory = dict(views), memory
+        self.pending: list[Any] = []
+        self.loops: dict[Nest, Loop] = {}
         self.made: dict[Term, list[tuple[View, list[int]]]] = {buffer: [] for buffer in compiled.results}
         self.tape: list[Launch | Action] = []
         self.has_fetched = False
@@ -105,16 +78,24 @@ class Planner(planner.Planner):
         return [self._handed(result) for result in self.lowered.results]
 
     def _flush(self) -> None:
-        done, collected = len(self.tape), list[Any](self.stage.work)
-        for each in [each for work in collected for each in (work if isinstance(work, list) else [work])]:
-            self.tape += Launcher(each, *self.bodies[each.kernel]).launches() if isinstance(each, Nest) else [each]
-        self.stage = Stage(0)
+        done = len(self.tape)
+        for each in self.pending:
+            self.tape += self._launcher(each).launches() if isinstance(each, Nest) else [each]
+        self.pending.clear()
         for work in self.tape[done:]:
             self.memory.do(work)
 
-    def _add(self, *launches: Any) -> None:
-        for launch in launches:
-            self.stage.add(launch)
+    def _launcher(self, nest: Nest) -> Launcher:
+        description = self.compiled.descriptions[loop := self.loops[nest]]
+        has_words = bool(loop.target) and description.dtype.itemsize != description.body.sizes[0]
+        return Launcher(nest, description.body, len(loop.axes) + has_words)
+
+    def _add(self, loop: Loop, nest: Nest) -> None:
+        self.loops[nest] = loop
+        self.pending.append(nest)
+
+    def _pending(self) -> list[Any]:
+        return self.pending
 
     def _downloaded(self, buffer: Term) -> Array:
         self._flush()
@@ -158,7 +139,7 @@ class Planner(planner.Planner):
         if (buckets := self.known[sort.buckets]) < 0:
             raise NotCompiled("a size is negative")
         order, places = [self.views[buffer] if buffer else None for buffer in (sort.order, sort.places)]
-        self._add(*sorted_by(self.views[sort.keys], buckets, self.views[sort.starts], order, places))
+        self.pending += sorted_by(self.views[sort.keys], buckets, self.views[sort.starts], order, places)
 
     def _rank(self, rank: Rank) -> None:
         views = [
@@ -166,12 +147,12 @@ class Planner(planner.Planner):
             for each in (rank.buckets, rank.bounds, rank.sort.starts, rank.sort.order, rank.target)
             if each
         ]
-        self._add(on_indices(sorting.rank, count := math.prod(views[-1].shape), [count], *views))
+        self.pending.append(on_indices(sorting.rank, count := math.prod(views[-1].shape), [count], *views))
 
     def _constant(self, step: Constant) -> None:
         array = self.constants[step.target] = np.asarray(self.known[step.value], INT64)
         view = self.views[step.target] = temporary(array.shape, INT64)
-        self._add(lambda memory: memory.blocks.update({view: memory.home.uploaded(array)}))
+        self.pending.append(lambda memory: memory.blocks.update({view: memory.home.uploaded(array)}))
 
     def _fetch(self, step: Fetch) -> None:
         is_known = step.source in self.constants
@@ -193,7 +174,7 @@ class Planner(planner.Planner):
                     target = memory.home.handed(memory[view], 0, shape, view.dtype)
                     memory.home.torch.matmul(left(memory), right(memory), out=target)
 
-                self._add(multiply)
+                self.pending.append(multiply)
                 return
         self._run(step.loops)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, float64, int64, uint16, uint32
 
-from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, NUMBER, TRUTH, Body, Instruction
+from opsem.kernels.compiler.bodies import BITS, INDEX, NUMBER, TRUTH, Body, Instruction
 from opsem.kernels.compiler.steps import NotCompiled
 from opsem.kernels.cuda.device import LIBRARY, function
 

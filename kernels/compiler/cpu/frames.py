@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
-from opsem.kernels.compiler.cpu.bodies import Body, Instruction
+from opsem.kernels.compiler.bodies import TARGET, Body, Instruction
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value, Variable, bits_of
 from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, in_halves
-from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, Form, Launch
+from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, Form, Launch
 from opsem.kernels.compiler.cpu.scalars import Scalars, kind_of
 
 _ROWS_AHEAD = 12

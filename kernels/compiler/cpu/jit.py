@@ -14,10 +14,9 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from opsem.kernels.compiler.bodies import TARGET, Body
 from opsem.kernels.compiler.caching import cached, source_digest
 from opsem.kernels.compiler.cpu import memory
-from opsem.kernels.compiler.cpu.bodies import Body
-from opsem.kernels.compiler.cpu.records import TARGET
 
 _LEVELS = ("x86-64-v3", "x86-64-v4")
 LOCK = threading.RLock()
@@ -62,7 +61,7 @@ def _compiled(source: str) -> bytes:
 
 def load(name: str, source: Callable[[], str]) -> None:
     """The name must differ wherever the source can, in one version of this package."""
-    key = name, source_digest(Path(__file__).parent), llvmlite.__version__, llvm.get_process_triple(), _processor()
+    key = name, source_digest(Path(__file__).parents[1]), llvmlite.__version__, llvm.get_process_triple(), _processor()
     _engine().add_object_file(llvm.ObjectFileRef.from_data(cached(repr(key), lambda: _compiled(source()))))
     _engine().finalize_object()
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from opsem.kernels.compiler.bodies import BITS, DEPTH, INDEX, TARGET, Body
 from opsem.kernels.compiler.cpu.arithmetic import extreme, is_nan, narrowed, widened
-from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, Body
 from opsem.kernels.compiler.cpu.frames import Block, Cursor, Frame, Point
 from opsem.kernels.compiler.cpu.ir import F32, F64, I1, PTR, Code, Value, bits_of
 from opsem.kernels.compiler.cpu.memory import masked_store
-from opsem.kernels.compiler.cpu.records import BLOCK, COLUMNS, DEPTH, ROWS, TARGET, TERMS, Launch, Pattern
+from opsem.kernels.compiler.cpu.records import BLOCK, COLUMNS, ROWS, TERMS, Launch, Pattern
 from opsem.kernels.compiler.cpu.scalars import is_signed, kind_of
 
 

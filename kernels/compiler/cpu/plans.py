@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from opsem.kernels.compiler.cpu import jit, runtime, schedule
-from opsem.kernels.compiler.cpu.nests import Nest, View
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Gives, Group, Record, Text
+from opsem.kernels.compiler.nests import Nest, View
 from opsem.reference.dtypes import Array, DType
 from opsem.reference.runtime.tensors import room
 

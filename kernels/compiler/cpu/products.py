@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opsem.kernels.compiler.cpu.nests import row_major_strides
 from opsem.kernels.compiler.cpu.plans import Action, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT
-from opsem.kernels.compiler.facts import extent, static_steps
+from opsem.kernels.compiler.facts import extent
+from opsem.kernels.compiler.nests import row_major_strides
+from opsem.kernels.compiler.planning import factor_index
 from opsem.kernels.compiler.steps import NotCompiled, Product
 from opsem.reference.dtypes import Array
 from opsem.spec.terms import Term
@@ -21,17 +22,6 @@ if TYPE_CHECKING:
 
 _FEW_IN_ALL, _FEW_IN_ONE = 1 << 15, 1 << 10
 """With so few multiplications, calling the library costs more than loops do."""
-
-
-def _index(factor: Term) -> list[tuple[dict[Term, Term], bool]]:
-    return [(static_steps(entry) or {}, True) for entry in factor.args[1].args]
-
-
-def needs(step: Product) -> Iterator[Term]:
-    yield from map(extent, (*step.batch, *step.rows, *step.columns, *step.inner))
-    for factor in (step.left, step.right):
-        yield from (term for steps, _ in _index(factor) for term in steps.values())
-        yield from factor.args[0].args[1:]
 
 
 def _count(axes: Sequence[Term], known: Mapping[Any, Any]) -> int:
@@ -46,7 +36,9 @@ def is_small(step: Product, known: Mapping[Any, Any]) -> bool:
 def _matrices(planner: Planner, factor: Term, batch: Sequence[Term], *sides: Sequence[Term]) -> Action:
     axes = [*batch, *sides[0], *sides[1]]
     extents = [planner.known[extent(axis)] for axis in axes]
-    place = planner.place(factor.args[0], _index(factor), {axis: k for k, axis in enumerate(axes) if extents[k] != 1})
+    place = planner.place(
+        factor.args[0], factor_index(factor), {axis: k for k, axis in enumerate(axes) if extents[k] != 1}
+    )
     if not place.view or not place.is_inside(extents):
         raise NotCompiled("a factor of a product is read outside its bounds")
     view, (start, strides) = place.view, place.flat(len(axes), 0)

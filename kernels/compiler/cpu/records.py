@@ -12,6 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from opsem.kernels.compiler.bodies import VECTOR_BYTES
 from opsem.reference.dtypes import Array
 
 Record = IntEnum("Record", "SLOTS SCRATCH GIVES RESULTS THEN BRANCHES FETCHES IS_LONG ARRAYS GROUPS WORDS", start=0)
@@ -45,10 +46,7 @@ Sorting = IntEnum("Sorting", "COUNT STRIDE BUCKETS HAS_ORDER HAS_PLACES", start=
 NULL_SLOT, SCRATCH_SLOT, FIRST_SLOT = range(3)
 COLUMNS, ROWS, TERMS = range(3)
 """The levels that a kernel runs itself. The driver runs the rest."""
-TARGET, DEPTH = range(2)
-"""The first forms. The second is 0 where a fold has not yet written to its target."""
 
-VECTOR_BYTES = 64
 BLOCK = 256
 """The most vectors that a kernel takes at a time."""
 MOST_WINDOWS = 8

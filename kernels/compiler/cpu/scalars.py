@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opsem.kernels.compiler.bodies import BITS, INDEX, NUMBER, TRUTH, Body, Instruction
 from opsem.kernels.compiler.cpu import arithmetic
 from opsem.kernels.compiler.cpu.arithmetic import extreme, narrowed, widened
-from opsem.kernels.compiler.cpu.bodies import BITS, INDEX, NUMBER, TRUTH, Body, Instruction
 from opsem.kernels.compiler.cpu.ir import F32, F64, I1, I8, I32, I64, Code, Value
 
 

@@ -12,32 +12,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
+from opsem.kernels.compiler.bodies import DEPTH, TARGET
 from opsem.kernels.compiler.cpu import runtime
-from opsem.kernels.compiler.cpu.nests import (
-    Arrangement,
+from opsem.kernels.compiler.cpu.arrangements import Arrangement, arranged
+from opsem.kernels.compiler.cpu.records import BLOCK, MOST_THREADS, Access, Form, Launch, access, merger_lanes, pattern
+from opsem.kernels.compiler.cpu.staging import NOTHING, along, compacted, staged
+from opsem.kernels.compiler.nests import (
     Coordinate,
     Level,
     Nest,
     Place,
     View,
-    arranged,
+    is_copy,
     levels,
     row_major_strides,
     temporary,
 )
-from opsem.kernels.compiler.cpu.records import (
-    BLOCK,
-    DEPTH,
-    MOST_THREADS,
-    TARGET,
-    Access,
-    Form,
-    Launch,
-    access,
-    merger_lanes,
-    pattern,
-)
-from opsem.kernels.compiler.cpu.staging import NOTHING, along, compacted, is_copy, staged
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 
 TASK_POINTS = 1 << 16

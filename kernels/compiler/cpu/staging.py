@@ -6,14 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from opsem.kernels.compiler.bodies import BITS, DEPTH, TARGET, VECTOR_BYTES, Body, Instruction
 from opsem.kernels.compiler.cpu import jit, runtime
-from opsem.kernels.compiler.cpu.bodies import copier
-from opsem.kernels.compiler.cpu.nests import Coordinate, Level, Nest, Place, View, estimate, levels, temporary
-from opsem.kernels.compiler.cpu.records import DEPTH, TARGET
+from opsem.kernels.compiler.cpu.arrangements import estimate
+from opsem.kernels.compiler.nests import Coordinate, Level, Nest, Place, View, is_copy, levels, temporary
 from opsem.kernels.compiler.steps import Mode
 
 NOTHING = Place(None, ())
 DIRECT = 1 << 24
+
+
+def copier(size: int) -> Body:
+    load = Instruction("load", BITS, (), (2, BITS))
+    return Body(Mode.ASSIGN.name, None, "", "", BITS, VECTOR_BYTES // size, (size, 8, size), 0, (load,), 0)
 
 
 def along(view: View, axes: Sequence[int]) -> Place:
@@ -96,9 +101,3 @@ def compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
                     )
                 place.view = copies[view]
         yield nest
-
-
-def is_copy(nest: Nest) -> bool:
-    is_plain = nest.mode is Mode.ASSIGN and len(nest.places) == 3 and nest.cost == 1 and not nest.parameters
-    views = [place.view for place in nest.places if place.view]
-    return is_plain and len(views) == 2 and views[0].dtype == views[1].dtype

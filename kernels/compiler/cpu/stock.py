@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from opsem.kernels.compiler.bodies import TARGET, VECTOR_BYTES
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value
-from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TARGET, TERMS, VECTOR_BYTES, Form, Launch, Sorting
+from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TERMS, Form, Launch, Sorting
 
 _SIGNATURE = I1, PTR, PTR, PTR, PTR
 _STRIP_BYTES = 256

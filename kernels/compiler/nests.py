@@ -1,13 +1,13 @@
-"""A loop at known sizes and strides, and the choice of the axes that its kernel runs along."""
+"""A loop at known sizes and strides, for any target."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opsem.kernels.compiler.cpu.records import DEPTH, NULL_SLOT, TARGET, access, is_apart
+from opsem.kernels.compiler.bodies import TARGET
 from opsem.kernels.compiler.steps import Mode
 from opsem.reference.dtypes import DType
 
@@ -27,7 +27,7 @@ class View:
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: DType
-    slot: int | None = NULL_SLOT
+    slot: int | None = 0
     """None for a temporary that has no place yet."""
     offset: int = 0
     users: int = 0
@@ -175,75 +175,7 @@ def levels(nest: Nest, flat: Sequence[tuple[int, list[int]]], cut: int | None = 
     return merged
 
 
-class Arrangement(NamedTuple):
-    """The columns fill a vector's lanes. A short level may be packed into each column."""
-
-    columns: Level
-    packed: Level | None
-
-    def shape(self, nest: Nest, form: int) -> tuple[int, int, int, int, int]:
-        """The arguments of `access` and `pattern`."""
-        count, inner = (self.packed.extent, self.packed.steps[form]) if self.packed else (1, 0)
-        return nest.lanes, nest.sizes[form], self.columns.steps[form], count, inner
-
-    def step(self, nest: Nest) -> int:
-        return nest.lanes // self.packed.extent if self.packed else nest.lanes
-
-
-def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
-    for columns in found:
-        if columns.is_over and (nest.merger is None if nest.mode is Mode.FOLD else nest.resumes):  # a recursion
-            continue
-        if nest.stop and not nest.stop[1].isdisjoint(columns.axes):
-            continue
-        yield Arrangement(columns, None)
-        for packed in found[:3] if not nest.stop else ():
-            fits = packed.extent <= nest.lanes and not packed.chunk and packed is not columns
-            if fits and packed.is_over <= columns.is_over and not (columns.is_over and nest.mode is Mode.SCAN):
-                yield Arrangement(columns, packed)
-
-
-def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
-    """An estimate for each point, from what a vector costs and what a row does."""
-    columns, packed = way.columns, way.packed.extent if way.packed else 1
-    terms = max([level.share for level in found if level.is_over and level not in way], default=1)
-    vector, row = 1.5 + nest.cost / 3, 6.0
-    for form, place in enumerate(nest.places):
-        if not place.view:
-            continue
-        each, once = loading(nest, way, form)
-        if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
-            each, once = 1.2 * nest.lanes, 2
-        if form != TARGET:
-            each = 0.5 if not (columns.steps[form] or form in nest.steered) else each
-        elif nest.mode is Mode.UPDATE:
-            each = 2 * nest.lanes if not is_apart(*way.shape(nest, form)[2:]) else min(2 * each, 2 * nest.lanes)
-        elif nest.mode is Mode.SCAN:
-            each = 1.5 * each + 6 * columns.is_over
-        elif columns.is_over:
-            each, once = 0.5, (5 * nest.lanes if way.packed and not way.packed.is_over else 10) / terms
-        elif nest.mode is Mode.FOLD:
-            each, once = 1 + each / terms, 2 + (20 + once) / terms
-        else:
-            each *= 1.5
-        vector, row = vector + each, row + once
-    return (-(-columns.share // way.step(nest)) * vector + row) / (columns.share * packed)
-
-
-def loading(nest: Nest, way: Arrangement, form: int) -> tuple[float, float]:
-    """The cycles for each vector of a form, and for each row."""
-    how, windows = access(*way.shape(nest, form))
-    return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * nest.lanes, 20))[how]
-
-
-def estimate(nest: Nest, found: Sequence[Level]) -> float:
-    return min([_cycles(nest, found, way) for way in _arrangements(nest, found)], default=math.inf)
-
-
-def arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:
-    ways = list(_arrangements(nest, found))
-    if len(ways) > 1:
-        return min(ways, key=lambda way: _cycles(nest, found, way))
-    steps = [0] * len(nest.places)
-    steps[TARGET], steps[DEPTH] = nest.sizes[TARGET], 0
-    return ways[0] if ways else Arrangement(Level(1, steps), None)
+def is_copy(nest: Nest) -> bool:
+    is_plain = nest.mode is Mode.ASSIGN and len(nest.places) == 3 and nest.cost == 1 and not nest.parameters
+    views = [place.view for place in nest.places if place.view]
+    return is_plain and len(views) == 2 and views[0].dtype == views[1].dtype

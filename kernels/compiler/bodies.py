@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsem.kernels.compiler.builder import cost, moved_sources, source_of
-from opsem.kernels.compiler.cpu.records import TARGET, VECTOR_BYTES, merger_lanes
 from opsem.kernels.compiler.facts import add, static_steps
 from opsem.kernels.compiler.steps import Loop, Lowered, Mode, NotCompiled, is_static
 from opsem.reference.dtypes import FLOAT32, FLOATS, INTEGERS, DType
@@ -20,6 +19,9 @@ from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const
 
 TRUTH, INDEX, NUMBER, BITS = "truth", "index", "number", "bits"
+TARGET, DEPTH = range(2)
+"""The first forms. The second is 0 where a fold has not yet written to its target."""
+VECTOR_BYTES = 64
 _MOST_FORMS = 128
 """Each may take a block of the stack."""
 _TOWARD = {Kind.LT: (-math.inf, math.inf), Kind.LE: (math.inf, -math.inf), Kind.EQ: (math.nan, math.nan)}
@@ -254,17 +256,3 @@ class Description:
         if term.kind is Kind.CAST:
             raise NotCompiled("integer values are compared with an index")
         return self._scalar(term)
-
-
-def copier(size: int) -> Body:
-    load = Instruction("load", BITS, (), (2, BITS))
-    return Body(Mode.ASSIGN.name, None, "", "", BITS, VECTOR_BYTES // size, (size, 8, size), 0, (load,), 0)
-
-
-def merger(body: Body) -> Body | None:
-    """For a fold that may be taken in any order, the fold of a buffer of its partial results."""
-    if body.mode != Mode.FOLD.name or body.combine == Kind.RECURSE.name:
-        return None
-    sort, size = body.instructions[body.value].sort, body.sizes[0]
-    load, work = Instruction("load", sort, (), (2, body.target)), body.work if sort == NUMBER else ""
-    return Body(body.mode, body.combine, work, "", body.target, merger_lanes(size), (size, 8, size), 0, (load,), 0)
