@@ -13,8 +13,8 @@ from typing import Any
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
-from opsem.differential.fills import dtype_named, is_float
-from opsem.differential.isolation import Runner
+from opsem.differential.dtypes import dtype_named, is_float
+from opsem.differential.running.isolation import Runner
 from opsem.differential.settings import Settings, settings_from
 from opsem.kernels.bindings import LIBRARIES as BOUND
 from opsem.kernels.bindings import Narrowed

@@ -16,7 +16,7 @@ import numpy as np
 from handwritten import GENERATORS, agrees, hypothesis_finds, one_shape
 
 import opsem
-from opsem.differential.fills import dtype_named
+from opsem.differential.dtypes import dtype_named
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "differential"))
 from corpus import CORRECT, FAULTY

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opsem.differential.checker import Checker
-from opsem.differential.domain import UsageError
-from opsem.differential.libraries import Autograd, laid_out
-from opsem.differential.report import Failure, Report
+from opsem.differential.errors import UsageError
+from opsem.differential.reporting.report import Failure, Report
+from opsem.differential.running.libraries import Autograd, laid_out
 from opsem.differential.settings import settings_from
 from opsem.spec import Operator
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.conventions import PLAIN, Convention
-from opsem.differential.fills import Array, DType, converted, is_float
-from opsem.differential.frames import Frame, Recipe
-from opsem.differential.layouts import Placed, poison
-from opsem.differential.solver import Values
+from opsem.differential.dtypes import Array, DType, converted, is_float
+from opsem.differential.generating.frames import Frame, Recipe
+from opsem.differential.generating.solver import Values
+from opsem.differential.running.layouts import Placed, poison
 from opsem.spec import Operator
 from opsem.spec.adjoints import holds_reals
 

@@ -15,25 +15,25 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential import excuses, huge
 from opsem.differential.cases import Case, Flaw
-from opsem.differential.causes import Cause, causes
 from opsem.differential.conventions import autograd, convention
-from opsem.differential.domain import UsageError
-from opsem.differential.fills import dtype_named, is_float
-from opsem.differential.harness import Harness, Outcome, Request
-from opsem.differential.isolation import Runner, Worker
-from opsem.differential.judge import Expectation, Verdict
-from opsem.differential.keeping import keep
-from opsem.differential.libraries import Autograd, flattened
-from opsem.differential.pacing import Pace
-from opsem.differential.report import Failure, Report
-from opsem.differential.schedule import EFFORTS, Schedule
+from opsem.differential.dtypes import dtype_named, is_float
+from opsem.differential.errors import UsageError
+from opsem.differential.generating.schedule import EFFORTS, Schedule
+from opsem.differential.generating.space import Space
+from opsem.differential.generating.validation import breaches
+from opsem.differential.judging import excuses, huge
+from opsem.differential.judging.judge import Expectation, Verdict
+from opsem.differential.reporting.causes import Cause, causes
+from opsem.differential.reporting.keeping import keep
+from opsem.differential.reporting.report import Failure, Report
+from opsem.differential.reporting.shrinking import OutOfTries, Shrinker
+from opsem.differential.reporting.snippets import name_of
+from opsem.differential.running.harness import Harness, Outcome, Request
+from opsem.differential.running.isolation import Runner, Worker
+from opsem.differential.running.libraries import Autograd, flattened
+from opsem.differential.running.pacing import Pace
 from opsem.differential.settings import Settings
-from opsem.differential.shrinking import OutOfTries, Shrinker
-from opsem.differential.snippets import name_of
-from opsem.differential.space import Space
-from opsem.differential.validation import breaches
 from opsem.reference import TooLarge
 from opsem.spec import Gradient, Operator, SpecError
 from opsem.spec.gradients import DerivedGradient

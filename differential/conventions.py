@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opsem.differential.domain import UsageError, known_names
-from opsem.differential.fills import DType, converted, dtype_named, is_float
-from opsem.differential.libraries import Autograd, laid_out, library_named
+from opsem.differential.dtypes import DType, converted, dtype_named, is_float
+from opsem.differential.errors import UsageError, known_names
+from opsem.differential.running.libraries import Autograd, laid_out, library_named
 from opsem.reference.dtypes import VALUES, dtype_name, result_dtypes, scalar_sort
 from opsem.spec import Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs, holds_reals

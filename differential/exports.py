@@ -12,17 +12,17 @@ import numpy as np
 
 from opsem.differential import saving
 from opsem.differential.cases import Case, Flaw
-from opsem.differential.causes import Cause
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import convention
-from opsem.differential.domain import UsageError
-from opsem.differential.fills import dtype_named
-from opsem.differential.harness import Slot, slots_in
-from opsem.differential.judge import Expectation, Verdict
-from opsem.differential.report import Failure, Report
-from opsem.differential.schedule import Schedule
+from opsem.differential.dtypes import dtype_named
+from opsem.differential.errors import UsageError
+from opsem.differential.generating.schedule import Schedule
+from opsem.differential.judging.judge import Expectation, Verdict
+from opsem.differential.reporting.causes import Cause
+from opsem.differential.reporting.report import Failure, Report
+from opsem.differential.reporting.snippets import target_of
+from opsem.differential.running.harness import Slot, slots_in
 from opsem.differential.settings import Settings, settings_from
-from opsem.differential.snippets import target_of
 from opsem.spec import Operator, SpecError
 
 

@@ -16,9 +16,9 @@ import numpy as np
 import safetensors.numpy
 
 from opsem.differential.cases import Case
-from opsem.differential.domain import UsageError
-from opsem.differential.fills import Array, dtype_named
-from opsem.differential.layouts import LAYOUTS
+from opsem.differential.dtypes import Array, dtype_named
+from opsem.differential.errors import UsageError
+from opsem.differential.running.layouts import LAYOUTS
 from opsem.spec import Operator
 from opsem.spec.sorts import INDEX
 

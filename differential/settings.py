@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.conventions import convention
-from opsem.differential.domain import Domain, UsageError, is_tensor, known_names
-from opsem.differential.fills import FLOAT8
-from opsem.differential.layouts import LAYOUTS
-from opsem.differential.libraries import LIBRARIES
-from opsem.reference.bounds_units import PRECISIONS
+from opsem.differential.dtypes import FLOAT8
+from opsem.differential.errors import UsageError, known_names
+from opsem.differential.generating.domain import Domain, is_tensor
+from opsem.differential.running.layouts import LAYOUTS
+from opsem.differential.running.libraries import LIBRARIES
+from opsem.reference.bounds.units import PRECISIONS
 from opsem.spec import Gradient, Operator
 from opsem.spec.errors import did_you_mean
 from opsem.spec.simplify import MOST_AXES

@@ -9,11 +9,12 @@ import numpy as np
 from hypothesis import reject, strategies
 
 from opsem.differential.cases import built
-from opsem.differential.domain import UsageError
-from opsem.differential.fills import INDEX_STYLES, dtype_named
-from opsem.differential.frames import Recipe
+from opsem.differential.dtypes import dtype_named
+from opsem.differential.errors import UsageError
+from opsem.differential.generating.fills import INDEX_STYLES
+from opsem.differential.generating.frames import Recipe
+from opsem.differential.generating.space import Space
 from opsem.differential.settings import settings_from
-from opsem.differential.space import Space
 from opsem.spec import Operator
 
 _SIZES = (1, 2, 0, 3, 4, 5, 7, 8, 16, 17, 33)

@@ -15,10 +15,10 @@ from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, object_at, paired
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
-from opsem.differential.isolation import Runner, Worker
+from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.settings import DTYPES, EFFORTS, settings_from
 from opsem.names import catalogue
-from opsem.reference.bounds_units import PRECISIONS
+from opsem.reference.bounds.units import PRECISIONS
 from opsem.runs import tables
 from opsem.runs.results import Result
 from opsem.runs.running import Run

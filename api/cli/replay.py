@@ -11,7 +11,7 @@ from opsem.cli.output import json_option
 from opsem.cli.targets import WrongCall
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
-from opsem.differential.isolation import Worker
+from opsem.differential.running.isolation import Worker
 from opsem.differential.saving import load
 from opsem.differential.settings import settings_from
 from opsem.runs.results import Result

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opsem.differential.libraries import imported
+from opsem.differential.running.libraries import imported
 from opsem.spec import Operator
 
 

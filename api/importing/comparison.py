@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_map
 
 from opsem.differential import laid_out
 from opsem.differential.conventions import PLAIN
-from opsem.differential.domain import Domain, variants
-from opsem.differential.frames import Frame, Recipe
-from opsem.differential.libraries import library_named
-from opsem.differential.solver import Solver, Values, formula, leaves
+from opsem.differential.generating.domain import Domain, variants
+from opsem.differential.generating.frames import Frame, Recipe
+from opsem.differential.generating.solver import Solver, Values, formula, leaves
+from opsem.differential.running.libraries import library_named
 from opsem.importing.modules import buffers_kept
 from opsem.importing.tracing import Wrapped, failure, refusal
 from opsem.importing.translation import Translation

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from opsem.differential.solver import formula
+from opsem.differential.generating.solver import formula
 from opsem.importing.comparison import SMALL, Comparison, as_array
 from opsem.importing.modules import Following, buffers_kept
 from opsem.importing.tracing import Wrapped, exported, quietly, refusal

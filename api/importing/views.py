@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from opsem import ops
-from opsem.differential.solver import formula, leaves
+from opsem.differential.generating.solver import formula, leaves
 from opsem.importing.values import (
     Number,
     Point,

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import built
-from opsem.differential.domain import UsageError
-from opsem.differential.frames import Recipe
+from opsem.differential.errors import UsageError
+from opsem.differential.generating.frames import Recipe
+from opsem.differential.generating.space import Space
 from opsem.differential.settings import settings_from
-from opsem.differential.space import Space
 from opsem.reference import Call
 from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import Operator, SpecError

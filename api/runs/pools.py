@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
-from opsem.differential.isolation import Runner, Worker
-from opsem.differential.libraries import imported
-from opsem.differential.processes import Child, ending
+from opsem.differential.running.isolation import Runner, Worker
+from opsem.differential.running.libraries import imported
+from opsem.differential.running.processes import Child, ending
 from opsem.runs.results import Result
 from opsem.runs.software import Software, software, users_files
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 
 from opsem.differential.checker import Checker
-from opsem.differential.isolation import Runner
+from opsem.differential.running.isolation import Runner
 from opsem.runs import pools
 from opsem.runs.results import Journal, Result
 from opsem.runs.software import digest, software, users_files

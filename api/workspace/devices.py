@@ -28,8 +28,8 @@ def device_of(blob: Blob | str | bytes) -> str:
 
 def gpu(name: str) -> str:
     """The full name of a GPU that is really there."""
-    from opsem.differential.domain import UsageError
-    from opsem.differential.libraries import Torch
+    from opsem.differential.errors import UsageError
+    from opsem.differential.running.libraries import Torch
 
     try:
         device = Torch(name).device

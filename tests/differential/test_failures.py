@@ -10,7 +10,8 @@ from corpus.parts import remembering, tf32
 
 import opsem
 from opsem import ops
-from opsem.differential import UsageError, huge
+from opsem.differential import UsageError
+from opsem.differential.judging import huge
 from opsem.differential.saving import load
 
 

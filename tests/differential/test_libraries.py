@@ -10,9 +10,9 @@ import opsem
 from opsem import ops
 from opsem.checking import library_checks
 from opsem.differential import UsageError, laid_out
-from opsem.differential.fills import dtype_named
-from opsem.differential.isolation import Runner
-from opsem.differential.layouts import LAYOUTS
+from opsem.differential.dtypes import dtype_named
+from opsem.differential.running.isolation import Runner
+from opsem.differential.running.layouts import LAYOUTS
 
 
 def reports(library, *only, **options):

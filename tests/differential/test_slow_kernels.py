@@ -10,10 +10,10 @@ import pytest
 
 import opsem
 from opsem import ops
-from opsem.differential.pacing import Pace
-from opsem.differential.schedule import Schedule
+from opsem.differential.generating.schedule import Schedule
+from opsem.differential.generating.space import Space
+from opsem.differential.running.pacing import Pace
 from opsem.differential.settings import Settings
-from opsem.differential.space import Space
 
 
 def cases_of(settings):

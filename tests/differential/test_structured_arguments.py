@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from opsem import ops
-from opsem.differential.schedule import Schedule
+from opsem.differential.generating.schedule import Schedule
+from opsem.differential.generating.space import Space
 from opsem.differential.settings import Settings
-from opsem.differential.space import Space
 from opsem.reference import Call
 from opsem.spec import Indices, Tensor, count, for_all, operator, require, sum_over, tensor
 

@@ -12,7 +12,7 @@ from numba import cuda
 import opsem
 from opsem import ops
 from opsem.checking import library_checks
-from opsem.differential.isolation import Runner
+from opsem.differential.running.isolation import Runner
 from opsem.kernels.cuda import calling, device, launches
 from opsem.kernels.cuda.calling import ThroughDevice
 from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, rounded, sum_over, tensor

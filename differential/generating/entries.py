@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opsem.differential.fills import INDEX_STYLES, Array, DType, Shape, bits, is_float, limits
-from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
+from opsem.differential.dtypes import Array, DType, Shape, bits, is_float, limits
+from opsem.differential.generating.fills import INDEX_STYLES
+from opsem.differential.generating.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.reference.program import Program
 from opsem.spec.polynomials import as_term, difference, scaled
 from opsem.spec.simplify import at, build, op, over, replace, rewrite

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw
-from opsem.differential.causes import Cause
-from opsem.differential.judge import Verdict
+from opsem.differential.judging.judge import Verdict
+from opsem.differential.reporting.causes import Cause
 
 
 @dataclass

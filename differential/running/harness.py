@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsem.differential.cases import OUT, Flaw
-from opsem.differential.fills import DType, Shape
-from opsem.differential.layouts import Placed, poison
-from opsem.differential.libraries import NumPy, collected, flattened, library_named
+from opsem.differential.dtypes import DType, Shape
+from opsem.differential.running.layouts import Placed, poison
+from opsem.differential.running.libraries import NumPy, collected, flattened, library_named
 
 _AROUND_RESULT = 0x3C
 """An ordinary number in every float format, so that adding to a guard cell changes it."""

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.costs import Cost
-from opsem.differential.domain import Variant, unnarrowed
-from opsem.differential.entries import Rules, evaluator
-from opsem.differential.fills import FILLS, Array, Canvas, DType, Shape, converted, is_float, painted
-from opsem.differential.solver import Solver, Values, conjuncts, formula, leaves
+from opsem.differential.dtypes import Array, DType, Shape, converted, is_float
+from opsem.differential.generating.costs import Cost
+from opsem.differential.generating.domain import Variant, unnarrowed
+from opsem.differential.generating.entries import Rules, evaluator
+from opsem.differential.generating.fills import FILLS, Canvas, painted
+from opsem.differential.generating.solver import Solver, Values, conjuncts, formula, leaves
 from opsem.spec import Gradient
 from opsem.spec.ranked import Layout, picks_axes, ranked
 from opsem.spec.simplify import MOST_AXES, at, length, op, replace, rewrite, simplify

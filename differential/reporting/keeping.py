@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from opsem.differential import saving
-from opsem.differential.harness import Harness
-from opsem.differential.judge import Expectation
-from opsem.differential.libraries import Autograd
-from opsem.differential.report import Failure
+from opsem.differential.judging.judge import Expectation
+from opsem.differential.reporting.report import Failure
+from opsem.differential.reporting.snippets import snippet, target_of
+from opsem.differential.running.harness import Harness
+from opsem.differential.running.libraries import Autograd
 from opsem.differential.settings import Settings
-from opsem.differential.snippets import snippet, target_of
 from opsem.spec import Gradient, SpecError
 
 _CALLING = ("library", "device", "precision", "out", "inplace", "overwrites", "dtype_of", "no_grad")

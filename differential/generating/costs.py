@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from opsem.differential.solver import conjuncts, formula, leaves
+from opsem.differential.generating.solver import conjuncts, formula, leaves
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FOLDS, Kind, Term
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
-from opsem.reference.bounds_terms import (
+from opsem.reference.bounds.terms import (
     ANY_FINITE,
     NONE,
     UNDECIDED,
@@ -39,7 +39,7 @@ from opsem.reference.bounds_terms import (
     share_exponent,
     times,
 )
-from opsem.reference.bounds_units import Units, unit_roundoff
+from opsem.reference.bounds.units import Units, unit_roundoff
 from opsem.spec.simplify import at, call, length, op, replace, sequence
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, apply, bind, const, make, node, subterms, variable

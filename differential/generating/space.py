@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from random import Random
 
-from opsem.differential.domain import Domain, UsageError, Variant, unnarrowed, variants
-from opsem.differential.fills import FILLS, DType, dtype_named, is_float
-from opsem.differential.frames import Frame, ranks_of
-from opsem.differential.solver import Values
+from opsem.differential.dtypes import DType, dtype_named, is_float
+from opsem.differential.errors import UsageError
+from opsem.differential.generating.domain import Domain, Variant, unnarrowed, variants
+from opsem.differential.generating.fills import FILLS
+from opsem.differential.generating.frames import Frame, ranks_of
+from opsem.differential.generating.solver import Values
 from opsem.differential.traits import traits
 from opsem.reference import accepted_dtypes
 from opsem.spec import Expr, Operator

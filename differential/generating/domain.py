@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opsem.differential.errors import UsageError, known_names
 from opsem.spec import DefinitionError, Expr, Operator, sequence, tensor
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.expr import lift
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
     from opsem.differential.conventions import Convention
 
 _LIST_LENGTHS = (2, 3, 1, 0, 5, 9)
-
-
-class UsageError(ValueError):
-    """A check that cannot be run as it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +74,6 @@ def unnarrowed(trace: Trace) -> Trace:
     """The operator's own trace for the options of a variant's."""
     parameters = trace.definition.parameters
     return trace.definition.trace(tuple(trace.options.get(p.name, p.type and p.type.sort) for p in parameters))
-
-
-def known_names(op: Operator, option: str, names: Any, more: Sequence[str] = ()) -> None:
-    known = [*[parameter.name for parameter in op.parameters], *more]
-    for name in names:
-        if name not in known:
-            raise UsageError(f"{option}: {op.name} has no parameter {name!r}; it takes {', '.join(known)}")
 
 
 def is_tensor(parameter: Parameter) -> bool:

@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw, built
-from opsem.differential.costs import Cost
-from opsem.differential.entries import Rule
-from opsem.differential.fills import VAST, Array, DType, mark_vast
-from opsem.differential.frames import Frame, Recipe
-from opsem.differential.harness import Harness, Outcome, Request, Slot, described, slots_in
-from opsem.differential.judge import Expectation
-from opsem.differential.layouts import Placed
-from opsem.differential.libraries import flattened, library_named
-from opsem.differential.solver import Values, formula, leaves
-from opsem.differential.space import Space
+from opsem.differential.dtypes import Array, DType
+from opsem.differential.generating.costs import Cost
+from opsem.differential.generating.entries import Rule
+from opsem.differential.generating.fills import VAST, mark_vast
+from opsem.differential.generating.frames import Frame, Recipe
+from opsem.differential.generating.solver import Values, formula, leaves
+from opsem.differential.generating.space import Space
+from opsem.differential.judging.judge import Expectation
+from opsem.differential.running.harness import Harness, Outcome, Request, Slot, described, slots_in
+from opsem.differential.running.layouts import Placed
+from opsem.differential.running.libraries import flattened, library_named
 from opsem.spec.sorts import REAL
 
 LIMIT = 2**31

@@ -12,14 +12,14 @@ import numpy as np
 
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.conventions import Convention
-from opsem.differential.domain import UsageError
-from opsem.differential.fills import Array, DType, bits, converted, is_float, is_float8, limits
-from opsem.differential.harness import Request, Slot, slots_in
-from opsem.differential.libraries import flattened
+from opsem.differential.dtypes import Array, DType, bits, converted, is_float, is_float8, limits
+from opsem.differential.errors import UsageError
+from opsem.differential.running.harness import Request, Slot, slots_in
+from opsem.differential.running.libraries import flattened
 from opsem.differential.traits import traits
 from opsem.reference import Call, Program, result_dtypes
-from opsem.reference.bounds import UNITS, Freedoms, bound
-from opsem.reference.bounds_units import Units, on_integers, units
+from opsem.reference.bounds.analysis import UNITS, Freedoms, bound
+from opsem.reference.bounds.units import Units, on_integers, units
 from opsem.reference.dtypes import is_values
 from opsem.spec.adjoints import holds_reals
 from opsem.spec.sorts import REAL, seq_of

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from opsem.differential.fills import Array, DType, Shape, bits, is_float
+from opsem.differential.dtypes import Array, DType, Shape, bits, is_float
 
 GUARD = 1024
 """Bytes before and after each tensor."""

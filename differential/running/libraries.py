@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.domain import UsageError
-from opsem.differential.fills import FLOAT8, Array, DType, dtype_named
-from opsem.differential.layouts import GUARD, LAYOUTS, Placed, poison
+from opsem.differential.dtypes import FLOAT8, Array, DType, dtype_named
+from opsem.differential.errors import UsageError
+from opsem.differential.running.layouts import GUARD, LAYOUTS, Placed, poison
 from opsem.spec.errors import not_installed
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 from opsem.differential.cases import OUT, Case, built
-from opsem.differential.fills import INDEX_STYLES, DType, dtype_named, is_float
-from opsem.differential.frames import Frame, Recipe
+from opsem.differential.dtypes import DType, dtype_named, is_float
+from opsem.differential.generating.fills import INDEX_STYLES
+from opsem.differential.generating.frames import Frame, Recipe
+from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.settings import Settings
-from opsem.differential.space import SMALL, Space
 from opsem.spec.terms import Term
 
 _ROOMY = (2, 3, 3, 4, 5, 6, 7, 8)

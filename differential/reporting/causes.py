@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opsem.differential.cases import Case
-from opsem.differential.frames import Frame
-from opsem.differential.shrinking import Shrinker
+from opsem.differential.generating.frames import Frame
+from opsem.differential.reporting.shrinking import Shrinker
 from opsem.spec.terms import Term
 
 

@@ -21,10 +21,10 @@ import cloudpickle
 import numpy as np
 
 from opsem.differential.cases import Flaw
-from opsem.differential.domain import UsageError
-from opsem.differential.harness import Harness, Outcome, Request
-from opsem.differential.libraries import flattened, library_named
-from opsem.differential.processes import Child, ending
+from opsem.differential.errors import UsageError
+from opsem.differential.running.harness import Harness, Outcome, Request
+from opsem.differential.running.libraries import flattened, library_named
+from opsem.differential.running.processes import Child, ending
 from opsem.spec import Definition, Gradient, Operator, sorts
 from opsem.spec.operators import catalogue
 from opsem.spec.sorts import Sort

@@ -116,7 +116,7 @@ class Solver:
                 self._set(values, lead, wanted[lead])
             if self._search(values, order, random, [_STEPS]):
                 return True
-        from opsem.differential.smt import nearest
+        from opsem.differential.generating.smt import nearest
 
         constraints = [c for c in self.constraints if not self._over[c].isdisjoint(order)]
         found = nearest(constraints, wishes)

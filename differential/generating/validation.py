@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Case, built
-from opsem.differential.fills import DType, is_float
-from opsem.differential.frames import Recipe
-from opsem.differential.space import Space
+from opsem.differential.dtypes import DType, is_float
+from opsem.differential.generating.frames import Recipe
+from opsem.differential.generating.space import Space
 from opsem.reference import Call
 from opsem.spec import SpecError
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw, Origin, built
-from opsem.differential.fills import Array, bits, is_float
-from opsem.differential.frames import Frame
-from opsem.differential.solver import Values
-from opsem.differential.space import Space
+from opsem.differential.dtypes import Array, bits, is_float
+from opsem.differential.generating.frames import Frame
+from opsem.differential.generating.solver import Values
+from opsem.differential.generating.space import Space
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Term
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import numpy as np
 
 from opsem.differential.cases import Case
-from opsem.differential.harness import Harness, Outcome
-from opsem.differential.judge import Expectation, Verdict
-from opsem.differential.libraries import flattened
+from opsem.differential.judging.judge import Expectation, Verdict
+from opsem.differential.running.harness import Harness, Outcome
+from opsem.differential.running.libraries import flattened
 
 GAP = "cases in which the reference itself is beyond the bound or raises, and the kernel does the same"
 

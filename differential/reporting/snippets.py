@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import OUT, Case
-from opsem.differential.fills import Array, bits, is_float
-from opsem.differential.harness import Harness, Slot
-from opsem.differential.libraries import Autograd
+from opsem.differential.dtypes import Array, bits, is_float
+from opsem.differential.running.harness import Harness, Slot
+from opsem.differential.running.libraries import Autograd
 from opsem.spec import Gradient, Operator
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import catalogue

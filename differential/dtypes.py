@@ -1,0 +1,50 @@
+"""The dtypes that kernels take, by name, and conversions to them."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from opsem.reference.bounds.units import finfo
+from opsem.reference.runtime.numbers import narrow
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+
+
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+"""Values are kept in these, and never computed in them."""
+
+
+def dtype_named(name: str) -> DType:
+    return np.dtype(getattr(ml_dtypes, name) if name in ("bfloat16", *FLOAT8) else name)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind not in "iub"
+
+
+@cache
+def limits(dtype: DType) -> Any:
+    return finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and is_float(dtype)
+
+
+def converted(value: Any, dtype: DType) -> Array:
+    """Rounded once. An 8-bit float saturates, since most have no infinity."""
+    if not is_float8(dtype):
+        return narrow(value, dtype)
+    greatest = float(limits(dtype).max)
+    return np.asarray(np.clip(np.asarray(value, np.float64), -greatest, greatest)).astype(dtype)
+
+
+def bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")

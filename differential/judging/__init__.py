@@ -1,0 +1,1 @@
+"""What the definition says of a case, and whether a kernel's results agree with that."""
