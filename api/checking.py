@@ -115,7 +115,7 @@ def _checks(
             )
         return
     kernel: Callable[..., Any] = Named(f"{library}/{forward.name}")
-    kernel = kernel if op is forward else autograd(forward, kernel, module.ARRAYS, Settings())
+    kernel = kernel if op is forward else autograd(forward, kernel, Settings(library=module.ARRAYS))
     narrowed = bound if isinstance(bound, Narrowed) else Narrowed(bound, "")
     for checker in _by_dtype(op, kernel, is_asked, {**narrowed.options, **options, "library": module.ARRAYS}, runner):
         checker.report.gaps += [narrowed.reason] * bool(narrowed.reason)

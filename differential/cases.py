@@ -60,14 +60,10 @@ class Case:
                 yield from ((name, item) for item in value if type(item) is np.ndarray)
 
     def with_floats(self, change: Callable[[Array], Any]) -> Case:
-        def changed(value: Any) -> Any:
-            if type(value) is list:
-                return [*map(changed, value)]
-            if type(value) is np.ndarray and is_float(value.dtype):
-                return converted(change(value.astype(np.float64)), value.dtype)
-            return value
+        def changed(_: str, array: Array) -> Array:
+            return converted(change(array.astype(np.float64)), array.dtype) if is_float(array.dtype) else array
 
-        return replace(self, arguments={name: changed(value) for name, value in self.arguments.items()}, origin=None)
+        return replace(self._with_tensors(changed), origin=None)
 
     def widened(self) -> Case:
         """With the value tensors in one dtype that holds them all exactly, as the reference takes them."""
@@ -75,27 +71,23 @@ class Case:
         dtypes = {array.dtype for name, array in self.tensors() if name in names}
         has_floats = any(map(is_float, dtypes | {self.dtype or np.dtype(bool)}))
         wide = np.dtype(np.float64 if has_floats else np.int64)
-
-        def changed(value: Any) -> Any:
-            return (
-                [*map(changed, value)]
-                if type(value) is list
-                else value.astype(wide)
-                if type(value) is np.ndarray
-                else value
-            )
-
-        return replace(self, arguments={k: changed(v) if k in names else v for k, v in self.arguments.items()})
+        return self._with_tensors(lambda name, array: array.astype(wide) if name in names else array)
 
     def laid_out(self) -> Case:
         """With each tensor as a view that has its layout."""
 
-        def view(name: str, value: Any) -> Any:
-            if type(value) is list:
-                return [view(name, item) for item in value]
-            return Placed(value, self.layouts[name], poison(value.dtype)).view if name in self.layouts else value
+        def view(name: str, array: Array) -> Array:
+            return Placed(array, self.layouts[name], poison(array.dtype)).view if name in self.layouts else array
 
-        return replace(self, arguments={name: view(name, value) for name, value in self.arguments.items()})
+        return self._with_tensors(view)
+
+    def _with_tensors(self, change: Callable[[str, Array], Array]) -> Case:
+        def changed(name: str, value: Any) -> Any:
+            if type(value) is list:
+                return [changed(name, item) for item in value]
+            return change(name, value) if type(value) is np.ndarray else value
+
+        return replace(self, arguments={name: changed(name, value) for name, value in self.arguments.items()})
 
     def holds(self, test: Callable[[Array], Any]) -> bool:
         """Whether some float entry passes the test."""

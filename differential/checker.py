@@ -18,8 +18,9 @@ import numpy as np
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.conventions import autograd, convention
 from opsem.differential.dtypes import dtype_named, is_float
+from opsem.differential.efforts import EFFORTS
 from opsem.differential.errors import UsageError
-from opsem.differential.generating.schedule import EFFORTS, Schedule
+from opsem.differential.generating.schedule import Schedule
 from opsem.differential.generating.space import Space
 from opsem.differential.generating.validation import breaches
 from opsem.differential.judging import excuses, huge
@@ -103,7 +104,7 @@ class Checker:
             self._check(self.op, self.kernel, settings.dtypes)
             floats = [name for name in settings.dtypes if is_float(dtype_named(name))]
             if settings.gradients and not self._is_done():
-                self._check(self.op.gradient, autograd(self.op, self.kernel, settings.library, settings), floats)
+                self._check(self.op.gradient, autograd(self.op, self.kernel, settings), floats)
         return self.report
 
     def replay(self, cases: list[Case]) -> Report:

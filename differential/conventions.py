@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from opsem.differential.dtypes import DType, converted, dtype_named, is_float
 from opsem.differential.errors import UsageError, known_names
+from opsem.differential.operators import cotangent_names, forward_of
 from opsem.differential.running.libraries import Autograd, laid_out, library_named
 from opsem.reference.dtypes import VALUES, dtype_name, result_dtypes, scalar_sort
 from opsem.spec import Gradient, Operator
@@ -108,65 +109,77 @@ def _owners(trace: Trace) -> list[str | None]:
     return [ours[given].payload for given in differentiable_inputs(forward)]
 
 
-def _cotangents(op: Operator) -> list[str]:
-    count = len(op.parameters) - len(op.of.parameters) if isinstance(op, Gradient) else 0
-    return [parameter.name for parameter in op.parameters[:count]]
-
-
 def convention(op: Operator, settings: Settings, is_autograd: bool = False) -> Convention:
     """With `is_autograd`, `op` is a gradient and the settings speak of the kernel of its operator."""
-    called = op.of if is_autograd and isinstance(op, Gradient) else op
+    called = forward_of(op) if is_autograd else op
     widest = op.gradient if settings.gradients and not is_autograd else op
-    own = [parameter.name for parameter in op.parameters]
 
     def spelt_out(name: str) -> list[str]:
         is_alias = name == "dy" and name not in [parameter.name for parameter in called.parameters]
-        return (_cotangents(widest) if is_alias else []) or [name]
+        return (cotangent_names(widest) if is_alias else []) or [name]
 
-    count = max(len(trace.results) for trace in called.traces()) if settings.inplace or settings.dtype_of else 0
+    found = Convention(
+        dtypes={each: dtype_named(dtype) for name, dtype in settings.dtype_of.items() for each in spelt_out(name)},
+        inplace=settings.inplace,
+        overwrites=[each for name in settings.overwrites for each in spelt_out(name)],
+        no_grad=settings.no_grad,
+        build={None: settings.build} if callable(settings.build) else dict(settings.build.items()),
+        library=settings.library,
+    )
+    _require_fit(found, called, widest)
+    if called is not op:
+        return _backward(found, op)
+    own = [parameter.name for parameter in op.parameters]
+    return replace(found, overwrites=[name for name in found.overwrites if name in own])
+
+
+def _require_fit(given: Convention, called: Operator, widest: Operator) -> None:
+    """`widest` is the gradient of `called` if that is checked too, since the options may then name its `dy`."""
+    count = max(len(trace.results) for trace in called.traces()) if given.inplace or given.dtypes else 0
     results = [RESULT, *[f"{RESULT}[{k}]" for k in range(count)]]
-    dtypes = {each: dtype_named(dtype) for name, dtype in settings.dtype_of.items() for each in spelt_out(name)}
-    overwrites = [each for name in settings.overwrites for each in spelt_out(name)]
-    build: dict[Any, Callable[..., Any]] = {None: settings.build} if callable(settings.build) else {**settings.build}
-    known_names(widest, "dtype_of", [name for name in dtypes if name not in results], results)
-    known_names(widest, "overwrites", overwrites)
-    known_names(widest, "no_grad", settings.no_grad)
-    known_names(widest, "build", filter(None, build))
-    known_names(called, "inplace", filter(None, settings.inplace))
-    for builder in build.values():
+    known_names(widest, "dtype_of", given.dtypes, results)
+    known_names(widest, "overwrites", given.overwrites)
+    known_names(widest, "no_grad", given.no_grad)
+    known_names(widest, "build", filter(None, given.build))
+    known_names(called, "inplace", filter(None, given.inplace))
+    for builder in given.build.values():
         parameters = inspect.signature(builder).parameters.values()
         known_names(widest, "build", [p.name for p in parameters if p.default is p.empty])
-    if len(settings.inplace) > count:
+    if len(given.inplace) > count:
         raise UsageError(f"inplace: it names one argument for each result, and {called.name} has {count}")
     for parameter in widest.parameters:
-        if parameter.name in dtypes:
+        if (dtype := given.dtypes.get(parameter.name)) is not None:
             sort = parameter.type.sort if parameter.type else None
             holds = scalar_sort(sort) if sort and (sort.is_tensor or (sort.is_seq and sort.element.is_tensor)) else None
-            if holds is not REAL and not (holds is INT and dtypes[parameter.name].kind in "iu"):
-                raise UsageError(f"dtype_of: {parameter.name} cannot be a tensor of {dtypes[parameter.name]}")
-    if called is op:
-        overwrites = [name for name in overwrites if name in own]
-        return Convention(dtypes, settings.inplace, overwrites, settings.no_grad, (), build, settings.library)
-    floats = [k for k, result in enumerate(called.trace().results) if holds_reals(result.sort)]
-    alike = []
-    for dy, k in zip(_cotangents(op), floats, strict=True):  # dy is like the result that it belongs to
-        receiver = [*filter(None, settings.inplace[k : k + 1])]
+            if holds is not REAL and not (holds is INT and dtype.kind in "iu"):
+                raise UsageError(f"dtype_of: {parameter.name} cannot be a tensor of {dtype}")
+
+
+def _backward(forward: Convention, gradient: Operator) -> Convention:
+    """How autograd is called, given how the kernel is. Each `dy` is like the result that it belongs to."""
+    dtypes, alike = dict(forward.dtypes), []
+    for dy, k in zip(cotangent_names(gradient), _float_results(forward_of(gradient)), strict=True):
+        receiver = [*filter(None, forward.inplace[k : k + 1])]
         alike += [(dy, name) for name in receiver]
-        for name in [name for name in (dy, results[1:][k] if count else "", *receiver, RESULT) if name in dtypes][:1]:
-            dtypes[dy] = dtypes[name]
+        if named := [name for name in (dy, f"{RESULT}[{k}]", *receiver, RESULT) if name in dtypes]:
+            dtypes[dy] = dtypes[named[0]]
+    own = [parameter.name for parameter in gradient.parameters]
     dtypes = {name: dtype for name, dtype in dtypes.items() if name in own}
-    overwrites += filter(None, settings.inplace)
-    return Convention(dtypes, (), overwrites, settings.no_grad, alike, build, settings.library)
+    return replace(forward, dtypes=dtypes, inplace=(), overwrites=forward.written, alike=alike)
 
 
-def autograd(op: Operator, kernel: Callable[..., Any], library: str, settings: Settings) -> Autograd:
+def _float_results(op: Operator) -> tuple[int, ...]:
+    return tuple(k for k, result in enumerate(op.trace().results) if holds_reals(result.sort))
+
+
+def autograd(op: Operator, kernel: Callable[..., Any], settings: Settings) -> Autograd:
     names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)} - {*settings.no_grad}
     if not names:
         raise UsageError(f"gradients: {op.name} has none, as its results vary with no float input")
     keys: dict[str | None, Any] = {p.name: p.name if p.keyword_only else k for k, p in enumerate(op.parameters)}
     inputs = tuple(key for name, key in keys.items() if name in names)
     written = tuple(key for name, key in keys.items() if name in (*settings.inplace, *settings.overwrites))
-    results = op.trace().results
-    floats = tuple(k for k, result in enumerate(results) if holds_reals(result.sort))
-    receivers = (*map(keys.get, settings.inplace), *[None] * len(results))[: len(results) * bool(settings.inplace)]
-    return Autograd(kernel, library, inputs, floats if op.trace().is_tuple else None, written, receivers)
+    count = len(op.trace().results) if settings.inplace else 0
+    receivers = (*map(keys.get, settings.inplace), *[None] * count)[:count]
+    floats = _float_results(op) if op.trace().is_tuple else None
+    return Autograd(kernel, settings.library, inputs, floats, written, receivers)

@@ -13,18 +13,19 @@ import numpy as np
 
 from opsem.differential.conventions import convention
 from opsem.differential.dtypes import FLOAT8
+from opsem.differential.efforts import EFFORTS
 from opsem.differential.errors import UsageError, known_names
 from opsem.differential.generating.domain import Domain, is_tensor
+from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.running.layouts import LAYOUTS
 from opsem.differential.running.libraries import LIBRARIES
 from opsem.reference.bounds.units import PRECISIONS
-from opsem.spec import Gradient, Operator
+from opsem.spec import Operator
 from opsem.spec.errors import did_you_mean
 from opsem.spec.simplify import MOST_AXES
 from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
 
 DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
-EFFORTS = ("quick", "standard", "thorough")
 _MAPPINGS = {
     "dtype_of": '{"weight": "float32"}',
     "build": '{"x": lambda x: abs(x)}',
@@ -54,7 +55,7 @@ class Settings:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     sizes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     vary: Sequence[str] = ()
-    layouts: Sequence[str] | None = None
+    layouts: Sequence[str] = tuple(LAYOUTS)
     index_dtypes: Sequence[Any] = ("int64",)
     min_size: int = 0
     max_size: int | None = None
@@ -70,33 +71,12 @@ class Settings:
     save: str | os.PathLike[str] | None = "opsem-failures"
 
     def __post_init__(self) -> None:
-        self.dtypes = [_one_of("dtypes", _dtype_name(dtype), DTYPES) for dtype in _several(self.dtypes)]
-        self.index_dtypes = [
-            _one_of("index_dtypes", _dtype_name(d), INTEGER_DTYPES) for d in _several(self.index_dtypes)
-        ]
-        self.vary, self.overwrites, self.no_grad = map(_several, (self.vary, self.overwrites, self.no_grad))
-        self.inplace = _several(self.inplace or ())
-        for name, example in _MAPPINGS.items():
-            if not (isinstance(value := getattr(self, name), Mapping) or (name == "build" and callable(value))):
-                raise UsageError(f"{name}: it takes a dict, as in {name}={example}, not {value!r:.60}")
-        if not (callable(self.build) or all(map(callable, self.build.values()))):
-            raise UsageError("build: it takes a function for each argument; for one value, use fixed=")
-        self.dtype_of = {
-            name: _one_of("dtype_of", _dtype_name(dtype), (*DTYPES, *FLOAT8)) for name, dtype in self.dtype_of.items()
-        }
         _one_of("library", self.library, LIBRARIES)
         _one_of("effort", self.effort, EFFORTS)
         _one_of("precision", self.precision, PRECISIONS)
-        possible = LIBRARIES[self.library].layouts
-        wanted = (
-            possible if self.layouts is None else [_one_of("layouts", each, LAYOUTS) for each in _several(self.layouts)]
-        )
-        self.layouts = [layout for layout in wanted if layout in possible]
-        self.device = None if self.device is None else str(self.device)
-        if isinstance(self.ranks, Mapping):
-            self.ranks = {name: _several(ranks) for name, ranks in self.ranks.items()}
-        elif self.ranks is not None:
-            self.ranks = _several(self.ranks)
+        self._check_types()
+        self._normalise()
+        self._check_numbers()
         for name in ("dtypes", "index_dtypes", "layouts", "ranks"):
             if getattr(self, name) == []:
                 raise UsageError(f"{name}: there is nothing in it that {self.library} can be tested with")
@@ -104,12 +84,35 @@ class Settings:
             raise UsageError(f"out, inplace: {self.library}'s arrays cannot be written to")
         if self.gradients and (self.library == "numpy" or self.out):
             raise UsageError('gradients: it needs library="torch" or "jax", and a kernel without out=')
-        self._check_numbers()
+        if self.validation and self.out:
+            raise UsageError("validation: arguments that are not valid have no result, so there is no buffer for out=")
+
+    def _check_types(self) -> None:
+        for name, example in _MAPPINGS.items():
+            if not (isinstance(value := getattr(self, name), Mapping) or (name == "build" and callable(value))):
+                raise UsageError(f"{name}: it takes a dict, as in {name}={example}, not {value!r:.60}")
+        if not (callable(self.build) or all(map(callable, self.build.values()))):
+            raise UsageError("build: it takes a function for each argument; for one value, use fixed=")
         if self.requires is not None and not callable(self.requires):
             raise UsageError(f"requires: it takes a function, as in lambda x: x.rank == 2, not {self.requires!r:.60}")
         is_listed = isinstance(self.shapes, list | tuple)
         if not (is_listed and all(isinstance(each, Mapping | list | tuple) for each in self.shapes)):
             raise UsageError(f"shapes: it takes a list, as in shapes=[(8, 4096)], not {self.shapes!r:.60}")
+
+    def _normalise(self) -> None:
+        """Lists where one item may stand for a list, and names where a library's own dtype may stand for one."""
+        self.dtypes = [_dtype("dtypes", dtype, DTYPES) for dtype in _several(self.dtypes)]
+        self.index_dtypes = [_dtype("index_dtypes", dtype, INTEGER_DTYPES) for dtype in _several(self.index_dtypes)]
+        self.dtype_of = {name: _dtype("dtype_of", dtype, (*DTYPES, *FLOAT8)) for name, dtype in self.dtype_of.items()}
+        self.vary, self.overwrites, self.no_grad = map(_several, (self.vary, self.overwrites, self.no_grad))
+        self.inplace = _several(self.inplace or ())
+        wanted = LAYOUTS if self.layouts is None else [_one_of("layouts", k, LAYOUTS) for k in _several(self.layouts)]
+        self.layouts = [layout for layout in wanted if layout in LIBRARIES[self.library].layouts]
+        self.device = None if self.device is None else str(self.device)
+        if isinstance(self.ranks, Mapping):
+            self.ranks = {name: _several(ranks) for name, ranks in self.ranks.items()}
+        elif self.ranks is not None:
+            self.ranks = _several(self.ranks)
 
     def _check_numbers(self) -> None:
         for value in (self.timeout, self.max_failures, 1 if self.seconds is None else self.seconds):
@@ -126,7 +129,7 @@ class Settings:
         """The one that cases are drawn from, and then one for each of the user's own shapes."""
         narrowed = self.ranks, self.fixed, self.vary, self.min_size, self.max_size, self.requires, self.sizes
         found = [Domain(convention(op, self, is_autograd), *narrowed)]
-        own = op.of if isinstance(op, Gradient) else op
+        own = forward_of(op)
         tensors = [parameter.name for parameter in op.parameters if is_tensor(parameter)]
         for given in self.shapes:
             if not isinstance(given, Mapping):
@@ -145,29 +148,24 @@ class Settings:
 
 
 def settings_from(options: Mapping[str, Any], op: Operator | None = None) -> Settings:
-    """An operator with `usual_options`, as an imported one has, may know how its kernels are called."""
+    """An imported operator adds what it knows of how its kernels are called."""
     for name in options:
         _one_of("an option", name, [each.name for each in fields(Settings)])
     settings = Settings(**options)
-    usual = getattr(op.of if isinstance(op, Gradient) else op, "usual_options", None)
-    asked = {name: getattr(settings, name) for name in options}
-    return Settings(**usual(asked, isinstance(op, Gradient))) if usual else settings
+    if op is None or not isinstance(imported := forward_of(op), ImportedOperator):
+        return settings
+    return Settings(**imported.usual_options({name: getattr(settings, name) for name in options}, imported is not op))
 
 
 def _several(value: Any) -> list[Any]:
-    return (
-        list(value)
-        if isinstance(value, list | tuple | range)
-        else sorted(value, key=str)
-        if type(value) is set
-        else [value]
-    )
+    if type(value) is set:
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def _dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, type) or hasattr(dtype, "dtype"):
-        return str(np.dtype(dtype))
-    return str(dtype).removeprefix("torch.")
+def _dtype(option: str, dtype: Any, known: Collection[str]) -> Any:
+    is_scalar_type = isinstance(dtype, type) or hasattr(dtype, "dtype")  # np.float32, or jnp.float32
+    return _one_of(option, str(np.dtype(dtype) if is_scalar_type else dtype).removeprefix("torch."), known)
 
 
 def _one_of(what: str, name: Any, known: Collection[str]) -> Any:

@@ -53,7 +53,6 @@ def cases(op: Operator, dtypes: Any = ("float32",), **narrowing: Any) -> strateg
             case = None if sizes is None else built(op, frame, sizes, recipe)
         if case is None:
             reject()
-        assert settings.layouts is not None
         case = replace(case, layouts={name: random.choice(settings.layouts) for name, _ in case.tensors()}).laid_out()
         drawn = Arguments(case.args)
         drawn.options = case.options

@@ -15,8 +15,9 @@ from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, object_at, paired
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
+from opsem.differential.efforts import EFFORTS
 from opsem.differential.running.isolation import Runner, Worker
-from opsem.differential.settings import DTYPES, EFFORTS, settings_from
+from opsem.differential.settings import DTYPES, settings_from
 from opsem.names import catalogue
 from opsem.reference.bounds.units import PRECISIONS
 from opsem.runs import tables

@@ -42,9 +42,7 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
         settings = settings_from({**saved.field("settings", dict), "timeout": timeout})
         named = Named(kernel)
         is_derived = saved.field("autograd", bool) and isinstance(op, Gradient)
-        function = (
-            autograd(op.of, named, settings.library, settings) if is_derived and isinstance(op, Gradient) else named
-        )
+        function = autograd(op.of, named, settings) if is_derived and isinstance(op, Gradient) else named
         report = Checker(op, function, settings, worker).replay(saved.cases(op))
     if not as_json:
         click.echo(str(report))

@@ -50,7 +50,7 @@ def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
             operator = opsem.from_torch(reference, given)
     except DefinitionError as error:  # it names the line itself
         raise WrongCall(str(error)) from None
-    vars(operator)["opsem_target"] = target
+    operator.target = target
     return operator
 
 

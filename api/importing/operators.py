@@ -17,12 +17,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsem.differential.generating.solver import formula
+from opsem.differential.operators import ImportedOperator
 from opsem.importing.comparison import SMALL, Comparison, as_array
 from opsem.importing.modules import Following, buffers_kept
 from opsem.importing.tracing import Wrapped, exported, quietly, refusal
 from opsem.importing.translation import Translation, name_of_dtype, parameter_for
 from opsem.reference.dtypes import Array
-from opsem.spec import DefinitionError, Expr, Gradient, Operator
+from opsem.spec import DefinitionError, Expr, Gradient
 from opsem.spec.expr import lift
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import rewrite
@@ -112,7 +113,7 @@ def _with_a_batch(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]] | No
     return shapes | {name: (_BATCH, *shapes[name][1:]) for name in batched} if first in batched else None
 
 
-class Imported(Operator):
+class Imported(ImportedOperator):
     def __init__(self, reference: Callable[..., Any], given: Any, also: Mapping[str, Sequence[Any]]) -> None:
         if isinstance(reference, type) or not callable(reference):
             raise DefinitionError(f"from_torch takes a function or a module that is constructed, not {reference!r:.60}")

@@ -129,7 +129,7 @@ def example(operator: Operator) -> Example | None:
         frame, kept = frames[turn % len(frames)], dict[Term, int]()
         if origin and turn > _TRIES // 3:
             frame = origin.frame
-            kept = {role: origin.sizes[role] for role in frame.roles if random.random() > 0.35}
+            kept = {role: origin.sizes[role] for role in frame.dims if random.random() > 0.35}
         sizes = space.sized(frame, kept, random.choice(_SIZES), 200, FLOAT64, random)
         case = None if sizes is None else built(operator, frame, sizes, Recipe(FLOAT64, "counting", turn))
         found = case and _filled(operator, case.arguments, space.moves, random)

@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from opsem.differential.generating.solver import conjuncts, formula, leaves
+from opsem.differential.generating.solver import formula, leaves
 from opsem.spec.sorts import INT
-from opsem.spec.terms import FOLDS, Kind, Term
+from opsem.spec.terms import FOLDS, Kind, Term, conjuncts
 
 _GUESS = 4
 """For a size that depends on data."""
 _MATRIX_PRODUCT, _SORTED, _LIST_ITEM, _STEP = 1 / 48, 2, 300, 150
+"""What one of these costs, in entries."""
 
 _Grid = tuple[float, tuple[Term, ...]]
 """The cost of one point, and the extents."""
@@ -65,7 +66,7 @@ class Cost:
 def _folded(fold: Term, extents: _Extents) -> Iterator[_Grid]:
     body, own, guards = fold.args[1].body, fold.args[1].variables, [fold.args[0]]
     while body.kind is Kind.WHERE and body.args[2].kind is Kind.CONST:
-        guards += conjuncts([body.args[0]])
+        guards += conjuncts(body.args[0])
         body = body.args[1]
     if body.kind in FOLDS:
         return

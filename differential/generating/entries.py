@@ -1,15 +1,11 @@
-"""Tensors whose entries meet the requirements on them: limits, totals, order and distinctness.
-
-Each of those is read off the ranked requirement and built directly. For any other, the solver takes over.
-"""
+"""Tensors whose entries are built to meet limits, totals, order and distinctness."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -17,42 +13,41 @@ from numpy.random import Generator
 
 from opsem.differential.dtypes import Array, DType, Shape, bits, is_float, limits
 from opsem.differential.generating.fills import INDEX_STYLES
-from opsem.differential.generating.solver import Solver, Values, conjuncts, formula, leaves
+from opsem.differential.generating.solver import Values, formula, leaves
 from opsem.reference.program import Program
-from opsem.spec.polynomials import as_term, difference, scaled
-from opsem.spec.simplify import at, build, op, over, replace, rewrite
-from opsem.spec.sorts import INDEX, INT, REAL
-from opsem.spec.terms import ONE, ZERO, Kind, Term, apply, bind, const, make, node, subterms, variable
-
-MOST_SOLVED = 48
-"""The solver is given at most this many entries of one tensor."""
+from opsem.spec.terms import ZERO, Term
 
 Evaluate = Callable[[Term], Any]
 """The value of a term over the sizes and the tensors that are already built."""
 
 
 @dataclass(frozen=True)
-class _Limit:
+class Limit:
     value: Term
     """A scalar, or a tensor with a limit for each entry."""
     is_lower: bool
     region: tuple[Term | None, ...] = ()
     """The coordinate on each axis, or None for the whole axis."""
 
+    def where(self, evaluate: Evaluate) -> tuple[slice, ...]:
+        return tuple(slice(k := evaluate(c), k + 1) if c else slice(None) for c in self.region)
+
 
 @dataclass
 class Rule:
     """What is required of one tensor's entries."""
 
-    limits: list[_Limit] = field(default_factory=list)
-    totals: list[tuple[_Limit, tuple[int, ...]]] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
+    totals: list[tuple[Limit, tuple[int, ...]]] = field(default_factory=list)
     """Limits on the sums over some axes."""
-    escapes: list[Term] = field(default_factory=list)
+    exempt: list[Term] = field(default_factory=list)
     """Values that are let off the limits."""
-    shunned: list[Term] = field(default_factory=list)
+    excluded: list[Term] = field(default_factory=list)
+    """Values that no entry may have."""
     axis: int | None = None
     """The axis along which entries are sorted, distinct, or both."""
     direction: int = 0
+    """1 for ascending, -1 for descending, 0 for any order."""
     distinct: bool = False
     links: Term | None = None
     """If a vector is only sorted within segments: at each position, how often it is compared with the next."""
@@ -63,7 +58,7 @@ class Rule:
             value, tighter = evaluate(limit.value), np.maximum if limit.is_lower else np.minimum
             if any(limit.region) and not self.direction:
                 ends[limit.is_lower] = array = np.array(np.broadcast_to(ends[limit.is_lower], shape))
-                region = tuple(slice(k := evaluate(c), k + 1) if c else slice(None) for c in limit.region)
+                region = limit.where(evaluate)
                 array[region] = tighter(array[region], value)
             elif not any(limit.region) or (ZERO in limit.region) == (limit.is_lower == (self.direction > 0)):
                 ends[limit.is_lower] = tighter(ends[limit.is_lower], value)
@@ -82,8 +77,8 @@ class Rule:
         bottom = np.where(low == least, np.maximum(np.minimum(high, 0) - span, least), low)
         top = np.where(high == most, np.minimum(np.maximum(bottom, 0) + span, most), high)
         array = self.fitted(INDEX_STYLES[style](rng, shape, bottom, np.maximum(top, bottom)), evaluate, rng)
-        for escape in self.escapes:
-            array = np.where(rng.random(shape) < rng.choice((0, 0.3, 0.3, 1)), evaluate(escape), array)
+        for value in self.exempt:
+            array = np.where(rng.random(shape) < rng.choice((0, 0.3, 0.3, 1)), evaluate(value), array)
         return array.astype(dtype)
 
     def fitted(self, array: Array, evaluate: Evaluate, rng: Generator) -> Array:
@@ -94,18 +89,17 @@ class Rule:
         given = array = array.astype(np.float64 if floats else np.int64)
         low, high = self.range(array.shape, evaluate, *((-math.inf, math.inf) if floats else (-(2**63), 2**63 - 1)))
         if floats:
-            array = _folded(array, low, high, dtype)
+            array = _reflected(array, low, high, dtype)
         else:
             low, high = _whole(low, np.ceil), _whole(high, np.floor)
         array = np.asarray(np.clip(array, low, high))
-        for value in map(evaluate, self.shunned):
+        for value in map(evaluate, self.excluded):
             array = np.where(array == value, np.where(value + 1 <= high, value + 1, value - 1), array)
-        for escape in self.escapes:
-            array = np.where(given == evaluate(escape), given, array)
+        for value in self.exempt:
+            array = np.where(given == evaluate(value), given, array)
         for limit, axes in self.totals:
-            array = _totalled(
-                array, np.max(low) if np.max(low) > -(2**62) else None, evaluate(limit.value), limit, axes
-            )
+            least = np.max(low) if np.max(low) > -(2**62) else None
+            array = _totalled(array, least, evaluate(limit.value), limit, axes)
         if self.axis is not None:
             array = array.astype(dtype).astype(array.dtype)
             if self.links is not None and not self.distinct:
@@ -115,7 +109,7 @@ class Rule:
                 array = self._arranged(array, np.min(high), dtype)
             for limit in self.limits:
                 if any(limit.region):
-                    region = tuple(slice(k := evaluate(c), k + 1) if c else slice(None) for c in limit.region)
+                    region = limit.where(evaluate)
                     array[region] = (np.maximum if limit.is_lower else np.minimum)(array[region], evaluate(limit.value))
         return array.astype(dtype)
 
@@ -125,10 +119,10 @@ class Rule:
         order = np.argsort(lines, kind="stable")
         ascending = np.take_along_axis(lines, order, -1)
         if self.distinct and is_float(dtype):
-            places = _apart(_places(ascending.astype(dtype)), _places(np.asarray(high, dtype)))
+            places = _spread_apart(_places(ascending.astype(dtype)), _places(np.asarray(high, dtype)))
             ascending = np.copysign(np.abs(places).astype(f"u{dtype.itemsize}").view(dtype).astype(float), places)
         elif self.distinct:
-            ascending = _apart(ascending, high)
+            ascending = _spread_apart(ascending, high)
         if self.direction:
             lines[...] = ascending[..., :: self.direction]
         else:
@@ -139,7 +133,7 @@ class Rule:
 _FREE = Rule()
 
 
-def _apart(ascending: Array, high: Any) -> Array:
+def _spread_apart(ascending: Array, high: Any) -> Array:
     steps = np.arange(ascending.shape[-1])
     return np.asarray(np.minimum(np.maximum.accumulate(ascending - steps, -1), high - steps[-1]) + steps)
 
@@ -150,12 +144,11 @@ def _places(floats: Array) -> Array:
 
 
 def _whole(limit: Any, rounding: np.ufunc) -> Any:
-    return (
-        rounding(np.clip(limit, -(2.0**62), 2.0**62)).astype(np.int64) if np.asarray(limit).dtype.kind == "f" else limit
-    )
+    is_real = np.asarray(limit).dtype.kind == "f"
+    return rounding(np.clip(limit, -(2.0**62), 2.0**62)).astype(np.int64) if is_real else limit
 
 
-def _folded(array: Array, low: Any, high: Any, dtype: DType) -> Array:
+def _reflected(array: Array, low: Any, high: Any, dtype: DType) -> Array:
     """Reals reflected into a range, so that they stay varied, and clear of an end that the dtype cannot hold."""
     array = np.where(np.isnan(array), 1.0, array)
     width = np.minimum(high - low, 1e300)
@@ -165,7 +158,7 @@ def _folded(array: Array, low: Any, high: Any, dtype: DType) -> Array:
     return np.where((low <= array) & (array <= high), array, middle)
 
 
-def _totalled(array: Array, least: int | None, total: int, limit: _Limit, axes: tuple[int, ...]) -> Array:
+def _totalled(array: Array, least: int | None, total: int, limit: Limit, axes: tuple[int, ...]) -> Array:
     """Each line whose sum is past the limit is rescaled to meet it."""
     moved = np.moveaxis(array, axes, range(-len(axes), 0))
     lines = moved.reshape(-1, math.prod(array.shape[axis] for axis in axes))
@@ -178,241 +171,8 @@ def _totalled(array: Array, least: int | None, total: int, limit: _Limit, axes: 
     return array
 
 
-def reads_in(term: Term) -> list[Term]:
-    return [part for part in subterms([term]) if part.kind is Kind.READ and part.args[0].kind is Kind.VAR]
-
-
-class Rules:
-    """The requirements that speak of entries, sorted by the tensor that has to give way."""
-
-    def __init__(self, constraints: Sequence[Term], tensors: Sequence[Term], sizes: Sequence[Term]) -> None:
-        self.constraints, self.tensors, self._sizes = constraints, tensors, frozenset(sizes)
-        self._variables = frozenset().union(*[constraint.free for constraint in constraints])
-        self.of = {tensor: Rule() for tensor in tensors}
-        self.implied: list[Term] = []
-        """What the sizes have to meet for there to be any such entries."""
-        self.late: dict[Term, Term] = {}
-        """The sizes that are whatever the entries make them."""
-        self._read = {read.args[0] for constraint in constraints for read in reads_in(constraint)}
-        self._extents: dict[Term, Term] = {}
-        """For the variable of each ∀, its count."""
-        self._follows: list[tuple[Term, _Limit, list[Term]]] = []
-        """Each limit on a tensor that is read from others, at the variables of the ∀s round it."""
-        for constraint in constraints:
-            self._learn(constraint, [])
-        for tensor, limit, loops in self._follows[::-1]:  # the others have to leave it room
-            for end in [each for each in self.of[tensor].limits if each.is_lower != limit.is_lower]:
-                if self._is_scalar(end.value) and not any(end.region):
-                    low, high = (limit.value, end.value) if limit.is_lower else (end.value, limit.value)
-                    self._compare(Kind.LE, low, high, loops)
-        self.order = self._in_order()
-        for tensor, rule in self.of.items():
-            self.implied += self._feasible(tensor, rule) if tensor in self._read else []
-
-    def _in_order(self) -> list[Term]:
-        """Each tensor after those that its rule reads, as far as there is such an order."""
-        found: dict[Term, None] = {}
-
-        def visit(tensor: Term, waiting: frozenset[Term]) -> None:
-            rule = self.of[tensor]
-            for term in (*[limit.value for limit in rule.limits], *filter(None, [rule.links])):
-                for other in (read.args[0] for read in reads_in(term) if read.args[0] not in waiting):
-                    visit(other, waiting | {other})
-            found[tensor] = None
-
-        for tensor in self.tensors:
-            visit(tensor, frozenset([tensor]))
-        return list(found)
-
-    def _learn(self, claim: Term, loops: list[Term]) -> None:
-        if claim.kind is Kind.AND:
-            for part in claim.args:
-                self._learn(part, loops)
-        elif claim.kind is Kind.ALL:
-            k = variable("k", INT)
-            self._extents[k] = claim.args[0]
-            self._learn(apply(claim.args[1], k, build=build), [*loops, k])
-        elif claim.kind is Kind.OR:
-            *others, last = sorted(claim.args, key=lambda part: (part.kind is not Kind.EQ, bool(reads_in(part))))
-            for other in others:
-                self._escape(other)
-            self._learn(last, loops)
-        elif claim.kind in (Kind.EQ, Kind.LT, Kind.LE):
-            self._compare(claim.kind, claim.args[0], claim.args[1], loops)
-        elif claim.kind is Kind.NOT and claim.args[0].kind in (Kind.LT, Kind.LE):
-            b, a = claim.args[0].args
-            self._compare(Kind.LE if claim.args[0].kind is Kind.LT else Kind.LT, a, b, loops)
-        elif claim.kind is Kind.NOT and claim.args[0].kind is Kind.EQ:
-            self._unequal(*claim.args[0].args)
-
-    def _is_scalar(self, term: Term) -> bool:
-        return leaves(term) <= self._sizes
-
-    def _against_scalar(self, a: Term, b: Term) -> Iterator[tuple[Rule, Term]]:
-        for read, value in ((a, b), (b, a)):
-            if read.kind is Kind.READ and read.args[0] in self.of and self._is_scalar(value):
-                yield self.of[read.args[0]], value
-
-    def _escape(self, claim: Term) -> None:
-        if claim.kind is Kind.EQ:
-            for rule, value in self._against_scalar(*claim.args):
-                rule.escapes.append(value)
-
-    def _unequal(self, a: Term, b: Term) -> None:
-        for rule, value in self._against_scalar(a, b):
-            rule.shunned.append(value)
-        self._ordered(a, b, distinct=True, sorts=False)
-
-    def _ordered(self, a: Term, b: Term, distinct: bool, sorts: bool) -> bool:
-        if not (a.kind is b.kind is Kind.READ and a.args[0] is b.args[0] and a.args[0] in self.of):
-            return False
-        rule = self.of[a.args[0]]
-        for axis, (earlier, later) in enumerate(zip(a.args[1].args, b.args[1].args, strict=True)):
-            if earlier is not later:
-                rule.axis, rule.distinct = axis, rule.distinct or distinct
-                rule.direction = sorts * (-1 if difference(later, earlier).get((), 0) < 0 else 1) or rule.direction
-        return True
-
-    def _linked(self, a: Term, b: Term, loops: list[Term]) -> None:
-        tensor, (first, *more), (second, *_) = a.args[0], a.args[1].args, b.args[1].args
-        step = {factors: n for factors, n in difference(second, first).items() if n}
-        if not more and len(loops) > 1 and step in ({(): 1}, {(): -1}) and reads_in(first):
-            position = variable("position", INT)
-            count = op(Kind.WHERE, op(Kind.EQ, first if step[()] > 0 else second, position), ONE, ZERO)
-            for k in reversed(loops):
-                count = node(Kind.SUM, self._extents[k], bind([k], count))
-            shape = make(Kind.LIST, INDEX, (at(op(Kind.SHAPE, tensor), ZERO),))
-            self.of[tensor].links = node(Kind.TENSOR, shape, bind([position], count))
-
-    def _compare(self, kind: Kind, a: Term, b: Term, loops: list[Term]) -> None:
-        if kind is not Kind.EQ and self._ordered(a, b, distinct=kind is Kind.LT, sorts=True):
-            self._linked(a, b, loops)
-            return
-        found = list(_isolated(kind, a, b))
-        owned = [each for each in found if _summand(each[0])[0].args[0] in self.of]
-        # The later tensor gives way, unless only the earlier has an entry for each instance of the claim.
-        owned.sort(key=lambda each: (len(each[0].free & {*loops}), self.tensors.index(_summand(each[0])[0].args[0])))
-        for target, value, is_lower in (each for each in owned if each[0] is owned[-1][0]):
-            read, summed = _summand(target)
-            rule, index = self.of[read.args[0]], read.args[1].args
-            if summed and self._is_scalar(value):
-                axes = tuple(axis for axis, k in enumerate(index) if k in summed)
-                rule.totals.append((_Limit(value, is_lower), axes))
-            elif kind is Kind.EQ and self._defines(a, b):
-                return
-            elif not summed and self._is_scalar(value):
-                region = tuple(k if self._is_scalar(k) else None for k in index)
-                rule.limits.append(_Limit(value, is_lower, region))
-            elif not summed and set(index) <= set(loops) and value.free.isdisjoint({*loops, read.args[0]} - {*index}):
-                sizes = [at(op(Kind.SHAPE, read.args[0]), const(axis)) for axis in range(len(index))]
-                each = node(Kind.TENSOR, make(Kind.LIST, INDEX, tuple(sizes)), bind(index, value))
-                rule.limits.append(_Limit(each, is_lower))
-                self._follows.append((read.args[0], _Limit(value, is_lower), loops))
-        if not owned and kind is Kind.EQ:
-            self._defines(a, b)
-
-    def _defines(self, a: Term, b: Term) -> bool:
-        for size, value in ((a, b), (b, a)):
-            is_closed = value.free <= self._variables and size not in subterms([value])
-            if size in self._sizes and size.free.isdisjoint(self._read) and is_closed:
-                self.late[size] = value
-                return True
-        return False
-
-    def _feasible(self, tensor: Term, rule: Rule) -> Iterator[Term]:
-        sizes = sorted((s for s in self._sizes if s.free == {tensor}), key=lambda size: size.args[1].payload)
-        if tensor.sort.element is not INT:
-            return
-        empty = op(Kind.OR, const(False), *[op(Kind.EQ, size, ZERO) for size in sizes])
-        whole = [limit for limit in rule.limits if limit.value.sort is INT and not any(limit.region)]
-        room = op(Kind.ADD, sizes[rule.axis], const(-1)) if rule.distinct and rule.axis is not None else ZERO
-        for low in (limit.value for limit in whole if limit.is_lower):
-            for high in (limit.value for limit in whole if not limit.is_lower):
-                yield op(Kind.OR, empty, op(Kind.LE, op(Kind.ADD, low, room), high))
-        for total, axes in rule.totals:
-            count = op(Kind.MUL, ONE, *[sizes[axis] for axis in axes])
-            no_lines = [op(Kind.EQ, size, ZERO) for axis, size in enumerate(sizes) if axis not in axes]
-            ends = [op(Kind.MUL, count, limit.value) for limit in whole if limit.is_lower != total.is_lower]
-            for end, excuse in (*[(end, []) for end in ends], (ZERO, [op(Kind.LT, ZERO, count)])):
-                pair = (total.value, end) if total.is_lower else (end, total.value)
-                yield op(Kind.OR, *no_lines, *excuse, op(Kind.LE, *pair))
-
-    def solved(self, values: Values, sizes: Values, random: Random) -> Values | None:
-        """The tensors, by the solver, with the entries that they have now as wishes."""
-        tensors = [tensor for tensor in self.tensors if tensor in self._read]
-        if any(values[tensor].size > MOST_SOLVED for tensor in tensors):
-            return None
-        known = tuple((size, value) for size, value in sizes.items() if size not in self.late)
-        solver, cells = _spelt_out(tuple(self.constraints), known, tuple((t, values[t].shape) for t in tensors))
-        if solver is None:
-            return None
-        wishes = {cell: wish for t in tensors for cell, wish in zip(cells[t], values[t].ravel().tolist(), strict=True)}
-        found = solver.solve(wishes, random)
-        if found is None:
-            return None
-        return {
-            t: np.array([found[c] for c in cells[t]]).astype(values[t].dtype).reshape(values[t].shape) for t in cells
-        }
-
-
-@lru_cache(maxsize=1 << 8)
-def _spelt_out(
-    constraints: tuple[Term, ...], sizes: tuple[tuple[Term, Any], ...], shapes: tuple[tuple[Term, Shape], ...]
-) -> tuple[Solver | None, Mapping[Term, list[Term]]]:
-    """The constraints on a variable for each entry. No solver if they use what it does not know."""
-    cells = {t: [variable("entry", t.sort.element) for _ in range(math.prod(shape))] for t, shape in shapes}
-    stand_ins = {tensor: _table(shape, cells[tensor], tensor) for tensor, shape in shapes}
-    numbers = {size: const(value) for size, value in sizes}
-
-    unknowns = [cell for tensor in cells for cell in cells[tensor]]
-    spelt = conjuncts(replace(rewrite(constraint, numbers), stand_ins) for constraint in constraints)
-    known = [claim for claim in spelt if leaves(claim) <= set(unknowns)]
-    return Solver(known, unknowns) if known else None, cells
-
-
-def _table(shape: Shape, cells: list[Term], tensor: Term) -> Term:
-    strides = [const(math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
-    row = node(Kind.LIST, *(cells or [variable("entry", tensor.sort.element)]))
-
-    def entry(i: Term) -> Term:
-        return at(row, op(Kind.ADD, ZERO, *[op(Kind.MUL, at(i, const(k)), step) for k, step in enumerate(strides)]))
-
-    return over(Kind.TENSOR, make(Kind.LIST, INDEX, tuple(map(const, shape))), entry)
-
-
-def _summand(term: Term) -> tuple[Term, list[Term]]:
-    summed: list[Term] = []
-    while term.kind is Kind.SUM:
-        summed += term.args[1].variables
-        term = term.args[1].body
-    return term, summed
-
-
-def _isolated(kind: Kind, a: Term, b: Term) -> Iterator[tuple[Term, Term, bool]]:
-    """Each read, or sum of reads, that the comparison limits: with the limit, and whether it is a lower one."""
-    if a.sort is INT:
-        gap = {**difference(a, b)}  # gap ≤ 0
-        gap[()] = gap.get((), 0) + (kind is Kind.LT)
-        for factors, sign in gap.items():
-            if len(factors) == 1 and abs(sign) == 1 and _summand(factors[0])[0].kind is Kind.READ:
-                rest = as_term(scaled({key: n for key, n in gap.items() if n and key != factors}, -sign))
-                yield from (
-                    (factors[0], rest, lower) for lower in (False, True) if kind is Kind.EQ or lower == (sign < 0)
-                )
-    elif a.sort is REAL:
-        for side, other, is_lower in ((a, b, False), (b, a, True)):
-            if kind is Kind.LT:  # a little inside, by more than nothing in any dtype's own format
-                size = make(Kind.MATH, REAL, (other,), "abs")
-                margin = node(Kind.ADD, node(Kind.MUL, size, const(2.0**-40)), const(2.0**-100))
-                other = node(Kind.ADD, other, margin if is_lower else node(Kind.NEG, margin))
-            if side.kind is Kind.READ:
-                yield from ((side, other, lower) for lower in (False, True) if kind is Kind.EQ or lower == is_lower)
-            elif side.payload == "abs" and side.args[0].kind is Kind.READ and not is_lower:
-                yield from ((side.args[0], other, False), (side.args[0], node(Kind.NEG, other), True))
-
-
 @lru_cache(maxsize=1 << 12)
-def program(variables: tuple[Term, ...], term: Term) -> Program:
+def _program(variables: tuple[Term, ...], term: Term) -> Program:
     return Program(variables, [term])
 
 
@@ -420,6 +180,6 @@ def evaluator(variables: tuple[Term, ...], sizes: Values, values: Values, dtype:
     def evaluate(term: Term) -> Any:
         if leaves(term) <= sizes.keys():
             return formula(term)(sizes)
-        return program(variables, term)(*[values[given] for given in variables], dtype=dtype)[0]
+        return _program(variables, term)(*[values[given] for given in variables], dtype=dtype)[0]
 
     return evaluate

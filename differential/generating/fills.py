@@ -14,7 +14,9 @@ from opsem.differential.dtypes import Array, DType, Shape, bits, converted, is_f
 
 
 @dataclass(frozen=True)
-class Canvas:
+class Blank:
+    """A tensor that is to be filled."""
+
     rng: Generator
     shape: Shape
     dtype: DType
@@ -56,113 +58,113 @@ class Canvas:
         return np.unique(np.append(self.rng.choice(anywhere, min(n // 3, 12)) % n, [0, n - 1]))
 
 
-Painter = Callable[[Canvas], Array]
+Filler = Callable[[Blank], Array]
 
 
-def _normal(c: Canvas) -> Array:
-    if is_float(c.dtype):
-        return c.normal()
-    return np.asarray(c.rng.integers(0 if c.dtype.kind == "u" else -50, 100, c.shape))
+def _normal(b: Blank) -> Array:
+    if is_float(b.dtype):
+        return b.normal()
+    return np.asarray(b.rng.integers(0 if b.dtype.kind == "u" else -50, 100, b.shape))
 
 
-def _small_integers(c: Canvas) -> Array:
-    return c.among(1, 2, 3) if c.dtype.kind == "u" else c.among(-3, -2, -1, 1, 2, 3)
+def _small_integers(b: Blank) -> Array:
+    return b.among(1, 2, 3) if b.dtype.kind == "u" else b.among(-3, -2, -1, 1, 2, 3)
 
 
-def _counting(c: Canvas) -> Array:
-    return (np.arange(c.size) % 251 + 1 + c.position).reshape(c.shape)
+def _counting(b: Blank) -> Array:
+    return (np.arange(b.size) % 251 + 1 + b.position).reshape(b.shape)
 
 
-def _sparse(c: Canvas, width: int) -> Array:
-    lines = np.zeros(c.shape)
-    if c.size:
-        along = np.moveaxis(np.atleast_1d(lines), int(np.argmax(c.shape or [0])), -1)
-        places = c.edges()
-        along[..., places] = c.rng.integers(1, 1 << width, (*along.shape[:-1], len(places)))
+def _sparse(b: Blank, width: int) -> Array:
+    lines = np.zeros(b.shape)
+    if b.size:
+        along = np.moveaxis(np.atleast_1d(lines), int(np.argmax(b.shape or [0])), -1)
+        places = b.edges()
+        along[..., places] = b.rng.integers(1, 1 << width, (*along.shape[:-1], len(places)))
     return lines
 
 
-def _beacons(c: Canvas) -> Array:
+def _beacons(b: Blank) -> Array:
     """Zeros but for a few places, each of which outweighs all those before it."""
-    places = np.unique([*c.rng.choice(c.edges(), 2), c.rng.integers(c.length // 2, c.length), c.length - 1])
-    return c.marked(np.zeros(c.shape), places, 4.0 ** np.arange(len(places)) / 4)
+    places = np.unique([*b.rng.choice(b.edges(), 2), b.rng.integers(b.length // 2, b.length), b.length - 1])
+    return b.marked(np.zeros(b.shape), places, 4.0 ** np.arange(len(places)) / 4)
 
 
-def _masked(c: Canvas) -> Array:
-    values = c.normal()
-    if c.rng.random() < 0.5:
-        return np.where(c.rng.random(c.shape) < 0.4, -np.inf, values)
+def _masked(b: Blank) -> Array:
+    values = b.normal()
+    if b.rng.random() < 0.5:
+        return np.where(b.rng.random(b.shape) < 0.4, -np.inf, values)
     # All but the last few, so that a whole first block is masked.
-    return c.marked(values, np.arange(max(1, c.length - c.pick(0, 1, 1, 2))), -np.inf)
+    return b.marked(values, np.arange(max(1, b.length - b.pick(0, 1, 1, 2))), -np.inf)
 
 
-def _ramp(c: Canvas, first: float, last: float) -> Array:
-    along = [-1 if axis == np.argmax(c.shape) else 1 for axis in range(len(c.shape))]
-    return np.asarray(c.normal(0.1) + np.linspace(first, last, c.length).reshape(along))
+def _ramp(b: Blank, first: float, last: float) -> Array:
+    along = [-1 if axis == np.argmax(b.shape) else 1 for axis in range(len(b.shape))]
+    return np.asarray(b.normal(0.1) + np.linspace(first, last, b.length).reshape(along))
 
 
-def _rising(c: Canvas) -> Array:
+def _rising(b: Blank) -> Array:
     """Smaller where the other axes are longer, so that a product of two such tensors stays near 1."""
-    across = sorted((1, 1, *c.shape))[-2] if c.length > 128 else c.length
-    return np.asarray(_ramp(c, *((-2, 2) if c.length > 128 else (1, 1))) / max(across, 1) ** 0.25)
+    across = sorted((1, 1, *b.shape))[-2] if b.length > 128 else b.length
+    return np.asarray(_ramp(b, *((-2, 2) if b.length > 128 else (1, 1))) / max(across, 1) ** 0.25)
 
 
-def _repeated(c: Canvas) -> Array:
+def _repeated(b: Blank) -> Array:
     """The same along the longest axis, so that sums over it grow whatever is done across it."""
-    across = [1 if axis == np.argmax(c.shape) else size for axis, size in enumerate(c.shape)]
-    return np.array(np.broadcast_to(c.rng.uniform(0.5, 2, across), c.shape))
+    across = [1 if axis == np.argmax(b.shape) else size for axis, size in enumerate(b.shape)]
+    return np.array(np.broadcast_to(b.rng.uniform(0.5, 2, across), b.shape))
 
 
-def _wide(c: Canvas) -> Array:
-    span = min(limits(c.dtype).maxexp // 3, 24)
-    return np.asarray(c.normal() * 2.0 ** c.rng.integers(-span, span, c.shape))
+def _wide(b: Blank) -> Array:
+    span = min(limits(b.dtype).maxexp // 3, 24)
+    return np.asarray(b.normal() * 2.0 ** b.rng.integers(-span, span, b.shape))
 
 
-def _any_bits(c: Canvas) -> Array:
-    array = np.frombuffer(bytearray(c.rng.bytes(c.size * c.dtype.itemsize)), c.dtype).reshape(c.shape)
-    if is_float(c.dtype):  # hardware may quieten a signalling NaN in passing
-        bits(array)[np.isnan(array)] |= 1 << (limits(c.dtype).nmant - 1)
+def _any_bits(b: Blank) -> Array:
+    array = np.frombuffer(bytearray(b.rng.bytes(b.size * b.dtype.itemsize)), b.dtype).reshape(b.shape)
+    if is_float(b.dtype):  # hardware may quieten a signalling NaN in passing
+        bits(array)[np.isnan(array)] |= 1 << (limits(b.dtype).nmant - 1)
     return array
 
 
-def _specials(c: Canvas) -> Array:
-    info = limits(c.dtype)
-    return c.among(-0.0, -0.0, 0.0, np.nan, np.inf, -np.inf, info.max, info.smallest_subnormal, 1.0)
+def _specials(b: Blank) -> Array:
+    info = limits(b.dtype)
+    return b.among(-0.0, -0.0, 0.0, np.nan, np.inf, -np.inf, info.max, info.smallest_subnormal, 1.0)
 
 
-def _integer_limits(c: Canvas) -> Array:
-    info = limits(c.dtype)
+def _integer_limits(b: Blank) -> Array:
+    info = limits(b.dtype)
     beyond = [sign * (2**p + 1) for p in (8, 11, 24, 31, 32, 53) for sign in (1, -1)]
-    return c.among(*[v for v in (info.min, info.max, info.max - 1, 0, 1, 1, *beyond) if info.min <= v <= info.max])
+    return b.among(*[v for v in (info.min, info.max, info.max - 1, 0, 1, 1, *beyond) if info.min <= v <= info.max])
 
 
-def _close_integers(c: Canvas) -> Array:
+def _close_integers(b: Blank) -> Array:
     """Large neighbours, which a float cannot tell apart."""
-    return np.asarray(c.rng.integers(0, 4, c.shape) + (1 << (8 * c.dtype.itemsize * 7 // 8 - 1)))
+    return np.asarray(b.rng.integers(0, 4, b.shape) + (1 << (8 * b.dtype.itemsize * 7 // 8 - 1)))
 
 
-def _one(value: float, place: str) -> Painter:
-    def paint(c: Canvas) -> Array:
-        where = {"first": 0, "last": c.length - 1, "inside": int(c.rng.integers(c.length))}[place]
-        return c.marked(c.normal(), [where], value)
+def _one(value: float, place: str) -> Filler:
+    def fill(b: Blank) -> Array:
+        where = {"first": 0, "last": b.length - 1, "inside": int(b.rng.integers(b.length))}[place]
+        return b.marked(b.normal(), [where], value)
 
-    return paint
-
-
-def _offset(c: Canvas) -> Array:
-    return c.normal(1, 2.0 ** (limits(c.dtype).nmant * c.pick(0.45, 0.55, 0.6)))
+    return fill
 
 
-def _huge(c: Canvas) -> Array:
+def _offset(b: Blank) -> Array:
+    return b.normal(1, 2.0 ** (limits(b.dtype).nmant * b.pick(0.45, 0.55, 0.6)))
+
+
+def _huge(b: Blank) -> Array:
     """Their squares overflow."""
-    return c.normal(8 * math.sqrt(limits(c.dtype).max))
+    return b.normal(8 * math.sqrt(limits(b.dtype).max))
 
 
 @dataclass(frozen=True)
 class Fill:
-    lead: Painter
+    lead: Filler
     """For the one tensor that the case is about."""
-    rest: Painter | None = None
+    rest: Filler | None = None
     """For the others, if they are not filled in the same way."""
     kinds: str = "f"
     """f for floats, i for integers."""
@@ -175,46 +177,46 @@ FILLS: dict[str, Fill] = {
     "normal": Fill(_normal, kinds="fi"),
     "counting": Fill(_counting, kinds="fi"),
     "integers": Fill(_small_integers, kinds="fi"),
-    "equal": Fill(lambda c: np.full(c.shape, 1 + c.position % 2), kinds="fi"),
-    "ties": Fill(lambda c: c.among(0, 1, 2) if c.dtype.kind == "u" else c.among(-1, -0.0, 0, 1, 2), kinds="fi"),
-    "negative": Fill(lambda c: -1 - abs(_normal(c)), kinds="fi"),
-    "positive": Fill(lambda c: 0.5 + abs(c.normal())),
-    "sparse": Fill(lambda c: _sparse(c, 2), lambda c: c.among(1, 2), reaches_dy=True),
+    "equal": Fill(lambda b: np.full(b.shape, 1 + b.position % 2), kinds="fi"),
+    "ties": Fill(lambda b: b.among(0, 1, 2) if b.dtype.kind == "u" else b.among(-1, -0.0, 0, 1, 2), kinds="fi"),
+    "negative": Fill(lambda b: -1 - abs(_normal(b)), kinds="fi"),
+    "positive": Fill(lambda b: 0.5 + abs(b.normal())),
+    "sparse": Fill(lambda b: _sparse(b, 2), lambda b: b.among(1, 2), reaches_dy=True),
     "sparse and wide": Fill(
-        lambda c: _sparse(c, max(limits(c.dtype).nmant - 6, 3)), lambda c: c.among(-1, 1), reaches_dy=True
+        lambda b: _sparse(b, max(limits(b.dtype).nmant - 6, 3)), lambda b: b.among(-1, 1), reaches_dy=True
     ),
-    "beacons": Fill(_beacons, lambda c: c.normal(0.5)),
-    "spikes": Fill(lambda c: c.marked(c.normal(), [c.pick(-1, c.pick(*c.edges()))], c.pick(16, 150, 900)), _normal),
-    "moderate": Fill(lambda c: c.normal(c.pick(3, 8))),
-    "spread": Fill(lambda c: c.normal(c.pick(15, 30)), _normal),
-    "large": Fill(lambda c: c.normal(c.pick(100, 1000)), _normal),
-    "far below": Fill(lambda c: c.normal(3, -c.pick(120, 1200)), _normal),
-    "very far below": Fill(lambda c: c.normal(3, -1.1e4 if c.dtype.itemsize == 2 else -c.pick(3e4, 2e5)), _normal),
-    "far above": Fill(lambda c: c.normal(3, c.pick(100, 1000)), _normal),
-    "ramp": Fill(lambda c: _ramp(c, -(end := c.pick(-120, -8, 8, 120)), end), _normal),
+    "beacons": Fill(_beacons, lambda b: b.normal(0.5)),
+    "spikes": Fill(lambda b: b.marked(b.normal(), [b.pick(-1, b.pick(*b.edges()))], b.pick(16, 150, 900)), _normal),
+    "moderate": Fill(lambda b: b.normal(b.pick(3, 8))),
+    "spread": Fill(lambda b: b.normal(b.pick(15, 30)), _normal),
+    "large": Fill(lambda b: b.normal(b.pick(100, 1000)), _normal),
+    "far below": Fill(lambda b: b.normal(3, -b.pick(120, 1200)), _normal),
+    "very far below": Fill(lambda b: b.normal(3, -1.1e4 if b.dtype.itemsize == 2 else -b.pick(3e4, 2e5)), _normal),
+    "far above": Fill(lambda b: b.normal(3, b.pick(100, 1000)), _normal),
+    "ramp": Fill(lambda b: _ramp(b, -(end := b.pick(-120, -8, 8, 120)), end), _normal),
     # Nothing cancels in these two, so an error stands out even beside the bound of half precision.
     "rising": Fill(_rising, reaches_dy=True),
     "repeated": Fill(_repeated, reaches_dy=True),
     "offset": Fill(_offset),
     "offset alone": Fill(_offset, _normal),
-    "small": Fill(lambda c: c.normal(c.pick(3e-2, 3e-3, 1e-4)), _normal),
+    "small": Fill(lambda b: b.normal(b.pick(3e-2, 3e-3, 1e-4)), _normal),
     "tiny": Fill(
-        lambda c: c.normal(math.sqrt(limits(c.dtype).tiny) * c.pick(1e-2, 1, 1e6 ** (c.dtype.itemsize > 2))), _normal
+        lambda b: b.normal(math.sqrt(limits(b.dtype).tiny) * b.pick(1e-2, 1, 1e6 ** (b.dtype.itemsize > 2))), _normal
     ),
     "wide": Fill(_wide, _normal),
     "huge": Fill(_huge, _normal),
     "all huge": Fill(_huge),
-    "near the limit": Fill(lambda c: c.rng.uniform(-1, 1, c.shape) * float(limits(c.dtype).max), _normal),
-    "zeros": Fill(lambda c: c.among(0.0, -0.0), _normal),
+    "near the limit": Fill(lambda b: b.rng.uniform(-1, 1, b.shape) * float(limits(b.dtype).max), _normal),
+    "zeros": Fill(lambda b: b.among(0.0, -0.0), _normal),
     "masked": Fill(_masked, _normal, is_finite=False),
-    "infinities": Fill(lambda c: c.among(np.inf, -np.inf, 0.0, -0.0, 1, -2), is_finite=False),
+    "infinities": Fill(lambda b: b.among(np.inf, -np.inf, 0.0, -0.0, 1, -2), is_finite=False),
     **{
         f"{value} {place}": Fill(_one(value, place), _normal, is_finite=False)
         for value in (np.nan, np.inf, -np.inf)
         for place in ("first", "last", "inside")
     },
     "several nan": Fill(
-        lambda c: c.marked(c.normal(), c.edges()[1:], np.nan), lambda c: c.among(0, 0, 1), is_finite=False
+        lambda b: b.marked(b.normal(), b.edges()[1:], np.nan), lambda b: b.among(0, 0, 1), is_finite=False
     ),
     "any bits": Fill(_any_bits, kinds="fi", is_finite=False),
     "specials": Fill(_specials, is_finite=False),
@@ -230,6 +232,7 @@ VAST = 1 << 22
 
 
 def mark_vast(zeros: Array) -> Array:
+    """With small whole numbers at its ends, and round positions 2³⁰ and 2³¹."""
     flat, span = zeros.reshape(-1), 1 << 17
     for k, start in enumerate((0, 2**30 - span // 2, 2**31 - span // 2, flat.size - span)):
         part = flat[start : start + span]
@@ -237,19 +240,17 @@ def mark_vast(zeros: Array) -> Array:
     return zeros
 
 
-def painted(fill: str, canvas: Canvas, leads: bool, dtype: DType | None = None) -> Array:
+def filled(fill: str, blank: Blank, leads: bool, dtype: DType | None = None) -> Array:
     """In `dtype`, if that is not the one whose range the values keep to."""
+    if fill == "vast" and blank.size > VAST:
+        return mark_vast(np.zeros(blank.shape, blank.dtype))
     if fill == "vast":
-        return (
-            mark_vast(np.zeros(canvas.shape, canvas.dtype))
-            if canvas.size > VAST
-            else painted("counting", canvas, leads)
-        )
-    if canvas.dtype.kind == "b":
-        return np.asarray(canvas.rng.random(canvas.shape) < _TRUE_SHARE.get(fill, 0.5))
-    found = FILLS[fill if ("f" if is_float(canvas.dtype) else "i") in FILLS[fill].kinds else "normal"]
-    painter, dtype = found.lead if leads or found.rest is None else found.rest, dtype or canvas.dtype
-    array = np.asarray(painter(canvas))
+        return filled("counting", blank, leads)
+    if blank.dtype.kind == "b":
+        return np.asarray(blank.rng.random(blank.shape) < _TRUE_SHARE.get(fill, 0.5))
+    found = FILLS[fill if ("f" if is_float(blank.dtype) else "i") in FILLS[fill].kinds else "normal"]
+    filler, dtype = found.lead if leads or found.rest is None else found.rest, dtype or blank.dtype
+    array = np.asarray(filler(blank))
     return converted(array, dtype) if is_float8(dtype) else array.astype(dtype, copy=False)
 
 

@@ -1,4 +1,7 @@
-"""Valid arguments, built from an operator's requirements: first the ranks and axes, then the sizes, then entries."""
+"""Valid arguments, built from an operator's requirements: first the ranks and axes, then the sizes, then entries.
+
+A slot is a variable of the operator's trace: an argument, or an item of one that is a list.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,15 @@ import numpy as np
 from opsem.differential.dtypes import Array, DType, Shape, converted, is_float
 from opsem.differential.generating.costs import Cost
 from opsem.differential.generating.domain import Variant, unnarrowed
-from opsem.differential.generating.entries import Rules, evaluator
-from opsem.differential.generating.fills import FILLS, Canvas, painted
-from opsem.differential.generating.solver import Solver, Values, conjuncts, formula, leaves
-from opsem.spec import Gradient
+from opsem.differential.generating.entries import Evaluate, evaluator
+from opsem.differential.generating.fills import FILLS, Blank, filled
+from opsem.differential.generating.rules import Rules
+from opsem.differential.generating.solver import Solver, Values, formula, leaves
+from opsem.differential.operators import cotangent_names, parameter_name
 from opsem.spec.ranked import Layout, picks_axes, ranked
 from opsem.spec.simplify import MOST_AXES, at, length, op, replace, rewrite, simplify
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
-from opsem.spec.terms import FALSE, Kind, Term, const, make, subterms
+from opsem.spec.terms import FALSE, Kind, Term, conjuncts, const, make, subterms
 from opsem.spec.traces import Trace
 
 _REALS = (1e-5, 1e-5, 1e-6, 1e-3, 0.1, 0.3, 0.5, 1.0, 2.0, 7.5, -1.5, 0.0)
@@ -48,12 +52,9 @@ def _extent(slot: Term) -> Term:
     return length(op(Kind.SHAPE, slot) if slot.sort.is_tensor else slot)
 
 
-def _cotangents(trace: Trace) -> frozenset[Term]:
-    """A gradient's `dy`, whose shape follows from the other arguments."""
-    definition = trace.definition
-    count = len(definition.parameters) - len(definition.of.parameters) if isinstance(definition, Gradient) else 0
-    names = [parameter.name for parameter in definition.parameters[:count]]
-    return frozenset(slot for slot in trace.variables if slot.payload.partition("[")[0] in names)
+def is_axis(dim: Term) -> bool:
+    """Whether a size is that of a tensor's axis, and not a count among the arguments."""
+    return next(iter(dim.free)).sort.is_tensor
 
 
 def _within(constraints: Sequence[Term], unknowns: Sequence[Term]) -> list[Term]:
@@ -68,11 +69,13 @@ class Ranks:
         self.trace, self.picks = trace, picks_axes(trace)
         if not {*trace.variables} <= {*(whole := unnarrowed(trace)).variables}:
             self.picks &= picks_axes(whole)
-        self.cotangents = _cotangents(trace)
+        names = cotangent_names(trace.definition)
+        self.cotangents = frozenset(slot for slot in trace.variables if parameter_name(slot) in names)
+        """A gradient's `dy`, whose shape follows from the other arguments."""
         self.slots = sorted(trace.variables, key=lambda slot: slot in self.cotangents)
         self.extents = {slot: _extent(slot) for slot in self.slots if slot.sort.parts}
         self.axes = [slot for slot in self.slots if slot in self.picks and slot.sort is INT]
-        self.constraints = conjuncts(simplify(needed.condition) for needed in trace.requirements)
+        self.constraints = conjuncts(*[simplify(needed.condition) for needed in trace.requirements])
         late = [self.extents[slot] for slot in self.slots if slot in self.cotangents]
         unknowns = [*[extent for extent in self.extents.values() if extent not in late], *self.axes, *late]
         self.solver = Solver(_within(self.constraints, unknowns), unknowns)
@@ -107,7 +110,7 @@ class Ranks:
             values = {**ranked(self.trace, key).values}
             values |= {slot: make(Kind.LIST, INDEX, tuple(own)) for slot, own in lists.items()}
             unknowns = [entry for own in lists.values() for entry in own]
-            constraints = conjuncts(replace(constraint, values) for constraint in self.constraints)
+            constraints = conjuncts(*[replace(constraint, values) for constraint in self.constraints])
             self._lists[lengths] = Solver(_within(constraints, unknowns), unknowns)
         return self._lists[lengths]
 
@@ -146,18 +149,18 @@ class Frame:
         unknowns = [
             unknown for slot in ranks.slots if slot not in self.fixed for unknown in self.sizes.get(slot, [slot])
         ]
-        constraints = conjuncts(term for _, term in self.ranked.requirements)
+        constraints = conjuncts(*[term for _, term in self.ranked.requirements])
         plain = _within(constraints, unknowns)
         # A count that is known lets a ∀ over it be written out.
         sides = [pair for c in plain if c.kind is Kind.EQ for pair in (c.args, c.args[::-1])]
         known = {size: value for size, value in sides if size.kind is not value.kind is Kind.CONST}
-        constraints = conjuncts(c if c in plain or not known else rewrite(c, known) for c in constraints)
+        constraints = conjuncts(*[c if c in plain or not known else rewrite(c, known) for c in constraints])
         plain = _within(constraints, unknowns)
         self.rules = Rules([c for c in constraints if c not in plain], self.tensors, unknowns)
-        self.solver = Solver([*plain, *conjuncts(self.rules.implied)], unknowns)
+        self.solver = Solver([*plain, *conjuncts(*self.rules.implied)], unknowns)
         self.is_possible = FALSE not in constraints
-        settled = {*self.rules.late, *[self.solver.leader.get(size) for size in known]}
-        self.roles = [
+        settled = {*self.rules.derived, *[self.solver.leader.get(size) for size in known]}
+        self.dims = [
             unknown
             for unknown in self.solver.unknowns
             if unknown.sort is INT and unknown not in settled and unknown.free.isdisjoint(self.cotangents)
@@ -180,16 +183,18 @@ class Frame:
         """The tensors whose entries add up to a size, and so have to be small."""
         binders = (Kind.TENSOR, Kind.SEQ, Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE)
         extents = [term.args[0] for term in subterms(self.ranked.results) if term.kind in binders]
-        reached = subterms([*extents, *self.rules.late.values()], lambda t: t.sort is not BOOL and t.kind != Kind.MOD)
+        reached = subterms(
+            [*extents, *self.rules.derived.values()], lambda t: t.sort is not BOOL and t.kind != Kind.MOD
+        )
         return frozenset(term.args[0] for term in reached if term.kind is Kind.READ)
 
     def wishes(self, random: Random, dtype: DType, moves: bool, sizes: Sequence[int]) -> Values:
         reals: Sequence[Any] = _WHOLE if not is_float(dtype) else _MOVED_REALS if moves else _REALS
         pools = {INT: sizes, BOOL: (False, True), REAL: reals[:2] if dtype.kind == "b" else reals}
         wishes = {unknown: random.choice(pools[unknown.sort]) for unknown in self.solver.unknowns}
-        for unknown in self.roles:
+        for unknown in self.dims:
             # An offset or a count is often 0, and an integer that is not a size may be negative.
-            if not next(iter(unknown.free)).sort.is_tensor and random.random() < 0.2:
+            if not is_axis(unknown) and random.random() < 0.2:
                 wishes[unknown] = random.choice((0, 0, -1, -3) if unknown.kind is Kind.VAR else (0, 1))
         return wishes
 
@@ -204,7 +209,7 @@ class Frame:
 
     def dtype(self, slot: Term, recipe: Recipe) -> DType:
         usual = {INT: recipe.index_dtype, BOOL: np.dtype(bool), REAL: recipe.dtype}[slot.sort.element]
-        return self.variant.convention.dtypes.get(slot.payload.partition("[")[0], usual)
+        return self.variant.convention.dtypes.get(parameter_name(slot), usual)
 
     def drawn(self, sizes: Values, recipe: Recipe) -> Values:
         """A value for each variable."""
@@ -212,7 +217,7 @@ class Frame:
         lead = self.values[recipe.lead % len(self.values)] if self.values else None
         shared = recipe.fill == "vast" or FILLS[recipe.fill].reaches_dy or FILLS[recipe.fill].kinds == "fi"
 
-        def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
+        def entries_for(slot: Term, shape: Shape, evaluate: Evaluate) -> Array:
             rule, dtype = self.rules.of[slot], self.dtype(slot, recipe)
             if slot.sort.element is INT:
                 array = rule.drawn(shape, dtype, evaluate, rng, recipe.style, slot not in self._sizing)
@@ -225,20 +230,20 @@ class Frame:
                 fill = recipe.fill if takes_part else "normal"
                 # A kernel may convert a wider tensor to the dtype of the rest, so it keeps to their range.
                 is_wider = dtype.itemsize > recipe.dtype.itemsize and is_float(dtype) and is_float(recipe.dtype)
-                canvas = Canvas(rng, shape, recipe.dtype if is_wider else dtype, self.values.index(slot))
-                array = painted(fill, canvas, slot is lead, dtype)
+                blank = Blank(rng, shape, recipe.dtype if is_wider else dtype, self.values.index(slot))
+                array = filled(fill, blank, slot is lead, dtype)
             if recipe.repeats and array.size > 1 and not rule.totals and rule.axis is None:
                 axis = rng.choice([k for k, size in enumerate(shape) if size > 1])
                 array = np.broadcast_to(array.take([0], axis), shape).copy()
             return array if slot.sort.element is INT else rule.fitted(array, evaluate, rng)
 
-        return self._built(sizes, recipe, paint)
+        return self._built(sizes, recipe, entries_for)
 
     def resized(self, sizes: Values, recipe: Recipe, old: Values, share: float = 0) -> Values:
         """The same, with as much of the old tensors as fits. `share` of what does not is cut from the front."""
         rng = np.random.default_rng(recipe.seed)
 
-        def paint(slot: Term, shape: Shape, evaluate: Callable[[Term], Any]) -> Array:
+        def entries_for(slot: Term, shape: Shape, evaluate: Evaluate) -> Array:
             array = old.get(slot, np.ones((), self.dtype(slot, recipe)))
             if array.ndim != len(shape):
                 array = np.resize(array, shape)
@@ -251,37 +256,37 @@ class Frame:
                 array if array.shape == shape else np.ones(shape, array.dtype), evaluate, rng
             )
 
-        return self._built(sizes, recipe, paint)
+        return self._built(sizes, recipe, entries_for)
 
-    def _built(self, sizes: Values, recipe: Recipe, paint: Callable[..., Array]) -> Values:
+    def _built(self, sizes: Values, recipe: Recipe, entries_for: Callable[..., Array]) -> Values:
         values = {**self.fixed, **{slot: sizes[slot] for slot in self.scalars}}
         values |= {slot: self.shape(slot, sizes) for slot in self.sizes}
         if self.rules.constraints:
             for slot in self.tensors:
                 values[slot] = np.broadcast_to(np.zeros((), self.dtype(slot, recipe)), values[slot])
         evaluate = evaluator(self.variant.trace.variables, sizes, values, recipe.dtype)
-        waiting = {slot for size in self._late for slot in size.free}
+        waiting = {slot for size in self._derived for slot in size.free}
         for slot in self.rules.order:
             if slot not in waiting:
                 given = self.variant.given.get(slot)
                 if given is None:
-                    given = paint(slot, self.shape(slot, sizes), evaluate)
+                    given = entries_for(slot, self.shape(slot, sizes), evaluate)
                 elif slot.sort.element is REAL:
                     given = converted(given, self.dtype(slot, recipe))
                 values[slot] = given
         if waiting:
-            found = {self.solver.leader[size]: evaluate(term) for size, term in self.rules.late.items()}
+            found = {self.solver.leader[size]: evaluate(term) for size, term in self.rules.derived.items()}
             sizes = {size: found.get(lead, sizes[size]) for size, lead in self.solver.leader.items()}
             for slot in self.variant.trace.variables:
                 if slot in waiting and slot.sort.is_tensor:
-                    values[slot] = paint(slot, tuple(max(0, size) for size in self.shape(slot, sizes)), evaluate)
+                    values[slot] = entries_for(slot, tuple(max(0, size) for size in self.shape(slot, sizes)), evaluate)
                 elif slot in waiting:
                     values[slot] = self.shape(slot, sizes) if slot.sort.parts else sizes[slot]
         return values
 
     @cached_property
-    def _late(self) -> list[Term]:
-        leads = {self.solver.leader[size] for size in self.rules.late}
+    def _derived(self) -> list[Term]:
+        leads = {self.solver.leader[size] for size in self.rules.derived}
         return [size for size, lead in self.solver.leader.items() if lead in leads]
 
     def mended(self, values: Values, sizes: Values, recipe: Recipe) -> Values | None:
@@ -291,7 +296,7 @@ class Frame:
         solved = self.rules.solved(values, sizes, Random(recipe.seed))
         if solved is None:
             return None
-        values = self.resized(sizes, recipe, values | solved) if self.rules.late else values | solved
+        values = self.resized(sizes, recipe, values | solved) if self.rules.derived else values | solved
         return values if self._holds(values, recipe) else None
 
     def _holds(self, values: Values, recipe: Recipe) -> bool:
@@ -299,4 +304,4 @@ class Frame:
 
     @cached_property
     def _required(self) -> Term:
-        return op(Kind.AND, *self.rules.constraints, *(self.solver.constraints if self.rules.late else ()))
+        return op(Kind.AND, *self.rules.constraints, *(self.solver.constraints if self.rules.derived else ()))

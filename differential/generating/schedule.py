@@ -7,16 +7,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
+from typing import NamedTuple
 
 from opsem.differential.cases import OUT, Case, built
 from opsem.differential.dtypes import DType, dtype_named, is_float
+from opsem.differential.efforts import EFFORTS
 from opsem.differential.generating.fills import INDEX_STYLES
-from opsem.differential.generating.frames import Frame, Recipe
+from opsem.differential.generating.frames import Frame, Recipe, is_axis
 from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.settings import Settings
 from opsem.spec.terms import Term
 
 _ROOMY = (2, 3, 3, 4, 5, 6, 7, 8)
+"""Small sizes, but none so small that an axis hides a fault."""
 _BESIDE = (2, 2, 3)
 """The other axes, while one is long."""
 _DISTINCT = (2, 3, 4, 5, 6, 7)
@@ -31,40 +34,37 @@ _LONG_FILLS = (
 
 
 @dataclass(frozen=True)
-class Effort:
-    frames: int
-    top_rank: int
-    rounds: int
-    """How many times each fill is tried on small tensors."""
-    layouts: int
-    """How many more layouts each small case is tried in."""
-    roles: int
-    """How many axes get every size."""
-    powers: range
-    long: Sequence[tuple[int, int]]
-    """A size, and how many fills each of those axes gets just past it."""
-    blocks: int
-    """How many cases have several long axes."""
-    budget: int
-    """The most entries of such a case."""
-
-
-EFFORTS = {
-    "quick": Effort(6, 3, 2, 5, 2, range(4, 9), [(64, 8), (4096, 2)], 1, 1 << 12),
-    "standard": Effort(26, 6, 3, 1, 8, range(3, 13), [(64, 24), (1024, 8), (4096, 6), (65536, 2)], 18, 1 << 16),
-    "thorough": Effort(90, 8, 20, 3, 24, range(3, 18), [(64, 48), (1024, 24), (8192, 18), (1 << 17, 8)], 80, 1 << 20),
-}
-
-
-@dataclass(frozen=True)
 class _Step:
     frame: Frame
     fills: Sequence[str]
     """Each is one case, and all have the same sizes."""
     focus: Mapping[Term, int] = field(default_factory=dict)
+    """The sizes that the step is about."""
     pool: Sequence[int] = SMALL
+    """What the other sizes are drawn from."""
     budget: float = 1500
+    """The most that a case may cost."""
     lead: int | None = None
+    """Which value tensor the fills are about, if that is not left to chance."""
+
+
+class _Stage(NamedTuple):
+    """Steps of one kind, spread evenly over a part of the run. `start` and `span` are shares of the whole."""
+
+    start: float
+    span: float
+    steps: list[_Step]
+
+    def timed(self) -> list[tuple[float, _Step]]:
+        return [(self.start + k / len(self.steps) * self.span, step) for k, step in enumerate(self.steps)]
+
+    def thinned(self, factor: float, least: int | None = None) -> _Stage:
+        """With one step in `factor`, but no fewer than `least`."""
+        factor = min(factor, max(1, len(self.steps) / least)) if least else factor
+        return self._replace(steps=[self.steps[int(k * factor)] for k in range(math.ceil(len(self.steps) / factor))])
+
+
+_Dims = list[tuple[Frame, Term]]
 
 
 class Schedule:
@@ -76,27 +76,31 @@ class Schedule:
         self.fills = space.fills(dtype, settings.finite)
         self.unbuilt = 0
         """How many cases were dropped because no entries were found for them."""
+        self.unheld = 0
+        """How many were dropped because their results would not fit in memory."""
         self.ceiling = math.inf
+        """The cost beyond which the definition has proved too slow."""
         self._visited: set[Frame] = set()
         self._turns: dict[Sequence[str], Iterator[str]] = {}
-        assert settings.layouts is not None
         self._plain = "contiguous" if "contiguous" in settings.layouts else settings.layouts[0]
         self._layouts = [layout for layout in settings.layouts if layout not in (self._plain, "broadcast")]
         self._is_half = 2 in [
             each.itemsize for each in (dtype, *space.domain.convention.dtypes.values()) if is_float(each)
         ]
-        self._starts_wide = settings.effort != "quick" or settings.seconds is not None
+        self._starts_wide = self.effort.starts_wide or settings.seconds is not None
         self._can_repeat = "broadcast" in settings.layouts
 
     def __iter__(self) -> Iterator[list[Case]]:
-        for step in () if self.space.domain.shapes else self._scouting():
+        for step in self._own_shapes() if self.space.domain.shapes else self._steps():
             yield from self._cases(step)
-        for step in self._telling() if self._starts_wide and not self.space.domain.shapes else ():
-            yield from self._cases(step)
-        stages = self._own_shapes() if self.space.domain.shapes else self._stages()
-        steps = [(start + k / len(stage) * span, step) for start, span, stage in stages for k, step in enumerate(stage)]
-        for _, step in sorted(steps, key=lambda entry: entry[0]):
-            yield from self._cases(step)
+
+    def _steps(self) -> Iterator[_Step]:
+        """Each part is planned only when it is reached, since most faults show in the first."""
+        yield from self._first_look()
+        if self._starts_wide:
+            yield from self._telling_sizes()
+        timed = [entry for stage in self._stages() for entry in stage.timed()]
+        yield from (step for _, step in sorted(timed, key=lambda entry: entry[0]))
 
     def example(self) -> Case:
         """Arguments with the right names, to try a kernel's signature on."""
@@ -115,6 +119,8 @@ class Schedule:
             yield f"cases of over {self.ceiling:,.0f} entries, on which the definition is too slow"
         if self.unbuilt:
             yield f"{self.unbuilt} {self.dtype} cases, for whose sizes no valid entries were found"
+        if self.unheld:
+            yield f"{self.unheld} {self.dtype} cases, which are too large for this machine"
 
     def took(self, case: Case, seconds: float) -> None:
         if case.origin and self.is_too_slow(case, seconds):
@@ -131,75 +137,72 @@ class Schedule:
         self.random.shuffle(steps)
         return steps
 
-    def _scouting(self) -> list[_Step]:
+    def _first_look(self) -> list[_Step]:
         """The simplest frames, and each fill once."""
         frames = self.space.simplest[::-1]
         fills = [self.fills[k : k + 4] for k in range(0, len(self.fills), 4)]
         steps = [_Step(frame, ["normal"], pool=_ROOMY) for frame in frames]
         return steps + [_Step(frames[0], some, pool=_ROOMY) for some in fills if self._starts_wide]
 
-    def _telling(self) -> list[_Step]:
+    def _telling_sizes(self) -> list[_Step]:
         """For a run that may be cut short: each axis at a few sizes past the usual blocks, and then empty."""
-        major = self._roles()[0]
+        major = self._dims()[0]
         return [
-            _Step(frame, [fill], {role: size}, _BESIDE, 8 * size + 6001)
+            _Step(frame, [fill], {dim: size}, _BESIDE, 8 * size + 6001)
             for size, fill in ((37, "negative"), (131, "normal"), (1, "normal"), (0, "normal"), (1031, "integers"))
-            for frame, role in major
+            for frame, dim in major
         ]
 
-    def _own_shapes(self) -> list[tuple[float, float, list[_Step]]]:
-        count = {"quick": 3, "standard": 10, "thorough": 30}[self.settings.effort]
+    def _own_shapes(self) -> list[_Step]:
+        count = self.effort.own_fills
         fills = [*dict.fromkeys(["normal", *self._next(count, _LONG_FILLS)])][:count]
         frames = self.space.frames[: max(2, count // 3)]
-        return [
-            (0, 1, [_Step(frame, fills[: count if k == 0 else 2], budget=math.inf) for k, frame in enumerate(frames)])
-        ]
+        return [_Step(frame, fills[: count if k == 0 else 2], budget=math.inf) for k, frame in enumerate(frames)]
 
-    def _stages(self) -> list[tuple[float, float, list[_Step]]]:
-        """Each with the share of the run at which it starts, and over which it is spread."""
-        major, minor = self._roles()
-        stages = [(0.0, 0.15, self._opening()), (0.02, 0.5, self._edges()), (0.03, 0.6, self._values())]
-        stages += [(0.1, 0.7, self._ladder(major, minor)), (0.2, 0.7, self._blocks(major))]
-        for k, (size, count) in enumerate(self.effort.long):
-            stages.append((0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)))
+    def _stages(self) -> list[_Stage]:
+        major, minor = self._dims()
         # A long formula gets fewer cases of each kind, so that its check takes about as long as any other.
         work = max(found.operations * (1 + found.has_kinks) for found in self.space.traits)
-        thinning = max(1.0, work / 20 * max(1, len(major) / self.effort.roles))
-        shares = [1.0, thinning, math.sqrt(thinning), *[thinning] * len(stages)]
-        # An operator of one rank has few edges and few sizes to begin with, and keeps some of each.
-        shares[:4] = [
-            min(share, max(1, len(stage) / 12)) for share, (*_, stage) in zip(shares, stages[:4], strict=False)
+        thinning = max(1.0, work / 20 * max(1, len(major) / self.effort.dims))
+        least = 12  # an operator of one rank has few edges and few sizes to begin with
+        stages = [
+            _Stage(0.0, 0.15, self._every_frame()),
+            _Stage(0.02, 0.5, self._edges()).thinned(thinning, least),
+            _Stage(0.03, 0.6, self._every_fill()).thinned(math.sqrt(thinning), least),
+            _Stage(0.1, 0.7, self._powers_of_two(major, minor)).thinned(thinning, least),
+            _Stage(0.2, 0.7, self._blocks(major)).thinned(thinning),
         ]
-        thinned = [
-            (start, span, [stage[int(k * share)] for k in range(math.ceil(len(stage) / share))])
-            for (start, span, stage), share in zip(stages, shares, strict=False)
-        ]
-        return [*thinned, (0.05, 0.7, self._coherent(major))]
+        for k, (size, count) in enumerate(self.effort.long):
+            stages.append(_Stage(0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)).thinned(thinning))
+        return [*stages, _Stage(0.05, 0.7, self._without_cancellation(major))]
 
-    def _roles(self) -> tuple[list[tuple[Frame, Term]], list[tuple[Frame, Term]]]:
-        """The axes of the simplest frames that have two, and the rest. The two spellings of an axis count once."""
-        frames = [frame for frame in self.space.frames if frame.roles]
+    def _dims(self) -> tuple[_Dims, _Dims]:
+        """The major sizes, which get every length, and the minor ones, which take turns.
+
+        The major ones are those of the simplest frames. The two spellings of an axis count once.
+        """
+        frames = [frame for frame in self.space.frames if frame.dims]
         # A list of one item simplifies a term, and so hides what it costs to run.
         frames = [frame for frame in frames if frame.variant.shortest_list > 1] or frames
-        frames.sort(key=lambda frame: (max(frame.rank, 2), -frame.rank * (len(frame.roles) < 4 * frame.rank)))
+        frames.sort(key=lambda frame: (max(frame.rank, 2), -frame.rank * (len(frame.dims) < 4 * frame.rank)))
         unique = {frame.ranked.results: frame for frame in reversed(frames)}.values()
         chosen = [frame for frame in frames if frame in unique]
         lowest = [frame for frame in chosen if frame.rank == 1][:1]
-        major = [(frame, role) for frame in lowest for role in frame.roles[:2]]
+        major = [(frame, dim) for frame in lowest for dim in frame.dims[:2]]
         for frame in chosen:
-            if len(major) < self.effort.roles - 1 and frame not in lowest and (frame.rank or not major):
-                major += [(frame, role) for role in frame.roles]
-        major = major[: self.effort.roles * 3 // 2]
-        minor = [(frame, role) for frame in frames for role in frame.roles if (frame, role) not in major]
+            if len(major) < self.effort.dims - 1 and frame not in lowest and (frame.rank or not major):
+                major += [(frame, dim) for dim in frame.dims]
+        major = major[: self.effort.dims * 3 // 2]
+        minor = [(frame, dim) for frame in frames for dim in frame.dims if (frame, dim) not in major]
         self.random.shuffle(minor)
         return major, minor
 
-    def _opening(self) -> list[_Step]:
+    def _every_frame(self) -> list[_Step]:
         """Every frame, with sizes that all differ, and then with any."""
         steps = []
-        for frame in sorted(self.space.frames, key=lambda frame: abs(frame.rank - 1.6)):
-            sizes = self.random.sample(_DISTINCT[: max(3, len(frame.roles))], min(len(frame.roles), len(_DISTINCT)))
-            focus = dict(zip(frame.roles, sizes, strict=False))
+        for frame in self.space.typical:
+            sizes = self.random.sample(_DISTINCT[: max(3, len(frame.dims))], min(len(frame.dims), len(_DISTINCT)))
+            focus = dict(zip(frame.dims, sizes, strict=False))
             steps.append(_Step(frame, ["normal", *self._next(1, _SIZE_FILLS)], focus, budget=6000))
         count = self.effort.frames * (self.effort.rounds - 1)
         for frame in itertools.islice(itertools.cycle(self.space.frames), count):
@@ -211,23 +214,23 @@ class Schedule:
         """A 0 and a 1 on each axis in turn, and all axes alike."""
         steps = []
         for frame in self.space.frames:
-            roles = frame.roles if frame.rank <= max(2, self.space.frames[0].rank) else frame.roles[:0]
+            dims = frame.dims if frame.rank <= max(2, self.space.frames[0].rank) else frame.dims[:0]
             for size in (0, 1):
-                chosen = roles or self.random.sample(frame.roles, min(len(frame.roles), 1 + (frame.rank == 3)))
-                steps += [_Step(frame, self._next(1, _SIZE_FILLS), {role: size}, _ROOMY) for role in chosen]
+                chosen = dims or self.random.sample(frame.dims, min(len(frame.dims), 1 + (frame.rank == 3)))
+                steps += [_Step(frame, self._next(1, _SIZE_FILLS), {dim: size}, _ROOMY) for dim in chosen]
             steps += [
                 _Step(frame, ["normal"], pool=pool)
-                for pool in ((0, 0, 2), (1,), (3,), (1, 3), (1, 4))[: 1 + 4 * bool(roles)]
+                for pool in ((0, 0, 2), (1,), (3,), (1, 3), (1, 4))[: 1 + 4 * bool(dims)]
             ]
             if len(frame.tensors) > 1:  # as in an outer product: each tensor is long on an axis of its own
                 shapes = enumerate(frame.sizes[tensor] for tensor in frame.tensors)
                 focus = {
                     size: 1 + 2 * (axis == k % len(sizes)) for k, sizes in shapes for axis, size in enumerate(sizes)
                 }
-                steps.append(_Step(frame, ["normal"], {r: n for r, n in focus.items() if r in frame.roles}))
+                steps.append(_Step(frame, ["normal"], {r: n for r, n in focus.items() if r in frame.dims}))
         return self._shuffled(steps)
 
-    def _values(self) -> list[_Step]:
+    def _every_fill(self) -> list[_Step]:
         """Every fill, with each tensor in turn as the one that it is about."""
         frames = [frame for frame in self.space.frames if 0 < frame.rank <= max(3, self.space.frames[0].rank)]
         frames = frames or self.space.frames
@@ -242,50 +245,48 @@ class Schedule:
                 steps.append(_Step(frame, fills[k : k + 4], pool=_ROOMY, lead=lead))
         return steps
 
-    def _ladder(self, major: list[tuple[Frame, Term]], minor: list[tuple[Frame, Term]]) -> list[_Step]:
+    def _powers_of_two(self, major: _Dims, minor: _Dims) -> list[_Step]:
         """Sizes at and beside powers of two, and some between them."""
         steps, others = [], itertools.cycle(minor or major)
         for power in self.effort.powers if major else ():
             size = 1 << power
             between = self.random.randrange(size + 2, 2 * size - 1)
-            for k, (frame, role) in enumerate((*major, next(others), next(others))):
+            for k, (frame, dim) in enumerate((*major, next(others), next(others))):
                 sizes = [size, size + 1, (size - 1, between, size * 3 // 2)[(k + power) % 3]]
                 for each in sizes if power < 10 else [sizes[(k + power) % 3]]:
-                    steps.append(_Step(frame, self._next(1, _SIZE_FILLS), {role: each}, _BESIDE, 8 * each + 1500))
+                    steps.append(_Step(frame, self._next(1, _SIZE_FILLS), {dim: each}, _BESIDE, 8 * each + 1500))
         return steps
 
-    def _long(
-        self, major: list[tuple[Frame, Term]], minor: list[tuple[Frame, Term]], size: int, count: int
-    ) -> list[_Step]:
+    def _long(self, major: _Dims, minor: _Dims, size: int, count: int) -> list[_Step]:
         """One axis well past a size, with other values each time."""
         among = tuple(self.fills) if size <= 256 else _LONG_FILLS
-        count = count * max(self.effort.roles, len(major)) // max(len(major), 2)  # few axes leave room for more fills
+        count = count * max(self.effort.dims, len(major)) // max(len(major), 2)  # few axes leave room for more fills
         count = min(count, max(4, len(self.fills) // 2 if size > 256 else len(self.fills)))
         steps = []
-        for frame, role in (*major, *minor[: len(major) // 2]):
-            is_major = (frame, role) in major
+        for frame, dim in (*major, *minor[: len(major) // 2]):
+            is_major = (frame, dim) in major
             fills = self._next(count if is_major else 1, among)
             if size > 256 and is_major and self._is_half and self.space.traits[0].folds:
                 fills = [*dict.fromkeys(["equal", *fills])]  # it stalls or overflows an accumulator that is too narrow
             for k in range(0, len(fills), 4):
                 length = size + (self.random.randrange(3 * size if size <= 4096 else size // 16) | 1)
-                steps.append(_Step(frame, fills[k : k + 4], {role: length}, _BESIDE, 6 * length + 1500))
+                steps.append(_Step(frame, fills[k : k + 4], {dim: length}, _BESIDE, 6 * length + 1500))
         return self._shuffled(steps)
 
-    def _coherent(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
+    def _without_cancellation(self, major: _Dims) -> list[_Step]:
         """Where a sum is computed with further, the bound hides much on random values. These do not cancel."""
         if not (self.space.traits[0].reuses_folds and "rising" in self.fills):
             return []
         wanted = [(300, ["rising"]), (5000, ["repeated"] * self._is_half + ["rising"])][: 1 + (self.effort.rounds > 2)]
         steps = [
-            _Step(frame, fills, {role: size + 2 * self.random.randrange(size // 4) + 1}, _BESIDE, 10 * size + 1500)
+            _Step(frame, fills, {dim: size + 2 * self.random.randrange(size // 4) + 1}, _BESIDE, 10 * size + 1500)
             for size, fills in wanted
-            for frame, role in major
+            for frame, dim in major
         ]
         for frame, axis in itertools.product(dict.fromkeys(frame for frame, _ in major), (-1, -2)):
             # The same axis of every tensor, as long as each other: under a mask, one long axis alone goes unread.
-            roles = {frame.solver.leader[own[axis]] for t in frame.tensors if len(own := frame.sizes[t]) >= -axis}
-            if len(focus := {role: 203 for role in frame.roles if role in roles}) > 1:
+            dims = {frame.solver.leader[own[axis]] for t in frame.tensors if len(own := frame.sizes[t]) >= -axis}
+            if len(focus := {dim: 203 for dim in frame.dims if dim in dims}) > 1:
                 steps.append(_Step(frame, ["rising"], focus, (1, 2), 90_000))
         for step in steps[len(major) :] if self._is_half else ():  # they show one term too many or too few
             shapes = [{*map(step.frame.solver.leader.get, step.frame.sizes[slot])} for slot in step.frame.values]
@@ -293,25 +294,25 @@ class Schedule:
             steps += [replace(step, fills=["beacons"], lead=lead) for lead in leads]
         return steps
 
-    def _blocks(self, major: list[tuple[Frame, Term]]) -> list[_Step]:
+    def _blocks(self, major: _Dims) -> list[_Step]:
         """Several long axes at once, as tiled kernels need, and one case with very many entries."""
-        frames = [frame for frame in self.space.frames if len(frame.roles) > 1 and frame.variant.shortest_list > 1]
+        frames = [frame for frame in self.space.frames if len(frame.dims) > 1 and frame.variant.shortest_list > 1]
         simplest = [frame for frame in dict.fromkeys(frame for frame, _ in major) if frame in frames]
         steps = []
         for k in range(self.effort.blocks if frames else 0):
             frame = self.random.choice(simplest if k % 3 and simplest else frames)
             frame = simplest[k // 3 % len(simplest)] if k % 3 == 1 and simplest else frame
-            sizes = [role for role in frame.roles if next(iter(role.free)).sort.is_tensor] or frame.roles
-            last = [role for role in sizes if any(role in own[-2:] for own in frame.sizes.values())] or sizes
-            roles = last if k % 3 == 1 else self.random.sample(sizes, min(len(sizes), 2 + k % 2))
+            sizes = [dim for dim in frame.dims if is_axis(dim)] or frame.dims
+            last = [dim for dim in sizes if any(dim in own[-2:] for own in frame.sizes.values())] or sizes
+            dims = last if k % 3 == 1 else self.random.sample(sizes, min(len(sizes), 2 + k % 2))
             scale = (17, 65, 33, 129, 129, 65, 33, 65)[k % 8]
-            focus = {role: scale - 1 if k % 6 == 5 else scale + 2 * self.random.randrange(scale // 2) for role in roles}
+            focus = {dim: scale - 1 if k % 6 == 5 else scale + 2 * self.random.randrange(scale // 2) for dim in dims}
             steps.append(_Step(frame, self._next(1, _SIZE_FILLS), focus, _BESIDE, self.effort.budget * (0.3 + k % 2)))
-        for frame, role in major[-1:] if self.effort.blocks > 1 else ():
+        for frame, dim in major[-1:] if self.effort.blocks > 1 else ():
             many = 16 * self.effort.budget if self.space.moves or self.space.traits[0].is_single else 0
             if many:
-                focus = {role: 1049 * math.isqrt(many) // 1024}
-                focus = dict.fromkeys(frame.roles[:2], focus[role]) if len(frame.roles) > 1 else {role: many + 3}
+                side = 1049 * math.isqrt(many) // 1024  # a little past a power of two
+                focus = dict.fromkeys(frame.dims[:2], side) if len(frame.dims) > 1 else {dim: many + 3}
                 steps.append(_Step(frame, self._next(1, ("integers", "counting")), focus, (1,), 1.1 * many))
         return steps
 
@@ -347,17 +348,20 @@ class Schedule:
             if case is None:
                 self.unbuilt += 1
                 continue
-            names = [*dict.fromkeys(name for name, _ in case.tensors()), *[OUT] * self.settings.out]
-            layouts = self._next(self.effort.layouts if is_small else 1, tuple(self._layouts)) if self._layouts else []
-            layouts = [*["broadcast"] * recipe.repeats, *layouts[: len(self._layouts)]]
-            if not is_small:
-                layouts = layouts if layouts and random.random() < 0.3 else [self._plain]
-            yield [self._laid_out(case, names, layout) for layout in [*[self._plain] * is_small, *layouts]]
+            yield [self._laid_out(case, layout) for layout in self._next_layouts(is_small, recipe.repeats)]
 
-    def _laid_out(self, case: Case, names: list[str], layout: str) -> Case:
+    def _next_layouts(self, is_small: bool, repeats: bool) -> list[str]:
+        """A small case is tried in the plain layout and in others. A large one is tried once."""
+        others = self._next(self.effort.layouts if is_small else 1, tuple(self._layouts)) if self._layouts else []
+        if is_small:
+            return [self._plain, *["broadcast"] * repeats, *others[: len(self._layouts)]]
+        return others if others and self.random.random() < 0.3 else [self._plain]
+
+    def _laid_out(self, case: Case, layout: str) -> Case:
         """With the layout for all the tensors, or for one."""
         if layout == "contiguous":
             return case
+        names = [*dict.fromkeys(name for name, _ in case.tensors()), *[OUT] * self.settings.out]
         chosen = names if len(names) < 2 or self.random.random() < 0.5 else [self.random.choice(names)]
         written = (OUT, *case.convention.written) if layout == "broadcast" else ()
         layouts = {name: layout if name in chosen and name not in written else self._plain for name in names}

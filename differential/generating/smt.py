@@ -34,6 +34,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Kind.OR: z3.Or,
     Kind.WHERE: z3.If,
     (Kind.CAST, None): z3.ToReal,
+    (Kind.CAST, "int64"): lambda a: a if a.is_int() else z3.If(a < 0, -z3.ToInt(-a), z3.ToInt(a)),
     (Kind.MATH, "abs"): z3.Abs,
     (Kind.MATH, "maximum"): lambda a, b: z3.If(a < b, b, a),
     (Kind.MATH, "minimum"): lambda a, b: z3.If(a < b, a, b),

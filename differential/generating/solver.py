@@ -1,13 +1,13 @@
 """Numbers that meet constraints, as near to given wishes as they can be.
 
-An unknown whose wish fails takes the values at which its comparisons turn. Z3 does what that does not reach.
+An unknown whose wish fails tries the values at which its comparisons change their truth. Z3 does what that misses.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from random import Random
 from typing import Any
@@ -21,6 +21,7 @@ Formula = Callable[[Mapping[Term, Any]], Any]
 _STEPS = 300
 _COMPARISONS = (Kind.EQ, Kind.LT, Kind.LE)
 _MATH: dict[str, Callable[..., Any]] = {"abs": abs, "maximum": max, "minimum": min}
+_CASTS: dict[str | None, Callable[..., Any]] = {None: float, "int64": lambda a: int(a) if math.isfinite(a) else 0}
 _OPERATIONS: dict[Kind, Callable[..., Any]] = {
     Kind.ADD: lambda *parts: sum(parts),
     Kind.MUL: lambda *parts: math.prod(parts),
@@ -39,8 +40,8 @@ _OPERATIONS: dict[Kind, Callable[..., Any]] = {
 
 
 def _operation(term: Term) -> Callable[..., Any] | None:
-    if term.kind is Kind.CAST and term.payload is None:
-        return float
+    if term.kind is Kind.CAST:
+        return _CASTS.get(term.payload)
     return _MATH.get(term.payload) if term.kind is Kind.MATH else _OPERATIONS.get(term.kind)
 
 
@@ -65,11 +66,6 @@ def formula(term: Term) -> Formula:
         a, b = parts
         return lambda values: operation(a(values), b(values))
     return lambda values: operation(*[part(values) for part in parts])
-
-
-def conjuncts(terms: Iterable[Term]) -> list[Term]:
-    parts = (part for term in terms for part in (term.args if term.kind is Kind.AND else [term]))
-    return [part for part in dict.fromkeys(parts) if part.payload is not True]
 
 
 def _divisors(number: int) -> list[int]:
@@ -169,18 +165,18 @@ class Solver:
             return
         broken = [c for c in settled if not formula(c)(trial)]
         if broken and broken[0].kind is Kind.EQ and lead.sort is INT:
-            yield from self._turns(trial, lead, broken[:1], random)
+            yield from self._turning_points(trial, lead, broken[:1], random)
             if not any(part.kind in (Kind.MOD, Kind.FLOORDIV, Kind.WHERE) for part in subterms(broken[:1])):
                 return
-        yield from self._turns(trial, lead, broken, random)
+        yield from self._turning_points(trial, lead, broken, random)
         pending = [c for c in self._about[lead] if c not in settled]
         for filler in (None, 0, 1):
             for other in rest if filler is not None else ():
                 self._set(trial, other, filler)
-            yield from self._turns(trial, lead, pending, random)
+            yield from self._turning_points(trial, lead, pending, random)
         yield from (1.0, 0.5, 0.0, -1.0) if lead.sort is REAL else (1, 0, 2, 3, 4, 5, wish + 1, wish - 1, -1)
 
-    def _turns(self, values: Values, lead: Term, constraints: list[Term], random: Random) -> list[Any]:
+    def _turning_points(self, values: Values, lead: Term, constraints: list[Term], random: Random) -> list[Any]:
         """Where each comparison in the constraints changes its truth, if it is linear in the unknown."""
         wish, moved = values[lead], dict(values)
         self._set(moved, lead, wish + 1)

@@ -12,8 +12,9 @@ from opsem.differential.dtypes import DType, dtype_named, is_float
 from opsem.differential.errors import UsageError
 from opsem.differential.generating.domain import Domain, Variant, unnarrowed, variants
 from opsem.differential.generating.fills import FILLS
-from opsem.differential.generating.frames import Frame, ranks_of
+from opsem.differential.generating.frames import Frame, is_axis, ranks_of
 from opsem.differential.generating.solver import Values
+from opsem.differential.operators import parameter_name
 from opsem.differential.traits import traits
 from opsem.reference import accepted_dtypes
 from opsem.spec import Expr, Operator
@@ -25,6 +26,7 @@ SMALL = (1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8)
 _SHARES = {0: 2, 1: 4, 2: 8, 3: 8, 4: 5, 5: 2}
 """How many layouts of each rank are taken for every one of a higher rank."""
 _NODES_A_FRAME = 45
+"""Where frames have larger terms than this on average, fewer are planned."""
 _FOR_MOVES = ("counting", "any bits", "normal", "specials", "limits")
 _FOR_TRUTHS = ("normal", "counting", "integers", "equal", "limits")
 
@@ -39,7 +41,7 @@ def _with_ranks(variant: Variant, domain: Domain) -> Variant:
     tensors = [slot for slot in ranks.slots if slot.sort.is_tensor]
     is_named = isinstance(domain.ranks, Mapping)
     for slot in tensors:
-        name = slot.payload.partition("[")[0]
+        name = parameter_name(slot)
         allowed = domain.ranks.get(name) if isinstance(domain.ranks, Mapping) else domain.ranks
         if allowed is not None and (is_named or slot not in ranks.cotangents):
             narrowed = variant.also(reduce(operator.or_, [Expr(slot).rank == rank for rank in allowed]))
@@ -68,16 +70,21 @@ class Space:
     def frames(self) -> list[Frame]:
         return self._drawn(self._most, self._top)
 
+    @cached_property
+    def typical(self) -> list[Frame]:
+        """The frames with the most usual ranks first: 2, 1, 3, 0, 4 and so on."""
+        return sorted(self.frames, key=lambda frame: abs(frame.rank - 1.6))
+
     def _drawn(self, most: int, top: int) -> list[Frame]:
         each, random = self._variants, Random(self._seed)
         levels: dict[int, dict[tuple[Variant, Layout], None]] = {}
         for rank in range(top + 1):
-            for turn in range(max(2, 2 * rank, (2 * most if rank == 2 else most) // len(each) * (rank > 0))):
+            share = 0 if rank == 0 else (2 * most if rank == 2 else most) // len(each)
+            for turn in range(max(2, 2 * rank, share)):
                 for k, variant in enumerate(each):  # each starts at another axis, as only the first few are taken
                     ranks = ranks_of(variant.trace)
-                    if (layout := ranks.drawn(rank, turn, random, k)) is not None and (
-                        rank < 4 or variant.shortest_list > 1
-                    ):
+                    layout = ranks.drawn(rank, turn, random, k)
+                    if layout is not None and (rank < 4 or variant.shortest_list > 1):
                         levels.setdefault(ranks.top(layout), {})[variant, layout] = None
         ordered = [(k / _SHARES.get(rank, 1), rank, key) for rank in levels for k, key in enumerate(levels[rank])]
         frames: list[Frame] = []
@@ -86,7 +93,8 @@ class Space:
             if len(frames) < max(most if nodes < _NODES_A_FRAME * most else most // 3, len(each)):
                 frame = _frame(*key)
                 nodes += len([*subterms(frame.ranked.results)])
-                frames += [frame] * (frame.least_cost < math.inf)
+                if frame.least_cost < math.inf:
+                    frames.append(frame)
         # With every axis at least 64, say, rank 5 is out of reach.
         reach = max(1 << 18, 4 * min([frame.least_cost for frame in frames], default=0))
         return sorted([frame for frame in frames if frame.least_cost <= reach], key=lambda frame: frame.rank)
@@ -117,10 +125,10 @@ class Space:
     def widened(self, frame: Frame, sizes: Values, focus: Mapping[Term, int], random: Random) -> Values:
         """With more on each other axis that adds nothing to the cost: a long table deserves many look-ups."""
         most = 1.05 * frame.cost(sizes)
-        for role in frame.roles:
-            if role not in focus and next(iter(role.free)).sort.is_tensor:
-                wider = frame.solver.solve(sizes | {role: 21}, random, [*focus, role])
-                if wider and frame.cost(wider) <= most and all(wider[other] >= sizes[other] for other in frame.roles):
+        for dim in frame.dims:
+            if dim not in focus and is_axis(dim):
+                wider = frame.solver.solve(sizes | {dim: 21}, random, [*focus, dim])
+                if wider and frame.cost(wider) <= most and all(wider[other] >= sizes[other] for other in frame.dims):
                     sizes = wider
         return sizes
 
@@ -131,9 +139,9 @@ class Space:
         budget = budget * min(max(1, frame.least_cost / 8), 8) + 8 * frame.least_cost
         for turn, smaller in enumerate((pool, (2, 2, 3), (2,), (1, 1, 2), *[(1,)] * 9)):
             if turn > 4:
-                focus = {role: size // 2 | 1 for role, size in focus.items()}
+                focus = {dim: size // 2 | 1 for dim, size in focus.items()}
             sizes = frame.solver.solve(frame.wishes(random, dtype, self.moves, smaller) | {**focus}, random, [*focus])
             if sizes is not None and (cost := frame.cost(sizes)) <= budget:
                 # A stride far beyond every axis shows nothing new, and some libraries take minutes over it.
-                return sizes if all(sizes[role] <= max(cost, 300) for role in focus) else None
+                return sizes if all(sizes[dim] <= max(cost, 300) for dim in focus) else None
         return None

@@ -23,12 +23,12 @@ _EACH = 24
 def breaches(space: Space, dtype: DType, random: Random) -> list[list[tuple[Case, str]]]:
     """For each requirement, cases in which it is the first to fail, each with the reference's complaint."""
     found: dict[str, list[tuple[Case, str]]] = {}
-    for frame in sorted(space.frames, key=lambda frame: abs(frame.rank - 1.6))[:4]:
+    for frame in space.typical[:4]:
         sizes = space.sized(frame, {}, (2, 3, 4), 1000, dtype, random)
-        case = None if sizes is None else built(space.op, frame, sizes, Recipe(dtype, "counting", 0))
-        for name, value in case.arguments.items() if case else ():
-            for changed in _changes(value, max([2, *[abs(size) for size in (sizes or {}).values()]])):
-                assert case is not None
+        if sizes is None or (case := built(space.op, frame, sizes, Recipe(dtype, "counting", 0))) is None:
+            continue
+        for name, value in case.arguments.items():
+            for changed in _changes(value, max([2, *map(abs, sizes.values())])):
                 broken = replace(case, arguments={**case.arguments, name: changed}, origin=None)
                 try:
                     Call(space.op, *broken.args, **broken.options)

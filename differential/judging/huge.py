@@ -116,8 +116,8 @@ class Spots(Expectation):
 
 
 def _sizes(frame: Frame, space: Space, dtype: DType, random: Random) -> Iterator[Values]:
-    pairs = itertools.permutations(frame.roles, 2)
-    for focus in (*[{a: 65_599, b: 32_771} for a, b in pairs], *[{role: LIMIT + 9} for role in frame.roles]):
+    pairs = itertools.permutations(frame.dims, 2)
+    for focus in (*[{a: 65_599, b: 32_771} for a, b in pairs], *[{dim: LIMIT + 9} for dim in frame.dims]):
         sizes = frame.solver.solve(frame.wishes(random, dtype, space.moves, (1,)) | focus, random, [*focus])
         if sizes is not None:
             yield sizes
@@ -126,9 +126,9 @@ def _sizes(frame: Frame, space: Space, dtype: DType, random: Random) -> Iterator
 def huge_cases(space: Space, dtype: DType, precision: str, random: Random) -> Iterator[Spots]:
     """One with a huge argument and one with only a huge result, where the domain and this machine allow."""
     seen, free = set(), free_memory()
-    for frame in sorted(space.frames, key=lambda frame: abs(frame.rank - 1.6))[:6]:
+    for frame in space.typical[:6]:
         result = frame.ranked.results[0]
-        if frame.variant.shortest_list < math.inf or not result.sort.is_tensor or frame.rules.late:
+        if frame.variant.shortest_list < math.inf or not result.sort.is_tensor or frame.rules.derived:
             continue
         for sizes in _sizes(frame, space, dtype, random):
             counts = {slot: math.prod(frame.shape(slot, sizes)) for slot in frame.tensors}

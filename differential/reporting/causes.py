@@ -80,40 +80,40 @@ def _is_large(array: np.ndarray) -> np.ndarray:
 
 
 def _longest(case: Case) -> int:
-    return max([abs(case.origin.sizes[role]) for role in case.origin.frame.roles], default=0) if case.origin else 0
+    return max([abs(case.origin.sizes[dim]) for dim in case.origin.frame.dims], default=0) if case.origin else 0
 
 
 def _is_empty(case: Case) -> bool:
-    return case.origin is not None and any(case.origin.sizes[role] == 0 for role in case.origin.frame.roles)
+    return case.origin is not None and any(case.origin.sizes[dim] == 0 for dim in case.origin.frame.dims)
 
 
 def _sizes(shrinker: Shrinker) -> Iterator[Cause]:
     origin = shrinker.origin
 
-    def passes_at(role: Term, *sizes: int) -> bool:
+    def passes_at(dim: Term, *sizes: int) -> bool:
         for size in sizes:
-            cases = [c for c in shrinker.resizings({role: size}) if c and c.origin and c.origin.sizes[role] == size]
+            cases = [c for c in shrinker.resizings({dim: size}) if c and c.origin and c.origin.sizes[dim] == size]
             if not _passes(shrinker, cases):
                 return False
         return True
 
-    for role in origin.frame.roles:
-        size, (slot,) = origin.sizes[role], role.free
-        if size == 0 and passes_at(role, 1, 2):
+    for dim in origin.frame.dims:
+        size, (slot,) = origin.sizes[dim], dim.free
+        if size == 0 and passes_at(dim, 1, 2):
             narrowing = "min_size=1" if slot.sort.is_tensor else f"requires=lambda {slot}: {slot} >= 1"
-            yield Cause(f"passes when {role} is not 0", narrowing, _is_empty)
-        elif size > 2 and passes_at(role, size - 1):
+            yield Cause(f"passes when {dim} is not 0", narrowing, _is_empty)
+        elif size > 2 and passes_at(dim, size - 1):
             narrowing = f"max_size={size - 1}" if size > 8 and slot.sort.is_tensor else ""
-            yield Cause(f"first fails when {role} is {size}", narrowing, lambda c, n=size: _longest(c) >= n)  # type: ignore[misc]
+            yield Cause(f"first fails when {dim} is {size}", narrowing, lambda c, n=size: _longest(c) >= n)  # type: ignore[misc]
         if slot.sort.is_tensor and size % 128 and origin.frame.cost(origin.sizes) < 2000 and "[" not in slot.payload:
             block = 128 * (size // 128 + 1)
-            if passes_at(role, block, block + 256):
+            if passes_at(dim, block, block + 256):
                 steps = (2, 4, 8, 16, 32, 64, 128)
-                step = next((m for m in steps if size % m and passes_at(role, block + m, (size // m + 1) * m)), None)
-                if step and not passes_at(role, block + 1):
-                    axis = role.args[1].payload - len(origin.frame.sizes[slot])
+                step = next((m for m in steps if size % m and passes_at(dim, block + m, (size // m + 1) * m)), None)
+                if step and not passes_at(dim, block + 1):
+                    axis = dim.args[1].payload - len(origin.frame.sizes[slot])
                     narrowing = f"requires=lambda {slot}: {slot}.shape[{axis}] % {step} == 0"
-                    yield Cause(f"passes when {role} is a multiple of {step}", narrowing)
+                    yield Cause(f"passes when {dim} is a multiple of {step}", narrowing)
 
 
 def _frames(shrinker: Shrinker) -> Iterator[Cause]:

@@ -11,13 +11,14 @@ import numpy as np
 
 from opsem.differential.cases import Case, Flaw, Origin, built
 from opsem.differential.dtypes import Array, bits, is_float
-from opsem.differential.generating.frames import Frame
+from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import Space
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Term
 
-_RUNGS = sorted({1, 2, 3, *[size + more for power in range(2, 31) for size in [1 << power] for more in (0, 1)]})
+_RUNGS = [1, 2, 3, *[(1 << power) + more for power in range(2, 31) for more in (0, 1)]]
+"""The sizes that are tried first, in rising order."""
 _FEW = 12
 """The entries of a tensor this small are simplified one by one."""
 
@@ -39,7 +40,7 @@ class Shrinker:
         return self.case.origin
 
     def flaw_of(self, case: Case | None) -> Flaw | None:
-        """How a case fails, with the layouts of ours."""
+        """How a case fails, if it does. It counts as a try."""
         if case is None:
             return None
         if self.tries <= 0:
@@ -65,9 +66,9 @@ class Shrinker:
         origin = self.origin
         if not origin.frame.rules.constraints:
             self._is_plain = self._adopts(self.variation(origin.frame, origin.sizes, fill="equal"))
-        for role in origin.frame.roles if sum(origin.sizes[role] == 0 for role in origin.frame.roles) > 1 else ():
-            if self.origin.sizes[role] == 0:  # keep only the zeros that matter
-                any(map(self._adopts, self.resizings({role: 1})))
+        for dim in origin.frame.dims if sum(origin.sizes[dim] == 0 for dim in origin.frame.dims) > 1 else ():
+            if self.origin.sizes[dim] == 0:  # keep only the zeros that matter
+                any(map(self._adopts, self.resizings({dim: 1})))
         self._sizes()
         while self._lower_rank():
             self._sizes()
@@ -76,7 +77,7 @@ class Shrinker:
             self._values()
 
     def _weight(self, sizes: Values, frame: Frame) -> int:
-        return sum(abs(sizes[role]) for role in frame.roles)
+        return sum(abs(sizes[dim]) for dim in frame.dims)
 
     def resizings(self, changes: Mapping[Term, int], frame: Frame | None = None) -> Iterator[Case | None]:
         """The case with other sizes: its start, its end, its middle, and values drawn anew."""
@@ -89,44 +90,44 @@ class Shrinker:
                 yield self.variation(frame, sizes, frame.resized(sizes, origin.recipe, origin.values, share))
             yield self.variation(frame, sizes)
 
-    def _smaller(self, roles: list[Term], size: int) -> bool:
+    def _smaller(self, dims: list[Term], size: int) -> bool:
         frame, weight = self.origin.frame, self._weight(self.origin.sizes, self.origin.frame)
-        cases = self.resizings(dict.fromkeys(roles, size))
+        cases = self.resizings(dict.fromkeys(dims, size))
         return any(c and c.origin and self._weight(c.origin.sizes, frame) < weight and self._adopts(c) for c in cases)
 
     def _sizes(self) -> bool:
         frame, start = self.origin.frame, self.case
         for _ in range(3):
             before = self.case
-            if sum(self.origin.sizes[role] > 1 for role in frame.roles) > 2:
-                self._smaller([role for role in frame.roles if self.origin.sizes[role] > 1], 1)
-            for role in sorted(frame.roles, key=self.origin.sizes.__getitem__):
-                twins = [other for other in frame.roles if self.origin.sizes[other] == self.origin.sizes[role]]
-                if len(twins) > 1 and self.origin.sizes[role] > 8:
+            if sum(self.origin.sizes[dim] > 1 for dim in frame.dims) > 2:
+                self._smaller([dim for dim in frame.dims if self.origin.sizes[dim] > 1], 1)
+            for dim in sorted(frame.dims, key=self.origin.sizes.__getitem__):
+                twins = [other for other in frame.dims if self.origin.sizes[other] == self.origin.sizes[dim]]
+                if len(twins) > 1 and self.origin.sizes[dim] > 8:
                     self._descend(twins)
-                self._descend([role])
+                self._descend([dim])
             if self.case is before:
                 break
         return self.case is not start
 
-    def _descend(self, roles: list[Term]) -> None:
+    def _descend(self, dims: list[Term]) -> None:
         def size() -> int:
-            return int(self.origin.sizes[roles[0]])
+            return int(self.origin.sizes[dims[0]])
 
-        is_count = not next(iter(roles[0].free)).sort.is_tensor
+        is_count = not is_axis(dims[0])
         passing = 0
         for rung in [*[0] * is_count, *_RUNGS]:
-            if rung >= abs(size()) or self._smaller(roles, rung):
+            if rung >= abs(size()) or self._smaller(dims, rung):
                 break
             passing = rung if rung % 2 else passing
         # Halve the gap. Keeping to odd or to even sizes steps over the multiples at which a tail is empty.
         while size() - passing > 2:
             middle = (size() + passing) // 2
             middle += (middle - size()) % 2 * (1 if middle + 1 < size() else -1)
-            if middle <= passing or not self._smaller(roles, middle):
+            if middle <= passing or not self._smaller(dims, middle):
                 passing = max(middle, passing + 1)
         if size() > 5:
-            self._smaller(roles, size() - 1)
+            self._smaller(dims, size() - 1)
 
     def _lower_rank(self) -> bool:
         old, sizes = self.origin.frame, self.origin.sizes
@@ -142,7 +143,7 @@ class Shrinker:
                     shape = shapes.get(slot.payload, [])
                     while len(shape) > len(unknowns):
                         shape.remove(min(shape, key=lambda size: size or np.inf))
-                    wishes |= {u: size for u, size in zip(unknowns, shape, strict=False) if u in frame.roles}
+                    wishes |= {u: size for u, size in zip(unknowns, shape, strict=False) if u in frame.dims}
                 cases = self.resizings(wishes, frame)
                 if any(
                     c and c.origin and frame.cost(c.origin.sizes) <= old.cost(sizes) and self._adopts(c) for c in cases
@@ -162,9 +163,9 @@ class Shrinker:
 
     def _values(self) -> None:
         frame = self.origin.frame
-        for role in (unknown for unknown in frame.solver.unknowns if unknown.sort is REAL):
-            if self.origin.sizes[role] != 1:
-                self._adopts(next(self.resizings({role: type(self.origin.sizes[role])(1)}), None))
+        for dim in (unknown for unknown in frame.solver.unknowns if unknown.sort is REAL):
+            if self.origin.sizes[dim] != 1:
+                self._adopts(next(self.resizings({dim: type(self.origin.sizes[dim])(1)}), None))
         for slot in frame.tensors:
             if slot not in frame.variant.given and self.origin.values[slot].size:
                 self._simplify(slot)

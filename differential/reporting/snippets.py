@@ -12,6 +12,7 @@ import numpy as np
 
 from opsem.differential.cases import OUT, Case
 from opsem.differential.dtypes import Array, bits, is_float
+from opsem.differential.operators import ImportedOperator
 from opsem.differential.running.harness import Harness, Slot
 from opsem.differential.running.libraries import Autograd
 from opsem.spec import Gradient, Operator
@@ -35,8 +36,8 @@ def target_of(thing: Any) -> str | None:
         return (forward := target_of(thing.of)) and f"{forward}_grad"
     if hasattr(thing, "opsem_target"):
         return str(thing.opsem_target)
-    if isinstance(thing, Operator) and hasattr(thing, "reference"):
-        return target_of(thing.reference)
+    if isinstance(thing, ImportedOperator):
+        return thing.target or target_of(thing.reference)
     function = thing.function if isinstance(thing, Operator) else thing
     module, name = sys.modules.get(getattr(function, "__module__", None) or ""), name_of(function)
     file = getattr(module, "__file__", None)
@@ -141,7 +142,7 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> st
             if type(value) is np.ndarray and value is not case.arguments[name]
         }
         forward = case.op.of if isinstance(case.op, Gradient) and isinstance(kernel, Autograd) else case.op
-        if hasattr(forward, "reference") and harness.library == "torch":  # it was imported
+        if isinstance(forward, ImportedOperator) and harness.library == "torch":
             lines.append(_bound_to("reference", forward if target_of(forward) else forward.reference))
             lines += [f"reference = Autograd(reference, {', '.join(map(repr, how))})"] if forward is not case.op else []
             lines.append(f"expected = reference({call(handed)})")

@@ -6,25 +6,24 @@ import math
 import time
 
 from opsem.differential.cases import Case
+from opsem.differential.efforts import EFFORTS
 from opsem.differential.settings import Settings
 from opsem.spec.terms import Term
 
-_LONGEST_CALL = {"quick": 3.0, "standard": 10.0, "thorough": 200.0}
-"""In seconds, where there is no budget."""
 _BRISK = 0.002
 """A kernel that has answered this fast then gets every case, so that they follow from the seed alone."""
 
 
 def _sizes(case: Case) -> dict[Term, int]:
     origin = case.origin
-    return {role: abs(origin.sizes[role]) for role in origin.frame.roles} if origin else {}
+    return {dim: abs(origin.sizes[dim]) for dim in origin.frame.dims} if origin else {}
 
 
 class Pace:
     def __init__(self, settings: Settings) -> None:
         self.began, self._budget = time.perf_counter(), settings.seconds or math.inf
         self._share = self._budget / (len(settings.dtypes) * (1 + len(settings.shapes)) * (1 + settings.gradients))
-        self.longest_call = self._share / 12 if settings.seconds else _LONGEST_CALL[settings.effort]
+        self.longest_call = self._share / 12 if settings.seconds else EFFORTS[settings.effort].longest_call
         self._end = self.began
         self._calls: list[tuple[dict[Term, int], float]] = []
         self._fastest = math.inf
@@ -56,7 +55,7 @@ class Pace:
             return True
         wanted, most = _sizes(case), max(self.longest_call, 3 * self._fastest)
         for sizes, seconds in reversed(self._calls):
-            growth = math.prod([max(1, size / (sizes.get(role) or 1)) for role, size in wanted.items()])
+            growth = math.prod([max(1, size / (sizes.get(dim) or 1)) for dim, size in wanted.items()])
             if max(seconds - self._fastest, seconds / 4) * growth <= most:
                 return True
         self.skipped += bool(self._calls)
