@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from opsem.proofs.kernel.facts import KernelError, normal
-from opsem.proofs.kernel.theorems import Stuck, Theorem, establish
+from opsem.proofs.kernel.facts import Fact, KernelError, normal
+from opsem.proofs.kernel.theorems import Stuck, Theorem, establish, specialisation
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.tactics.likeness import is_best_as_written
 from opsem.proofs.theorems import library
@@ -50,6 +50,10 @@ class Available:
     def theorem(self, trace: Trace) -> Theorem | None:
         outcome = attempt(trace)
         return outcome if isinstance(outcome, Theorem) else None
+
+    def instance(self, lemma: Definition, *arguments: Term) -> Fact | None:
+        theorem = self.theorem(lemma.trace()) if self.may_use(lemma) else None
+        return specialisation(theorem, theorem.trace.at(arguments)) if theorem else None
 
     def is_proved(self, trace: Trace) -> bool:
         return self.theorem(trace) is not None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opsem.proofs.counterexamples.search import Example
-from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Role
+from opsem.proofs.kernel.lines import ADJOINT, CONCLUSION, Role
 from opsem.proofs.verdicts import SATISFIABLE, Status, Verdict
 from opsem.reference.exact import Lazy, exact, points
 from opsem.spec import Claim, Gradient
@@ -122,14 +122,9 @@ def _culprit(claim: Term, example: Example, template: str, places: list[str]) ->
                 return _culprit(apply(args[1], place), example, template, [*places, repr(place)])
     if kind not in (Kind.EQ, Kind.LT, Kind.LE):
         return []
-    if (
-        args[0].sort.is_tensor
-        and args[1].sort.is_tensor
-        and exact(args[0], example).extent != exact(args[1], example).extent
-    ):
-        return _culprit(
-            node(Kind.EQ, *[node(Kind.SHAPE, side) for side in args]), example, f"the shapes differ: {template}", places
-        )
+    if all(side.sort.is_tensor for side in args) and len({exact(side, example).extent for side in args}) > 1:
+        shapes = node(Kind.EQ, *[node(Kind.SHAPE, side) for side in args])
+        return _culprit(shapes, example, f"the shapes differ: {template}", places)
     left, right = (_shown(exact(side, example), side.sort) for side in args)
     relation = {Kind.EQ: "==", Kind.LT: "<", Kind.LE: "<="}[kind]
     where = f"at {', '.join(places)} " if places else ""

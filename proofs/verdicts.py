@@ -10,7 +10,8 @@ from typing import Literal
 from opsem.proofs.attempts import Available, Failure, attempt
 from opsem.proofs.counterexamples.search import Example, find
 from opsem.proofs.kernel.facts import KernelError, conjunction, normal
-from opsem.proofs.kernel.outlines import ADJOINT, CONCLUSION, Line, Role, outline
+from opsem.proofs.kernel.lines import ADJOINT, CONCLUSION, Line, Role
+from opsem.proofs.kernel.outlines import outline
 from opsem.proofs.kernel.theorems import Stuck, Theorem
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.theorems import library
@@ -22,7 +23,7 @@ from opsem.spec.expr import function
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import is_listed
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, Kind, Term, conjuncts, make, substitute, subterms, zero_of
+from opsem.spec.terms import FALSE, Kind, Term, conjuncts, contains, make, substitute, zero_of
 from opsem.spec.traces import Trace
 
 Status = Literal["proved", "refuted", "vacuous", "unknown"]
@@ -47,6 +48,10 @@ def _given(lines: Sequence[Line]) -> list[Term]:
     return [line.claim for line in lines if line.role in (Role.HYPOTHESIS, Role.ASSUMPTION)]
 
 
+def _known(hypotheses: Sequence[Term]) -> tuple[Term, ...]:
+    return conjuncts(conjunction(map(normal, hypotheses)))
+
+
 def _plain_function(given: Term, style: int) -> Term:
     """One that meets many hypotheses about a whole type: zero, an argument, or the sum of the arguments."""
     *takes, gives = given.sort.parts
@@ -62,9 +67,8 @@ def _plain_function(given: Term, style: int) -> Term:
 
 def _search(trace: Trace, hypotheses: list[Term], claim: Term, **how: bool) -> Example | None:
     """A hypothesis about a whole type cannot be run, so it is proved of particular functions."""
-    parts = subterms(hypotheses, lambda part: part.kind is Kind.AND)
-    hypotheses = [part for part in parts if part.kind is not Kind.AND]
-    boundless = [h for h in hypotheses if any(part.kind is Kind.EVERY for part in subterms([normal(h)]))]
+    hypotheses = list(conjuncts(*hypotheses))
+    boundless = [h for h in hypotheses if contains(normal(h), Kind.EVERY)]
     if not boundless:
         return find(trace, hypotheses, claim, **how)
     functions = [given for given in trace.variables if given.sort.is_function]
@@ -72,7 +76,7 @@ def _search(trace: Trace, hypotheses: list[Term], claim: Term, **how: bool) -> E
         values = {given: _plain_function(given, style) for given in functions}
         rest = [substitute(h, values) for h in hypotheses if h not in boundless]
         wanted = conjunction(normal(substitute(h, values)) for h in boundless)
-        if Auto(Available(trace))(conjuncts(conjunction(map(normal, rest))), wanted):
+        if Auto(Available(trace))(_known(rest), wanted):
             example = find(trace, rest, substitute(claim, values), **how)
             if example is not None:
                 return example | {given: Named(value) for given, value in values.items()}
@@ -105,7 +109,7 @@ def _unmet(trace: Trace, lines: Sequence[Line]) -> Verdict | None:
         hypotheses += _not_empty(trace)
     if _search(trace, hypotheses, FALSE) is not None:
         return None
-    if Auto(Available(trace))(conjuncts(conjunction(map(normal, hypotheses))), FALSE):
+    if Auto(Available(trace))(_known(hypotheses), FALSE):
         return Verdict(trace, "vacuous", lines, why="no input meets all of the hypotheses")
     return Verdict(trace, "unknown", lines, why="no input was found that meets all of the hypotheses")
 
@@ -122,7 +126,7 @@ def _statement(trace: Trace) -> list[Line]:
 
 def _is_easy(trace: Trace, lines: Sequence[Line], line: Line) -> bool:
     """Most goals that come after a stuck one are plainly true, and proving that is quicker than a search."""
-    known = conjuncts(conjunction(map(normal, _given(lines))))
+    known = _known(_given(lines))
     return line.title not in (CONCLUSION, ADJOINT) and bool(Auto(Available(trace))(known, normal(line.claim), True))
 
 

@@ -12,8 +12,8 @@ from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import REAL, Sort
-from opsem.spec.terms import Kind, Term, apply, bind, const, node, substitute, subterms, variable
-from opsem.spec.traces import Trace
+from opsem.spec.terms import Kind, Term, apply, bind, const, node, subterms, variable
+from opsem.spec.traces import Trace, body_of
 
 
 def holds_reals(sort: Sort) -> bool:
@@ -48,7 +48,7 @@ def _has_kinks(trace: Trace) -> bool:
     compares = any(map(_compares_reals, parts))
     # A maximum beside an exponential is taken for a shift that cancels.
     peaks = any(part.kind is Kind.MAX and part.sort is REAL for part in parts) and "exp" not in names
-    return compares or peaks or not names.isdisjoint(("abs", "maximum", "minimum"))
+    return compares or peaks or not names.isdisjoint(words.KINKED)
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,7 @@ class _Sweep:
         elif kind is Kind.SLICE:
             yield from self.uses(args[0], weight, context, (node(Kind.ADD, args[1], path[0]), *path[1:]))
         elif kind is Kind.CALL:
-            trace, which = term.payload
-            body = substitute(trace.meaning(which), dict(zip(trace.variables, args, strict=True)))
-            yield from self.uses(body, weight, context, path)
+            yield from self.uses(body_of(term), weight, context, path)
         elif kind is Kind.APPLY and args[0].kind is Kind.LAMBDA:
             yield from self.uses(apply(*args), weight, context, path)
         elif kind is Kind.WHERE:
@@ -241,15 +239,15 @@ def adjoints(results: Sequence[tuple[Term, Term]], inputs: Sequence[Term]) -> li
 
     for result, cotangent in results:
         collect(sweep.uses(result, Expr(cotangent), ()))
-    # A tensor is deeper than those it reads, so all of its own uses are known by its turn.
+    # A tensor is higher than those it reads, so all of its own uses are known by its turn.
     while waiting := [source for source in uses if source not in inputs]:
-        source = max(waiting, key=depth)
+        source = max(waiting, key=height)
         collect(sweep.whole(source, _gathered(Expr(source), uses.pop(source))))
     return [_gathered(Expr(given), uses[given]).term for given in inputs]
 
 
 @lru_cache(maxsize=1 << 14)
-def depth(term: Term) -> int:
+def height(term: Term) -> int:
     """More than that of any tensor which the term reads, in its own formula or in that of a call."""
-    inner = depth(term.payload[0].meaning(term.payload[1])) if term.kind is Kind.CALL else 0
-    return 1 + inner + max(map(depth, term.args), default=0)
+    inner = height(term.payload[0].meaning(term.payload[1])) if term.kind is Kind.CALL else 0
+    return 1 + inner + max(map(height, term.args), default=0)

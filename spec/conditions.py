@@ -15,8 +15,21 @@ from opsem.spec.expr import Expr
 from opsem.spec.parameters import well_formed
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, Sort
-from opsem.spec.terms import BINDERS, FALSE, TRUE, Kind, Term, apply, bind, node, substitute, subterms, variable
-from opsem.spec.traces import Requirement, Trace, implication
+from opsem.spec.terms import (
+    BINDERS,
+    FALSE,
+    TRUE,
+    Kind,
+    Term,
+    apply,
+    bind,
+    contains,
+    node,
+    substitute,
+    subterms,
+    variable,
+)
+from opsem.spec.traces import Trace, implication
 
 
 class Topic(Enum):
@@ -122,7 +135,7 @@ class Collector:
 
     def _call(self, term: Term) -> Iterator[Condition]:
         trace, which = term.payload
-        values = dict(zip(trace.variables, term.args, strict=True))
+        values = trace.at(term.args)
         needs = trace.definition.needs(trace)
         for needed in needs:
             claim = substitute(needed.condition, values)
@@ -138,14 +151,22 @@ class Collector:
             else:
                 yield from body.of(substitute(part, values))
         if sound:
-            # The proof may have met a requirement out of bounds. A formula for a tensor or a function can look there,
-            # as a variable cannot, and so can a call that stays folded while proofs simplify its arguments.
-            has_formula = any(arg.kind is not Kind.VAR and _is_applied(arg.sort) for arg in term.args)
-            kinds = (Kind.CALL, Kind.READ, Kind.APPLY) if has_formula else (Kind.CALL,)
-            for needed in [needed for needed in trace.requirements if _has(needed, kinds)]:
-                granted = [substitute(other.condition, values) for other in trace.requirements]
-                found = body._guarded(granted, substitute(needed.condition, values))
-                yield from [condition for condition in found if condition.topic is not Topic.REALS]
+            yield from body._requirements_defined(term)
+
+    def _requirements_defined(self, call: Term) -> Iterator[Condition]:
+        """The callee's proof may have met a requirement out of bounds.
+
+        A formula for a tensor or a function can look there, as a variable cannot, and so can a call that stays folded
+        while proofs simplify its arguments.
+        """
+        trace = call.payload[0]
+        has_formula = any(arg.kind is not Kind.VAR and _is_applied(arg.sort) for arg in call.args)
+        kinds = (Kind.CALL, Kind.READ, Kind.APPLY) if has_formula else (Kind.CALL,)
+        stated = [needed.condition for needed in trace.requirements]
+        for claim in stated:
+            if contains(simplify(claim, False, True), *kinds):
+                *granted, ours = [substitute(part, trace.at(call.args)) for part in (*stated, claim)]
+                yield from [found for found in self._guarded(granted, ours) if found.topic is not Topic.REALS]
 
     def _is_total(self, arg: Term) -> bool:
         """Whether an argument that is a function is defined everywhere, as a parameter is."""
@@ -157,11 +178,9 @@ def _is_applied(sort: Sort) -> bool:
     return sort.is_tensor or not all(part.is_scalar for part in sort.parts)
 
 
-def _has(needed: Requirement, kinds: tuple[Kind, ...]) -> bool:
-    return any(part.kind in kinds for part in subterms([simplify(needed.condition, False, True)]))
-
-
 class _Merger(Collector):
+    """Keeps one claim for each node, since a check that only passes or fails needs no labels."""
+
     def of(self, term: Term) -> list[Condition]:
         if term not in self.found:
             claims = [condition.claim for condition in super().of(term) if condition.topic is not Topic.REALS]
@@ -175,7 +194,7 @@ class _Merger(Collector):
             trace, which = term.payload
             needs = [needed.condition for needed in trace.definition.needs(trace)]
             claim = node(Kind.AND, *needs, definedness((*needs, trace.meaning(which))))
-            yield Condition(Topic.CALLS, str, substitute(claim, dict(zip(trace.variables, term.args, strict=True))))
+            yield Condition(Topic.CALLS, str, substitute(claim, trace.at(term.args)))
 
 
 @lru_cache(maxsize=1 << 10)

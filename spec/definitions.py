@@ -28,6 +28,7 @@ class Definition:
     """A named function in the term language. Calling it inside another definition gives a term."""
 
     noun = "definition"
+    most_depth: float = MOST_DEPTH
     inherits_requirements = True
     """Whether it takes on the requirements of what it calls. Otherwise they are goals."""
 
@@ -107,7 +108,7 @@ class Definition:
         if not trace.results:
             raise DefinitionError(f"{self.name} returns an empty tuple")
         trace.depth = depth(trace.results)
-        if trace.depth > MOST_DEPTH and self.noun != "gradient":  # a derived one is several times its operator's
+        if trace.depth > self.most_depth:
             raise too_deep(self.name)
         terms = [*trace.results, *[r.condition for r in (*trace.requirements, *trace.promises)]]
         for term in (*terms, *[step.claim for step in trace.steps]):
@@ -162,7 +163,7 @@ class Definition:
             raise DefinitionError(f"{self.name} calls itself: write recurse(n, start, lambda k, previous: ...)")
         # A binder may range over nothing, and then a helper under it needs nothing.
         if caller.trace.definition.inherits_requirements and (isinstance(self, Operator) or not caller.binders):
-            values = dict(zip(trace.variables, arguments, strict=True))
+            values = trace.at(arguments)
             for needed in trace.requirements:
                 condition = substitute(needed.condition, values)
                 if not needed.implicit and condition.free.issubset(caller.trace.variables):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ class Gradient(Operator):
     """`f_grad(dy, *args)`: one `dy` for each float result of `f`, one result for each differentiable input."""
 
     noun = "gradient"
+    most_depth = math.inf  # a derived one is several times as deep as its operator, which has met the limit
     inherits_requirements = False
 
     def __init__(self, of: Operator, function: Callable[..., Any]) -> None:
@@ -50,7 +52,7 @@ class Gradient(Operator):
         sorts = {symbol.payload: symbol.sort for symbol in trace.variables}
         shared = self.parameters[len(self._cotangents) :]
         forward = self.of.trace(tuple({**sorts, **trace.options}[p.name] for p in shared))
-        return forward, dict(zip(forward.variables, trace.variables[len(self._cotangents) :], strict=True))
+        return forward, forward.at(trace.variables[len(self._cotangents) :])
 
     def trace_for(self, forward: Trace, cotangent: Sort) -> Trace:
         """Our trace with the same options as one of the operator's, which has one float result."""
@@ -60,7 +62,7 @@ class Gradient(Operator):
     def at_call(self, call: Term, cotangent: Term) -> list[tuple[Term, Term]]:
         """Each differentiable argument of a call of the operator, with its gradient."""
         forward = call.payload[0]
-        arguments = dict(zip(forward.variables, call.args, strict=True))
+        arguments = forward.at(call.args)
         trace = self.trace_for(forward, cotangent.sort)
         return [
             (arguments[given], make(Kind.CALL, given.sort, (cotangent, *call.args), (trace, which)))

@@ -29,7 +29,9 @@ from opsem.spec.terms import (
     apply,
     bind,
     const,
+    contains,
     make,
+    rewrite_with,
     sort_of,
     substitute,
     subterms,
@@ -64,7 +66,7 @@ def unfold(term: Term, store: bool = False, folded: bool = True) -> Term:
     """The body of a call whose arguments are simplified."""
     trace, which = term.payload
     body = simplify(trace.meaning(which), store, folded)
-    return replace(body, dict(zip(trace.variables, term.args, strict=True)))
+    return replace(body, trace.at(term.args))
 
 
 def build(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any = None) -> Term:
@@ -82,22 +84,7 @@ def replace(term: Term, values: Mapping[Term, Term]) -> Term:
 
 
 def rewrite(term: Term, changes: Mapping[Term, Term]) -> Term:
-    """Replace whole subterms. Neither they nor their replacements may have a free bound variable."""
-    done = dict(changes)
-
-    def visit(term: Term) -> Term:
-        if term not in done:
-            args = tuple([visit(arg) for arg in term.args])
-            if args == term.args:
-                done[term] = term
-            elif term.kind is Kind.LAMBDA:
-                done[term] = bind(term.variables, args[-1], build)
-            else:
-                rebuilt = build(term.kind, term.sort, args, term.payload)
-                done[term] = changes.get(rebuilt, rebuilt)
-        return done[term]
-
-    return visit(term) if changes else term
+    return rewrite_with(build, term, changes)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -336,11 +323,7 @@ def _is_stored(tensor: Term) -> bool:
     if not tensor.payload or tensor.level:
         return False
     own = subterms([tensor.args[1]], lambda term: term.kind is not Kind.TENSOR)
-    return any(term.kind in FOLDS and (term.sort is REAL or _reads_data(term)) for term in own)
-
-
-def _reads_data(term: Term) -> bool:
-    return any(part.kind is Kind.READ for part in subterms([term]))
+    return any(term.kind in FOLDS and (term.sort is REAL or contains(term, Kind.READ)) for term in own)
 
 
 def _read(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:

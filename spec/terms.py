@@ -220,6 +220,28 @@ def apply(function: Term, *arguments: Term, build: Builder = make) -> Term:
     return substitute(function.body, dict(zip(function.variables, arguments, strict=True)), build)
 
 
+def with_args(term: Term, args: tuple[Term, ...], build: Builder = make) -> Term:
+    """The same node over other arguments."""
+    if args == term.args:
+        return term
+    if term.kind is Kind.LAMBDA:
+        return bind(term.variables, args[-1], build)
+    return build(term.kind, term.sort, args, term.payload)
+
+
+def rewrite_with(build: Builder, term: Term, changes: Mapping[Term, Term]) -> Term:
+    """Replace whole subterms. Neither they nor their replacements may have a free bound variable."""
+    done = dict(changes)
+
+    def visit(term: Term) -> Term:
+        if term not in done:
+            rebuilt = with_args(term, tuple([visit(arg) for arg in term.args]), build)
+            done[term] = changes.get(rebuilt, rebuilt)
+        return done[term]
+
+    return visit(term) if changes else term
+
+
 def subterms(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: True) -> Iterator[Term]:
     """Each node once, after its arguments. The arguments of a node that fails `enter` are skipped."""
     seen: set[Term] = set()
@@ -233,6 +255,14 @@ def subterms(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: Tr
             stack.append((term, True))
             if term.args and enter(term):
                 stack.extend([(arg, False) for arg in reversed(term.args)])
+
+
+def outside_binders(*roots: Term) -> list[Term]:
+    return list(subterms(roots, lambda part: part.kind is not Kind.LAMBDA))
+
+
+def contains(term: Term, *kinds: Kind) -> bool:
+    return any(part.kind in kinds for part in subterms([term]))
 
 
 def conjuncts(*claims: Term) -> tuple[Term, ...]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from opsem.spec.errors import DefinitionError
-from opsem.spec.terms import Kind, Term, node
+from opsem.spec.terms import Kind, Term, node, substitute
 
 if TYPE_CHECKING:
     from opsem.spec.definitions import Definition
@@ -65,8 +65,18 @@ class Trace:
         """What a call stands for."""
         return self.definition.meaning(self, which)
 
+    def at(self, arguments: Iterable[Term]) -> dict[Term, Term]:
+        """Each variable with its argument."""
+        return dict(zip(self.variables, arguments, strict=True))
+
     def __repr__(self) -> str:
         return self.definition.name
+
+
+def body_of(call: Term) -> Term:
+    """What a call stands for, at its own arguments."""
+    trace, which = call.payload
+    return substitute(trace.meaning(which), trace.at(call.args))
 
 
 def implication(premises: list[Term], conclusion: Term) -> Term:

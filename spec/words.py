@@ -18,6 +18,11 @@ Body = Callable[[Expr], Any]
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 
+IDENTITIES = ("rounded", "finite_or_zero")
+"""The functions that change no real number."""
+KINKED = ("abs", "maximum", "minimum")
+"""The functions that have a corner."""
+
 
 def integer_range(dtype: str) -> tuple[int, int]:
     """The least and the greatest value of an integer dtype."""

@@ -9,16 +9,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from fractions import Fraction
 from functools import partial
 from itertools import islice
 from typing import Any
-from zlib import crc32
 
+from opsem.proofs.counterexamples.inputs import (
+    entry_count,
+    made_up,
+    place_of,
+    sizes_of,
+    value_of,
+    with_rank,
+    with_sizes,
+)
 from opsem.proofs.counterexamples.models import Models, TooHard
 from opsem.proofs.kernel.facts import conjunction, normal, unfolded
-from opsem.reference.exact import Lazy, Undecided, Undefined, exact, listed
-from opsem.spec.ranked import fixed, picks_axes
+from opsem.reference.exact import Lazy, Undecided, Undefined, exact
+from opsem.spec.ranked import picks_axes
 from opsem.spec.simplify import (
     MOST_AXES,
     at,
@@ -29,12 +36,10 @@ from opsem.spec.simplify import (
     length,
     op,
     replace,
-    rewrite,
-    sequence,
     simplify,
 )
-from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort
-from opsem.spec.terms import FOLDS, ZERO, Kind, Term, const, make, subterms, variable
+from opsem.spec.sorts import INDEX, INT
+from opsem.spec.terms import FOLDS, ZERO, Kind, Term, const, outside_binders, variable
 from opsem.spec.traces import Trace
 
 Example = dict[Term, Any]
@@ -85,18 +90,6 @@ def _unrolled(term: Term, done: dict[Term, Term]) -> Term:
     return done[term]
 
 
-def _invented(sort: Sort, style: int, name: str, position: int) -> Any:
-    """Entries that count up from 1, that are scattered and signed, or that are often equal or 0."""
-    noise = crc32(f"{style}{name}{position}".encode())
-    if sort is REAL:
-        return Fraction((position + 1, noise % 19 - 9 or 10, noise % 3 - 1)[style])
-    return style == 0 or bool(noise & 4) if sort is BOOL else noise % (style + 1)
-
-
-def _flat(index: Sequence[int], shape: Sequence[int]) -> int:
-    return sum(k * math.prod(shape[axis + 1 :]) for axis, k in enumerate(index))
-
-
 class _Search:
     def __init__(self, trace: Trace, hypotheses: Sequence[Term], claim: Term, lenient: bool, brief: bool) -> None:
         self.trace, self.hypotheses, self.claim, self.lenient = trace, hypotheses, claim, lenient
@@ -125,34 +118,32 @@ class _Search:
         limits = [inside(unknown, const(MOST_AXES + 1)) for unknown in every if unknown.kind is Kind.LEN]
         models = Models([*map(normal, self.hypotheses), op(Kind.NOT, normal(self.claim)), *limits], every, self.brief)
         for model in models.ascending(every):
-            yield {given: _ranked(given, *[model[u] for u in group]) for given, group in unknowns.items()}
+            yield {given: with_rank(given, *[model[u] for u in group]) for given, group in unknowns.items()}
 
     def _sized(self, ranked: dict[Term, Term]) -> Example | None:
         hypotheses = [replace(simplify(hypothesis), ranked) for hypothesis in self.hypotheses]
         places: list[Term] = []
         claim = _peeled(replace(simplify(self.claim), ranked), places)
         spelt = {given: ranked.get(given, given) for given in self.trace.variables}
-        sizes = [size for value in spelt.values() for size in _sizes(value)]
+        sizes = [size for value in spelt.values() for size in sizes_of(value)]
         models = Models([*hypotheses, op(Kind.NOT, claim)], [*sizes, *places], self.brief)
         for model in islice(models.ascending(sizes), _MOST_SIZES):
             self.inputs_left -= 1
             if self.inputs_left < 0:
                 break
             numbers = {size: const(model[size]) for size in sizes}
-            sized = {given: _with_sizes(value, numbers) for given, value in spelt.items()}
+            sized = {given: with_sizes(value, numbers) for given, value in spelt.items()}
             at_places = {place: model[place] for place in places}
             for entry in self._entries(sized):
-                example = {given: _value(value, entry) for given, value in sized.items()}
+                example = {given: value_of(value, entry) for given, value in sized.items()}
                 if self._confirms(example, claim, at_places):
                     return example
         return None
 
     def _entries(self, sized: dict[Term, Term]) -> Iterator[Callable[..., Any]]:
         """Ways to give each entry a value, from the whole that holds it and its place there."""
-        yield partial(_made_up, 0)
-        yield partial(_made_up, 1)
-        yield partial(_made_up, 2)
-        entries = sum(map(_count, sized.values()))
+        yield from (partial(made_up, style) for style in range(3))
+        entries = sum(map(entry_count, sized.values()))
         if entries > _MOST_ENTRIES or self.solved_left <= 0:
             return
         self.solved_left -= entries > 0
@@ -162,13 +153,13 @@ class _Search:
             claims = [_unrolled(replace(simplify(part), sized), done) for part in parts]
         except (Undecided, RecursionError):
             return
-        closed = [part for part in subterms(claims, lambda part: part.kind is not Kind.LAMBDA) if part.sort.is_scalar]
-        cells = {cell: _place(cell) for cell in closed if cell.kind in (Kind.VAR, Kind.READ, Kind.AT, Kind.APPLY)}
+        closed = [part for part in outside_binders(*claims) if part.sort.is_scalar]
+        cells = {cell: place_of(cell) for cell in closed if cell.kind in (Kind.VAR, Kind.READ, Kind.AT, Kind.APPLY)}
         cells = {cell: place for cell, place in cells.items() if all(part.sort.is_scalar for part in place[1])}
         unknowns = list(dict.fromkeys([*cells, *[part for _, place in cells.values() for part in place]]))
         if (model := Models(claims, unknowns).simple()) is not None:
             table = {(whole, *[model[part] for part in place]): model[cell] for cell, (whole, place) in cells.items()}
-            yield lambda whole, sort, place, flat: table.get((whole, *place), _made_up(0, whole, sort, place, flat))
+            yield lambda whole, sort, place, flat: table.get((whole, *place), made_up(0, whole, sort, place, flat))
 
     def _confirms(self, example: Example, claim: Term, places: Mapping[Term, int]) -> bool:
         for hypothesis in self.hypotheses:
@@ -194,98 +185,6 @@ class _Search:
 def _is_large(example: Example) -> bool:
     extents = [value.extent for value in example.values() if isinstance(value, Lazy)]
     return any(math.prod(extent if isinstance(extent, tuple) else [extent]) > _WORK for extent in extents)
-
-
-def _ranked(given: Term, first: int, rank: int | None = None) -> Term:
-    """`first` is a value, a rank or a length. Only a list of tensors has a `rank` as well."""
-    if rank is None:
-        return fixed(given, first, picks=given.sort is INT)
-    if not first:
-        return sequence(ZERO, lambda k: _ranked(at(given, k), rank))
-    return make(Kind.LIST, given.sort, tuple(_ranked(at(given, const(k)), rank) for k in range(first)))
-
-
-def _sizes(value: Term) -> list[Term]:
-    """The unknown integers of a ranked argument."""
-    if value.kind is Kind.LIST:
-        return [size for item in value.args for size in _sizes(item)]
-    if value.kind is Kind.TENSOR:
-        return list(value.args[0].args)
-    if value.kind is Kind.VAR and value.sort.is_seq:
-        return [length(value)]
-    return [value] if value.sort is INT and value.kind is not Kind.CONST else []
-
-
-def _count(value: Term) -> int:
-    """How many entries a sized argument has."""
-    if value.kind is Kind.TENSOR:
-        return math.prod(map(_number, value.args[0].args))
-    return _number(value.args[0]) if value.kind is Kind.SEQ else sum(map(_count, value.args))
-
-
-def _number(term: Term) -> int:
-    return int(term.payload)
-
-
-def _with_sizes(value: Term, numbers: Mapping[Term, Term]) -> Term:
-    if value.kind is Kind.VAR and value.sort.is_seq:
-        return sequence(numbers[length(value)], lambda k: at(value, k))
-    return rewrite(value, numbers)
-
-
-def _place(cell: Term) -> tuple[Term, tuple[Term, ...]]:
-    if cell.kind is Kind.READ:
-        return cell.args[0], cell.args[1].args if cell.args[1].kind is Kind.LIST else cell.args[1:]
-    return (cell.args[0], cell.args[1:]) if cell.args else (cell, ())
-
-
-def _made_up(style: int, whole: Term, sort: Sort, place: Sequence[Any], flat: int) -> Any:
-    return _invented(sort, style, str(whole.digest), flat)
-
-
-def _value(value: Term, entry: Callable[..., Any]) -> Any:
-    """A ranked and sized argument, as the exact reference takes it."""
-    if value.kind is Kind.CONST:
-        return value.payload
-    if value.kind is Kind.LIST:
-        return listed(_value(item, entry) for item in value.args)
-    if value.kind is Kind.TENSOR:
-        shape, cell = tuple(map(_number, value.args[0].args)), value.args[1].body
-        return Lazy(shape, lambda i: entry(cell.args[0], cell.sort, i, _flat(i, shape)))
-    if value.kind is Kind.SEQ:
-        cell = value.args[1].body
-        return Lazy(_number(value.args[0]), lambda k: entry(cell.args[0], cell.sort, (k,), k))
-    if value.sort.is_function:
-        return Table(value, entry)
-    return entry(value, value.sort, (), 1)
-
-
-class Table:
-    """A made-up function, which remembers where it was asked so that it can be shown."""
-
-    def __init__(self, function: Term, entry: Callable[..., Any]) -> None:
-        self.function, self.entry = function, entry
-        self.asked: dict[tuple[Any, ...], Any] = {}
-
-    def __call__(self, *arguments: Any) -> Any:
-        key = tuple(tuple(value) if isinstance(value, Lazy) else value for value in arguments)
-        if any(not isinstance(part, int | Fraction | tuple) for part in key):
-            raise Undecided("a made-up function is asked at an inexact number")
-        noise, sort = crc32(repr(key).encode()) % 97, self.function.sort.element
-        if key not in self.asked:
-            if sort.is_seq:
-                size = next((len(part) for part in key if isinstance(part, tuple)), 1)
-                self.asked[key] = listed(_invented(sort.element, 1, repr(key), k) for k in range(size))
-            else:
-                self.asked[key] = self.entry(self.function, sort, key, noise)
-        return self.asked[key]
-
-    def __repr__(self) -> str:
-        def shown(value: Any) -> str:
-            return f"[{', '.join(map(shown, value))}]" if isinstance(value, tuple | Lazy) else str(value)
-
-        cases = [f"({', '.join(map(shown, key))}) ↦ {shown(value)}" for key, value in self.asked.items()]
-        return "{" + ", ".join(cases) + "}"
 
 
 def find(

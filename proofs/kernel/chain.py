@@ -6,36 +6,23 @@ shown equal there, and its name is carried on. So each goal is about one step, h
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from opsem.proofs.kernel.derivatives import Derivative
 from opsem.proofs.kernel.facts import KernelError, conjunction, normal
 from opsem.spec import Expr, Gradient, tensor
-from opsem.spec.adjoints import depth, differentiable_inputs, holds_reals
+from opsem.spec.adjoints import differentiable_inputs, height, holds_reals
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.simplify import op, over
 from opsem.spec.sorts import INDEX, REAL, tensor_of
-from opsem.spec.terms import Kind, Term, bind, make, node, substitute, subterms, variable
-from opsem.spec.traces import Trace
+from opsem.spec.terms import Kind, Term, make, node, rewrite_with, substitute, subterms, variable
+from opsem.spec.traces import Trace, body_of
 
 VALUES = tensor_of(REAL)
 
 Smooth = Callable[[Trace], tuple[Trace, Sequence[Term]] | None]
 """For an operator with one result: a gradient that is proved with no kink left out, and what its law assumes."""
-
-
-def _with(term: Term, names: Mapping[Term, Term]) -> Term:
-    done = dict(names)
-
-    def visit(term: Term) -> Term:
-        if term not in done and term.args:
-            is_lambda = term.kind is Kind.LAMBDA
-            args = tuple(map(visit, term.args))
-            done[term] = bind(term.variables, args[-1]) if is_lambda else make(term.kind, term.sort, args, term.payload)
-        return done.get(term, term)
-
-    return visit(term)
 
 
 def _is_node(term: Term) -> bool:
@@ -50,7 +37,7 @@ def _equal_in_general(a: Term, b: Term) -> Term:
     """a == b, with each tensor that both compute taken as any tensor of its shape."""
     shared = [part for part in _nodes(a) & _nodes(b) if part.args]
     names = {part: tensor(Expr(part).shape, Expr(variable("shared", VALUES)).__getitem__).term for part in shared}
-    return normal(_with(node(Kind.EQ, a, b), names))
+    return normal(rewrite_with(make, node(Kind.EQ, a, b), names))
 
 
 def _sum(like: Term, shares: Sequence[Term]) -> Term:
@@ -115,7 +102,7 @@ class _Chain:
 
         collect((body, dy) for dy, body in bodies)
         while waiting := [value for value in shares if value is not self.source]:
-            value = max(waiting, key=depth)
+            value = max(waiting, key=height)
             weight = _sum(value, shares.pop(value))
             if named.get(value, weight) is not weight:
                 self.goals.append(_equal_in_general(named[value], weight))
@@ -124,17 +111,17 @@ class _Chain:
         return conjunction([*self.goals, _equal_in_general(result, _sum(self.source, shares[self.source]))])
 
     def _call(self, value: Term, weight: Term) -> Iterator[tuple[Term, Term]]:
-        callee, which = value.payload
-        arguments = dict(zip(callee.variables, value.args, strict=True))
+        callee = value.payload[0]
+        arguments = callee.at(value.args)
         is_plain = all(
             arg.sort is VALUES or not holds_reals(arg.sort) or self.source not in arg.free for arg in value.args
         )
         found = self.smooth(callee) if is_plain else None
         if found is None:
-            yield substitute(callee.meaning(which), arguments), weight
+            yield body_of(value), weight
             return
         gradient, assumptions = found
-        values = dict(zip(gradient.variables, (weight, *value.args), strict=True))
+        values = gradient.at([weight, *value.args])
         # The call may stand under a guard, but its gradient is used everywhere, and is only known where it is defined.
         needs = [needed.condition for needed in callee.requirements]
         defined = [found.claim for need in needs for found in conditions(need) if found.topic is not Topic.REALS]
@@ -149,7 +136,7 @@ class _Chain:
         """Differentiates by each tensor that the formula reads, as if that were a parameter."""
         parts = subterms(value.args, lambda part: not _is_node(part))
         names = {part: variable("read", VALUES) for part in parts if _is_node(part)}
-        held, body = variable("weight", VALUES), normal(_with(value, names))
+        held, body = variable("weight", VALUES), normal(rewrite_with(make, value, names))
         values = {held: weight, **{name: part for part, name in names.items()}}
         pairing = over(
             Kind.SUM, op(Kind.SHAPE, body), lambda i: op(Kind.MUL, op(Kind.READ, held, i), op(Kind.READ, body, i))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from opsem.proofs.kernel.calculus import SMOOTH, slope
 from opsem.proofs.kernel.facts import KernelError, conjunction, equal, root
@@ -12,6 +13,7 @@ from opsem.spec.expr import Expr
 from opsem.spec.simplify import call, implies, op, over, unfold
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Kind, Term, const
+from opsem.spec.words import IDENTITIES, KINKED
 
 _ZERO, _HALF, _ONE = const(0.0), const(0.5), const(1.0)
 
@@ -94,7 +96,7 @@ class Derivative:
             mine = _where(a_wins, _ONE, _where(b_wins, _ZERO, _HALF))
             other = _where(b_wins, _ONE, _where(a_wins, _ZERO, _HALF))
             return total([_times(self(a), mine), _times(self(b), other)])
-        if name in ("rounded", "finite_or_zero"):
+        if name in IDENTITIES:
             return self(a)
         raise KernelError(f"there is no rule for the derivative of {name}")
 
@@ -112,19 +114,16 @@ class Derivative:
         def apart(a: Term, b: Term) -> Term:
             return implies(op(Kind.EQ, a, b), equal(self(a), self(b)))
 
-        def compared(term: Term, *args: Expr) -> Own:
-            if (term.kind is not Kind.MATH or term.payload in ("abs", "maximum", "minimum")) and args[
-                0
-            ].term.sort is REAL:
-                yield Topic.REALS, str, Expr(apart(*[*term.args, _ZERO][:2]))
+        def compared(term: Term, *_: Expr) -> Own:
+            if (term.kind is not Kind.MATH or term.payload in KINKED) and term.args[0].sort is REAL:
+                a, b = (*term.args, _ZERO)[:2]  # abs compares with 0
+                yield Topic.REALS, str, Expr(apart(a, b))
 
         def tied(term: Term, *_: Expr) -> Own:
             domain, f = term.args
+            every = partial(over, Kind.ALL, domain)
             if term.sort is REAL:
-                pairs = over(
-                    Kind.ALL, domain, lambda k: over(Kind.ALL, domain, lambda m: apart(call(f, k), call(f, m)))
-                )
-                yield Topic.REALS, str, Expr(pairs)
+                yield Topic.REALS, str, Expr(every(lambda k: every(lambda m: apart(call(f, k), call(f, m)))))
 
         rules = {**dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE, Kind.MATH), compared), Kind.MAX: tied}
         return [found.claim for found in Collector(rules, lambda _: True).of(term) if found.topic is Topic.REALS]

@@ -47,6 +47,7 @@ from opsem.spec.terms import (
     make,
     subterms,
     variable,
+    with_args,
     zero_of,
 )
 
@@ -165,13 +166,12 @@ def pruned(term: Term, is_defined: bool = False, is_read_in_bounds: bool = False
     if not term.args or term.kind is Kind.RECURSE:
         return term
     if term.kind is Kind.LAMBDA:
-        body = pruned(term.body, is_defined)
-        return term if body is term.body else bind(term.variables, body, build)
+        return with_args(term, (*term.variables, pruned(term.body, is_defined)), build)
     is_variable = term.kind in (Kind.READ, Kind.APPLY) and term.args[0].kind is Kind.VAR
     args = tuple(pruned(arg, is_defined, is_defined or is_variable or term.kind in FOLDS) for arg in term.args)
     if args[0].sort is INT and (term.kind in FOLDS or (term.kind is Kind.SEQ and is_read_in_bounds)):
         args = args[0], _in_range(*args)
-    return term if args == term.args else build(term.kind, term.sort, args, term.payload)
+    return with_args(term, args, build)
 
 
 def _in_range(count: Term, function: Term) -> Term:

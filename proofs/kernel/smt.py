@@ -18,7 +18,7 @@ from opsem.reference.exact import real
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term
-from opsem.spec.words import integer_range
+from opsem.spec.words import IDENTITIES, integer_range
 
 # The limit on a query is a count of Z3's steps. This clock only stops the few loops that Z3 does not count.
 _BACKSTOP_MS = 20_000
@@ -180,8 +180,7 @@ _PIECEWISE = {
     "abs": "(ite (< {0} 0.0) (- {0}) {0})",
     "maximum": "(ite (< {0} {1}) {1} {0})",
     "minimum": "(ite (< {0} {1}) {0} {1})",
-    "rounded": "{0}",
-    "finite_or_zero": "{0}",
+    **dict.fromkeys(IDENTITIES, "{0}"),
 }
 
 # What Z3 is told of y = f(x).

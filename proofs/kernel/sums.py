@@ -14,6 +14,7 @@ from opsem.reference.exact import real
 from opsem.spec.simplify import at, build, call, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
+from opsem.spec.words import IDENTITIES
 
 _MOST_TERMS = 2_000
 _MOST_UNROLLED = 8
@@ -152,7 +153,7 @@ class Expander:
             return [m for c, arg in branches for m in self._product([Monomial(guards=conjuncts(c))], self(arg))]
         if kind is Kind.SUM:
             return self._sum(*args)
-        if (kind is Kind.CAST and term.sort is REAL) or (kind is Kind.MATH and term.payload in _IDENTITIES):
+        if (kind is Kind.CAST and term.sort is REAL) or (kind is Kind.MATH and term.payload in IDENTITIES):
             return self(args[0])
         if kind is Kind.MATH and term.payload == "exp":
             return [self._joined(*map(_exponential, self(args[0])))]
@@ -218,7 +219,6 @@ class Expander:
         return parts
 
 
-_IDENTITIES = ("rounded", "finite_or_zero")
 _TRANSPARENT = (Kind.EQ, Kind.LT, Kind.LE, Kind.NOT, Kind.AND, Kind.OR, Kind.MATH)
 
 

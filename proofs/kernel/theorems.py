@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 
 from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist, normal, pruned
-from opsem.proofs.kernel.outlines import Line, Role, outline
+from opsem.proofs.kernel.lines import Line, Role
+from opsem.proofs.kernel.outlines import outline
 from opsem.proofs.kernel.sums import Expander, Loop, nested
 from opsem.spec import Claim, Gradient
 from opsem.spec.simplify import call, implies, length, op, replace, rewrite
@@ -224,12 +225,12 @@ def call_congruence(theorem: Theorem, a: Term, b: Term) -> Fact:
     insist(a.kind is b.kind is Kind.CALL and a.payload == b.payload and a.payload[0] is theorem.trace, "other calls")
     pairs = list(zip(a.args, b.args, strict=True))
     insist(all(x is y for x, y in pairs if x.sort.is_function), "functions cannot be compared")
-    premise = _requirements(theorem, dict(zip(theorem.trace.variables, a.args, strict=True)))
+    premise = _requirements(theorem, theorem.trace.at(a.args))
     return Fact(SEAL, implies(conjunction([premise, *[equal(x, y) for x, y in pairs]]), equal(a, b)))
 
 
 def call_length(theorem: Theorem, term: Term) -> Fact:
     """A sequence that is defined has a natural length."""
     insist(term.kind is Kind.CALL and term.payload[0] is theorem.trace, "that is a call of something else")
-    premise = _requirements(theorem, dict(zip(theorem.trace.variables, term.args, strict=True)))
+    premise = _requirements(theorem, theorem.trace.at(term.args))
     return Fact(SEAL, implies(premise, op(Kind.LE, ZERO, length(term))))

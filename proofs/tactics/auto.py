@@ -15,20 +15,20 @@ from opsem.proofs.kernel.facts import (
     within,
     witness,
 )
-from opsem.proofs.kernel.theorems import specialisation
 from opsem.proofs.tactics.arithmetic import is_product, multiples
 from opsem.proofs.tactics.cutting import cuts_of
 from opsem.proofs.tactics.likeness import by_likeness
 from opsem.proofs.tactics.maxima import by_maxima
 from opsem.proofs.tactics.opening import by_opening
+from opsem.proofs.tactics.plans import Guess, Lemmas, Plan
 from opsem.proofs.tactics.regrouping import by_regrouping
-from opsem.proofs.tactics.saturation import Lemmas, Saturation
-from opsem.proofs.tactics.splitting import Guess, Plan, by_axes, by_digits, by_equal_reads, by_values
+from opsem.proofs.tactics.saturation import Saturation
+from opsem.proofs.tactics.splitting import by_axes, by_digits, by_equal_reads, by_values
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
 from opsem.spec.simplify import call, implies, op
 from opsem.spec.sorts import BOOL, REAL
-from opsem.spec.terms import Kind, Term, conjuncts, subterms
+from opsem.spec.terms import Kind, Term, conjuncts, contains, subterms
 
 _FIRST_ROUNDS, _LAST_ROUNDS = 2, 3
 _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000
@@ -38,10 +38,6 @@ _MOST_NESTING = 3
 _QUERY_WORK, _DOUBTFUL_WORK, _MOST_WORK = 20, 2_000, 40_000
 
 Hypotheses = tuple[Term, ...]
-
-
-def _has(term: Term, *kinds: Kind) -> bool:
-    return any(part.kind in kinds for part in subterms([term]))
 
 
 def _multiplies_out(term: Term) -> bool:
@@ -108,7 +104,9 @@ class Auto:
         if self._is_spent():
             return None
         if goal.kind is Kind.AND:
-            plain = [part for part in parts if not _has(part, Kind.ALL, Kind.SUM, Kind.MAX, Kind.FLOORDIV, Kind.MOD)]
+            plain = [
+                part for part in parts if not contains(part, Kind.ALL, Kind.SUM, Kind.MAX, Kind.FLOORDIV, Kind.MOD)
+            ]
             if len(plain) < len(goal.args):
                 return follow(([conjunction(plain), *[part for part in parts if part not in plain]], []))
         if goal.kind in (Kind.ALL, Kind.EVERY):
@@ -116,28 +114,33 @@ class Auto:
             placed = conjuncts(conjunction([*hypotheses, within(goal, point)]))
             body = self._show(placed, call(goal.args[-1], point), is_guess)
             return body and for_all_intro(goal, body)
-        if goal.kind is Kind.EQ and goal.args[0].sort is BOOL and _has(goal, Kind.ALL):
+        if goal.kind is Kind.EQ and goal.args[0].sort is BOOL and contains(goal, Kind.ALL):
             return follow(([implies(*goal.args), implies(*goal.args[::-1])], []))
         if goal.kind is Kind.OR:
             premises = [op(Kind.NOT, part) for part in goal.args[:-1]]
             last = self._show(conjuncts(conjunction([*hypotheses, *premises])), goal.args[-1], is_guess)
             return last and decide(hypotheses, goal, [last])
         if goal.kind is Kind.EQ and goal.args[0].sort is not BOOL:
-            if proof := follow(by_opening(goal, self.lemmas.unfolds)):
-                return proof
-            if proof := self._follow(hypotheses, goal, True, by_likeness(goal)):
-                return proof
-            if plan := by_regrouping(goal, self.lemmas, self._guess(hypotheses)):
-                self.tried["regrouping the axes that a reshape changes"] = None
-                return follow(plan)
-            if _has(goal, Kind.SUM, Kind.MAX) and (plan := by_axes(goal)):
-                return follow(plan)
-            if any(map(_multiplies_out, subterms([goal]))):
-                return self._sums(hypotheses, goal, is_guess)
+            return self._equation(hypotheses, goal, is_guess)
+        return follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
+
+    def _equation(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
+        follow = partial(self._follow, hypotheses, goal, is_guess)
+        if proof := follow(by_opening(goal, self.lemmas.unfolds)):
+            return proof
+        if proof := self._follow(hypotheses, goal, True, by_likeness(goal)):
+            return proof
+        if plan := by_regrouping(goal, self.lemmas, self._guess(hypotheses)):
+            self.tried["regrouping the axes that a reshape changes"] = None
+            return follow(plan)
+        if contains(goal, Kind.SUM, Kind.MAX) and (plan := by_axes(goal)):
+            return follow(plan)
+        if any(map(_multiplies_out, subterms([goal]))):
+            return self._sums(hypotheses, goal, is_guess)
         return follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
 
     def _sums(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
-        if not self.nesting and any(_has(hypothesis, Kind.SUM) for hypothesis in hypotheses):
+        if not self.nesting and any(contains(hypothesis, Kind.SUM) for hypothesis in hypotheses):
             found = Saturation(self.lemmas, hypotheses, goal, self.background)
             found.widen()
             if proof := self._rounds(found, goal, _FIRST_ROUNDS):
@@ -210,12 +213,10 @@ class Auto:
 
     def _hints(self, found: Saturation, wide: bool) -> list[Fact]:
         pairs = multiples(found.terms, wide)[:_MOST_HINTS]
-        lemma = multiple_order.trace()
-        theorem = self.lemmas.theorem(lemma) if pairs and self.lemmas.may_use(multiple_order) else None
-        return [specialisation(theorem, dict(zip(lemma.variables, pair, strict=True))) for pair in pairs if theorem]
+        return [fact for pair in pairs if (fact := self.lemmas.instance(multiple_order, *pair))]
 
     def _identity(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
-        if goal.kind is not Kind.EQ or goal.args[0].sort is not REAL or not _has(goal, Kind.MATH, Kind.DIV):
+        if goal.kind is not Kind.EQ or goal.args[0].sort is not REAL or not contains(goal, Kind.MATH, Kind.DIV):
             return None
         self.tried["SymPy"] = None
         fact = identity(*goal.args)

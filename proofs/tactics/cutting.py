@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from opsem.proofs.kernel.facts import Fact, decide, equal, pruned
-from opsem.proofs.kernel.theorems import specialisation
-from opsem.proofs.tactics.saturation import Lemmas
-from opsem.proofs.tactics.splitting import Guess
+from opsem.proofs.kernel.facts import Fact, equal, pruned
+from opsem.proofs.tactics.plans import Guess, Lemmas, granted
 from opsem.proofs.theorems.counting import numel_cut
 from opsem.proofs.theorems.positions import flatten_cut, unflatten_cut
 from opsem.spec import Claim, Definition
 from opsem.spec.simplify import entries, length, minus, op
 from opsem.spec.sorts import INT
-from opsem.spec.terms import ONE, ZERO, Kind, Term, subterms
+from opsem.spec.terms import ONE, ZERO, Kind, Term, outside_binders, subterms
 from opsem.spec.theory.shapes import flatten, numel, unflatten
 
 _CUTS: dict[Definition, Claim] = {numel: numel_cut, flatten: flatten_cut, unflatten: unflatten_cut}
@@ -24,7 +22,7 @@ def places_in(shape: Term) -> Iterator[tuple[Term, bool]]:
     """Where a shape's formula changes, and whether it is just that one axis which differs."""
     if shape.kind is Kind.SEQ:
         (axis,) = shape.args[1].variables
-        for test in subterms([shape.args[1].body], lambda part: part.kind is not Kind.LAMBDA):
+        for test in outside_binders(shape.args[1].body):
             if test.kind in (Kind.EQ, Kind.LT) and test.args[0].sort is INT:
                 place = op(Kind.ADD, minus(test.args[1], test.args[0]), axis)
                 if not place.level:
@@ -33,14 +31,6 @@ def places_in(shape: Term) -> Iterator[tuple[Term, bool]]:
 
 def _calls(terms: Iterable[Term]) -> list[Term]:
     return [term for term in terms if term.kind is Kind.CALL and term.payload[0].definition in _CUTS and not term.level]
-
-
-def granted(fact: Fact, guess: Guess) -> Fact | None:
-    """An instance of a lemma without its hypotheses, which would breed many more facts, if they plainly hold."""
-    if fact.claim.kind is not Kind.OR:
-        return fact
-    met = guess(op(Kind.NOT, fact.claim.args[0]))
-    return met and decide(met.hypotheses, op(Kind.OR, *fact.claim.args[1:]), [fact, met])
 
 
 class _Cutter:
@@ -65,10 +55,7 @@ class _Cutter:
             middle = place or minus(length(shape), ONE)
             parts = self._part(shape, ZERO, middle), self._part(shape, middle, length(shape))
             for claim, arguments in ((_CUTS[term.payload[0].definition], term.args), (numel_cut, (shape,))):
-                lemma = claim.trace()
-                if self.lemmas.may_use(claim) and (theorem := self.lemmas.theorem(lemma)):
-                    values = dict(zip(lemma.variables, (*arguments, *parts), strict=True))
-                    fact = specialisation(theorem, values)
+                if fact := self.lemmas.instance(claim, *arguments, *parts):
                     yield granted(fact, self.guess) or fact
 
 
@@ -84,7 +71,6 @@ def cuts_of(terms: Iterable[Term], lemmas: Lemmas, guess: Guess) -> Iterator[lis
             ends = {minus(length(shape), place) for shape in shapes}
             rest = [term for term in _calls(subterms(fact.claim for fact in facts)) if length(term.args[0]) in ends]
             facts += cutter.cut([term for term in rest if any(places_in(term.args[0]))], ONE)
-        if facts and (
-            len(shapes) == 1 or any(len(whole) + (part in shapes) > 1 for part, whole in cutter.sources.items())
-        ):
+        is_shared = any(len(whole) + (part in shapes) > 1 for part, whole in cutter.sources.items())
+        if facts and (len(shapes) == 1 or is_shared):
             yield facts

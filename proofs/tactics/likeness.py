@@ -6,32 +6,33 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from opsem.proofs.kernel.facts import alike, congruence, equal, root
-from opsem.proofs.tactics.splitting import Plan
+from opsem.proofs.tactics.plans import Plan
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import FOLDS, Kind, Term, const, subterms
+from opsem.spec.words import IDENTITIES
 
 _ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST, Kind.WHERE)
 
 
 @lru_cache(maxsize=1 << 14)
-def _build(term: Term) -> object:
+def _form(term: Term) -> object:
     """A real without its indices, sizes and tests."""
     if term.sort is not REAL:
         return None
     if term.kind in FOLDS:
-        return term.kind, term.args[0].sort, _build(term.args[1].body)
+        return term.kind, term.args[0].sort, _form(term.args[1].body)
     if term.kind in _ARITHMETIC:
-        return term.kind, term.payload, *map(_build, term.args)
+        return term.kind, term.payload, *map(_form, term.args)
     return root(term) if term.kind is Kind.READ else term
 
 
 def _is_curved(term: Term) -> bool:
-    return term.kind is Kind.DIV or (term.kind is Kind.MATH and term.payload not in ("rounded", "finite_or_zero"))
+    return term.kind is Kind.DIV or (term.kind is Kind.MATH and term.payload not in IDENTITIES)
 
 
 def _has_like_sides(claim: Term) -> bool:
     """Multiplying out is the better means for a polynomial, since it also sees a change of variables."""
-    if claim.kind is not Kind.EQ or claim.args[0].sort is not REAL or _build(claim.args[0]) != _build(claim.args[1]):
+    if claim.kind is not Kind.EQ or claim.args[0].sort is not REAL or _form(claim.args[0]) != _form(claim.args[1]):
         return False
     curved = [part for part in subterms(claim.args[:1]) if _is_curved(part)]
     return any(part.kind in FOLDS and part.sort is REAL for part in subterms(curved))

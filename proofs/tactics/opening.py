@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from opsem.proofs.kernel.facts import alike, congruence, rewriting, unfolded, unfolding
-from opsem.proofs.tactics.splitting import Plan, outside_binders
+from opsem.proofs.tactics.plans import Plan
 from opsem.spec.simplify import build, call, over, rewrite
-from opsem.spec.terms import Kind, Term, subterms
+from opsem.spec.terms import Kind, Term, contains, outside_binders
 from opsem.spec.traces import Trace
 
 _LINEAR = (Kind.ADD, Kind.NEG, Kind.MUL, Kind.CAST)
@@ -15,7 +15,7 @@ _LINEAR = (Kind.ADD, Kind.NEG, Kind.MUL, Kind.CAST)
 
 def _hides_sum(term: Term) -> bool:
     is_folded = term.kind is Kind.CALL and term.sort.is_scalar
-    return is_folded and any(part.kind is Kind.SUM for part in subterms([unfolded(term)]))
+    return is_folded and contains(unfolded(term), Kind.SUM)
 
 
 def _spelt(term: Term) -> Term:

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opsem.proofs.kernel.facts import Fact, alike, congruence, conjunction, equal, pruned, rewriting
-from opsem.proofs.kernel.theorems import specialisation
-from opsem.proofs.tactics.cutting import granted, places_in
-from opsem.proofs.tactics.saturation import Lemmas
-from opsem.proofs.tactics.solving import called, is_call
-from opsem.proofs.tactics.splitting import Guess, Plan, outside_binders
+from opsem.proofs.tactics.cutting import places_in
+from opsem.proofs.tactics.plans import Guess, Lemmas, Plan, called, granted, is_call
 from opsem.proofs.theorems.positions import numel_regrouped, unflatten_regrouped
 from opsem.spec import Claim
 from opsem.spec.simplify import call, entries, implies, inside, length, minus, op, over, rewrite, unfold
 from opsem.spec.sorts import INDEX, REAL
-from opsem.spec.terms import FOLDS, ZERO, Kind, Term, const, make, subterms
+from opsem.spec.terms import FOLDS, ZERO, Kind, Term, const, make, outside_binders, subterms
 from opsem.spec.theory.shapes import append, flatten, numel, unflatten
 
 _WIDTHS = ((0, 1), (1, 0), (1, 2), (2, 1), (1, 3), (3, 1), (2, 2))
@@ -46,10 +43,8 @@ def _regroupings(s: Term, t: Term, guess: Guess) -> Iterator[tuple[Term, Term, T
 
 
 def _applied(lemma: Claim, lemmas: Lemmas, guess: Guess, *arguments: Term) -> Fact | None:
-    theorem = lemmas.theorem(lemma.trace()) if lemmas.may_use(lemma) else None
-    if theorem is None:
-        return None
-    return granted(specialisation(theorem, dict(zip(lemma.trace().variables, arguments, strict=True))), guess)
+    fact = lemmas.instance(lemma, *arguments)
+    return fact and granted(fact, guess)
 
 
 def _is_reshaped(term: Term) -> bool:
@@ -86,8 +81,6 @@ def _plain(term: Term, guess: Guess) -> Term:
 
 
 def by_regrouping(goal: Term, lemmas: Lemmas, guess: Guess) -> Plan | None:
-    if goal.kind is not Kind.EQ:
-        return None
     if all(is_call(side, numel) for side in goal.args):
         shapes = [side.args[0] for side in goal.args]
         for regrouping in _regroupings(shapes[0], shapes[1], guess):

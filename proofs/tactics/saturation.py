@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import product
-from typing import Protocol
 
 from opsem.proofs.kernel import facts as rules
 from opsem.proofs.kernel.facts import Fact, root
 from opsem.proofs.kernel.sums import expansion
-from opsem.proofs.kernel.theorems import Theorem, call_congruence, call_length, specialisation
+from opsem.proofs.kernel.theorems import call_congruence, call_length, specialisation
 from opsem.proofs.tactics.arithmetic import is_product
 from opsem.proofs.tactics.instances import Slot, matched, patterns_of, slots_of
+from opsem.proofs.tactics.plans import Lemmas
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.proofs.tactics.triggers import bindings
 from opsem.proofs.theorems.arithmetic import prefix_sum_bound
-from opsem.spec import Definition
 from opsem.spec.simplify import call, minus, op, over
 from opsem.spec.sorts import BOOL, INDEX, INT
-from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, Kind, Term, conjuncts, subterms, zero_of
-from opsem.spec.traces import Trace
+from opsem.spec.terms import (
+    FALSE,
+    FOLDS,
+    ONE,
+    TRUE,
+    Kind,
+    Term,
+    conjuncts,
+    outside_binders,
+    subterms,
+    zero_of,
+)
 
 _MOST_FACTS = 1_500
 _MOST_UNROLLED = 16
 _SMALL_FAMILY = 4
-
-
-class Lemmas(Protocol):
-    def theorem(self, trace: Trace) -> Theorem | None: ...
-
-    @property
-    def automatic(self) -> Sequence[Trace]: ...
-
-    def unfolds(self, trace: Trace) -> bool: ...
-
-    def may_use(self, lemma: Definition) -> bool: ...
 
 
 @lru_cache(maxsize=1 << 12)
@@ -186,51 +184,49 @@ class Saturation:
             yield first_point(domain)
 
     def _axioms(self, term: Term) -> None:
-        kind = term.kind
-        if kind in (Kind.EQ, Kind.LT, Kind.LE):
-            self._cases(term)
-        if kind is Kind.MAX:
-            self.add(rules.extreme(term))
-            self.sought.add(conjuncts(rules.extreme(term).claim)[0])
-        if kind is Kind.SUM and _looks_signed(term):
+        if term.kind in _AXIOMS:
+            _AXIOMS[term.kind](self, term)
+        if _can_unfold(term) and term.args[0].kind is Kind.CONST and term.args[0].payload <= _MOST_UNROLLED:
+            self.add(rules.unfolding(term))
+        elif (family := _family(term)) is not None:
+            self._pairs(term, family)
+
+    def _maximum(self, term: Term) -> None:
+        self.add(rules.extreme(term))
+        self.sought.add(conjuncts(rules.extreme(term).claim)[0])
+
+    def _sum(self, term: Term) -> None:
+        if _looks_signed(term):
             self.add(rules.sum_sign(term))
         if _is_count(term):
             every = over(Kind.SUM, term.args[0], lambda _: term.args[1].body.args[1])
             self.add(rules.sum_order(term, every))
             self.add(expansion(every)[1], TRUE)
-        if kind is Kind.SUM and term.sort is INT and term.args[0].sort is INT:
+        if term.sort is INT and term.args[0].sort is INT:
             self._prefixes(term)
-        if kind is Kind.APPLY and term.sort.is_seq:
+
+    def _application(self, term: Term) -> None:
+        if term.sort.is_seq:
             self.add(rules.natural_length(term))
-        if (
-            kind is Kind.LEN
-            and term.args[0].kind is Kind.CALL
-            and (theorem := self.lemmas.theorem(term.args[0].payload[0]))
-        ):
-            self.add(call_length(theorem, term.args[0]))
-        if kind is Kind.CALL and term in self.original and self._wants_body(term):
+
+    def _length(self, term: Term) -> None:
+        (seq,) = term.args
+        if seq.kind is Kind.CALL and (theorem := self.lemmas.theorem(seq.payload[0])):
+            self.add(call_length(theorem, seq))
+
+    def _call(self, term: Term) -> None:
+        if term in self.original and self._wants_body(term):
             self.add(rules.unfolding(term))
             self.original.update(part for part in subterms([rules.unfolded(term)]) if _can_unfold(part))
-        if _can_unfold(term) and term.args[0].kind is Kind.CONST and term.args[0].payload <= _MOST_UNROLLED:
-            self.add(rules.unfolding(term))
-            return
-        if kind in (Kind.READ, Kind.APPLY) and root(term).kind is Kind.VAR:
-            self._pairs(term, term.args[0])
-        elif kind in FOLDS and kind is not Kind.ALL:
-            self._pairs(term, (kind, term.sort, term.args[0].sort, _heads(term)))
-        elif kind is Kind.CALL:
-            self._pairs(term, (term.payload, *[arg for arg in term.args if arg.sort.is_function]))
 
     def _prefixes(self, term: Term) -> None:
         """Of two sums of the same terms, one is a part of the other."""
         family = self.kin[term.args[1]]
         others = [other for other in family if self.original.issuperset((term, other))]
         family.append(term)
-        lemma = prefix_sum_bound.trace()
-        if others and self.lemmas.may_use(prefix_sum_bound) and (theorem := self.lemmas.theorem(lemma)):
-            for whole, part in [pair for other in others for pair in ((term, other), (other, term))]:
-                values = op(Kind.SEQ, *whole.args), part.args[0]
-                self.add(specialisation(theorem, dict(zip(lemma.variables, values, strict=True))))
+        for whole, part in [pair for other in others for pair in ((term, other), (other, term))]:
+            if fact := self.lemmas.instance(prefix_sum_bound, op(Kind.SEQ, *whole.args), part.args[0]):
+                self.add(fact)
 
     def _wants_body(self, term: Term) -> bool:
         """A product or a count that is spelt out can only meet a folded one once that is spelt out too."""
@@ -242,7 +238,7 @@ class Saturation:
 
     def _cases(self, claim: Term) -> None:
         """Arithmetic on an axis that may be a special one is spelt out for that axis, and for the others."""
-        parts = list(subterms([claim], lambda part: part.kind is not Kind.LAMBDA))
+        parts = outside_binders(claim)
         tests = (part.args[0] for part in parts if part.kind is Kind.WHERE and part.args[0].kind is Kind.EQ)
         test = next((test for test in tests if test.args[0].kind is Kind.WITNESS), None)
         if test and any(map(is_product, parts)):
@@ -251,9 +247,8 @@ class Saturation:
 
     def _is_relevant(self, pair: Iterable[Term], family: list[Term]) -> bool:
         """In a large family, two terms that both turned up on the way are not compared."""
-        return len(family) <= _SMALL_FAMILY * (1 if family[0].kind is Kind.CALL else 3) or not self.original.isdisjoint(
-            pair
-        )
+        small = _SMALL_FAMILY * (1 if family[0].kind is Kind.CALL else 3)
+        return len(family) <= small or not self.original.isdisjoint(pair)
 
     def _pairs(self, term: Term, key: object) -> None:
         for other in self.kin[key]:
@@ -282,6 +277,27 @@ class Saturation:
                         self.tried.add(key)
                         if theorem := self.lemmas.theorem(lemma):
                             self.add(specialisation(theorem, values))
+
+
+_AXIOMS: dict[Kind, Callable[[Saturation, Term], None]] = {
+    **dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE), Saturation._cases),
+    Kind.MAX: Saturation._maximum,
+    Kind.SUM: Saturation._sum,
+    Kind.APPLY: Saturation._application,
+    Kind.LEN: Saturation._length,
+    Kind.CALL: Saturation._call,
+}
+
+
+def _family(term: Term) -> object:
+    """What two terms must share to be equal by congruence. None if there is no such rule for this one."""
+    if term.kind in (Kind.READ, Kind.APPLY) and root(term).kind is Kind.VAR:
+        return term.args[0]
+    if term.kind in FOLDS and term.kind is not Kind.ALL:
+        return term.kind, term.sort, term.args[0].sort, _heads(term)
+    if term.kind is Kind.CALL:
+        return term.payload, *[arg for arg in term.args if arg.sort.is_function]
+    return None
 
 
 def _universals(claim: Term) -> list[Term]:

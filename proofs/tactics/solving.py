@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from dataclasses import replace as change
 
 from opsem.proofs.kernel.facts import conjunction
-from opsem.spec import Definition
+from opsem.proofs.tactics.plans import called, is_call
 from opsem.spec.polynomials import as_term, difference, divided, polynomial, scaled
-from opsem.spec.simplify import at, build, call, inside, length, minus, op, replace, sequence
+from opsem.spec.simplify import at, call, inside, length, minus, op, replace, sequence
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, conjuncts, const, subterms, variable
 from opsem.spec.theory.segments import nth, occurrences, offset, segment_of
@@ -31,21 +31,12 @@ class _Hit:
     conditions: tuple[Term, ...]
 
 
-def called(definition: Definition, *arguments: Term) -> Term:
-    trace = definition.trace()
-    return build(Kind.CALL, trace.results[0].sort, arguments, (trace, 0))
-
-
 def first_point(domain: Term) -> Term:
     return ZERO if domain.sort is INT else sequence(length(domain), lambda _: ZERO)
 
 
 def intricacy(term: Term) -> int:
     return sum(part.kind in (Kind.FLOORDIV, Kind.MOD) for part in subterms([term]))
-
-
-def is_call(term: Term, definition: Definition) -> bool:
-    return term.kind is Kind.CALL and term.payload[0].definition is definition
 
 
 class _Undoing:

@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from opsem.proofs.kernel.facts import Fact, alike, congruence, equal, rewriting, root
+from opsem.proofs.tactics.plans import Guess, Plan
 from opsem.spec.polynomials import as_term, divided, polynomial
 from opsem.spec.simplify import implies, inside, minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, TRUE, Kind, Term, subterms
-
-Plan = tuple[list[Term], list[Fact]]
-"""Smaller goals, and the facts by which they give the goal."""
-
-Guess = Callable[[Term], Fact | None]
-"""Tries briefly to prove a claim from the hypotheses at hand."""
+from opsem.spec.terms import FALSE, TRUE, Kind, Term, contains, outside_binders, subterms
 
 _MOST_READS = 16
 _DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
-
-
-def outside_binders(term: Term) -> list[Term]:
-    return list(subterms([term], lambda part: part.kind is not Kind.LAMBDA))
 
 
 def _cases(goal: Term, test: Term, if_true: tuple[Term, Term], if_false: list[Term]) -> Plan:
@@ -75,7 +64,7 @@ def by_equal_reads(goal: Term, guess: Guess) -> Plan | None:
 def by_digits(goal: Term, guess: Guess) -> Plan | None:
     """Divisions of divisions, from the inside out: (v·d + u) // d is v wherever 0 ≤ u < d."""
     divisions = [part for part in outside_binders(goal) if part.kind in _DIVISIONS]
-    if not any(inner.kind in _DIVISIONS for part in divisions for inner in subterms(part.args[:1])):
+    if not any(contains(part.args[0], *_DIVISIONS) for part in divisions):
         return None
     facts: list[Fact] = []
     tried = set()

@@ -13,7 +13,7 @@ from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec.polynomials import as_term, divided, polynomial
 from opsem.spec.simplify import at, call, inside, length, minus, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import TRUE, Kind, Term, conjuncts, const, subterms, variable
+from opsem.spec.terms import TRUE, Kind, Term, conjuncts, const, outside_binders, subterms, variable
 
 Prove = Callable[[Term, bool], Fact | None]
 """Proves a goal from the hypotheses at hand. The flag says that it is a guess, and so worth little effort."""
@@ -195,7 +195,7 @@ class Summation:
 
     def _unwrapped(self, m: Monomial) -> Monomial:
         """Without a remainder that never wraps round, as on the first axis of a reshape."""
-        for part in subterms([m.body], lambda part: part.kind is not Kind.LAMBDA) if m.loops else ():
+        for part in outside_binders(m.body) if m.loops else ():
             if part.kind is Kind.MOD and self.prove(nested(Kind.ALL, m.loops, inside(*part.args)), True):
                 change = {part: part.args[0]}
                 guards = conjuncts(rewrite(conjunction(m.guards), change))

@@ -1,5 +1,6 @@
 """The identities that fast kernels rest on."""
 
+from opsem.proofs.theorems.positions import is_in
 from opsem.spec import (
     Bool,
     Index,
@@ -90,7 +91,7 @@ def online_mass_sum(row: Row, n: Nat) -> Bool:
 def online_softmax(x: Tensor, axis: Int, i: Index) -> Bool:
     """The online recurrence gives softmax."""
     a = nonempty_axis(x, axis)
-    require((i.len == x.rank) & (0 <= i) & (i < x.shape))
+    require(is_in(i, x.shape))
     row = _line(x, a, i)
     use(online_mass_sum(row, row.len))
     return softmax(x, axis)[i] == exp(x[i] - online_peak(row, row.len)) / online_mass(row, row.len)

@@ -1,5 +1,6 @@
 """Laws that say what the operators of neural networks compute, each in terms of simpler ones."""
 
+from opsem.proofs.theorems.positions import is_in
 from opsem.spec import (
     Bool,
     Index,
@@ -111,7 +112,7 @@ def tempered_softmax_cools(x: Tensor, temperature: Real, axis: Int) -> Bool:
 def argmax_first(x: Tensor, axis: Int, i: Index, k: Nat) -> Bool:
     """The maximum is at the argmax, and nowhere before it."""
     a = nonempty_axis(x, axis)
-    require((i.len == x.rank - 1) & (0 <= i) & (i < remove(x.shape, a)))
+    require(is_in(i, remove(x.shape, a)))
     place, top = argmax(x, axis)[i], max_axis(x, axis)[i]
     return (x[insert(i, a, place)] == top) & implies(k < place, x[insert(i, a, k)] < top)
 

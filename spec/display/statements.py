@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.definitions import Definition
-from opsem.spec.display.tidying import Tidier, abbreviated
+from opsem.spec.display.abbreviations import abbreviated
+from opsem.spec.display.tidying import Tidier
 from opsem.spec.display.typesetting import Formula, equations, formula
 from opsem.spec.gradients import Gradient
 from opsem.spec.parameters import Parameter

@@ -1,11 +1,8 @@
-"""Terms made fit to read: what is trivial goes, and what is long and repeated gets a name. The meaning stays."""
+"""Terms made fit to read: what is trivial goes, and the meaning stays."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from opsem.spec.display.printing import formula
-from opsem.spec.sorts import BOOL, INDEX, INT
+from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import (
     BINDERS,
     FALSE,
@@ -21,15 +18,10 @@ from opsem.spec.terms import (
     const,
     make,
     node,
-    substitute,
-    subterms,
     variable,
     zero_of,
 )
-
-_SIGNS = (Kind.NEG, Kind.NOT)
-_SHORT = 21
-"""A formula of at most this many characters is easier to read again than to look up."""
+from opsem.spec.traces import body_of
 
 
 def _number(term: Term) -> int:
@@ -113,70 +105,75 @@ class Tidier:
             yield from (*conjuncts(term.args[0]), *self._guards(term.args[1]))
 
     def _node(self, term: Term) -> Term:
-        kind, args, first = term.kind, term.args, term.args[0]
-        if kind is Kind.WHERE and first.kind is Kind.CONST:
-            return args[1] if first is TRUE else args[2]
-        if kind is Kind.APPLY and first.kind is Kind.LAMBDA:
-            return self.tidy(apply(*args))
-        if kind is Kind.SHAPE and first.kind is Kind.CALL:
-            trace, which = first.payload
-            body = substitute(trace.results[which], dict(zip(trace.variables, first.args, strict=True)))
-            return self.tidy(node(Kind.SHAPE, body))
-        if kind is Kind.LE and first is ZERO and args[1].kind is Kind.LEN and args[1].args[0].kind is Kind.VAR:
-            return TRUE
-        if kind is Kind.NOT and first.kind in (Kind.CONST, Kind.NOT):
-            return const(not first.payload) if first.kind is Kind.CONST else first.args[0]
-        if kind in (Kind.AND, Kind.OR):
-            neutral = TRUE if kind is Kind.AND else FALSE
-            kept = [arg for arg in args if arg is not neutral] or [neutral]
-            return node(kind, *kept) if len(kept) > 1 else kept[0]
-        if kind is Kind.EQ and first is args[1] and first.sort in (INT, INDEX):
-            return TRUE
-        if kind is Kind.EQ and first.kind is args[1].kind is Kind.LIST and len(first.args) == len(args[1].args):
-            pairs = zip(first.args, args[1].args, strict=True)
-            return self._node(node(Kind.AND, TRUE, *[self._node(node(Kind.EQ, *pair)) for pair in pairs]))
-        if kind is Kind.AT and first.kind is Kind.LIST and args[1] in map(const, range(len(first.args))):
-            return first.args[int(args[1].payload)]
-        if kind is first.kind is Kind.ADD and term.sort is INT and len(args) == len(first.args) == 2:
-            numbers = [_number(part) for part in (first.args[1], args[1])]
-            if all(numbers):
-                return node(kind, first.args[0], const(sum(numbers))) if sum(numbers) else first.args[0]
-        if kind is Kind.LEN and first.kind is Kind.LIST:
-            return const(len(first.args))
-        if (kind, first.kind) in ((Kind.LEN, Kind.SEQ), (Kind.SHAPE, Kind.TENSOR)):
-            return first.args[0]
-        return term
+        first = term.args[0]
+        if term.kind is Kind.APPLY and first.kind is Kind.LAMBDA:
+            return self.tidy(apply(*term.args))
+        if term.kind is Kind.SHAPE and first.kind is Kind.CALL:
+            return self.tidy(node(Kind.SHAPE, body_of(first)))
+        return _trivial(term)
 
 
-def abbreviated(roots: Sequence[Term], taken: Iterable[str]) -> tuple[list[Term], dict[Term, Term]]:
-    """The roots with a new variable for each long part that repeats, and what each such variable stands for.
-
-    A part that mentions bound variables becomes a function of them.
-    """
-    uses = Counter(roots)
-    inline: set[Term] = set()
-    for term in reversed(list(subterms(roots))):
-        # A square shows its base once, and a sign is never part of what a name stands for.
-        for arg in set(term.args) if term.kind is Kind.MUL else term.args:
-            uses[arg] += uses[term] if term.kind in _SIGNS else 1
-        if term.kind is Kind.CALL:
-            inline.update(arg for arg in term.args if arg.kind is Kind.TENSOR)
-    used, named, short = set(taken), {}, dict[Term, Term]()
-    for term in subterms(roots):
-        args = tuple(short[arg] for arg in term.args)
-        new = short[term] = make(term.kind, term.sort, args, term.payload) if args else term
-        is_part = term.args and term.kind not in (Kind.LAMBDA, *_SIGNS) and not (term.sort is BOOL and term in roots)
-        if is_part and (uses[term] > 1 or term in inline) and len(formula(new)) > _SHORT:
-            bound = sorted((free for free in new.free if free.kind is Kind.BOUND), key=_binding_order)
-            meaning = bind(bound, new) if bound else new
-            letters = "fgh" if bound or term.sort not in (INT, INDEX) else "anc" if term.sort is INT else "s"
-            names = chain(letters, (f"{letters[0]}{n}" for n in count(1)))
-            name = variable(next(name for name in names if name not in used), meaning.sort)
-            used.add(name.payload)
-            named[name] = meaning
-            short[term] = node(Kind.APPLY, name, *bound) if bound else name
-    return [short[root] for root in roots], named
+def _trivial(term: Term) -> Term:
+    rule = _TRIVIAL.get(term.kind)
+    return (rule and rule(term, *term.args)) or term
 
 
-def _binding_order(bound: Term) -> tuple[int, str]:
-    return bound.payload, repr(bound.sort)
+def _where(term: Term, test: Term, a: Term, b: Term) -> Term | None:
+    return a if test is TRUE else b if test is FALSE else None
+
+
+def _at_most(term: Term, a: Term, b: Term) -> Term | None:
+    return TRUE if a is ZERO and b.kind is Kind.LEN and b.args[0].kind is Kind.VAR else None
+
+
+def _not(term: Term, claim: Term) -> Term | None:
+    if claim.kind is Kind.CONST:
+        return const(not claim.payload)
+    return claim.args[0] if claim.kind is Kind.NOT else None
+
+
+def _connective(term: Term, *parts: Term) -> Term:
+    neutral = TRUE if term.kind is Kind.AND else FALSE
+    kept = [part for part in parts if part is not neutral] or [neutral]
+    return node(term.kind, *kept) if len(kept) > 1 else kept[0]
+
+
+def _equal(term: Term, a: Term, b: Term) -> Term | None:
+    if a is b and a.sort in (INT, INDEX):
+        return TRUE
+    if a.kind is b.kind is Kind.LIST and len(a.args) == len(b.args):
+        pairs = zip(a.args, b.args, strict=True)
+        return _trivial(node(Kind.AND, TRUE, *[_trivial(node(Kind.EQ, *pair)) for pair in pairs]))
+    return None
+
+
+def _at(term: Term, seq: Term, k: Term) -> Term | None:
+    return seq.args[k.payload] if seq.kind is Kind.LIST and k in map(const, range(len(seq.args))) else None
+
+
+def _add(term: Term, first: Term, *rest: Term) -> Term | None:
+    """n + 1 - 2 is n - 1."""
+    if term.sort is INT and first.kind is Kind.ADD and len(term.args) == len(first.args) == 2:
+        numbers = [_number(part) for part in (first.args[1], *rest)]
+        if all(numbers):
+            return node(Kind.ADD, first.args[0], const(sum(numbers))) if sum(numbers) else first.args[0]
+    return None
+
+
+def _extent(term: Term, whole: Term) -> Term | None:
+    if whole.kind is Kind.LIST:
+        return const(len(whole.args))
+    return whole.args[0] if whole.kind in (Kind.SEQ, Kind.TENSOR) else None
+
+
+# Unlike those of `simplify`, these rules keep the author's order and names.
+_TRIVIAL: dict[Kind, Callable[..., Term | None]] = {
+    Kind.WHERE: _where,
+    Kind.LE: _at_most,
+    Kind.NOT: _not,
+    **dict.fromkeys((Kind.AND, Kind.OR), _connective),
+    Kind.EQ: _equal,
+    Kind.AT: _at,
+    Kind.ADD: _add,
+    **dict.fromkeys((Kind.LEN, Kind.SHAPE), _extent),
+}

@@ -10,7 +10,8 @@ from opsem.manual.description import stated
 from opsem.reference.exact import Lazy, exact, listed, points
 from opsem.spec import Tensor, operator, require, sum_over, tensor, where
 from opsem.spec.adjoints import differentiable_inputs
-from opsem.spec.display.tidying import Tidier, abbreviated
+from opsem.spec.display.abbreviations import abbreviated
+from opsem.spec.display.tidying import Tidier
 from opsem.spec.sorts import INT
 from opsem.spec.terms import substitute
 

@@ -1,0 +1,72 @@
+"""The lines of an outline: what each assumes or asks, and the library that they may draw on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Protocol
+
+from opsem.proofs.kernel.facts import KernelError
+from opsem.spec.conditions import Condition, Topic, infinite_constant
+from opsem.spec.terms import Term
+from opsem.spec.traces import Trace
+
+CONCLUSION, STEPS, ADJOINT = "the conclusion holds", "the steps hold", "it is the adjoint of the derivative"
+
+
+class Role(Enum):
+    HYPOTHESIS = auto()
+    DEFINED = auto()
+    """From here on, the hypotheses are known to be defined."""
+    ASSUMPTION = auto()
+    """A hypothesis that a gradient's law adds."""
+    CITATION = auto()
+    GOAL = auto()
+    STEP = auto()
+    """A goal that is no part of the statement."""
+
+
+@dataclass(frozen=True)
+class Line:
+    role: Role
+    statement: Term | Callable[[], Term]
+    title: str = ""
+    wording: Callable[[], str] = str
+    is_kept: bool = False
+    """Whether later goals may use it."""
+    forms: Callable[[], Iterator[Term]] | None = None
+    """Claims to prove in its place. Any one of them gives it."""
+    has_kinks: bool = False
+
+    @cached_property
+    def claim(self) -> Term:
+        """A gradient's law grows fast with the depth of a composition, so it is only written out on demand."""
+        return self.statement if isinstance(self.statement, Term) else self.statement()
+
+    @property
+    def label(self) -> str:
+        return self.wording()
+
+
+class Library(Protocol):
+    def is_proved(self, trace: Trace) -> bool: ...
+
+    def smooth_gradient(self, trace: Trace) -> tuple[Trace, Sequence[Term]] | None: ...
+
+    def restatement(self, trace: Trace) -> Trace | None:
+        """A theorem that gives an operator's value in a form that can be differentiated."""
+
+
+class Unproved(KernelError):
+    """A proof cites a theorem that is not proved."""
+
+    def __init__(self, lemma: Trace) -> None:
+        super().__init__(f"it uses {lemma}, which is not proved")
+
+
+def about_reals(terms: Sequence[Term], collect: Callable[[Term], list[Condition]]) -> list[Condition]:
+    """An infinite constant is let through. It then stands for any real, so the law holds of it as a limit."""
+    found = [condition for term in terms for condition in collect(term) if condition.topic is Topic.REALS]
+    return [condition for condition in found if condition.wording is not infinite_constant]

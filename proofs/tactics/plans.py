@@ -1,0 +1,48 @@
+"""What every tactic works with: plans, guesses, and the lemmas at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from opsem.proofs.kernel.facts import Fact, decide
+from opsem.proofs.kernel.theorems import Theorem
+from opsem.spec import Definition
+from opsem.spec.simplify import build, op
+from opsem.spec.terms import Kind, Term
+from opsem.spec.traces import Trace
+
+Plan = tuple[list[Term], list[Fact]]
+"""Smaller goals, and the facts by which they give the goal."""
+
+Guess = Callable[[Term], Fact | None]
+"""Tries briefly to prove a claim from the hypotheses at hand."""
+
+
+class Lemmas(Protocol):
+    def theorem(self, trace: Trace) -> Theorem | None: ...
+
+    def instance(self, lemma: Definition, *arguments: Term) -> Fact | None:
+        """A library theorem at these arguments, if the proof may use it."""
+
+    @property
+    def automatic(self) -> Sequence[Trace]: ...
+
+    def unfolds(self, trace: Trace) -> bool: ...
+
+
+def granted(fact: Fact, guess: Guess) -> Fact | None:
+    """An instance of a lemma without its hypotheses, which would breed many more facts, if they plainly hold."""
+    if fact.claim.kind is not Kind.OR:
+        return fact
+    met = guess(op(Kind.NOT, fact.claim.args[0]))
+    return met and decide(met.hypotheses, op(Kind.OR, *fact.claim.args[1:]), [fact, met])
+
+
+def called(definition: Definition, *arguments: Term) -> Term:
+    trace = definition.trace()
+    return build(Kind.CALL, trace.results[0].sort, arguments, (trace, 0))
+
+
+def is_call(term: Term, definition: Definition) -> bool:
+    return term.kind is Kind.CALL and term.payload[0].definition is definition
