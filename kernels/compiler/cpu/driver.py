@@ -2,6 +2,9 @@
 
 Tasks depend on sizes alone, so results do not depend on who runs them. The caller always works too. If the pool is
 busy with another caller, or its threads were lost in a fork, it does every task itself.
+
+Each thread begins with its own run of neighbouring tasks, and so meets the data that its caches hold from the last
+group or call. When that is done it helps with the others' runs.
 """
 
 from __future__ import annotations
@@ -12,7 +15,8 @@ from enum import IntEnum
 from opsem.kernels.compiler.cpu.ir import I1, I32, I64, PTR, Code, Value
 from opsem.kernels.compiler.cpu.records import MOST_THREADS, Form, Group, Launch, Pool
 
-_Job = IntEnum("_Job", "GROUP SLOTS NEXT SEATS FAILED WORDS", start=0)
+_Job = IntEnum("_Job", "GROUP SLOTS THREADS FAILED WORDS", start=0)
+_Run = IntEnum("_Run", "NEXT END", start=0)
 _SPINS = 1 << 12
 """How often a thread with no work looks for some before it sleeps: about a tenth of a millisecond."""
 _PAUSES = {"x86_64": "pause", "aarch64": "isb", "arm64": "isb"}
@@ -76,15 +80,18 @@ def _work(code: Code) -> None:
                 code.give(code.number(1, I1))
             launch.set(launch.get().at(launch.get().word(Launch.SIZE) * 8))
         code.give(code.number(0, I1))
-    with code.define("work", "void", PTR) as (job,):
-        group, own = job.word(_Job.GROUP, PTR), code.variable(-1)
-        with code.forever() as leave_if:
-            leave_if((task := job.at(8 * _Job.NEXT).exchange(1, "add")) >= group.word(Group.TASKS))
-            with code.when(own.get() < 0):
-                own.set(job.at(8 * _Job.SEATS).exchange(1, "add"))
-            with code.when(code.call("run_task", I1, group, job.word(_Job.SLOTS, PTR), task, own.get())):
+    with code.define("work", "void", PTR, I64) as (job, seat):
+        group, slots, threads = job.word(_Job.GROUP, PTR), job.word(_Job.SLOTS, PTR), job.word(_Job.THREADS)
+        with code.count(seat, seat + threads) as owner, code.forever() as leave_if:
+            run = _run_of(job, code.select(owner < threads, owner, owner - threads))
+            leave_if((task := run.at(8 * _Run.NEXT).exchange(1, "add")) >= run.word(_Run.END))
+            with code.when(code.call("run_task", I1, group, slots, task, seat)):
                 job.at(8 * _Job.FAILED).exchange(1)
         code.give()
+
+
+def _run_of(job: Value, seat: Value) -> Value:
+    return job.at((seat + 1) * 64)  # a cache line each
 
 
 def _pool(code: Code, word: Value | int) -> Value:
@@ -105,7 +112,9 @@ def _worker(code: Code) -> None:
                 with code.when(number + 1 < _pool(code, Pool.WANTED).shared()):
                     _pool(code, Pool.INSIDE).exchange(1, "add")
                     with code.when((job := _pool(code, Pool.JOB).shared()).differs(0)):
-                        code.call("work", "void", job.cast("inttoptr", PTR))
+                        job = job.cast("inttoptr", PTR)
+                        with code.when(number + 1 < job.word(_Job.THREADS)):
+                            code.call("work", "void", job, number + 1)
                     _pool(code, Pool.INSIDE).exchange(1, "sub")
                     idle.set(0)
             with code.when(idle.get() < _SPINS, end):
@@ -139,20 +148,21 @@ def _wake(code: Code, wanted: Value) -> None:
 def _group(code: Code) -> None:
     with code.define("run_group", I1, PTR, PTR) as (group, slots):
         tasks = group.word(Group.TASKS)
-        with code.when(group.word(Group.IS_SHARED).differs(0)):
-            helpers = (
-                code.function("smin", code.function("smin", _pool(code, Pool.WANTED).shared(), tasks), MOST_THREADS) - 1
-            )
-            with code.when(helpers > 0), code.when(_pool(code, Pool.BUSY).exchange(1).equals(0)):
-                job = code.slot(f"[{_Job.WORDS} x i64]")
-                for word in (_Job.NEXT, _Job.SEATS, _Job.FAILED):
-                    job.set_word(word, 0)
+        with code.when(tasks > 1):
+            threads = code.function("smin", _pool(code, Pool.WANTED).shared(), tasks)
+            with code.when(threads > 1), code.when(_pool(code, Pool.BUSY).exchange(1).equals(0)):
+                job = code.slot(f"[{64 * (MOST_THREADS + 1)} x i8]")
+                with code.count(0, threads) as seat:
+                    _run_of(job, seat).set_word(_Run.NEXT, tasks * seat / threads)
+                    _run_of(job, seat).set_word(_Run.END, tasks * (seat + 1) / threads)
+                job.set_word(_Job.FAILED, 0)
+                job.set_word(_Job.THREADS, threads)
                 job.set_word(_Job.GROUP, group)
                 job.set_word(_Job.SLOTS, slots)
                 _pool(code, Pool.JOB).exchange(job.bits)
                 _pool(code, Pool.EPOCH).exchange(1, "add")
-                _wake(code, helpers)
-                code.call("work", "void", job)
+                _wake(code, threads - 1)
+                code.call("work", "void", job, 0)
                 _pool(code, Pool.JOB).exchange(0)
                 waited = code.variable(0)
                 with code.forever() as leave_if:

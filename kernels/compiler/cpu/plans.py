@@ -89,7 +89,6 @@ class Stage:
             for nest, axis in zip(group.nests, group.axes, strict=True):
                 own += schedule.launch(nest, group, axis, kept)
             own[Group.SIZE], own[Group.TASKS], own[Group.LAUNCHES] = len(own), group.tasks, len(group.nests)
-            own[Group.IS_SHARED] = group.tasks > 1
             words += own
         text = Text(struct.pack(f"{len(words)}q", *words))
         text.kept = kept

@@ -24,7 +24,7 @@ all go to the record that BRANCHES has for the fetched bytes, or failing that to
 Gives = IntEnum("Gives", "FURTHER ONE TUPLE LIST", start=0)
 Fetched = IntEnum("Fetched", "SLOT OFFSET SIZE WORDS", start=0)
 Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
-Group = IntEnum("Group", "SIZE TASKS IS_SHARED LAUNCHES WORDS", start=0)
+Group = IntEnum("Group", "SIZE TASKS LAUNCHES WORDS", start=0)
 Launch = IntEnum(
     "Launch",
     "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK SHIFT STEP RECIPROCAL PACKED MOST_COLUMNS "
