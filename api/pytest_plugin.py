@@ -32,11 +32,9 @@ def kernel_tests(
     from opsem.reference import accepted_dtypes
 
     def name_of(key: Any) -> Any:
-        return (
-            (name_of(key[0]), settings_from({"dtypes": key[1]}).dtypes[0])
-            if type(key) is tuple
-            else getattr(key, "name", key)
-        )
+        if type(key) is tuple:
+            return name_of(key[0]), settings_from({"dtypes": key[1]}).dtypes[0]
+        return key if isinstance(key, str) else key.name
 
     reasons = {name_of(key): reason for key, reason in (known_failures or {}).items()}
     tests, names = [], set()
@@ -51,8 +49,8 @@ def kernel_tests(
             marks = [] if reason is None else [pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)]
             chosen = {**given, "dtypes": [dtype], **({"save": None} if marks else {})}
             tests.append(pytest.param((op, kernel, chosen), marks=marks, id=f"{op.name}-{dtype}"))
-    for stray in reasons.keys() - names:
-        raise UsageError(f"known_failures: {stray} is not among the tests")
+    if strays := reasons.keys() - names:
+        raise UsageError(f"known_failures: {strays.pop()} is not among the tests")
 
     @pytest.mark.parametrize("kernel_check", tests)
     def test_kernel(kernel_check: Any, request: pytest.FixtureRequest) -> None:

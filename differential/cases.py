@@ -19,6 +19,8 @@ from opsem.spec.adjoints import holds_reals
 
 OUT = "out="
 """Stands among the arguments' names for the buffer that a kernel writes to."""
+DEATHS = frozenset({"crash", "hang"})
+"""The kinds of flaw that end the kernel's process."""
 
 
 @dataclass(frozen=True)
@@ -121,3 +123,17 @@ class Flaw:
         if self.kind != "exception":
             return self.kind
         return re.sub(r"\(at .*|\b(nan|inf|None|True|False)\b|\de|[^A-Za-z]", "", self.message.partition("\n")[0])[:200]
+
+
+@dataclass
+class Verdict:
+    flaw: Flaw | None = None
+    entries: dict[str, int] = field(default_factory=dict)
+    """How many were compared by "bits", "exactly" or "within a bound", and how many were "undecided"."""
+    worst: float = 0.0
+    """The greatest error, as a share of its bound."""
+    is_repeat: bool = False
+    """Whether the same results have been judged before, in another layout."""
+
+    def count(self, how: str, entries: int) -> None:
+        self.entries[how] = self.entries.get(how, 0) + entries

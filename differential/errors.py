@@ -1,8 +1,13 @@
 """The error for a check that was asked for wrongly."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from opsem.spec import Operator
+import numpy as np
+
+from opsem.reference import TooLarge
+from opsem.spec import Operator, SpecError
 
 
 class UsageError(ValueError):
@@ -14,3 +19,15 @@ def known_names(op: Operator, option: str, names: Iterable[str], more: Sequence[
     for name in names:
         if name not in known:
             raise UsageError(f"{option}: {op.name} has no parameter {name!r}; it takes {', '.join(known)}")
+
+
+@contextmanager
+def generated_cases() -> Iterator[None]:
+    """Round work on them. They are meant to provoke warnings, and being valid, no error of the reference."""
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            yield
+    except TooLarge as error:
+        raise UsageError(f"{error}\nThe expected result cannot be computed here: choose smaller shapes.") from None
+    except SpecError as error:
+        raise UsageError(f"{error}\nThe fault is in the definition, not the kernel: run `opsem prove`.") from None

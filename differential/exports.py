@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from opsem.differential import saving
-from opsem.differential.cases import Case, Flaw
-from opsem.differential.checker import Checker
+from opsem.differential.cases import Case, Flaw, Verdict
 from opsem.differential.conventions import convention
 from opsem.differential.dtypes import dtype_named
-from opsem.differential.errors import UsageError
-from opsem.differential.generating.schedule import Schedule
-from opsem.differential.judging.judge import Expectation, Verdict
+from opsem.differential.errors import UsageError, generated_cases
+from opsem.differential.generating.schedule import schedules
+from opsem.differential.judging.comparison import judge
+from opsem.differential.judging.expectation import Expectation
+from opsem.differential.judging.trials import expected_cases
+from opsem.differential.operators import gaps_of
 from opsem.differential.reporting.causes import Cause
 from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.reporting.snippets import target_of
@@ -26,38 +28,33 @@ from opsem.differential.settings import Settings, settings_from
 from opsem.spec import Operator, SpecError
 
 
-class _Collector(Checker):
-    """Goes through a check's schedule, and keeps each case in place of calling a kernel."""
-
-    def __init__(self, op: Operator, settings: Settings) -> None:
-        super().__init__(op, lambda *_args, **_options: None, replace(settings, layouts=["contiguous"]))
-        self.entries: list[dict[str, Any]] = []
-
-    def _follow(self, schedule: Schedule, dtype: str) -> None:
-        for (case, expectation), _ in self._jobs(schedule):
-            began = time.thread_time()
-            parts = {name: [*map(np.asarray, arrays)] for name, arrays in expectation.as_saved().items()}
-            schedule.took(case, time.thread_time() - began)
-            self.entries.append({"dtype": dtype, "arguments": case.arguments, "layouts": {}, **parts})
-        self.report.gaps += schedule.gaps()
-
-    def _go_huge(self, *_: Any) -> None:
-        """No file should hold 2³¹ entries."""
+def _collected(op: Operator, settings: Settings) -> tuple[list[dict[str, Any]], list[str]]:
+    """The cases of a check as they are saved, and what they do not cover."""
+    entries, gaps = [], gaps_of(op)
+    for dtype, own in schedules(op, replace(settings, layouts=["contiguous"]), settings.dtypes):
+        for schedule in own:
+            for case, expectation in expected_cases(schedule):
+                began = time.thread_time()
+                parts = {name: [*map(np.asarray, arrays)] for name, arrays in expectation.as_saved().items()}
+                schedule.took(case, time.thread_time() - began)
+                entries.append({"dtype": dtype, "arguments": case.arguments, "layouts": {}, **parts})
+            gaps += schedule.gaps()
+    return entries, gaps
 
 
 def export(op: Operator, settings: Settings, folder: Path) -> Mapping[str, Any]:
     """Write the cases of a check, and give their index. Results that are there stay, and no longer fit its id."""
     try:
         _make_way(folder)
-        collector = _Collector(op, settings)
-        gaps = collector.run().gaps
-        if not collector.entries:
+        with generated_cases():
+            entries, gaps = _collected(op, settings)
+        if not entries:
             raise UsageError(f"no case of {op.name} could be built: {'; '.join(gaps) or 'widen the domain'}")
         header = {"name": op.name, "operator": target_of(op), "kernel": None, "autograd": False}
         chosen = {
             name: getattr(settings, name) for name in ("dtypes", "dtype_of", "no_grad", "precision", "effort", "seed")
         }
-        return saving.save_export(folder, {**header, "settings": chosen, "not_covered": gaps}, collector.entries)
+        return saving.save_export(folder, {**header, "settings": chosen, "not_covered": gaps}, entries)
     except OSError as error:
         raise UsageError(f"{folder} cannot be written to: {error.strerror or error}") from None
 
@@ -143,9 +140,9 @@ def _verdict(expectation: Expectation, number: int, given: Mapping[str, Any]) ->
     for key, slot in slots.items():
         if key not in given:
             return Verdict(Flaw("missing result", f"there is no {key}, which is {slot.dtype} of shape {slot.shape}"))
-    for key in sorted(given.keys() - slots.keys()):
-        return Verdict(Flaw("wrong structure", f"{key} is one too many: the case has {len(slots)} results"))
-    return expectation.judge(_nested(expectation.slots, map(given.get, slots)))
+    if extra := given.keys() - slots.keys():
+        return Verdict(Flaw("wrong structure", f"{min(extra)} is one too many: the case has {len(slots)} results"))
+    return judge(expectation, _nested(expectation.slots, map(given.get, slots)))
 
 
 def _nested(slots: Any, arrays: Iterator[Any]) -> Any:

@@ -40,6 +40,12 @@ def forward_of(op: Operator) -> Operator:
     return op.of if isinstance(op, Gradient) else op
 
 
+def gaps_of(op: Operator) -> list[str]:
+    """What no case of it can cover."""
+    forward = forward_of(op)
+    return [f"other arguments than {forward.domain}"] if isinstance(forward, ImportedOperator) else []
+
+
 def cotangent_names(op: Definition) -> list[str]:
     """The parameters that take a gradient's `dy`."""
     count = len(op.parameters) - len(op.of.parameters) if isinstance(op, Gradient) else 0

@@ -1,5 +1,6 @@
 """`opsem check`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 import click
 
-from opsem.checking import LIBRARIES, Named, library_checks
+from opsem.checking import LIBRARIES, Named, kernel_checks, library_checks
 from opsem.cli import values
 from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, object_at, paired
@@ -17,11 +18,11 @@ from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.running.isolation import Runner, Worker
-from opsem.differential.settings import DTYPES, settings_from
+from opsem.differential.settings import DTYPES
 from opsem.names import catalogue
 from opsem.reference.bounds.units import PRECISIONS
 from opsem.runs import tables
-from opsem.runs.results import Result
+from opsem.runs.results import Result, note
 from opsem.runs.running import Run
 from opsem.spec import DefinitionError, Operator, SpecError
 from opsem.spec.errors import did_you_mean
@@ -40,8 +41,9 @@ def wrong_calls() -> Iterator[None]:
 
 def _libraries(given: Sequence[str]) -> list[str]:
     chosen = [*dict.fromkeys(map(str.lower, values.words(given)))]
-    for name in [name for name in chosen if name not in LIBRARIES]:
-        raise WrongCall(f"--library: {name!r} is not one of {', '.join(LIBRARIES)}{did_you_mean(name, LIBRARIES)}")
+    for name in chosen:
+        if name not in LIBRARIES:
+            raise WrongCall(f"--library: {name!r} is not one of {', '.join(LIBRARIES)}{did_you_mean(name, LIBRARIES)}")
     return chosen
 
 
@@ -82,9 +84,12 @@ def _list(*names: str, read: Callable[..., Any] = values.words, **settings: Any)
 @click.option("--save", type=click.Path(file_okay=False), help="The folder for failing cases: opsem-failures.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a table of the verdicts.")
-@click.option("-j", "--jobs", type=click.IntRange(min=1), metavar="N", help="Run this many checks at once.")
+@click.option(
+    "-j", "--jobs", type=click.IntRange(min=1), metavar="N", help="Run this many checks at once: one for each dtype."
+)
 @click.option("--scheduler", metavar="ADDRESS", help="Run the checks on a Dask cluster.")
 @click.option("--fresh", is_flag=True, help="Do not resume a run that was interrupted.")
+@click.option("--resume", is_flag=True, help="Resume one that has code of yours: you vouch that it has not changed.")
 @click.option("--results", metavar="DIR", type=click.Path(path_type=Path), help="Judge the answers to `opsem export`.")
 @json_option
 def command(targets: tuple[str, ...], results: Path | None, as_json: bool, **given: Any) -> None:
@@ -151,7 +156,7 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
         options |= {"library": libraries[0]} if libraries else {}
         op, kernel = operator_named(targets[0], options), Named(targets[1])
         object_at(targets[1])
-        return [Checker(op, kernel, settings_from(options, op), runner)]
+        return kernel_checks(op, kernel, options, runner)
     if len(targets) > 2 and not libraries:
         raise WrongCall(f"{targets[2]!r} follows the operator and the kernel: put quotes round a value that has spaces")
     if not libraries:
@@ -163,38 +168,48 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
             return library_checks(libraries[0], wanted, options, runner)
         # Side by side, one library may lack what another has.
         every = [checker for name in libraries for checker in library_checks(name, (), options, runner)]
-    for op in [op for op in only if all(checker.op is not op for checker in every)]:
-        raise WrongCall(f"none of {', '.join(libraries)} has a kernel for {op.name} in these dtypes")
+    for op in only:
+        if all(checker.op is not op for checker in every):
+            raise WrongCall(f"none of {', '.join(libraries)} has a kernel for {op.name} in these dtypes")
     return [checker for checker in every if not wanted or checker.op in wanted]
 
 
 def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: _Files) -> list[Result]:
-    jobs, scheduler, is_fresh = (given.pop(name) for name in ("jobs", "scheduler", "fresh"))
+    jobs, scheduler, is_fresh, is_vouched = (given.pop(name) for name in ("jobs", "scheduler", "fresh", "resume"))
     if jobs and scheduler:
         raise WrongCall("--jobs does not go with --scheduler: a cluster runs a check on each thread of its workers")
-    # No digest can tell whether a user's own function would still do the same.
-    request = None if given["requires"] or given["build"] else sorted(given.items())
+    if is_fresh and is_vouched:
+        raise WrongCall("--fresh does not go with --resume")
+    # A user's code may load a compiled library or read a file, so no digest can tell that it would still do the same.
+    has_users_code = given["requires"] or given["build"] or any(target not in catalogue() for target in targets)
     with closing(Worker()) as worker:
-        run, shown = Run(partial(_checkers, targets, given), worker, given["library"]), 0
+        run = Run(partial(_checkers, targets, given), worker, given["library"], (targets, sorted(given.items())))
         _write(files, [])  # a folder that cannot be written to is better known now
-
-        def show() -> None:
-            """In the order of the checks, however they end."""
-            nonlocal shown
-            while shown in run.done:
-                result, name, shown = run.done[shown], run.names[shown], shown + 1
-                is_brief = len(run.names) > 1 and result.status in ("passed", "unsupported")
-                if not is_quiet and (result.report["cases"] or (result.interrupted and len(run.names) == 1)):
-                    click.echo(_line(name, result) if is_brief else result.text)
-
-        steps = run.steps(jobs or 1, scheduler, request, is_fresh)
+        if is_fresh:
+            run.journal.remove()
+        shown = len(run.names) if is_quiet else 0
+        steps = run.steps(jobs or 1, scheduler, resumes=is_vouched or not has_users_code)
         with suppress(KeyboardInterrupt), closing(steps), progress(len(run.names), "checking") as show_bar:
             for number in steps:
-                show()
+                shown = _show(run, shown)
                 show_bar(len(run.done), run.names[number])
     results = run.results()
-    show()
+    _show(run, shown)
+    if os.path.isfile(run.journal.path):
+        note(f"to go on from here, run the same command{' with --resume' if has_users_code else ''}")
     return results
+
+
+def _show(run: Run, number: int) -> int:
+    """Print the results from this one on, in the order of the checks however they end. Gives the next to print."""
+    is_one_kernel = len({id(checker.kernel) for checker in run.checkers}) == 1
+    while number in run.done:
+        result = run.done[number]
+        is_brief = not is_one_kernel and result.status in ("passed", "unsupported")
+        if result.report["cases"] or result.status == "undecided" or len(run.names) == 1:
+            click.echo(_line(run.names[number], result) if is_brief else result.text)
+        number += 1
+    return number
 
 
 def _line(name: str, result: Result) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
+from opsem.checking import settings_for
 from opsem.cli import check
 from opsem.cli.output import echo_json, json_option
 from opsem.differential.exports import export
 from opsem.differential.saving import RESULTS_FILE, TENSORS_FILE
-from opsem.differential.settings import settings_from
 
 _WHICH_CASES = (
     *("dtypes", "effort", "seed", "precision", "ranks", "fixed", "vary", "index_dtypes", "dtype_of", "no_grad"),
@@ -30,7 +30,7 @@ def command(operator: str, folder: Path, as_json: bool, **given: Any) -> None:
     folder = folder.expanduser()
     with check.wrong_calls():
         op = check.operator_named(operator)
-        index = export(op, settings_from(check.options_from(given), op), folder)
+        index = export(op, settings_for(op, check.options_from(given)), folder)
     count, size = len(index["cases"]), (folder / TENSORS_FILE).stat().st_size
     if as_json:
         echo_json({"folder": str(folder), "cases": count, **{key: index[key] for key in ("id", "not_covered")}})

@@ -1,7 +1,9 @@
 """`opsem replay`."""
 
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -33,16 +35,14 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
         saved = load(case)
         operator, kernel = operator or saved.field("operator", str | None), kernel or saved.field("kernel", str | None)
         if operator is None:
-            raise WrongCall(
-                "the case's operator has no name that can be imported: give it with --operator file.py:name"
-            )
+            raise WrongCall("the case's operator has no name that can be imported: add --operator file.py:name")
         if kernel is None:
             raise WrongCall(f"the case's kernel has no name that can be imported: run opsem replay {case} file.py:name")
         op = operator_named(operator, saved.field("example", dict | None))
         settings = settings_from({**saved.field("settings", dict), "timeout": timeout})
-        named = Named(kernel)
-        is_derived = saved.field("autograd", bool) and isinstance(op, Gradient)
-        function = autograd(op.of, named, settings) if is_derived and isinstance(op, Gradient) else named
+        function: Callable[..., Any] = Named(kernel)
+        if saved.field("autograd", bool) and isinstance(op, Gradient):
+            function = autograd(op.of, function, settings)
         report = Checker(op, function, settings, worker).replay(saved.cases(op))
     if not as_json:
         click.echo(str(report))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,10 @@ from opsem.differential import Report
 
 FORMAT, VERSION = "opsem-run", 1
 FOLDER = Path(".opsem-runs")
+
+
+def note(text: str) -> None:
+    print(f"opsem: {text}", file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -26,18 +31,11 @@ class Result:
     interrupted: bool = False
 
     @classmethod
-    def of(cls, report: Report, asked: Sequence[str] = ()) -> Result:
-        def status(dtype: str) -> str:
-            if len(asked) == 1:
-                return report.status
-            if any(failure.dtype == dtype for failure in report.failures):
-                return "failed"
-            if report.interrupted or dtype not in report.dtypes:
-                return "interrupted" if report.interrupted else "not run"
-            return "passed" if report.dtypes[dtype] else "undecided"
-
-        dtypes = {dtype: status(dtype) for dtype in asked or report.dtypes}
-        return cls(report.as_json(), str(report), dtypes, report.interrupted)
+    def of(cls, report: Report, dtype: str | None = None) -> Result:
+        """`dtype` is the one that was asked for, which a check that was interrupted may not have reached."""
+        failed = {failure.dtype for failure in report.failures}
+        each = {k: "failed" if k in failed else "passed" if n else "undecided" for k, n in report.dtypes.items()}
+        return cls(report.as_json(), str(report), {dtype: report.status} if dtype else each, report.interrupted)
 
     @property
     def status(self) -> str:
@@ -53,44 +51,39 @@ class Journal:
 
     def __init__(self, run: str) -> None:
         self.path = FOLDER / f"{run}.jsonl"
-        self._is_writable = True
+        self._mode: str | None = "w"
+        """An earlier run's lines stay until there is a new one to replace them. None once writing has failed."""
 
-    def stored(self, stamps: Collection[str]) -> dict[int, Result]:
+    def resumed(self, stamps: Collection[str]) -> dict[int, Result]:
         """By the number of the check, the results that were made under one of these stamps."""
-        try:
-            lines = self.path.read_bytes().split(b"\n")[1:]
-        except OSError:
+        if not os.path.isfile(self.path):
             return {}
-        found, others = {}, 0
-        for line in lines:
-            try:
+        self._mode, found = "a", {}
+        for line in self.path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # the run was killed as it wrote this line
                 entry = json.loads(line)
                 result = Result(**entry["result"])
                 is_ours = (entry["format"], entry["version"]) == (FORMAT, VERSION) and entry["stamp"] in stamps
                 if is_ours and all(folder.is_dir() for folder in result.saved):
                     found[entry["check"]] = result
-                else:
-                    others += 1
-            except (ValueError, KeyError, TypeError):
-                continue  # the run was killed as it wrote this line
         if found:
-            print(
-                f"resuming from {self.path}, which has {len(found)} of the checks; --fresh starts anew", file=sys.stderr
-            )
-        elif others:
-            print(f"not resuming from {self.path}: the software or a saved case has changed since", file=sys.stderr)
+            note(f"resuming from {self.path}, which has {len(found)} of the checks; --fresh starts anew")
+        else:
+            note(f"not resuming from {self.path}: the code or a saved case has changed since")
         return found
 
     def add(self, check: int, stamp: str, result: Result) -> None:
+        if self._mode is None:
+            return
         entry = {"format": FORMAT, "version": VERSION, "check": check, "stamp": stamp, "result": asdict(result)}
         try:
-            if self._is_writable:
-                FOLDER.mkdir(exist_ok=True)
-                with self.path.open("a", encoding="utf-8") as file:
-                    file.write("\n" + json.dumps(entry))  # so that it never continues a line that was cut off
+            FOLDER.mkdir(exist_ok=True)
+            with self.path.open(self._mode, encoding="utf-8") as file:
+                file.write("\n" + json.dumps(entry))  # so that it never continues a line that was cut off
+            self._mode = "a"
         except OSError as error:
-            self._is_writable = False
-            print(f"this run cannot be resumed, as {self.path} cannot be written: {error.strerror}", file=sys.stderr)
+            self._mode = None
+            note(f"this run cannot be resumed, as {self.path} cannot be written: {error.strerror}")
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

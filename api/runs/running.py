@@ -5,25 +5,31 @@ from __future__ import annotations
 import os
 import sys
 import uuid
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from opsem.differential.checker import Checker
 from opsem.differential.running.isolation import Runner
 from opsem.runs import pools
-from opsem.runs.results import Journal, Result
-from opsem.runs.software import digest, software, users_files
+from opsem.runs.hosts import THREAD_COUNTS, Done, Job
+from opsem.runs.results import Journal, Result, note
+from opsem.runs.software import Software, digest, software, users_files
 
 
 class Run:
-    def __init__(self, make: Callable[[Runner], list[Checker]], runner: Runner, libraries: Sequence[str]) -> None:
-        """`make` can be pickled, and gives the same checks in every process."""
+    def __init__(
+        self, make: Callable[[Runner], list[Checker]], runner: Runner, libraries: Sequence[str], request: object
+    ) -> None:
+        """`make` can be pickled, and gives the same checks in every process. `request` is all that it was asked for."""
         before = set(sys.modules)
         self.checkers = make(runner)
-        self.names = [f"{checker.op.name} {' '.join(checker.settings.dtypes)}" for checker in self.checkers]
+        self.names = [f"{checker.op.name} {checker.settings.dtypes[0]}" for checker in self.checkers]
         if len(libraries) > 1:
             self.names = [f"{each.report.kernel} {name}" for each, name in zip(self.checkers, self.names, strict=True)]
-        self.job = pools.Job(uuid.uuid4().hex, make, libraries, os.getcwd(), users_files(sys.modules.keys() - before))
+        used = sorted({*libraries, *[checker.settings.library for checker in self.checkers]})
+        threads = {name: os.environ[name] for name in THREAD_COUNTS if name in os.environ}
+        self.job = Job(uuid.uuid4().hex, make, used, os.getcwd(), users_files(sys.modules.keys() - before), threads)
+        self.journal = Journal(digest(request, self.names))
         self.done: dict[int, Result] = {}
 
     def results(self) -> list[Result]:
@@ -31,40 +37,36 @@ class Run:
         for number, checker in enumerate(self.checkers):
             if number not in self.done:
                 checker.report.interrupted = True
-                self.done[number] = Result.of(checker.report, checker.settings.dtypes)
+                self.done[number] = Result.of(checker.report, checker.settings.dtypes[0])
         return [result for _, result in sorted(self.done.items())]
 
-    def steps(
-        self, jobs: int, scheduler: str | None, request: object | None, is_fresh: bool
-    ) -> Generator[int, None, None]:
-        """Fill `done`, and yield the number of each check as it ends.
-
-        `request` is everything that the user asked for. With None, no result is stored or reused.
-        """
-        is_many = len(self.checkers) > 1
-        journal = Journal(digest(request, self.names)) if is_many and request is not None else None
-        with ExitStack() as stack:
-            pool, stamps = None, []
-            if scheduler or (jobs > 1 and is_many):
-                pool = stack.enter_context(
-                    pools.cluster(self.job, scheduler) if scheduler else pools.local(self.job, jobs)
-                )
-                stamps = [each.stamp for each in pool.software]
-            elif journal:
-                stamps = [software(self.job.libraries).stamp]
-            if journal and is_fresh:
-                journal.remove()
-            self.done |= journal.stored(stamps) if journal else {}
+    def steps(self, jobs: int, scheduler: str | None, resumes: bool) -> Generator[int, None, None]:
+        """Fill `done`, and yield the number of each check as it ends."""
+        if len(self.checkers) == 1 and not scheduler:  # there is nothing to split or to store
+            self.done[0] = self._here(0)
+            yield 0
+            return
+        with self._pool(jobs, scheduler) as pool:
+            machines = pool.software if pool else [software(self.job.libraries)]
+            if resumes:
+                self.done |= self.journal.resumed([*map(self.job.stamp, machines)])
+            elif os.path.isfile(self.journal.path):
+                note("starting anew. To go on with the run that was interrupted, press Ctrl-C and add --resume")
             yield from sorted(self.done)
             left = {number: name for number, name in enumerate(self.names) if number not in self.done}
-            there = ((done.number, done.result, done.software.stamp) for done in pool.each(left)) if pool else None
-            for number, result, stamp in there or ((k, self._here(k), "".join(stamps)) for k in left):
-                self.done[number] = result
-                if journal:
-                    journal.add(number, stamp, result)
-                yield number
-        if journal:
-            journal.remove()
+            for done in pool.each(left) if pool else self._each_here(left, machines[0]):
+                self.done[done.number] = done.result
+                self.journal.add(done.number, self.job.stamp(done.software), done.result)
+                yield done.number
+        self.journal.remove()
+
+    def _pool(self, jobs: int, scheduler: str | None) -> AbstractContextManager[pools.Pool | None]:
+        if scheduler:
+            return pools.cluster(self.job, scheduler)
+        return pools.local(self.job, jobs) if jobs > 1 else nullcontext()
+
+    def _each_here(self, left: Mapping[int, str], ours: Software) -> Iterator[Done]:
+        return (Done(number, self._here(number), ours, {}) for number in left)
 
     def _here(self, number: int) -> Result:
-        return Result.of(self.checkers[number].run(), self.checkers[number].settings.dtypes)
+        return Result.of(self.checkers[number].run(), self.checkers[number].settings.dtypes[0])

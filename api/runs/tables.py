@@ -47,7 +47,7 @@ def junit(results: Sequence[Result]) -> bytes:
     root, seconds = Element("testsuites"), sum(result.report["seconds"] for result in results)
     suite = _add(root, "testsuite", tests=len(found), **counts, name="opsem", time=f"{seconds:.3f}")
     for result, tag in zip(results, found, strict=True):
-        report, dtypes = result.report, [name for name, status in result.dtypes.items() if status != "not run"]
+        report, dtypes = result.report, result.dtypes
         name = f"{report['operator']}[{','.join(dtypes)}]"
         test = _add(suite, "testcase", classname=report["kernel"], name=name, time=f"{report['seconds']:.3f}")
         message = report["failures"][0]["message"] if report["failures"] else result.status

@@ -16,6 +16,7 @@ from opsem.differential.generating.fills import INDEX_STYLES
 from opsem.differential.generating.frames import Frame, Recipe, is_axis
 from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.settings import Settings
+from opsem.spec import Operator
 from opsem.spec.terms import Term
 
 _ROOMY = (2, 3, 3, 4, 5, 6, 7, 8)
@@ -366,3 +367,19 @@ class Schedule:
         written = (OUT, *case.convention.written) if layout == "broadcast" else ()
         layouts = {name: layout if name in chosen and name not in written else self._plain for name in names}
         return replace(case, layouts={name: each for name, each in layouts.items() if each != "contiguous"})
+
+
+def schedules(
+    op: Operator, settings: Settings, dtypes: Sequence[str], is_autograd: bool = False
+) -> Iterator[tuple[str, list[Schedule]]]:
+    """For each dtype, a schedule for the whole domain and then one for each of the user's own shapes."""
+    effort = EFFORTS[settings.effort]
+    domains = settings.domains(op, is_autograd)
+    spaces = [Space(op, domain, settings.seed, effort.frames, effort.top_rank) for domain in domains]
+    for name in dtypes:
+        spaces[0].require_dtype(name)
+    for name in dtypes if spaces[0].has_values else dtypes[:1]:
+        yield (
+            name,
+            [Schedule(space, settings, dtype_named(name), Random(f"{settings.seed} {name}")) for space in spaces],
+        )

@@ -22,7 +22,7 @@ from opsem.differential.generating.fills import VAST, mark_vast
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values, formula, leaves
 from opsem.differential.generating.space import Space
-from opsem.differential.judging.judge import Expectation
+from opsem.differential.judging.expectation import Expectation
 from opsem.differential.running.harness import Harness, Outcome, Request, Slot, described, slots_in
 from opsem.differential.running.layouts import Placed
 from opsem.differential.running.libraries import flattened, library_named
@@ -32,7 +32,7 @@ LIMIT = 2**31
 OUT_OF_MEMORY = re.compile(r"MemoryError|[Oo]ut of memory|can't allocate|RESOURCE_EXHAUSTED|bad_alloc|SIGKILL")
 
 
-def _kilobytes(file: str, field: str) -> int:
+def _bytes_listed(file: str, field: str) -> int:
     return 1024 * int(Path(file).read_text().partition(f"{field}:")[2].split()[0])
 
 
@@ -40,7 +40,7 @@ def free_memory() -> float:
     """0 where Linux does not say."""
     free = 0.0
     with contextlib.suppress(OSError, ValueError):
-        free = _kilobytes("/proc/meminfo", "MemAvailable")
+        free = _bytes_listed("/proc/meminfo", "MemAvailable")
         group = [int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current")]
         free = min(free, group[0] - group[1])
     return free
@@ -52,7 +52,7 @@ def _rationed() -> Iterator[None]:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    ration = _kilobytes("/proc/self/status", "VmData") + int(0.7 * free_memory())
+    ration = _bytes_listed("/proc/self/status", "VmData") + int(0.7 * free_memory())
     resource.setrlimit(resource.RLIMIT_DATA, (ration if soft < 0 else min(soft, ration), hard))
     try:
         yield
@@ -96,17 +96,15 @@ class Spots(Expectation):
         size = math.prod(self.whole.shape)
         places = {(centre + k) % size for centre in (0, LIMIT // 2, LIMIT) for k in (*range(-8, 8), -4097, 4097)}
         self.points: Array = np.array([np.unravel_index(k, self.whole.shape) for k in sorted(places)], np.int64)
-        self.exact, self.more = self.call.plan.entries(0), (0, self.points)
+        self.program, self.extra_arguments = self.call.plan.entries(0), (0, self.points)
         self.slots, self.size, self.is_probe = Slot((len(places),), self.whole.dtype), len(places), False
         self.traits = replace(self.traits, tied=())
 
     def request(self, case: Case) -> Request:
-        def described(value: Any) -> Any:
+        def sent(value: Any) -> Any:
             return Slot(value.shape, value.dtype) if type(value) is np.ndarray and value.size > VAST else value
 
-        return Request(
-            {name: described(value) for name, value in case.arguments.items()}, {}, (self.whole, self.points)
-        )
+        return Request({name: sent(value) for name, value in case.arguments.items()}, {}, (self.whole, self.points))
 
     def located(self, flaw: Flaw) -> Flaw:
         if flaw.index is None:
@@ -143,6 +141,6 @@ def huge_cases(space: Space, dtype: DType, precision: str, random: Random) -> It
             if made and fits and is_plain and free and has_input not in seen:
                 case = built(space.op, frame, sizes, Recipe(dtype, "vast", 0, style="ends"))
                 spots = case and Spots(case, precision)
-                if spots and Cost([], spots.exact.terms)(sizes) < 1 << 21:
+                if spots and Cost([], spots.program.terms)(sizes) < 1 << 21:
                     seen.add(has_input)
                     yield spots

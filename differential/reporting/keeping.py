@@ -5,13 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from opsem.differential import saving
-from opsem.differential.judging.judge import Expectation
+from opsem.differential.judging.expectation import Expectation
+from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.snippets import snippet, target_of
 from opsem.differential.running.harness import Harness
-from opsem.differential.running.libraries import Autograd
+from opsem.differential.running.libraries import Autograd, unwrapped
 from opsem.differential.settings import Settings
-from opsem.spec import Gradient, SpecError
+from opsem.spec import SpecError
 
 _CALLING = ("library", "device", "precision", "out", "inplace", "overwrites", "dtype_of", "no_grad")
 
@@ -27,14 +28,14 @@ def keep(failure: Failure, harness: Harness, settings: Settings) -> None:
         entry |= expectation.as_saved()
     header = {
         "operator": target_of(case.op),
-        "kernel": target_of(kernel.kernel if isinstance(kernel, Autograd) else kernel),
-        "autograd": isinstance(kernel, Autograd) and isinstance(case.op, Gradient),
+        "kernel": target_of(unwrapped(kernel)),
+        "autograd": isinstance(kernel, Autograd),
         "settings": {name: getattr(settings, name) for name in _CALLING}
         | {"validation": expectation is None, "dtypes": [failure.dtype], "gradients": settings.gradients},
         "failure": {"kind": failure.kind, "message": failure.message},
     }
-    if example_for := getattr(case.op.of if isinstance(case.op, Gradient) else case.op, "example_for", None):
-        header["example"] = example_for(case.arguments)
+    if isinstance(forward := forward_of(case.op), ImportedOperator):
+        header["example"] = forward.example_for(case.arguments)
     if settings.save is not None:
         try:
             failure.saved = saving.save(Path(settings.save), case.op.name, header, [entry])

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.cases import Case, Flaw
-from opsem.differential.judging.judge import Verdict
+from opsem.differential.cases import Case, Flaw, Verdict
 from opsem.differential.reporting.causes import Cause
 
 
@@ -112,8 +111,10 @@ class Report:
     sizes: set[int] = field(default_factory=set)
     most_entries: int = 0
     layouts: set[str] = field(default_factory=set)
-    dtypes: dict[str, int] = field(default_factory=dict)
+    dtypes: Counter[str] = field(default_factory=Counter)
     """For each dtype that was tried, how many entries were decided."""
+    undecided: list[str] = field(default_factory=list)
+    """Each operator and dtype for which none was. A backward pass counts as an operator."""
     gaps: list[str] = field(default_factory=list)
     """What was not covered, and why."""
     interrupted: bool = False
@@ -127,7 +128,7 @@ class Report:
             return "failed" if self.failures else "interrupted"
         if not self.is_supported:
             return "unsupported"
-        return "passed" if self.dtypes and all(self.dtypes.values()) else "undecided"
+        return "passed" if self.dtypes and all(self.dtypes.values()) and not self.undecided else "undecided"
 
     @property
     def ok(self) -> bool:
@@ -163,7 +164,8 @@ class Report:
             fused = {None: "", True: '; it also meets precision="fused"', False: '; it does not meet precision="fused"'}
             lines.append(f"worst passing entry: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
         if self.status == "undecided":
-            lines.append("no entry could be decided, so this is not a pass: widen the domain")
+            which = f" for {' or '.join(self.undecided)}" if self.undecided else ""
+            lines.append(f"no entry could be decided{which}, so this is not a pass: widen the domain")
         return lines + [f"not covered: {gap}" for gap in self.gaps]
 
     def __str__(self) -> str:
@@ -184,6 +186,5 @@ class Report:
 
 
 def _span(numbers: set[int]) -> str:
-    return (
-        "none" if not numbers else f"{min(numbers):,} to {max(numbers):,}" if len(numbers) > 1 else f"{min(numbers):,}"
-    )
+    ends = sorted({min(numbers), max(numbers)}) if numbers else []
+    return " to ".join(f"{end:,}" for end in ends) or "none"

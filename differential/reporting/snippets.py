@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,32 @@ import numpy as np
 
 from opsem.differential.cases import OUT, Case
 from opsem.differential.dtypes import Array, bits, is_float
-from opsem.differential.operators import ImportedOperator
+from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.running.harness import Harness, Slot
-from opsem.differential.running.libraries import Autograd
-from opsem.spec import Gradient, Operator
+from opsem.differential.running.libraries import Autograd, unwrapped
+from opsem.differential.running.named import NamedKernel
+from opsem.spec import Operator
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import catalogue
 
 _WRITTEN_OUT = 48
+"""A tensor of more entries is loaded from the saved case, unless it has a simple pattern."""
+_IMPORTS = {
+    "bfloat16": "import ml_dtypes",
+    "float8": "import ml_dtypes",
+    "np.": "import numpy as np",
+    "opsem.": "import opsem",
+    "Named(": "from opsem.checking import Named",
+    "object_at(": "from opsem.loading import object_at",
+    "Autograd(": "from opsem.differential import Autograd",
+    "laid_out(": "from opsem.differential import laid_out",
+    "load(Path(": "from pathlib import Path\nfrom opsem.differential.saving import load",
+}
+"""By what a snippet says that needs them."""
 
 
 def name_of(kernel: Any) -> str:
-    return (
-        name_of(kernel.kernel) if isinstance(kernel, Autograd) else getattr(kernel, "__name__", type(kernel).__name__)
-    )
+    return str(getattr(unwrapped(kernel), "__name__", type(unwrapped(kernel)).__name__))
 
 
 def target_of(thing: Any) -> str | None:
@@ -34,8 +47,8 @@ def target_of(thing: Any) -> str | None:
         return thing.name
     if isinstance(thing, DerivedGradient):
         return (forward := target_of(thing.of)) and f"{forward}_grad"
-    if hasattr(thing, "opsem_target"):
-        return str(thing.opsem_target)
+    if isinstance(thing, NamedKernel):
+        return thing.target
     if isinstance(thing, ImportedOperator):
         return thing.target or target_of(thing.reference)
     function = thing.function if isinstance(thing, Operator) else thing
@@ -86,92 +99,96 @@ def _array(name: str, array: Array, stored: str) -> list[str]:
 
 def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> str:
     """`slots` is None for arguments that the operator refuses."""
-    lines, handed = [], {}
-    home = [] if harness.library == "numpy" else [harness.library, *[harness.device] * bool(harness.device)]
+    writer = _Writer(case, harness, folder)
+    lines = [*writer.arguments(), *writer.function("kernel", unwrapped(harness.kernel))]
+    if slots is None:
+        lines.append(f"kernel({writer.call(writer.handed)})  # should raise")
+    else:
+        lines += [*writer.expected(), *writer.actual(slots), r'print(expected, actual, sep="\n")']
+    text = "\n".join(lines)
+    return "\n".join([*dict.fromkeys(line for word, line in _IMPORTS.items() if word in text), text])
 
-    def laid_out(name: str, text: str) -> str:
-        words = [case.layouts.get(name, "contiguous"), *home]
+
+class _Writer:
+    """The lines of a snippet, part by part."""
+
+    def __init__(self, case: Case, harness: Harness, folder: Path | None) -> None:
+        self.case, self.harness, self.folder = case, harness, folder
+        self.handed = {
+            name: f"[{self._laid_out(name, 'part')} for part in {name}]"
+            if type(case.arguments[name]) is list
+            else self._laid_out(name, name)
+            for name, _ in case.tensors()
+        }
+        """How each tensor is written in a call of the kernel."""
+
+    def _laid_out(self, name: str, text: str) -> str:
+        library, device = self.harness.library, self.harness.device
+        words = [self.case.layouts.get(name, "contiguous"), *filter(None, (library, device) * (library != "numpy"))]
         return text if words == ["contiguous"] else f"laid_out({text}, {', '.join(map(repr, words))})"
 
-    def stored(key: str) -> str:
-        if folder is None:
+    def _stored(self, key: str) -> str:
+        if self.folder is None:
             return f"...  # too long to show: report.failures[0].case.arguments[{key.partition('.')[0]!r}]"
-        return f"load(Path({str(folder)!r})).tensors['0.arguments.{key}']"
+        return f"load(Path({str(self.folder)!r})).tensors['0.arguments.{key}']"
 
-    def buffers(slot: Any) -> str:
+    def _buffers(self, slot: Any) -> str:
         if type(slot) is Slot:
-            return laid_out(OUT, f"np.ones({slot.shape}, {slot.dtype.name!r})")
-        return f"{type(slot).__name__}([{', '.join(map(buffers, slot))}])"
+            return self._laid_out(OUT, f"np.ones({slot.shape}, {slot.dtype.name!r})")
+        return f"{type(slot).__name__}([{', '.join(map(self._buffers, slot))}])"
 
-    for name, value in case.arguments.items():
-        if type(value) is np.ndarray:
-            lines += _array(name, value, stored(name))
-            handed[name] = laid_out(name, name)
-        elif type(value) is list and value and type(value[0]) is np.ndarray:
-            lines.append(f"{name} = [None] * {len(value)}")
-            lines += [
-                line for k, item in enumerate(value) for line in _array(f"{name}[{k}]", item, stored(f"{name}.{k}"))
-            ]
-            handed[name] = f"[{laid_out(name, 'part')} for part in {name}]"
-        else:
-            lines.append(f"{name} = {_number(value) if isinstance(value, float) else repr(value)}")
+    def call(self, texts: Mapping[str, str]) -> str:
+        keywords = self.harness.keywords
+        return ", ".join(f"{name}=" * (name in keywords) + texts.get(name, name) for name in self.case.arguments)
 
-    def call(texts: dict[str, str]) -> str:
-        return ", ".join(f"{name}=" * (name in harness.keywords) + texts.get(name, name) for name in case.arguments)
+    def arguments(self) -> Iterator[str]:
+        for name, value in self.case.arguments.items():
+            if type(value) is np.ndarray:
+                yield from _array(name, value, self._stored(name))
+            elif name in self.handed:
+                yield f"{name} = [None] * {len(value)}"
+                for k, item in enumerate(value):
+                    yield from _array(f"{name}[{k}]", item, self._stored(f"{name}.{k}"))
+            else:
+                yield f"{name} = {_number(value) if isinstance(value, float) else repr(value)}"
 
-    kernel = harness.kernel
-    lines.append(_bound_to("kernel", kernel.kernel if isinstance(kernel, Autograd) else kernel))
-    if isinstance(kernel, Autograd) and isinstance(case.op, Gradient):
-        how = (kernel.library, kernel.inputs, kernel.results, *filter(None, (kernel.written, kernel.receivers)))
-        lines.append(f"kernel = Autograd(kernel, {', '.join(map(repr, how))})")
-    if slots is None:
-        lines.append(f"kernel({call(handed)})  # should raise")
-    else:
-        target = target_of(case.op)
-        op = (
-            f"opsem.ops.{target}"
-            if target and ":" not in target
-            else f"object_at({target!r})"
-            if target
-            else case.op.name
-        )
+    def function(self, name: str, thing: Any) -> Iterator[str]:
+        """Bind a name to the kernel or the reference, or to its autograd if that is what failed."""
+        yield _bound_to(name, thing)
+        if isinstance(kernel := self.harness.kernel, Autograd):
+            how = [kernel.library, kernel.inputs, kernel.results]
+            how += [kernel.written, kernel.receivers] if kernel.written or kernel.receivers else []
+            yield f"{name} = Autograd({name}, {', '.join(map(repr, how))})"
+
+    def expected(self) -> Iterator[str]:
+        case = self.case
+        forward = forward_of(case.op) if isinstance(self.harness.kernel, Autograd) else case.op
+        if isinstance(forward, ImportedOperator) and self.harness.library == "torch":
+            yield from self.function("reference", forward if target_of(forward) else forward.reference)
+            yield f"expected = reference({self.call(self.handed)})"
+            return
+        op = case.op.name
+        if target := target_of(case.op):
+            op = f"object_at({target!r})" if ":" in target else f"opsem.ops.{target}"
         wide = case.widened() if case.convention.dtypes else case
         casts = {
             name: f"{name}.astype(np.{value.dtype})"
             for name, value in wide.arguments.items()
             if type(value) is np.ndarray and value is not case.arguments[name]
         }
-        forward = case.op.of if isinstance(case.op, Gradient) and isinstance(kernel, Autograd) else case.op
-        if isinstance(forward, ImportedOperator) and harness.library == "torch":
-            lines.append(_bound_to("reference", forward if target_of(forward) else forward.reference))
-            lines += [f"reference = Autograd(reference, {', '.join(map(repr, how))})"] if forward is not case.op else []
-            lines.append(f"expected = reference({call(handed)})")
+        yield f"expected = opsem.evaluate({op}, {self.call(casts)})"
+
+    def actual(self, slots: Any) -> Iterator[str]:
+        handed, inplace = self.handed, self.harness.inplace
+        if self.harness.out:
+            yield f"kernel({self.call(handed)}, out=(actual := {self._buffers(slots)}))"
+        elif inplace:
+            receivers = {name: f"{name}_after" for name in inplace if name}
+            for name, after in receivers.items():
+                yield f"{after} = {f'{name}.copy()' if handed[name] == name else handed[name]}"
+            yield f"returned = kernel({self.call(handed | receivers)})"
+            parts = [receivers.get(name or "", "returned") for name in inplace]
+            parts += ["returned"] if type(slots) is tuple and len(slots) > len(parts) else []
+            yield f"actual = {', '.join(parts)}"
         else:
-            lines.append(f"expected = opsem.evaluate({op}, {call(casts)})")
-        if harness.out:
-            lines.append(f"kernel({call(handed)}, out=(actual := {buffers(slots)}))")
-        elif harness.inplace:
-            receivers = {name: f"{name}_after" for name in harness.inplace if name}
-            lines += [
-                f"{after} = {handed[name]}{'.copy()' * (handed[name] == name)}" for name, after in receivers.items()
-            ]
-            lines.append(f"returned = kernel({call(handed | receivers)})")
-            parts = [receivers.get(name or "", "returned") for name in harness.inplace]
-            parts += ["returned"] * (type(slots) is tuple and len(slots) > len(parts))
-            lines.append(f"actual = {', '.join(parts)}")
-        else:
-            lines.append(f"actual = kernel({call(handed)})")
-        lines.append(r'print(expected, actual, sep="\n")')
-    text = "\n".join(lines)
-    imports = {
-        "bfloat16": "import ml_dtypes",
-        "float8": "import ml_dtypes",
-        "np.": "import numpy as np",
-        "opsem.": "import opsem",
-        "Named(": "from opsem.checking import Named",
-        "object_at(": "from opsem.loading import object_at",
-        "Autograd(": "from opsem.differential import Autograd",
-        "laid_out(": "from opsem.differential import laid_out",
-        "load(Path(": "from pathlib import Path\nfrom opsem.differential.saving import load",
-    }
-    return "\n".join([*dict.fromkeys(line for word, line in imports.items() if word in text), text])
+            yield f"actual = kernel({self.call(handed)})"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from opsem.differential.cases import OUT, Flaw
 from opsem.differential.dtypes import DType, Shape
 from opsem.differential.running.layouts import Placed, poison
-from opsem.differential.running.libraries import NumPy, collected, flattened, library_named
+from opsem.differential.running.libraries import Library, collected, flattened, library_named
 
 _AROUND_RESULT = 0x3C
 """An ordinary number in every float format, so that adding to a guard cell changes it."""
@@ -55,31 +55,17 @@ class Harness:
     is_gradient: bool = False
     """Whether None may stand for a gradient that is not asked for."""
     _last: list[tuple[Any, bytes]] = field(default_factory=list)
+    """Small results of the call before, with the bytes that they held."""
 
     def __call__(self, request: Request) -> Outcome:
         library = library_named(self.library, self.device)
         placed: list[tuple[str, Placed]] = []
-
-        def place(name: str, value: Any) -> Any:
-            layout = request.layouts.get(name, "contiguous")
-            if type(value) is Slot:
-                blank = np.frombuffer(bytes([poison(value.dtype)]) * value.dtype.itemsize, value.dtype)
-                placed.append((name, Placed(np.broadcast_to(blank[0], value.shape), layout, _AROUND_RESULT)))
-            elif type(value) is np.ndarray:
-                # A kernel that strays among indices should give a wrong value, and not take the process down.
-                is_index = name in self.indices
-                around = 0 if is_index else _AROUND_RESULT if name in self.inplace else poison(value.dtype)
-                placed.append((name, Placed(value, layout, around, is_index)))
-            else:
-                return type(value)([place(name, v) for v in value]) if name == OUT or type(value) is list else value
-            return placed[-1][1]
-
-        given = {name: place(name, value) for name, value in request.arguments.items()}
-        if self.out:
-            given[OUT] = place(OUT, request.results)
+        wanted = {**request.arguments, OUT: request.results} if self.out else request.arguments
+        laid_out = {name: self._placed(name, value, request.layouts, placed) for name, value in wanted.items()}
         with library.calling([each for _, each in placed]):
             handed = {each: library.handed(each) for _, each in placed}
-            given = {name: _swapped(value, handed) for name, value in given.items()}
+            given = {name: _swapped(value, handed) for name, value in laid_out.items()}
+            lists = {name: [*map(id, value)] for name, value in given.items() if type(value) is list}
             args = [value for name, value in given.items() if name not in self.keywords and name != OUT]
             options = {name.rstrip("="): v for name, v in given.items() if name in self.keywords or name == OUT}
             for slot in dict.fromkeys(slots_in(request.results)[:4]):
@@ -94,7 +80,27 @@ class Harness:
             seconds = time.perf_counter() - began
         for each, tensor in handed.items():
             library.copy_back(each, tensor)
-        return Outcome(results, self._damage(placed) or self._overwritten(library, returned, results), seconds)
+        changed = [name for name, items in lists.items() if [*map(id, given[name])] != items]
+        changed += [name for name, each in placed if handed[each].shape != each.shape]
+        flaw = self._changed(changed) or self._damage(placed) or self._overwritten(library, returned, results)
+        return Outcome(results, flaw, seconds)
+
+    def _placed(self, name: str, value: Any, layouts: Mapping[str, str], placed: list[tuple[str, Placed]]) -> Any:
+        """The value with each tensor in a buffer of its own, which is also added to `placed`."""
+        layout = layouts.get(name, "contiguous")
+        if type(value) is Slot:
+            blank = np.frombuffer(bytes([poison(value.dtype)]) * value.dtype.itemsize, value.dtype)
+            placed.append((name, Placed(np.broadcast_to(blank[0], value.shape), layout, _AROUND_RESULT)))
+        elif type(value) is np.ndarray:
+            # A kernel that strays among indices should give a wrong value, and not take the process down.
+            is_index = name in self.indices
+            around = 0 if is_index else _AROUND_RESULT if name in self.inplace else poison(value.dtype)
+            placed.append((name, Placed(value, layout, around, is_index)))
+        elif name == OUT or type(value) is list:
+            return type(value)([self._placed(name, item, layouts, placed) for item in value])
+        else:
+            return value
+        return placed[-1][1]
 
     def _results(self, returned: Any, given: Mapping[str, Any], slots: Any) -> Any:
         count = len(slots) if type(slots) is tuple else None
@@ -103,17 +109,20 @@ class Harness:
             returned = returned[0] if count is None and len(returned) == 1 else returned
         return collected(returned, [name and given[name] for name in self.inplace], count) if self.inplace else returned
 
-    def _damage(self, placed: list[tuple[str, Placed]]) -> Flaw | None:
-        for name, each in placed:
-            if each.is_untouched():
-                continue
-            if each.has_stray_write():
-                return Flaw("stray write", f"memory next to {name.rstrip('=')} was written to, outside the tensor")
+    def _changed(self, names: Iterable[str]) -> Flaw | None:
+        for name in names:
             if name not in (OUT, *self.inplace, *self.overwrites):
                 return Flaw("input changed", f"{name} was changed by the call", name)
         return None
 
-    def _overwritten(self, library: NumPy, returned: Any, results: Any) -> Flaw | None:
+    def _damage(self, placed: list[tuple[str, Placed]]) -> Flaw | None:
+        touched = [(name, each) for name, each in placed if not each.is_untouched()]
+        for name, each in touched:
+            if each.has_stray_write():
+                return Flaw("stray write", f"memory next to {name.rstrip('=')} was written to, outside the tensor")
+        return self._changed(name for name, _ in touched)
+
+    def _overwritten(self, library: Library, returned: Any, results: Any) -> Flaw | None:
         """Whether this call has changed what the last one returned."""
         changed = any(library.taken(old).tobytes() != was for old, was in self._last)  # type: ignore[union-attr]
         pairs = zip(flattened(returned)[:4], flattened(results), strict=False)
@@ -131,7 +140,7 @@ def _swapped(value: Any, handed: Mapping[Placed, Any]) -> Any:
     return type(value)([_swapped(part, handed) for part in value]) if type(value) in (list, tuple) else value
 
 
-def _taken(library: NumPy, value: Any) -> Any:
+def _taken(library: Library, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_taken(library, part) for part in value]
     array = library.taken(value)
@@ -139,8 +148,10 @@ def _taken(library: NumPy, value: Any) -> Any:
 
 
 def described(error: BaseException) -> str:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    theirs = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("opsem.differential")]
-    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame in theirs[:1]]
-    where = f" (at {theirs[0].f_code.co_filename}:{lines[0]})" if theirs else ""
-    return f"{type(error).__name__}: {str(error).strip():.600}{where}"
+    """With the outermost place that is not the tester's own."""
+    places = [
+        f" (at {frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("opsem.differential")
+    ]
+    return f"{type(error).__name__}: {str(error).strip():.600}{''.join(places[:1])}"

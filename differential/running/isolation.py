@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import io
 import os
 import pickle
 import re
@@ -15,59 +14,26 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from functools import lru_cache, partial
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
-import cloudpickle
 import numpy as np
 
 from opsem.differential.cases import Flaw
 from opsem.differential.errors import UsageError
 from opsem.differential.running.harness import Harness, Outcome, Request
 from opsem.differential.running.libraries import flattened, library_named
+from opsem.differential.running.pickling import pickled
 from opsem.differential.running.processes import Child, ending
-from opsem.spec import Definition, Gradient, Operator, sorts
-from opsem.spec.operators import catalogue
-from opsem.spec.sorts import Sort
-from opsem.spec.terms import Term, make
 
 T = TypeVar("T")
 Jobs = Iterator[tuple[T, Request]]
 
 _MOST_CALLS, _MOST_ENTRIES = 96, 1 << 19
+"""In one batch."""
 _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 """A kernel keeps its threads, but they must not spin on the core that is judging its results."""
 _HEADER = 16
 """The worker's log starts with the number of the call that it is in. What faulthandler writes follows."""
-
-
-def _built_in(name: str) -> Operator:
-    return catalogue()[name]
-
-
-def _sort(name: str, *parts: Sort) -> Sort:
-    if not parts:
-        return {sort.name: sort for sort in (sorts.BOOL, sorts.INT, sorts.REAL)}[name]
-    return (
-        sorts.function_of(*parts)
-        if name == "function"
-        else (sorts.seq_of if name == "sequence" else sorts.tensor_of)(*parts)
-    )
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, thing: Any) -> Any:
-        """Terms compare by identity, so a definition that a kernel uses is made again from its function."""
-        if isinstance(thing, Sort):
-            return _sort, (thing.name, *thing.parts)
-        if isinstance(thing, Term):
-            return make, (thing.kind, thing.sort, thing.args, thing.payload)
-        if not isinstance(thing, Definition):
-            return super().reducer_override(thing)
-        if thing in catalogue().values():
-            return _built_in, (thing.name,)
-        if isinstance(thing, Gradient):
-            return type(thing), (thing.of,) if thing.function is thing.of.function else (thing.of, thing.function)
-        return type(thing), (thing.function, thing.opaque)
 
 
 class Runner:
@@ -103,8 +69,7 @@ class Worker(Runner):
         self._finished.clear()
         self.timeout, self.slowest = timeout, 0.0
         try:
-            _Pickler(stream := io.BytesIO()).dump(harness)
-            self._harness = stream.getvalue()
+            self._harness = pickled(harness)
         except Exception as error:
             raise UsageError(f"isolate: the kernel cannot be sent to a worker process: {error}") from None
 
@@ -158,11 +123,9 @@ class Worker(Runner):
         def taken(most: int) -> list[tuple[T, Request]]:
             batch: list[tuple[T, Request]] = []
             entries = 0
-            while (
-                len(batch) < most
-                and entries < _MOST_ENTRIES
-                and (job := again.popleft() if again else next(jobs, None))
-            ):
+            while len(batch) < most and entries < _MOST_ENTRIES:
+                if (job := again.popleft() if again else next(jobs, None)) is None:
+                    break
                 if is_wanted(job[0]):
                     batch.append(job)
                     entries += sum(np.size(value) for value in flattened([*job[1].arguments.values()]))
@@ -178,7 +141,7 @@ class Worker(Runner):
                 again.extendleft(reversed([*[job for k, job in enumerate(judged) if k not in outcomes], *batch]))
                 batch = []
             sent, running = batch, self._start([request for _, request in batch]) if batch else None
-            most = min(2 * most, _MOST_CALLS, 1 + int(1 / (self.slowest + 1e-9)))
+            most = min(2 * most, _MOST_CALLS, 1 + int(1 / (self.slowest + 1e-9)))  # a second's work at most
             yield from ((judged[k][0], outcome) for k, outcome in outcomes.items())
 
     def close(self) -> None:
@@ -210,17 +173,17 @@ def _prepare(path: str) -> None:
 
 
 @lru_cache(maxsize=1)
-def _loaded(pickled: bytes) -> Harness:
+def _loaded(sent: bytes) -> Harness:
     try:
-        harness: Harness = pickle.loads(pickled)
+        harness: Harness = pickle.loads(sent)
     except Exception as error:
         raise UsageError(f"isolate: the worker process cannot load the kernel: {error}") from None
     library_named(harness.library, harness.device)
     return harness
 
 
-def _work(pickled: bytes, requests: list[Request], timeout: float, slowest: float) -> list[Outcome]:
-    harness, outcomes, armed = _loaded(pickled), [], -timeout
+def _work(sent: bytes, requests: list[Request], timeout: float, slowest: float) -> list[Outcome]:
+    harness, outcomes, armed = _loaded(sent), [], -timeout
     for number, request in enumerate(requests):
         _log.seek(0)
         _log.write(str(number).encode().ljust(_HEADER))

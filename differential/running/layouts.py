@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -11,6 +12,8 @@ from opsem.differential.dtypes import Array, DType, Shape, bits, is_float
 
 GUARD = 1024
 """Bytes before and after each tensor."""
+_ALIGNMENT = 64
+"""As PyTorch's and JAX's own tensors are, so a kernel may count on it. The layout `offset` breaks it."""
 
 
 def _packed(shape: Shape, order: Sequence[int], step: int = 1, gap: int = 0) -> list[int]:
@@ -61,16 +64,22 @@ def poison(dtype: DType) -> int:
     return 0xFF if is_float(dtype) else 1 if dtype.kind == "b" else 0xA5
 
 
+def _aligned(raw: Array) -> Array:
+    """All but `_ALIGNMENT` of the bytes."""
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT  # quicker than raw.ctypes
+    return raw[start : start - _ALIGNMENT]
+
+
 class Placed:
     """A tensor in a buffer of its own."""
 
     def __init__(self, array: Array, layout: str, around: int, is_index: bool = False) -> None:
         """`around` is the byte in every cell that is not the tensor's."""
-        self.is_index = is_index
+        self.shape, self.is_index = array.shape, is_index
         repeated = _repeated(array) if layout == "broadcast" else ()
         self.strides, self.start, span = _geometry(layout, array.shape, repeated)
         size = array.itemsize
-        self.buffer = np.empty(2 * GUARD + span * size, np.uint8)
+        self.buffer = _aligned(np.empty(_ALIGNMENT + 2 * GUARD + span * size, np.uint8))
         self.buffer.fill(around)
         steps = [stride * size for stride in self.strides]
         self.view: Array = np.ndarray(array.shape, array.dtype, self.buffer, GUARD + self.start * size, steps)
@@ -81,8 +90,9 @@ class Placed:
     def zeros(cls, shape: Shape, dtype: DType) -> Placed:
         """Contiguous and unwatched, in memory that is not there until it is written."""
         placed = cls(np.zeros((), dtype), "contiguous", 0)
+        placed.shape = shape
         placed.strides, _, span = _geometry("contiguous", shape, ())
-        placed.buffer = np.zeros(2 * GUARD + span * dtype.itemsize, np.uint8)
+        placed.buffer = _aligned(np.zeros(_ALIGNMENT + 2 * GUARD + span * dtype.itemsize, np.uint8))
         placed.view = np.ndarray(shape, dtype, placed.buffer, GUARD)
         return placed
 

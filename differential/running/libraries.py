@@ -26,7 +26,9 @@ def imported(name: str, extra: str) -> Any:
         raise UsageError(not_installed(name, extra)) from None
 
 
-class NumPy:
+class Library:
+    """NumPy, and what the others share with it."""
+
     layouts: Sequence[str] = tuple(LAYOUTS)
     is_mutable = True
 
@@ -56,7 +58,7 @@ class NumPy:
         raise UsageError('gradients: NumPy has no autograd; pass library="torch" or library="jax"')
 
 
-class Torch(NumPy):
+class Torch(Library):
     layouts = tuple(layout for layout in LAYOUTS if layout != "reversed")  # it has no negative strides
 
     def __init__(self, device: str | None) -> None:
@@ -89,7 +91,7 @@ class Torch(NumPy):
 
     def dirty(self, size: int, byte: int) -> None:
         blocks = [self.torch.full((size,), byte, dtype=self.torch.uint8, device=self.device) for _ in range(2)]
-        del blocks
+        del blocks  # both were held at once, so they are two places
 
     def pulled_back(self, function: Callable[..., list[Any]], inputs: list[Any], cotangents: list[Any]) -> list[Any]:
         inputs = [tensor.detach().requires_grad_() for tensor in inputs]
@@ -100,7 +102,7 @@ class Torch(NumPy):
         return list(self.torch.autograd.grad(results, inputs, cotangents, materialize_grads=True))
 
 
-class Jax(NumPy):
+class Jax(Library):
     layouts = ("contiguous",)  # its arrays have no strides
     is_mutable = False
 
@@ -130,14 +132,15 @@ class Jax(NumPy):
 
 @cache
 def _name(dtype: DType) -> str:
+    """NumPy works a dtype's name out anew each time."""
     return dtype.name
 
 
-LIBRARIES = {"numpy": NumPy, "torch": Torch, "jax": Jax}
+LIBRARIES = {"numpy": Library, "torch": Torch, "jax": Jax}
 
 
 @cache
-def library_named(name: str, device: str | None = None) -> NumPy:
+def library_named(name: str, device: str | None = None) -> Library:
     return LIBRARIES[name](device)
 
 
@@ -204,3 +207,8 @@ class Autograd:
         inputs, cotangents = flattened([given[key] for key in varied]), flattened(args[:count])
         gradients = tuple(regrouped(library_named(self.library).pulled_back(forward, inputs, cotangents)).values())
         return gradients[0] if len(gradients) == 1 else gradients
+
+
+def unwrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that the user gave."""
+    return kernel.kernel if isinstance(kernel, Autograd) else kernel

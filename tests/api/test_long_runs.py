@@ -139,10 +139,34 @@ def test_nothing_is_reused_after_a_change(checks_run, monkeypatch, change):
     assert checks_run(*RUN, *["--seed", "1"] * (change == "a setting")) == FROM_THE_START
 
 
-def test_a_run_with_a_function_of_the_users_is_not_stored(checks_run, write):
+def test_a_run_with_a_function_of_the_users_resumes_only_on_request(checks_run, write):
     write("narrow.py", "def anything():\n    return None")
-    checks_run(*RUN, "--requires", "narrow.py:anything")
-    assert not Path(".opsem-runs").exists()
+    words = (*RUN, "--requires", "narrow.py:anything")
+    assert [checks_run(*words), checks_run(*words), checks_run(*words, "--resume")] == [*[FROM_THE_START] * 2, THE_REST]
+
+
+@pytest.mark.parametrize("targets", [("mine.py:twice", "mine.py:kernel"), ("--library", "opsem", "mine.py:twice")])
+def test_nothing_is_reused_after_a_change_to_the_users_file(checks_run, write, targets):
+    pytest.importorskip("llvmlite")
+
+    def started_after(factor, *more):
+        source = "@operator\ndef twice(x: Tensor) -> Tensor:\n    return tensor(x.shape, lambda i: x[i] * {})\n"
+        write("mine.py", source.format(factor) + "kernel = lambda x: 2 * x")
+        sys.modules.pop("mine", None)
+        return len(checks_run("check", *targets, "--dtype", "int8,int16,int32,int64,float32", *more))
+
+    assert [started_after(2), started_after(3), started_after(2, "--resume"), started_after(2, "--resume")] == [
+        4,
+        4,
+        4,
+        2,
+    ]
+
+
+def test_jobs_split_a_kernel_by_its_dtypes_and_find_the_same(cli):
+    words = ("check", "sum_axis", "numpy:sum", "--dtype", "int8,int64,float32", "--effort", "quick", "--json")
+    alone, split = findings(cli(*words).stdout), findings(cli(*words, "--jobs", "2").stdout)
+    assert alone == split and [check["status"] for check in split] == ["failed", "passed", "passed"]
 
 
 @pytest.mark.parametrize(("kernel", "status"), [("kills_itself", "passed"), ("always", "failed")])
@@ -161,7 +185,9 @@ def scheduler():
 
 
 def test_a_cluster_finds_the_same_and_sends_the_failing_cases_home(cli, scheduler, in_one_process, monkeypatch):
-    monkeypatch.setattr("opsem.runs.running.os", SimpleNamespace(getcwd=lambda: "/a folder that workers lack"))
+    monkeypatch.setattr(
+        "opsem.runs.running.os", SimpleNamespace(**vars(os) | {"getcwd": lambda: "/a folder that workers lack"})
+    )
     result = cli(*RUN, "--json", "--scheduler", scheduler)
     assert result.exit_code == 1, result.stderr
     assert findings(result.stdout) == in_one_process
@@ -173,6 +199,17 @@ def test_a_cluster_loses_no_result_with_a_worker(cli, scheduler, kernel):
     Path("killer.py").write_text(KILLER)
     result = cli("check", "dot", f"killer.py:{kernel}", "--effort", "quick", "--scheduler", scheduler)
     assert result.exit_code == 0 and Path("killed").exists(), result.output
+
+
+def test_a_kernel_has_the_commands_threads_on_a_cluster(cli, scheduler, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    Path("tells.py").write_text(
+        "import os\ndef kernel(x, y):\n    raise ValueError([*map(os.getenv, ['OMP_NUM_THREADS', 'MKL_NUM_THREADS'])])"
+    )
+    assert (
+        "['3', None]" in cli("check", "dot", "tells.py:kernel", "--max-failures", "1", "--scheduler", scheduler).stdout
+    )
 
 
 def test_a_worker_with_other_code_is_refused(cli, scheduler, monkeypatch):
@@ -193,6 +230,7 @@ def test_an_address_that_is_none_is_named(cli):
     [
         ("--library numpy --jobs 0", "--jobs"),
         ("--library numpy dot --jobs 2 --scheduler tcp://127.0.0.1:1", "does not go with"),
+        ("--library numpy dot --fresh --resume", "does not go with"),
         ("--library numpy,troch", "'troch' is not one of"),
         ("dot numpy:dot --library numpy,torch", "the arrays of one library"),
         ("--library numpy dot --html taken/table.html", "--html"),
@@ -206,7 +244,7 @@ def test_a_wrong_call_exits_with_2(cli, words, message):
 
 def test_the_table_has_a_cell_for_each_check_and_users_text_stays_text():
     def result(operator, kernel, **dtypes):
-        return Result.of(Report(operator, kernel, 0, "standard", dtypes=dtypes, gaps=["</pre>&\0"]), [*dtypes, "bool"])
+        return Result.of(Report(operator, kernel, 0, "standard", dtypes=dtypes, gaps=["</pre>&\0"]))
 
     script = '"><script>alert(1)</script>'
     page = tables.html([result("tile", "numpy", int8=1, float32=0), result(script, script, int8=1)]).decode()
@@ -214,9 +252,9 @@ def test_the_table_has_a_cell_for_each_check_and_users_text_stays_text():
     table = ElementTree.fromstring(page[page.index("<table") : page.index("<h2")])
     assert [["".join(cell.itertext()) for cell in row] for row in table.iter("tr")] == [
         ["operator", "numpy", script],
-        ["int8", "float32", "bool", "int8", "bool"],
-        [script, "", "", "", "passed", "not run"],
-        ["tile", "passed", "undecided", "not run", "", ""],
+        ["int8", "float32", "int8"],
+        [script, "", "", "passed"],
+        ["tile", "passed", "undecided", ""],
     ]
 
 

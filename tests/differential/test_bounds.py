@@ -10,7 +10,7 @@ import rounding_rules
 import opsem
 from opsem import ops
 from opsem.differential.cases import Case
-from opsem.differential.judging.judge import Expectation
+from opsem.differential.judging.expectation import Expectation
 from opsem.spec import Row, Tensor, operator, sum_over, tensor
 
 U = 2.0**-24

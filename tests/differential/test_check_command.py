@@ -81,11 +81,17 @@ def test_json_is_all_that_is_printed():
     command = [sys.executable, "-m", "opsem.cli", "check", "tile", "kernels_under_test:right", "--json"]
     options = ["--effort", "quick", "--dtype", "int8,bool", "--shape", "7", "--rank", "1,2"]
     done = subprocess.run([*command, *options], capture_output=True, text=True)
-    (check,) = json.loads(done.stdout)["checks"]
-    assert (
-        done.returncode == 0 and check["covered"]["dtypes"] == ["bool", "int8"] and check["covered"]["ranks"] == [1, 2]
-    )
+    covered = [check["covered"] for check in json.loads(done.stdout)["checks"]]
+    assert done.returncode == 0
+    assert [(each["dtypes"], each["ranks"]) for each in covered] == [(["int8"], [1, 2]), (["bool"], [1, 2])]
     assert "noise in a call" in done.stderr
+
+
+@pytest.mark.parametrize("kernel", [["numpy:sin"], ["--library", "numpy"]])
+def test_every_dtype_means_those_that_the_operator_takes(kernel):
+    result = run("check", "sin", *kernel, "--dtype", "all", "--effort", "quick", "--max-size", 1, "--json")
+    dtypes = {check["covered"]["dtypes"][0] for check in json.loads(result.stdout)["checks"]}
+    assert dtypes == {"float64", "float32", "float16", "bfloat16"}
 
 
 def test_junit_holds_any_message():
@@ -141,6 +147,7 @@ def test_ctrl_c_prints_what_was_found_and_leaves_no_process():
         (["check", "concat", "kernels_under_test:right"], "cannot be called as a kernel of concat(x, y, axis)"),
         (["check", "--library", "numpy", "softmax"], "numpy has no kernel for softmax"),
         (["check", "tile", "kernels_under_test:right", "--shape", "2y3"], "as in 2x3"),
+        (["check", "softmax", "kernels_under_test:right", "--dtype", "float32,int8"], "takes floats, not int8"),
         (["replay", "nowhere"], "cannot be read"),
         (["replay", "kernels_under_test.py"], "is not JSON"),
     ],

@@ -53,6 +53,38 @@ def test_a_run_that_decided_nothing_is_not_a_pass():
         opsem.check(ops.tile, np.tile, max_size=0, ranks=[1])
 
 
+def test_a_backward_pass_that_decided_nothing_is_not_a_pass():
+    torch = pytest.importorskip("torch")
+    options = {"library": "torch", "effort": "quick", "gradients": True, "raise_exception": False}
+    report = opsem.check(ops.sum_axis, torch.sum, max_size=0, ranks=[1], **options)
+    assert report.status == "undecided" and "decided for sum_axis_grad in float32" in str(report)
+    assert "not covered: the backward pass" in str(opsem.check(ops.add, torch.add, "int32", **options))
+
+
+def reshapes_its_input(x, y):
+    total = x + y
+    x.shape = (*x.shape, 1)
+    return total
+
+
+def empties_its_list(keys, parts):
+    return opsem.evaluate(ops.gather_by_key, keys, [parts.pop(0) for _ in range(len(parts))])
+
+
+@pytest.mark.parametrize(("op", "kernel"), [(ops.add, reshapes_its_input), (ops.gather_by_key, empties_its_list)])
+def test_a_change_to_a_shape_or_a_list_is_a_change_of_input(op, kernel):
+    assert opsem.check(op, kernel, effort="quick", raise_exception=False).failures[0].kind == "input changed"
+
+
+def test_a_contiguous_tensor_is_aligned_as_the_libraries_own_are():
+    def kernel(x, y):
+        assert x.ctypes.data % 64 == y.ctypes.data % 64 == 0
+        return x + y
+
+    assert opsem.check(ops.add, kernel, effort="quick", layouts="contiguous").ok
+    assert not opsem.check(ops.add, kernel, effort="quick", raise_exception=False).ok
+
+
 def test_an_unsound_definition_is_not_blamed_on_the_kernel():
     with pytest.raises(ValueError, match="fault is in the definition"):
         opsem.check(own.off_the_end, lambda x: np.roll(x, -1))

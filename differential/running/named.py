@@ -1,0 +1,33 @@
+"""Kernels that are known by name."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+
+class NamedKernel(ABC):
+    """A kernel that a worker process finds for itself, so that compiled code never has to be pickled."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+        """As the command line takes it."""
+
+    @abstractmethod
+    def load(self) -> Callable[..., Any]: ...
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        return self.load()
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.function(*args, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (type(self), self.target)
+
+
+def _loaded(kind: type[NamedKernel], target: str) -> Callable[..., Any]:
+    return kind(target).load()

@@ -1,0 +1,47 @@
+"""Sending a kernel to another process, with any definitions that it uses."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from opsem.differential.operators import ImportedOperator
+from opsem.spec import Definition, Gradient, Operator, sorts
+from opsem.spec.operators import catalogue
+from opsem.spec.sorts import Sort
+from opsem.spec.terms import Term, make
+
+
+def _built_in(name: str) -> Operator:
+    return catalogue()[name]
+
+
+def _sort(name: str, *parts: Sort) -> Sort:
+    if not parts:
+        return {sort.name: sort for sort in (sorts.BOOL, sorts.INT, sorts.REAL)}[name]
+    makers: dict[str, Callable[..., Sort]] = {"function": sorts.function_of, "sequence": sorts.seq_of}
+    return makers.get(name, sorts.tensor_of)(*parts)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        """Terms compare by identity, so a definition that a kernel uses is made again from its function."""
+        if isinstance(thing, Sort):
+            return _sort, (thing.name, *thing.parts)
+        if isinstance(thing, Term):
+            return make, (thing.kind, thing.sort, thing.args, thing.payload)
+        if not isinstance(thing, Definition) or isinstance(thing, ImportedOperator):
+            return super().reducer_override(thing)
+        if thing in catalogue().values():
+            return _built_in, (thing.name,)
+        if isinstance(thing, Gradient):
+            return type(thing), (thing.of,) if thing.function is thing.of.function else (thing.of, thing.function)
+        return type(thing), (thing.function, thing.opaque)
+
+
+def pickled(thing: Any) -> bytes:
+    _Pickler(stream := io.BytesIO()).dump(thing)
+    return stream.getvalue()
