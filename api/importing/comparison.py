@@ -1,7 +1,7 @@
 """Running a translation beside its reference in float64: to test it, and to find the sizes at which it holds.
 
 Export assumes that no size is 0 or 1, and much else that only its strides need. To keep all that would hide the very
-cases that kernels get wrong, so each assumption is broken once, and dropped if the two still agree.
+cases that kernels get wrong, so each assumption is broken, and dropped if the two still agree.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
 from opsem.differential.running.libraries import library_named
 from opsem.importing.modules import buffers_kept
+from opsem.importing.reductions import default_eps
 from opsem.importing.tracing import Wrapped, failure, refusal
 from opsem.importing.translation import Translation
 from opsem.reference import evaluate
@@ -31,6 +32,7 @@ from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import SpecError
 from opsem.spec.polynomials import difference
 from opsem.spec.simplify import op
+from opsem.spec.sorts import INT
 from opsem.spec.terms import FALSE, Kind, Term, const, subterms
 from opsem.spec.traces import Requirement
 
@@ -44,6 +46,10 @@ _LONG_ENOUGH, _OTHERWISE = "the axis is long enough", "the reference fails or ta
 class _InFloat64(torch.overrides.TorchFunctionMode):
     """Every float is a float64, whatever the reference casts to and whatever its weights are."""
 
+    def __init__(self, traced: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.eps = default_eps(traced)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(value: Any) -> Any:
             if isinstance(value, torch.dtype) and value.is_floating_point:
@@ -51,16 +57,18 @@ class _InFloat64(torch.overrides.TorchFunctionMode):
             return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
         args, kwargs = tree_map(widened, (args, kwargs or {}))
+        if function is torch.nn.functional.rms_norm and kwargs.get("eps") is None:
+            kwargs["eps"] = self.eps
         is_cast = function in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
         return (torch.Tensor.double if is_cast else function)(*args, **kwargs)
 
 
 @contextmanager
-def in_float64(module: Wrapped) -> Iterator[None]:
+def _in_float64(module: Wrapped, traced: torch.dtype) -> Iterator[None]:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with warnings.catch_warnings(), buffers_kept(module), _InFloat64():
+        with warnings.catch_warnings(), buffers_kept(module), _InFloat64(traced):
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -73,7 +81,9 @@ def as_array(tensor: Any) -> Array:
     return array
 
 
-def difference_of(ours: Sequence[Array], theirs: Sequence[Array], agreement: float = _AGREEMENT) -> str | None:
+def _first_difference(ours: Sequence[Array], theirs: Sequence[Array], agreement: float) -> str | None:
+    if len(ours) != len(theirs):
+        return f"it gives {len(ours)} results for {len(theirs)}"
     for mine, right in zip(ours, theirs, strict=True):
         if mine.shape != right.shape:
             return f"it gives the shape {mine.shape} for {right.shape}"
@@ -89,6 +99,14 @@ def _divisors(claim: Term) -> list[Term]:
     return [part.args[1] for part in subterms([claim]) if part.kind in (Kind.FLOORDIV, Kind.MOD) and part.args[1].args]
 
 
+def _breaches(claim: Term) -> Iterator[Term]:
+    """Its negation, and a wider miss: two paths often agree where they meet, as x[:7] and x do at a length of 7."""
+    yield op(Kind.NOT, claim)
+    if claim.kind in (Kind.LT, Kind.LE) and claim.args[0].sort is INT:
+        low, high = claim.args
+        yield op(Kind.LT, op(Kind.ADD, high, const(2)), low)
+
+
 class Comparison:
     def __init__(self, translation: Translation, module: Wrapped) -> None:
         self.translation, self.module, self.random = translation, module, Random(0)
@@ -102,7 +120,8 @@ class Comparison:
         self.kept = {claim: needed.label for claim, needed in guards.items() if needed}
         choices = [self._meant(claim) for claim in translation.guards if claim.kind is Kind.OR]
         self.kept |= {claim: "the sizes agree" for claim in choices if claim.kind is Kind.EQ}
-        self.doubtful = [claim for claim in guards if claim not in self.kept]
+        self.doubtful = [claim for claim in {**guards, **translation.guards} if claim not in self.kept]
+        """If the sizes need not agree after all, the weaker claim that export made may still be needed."""
         self.floors = [op(Kind.LE, const(least), axis) for axis, least in translation.least.items()]
         self.base: Values = {axis: 2 + k % 4 for k, axis in enumerate(self.example)}
         self.base = self._sizes([*self.doubtful, *self.floors]) or self.example
@@ -111,7 +130,7 @@ class Comparison:
 
     def _meant(self, claim: Term) -> Term:
         """Where PyTorch would let a tensor broadcast or be shorter, and the example does not, sizes are to agree."""
-        if claim.kind is Kind.OR:
+        if claim.kind is Kind.OR and any(part.kind is Kind.EQ for part in claim.args):
             return op(Kind.OR, FALSE, *[self._meant(part) for part in claim.args if formula(part)(self.example)])
         if claim.kind in (Kind.LT, Kind.LE) and all(map(leaves, claim.args)):
             a, b = claim.args
@@ -135,7 +154,7 @@ class Comparison:
         examples = self.translation.examples
         tensors = {name: laid_out(arguments[name], layout, "torch") for name in examples}
         tensors = {name: x if x.is_floating_point() else x.to(examples[name].dtype) for name, x in tensors.items()}
-        with torch.no_grad(), in_float64(self.module):
+        with torch.no_grad(), _in_float64(self.module, self.translation.dtype):
             return [*map(as_array, self.translation.results_of(self.module, tensors))]
 
     def _difference(self, arguments: Mapping[str, Array], theirs: Sequence[Array]) -> str | None:
@@ -143,7 +162,7 @@ class Comparison:
             ours = evaluate(self.translation, *arguments.values())
         except SpecError as error:
             return str(error)
-        return difference_of(ours if type(ours) is tuple else [ours], theirs, self.agreement)
+        return _first_difference(ours if type(ours) is tuple else [ours], theirs, self.agreement)
 
     def _holds_at(self, sizes: Values) -> bool:
         if self.frame.cost(sizes) > max(SMALL, 4 * self.frame.cost(self.base)):
@@ -198,9 +217,10 @@ class Comparison:
         return [Requirement(claim, self.kept[claim]) for claim in sorted(self.kept, key=lambda c: len(_divisors(c)))]
 
     def _sift(self, claims: Sequence[Term], granted: Sequence[Term]) -> None:
-        for claim in claims:
-            sizes = None if claim in self.kept else self._sizes([*granted, op(Kind.NOT, claim)])
-            if sizes and not self._holds_at(sizes):
+        """Keep each claim without which the two differ."""
+        for claim in [claim for claim in claims if claim not in self.kept]:
+            trials = (self._sizes([*granted, breach]) for breach in _breaches(claim))
+            if not all(self._holds_at(sizes) for sizes in trials if sizes):
                 self.kept[claim] = _OTHERWISE
 
     def _corner(self, size: int) -> Values | None:
@@ -244,7 +264,7 @@ class Comparison:
             return sum((y.nan_to_num(0, 0, 0) * wave(y)).sum() for y in results if y.is_floating_point())
 
         found: dict[str, bool | None] = {}
-        with torch.enable_grad(), in_float64(self.module):
+        with torch.enable_grad(), _in_float64(self.module, self.translation.dtype):
             for name, x in [(name, x) for name, x in given.items() if x.is_floating_point()]:
                 try:
                     (slope,) = torch.autograd.grad(loss(name, varied := x.clone().requires_grad_()), varied)

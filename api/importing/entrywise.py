@@ -36,24 +36,44 @@ def _sign(a: Expr) -> Number:
     return where(a > 0, 1, where(a < 0, -1, 0))
 
 
+def _is_infinite(a: Expr) -> Number:
+    return math.isinf(a.term.payload) if a.term.kind is Kind.CONST else abs(a) == math.inf
+
+
 def _quotient(a: Expr, b: Expr, rounding_mode: str | None = None) -> Number:
-    if rounding_mode is None or a.term.sort is REAL:
-        return {None: lambda q: q, "floor": floor, "trunc": _truncated}[rounding_mode](a / b)
-    return a // b if rounding_mode == "floor" else _sign(a) * _sign(b) * (abs(a) // abs(b))
+    if rounding_mode is None:
+        return a / b
+    if a.term.sort is INT:
+        return a // b if rounding_mode == "floor" else _sign(a) * _sign(b) * (abs(a) // abs(b))
+    if rounding_mode == "trunc":
+        return _truncated(a / b)
+    by_infinity = where(_sign(a) * _sign(b) < 0, -1, a / b)
+    return where(_is_infinite(a) & (b != 0), math.nan, where(_is_infinite(b), by_infinity, floor(a / b)))
+
+
+def _remainder(a: Expr, b: Expr, rounding_mode: str) -> Number:
+    if a.term.sort is INT:
+        return a % b if rounding_mode == "floor" else a - b * _quotient(a, b, "trunc")
+    whole = floor(a / b) if rounding_mode == "floor" else _truncated(a / b)
+    by_infinity = where(_sign(a) * _sign(b) < 0, b, a) if rounding_mode == "floor" else a
+    return where(_is_infinite(b), where(_is_infinite(a), math.nan, by_infinity), a - b * whole)
 
 
 def power(a: Expr, b: Expr) -> Number:
-    if b.term.kind is not Kind.CONST:
-        if a.term.sort is INT:
-            return a**b
-        size = where(b == 0, 1, exp(b * log(abs(a))))
-        if a.term.kind is Kind.CONST and a.term.payload > 0:
-            return where(b == 0, 1, exp(b * math.log(a.term.payload))) if a.term.payload != 1 else 1.0
-        signed = where(b != _truncated(b), math.nan, where(b / 2 == _truncated(b / 2), size, -size))
-        return where(a == 1, 1, where(a < 0, signed, size))
-    exponent = b.term.payload
+    if b.term.kind is Kind.CONST and math.isfinite(b.term.payload):
+        return _to_constant(a, b.term.payload)
+    if a.term.sort is INT:
+        return a**b
+    if a.term.kind is Kind.CONST and a.term.payload > 0:
+        return where(b == 0, 1, exp(b * math.log(a.term.payload))) if a.term.payload != 1 else 1.0
+    size = where((b == 0) | (a == 1) | ((a == -1) & (b == b)), 1, exp(b * log(abs(a))))
+    fractional = where(a == -math.inf, size, math.nan)
+    return where(a < 0, where(b != _truncated(b), fractional, where(b / 2 == _truncated(b / 2), size, -size)), size)
+
+
+def _to_constant(a: Expr, exponent: float) -> Number:
     if exponent < 0 and 2 * exponent % 1 == 0:
-        return 1 / power(a, converted(-exponent, REAL))
+        return 1 / _to_constant(a, -exponent)
     if exponent % 1 == 0:
         return a ** int(exponent) if exponent else 1
     return sqrt(a) if exponent == 0.5 else where(a == 0, 0 if exponent > 0 else math.inf, exp(exponent * log(a)))
@@ -99,8 +119,8 @@ _NUMERIC: dict[str, Callable[..., Number]] = {
     "sub.Scalar": lambda a, b, alpha: a - alpha * b,
     "div": _quotient,
     "floor_divide": partial(_quotient, rounding_mode="floor"),
-    "remainder": lambda a, b: a % b if a.term.sort is INT else a - b * floor(a / b),
-    "fmod": lambda a, b: a - b * _quotient(a, b, "trunc"),
+    "remainder": partial(_remainder, rounding_mode="floor"),
+    "fmod": partial(_remainder, rounding_mode="trunc"),
     "pow": power,
     **dict.fromkeys(("__rshift__", "bitwise_right_shift"), lambda a, b: a // 2 ** tidy(b)),
     **dict.fromkeys(("__lshift__", "bitwise_left_shift"), lambda a, b: a * 2 ** tidy(b)),
@@ -123,7 +143,7 @@ _NUMERIC: dict[str, Callable[..., Number]] = {
     "fmin": lambda a, b: where(a != a, b, where(b != b, a, minimum(a, b))),
     "ceil": lambda a: -floor(-a),
     "isnan": lambda a: a != a,
-    "isinf": lambda a: abs(a) == math.inf,
+    "isinf": _is_infinite,
     **{"floor": floor, "trunc": _truncated, "round.default": _rounded, "sign": _sign, "abs": abs},
     **{"exp": exp, "log": log, "sqrt": sqrt, "sin": sin, "cos": cos, "tanh": tanh, "erf": erf},
     **{"maximum": maximum, "minimum": minimum},

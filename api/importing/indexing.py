@@ -105,7 +105,7 @@ def _scattered(out: Result, x: Value, dim: int, index: Value, source: Any, how: 
 
 @rule("scatter.src scatter.value")
 def _scatter(out: Result, x: Value, dim: int, index: Value, source: Any) -> Value:
-    return _scattered(out, x, dim, index, source, "set" if isinstance(source, Value) else "fill")
+    return _scattered(out, x, dim, index, source, "fill" if as_value(source).is_uniform else "set")
 
 
 @rule("scatter_add")
@@ -155,7 +155,7 @@ def _index_put(out: Result, x: Value, indices: list[Any], source: Value, accumul
         first = len(indices) - 1
         return pointwise(where, out.of(lambda i: mask[i[first : first + mask.rank]]), updates, x)
     at = _Subscript(out, x, indices)
-    how = "add" if accumulate else "set" if source.rank else "fill"
+    how = "add" if accumulate else "fill" if source.is_uniform else "set"
     is_apart = any(index.sample.kind is Kind.VAR and same_shape(index.shape, at.box) for index in at.indices.values())
     if how == "set" and not is_apart:
         if len(at.box) != 1 or len(at.indices) != 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
-from operator import mul
+from operator import add, mul
 from typing import Any
 
 from opsem import ops
@@ -46,7 +46,7 @@ def _matmul(out: Result, a: Value, b: Value) -> Value:
 @rule("linear")
 def _linear(out: Result, x: Value, weight: Value, bias: Value | None) -> Value:
     result = _matmul(out, x, transposed(weight) if weight.rank > 1 else weight)
-    return result if bias is None else pointwise(lambda a, b: a + b, result, bias)
+    return result if bias is None else pointwise(add, result, bias)
 
 
 @rule("einsum")
@@ -73,7 +73,7 @@ def _einsum(out: Result, equation: str, operands: list[Value], path: Any) -> Val
 @rule("bilinear")
 def _bilinear(out: Result, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
     result = _einsum(out, "...i,oij,...j->...o", [a, weight, b], None)
-    return result if bias is None else pointwise(lambda a, b: a + b, result, bias)
+    return result if bias is None else pointwise(add, result, bias)
 
 
 @rule("scaled_dot_product_attention")
@@ -97,11 +97,16 @@ def _attention(
     k, v = map(shared, (k, v)) if enable_gqa else (k, v)
     scores = _product(q, transposed(k)).map(lambda a: a * (1 / sqrt(q.shape[-1]) if scale is None else scale))
     mask = Value(scores.shape[-2:], lambda i: i[1] <= i[0]) if causal else mask
-    if mask is not None and mask.sample.sort is BOOL:
-        shares = pointwise(lambda sees, a: where(sees, a, -math.inf), mask, scores).called(ops.softmax, -1)
-        return _product(pointwise(lambda sees, a: where(sees, a, 0), folded(exists, mask, -1), shares), v)
-    scores = scores if mask is None else pointwise(lambda a, b: a + b, scores, mask)
-    return _product(scores.called(ops.softmax, -1), v)
+    return _product(scores.called(ops.softmax, -1) if mask is None else _masked_softmax(scores, mask), v)
+
+
+def _masked_softmax(scores: Value, mask: Value) -> Value:
+    """A row whose keys are all masked out, by False or by adding -inf, gets zeros."""
+    if mask.sample.sort is BOOL:
+        seen, scores = mask, pointwise(lambda sees, a: where(sees, a, -math.inf), mask, scores)
+    else:
+        seen, scores = mask.map(lambda a: a != -math.inf), pointwise(add, scores, mask)
+    return pointwise(lambda sees, a: where(sees, a, 0), folded(exists, seen, -1), scores.called(ops.softmax, -1))
 
 
 def _each_axis(given: int | Sequence[Number], count: int) -> Point:
@@ -146,7 +151,7 @@ def _convolution(
         long = [size for k, size in enumerate(shape) if k not in (1, 2) or not same(size, 1)]
         apart = Value(shape, lambda i: over(sum_over, [taken, *size], partial(term, i)))
         result = reshaped(Value.of(reshaped(apart, long).tensor, long), out.shape)
-    return result if bias is None else pointwise(lambda a, b: a + b, result, reshaped(bias, [*bias.shape, *[1] * n]))
+    return result if bias is None else pointwise(add, result, reshaped(bias, [*bias.shape, *[1] * n]))
 
 
 def _pooled(fold: Fold, out: Result, x: Value, size: Point, stride: Point, dilation: Point) -> Value:

@@ -178,7 +178,8 @@ def _min(out: Result, x: Value, dim: int, keepdim: bool) -> list[Value]:
 
 
 def _along(name: str, out: Result, x: Value, dim: int, *_: Any) -> Value:
-    return x.to(out.sort).called(getattr(ops, name), x.axis(dim))
+    x = x if x.rank else reshaped(x, [1])
+    return reshaped(x.to(out.sort).called(getattr(ops, name), x.axis(dim)), out.shape)
 
 
 RULES.update({f"_{name}": partial(_along, name) for name in ("softmax", "log_softmax")})
@@ -211,7 +212,6 @@ def _logcumsumexp(out: Result, x: Value, dim: int) -> Value:
 
 def _order(x: Value, a: int, descending: bool, shape: Point) -> Value:
     """The positions in their stable order, by counting what comes before each. A NaN is the largest."""
-
     is_computed = x.sample.kind is not Kind.READ or x.sample.args[0].kind is not Kind.VAR
 
     def before(i: Point) -> Number:
@@ -304,9 +304,14 @@ def _layer_norm(out: Result, x: Value, row: Point, weight: Any, bias: Any, eps: 
     return _affine(_unit_rms(_centred(x, axes), axes, eps), weight, bias)
 
 
+def default_eps(dtype: torch.dtype) -> float:
+    """What rms_norm adds if it is given nothing."""
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+
+
 @rule("rms_norm")
 def _rms_norm(out: Result, x: Value, row: Point, weight: Value | None, eps: float | None) -> Value:
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    eps = default_eps(out.dtype) if eps is None else eps
     if len(row) == 1 and eps > 0:
         return x.called(ops.rms_norm, _or_filled(weight, row, 1.0), eps)
     return _affine(_unit_rms(x, range(-len(row), 0), eps), weight, None)

@@ -53,6 +53,7 @@ class Sizes:
         self.environment = next((node.shape_env for node in given.values()), None)
         self.symbols = {node.expr: Expr(axis) for axis, node in reversed(given.items()) if node.expr.is_Symbol}
         self.example = {node.expr: node.hint for node in given.values() if node.expr.is_Symbol}
+        self.traced = {self.symbols[symbol].term: size for symbol, size in self.example.items()}
 
     def of(self, size: Any) -> Number:
         is_symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)

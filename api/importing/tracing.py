@@ -61,6 +61,8 @@ def _modules_in(function: Any) -> dict[str, torch.nn.Module]:
 class _Lines(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with preserve_node_meta(), annotate({"line": _users_line(traceback.walk_stack(sys._getframe(1)))}):
+            if function is torch.nn.functional.max_pool1d:  # without its indices, export would fix the length
+                return torch.nn.functional.max_pool1d_with_indices(*args, **(kwargs or {}))[0]
             return function(*args, **(kwargs or {}))
 
 

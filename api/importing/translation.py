@@ -16,22 +16,18 @@ from torch.utils._pytree import tree_leaves
 
 from opsem.importing.sizes import Sizes
 from opsem.importing.tracing import is_random, line_of, name_of, refusal, rule_for
-from opsem.importing.values import Result, Unsupported, Value, as_value, reads, same_shape, with_axis
+from opsem.importing.values import Result, Unsupported, Value, as_value, reads, same_shape, sort_of, with_axis
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
 from opsem.spec.parameters import Parameter, type_of
 from opsem.spec.simplify import call, op, over, replace, simplify
-from opsem.spec.sorts import BOOL, INT, REAL, Sort
+from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import ZERO, Kind, Term, conjuncts, const, subterms, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 from opsem.spec.words import FLOAT_DTYPES, integer_range
 
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 """Arguments whose effect is all in the dtype of a node."""
-
-
-def sort_of(dtype: Any) -> Sort:
-    return REAL if dtype.is_floating_point else BOOL if dtype is torch.bool else INT
 
 
 def name_of_dtype(dtype: Any) -> str:
@@ -194,7 +190,7 @@ class Translation(Operator):
         if any(each.is_complex() for each in tensors):
             raise Unsupported("on complex numbers")
         shapes = [[*map(self.sizes.of, each.shape)] for each in tensors]
-        return Result(shapes[0], sort_of(tensors[0].dtype), shapes, self._signed)
+        return Result(shapes[0], tensors[0].dtype, shapes, self._signed, self.sizes.traced)
 
     def _value(self, node: Node, values: Mapping[Node, Any]) -> Any:
         args, kwargs = map_arg(node.args, values.__getitem__), map_arg(node.kwargs, values.__getitem__)

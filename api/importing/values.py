@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, TypeVar
+
+import torch
 
 from opsem.spec import Expr, cast, tensor
 from opsem.spec import where as choose
@@ -35,6 +37,10 @@ def rule(names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def sort_of(dtype: torch.dtype) -> Sort:
+    return REAL if dtype.is_floating_point else BOOL if dtype is torch.bool else INT
 
 
 def tidy(number: Number) -> Number:
@@ -121,6 +127,11 @@ class Value:
         """The entry at an index that is not known."""
         return self[[Expr(variable("k", INT)) for _ in self.shape]].term
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the entry does not depend on its index."""
+        return self.sample is self[[0] * self.rank].term
+
     @cached_property
     def tensor(self) -> Expr:
         return tensor(self.shape, lambda i: self[listed(i, self.rank)]) if self.whole is None else self.whole
@@ -161,11 +172,17 @@ class Result:
     """What tracing says of a node, or of the first tensor that it gives."""
 
     shape: Point
-    sort: Sort
+    dtype: torch.dtype
     shapes: Sequence[Point]
     """Those of all its tensors."""
     signed: frozenset[Term]
     """The integer tensors whose example has a negative entry."""
+    example: Mapping[Term, int]
+    """The size that each axis of the arguments was traced at."""
+
+    @property
+    def sort(self) -> Sort:
+        return sort_of(self.dtype)
 
     def of(self, entry: Entry) -> Value:
         return Value(self.shape, entry)

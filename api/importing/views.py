@@ -87,32 +87,32 @@ def _permute(out: Result, x: Value, dims: list[int]) -> Value:
     return permuted(x, dims)
 
 
-def _from_front(position: Number, size: Number) -> Number:
-    """A symbolic position is negative if it is so at the sizes where `_generic` looks."""
-    return position + size if _generic(position) < 0 else position
+def _from_front(out: Result, position: Number, size: Number) -> Number:
+    """A symbolic position has the sign that it was traced with. Export notes that among its assumptions."""
+    return position + size if formula(lift(position))(out.example) < 0 else position
 
 
-def _start(start: Number, size: Number, length: Number) -> Number:
-    return 0 if start is None or same(length, size) else _from_front(start, size)
+def _start(out: Result, start: Number, size: Number, length: Number) -> Number:
+    return 0 if start is None or same(length, size) else _from_front(out, start, size)
 
 
 @rule("slice.Tensor")
 def _slice(out: Result, x: Value, dim: int, start: Number, end: Number, step: Number) -> Value:
     a = x.axis(dim)
-    first = _start(start, x.shape[a], out.shape[a])
+    first = _start(out, start, x.shape[a], out.shape[a])
     return out.of(lambda i: x[with_axis(i, a, first + i[a] * step)])
 
 
 @rule("select.int")
 def _select(out: Result, x: Value, dim: int, index: Number) -> Value:
     a = x.axis(dim)
-    return out.of(lambda i: x[[*i[:a], _from_front(index, x.shape[a]), *i[a:]]])
+    return out.of(lambda i: x[[*i[:a], _from_front(out, index, x.shape[a]), *i[a:]]])
 
 
 @rule("slice_scatter")
 def _slice_scatter(out: Result, x: Value, part: Value, dim: int, start: Number, end: Number, step: Number) -> Value:
     a = x.axis(dim)
-    first = _start(start, x.shape[a], part.shape[a])
+    first = _start(out, start, x.shape[a], part.shape[a])
 
     def entry(i: Point) -> Number:
         k = (i[a] - first) // step

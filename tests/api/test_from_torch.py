@@ -35,6 +35,7 @@ def written(x, rows, places):
     shifted[:, 1::2] = x[:, : x.shape[1] // 2]
     rows_set[torch.arange(len(x)), places[:, 0]] = 0.5
     masked[x < 0] = 3
+    masked = masked.index_fill(0, rows, 2.0)
     return shifted, rows_set, masked, x.scatter(1, places, 2.0), x.scatter_add(1, places, x), x.index_add(0, rows, x)
 
 
@@ -111,6 +112,43 @@ def test_the_rules_give_what_pytorch_gives(family):
         np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("reference", "example", "others"),
+    [
+        (lambda x, y: (x[len(x) - len(y) :], y[len(y) - len(x) // 2 :]), [(6,), (4,)], [(9,), (7,)]),
+        (lambda x: F.interpolate(x, size=7, mode="linear"), [(2, 3, 5)], [(1, 2, 11)]),
+        (lambda x: F.interpolate(x, scale_factor=0.7), [(2, 3, 5)], [(1, 2, 11)]),
+    ],
+)
+def test_positions_that_are_computed_from_sizes(reference, example, others):
+    op, given = opsem.from_torch(reference, [*map(randn, example)]), [randn(shape).double() for shape in others]
+    ours, theirs = opsem.evaluate(op, *given), reference(*given)
+    for mine, right in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(mine, right, rtol=1e-6)
+
+
+def test_infinities_and_zeros_give_what_pytorch_gives():
+    reference = each(torch.remainder, torch.fmod, torch.floor_divide, torch.pow)
+    values = torch.tensor([-math.inf, -2, -1, -0.5, 0, 0.5, 1, 3, math.inf, math.nan], dtype=torch.float64)
+    given = torch.cartesian_prod(values, values).T
+    found = opsem.evaluate(opsem.from_torch(reference, [torch.rand(3), torch.rand(3)]), *given)
+    np.testing.assert_allclose(found, reference(*given))
+
+
+def test_a_query_whose_keys_are_all_masked_by_adding_gives_zeros():
+    def reference(q, k, mask):
+        return F.scaled_dot_product_attention(q, k, k, mask)
+
+    given = randn(2, 3, 4), randn(2, 5, 4), torch.zeros(3, 5).index_fill(0, torch.tensor(1), -math.inf)
+    np.testing.assert_allclose(opsem.evaluate(opsem.from_torch(reference, given), *given), reference(*given), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_default_eps_of_rms_norm_goes_by_the_dtype(dtype):
+    module, x = nn.RMSNorm(4, dtype=dtype), randn(3, 4, dtype=dtype) * 1e-4
+    np.testing.assert_allclose(opsem.evaluate(opsem.from_torch(module, x), x), module(x).detach(), rtol=1e-5)
+
+
 def rms_norm(x, weight, eps):
     h = x.float()
     return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
@@ -163,6 +201,10 @@ def branching(x):
         (lambda x: x[:, :5], [(2, 8)], "(x[a, b]) with b >= 5"),
         (lambda x, y: x.flatten() * y.flatten(), [(2, 3), (2, 3)], "(x[a, b], y[c, d]) with a == c, b == d"),
         (branching, [(3,)], "(x[a]) with a > 2"),
+        (lambda x: x[:7], [(6,)], "(x[a]) with a < 7"),
+        (lambda x, y: x[: len(y)], [(4,), (5,)], "(x[a], y[b]) with a < b"),
+        (lambda x: x.chunk(2), [(6,)], "(x[a]) with a >= 2"),
+        (lambda x: F.max_pool1d(x, 2), [(2, 3, 6)], "(x[a, b, c]) with b >= 1, c >= 2"),
     ],
 )
 def test_the_sizes_that_are_inferred(reference, shapes, domain):
