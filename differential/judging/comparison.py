@@ -126,7 +126,7 @@ def _is_fixed(expectation: Expectation, k: int, given: Array, value: Array, allo
     is_narrow = expectation.format == "float16" and expectation.precision != "fused"
     if found.is_gradient and not (found.is_single or found.is_polynomial):  # autograd orders the factors its way
         sizes = [np.abs(x[np.isfinite(x)]).max(initial=1) for _, x in expectation.case.tensors() if is_float(x.dtype)]
-        limit = 65504 if is_narrow else units(str(expectation.format), expectation.precision).big
+        limit = 65504 if is_narrow else units(str(expectation.format), expectation.precision).sum_limit
         fixed &= np.isfinite(given) | (math.prod(map(float, sizes)) <= limit)
     if is_narrow and not np.isfinite(given).all():
         # A product may be rounded to float16, and so overflow. That is excused where the result shows it.

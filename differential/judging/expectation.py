@@ -16,8 +16,8 @@ from opsem.differential.running.harness import Request, Slot, slots_in
 from opsem.differential.running.libraries import flattened
 from opsem.differential.traits import traits
 from opsem.reference import Call, Program
-from opsem.reference.bounds.analysis import UNITS, Freedoms, bound
-from opsem.reference.bounds.units import Units, on_integers, units
+from opsem.reference.bounds.analysis import Freedoms, bound
+from opsem.reference.bounds.units import UNITS, Units, on_integers, units
 from opsem.reference.dtypes import is_values
 from opsem.spec.sorts import REAL, seq_of
 from opsem.spec.terms import Term
@@ -90,7 +90,7 @@ class Expectation:
     def bounds(self, precision: str) -> tuple[list[Array], list[Array]]:
         assert self.format is not None
         usual = units(self.format, precision)
-        usual = usual._replace(last=0.0) if self._formats.is_mixed else usual
+        usual = usual._replace(result=0.0) if self._formats.is_mixed else usual
         values, found = self.bounded(usual, self.traits.has_kinks)
         for tighter in on_integers(usual) if self.is_probe else ():
             found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1]))
@@ -132,8 +132,8 @@ class Expectation:
     @cached_property
     def may_overflow(self) -> list[Array]:
         """Where a product is beyond float16, or a long formula ends near that. A slope may not have met dy yet."""
-        narrow_products = units("float16", self.precision)._replace(wide=65504.0, top=2.0**13)
-        near = math.inf if self.traits.is_single or self.traits.is_polynomial else narrow_products.top
+        narrow_products = units("float16", self.precision)._replace(product_limit=65504.0, result_limit=2.0**13)
+        near = math.inf if self.traits.is_single or self.traits.is_polynomial else narrow_products.result_limit
         pairs = zip(*self.bounded(narrow_products, self.traits.has_kinks), strict=True)
         found = [np.isnan(allowed) | (np.abs(value) > near) for value, allowed in pairs]
         name, dy = next(iter(self.case.arguments.items()))

@@ -32,7 +32,7 @@ def unshared(expectation: Expectation, arrays: list[Array], values: list[Array],
 
     levels, which = np.unique(gathered(inputs), return_inverse=True)
     actual, expected = gathered(arrays), gathered(values)
-    unit = 4 * (usual.step + usual.last) + len(which) * 2.0**-53  # the sums below round too
+    unit = 4 * (usual.operation + usual.result) + len(which) * 2.0**-53  # the sums below round too
     slack = 4 * gathered(sure) + unit * (np.abs(actual) + np.abs(expected))
     actual, expected, slack = (np.bincount(which, part) for part in (actual, expected, slack))
     for level in np.flatnonzero((np.abs(actual - expected) > slack) | (np.isnan(actual) & (slack < 1e30)))[:1]:

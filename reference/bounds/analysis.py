@@ -1,4 +1,4 @@
-"""How far a correct kernel may be from a ranked term, as another term. docs/rounding.md derives each rule.
+"""The bound of a ranked term, as another term, with one rule for each kind of node.
 
 A bound of NaN leaves an entry undecided. An infinite bound says only that the entry is finite.
 """
@@ -12,40 +12,30 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
+from opsem.reference.bounds import forms
+from opsem.reference.bounds.doubts import Doubts
+from opsem.reference.bounds.recursions import with_errors
 from opsem.reference.bounds.terms import (
     ANY_FINITE,
     NONE,
     UNDECIDED,
     UNIT,
-    Layer,
-    cannot_cancel,
     choice,
     divided,
     finite_part,
     function_of,
     growth,
-    is_exp,
-    is_logistic,
-    is_one_point,
-    is_peak,
     less,
     magnitude,
     minus,
-    opened,
-    parts_of,
     plus,
-    reads_tensors,
     real,
-    share_exponent,
     times,
 )
-from opsem.reference.bounds.units import Units, unit_roundoff
-from opsem.spec.simplify import at, call, length, op, replace, sequence
+from opsem.reference.bounds.units import UNITS, unit_roundoff
+from opsem.spec.simplify import at, op
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, apply, bind, const, make, node, subterms, variable
-
-UNITS: Units[Term] = Units(*[variable(name, REAL) for name in Units._fields])
-"""The variables that a bound has beside those of its term."""
+from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, apply, bind, const, node, subterms, variable
 
 _WHOLE_SHARE = const(1.25)
 _FUNCTION_UNITS = {"exp": 4.0, "log": 4.0, "sqrt": 4.0, "sin": 4.0, "cos": 4.0, "tanh": 8.0, "erf": 16.0}
@@ -79,16 +69,16 @@ class _Bounded:
     """How many terms a sum has."""
     peak: Term | None = None
     """What must not overflow."""
-    limit: Term = UNITS.big
+    limit: Term = UNITS.sum_limit
 
 
 class _Analysis:
     def __init__(self, result: Term, freedoms: Freedoms) -> None:
         parts = list(subterms([result]))
-        self.may, self.has_logistic = freedoms, any(map(is_logistic, parts))
+        self.may, self.has_logistic = freedoms, any(map(forms.is_logistic, parts))
         self.has_functions = any(part.kind is Kind.MATH and part.payload in _FUNCTION_UNITS for part in parts)
         self.known: dict[Term, _Bounded] = {}
-        self.doubts: dict[Term, Term] = {}
+        self.doubt = Doubts(self.error, freedoms.kinks)
         self.carried: dict[Term, Term] = {}
         """For the state of a recursion, the variable that holds its error."""
         self.exponent: Callable[[Term], Term] = self.error
@@ -98,8 +88,8 @@ class _Analysis:
         """For the two sides of a softmax. Both have the same shift, so that its error cancels."""
 
         def exponent(term: Term) -> Term:
-            parts = list(parts_of(term, Kind.ADD))
-            found = self._added(term, parts, [NONE if is_peak(part) else self.error(part) for part in parts])
+            parts = list(forms.parts_of(term, Kind.ADD))
+            found = self._added(term, parts, [NONE if forms.is_peak(part) else self.error(part) for part in parts])
             return choice(less(found.limit, found.peak or NONE), UNDECIDED, found.error)
 
         sharing = copy(self)
@@ -114,13 +104,13 @@ class _Analysis:
             return node(whole.kind, whole.args[0], bind(function.variables, self.each(function.body)))
         if whole.sort is not REAL:
             return choice(self.doubt(whole), UNDECIDED, NONE)
-        is_last = self.of(whole).limit is UNITS.wide and self.of(whole).count is NONE
-        error = self.error(whole, UNITS.top if is_last else None)
+        is_last = self.of(whole).limit is UNITS.product_limit and self.of(whole).count is NONE
+        error = self.error(whole, UNITS.result_limit if is_last else None)
         if self.has_functions and whole.kind is not Kind.MATH:  # 1 - tanh² is also 1 / cosh², say
             error = plus(
-                error, times(plus(times(2, UNITS.step), times(12, UNITS.inner)), finite_part(magnitude(whole)))
+                error, times(plus(times(2, UNITS.operation), times(12, UNITS.function)), finite_part(magnitude(whole)))
             )
-        return error if error is NONE else plus(error, times(UNITS.last, finite_part(plus(magnitude(whole), error))))
+        return error if error is NONE else plus(error, times(UNITS.result, finite_part(plus(magnitude(whole), error))))
 
     def of(self, term: Term) -> _Bounded:
         if term not in self.known:
@@ -139,12 +129,16 @@ class _Analysis:
             return self.carried[term]
         if term.kind is Kind.CONST and (not math.isfinite(term.payload) or math.frexp(term.payload)[0] * 256 % 1 == 0):
             return NONE
-        return plus(times(UNITS.step, magnitude(term)), UNITS.tiny)
+        return plus(times(UNITS.operation, magnitude(term)), UNITS.underflow)
 
     def read(self, term: Term, source: Term, index: Term) -> _Bounded:
         count = NONE
-        error = plus(times(UNITS.step, finite_part(magnitude(term))), UNITS.tiny) if source in self.may.finer else NONE
-        error = plus(error, times(4 * (source in self.may.scaled), UNITS.tiny))
+        error = (
+            plus(times(UNITS.operation, finite_part(magnitude(term))), UNITS.underflow)
+            if source in self.may.finer
+            else NONE
+        )
+        error = plus(error, times(4 * (source in self.may.scaled), UNITS.underflow))
         if source.kind is Kind.TENSOR:
             function = source.args[1]
             inner = self.error(function.body)
@@ -157,38 +151,11 @@ class _Analysis:
 
     def item(self, term: Term, row: Term, position: Term) -> Term:
         if row.kind is Kind.RECURSE:
-            return at(self._paired(row), op(Kind.ADD, position, position, ONE))
+            return at(with_errors(row, self.error, self.carried), op(Kind.ADD, position, position, ONE))
         return at(self.carried[row], position) if row in self.carried else self.number(term)
 
     def recurse(self, term: Term, *_: Term) -> Term:
-        return at(self._paired(term), ONE)
-
-    def _paired(self, term: Term) -> Term:
-        """The same recursion on a state that holds each number and then its error."""
-        count, start, step = term.args
-        two = const(2)
-
-        def pairs(state: Term) -> Term:
-            if state.sort is REAL:
-                return node(Kind.LIST, state, self.error(state))
-
-            def entry(p: Term) -> Term:
-                value = at(state, op(Kind.FLOORDIV, p, two))
-                return op(Kind.WHERE, op(Kind.EQ, op(Kind.MOD, p, two), ZERO), value, self.error(value))
-
-            return sequence(op(Kind.MUL, two, length(state)), entry)
-
-        def half(state: Term, which: Term) -> Term:
-            if start.sort is REAL:
-                return at(state, which)
-            return sequence(op(Kind.FLOORDIV, length(state), two), lambda p: at(state, op(Kind.ADD, p, p, which)))
-
-        first = pairs(start)
-        k, both = variable("k", INT), variable("state", first.sort)
-        value, error = variable("value", start.sort), variable("error", start.sort)
-        self.carried[value] = error
-        following = replace(pairs(call(step, k, value)), {value: half(both, ZERO), error: half(both, ONE)})
-        return node(Kind.RECURSE, count, first, bind([k, both], following))
+        return at(with_errors(term, self.error, self.carried), ONE)
 
     def negated(self, term: Term, a: Term) -> _Bounded:
         return self.of(a)
@@ -209,70 +176,74 @@ class _Analysis:
 
     def cast(self, term: Term, a: Term) -> Term:
         if a.sort is not REAL:
-            own = times(UNITS.step, magnitude(term)) if term.payload is None else NONE
+            own = times(UNITS.operation, magnitude(term)) if term.payload is None else NONE
             return choice(self.doubt(a), UNDECIDED, own)
         # Two values that are close may round to neighbours.
-        unit = const(unit_roundoff(term.payload)) if term.kind is Kind.CAST else plus(UNITS.step, UNITS.last)
+        unit = const(unit_roundoff(term.payload)) if term.kind is Kind.CAST else plus(UNITS.operation, UNITS.result)
         error = self.error(a)
-        return error if error is NONE else plus(error, times(2, unit, plus(magnitude(a), error)), UNITS.tiny)
+        return error if error is NONE else plus(error, times(2, unit, plus(magnitude(a), error)), UNITS.underflow)
 
     def add(self, term: Term, *_: Term) -> _Bounded:
-        parts = list(parts_of(term, Kind.ADD))
+        parts = list(forms.parts_of(term, Kind.ADD))
         return self._added(term, parts, [self.error(part) for part in parts])
 
     def _added(self, term: Term, parts: list[Term], errors: list[Term]) -> _Bounded:
         sizes = plus(*[finite_part(magnitude(part)) for part in parts])
-        rounding = times(len(parts) - 1, UNITS.step, plus(sizes, *errors))
+        rounding = times(len(parts) - 1, UNITS.operation, plus(sizes, *errors))
         # The other addends may go through the accumulator of a sum.
         count = plus(*[self.of(part).count for part in parts])
-        accumulated = NONE if count is NONE else times(growth(times(count, UNITS.summing)), sizes)
-        return _Bounded(plus(*errors, rounding, accumulated, UNITS.tiny), magnitude(term), peak=sizes)
+        accumulated = NONE if count is NONE else times(growth(times(count, UNITS.accumulator)), sizes)
+        return _Bounded(plus(*errors, rounding, accumulated, UNITS.underflow), magnitude(term), peak=sizes)
 
     def _product(self, factors: list[Term], summed: Callable[[Term], Term]) -> tuple[Term, Term]:
         """The error and the greatest magnitude of a product, with `summed` round each product that is written."""
         errors = [self.error(factor) for factor in factors]
         sizes = [self.of(factor).mass for factor in factors]
-        from_data = [reads_tensors(factor) for factor in factors]
+        from_data = [forms.reads_tensors(factor) for factor in factors]
         if sum(from_data) == 1 < len(factors):  # scaling leaves a mask of -inf as it is
             sizes = [finite_part(size) if data else size for size, data in zip(sizes, from_data, strict=True)]
         highs = list(map(plus, sizes, errors))
         inherited = [summed(times(*sizes[:k], error, *highs[k + 1 :])) for k, error in enumerate(errors)]
         top = summed(times(*highs))
         computed = sum(error is not NONE for error in errors) + len(factors) - 2 if len(factors) > 1 else 0
-        rate = plus(times(len(factors) - 1, UNITS.step), times(computed, UNITS.handed))
+        rate = plus(times(len(factors) - 1, UNITS.operation), times(computed, UNITS.operand))
         return plus(*inherited, times(rate, top)), top
 
     def multiply(self, term: Term, a: Term, b: Term) -> _Bounded:
         error, top = self._product([a, b], lambda product: product)
-        return _Bounded(plus(error, UNITS.tiny), magnitude(term), peak=top, limit=UNITS.wide)
+        return _Bounded(plus(error, UNITS.underflow), magnitude(term), peak=top, limit=UNITS.product_limit)
 
     def divide(self, term: Term, a: Term, b: Term) -> _Bounded:
-        exponent = share_exponent(a, b)
+        exponent = forms.share_exponent(a, b)
         sides = self._sharing if exponent else self
-        above = sides.of(a).mass if reads_tensors(b) or sides.of(a).count is not NONE else finite_part(magnitude(a))
+        above = (
+            sides.of(a).mass if forms.reads_tensors(b) or sides.of(a).count is not NONE else finite_part(magnitude(a))
+        )
         below, quotient = magnitude(b), divided(above, magnitude(b))
-        error_a, error_b, underflow = sides.error(a), sides.error(b), UNITS.tiny
-        if is_logistic(b):
+        error_a, error_b, underflow = sides.error(a), sides.error(b), UNITS.underflow
+        if forms.is_logistic(b):
             # Its exp may overflow, which makes the quotient 0, and it may be computed as (1 + tanh) / 2.
-            addends = list(parts_of(b, Kind.ADD))
+            addends = list(forms.parts_of(b, Kind.ADD))
             error_b = self._added(b, addends, [self.of(addend).error for addend in addends]).error
-            underflow = plus(UNITS.least, times(4, UNITS.inner))
+            underflow = plus(UNITS.least_divisor, times(4, UNITS.function))
         computed = sum(error is not NONE for error in (error_a, error_b))
         inherited = divided(plus(error_a, times(quotient, error_b)), minus(below, error_b))
-        rate = plus(times(2, UNITS.step), times(2, UNITS.inner), times(computed, UNITS.handed))
-        error = plus(inherited, times(rate, plus(quotient, inherited)), times(above, underflow), UNITS.tiny)
-        error = choice(less(below, UNITS.least), UNDECIDED, self._away_from_zero(b, error_b, error))
+        rate = plus(times(2, UNITS.operation), times(2, UNITS.function), times(computed, UNITS.operand))
+        error = plus(inherited, times(rate, plus(quotient, inherited)), times(above, underflow), UNITS.underflow)
+        error = choice(less(below, UNITS.least_divisor), UNDECIDED, self._away_from_zero(b, error_b, error))
         if exponent and not self.may.recomputes:
             # However far off its logits are, a share is between 0 and 1, unless log₂e unbalances a huge shift.
-            is_tame = less(times(self.error(exponent), UNITS.inner), times(8, UNITS.step))
+            is_tame = less(times(self.error(exponent), UNITS.function), times(8, UNITS.operation))
             is_tame = node(Kind.AND, is_tame, node(Kind.LE, quotient, UNIT))
             error = choice(node(Kind.LE, error, _WHOLE_SHARE), error, choice(is_tame, _WHOLE_SHARE, error))
-        return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.wide)
+        return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.product_limit)
 
     def _away_from_zero(self, value: Term, error: Term, result: Term) -> Term:
         if error is NONE:
             return result
-        return choice(node(Kind.LE, magnitude(value), error), ANY_FINITE if cannot_cancel(value) else UNDECIDED, result)
+        return choice(
+            node(Kind.LE, magnitude(value), error), ANY_FINITE if forms.cannot_cancel(value) else UNDECIDED, result
+        )
 
     def sum(self, term: Term, *_: Term) -> _Bounded:
         layers, core = self._peeled(term)
@@ -282,28 +253,34 @@ class _Analysis:
                 body = node(Kind.SUM, limit, bind([k], body)) if k else choice(limit, body, NONE)
             return body
 
-        if is_one_point(layers):  # a derived gradient picks an entry in this way, and nothing is added
+        if forms.is_one_point(layers):  # a derived gradient picks an entry in this way, and nothing is added
             one = self.of(core)
             peak = one.peak and summed(one.peak)
             return _Bounded(summed(one.error), summed(one.mass), summed(one.count), peak, one.limit)
-        factors = list(parts_of(core, Kind.MUL))
+        factors = list(forms.parts_of(core, Kind.MUL))
         error, top = self._product(factors, summed)
         domains = [limit for limit, k in layers if k]
         plain = len(domains) == len(layers) and all(domain.free <= term.free for domain in domains)
         count = real(op(Kind.MUL, *domains)) if plain else summed(UNIT)
-        rates = [growth(times(count, UNITS.summing)), times(len(factors) > 1, UNITS.fed)]
+        rates = [growth(times(count, UNITS.accumulator)), times(len(factors) > 1, UNITS.summand)]
         if len(domains) > 1:  # axis by axis, each partial sum may be rounded
             axes = [op(Kind.WHERE, op(Kind.LT, ONE, d), ONE, ZERO) if d.free <= term.free else ONE for d in domains]
-            rates.append(times(function_of("maximum", real(op(Kind.ADD, const(-1), *axes)), NONE), UNITS.step))
-        if is_exp(opened(core)):  # an online sum rescales, and exp(x - lse) rounds the logarithm
-            rates.append(times(plus(const(2.0), function_of("log", plus(count, UNIT))), UNITS.step))
-        error = plus(error, times(plus(*rates), top), times(count, UNITS.tiny))
-        error = plus(error, times(UNITS.step, plus(magnitude(term), error)))
-        return _Bounded(error, top, count, top, UNITS.wide if len(factors) > 1 or core.kind is Kind.DIV else UNITS.big)
+            rates.append(times(function_of("maximum", real(op(Kind.ADD, const(-1), *axes)), NONE), UNITS.operation))
+        if forms.is_exp(forms.opened(core)):  # an online sum rescales, and exp(x - lse) rounds the logarithm
+            rates.append(times(plus(const(2.0), function_of("log", plus(count, UNIT))), UNITS.operation))
+        error = plus(error, times(plus(*rates), top), times(count, UNITS.underflow))
+        error = plus(error, times(UNITS.operation, plus(magnitude(term), error)))
+        return _Bounded(
+            error,
+            top,
+            count,
+            top,
+            UNITS.product_limit if len(factors) > 1 or core.kind is Kind.DIV else UNITS.sum_limit,
+        )
 
-    def _peeled(self, term: Term) -> tuple[list[Layer], Term]:
+    def _peeled(self, term: Term) -> tuple[list[forms.Layer], Term]:
         """The sums and the sure guards round a summand, outermost first, so that the bound keeps their pattern."""
-        layers: list[Layer] = []
+        layers: list[forms.Layer] = []
         doubtful = []
         while True:
             if term.kind is Kind.SUM:
@@ -326,34 +303,36 @@ class _Analysis:
             return body if body is NONE else node(kind, domain, bind(function.variables, body))
 
         size = magnitude(function.body)
-        rate = plus(fold(Kind.SUM, divided(self.error(function.body), size)), times(real(domain), UNITS.step))
+        rate = plus(fold(Kind.SUM, divided(self.error(function.body), size)), times(real(domain), UNITS.operation))
         # Whatever the order, no partial product is greater than that of the factors above 1.
         peak = fold(Kind.PRODUCT, function_of("maximum", size, UNIT))
-        error = plus(times(growth(rate), magnitude(term)), times(peak, real(domain), UNITS.tiny))
-        return _Bounded(choice(less(UNITS.big, peak), UNDECIDED, error), magnitude(term))
+        error = plus(times(growth(rate), magnitude(term)), times(peak, real(domain), UNITS.underflow))
+        return _Bounded(choice(less(UNITS.sum_limit, peak), UNDECIDED, error), magnitude(term))
 
     def _own(self, term: Term) -> Term:
-        return plus(UNITS.step, times(_FUNCTION_UNITS[term.payload], UNITS.inner))
+        return plus(UNITS.operation, times(_FUNCTION_UNITS[term.payload], UNITS.function))
 
     def exp(self, term: Term, a: Term) -> _Bounded:
-        slack = plus(self.exponent(a), times(2, UNITS.inner, finite_part(magnitude(a))))  # as 2 ** (a · log₂e)
+        slack = plus(self.exponent(a), times(2, UNITS.function, finite_part(magnitude(a))))  # as 2 ** (a · log₂e)
         top = function_of("exp", plus(a, slack))
         # Autograd gets exp(-x) back from y = 1 / (1 + exp(-x)) as 1 - y, which has only absolute accuracy.
-        floor = times(2, plus(UNITS.step, UNITS.inner)) if self.has_logistic else UNITS.tiny
-        return _Bounded(plus(times(plus(slack, self._own(term)), top), floor), term, peak=top, limit=UNITS.wide)
+        floor = times(2, plus(UNITS.operation, UNITS.function)) if self.has_logistic else UNITS.underflow
+        return _Bounded(
+            plus(times(plus(slack, self._own(term)), top), floor), term, peak=top, limit=UNITS.product_limit
+        )
 
     def log(self, term: Term, a: Term) -> Term:
         error = self.error(a)
         inherited = self._away_from_zero(a, error, divided(error, minus(a, error)))
-        error = plus(inherited, times(self._own(term), magnitude(term)), times(2, UNITS.inner))
-        return choice(node(Kind.EQ, a, NONE), NONE, error) if cannot_cancel(a) else error
+        error = plus(inherited, times(self._own(term), magnitude(term)), times(2, UNITS.function))
+        return choice(node(Kind.EQ, a, NONE), NONE, error) if forms.cannot_cancel(a) else error
 
     def sqrt(self, term: Term, a: Term) -> Term:
         error = self.error(a)
-        inherited = divided(error, function_of("sqrt", function_of("maximum", a, plus(error, UNITS.tiny))))
-        if error is not NONE and not cannot_cancel(a):
+        inherited = divided(error, function_of("sqrt", function_of("maximum", a, plus(error, UNITS.underflow))))
+        if error is not NONE and not forms.cannot_cancel(a):
             inherited = choice(less(a, error), UNDECIDED, inherited)
-        return plus(inherited, times(plus(self._own(term), UNITS.step), term))
+        return plus(inherited, times(plus(self._own(term), UNITS.operation), term))
 
     def wave(self, term: Term, a: Term) -> Term:
         """A function that stays within [-1, 1]. Its allowance is absolute, as polynomials and 2σ(2x) - 1 need."""
@@ -362,57 +341,9 @@ class _Analysis:
             nearest = function_of("maximum", minus(magnitude(a), error), NONE)
             fall = times(nearest, nearest) if term.payload == "erf" else nearest
             error = times(1.2, error, function_of("exp", node(Kind.NEG, times(0.8, fall))))
-        return plus(error, times(UNITS.step, magnitude(term)), times(_FUNCTION_UNITS[term.payload], UNITS.inner))
-
-    def doubt(self, term: Term) -> Term:
-        """Whether rounding, or a kink, could change a truth, an integer or an index."""
-        if term not in self.doubts:
-            self.doubts[term] = self._doubt(opened(term))
-        return self.doubts[term]
-
-    def _doubt(self, term: Term) -> Term:
-        kind, args = term.kind, term.args
-        if kind in (Kind.SHAPE, Kind.LEN) or not args:
-            return FALSE
-        if args[0].sort is REAL:
-            return self._close(term, *args)
-        if kind is Kind.WHERE:
-            return op(Kind.OR, self.doubt(args[0]), op(kind, args[0], self.doubt(args[1]), self.doubt(args[2])))
-        if kind in FOLDS:
-            inside = self.doubt(args[1].body)
-            sure = node(Kind.ALL, args[0], bind(args[1].variables, op(Kind.NOT, inside)))
-            return op(Kind.OR, self.doubt(args[0]), FALSE if inside is FALSE else op(Kind.NOT, sure))
-        any_part = op(Kind.OR, FALSE, *[self.doubt(arg) for arg in args if not arg.sort.is_function])
-        if kind in (Kind.AND, Kind.OR) and any_part is not FALSE:
-            # One part that surely settles the whole leaves no doubt.
-            open_ = [op(Kind.OR, arg if kind is Kind.AND else op(Kind.NOT, arg), self.doubt(arg)) for arg in args]
-            return op(Kind.AND, *open_, any_part)
-        return any_part
-
-    def _close(self, term: Term, a: Term, b: Term = NONE) -> Term:
-        slack = plus(self.error(a), self.error(b))
-        if slack is NONE and (not self.may.kinks or term.kind is Kind.CAST):
-            return FALSE
-        if term.kind is Kind.CAST:
-            ends = [make(Kind.CAST, INT, (end,), term.payload) for end in (minus(a, slack), plus(a, slack))]
-            return op(Kind.NOT, op(Kind.AND, node(Kind.LE, NONE, slack), node(Kind.EQ, *ends)))
-        if a is b:  # a test for NaN, which only an overflow could change
-            return op(Kind.NOT, node(Kind.LE, NONE, slack))
-        close = op(Kind.NOT, less(slack, magnitude(minus(a, b))))
-        peak = next((side for side in (b, a) if is_peak(side)), None)
-        if peak is None:
-            return close
-        # The greatest value surely equals the maximum, unless another comes close.
-        floor, folds, body = minus(peak, times(2, self.error(peak))), [], opened(peak)
-        axes = []
-        while body.kind is Kind.MAX:
-            axes.append(variable("k", INT))
-            folds.append(body.args[0])
-            body = call(body.args[1], axes[-1])
-        rivals = op(Kind.WHERE, less(body, floor), ZERO, ONE)
-        for axis, domain in zip(reversed(axes), reversed(folds), strict=True):
-            rivals = node(Kind.SUM, domain, bind([axis], rivals))
-        return op(Kind.AND, close, op(Kind.OR, less(ONE, rivals), op(Kind.NOT, node(Kind.EQ, a, b))))
+        return plus(
+            error, times(UNITS.operation, magnitude(term)), times(_FUNCTION_UNITS[term.payload], UNITS.function)
+        )
 
 
 _RULES: dict[Kind | str, Callable[..., Term | _Bounded]] = {

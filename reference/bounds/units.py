@@ -9,6 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import ml_dtypes
 
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import Term, variable
 from opsem.spec.words import FLOAT_DTYPES
 
 T = TypeVar("T")
@@ -19,41 +21,41 @@ PRECISIONS = ("standard", "fused", "tf32", *FLOAT_DTYPES)
 
 
 class Units(NamedTuple, Generic[T]):
-    step: T
+    operation: T
     """The relative error of rounding one operation's result."""
-    inner: T
+    function: T
     """The unit roundoff in which functions such as exp are computed."""
-    summing: T
+    accumulator: T
     """The unit roundoff of the accumulator."""
-    handed: T
+    operand: T
     """The further relative error of each computed operand of a product."""
-    fed: T
+    summand: T
     """The further relative error of each product that goes into a sum."""
-    last: T
-    """The relative error of rounding the result to its dtype, where `step` does not cover that."""
-    tiny: T
+    result: T
+    """The relative error of rounding the result to its dtype, where `operation` does not cover that."""
+    underflow: T
     """The absolute error of an operation that underflows."""
-    least: T
+    least_divisor: T
     """Below this a reciprocal overflows."""
-    big: T
+    sum_limit: T
     """Above this an intermediate value may overflow."""
-    wide: T
+    product_limit: T
     """The same for a product, a quotient or an exp, and for a sum of products."""
-    top: T
+    result_limit: T
     """The same for the last operation, whose overflow is otherwise part of the right result."""
+
+
+UNITS: Units[Term] = Units(*[variable(name, REAL) for name in Units._fields])
+"""The variables that a bound has beside those of its term."""
 
 
 def unit_roundoff(dtype: str) -> float:
     return float(finfo(dtype).eps) / 2
 
 
-def accumulator(dtype: str, precision: str) -> str:
-    return precision if precision in FLOAT_DTYPES else "float64" if dtype == "float64" else "float32"
-
-
 @cache
 def units(dtype: str, precision: str) -> Units[float]:
-    summed = accumulator(dtype, precision)
+    summed = precision if precision in FLOAT_DTYPES else "float64" if dtype == "float64" else "float32"
     inner = "float64" if dtype == summed == "float64" else "float32"
     own, fine = unit_roundoff(dtype), unit_roundoff(inner)
     fused = precision == "fused" and own > fine
@@ -65,24 +67,27 @@ def units(dtype: str, precision: str) -> Units[float]:
     tiny = max(float(f.smallest_subnormal if f.dtype == "float16" else f.tiny) for f in formats)
     big = min(float(f.max) ** 0.95 for f in formats[1:])  # room for the order of a product's factors
     return Units(
-        step=step + reference,
-        inner=fine + reference,
-        summing=unit_roundoff(summed) + reference,
-        handed=own if fused else 0.0,
-        fed=2.0**-9 if precision == "tf32" else 0.0,  # two operands, each cut to 11 bits
-        last=own if fused else 0.0,
-        tiny=max(tiny, 2.0**-14 if summed == "float16" != dtype else 0.0),
-        least=1 / float(formats[0].max),
-        big=big,
-        wide=big,
-        top=math.inf,
+        operation=step + reference,
+        function=fine + reference,
+        accumulator=unit_roundoff(summed) + reference,
+        operand=own if fused else 0.0,
+        summand=2.0**-9 if precision == "tf32" else 0.0,  # two operands, each cut to 11 bits
+        result=own if fused else 0.0,
+        underflow=max(tiny, 2.0**-14 if summed == "float16" != dtype else 0.0),
+        least_divisor=1 / float(formats[0].max),
+        sum_limit=big,
+        product_limit=big,
+        result_limit=math.inf,
     )
 
 
 @cache
 def on_integers(usual: Units[float]) -> list[Units[float]]:
     """For sums and products of whole numbers, tightest first. Each gives NaN where the numbers outgrow it."""
-    coarsest = 1 / max(usual.step, usual.summing, usual.handed, usual.fed)
-    whole = 1 / usual.summing
+    coarsest = 1 / max(usual.operation, usual.accumulator, usual.operand, usual.summand)
+    whole = 1 / usual.accumulator
     exact = Units(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, coarsest, coarsest, coarsest)
-    return [exact, usual._replace(summing=0.0, tiny=0.0, big=whole, wide=whole, top=whole)]
+    return [
+        exact,
+        usual._replace(accumulator=0.0, underflow=0.0, sum_limit=whole, product_limit=whole, result_limit=whole),
+    ]
