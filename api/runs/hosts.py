@@ -24,10 +24,8 @@ from opsem.differential.checker import Checker
 from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.running.processes import Child, ending
 from opsem.runs.results import Result
-from opsem.runs.software import Software, digest, software, users_files
+from opsem.runs.software import THREAD_COUNTS, Software, digest, software, users_files
 
-THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-"""Dask sets these to 1 for its workers, which would hide a kernel's races."""
 _IDLE = 60.0
 """After these seconds a child leaves, as the run that it served may have been killed."""
 

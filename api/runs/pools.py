@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,6 +91,7 @@ def local(job: Job, jobs: int) -> Iterator[Pool]:
 @contextlib.contextmanager
 def cluster(job: Job, address: str) -> Iterator[Pool]:
     distributed = imported("distributed", "dask")
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # it logs tracebacks when the scheduler goes
     try:
         distributed.comm.get_address_host_port(address)  # a client that is given nonsense takes 20 s to close
         client = distributed.Client(address, timeout=10, set_as_default=False)

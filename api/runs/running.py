@@ -11,9 +11,9 @@ from contextlib import AbstractContextManager, nullcontext
 from opsem.differential.checker import Checker
 from opsem.differential.running.isolation import Runner
 from opsem.runs import pools
-from opsem.runs.hosts import THREAD_COUNTS, Done, Job
+from opsem.runs.hosts import Done, Job
 from opsem.runs.results import Journal, Result, note
-from opsem.runs.software import Software, digest, software, users_files
+from opsem.runs.software import THREAD_COUNTS, Software, digest, software, users_files
 
 
 class Run:

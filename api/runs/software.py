@@ -21,6 +21,8 @@ _SWITCHES = (
     *("ONEDNN_", "OPENBLAS_", "ORT_", "PYTORCH_", "TORCH", "TRITON_", "XLA_"),
 )
 """How the environment variables begin that can change what a library computes."""
+THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+"""These go with the run, and not with the machine. Dask sets these to 1, which would hide a kernel's races."""
 _STDLIB = sysconfig.get_path("stdlib")
 
 
@@ -58,7 +60,7 @@ def software(libraries: Iterable[str]) -> Software:
     stats = {file: os.lstat(file) for name in packages for file in _files(name)}
     built = sorted((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items())
     installed = sorted({each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")})
-    switches = sorted(item for item in os.environ.items() if item[0].startswith(_SWITCHES))
+    switches = sorted((k, v) for k, v in os.environ.items() if k.startswith(_SWITCHES) and k not in THREAD_COUNTS)
     return Software(versions, digest(versions, built, installed, switches, sys.version, platform.machine()))
 
 
