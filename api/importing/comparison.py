@@ -24,7 +24,7 @@ from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
 from opsem.differential.running.libraries import library_named
 from opsem.importing.modules import buffers_kept
-from opsem.importing.reductions import default_eps
+from opsem.importing.rules.norms import default_eps
 from opsem.importing.tracing import Wrapped, failure, refusal
 from opsem.importing.translation import Translation
 from opsem.reference import evaluate

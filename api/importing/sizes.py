@@ -10,9 +10,9 @@ from typing import Any
 import sympy
 import torch
 
-from opsem.importing.entrywise import floor, power
+from opsem.importing.rules.entrywise import floor, power
+from opsem.importing.rules.values import Number, Unsupported, converted, tidy
 from opsem.importing.tracing import is_users
-from opsem.importing.values import Number, Unsupported, converted, tidy
 from opsem.spec import Expr, maximum, minimum, sqrt
 from opsem.spec.expr import lift
 from opsem.spec.sorts import INT, REAL

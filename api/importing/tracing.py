@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import sys
-import textwrap
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,8 +23,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Node
 from torch.fx.traceback import annotate, preserve_node_meta
 
-from opsem.importing import entrywise, indexing, layers, reductions, views  # noqa: F401  (they fill RULES)
-from opsem.importing.values import RULES
+from opsem.importing.rules import rule_for
 from opsem.spec import DefinitionError
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -92,17 +90,6 @@ def failure(name: str, what: str, error: Exception) -> DefinitionError:
     if "DataDependent" in type(error).__name__:
         cause = "Python branches on a tensor's values, or takes a size from them; torch.where can choose instead"
     return refusal(name, cause, _users_line(reversed([*traceback.walk_tb(error.__traceback__)])))
-
-
-def rule_for(target: Any) -> Callable[..., Any] | None:
-    namespace, _, name = str(target).partition(".")
-    return RULES.get(name) or RULES.get(name.partition(".")[0]) if namespace == "aten" else None
-
-
-def supported() -> str:
-    """The operations that have rules, as the manual lists them."""
-    names = sorted({name.partition(".")[0] for name in RULES}, key=lambda name: name.lstrip("_"))
-    return textwrap.fill(", ".join(f"`{name}`" for name in names), 120)
 
 
 def is_random(target: Any) -> bool:

@@ -14,9 +14,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from opsem.importing.rules import rule_for
+from opsem.importing.rules.values import Result, Unsupported, Value, as_value, reads, same_shape, sort_of, with_axis
 from opsem.importing.sizes import Sizes
-from opsem.importing.tracing import is_random, line_of, name_of, refusal, rule_for
-from opsem.importing.values import Result, Unsupported, Value, as_value, reads, same_shape, sort_of, with_axis
+from opsem.importing.tracing import is_random, line_of, name_of, refusal
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
 from opsem.spec.parameters import Parameter, type_of
@@ -77,6 +78,9 @@ class Translation(Operator):
         self.guards: dict[Term, Requirement | None] = {}
         """What tracing assumed of the sizes. None stands for what may not be needed."""
         self.least: dict[Term, int] = {}
+        """For each axis that varies, the size below which tracing says nothing."""
+        self.axes: dict[Term, Any] = {}
+        """For each axis of a parameter, its size: a number, or a formula in the axes that vary."""
         self.rounds = False
         """Whether it rounds to a half precision that the arguments do not have."""
 
@@ -106,6 +110,7 @@ class Translation(Operator):
         return [*returned, *[tensors[name] for name in self.left]]
 
     def _hold(self, node: Node, path: str, changed: Sequence[str | None]) -> None:
+        """Make a parameter of a tensor that the reference holds, unless it is a scalar constant."""
         name = path.removeprefix("owner.").replace("lifted_tensor", "constant")
         if path in changed and self.program.state_dict.get(path) is not None and "running_" not in name:
             raise refusal(self.name, f"each call changes {name}, and the result depends on it", "")
@@ -119,8 +124,9 @@ class Translation(Operator):
         shapes = {arguments[name].term: node.meta["val"].shape for node, name in self.inputs.items()}
         axes = {simplify(Expr(x).shape[k].term): size for x in shapes for k, size in enumerate(shapes[x])}
         self.sizes = Sizes(axes)
-        agreed = {x: [*map(self.sizes.of, shape)] for x, shape in shapes.items()}
+        self.least = self.sizes.least()
         self.axes = {axis: self.sizes.of(size) for axis, size in axes.items()}
+        agreed = {x: [*map(self.sizes.of, shape)] for x, shape in shapes.items()}
         with recording(Recorder(trace, trace.requirements)):
             for x, shape in agreed.items():
                 _require_shape(Expr(x), shape)
@@ -129,22 +135,24 @@ class Translation(Operator):
             results = self._translated(arguments)
             plain = {x: simplify(tensor(shape, Expr(x).__getitem__).term) for x, shape in agreed.items()}
         for needed in inherited:
-            term = replace(simplify(needed.condition, True), plain)
-            is_computed = any(read.args[0].kind is Kind.TENSOR for read in reads(term))
-            for claim in [needed.condition] if is_computed else _plainly(term):
-                if not is_computed and not reads(claim):
-                    self.guards[claim] = Requirement(claim, needed.label)
-                elif all(claim is not known.condition for known in trace.requirements):
-                    trace.requirements.append(Requirement(claim, needed.label))
+            self._inherit(trace, needed, replace(simplify(needed.condition, True), plain))
         for guard, is_needed in self.sizes.guards():
             for claim in conjuncts(simplify(guard.term)):
                 own = Requirement(claim, "the reference assumes it") if is_needed else None
                 self.guards[claim] = self.guards.get(claim) or own
-        self.least = self.sizes.least()
         with recording(Recorder(trace, trace.requirements)):
             for name in [name for name, x in self.examples.items() if sort_of(x.dtype) is INT]:
                 self._require_like(trace, arguments[name], self.examples[name], results)
         return tuple(results) if self.is_tuple else results[0]
+
+    def _inherit(self, trace: Trace, needed: Requirement, simplified: Term) -> None:
+        """What a rule requires of sizes is one of the guards. What it requires of entries is stated at once."""
+        is_computed = any(read.args[0].kind is Kind.TENSOR for read in reads(simplified))
+        for claim in [needed.condition] if is_computed else _for_the_caller(simplified):
+            if not is_computed and not reads(claim):
+                self.guards[claim] = Requirement(claim, needed.label)
+            elif all(claim is not known.condition for known in trace.requirements):
+                trace.requirements.append(Requirement(claim, needed.label))
 
     def _require_like(self, trace: Trace, x: Expr, example: Any, results: Sequence[Expr]) -> None:
         """Integers that index nothing are taken to be lengths, flags or modest counts, as far as the example is."""
@@ -182,7 +190,8 @@ class Translation(Operator):
                 reason = f"{name_of(source)} {error}".strip()
                 raise refusal(self.name, f"the operation {reason} is not supported", line_of(source)) from None
         self.rounds |= not {"float16", "bfloat16"}.isdisjoint(self.casts)
-        return [_typed(values[node], node.meta["val"].dtype, fixed) for node, fixed in zip(self.outputs, self.casts)]  # noqa: B905
+        outputs = zip(self.outputs, self.casts, strict=True)
+        return [_typed(values[node], node.meta["val"].dtype, fixed) for node, fixed in outputs]
 
     def _result_of(self, node: Node) -> Result:
         made = node.meta["val"]
@@ -197,7 +206,7 @@ class Translation(Operator):
         if node.target is operator.getitem:
             if (value := args[0][args[1]]) is None:  # type: ignore[index]
                 raise Unsupported("with its indices")
-            value = value() if callable(value) else value
+            value = value() if callable(value) else value  # a rule puts off a result that brings requirements
         elif (rule := rule_for(node.target)) is None:
             advice = "(it is random: for dropout, call .eval() on the module)"
             raise Unsupported(advice if is_random(node.target) else "")
@@ -246,12 +255,12 @@ def _typed(value: Value, dtype: Any, fixed: str | None) -> Expr:
     return value.map(lambda entry: cast(entry, wanted)).tensor
 
 
-def _plainly(claim: Term) -> Iterator[Term]:
+def _for_the_caller(claim: Term) -> Iterator[Term]:
     """What is left of a requirement for a caller to meet, in the forms that the tester builds arguments for."""
     for part in conjuncts(claim):
-        if part.kind is Kind.ALL:
+        if part.kind is Kind.ALL:  # on sizes alone, it is enough that it holds at both ends
             k = variable("k", INT)
-            for inner in _plainly(call(part.args[1], k)):
+            for inner in _for_the_caller(call(part.args[1], k)):
                 if k not in inner.free and not reads(inner):
                     yield inner
                 elif reads(inner):
@@ -260,10 +269,10 @@ def _plainly(claim: Term) -> Iterator[Term]:
                     for end in (ZERO, op(Kind.ADD, part.args[0], const(-1))):
                         yield from conjuncts(replace(inner, {k: end}))
         elif choices := [side for side in part.args if side.kind is Kind.WHERE and part.kind in (Kind.LT, Kind.LE)]:
-            condition, *branches = choices[0].args
+            condition, *branches = choices[0].args  # a comparison with a `where` is one for each branch
             for guard, branch in zip((condition, op(Kind.NOT, condition)), branches, strict=True):
                 sides = with_axis(part.args, part.args.index(choices[0]), branch)
-                for inner in _plainly(op(part.kind, *sides)):
+                for inner in _for_the_caller(op(part.kind, *sides)):
                     is_free = branch.kind is Kind.CONST and reads(condition)
                     yield from conjuncts(inner if is_free else simplify(implies(Expr(guard), Expr(inner)).term))
         else:

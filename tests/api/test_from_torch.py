@@ -3,6 +3,8 @@
 import math
 import pickle
 import runpy
+import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +100,27 @@ FAMILIES = {
             lambda x, labels: F.cross_entropy(x.T, labels[0], label_smoothing=0.25),
         ),
         [randn(5, 3), torch.tensor([[4, 0, 2], [1, 1, 3]])],
+    ),
+    "merging writes": lambda: (
+        each(
+            *[
+                partial(
+                    lambda x, places, **how: x.scatter_reduce(1, places, x * 2, **how), reduce=how, include_self=own
+                )
+                for how in ("sum", "prod", "mean", "amax", "amin")
+                for own in (True, False)
+            ],
+            lambda x, places: x.index_reduce(1, places[0], -x, "amax"),
+        ),
+        [randn(3, 4), torch.randint(4, (3, 4))],
+    ),
+    "bags": lambda: (
+        each(
+            lambda x, rows, offsets: F.embedding_bag(rows, x, offsets, padding_idx=1),
+            lambda x, rows, offsets: F.embedding_bag(rows, x, offsets, mode="max"),
+            lambda x, rows, offsets: F.embedding_bag(rows, x, offsets, mode="sum", per_sample_weights=x[rows, 0]),
+        ),
+        [randn(4, 3), torch.tensor([1, 3, 3, 0, 1, 2]), torch.tensor([0, 1, 3, 3])],
     ),
     "writes": lambda: (written, [randn(3, 4), torch.tensor([2, 0, 2]), torch.randint(4, (3, 4))]),
 }
@@ -363,9 +386,11 @@ def test_each_example_passes_and_catches_its_fault(file):
 
 
 def test_the_manual_lists_the_supported_operations():
-    from opsem.importing.tracing import supported
+    from opsem.importing.rules import RULES
 
-    assert f"-->\n{supported()}\n\n" in (ROOT / "docs/from-torch.md").read_text("utf-8"), f"list these:\n{supported()}"
+    names = sorted({name.partition(".")[0] for name in RULES}, key=lambda name: name.lstrip("_"))
+    listed = textwrap.fill(", ".join(f"`{name}`" for name in names), 120)
+    assert f"\n\n{listed}\n\n" in (ROOT / "docs/from-torch.md").read_text("utf-8"), f"list these:\n{listed}"
 
 
 def test_the_readme_shows_the_real_counterexample(tmp_path, monkeypatch, capsys):

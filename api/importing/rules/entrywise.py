@@ -9,7 +9,18 @@ from functools import partial, reduce
 from typing import Any
 
 from opsem import ops
-from opsem.importing.values import RULES, Number, Result, Unsupported, Value, converted, pointwise, rule, tidy, where
+from opsem.importing.rules.values import (
+    RULES,
+    Number,
+    Result,
+    Unsupported,
+    Value,
+    converted,
+    pointwise,
+    rule,
+    tidy,
+    where,
+)
 from opsem.spec import Expr, cast, cos, erf, exp, log, maximum, minimum, sin, sqrt, tanh
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind

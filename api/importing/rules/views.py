@@ -10,7 +10,7 @@ from typing import Any
 
 from opsem import ops
 from opsem.differential.generating.solver import formula, leaves
-from opsem.importing.values import (
+from opsem.importing.rules.values import (
     Number,
     Point,
     Result,
@@ -192,5 +192,6 @@ def _pad(out: Result, x: Value, counts: list[Number], fill: Number) -> Value:
 @rule("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
 def _nearest(out: Result, x: Value, size: Any, factors: list[float] | None) -> Value:
     """In whole numbers, where PyTorch's own decomposition would leave each index to a float's rounding."""
-    ratios = [factor.as_integer_ratio() for factor in factors] if factors else [*zip(out.shape, x.shape)][2:]  # noqa: B905
+    sizes = zip(out.shape[2:], x.shape[2:], strict=True)
+    ratios = [factor.as_integer_ratio() for factor in factors] if factors else [*sizes]
     return out.of(lambda i: x[[*i[:2], *[k * old // new for k, (new, old) in zip(i[2:], ratios, strict=True)]]])

@@ -9,8 +9,8 @@ from operator import add, mul
 from typing import Any
 
 from opsem import ops
-from opsem.importing.reductions import Fold, folded, over
-from opsem.importing.values import (
+from opsem.importing.rules.reductions import Fold, folded, over
+from opsem.importing.rules.values import (
     RULES,
     Number,
     Point,
@@ -28,7 +28,7 @@ from opsem.importing.values import (
     where,
     with_axis,
 )
-from opsem.importing.views import padded, reshaped, transposed
+from opsem.importing.rules.views import padded, reshaped, transposed
 from opsem.spec import exists, max_over, maximum, minimum, require, sqrt, sum_over
 from opsem.spec.sorts import BOOL
 
@@ -124,12 +124,20 @@ def _margined(x: Value, padding: Point, overhangs: bool, fill: float) -> Value:
 
 @rule("convolution")
 def _convolution(
-    out: Result, x: Value, w: Value, bias: Any, stride: Point, padding: Point, dilation: Point, flips: bool, *rest: Any
+    out: Result,
+    x: Value,
+    w: Value,
+    bias: Any,
+    stride: Point,
+    padding: Point,
+    dilation: Point,
+    is_transposed: bool,
+    *rest: Any,
 ) -> Value:
     size, groups = w.shape[2:], rest[-1]
     n = len(size)
     stride, padding, dilation = (_each_axis(each, n) for each in (stride, padding, dilation))
-    if n == 2 and not flips and same_shape([groups, *dilation], [1, 1, 1]):
+    if n == 2 and not is_transposed and same_shape([groups, *dilation], [1, 1, 1]):
         result = x.called(ops.conv2d, w, stride, padding, shape=out.shape)
     else:
         taken, made = (1 if same(each.shape[1], groups) else tidy(each.shape[1] // groups) for each in (x, out))
@@ -137,7 +145,7 @@ def _convolution(
 
         def term(i: Point, t: Point) -> Number:
             (batch, group, own, *place), (channel, *offset) = i, t
-            if not flips:
+            if not is_transposed:
                 j = [place[k] * stride[k] + offset[k] * dilation[k] for k in range(n)]
                 return image[[batch, group * taken + channel, *j]] * w[[group * made + own, channel, *offset]]
             gaps = [place[k] + padding[k] - offset[k] * dilation[k] for k in range(n)]

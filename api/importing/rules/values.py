@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from opsem.spec import Expr, cast, tensor
+from opsem.spec import Expr, cast, max_over, tensor
 from opsem.spec import where as choose
 from opsem.spec.expr import lift
 from opsem.spec.simplify import simplify
@@ -74,6 +74,10 @@ def every(claims: Sequence[Number]) -> Number:
 
 def where(condition: Number, a: Number, b: Number) -> Number:
     return (a if condition else b) if isinstance(condition, bool) else choose(condition, a, b)
+
+
+def min_over(domain: Any, value: Callable[[Expr], Any]) -> Number:
+    return -max_over(domain, lambda k: -value(k))
 
 
 def converted(number: Number, sort: Sort) -> Expr:
