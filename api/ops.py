@@ -1,8 +1,8 @@
 """The built-in operators and their gradients: `ops.tile`, `ops.tile_grad`."""
 
-from opsem.names import catalogue
 from opsem.spec import Operator
 from opsem.spec.errors import did_you_mean
+from opsem.spec.operators import catalogue
 
 __all__ = list(catalogue())
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opsem.cli import WrongCall
-from opsem.sizes import typed_sizes
+from opsem.inference.reading import typed_sizes
 
 
 def words(given: Iterable[str]) -> list[str]:

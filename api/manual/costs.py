@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opsem.naturals import possible
+from opsem.inference.naturals import possible
 from opsem.reference import Call
 from opsem.spec import patterns
 from opsem.spec.display.printing import formula

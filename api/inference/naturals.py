@@ -133,7 +133,7 @@ def _settled(term: Term, known: Sequence[Term]) -> Term:
         for kept, elsewhere in ((b, test), (a, op(Kind.NOT, test))):
             if not possible(op(Kind.AND, elsewhere, op(Kind.NOT, op(Kind.EQ, a, b))), known):
                 return kept
-    if term.kind in (Kind.FLOORDIV, Kind.MOD) and term.args[1].kind is Kind.CONST:
+    if term.kind in (Kind.FLOORDIV, Kind.MOD) and term.args[1].kind is Kind.CONST and term.args[1] is not ZERO:
         # (2n + 1) // 2 is n + 1 // 2.
         dividend, divisor = dict(polynomial(term.args[0])), term.args[1].payload
         whole, left = divmod(dividend.pop((), 0), divisor)

@@ -8,11 +8,12 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from opsem.naturals import reduced
-from opsem.sizes import Symbols, items
+from opsem.inference.naturals import reduced
+from opsem.inference.reading import Symbols, items
 from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import _OWN, Collector, Condition, Topic
 from opsem.spec.display.printing import formula
+from opsem.spec.operators import is_listed
 from opsem.spec.ranked import Ranked, picks_axes
 from opsem.spec.simplify import at, length, op, over, replace, sequence
 from opsem.spec.sorts import INDEX, INT, Sort
@@ -80,11 +81,14 @@ class _Template:
 
     ranked: Ranked
     slots: dict[Term, str]
+    """The variables, each with its place in words."""
     demands: dict[Term, tuple[Requirement | Condition, frozenset[Term]]]
     """Each thing that sizes alone must satisfy, with where it comes from and the parameters that it speaks of."""
 
 
 def _fixed(given: Term, name: str, form: Any, slots: dict[Term, str]) -> Term:
+    """A parameter in the nesting that `_form` gave, with a new variable in `slots` for each size that is left open."""
+
     def slot(place: str) -> Term:
         made = variable(place, INT)
         slots[made] = place
@@ -108,9 +112,9 @@ def _template(trace: Trace, forms: tuple[tuple[Term, Any], ...]) -> _Template:
     stated = [(needed, needed.condition.free, term) for needed, term in ranked.requirements]
     defined = [(needed, needed.claim.free, ranked.fix(needed.claim)) for needed in _size_conditions(trace)]
     demands: dict[Term, Any] = {}
-    for k, (source, mentioned, term) in enumerate([*stated, *defined]):
+    for source, mentioned, term in [*stated, *defined]:
         for part in conjuncts(term):
-            if part.free <= slots.keys() and (k < len(stated) or not _has_loop(part)):
+            if part.free <= slots.keys() and (isinstance(source, Requirement) or not _has_loop(part)):
                 demands.setdefault(part, (source, mentioned))
     return _Template(ranked, slots, demands)
 
@@ -131,8 +135,7 @@ class _OfSizes(Collector):
     def _call(self, term: Term) -> Iterator[Condition]:
         """An operator of the catalogue is proved, so its requirements are all that it needs."""
         trace = term.payload[0]
-        is_proved = trace.definition.function.__module__.startswith("opsem.spec.operators.")
-        return islice(super()._call(term), len(trace.definition.needs(trace)) if is_proved else None)
+        return islice(super()._call(term), len(trace.definition.needs(trace)) if is_listed(trace.definition) else None)
 
 
 def _has_loop(term: Term) -> bool:
@@ -170,6 +173,8 @@ def _read(symbols: Symbols, sort: Sort, given: Any, picks_axis: bool = False) ->
 
 
 class _Call:
+    """One call's sizes, put into the template for its ranks."""
+
     def __init__(self, trace: Trace, arguments: Mapping[str, Any]) -> None:
         self.trace, self.symbols = trace, Symbols()
         self.given: dict[Term, Any] = {}
@@ -208,6 +213,7 @@ class _Call:
         return found
 
     def _filled(self, term: Term) -> Term:
+        """With this call's sizes, and as a number if no name is left in it."""
         term = replace(term, self.sizes)
         if term.free or term.kind is Kind.CONST:
             return term
