@@ -59,7 +59,7 @@ class Body(NamedTuple):
 
     @property
     def may_be_tight(self) -> bool:
-        return self.mode in ("ASSIGN", "FOLD") and self.stop is None and len(self.instructions) < 48
+        return self.mode in ("ASSIGN", "FOLD", "UPDATE") and self.stop is None and len(self.instructions) < 48
 
     def under(self, *roots: int | None) -> list[Instruction]:
         """Some instructions, with all that they need."""
@@ -114,7 +114,7 @@ def _split(term: Term) -> tuple[dict[Term, Term], Term]:
     return static_steps(add(*plain)) or {ONE: ZERO}, add(*[part for part in parts if part not in plain])
 
 
-def _constants_cast(term: Term) -> Term:
+def constants_cast(term: Term) -> Term:
     """The host casts the constants of a choice."""
     if term.kind is Kind.CAST and (choice := term.args[0]).kind is Kind.WHERE and all(map(is_static, choice.args[1:])):
         return op(
@@ -132,9 +132,9 @@ class Description:
         self.parameters: list[Parameter] = []
         self._instructions: dict[Instruction, int] = {}
         self._known: dict[tuple[Term, bool], int] = {}
-        value, guard = _constants_cast(loop.value), loop.guard
+        value, guard = constants_cast(loop.value), loop.guard
         self.dtype = lowered.dtypes[loop.target] if loop.target else np.dtype(bool)
-        sources = moved_sources(value) if loop.mode is Mode.ASSIGN and value.sort is REAL else None
+        sources = moved_sources(value) if not loop.combine and value.sort is REAL else None
         is_moved = sources is not None and all(lowered.dtypes[source] == self.dtype for source in sources)
         if loop.mode is Mode.UPDATE and loop.combine is Kind.SUM and value.sort is REAL:
             # Adding 0 is quicker than leaving lanes out.
@@ -210,7 +210,7 @@ class Description:
 
     def _scalar(self, term: Term, is_moved: bool = False) -> int:
         if (term, is_moved) not in self._known:
-            self._known[term, is_moved] = self._made(_constants_cast(term), is_moved)
+            self._known[term, is_moved] = self._made(constants_cast(term), is_moved)
         return self._known[term, is_moved]
 
     def _made(self, term: Term, is_moved: bool) -> int:

@@ -34,10 +34,16 @@ class View:
     is_read: bool = False
     thread_step: int = 0
     """If each thread has a copy of its own, the bytes from one to the next."""
+    copies: int = 1
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def lay_out(self, order: Sequence[int]) -> None:
+        """Row-major, with the dimensions in this order. Those that are left out have one entry."""
+        strides = dict(zip(order, row_major_strides([self.shape[k] for k in order], self.dtype.itemsize), strict=True))
+        self.strides = [strides.get(dim, 0) for dim in range(len(self.shape))]
 
     def reach(self) -> tuple[int, int]:
         """The lowest byte, from the first entry, and how many there are from that to the end."""
@@ -119,12 +125,18 @@ class Nest:
     stop: tuple[int, frozenset[int]] | None = None
     """The axis that may end early, and the axes that say where."""
     is_transposition: bool = False
+    is_product: bool = False
+    """It is the sum of the product of two reads, all in one dtype."""
     steered: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """For each form whose offset depends on data, the forms that it depends on."""
 
     @property
     def volume(self) -> int:
         return math.prod(self.extents)
+
+    def without(self, *axes: int) -> list[int]:
+        """Its extents, with one point along these axes."""
+        return [1 if axis in axes else extent for axis, extent in enumerate(self.extents)]
 
     def shift(self, axis: int) -> int:
         """Where along its target a box begins."""
@@ -173,6 +185,10 @@ def levels(nest: Nest, flat: Sequence[tuple[int, list[int]]], cut: int | None = 
         else:
             merged.append(level)
     return merged
+
+
+def is_zeros(nest: Nest) -> bool:
+    return nest.mode is Mode.ASSIGN and len(nest.places) == 2 and nest.cost == 0 and nest.parameters == [0]
 
 
 def is_copy(nest: Nest) -> bool:

@@ -37,7 +37,7 @@ from opsem.spec.operators import catalogue
 pytest.importorskip("llvmlite")
 
 from opsem import compiling
-from opsem.kernels.compiler.cpu import schedule
+from opsem.kernels.compiler.cpu import launches, schedule
 
 ROOT = Path(__file__).parents[2]
 cases = runpy.run_path(str(ROOT / "benchmarks" / "kernel_cases.py"))
@@ -69,9 +69,10 @@ def agrees(op, *args, kernel=None):
 @pytest.fixture
 def small_tasks(monkeypatch):
     """Small inputs take the paths that are meant for large ones."""
-    for name, value in ("SHARED_CYCLES", 1), ("TASK_POINTS", 64), ("RUN_BYTES", 64), ("STREAMED_BYTES", 1):
+    for name, value in ("SHARED_CYCLES", 1), ("TASK_POINTS", 64), ("RUN_BYTES", 64), ("PRODUCT_SIDE", 4):
         monkeypatch.setattr(schedule, name, value)
-    monkeypatch.setattr(schedule, "STREAMED_ROW", 1)
+    for name in "STREAMED_BYTES", "STREAMED_ROW":
+        monkeypatch.setattr(launches, name, 1)
 
 
 @pytest.mark.parametrize("name", catalogue())

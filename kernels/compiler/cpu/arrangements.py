@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opsem.kernels.compiler.bodies import DEPTH, TARGET
-from opsem.kernels.compiler.cpu.records import access, is_apart
-from opsem.kernels.compiler.nests import Level, Nest
+from opsem.kernels.compiler.cpu.records import LEFT, RIGHT, access, is_apart
+from opsem.kernels.compiler.nests import Level, Nest, levels
 from opsem.kernels.compiler.steps import Mode
 
 
@@ -25,6 +25,15 @@ class Arrangement(NamedTuple):
 
     def step(self, nest: Nest) -> int:
         return nest.lanes // self.packed.extent if self.packed else nest.lanes
+
+
+class Order(NamedTuple):
+    """A kernel runs its columns, rows and terms itself, and the driver runs the outer levels."""
+
+    way: Arrangement
+    rows: Level
+    terms: Level
+    outer: list[Level]
 
 
 def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
@@ -48,7 +57,7 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
     for form, place in enumerate(nest.places):
         if not place.view:
             continue
-        each, once = loading(nest, way, form)
+        each, once = _loading(nest, way, form)
         if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
             each, once = 1.2 * nest.lanes, 2
         if form != TARGET:
@@ -67,7 +76,7 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
     return (-(-columns.share // way.step(nest)) * vector + row) / (columns.share * packed)
 
 
-def loading(nest: Nest, way: Arrangement, form: int) -> tuple[float, float]:
+def _loading(nest: Nest, way: Arrangement, form: int) -> tuple[float, float]:
     """The cycles for each vector of a form, and for each row."""
     how, windows = access(*way.shape(nest, form))
     return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * nest.lanes, 20))[how]
@@ -77,10 +86,49 @@ def estimate(nest: Nest, found: Sequence[Level]) -> float:
     return min([_cycles(nest, found, way) for way in _arrangements(nest, found)], default=math.inf)
 
 
-def arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:
+def _arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:
     ways = list(_arrangements(nest, found))
     if len(ways) > 1:
         return min(ways, key=lambda way: _cycles(nest, found, way))
     steps = [0] * len(nest.places)
     steps[TARGET], steps[DEPTH] = nest.sizes[TARGET], 0
     return ways[0] if ways else Arrangement(Level(1, steps), None)
+
+
+def _taken(candidates: list[Level], idle: Level, points: int) -> Level:
+    """The next level in memory, unless the kernel would then have too little to do."""
+    if not candidates:
+        return idle
+    return candidates[0] if points * candidates[0].share >= 512 else max(candidates, key=lambda each: each.share)
+
+
+def ordered(nest: Nest, found: list[Level]) -> Order:
+    idle, size = Level(1, [0] * len(nest.places)), nest.sizes[TARGET]
+    over, kept = ([level for level in found if level.is_over == side] for side in (True, False))
+    if nest.is_transposition:
+        way = Arrangement(next((level for level in kept if level.steps[TARGET] == size), idle), None)
+        rows = next((level for level in kept if level.steps[2] == size and level not in way), idle)
+        terms = _taken([level for level in kept if level is not rows and level not in way], idle, 512)
+    elif nest.is_product:
+        way = Arrangement(next((level for level in kept if level.steps == [size, 0, 0, size]), idle), None)
+        rows = _taken([level for level in kept if not level.steps[RIGHT] and level.steps[LEFT]], idle, 0)
+        terms = _taken(over, idle, 0)
+    elif 0 in nest.extents:  # a fold of no terms
+        found, way, terms = kept, _arranged(nest, kept), Level(0, idle.steps)
+        rows = _taken([level for level in kept if level not in way], idle, 0)
+    else:
+        way = _arranged(nest, found)
+        over = [level for level in over if level not in way]
+        if stop := nest.stop:
+            over.sort(key=lambda level: stop[0] not in level.axes)
+        terms = _taken(over, idle, 512 if stop else way.columns.share)
+        rows = _taken([level for level in kept if level not in way], idle, way.columns.share * terms.share)
+    return Order(way, rows, terms, [level for level in found if level not in (*way, rows, terms)])
+
+
+def tiled_estimate(nest: Nest) -> float:
+    """The cycles for each point of a product. A tile has 8 rows, and two of its multiplications take a cycle."""
+    order = ordered(nest, levels(nest, nest.flat()))
+    columns, rows, terms = order.way.columns.extent, order.rows.extent, order.terms.extent
+    vectors = -(-columns // nest.lanes) * -(-rows // 8) * 8
+    return (vectors * (0.55 * terms + 3) + 40) / (columns * rows * terms)

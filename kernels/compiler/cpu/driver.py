@@ -30,7 +30,7 @@ def define(code: Code) -> None:
 
 
 def _launch(code: Code) -> None:
-    with code.define("run_launch", I1, PTR, PTR, I64, I64) as (launch, slots, task, seat):
+    with code.define("run_launch", I1, PTR, PTR, I64, I64, I64) as (launch, slots, outer, task, seat):
         forms, levels, cut, chunk = (launch.word(k) for k in (Launch.FORMS, Launch.LEVELS, Launch.CUT, Launch.CHUNK))
         bases, starts, extents, counters = (code.words(count) for count in (forms, forms, levels, levels))
         first = launch.at(launch.word(Launch.FORMS_AT) * 8)
@@ -46,7 +46,8 @@ def _launch(code: Code) -> None:
             form = first.at(f * (8 * Form.WORDS))
             own = form.word(Form.BASE) + seat * form.word(Form.THREAD_STEP)
             bases.set_word(f, slots.word(form.word(Form.SLOT)) + own)
-            starts.set_word(f, form.word(Form.START) + task * form.word(Form.TASK_STEP))
+            moved = outer * form.word(Form.SLICE_STEP) + task * form.word(Form.TASK_STEP)
+            starts.set_word(f, form.word(Form.START) + moved)
         with code.count(0, levels) as k:
             extents.set_word(k, level(k).word(0))
             counters.set_word(k, 0)
@@ -74,9 +75,10 @@ def _launch(code: Code) -> None:
 
 def _work(code: Code) -> None:
     with code.define("run_task", I1, PTR, PTR, I64, I64) as (group, slots, task, seat):
-        launch = code.variable(group.at(8 * Group.WORDS))
+        launch, each = code.variable(group.at(8 * Group.WORDS)), group.word(Group.TASKS_OF_SLICE)
+        outer = task / each
         with code.count(0, group.word(Group.LAUNCHES)):
-            with code.when(code.call("run_launch", I1, launch.get(), slots, task, seat)):
+            with code.when(code.call("run_launch", I1, launch.get(), slots, outer, task - outer * each, seat)):
                 code.give(code.number(1, I1))
             launch.set(launch.get().at(launch.get().word(Launch.SIZE) * 8))
         code.give(code.number(0, I1))

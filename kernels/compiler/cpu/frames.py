@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cache
 
 from opsem.kernels.compiler.bodies import TARGET, Body, Instruction
+from opsem.kernels.compiler.cpu.arithmetic import FUNCTIONS
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value, Variable, bits_of
-from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, in_halves
+from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, load
 from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, Form, Launch
 from opsem.kernels.compiler.cpu.scalars import Scalars, kind_of
 
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 32
 
 
 @dataclass
@@ -64,6 +65,8 @@ class Frame:
             for each in body.instructions
             if each.name == "parameter" and (kind := kind_of(body, each.sort))
         }
+        self.load_bytes = 64 if any(each.name in FUNCTIONS for each in body.instructions) else 32
+        """A load of 64 that is split between two lines of the cache can be twice as slow, which a light loop feels."""
         self.is_tight = False
         """Whether the code that is being written is for a tight launch: it masks each vector, and tests nothing."""
         self.failed, self.failed_once = (code.variable(code.number(0, I1, lanes)) for lanes in (self.lanes, 0))
@@ -228,9 +231,16 @@ class Point:
         if name != "load":
             return self.state if name == "state" and self.state else self.offsets[detail].place.get()
         form, memory, known = detail[0], frame.memories[detail[0]], self.scalars
+        vector = load(
+            self.readers[form].place.get(),
+            memory.kind,
+            frame.lanes,
+            self.used if frame.is_tight else None,
+            frame.load_bytes,
+        )
         if frame.is_tight:
-            return in_halves(self.readers[form].place.get(), memory.kind, frame.lanes, self.used)
-        found = frame.code.variable(in_halves(self.readers[form].place.get(), memory.kind, frame.lanes))
+            return vector
+        found = frame.code.variable(vector)
         if operands:
             with frame.code.when(~frame.is_uniform[form]):
                 # What a branch computes is not known after it.

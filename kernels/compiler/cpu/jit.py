@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 
 from opsem.kernels.compiler.bodies import TARGET, Body
 from opsem.kernels.compiler.caching import cached, source_digest
-from opsem.kernels.compiler.cpu import memory
+from opsem.kernels.compiler.cpu import memory, tiles
 
 _LEVELS = ("x86-64-v3", "x86-64-v4")
 LOCK = threading.RLock()
@@ -73,6 +73,12 @@ def address(name: str) -> int:
 @cache
 def _load_moves(size: int, lanes: int) -> None:
     load(f"moves {size} {lanes}", lambda: memory.source(size, lanes, _processor()[1]))
+
+
+@cache
+def product_kernel(size: int) -> int:
+    load(name := f"product{size}", lambda: tiles.source(name, size, _processor()[1]))
+    return address(name)
 
 
 @cache

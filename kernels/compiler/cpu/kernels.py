@@ -101,6 +101,8 @@ class _Kernel(Frame):
         return self.code.number(number, kind, self.lanes if lanes is None else lanes)
 
     def _combined(self, total: Value, term: Value) -> Value:
+        if self.body.combine is None:
+            return term
         if self.body.combine == "MAX":
             return extreme(term, total, True, is_signed(self.body, self.sort))
         return total + term if self.body.combine == "SUM" else total & term if total.kind == I1 else total * term
@@ -230,11 +232,12 @@ class _Kernel(Frame):
                     total = self._combined(self._held(place := cursor.place.get(), self.lanes), self._term(point))
                     masked_store(place, self._bits(total), point.used & point.get(body.guard))
             cursor = self.cursor(terms := self.blocks(TARGET), target.whole)
-            if body.guard is None and body.shift is None:
-                with code.when(is_apart, end):
+            if body.shift is None and not self.is_tight:
+                with code.when(is_apart & self.flag(Launch.IS_WINDOWED), end):
                     target.fill(terms, offset, block.vectors)
                     with self.each_vector(block, cursor) as point:
-                        total = self._combined(self._held(place := cursor.place.get(), self.lanes), self._term(point))
+                        held = self._held(place := cursor.place.get(), self.lanes)
+                        total = code.select(point.get(body.guard), self._combined(held, self._term(point)), held)
                         place.store(self._bits(total))
                     target.flush(terms, offset, block.count, self.each)
             listed = self.cursor(places := code.slot(f"[{BLOCK * self.lanes} x ptr]"), 8 * self.lanes)

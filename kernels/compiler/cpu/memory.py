@@ -37,18 +37,16 @@ def masked_store(place: Value, value: Value, mask: Value) -> None:
     place.code.call(f"llvm.masked.store.{value.mangled}.p0", "void", value, place, place.code.number(1, I32), mask)
 
 
-def in_halves(place: Value, kind: str, lanes: int, mask: Value | None = None) -> Value:
-    """A load, 32 bytes at a time: one of 64 that is split between two lines of the cache can be twice as slow."""
-    code, half = place.code, lanes // 2
-    if lanes * bits_of(kind) > 256:
+def load(place: Value, kind: str, lanes: int, mask: Value | None, most_bytes: int) -> Value:
+    """A vector, so many bytes at a time."""
+    half, size = lanes // 2, lanes * bits_of(kind) // 8
+    if size > most_bytes:
         masks = [mask and mask.shuffled(range(k, k + half)) for k in (0, half)]
-        low, high = (in_halves(place.at(k * half * bits_of(kind) // 8), kind, half, masks[k]) for k in (0, 1))
+        low, high = (load(place.at(k * size // 2), kind, half, masks[k], most_bytes) for k in (0, 1))
         return low.shuffled(range(lanes), high)
-    return (
-        masked_load(place, mask, kind)
-        if mask
-        else code.let(kind, lanes, f"load volatile <{lanes} x {kind}>, {place}, align 1")
-    )
+    if mask:
+        return masked_load(place, mask, kind)
+    return place.code.let(kind, lanes, f"load volatile <{lanes} x {kind}>, {place}, align 1")
 
 
 def from_lanes(lanes: list[Value]) -> Value:
@@ -157,7 +155,7 @@ def _window(memory: Memory, offset: Value, width: int) -> Value:
 
 
 def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, ahead: Value) -> None:
-    code, width = memory.code, window_width(memory.lanes, memory.size)
+    code, size, width = memory.code, memory.size, window_width(memory.lanes, memory.size)
     ahead = code.select(ahead.equals(0), vectors * memory.step, ahead)
 
     @contextmanager
@@ -171,13 +169,21 @@ def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, ahead: Va
             place.store(_window(memory, at, memory.lanes))
         with code.when(memory.how.equals(Access.WINDOWS), end):
             places, first = _places(memory), offset + memory.pattern.word(Pattern.LOW)
-            with each_vector(first) as (place, at):
+            windows = memory.pattern.word(Pattern.WINDOWS)
+
+            def window(at: Value, k: Value | int, earlier: Value) -> Value:
+                is_earlier = places.below(code.number(k * width).resized(memory.kind))
+                return code.select(
+                    is_earlier, earlier, _permuted(_window(memory, at + k * width * size, width), places)
+                )
+
+            with code.when(windows.equals(1), end), each_vector(first) as (place, at):
                 place.store(_permuted(_window(memory, at, width), places))
-            with code.count(width, memory.pattern.word(Pattern.WINDOWS) * width, width) as start:
-                is_earlier = places.below(start.resized(memory.kind))
-                with each_vector(first + start * memory.size) as (place, at):
-                    own = _permuted(_window(memory, at, width), places)
-                    place.store(code.select(is_earlier, place.load(memory.kind, memory.lanes), own))
+            with each_vector(first) as (place, at):
+                code.prefetch(memory.base.at(at + ahead + width * size))
+                place.store(window(at, 1, _permuted(_window(memory, at, width), places)))
+            with code.count(2, windows) as k, each_vector(first) as (place, at):
+                place.store(window(at, k, place.load(memory.kind, memory.lanes)))
         offsets = memory.offsets()
         with each_vector(offset) as (place, at):
             place.store(memory.gathered(offsets + at))

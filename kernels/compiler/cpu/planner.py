@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from opsem.kernels.compiler import planning
-from opsem.kernels.compiler.bodies import NUMBER, Body, Instruction, word_size
-from opsem.kernels.compiler.cpu import jit, products, runtime
+from opsem.kernels.compiler.bodies import NUMBER, Body, Description, Instruction, word_size
+from opsem.kernels.compiler.cpu import jit, products, runtime, sparse
 from opsem.kernels.compiler.cpu.plans import Action, Branch, Stage, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, NULL_SLOT, Gives, Text, merger_lanes
 from opsem.kernels.compiler.cpu.staging import copier
+from opsem.kernels.compiler.facts import extent
 from opsem.kernels.compiler.nests import Nest, Place, View, row_major_strides, temporary
 from opsem.kernels.compiler.steps import (
     Constant,
@@ -50,7 +51,14 @@ class Compiled(planning.Compiled):
     def __init__(self, lowered: Lowered) -> None:
         if any(isinstance(step, Fetch) and step not in lowered.steps for step in every_step(lowered.steps)):
             raise NotCompiled("a size that depends on data changes within a list or a recursion")
-        super().__init__(lowered)
+        super().__init__(lowered := sparse.without_marks(lowered))
+        steps = list(every_step(lowered.steps))
+        self.folds = {step: products.as_fold(step) for step in steps if isinstance(step, Product)}
+        self.sparse = {step: found for step in steps if isinstance(step, Loop) and (found := sparse.keyed(step))}
+        others = [*self.folds.values(), *[loop for each in self.sparse.values() for loop in each.loops]]
+        self.descriptions |= {loop: Description(loop, lowered) for loop in others}
+        if self.folds:
+            jit.product_kernel(lowered.work.itemsize)
         self.kernels = {loop: jit.kernel(each.body) for loop, each in self.descriptions.items()}
         self.mergers = {
             loop: jit.kernel(body) for loop, each in self.descriptions.items() if (body := merger(each.body))
@@ -155,8 +163,16 @@ class Planner(planning.Planner):
         view.slot = out[0] if out and out[1:] == (tuple(shape), dtype) else self.stage.make(shape, dtype)
         self.pieces.get(buffer, []).append(view.slot)
 
+    def _loop(self, loop: Loop) -> None:
+        found = self.compiled.sparse.get(loop)
+        if found and self.known[extent(found.axis)] >= sparse.LEAST_EXTENT:
+            self._run(found.loops)
+        else:
+            super()._loop(loop)
+
     def _add(self, loop: Loop, nest: Nest) -> None:
         nest.kernel, nest.merger = self.compiled.kernels[loop], self.compiled.mergers.get(loop)
+        nest.is_product = loop in self.compiled.folds.values()
         self.stage.add(nest)
 
     def _pending(self) -> Any:
@@ -189,8 +205,10 @@ class Planner(planning.Planner):
             self.known[step.symbol] = self.constants[step.source]
 
     def _product(self, step: Product) -> None:
-        if products.is_small(step, self.known):
+        if products.is_tiny(step, self.known):
             self._run(step.loops)
-        else:
+        elif products.is_large(step, self.known):
             self._run(step.before)
-            self.stage.add(products.action(step, self))
+            self.stage.add(products.by_blas(step, self))
+        else:
+            self._run([*step.before, self.compiled.folds[step]])

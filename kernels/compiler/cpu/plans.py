@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from opsem.kernels.compiler.cpu import jit, runtime, schedule
+from opsem.kernels.compiler.bodies import TARGET
+from opsem.kernels.compiler.cpu import jit, launches, runtime, schedule
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Gives, Group, Record, Text
-from opsem.kernels.compiler.nests import Nest, View
+from opsem.kernels.compiler.nests import Nest, View, is_zeros
 from opsem.reference.dtypes import Array, DType
 from opsem.reference.runtime.tensors import room
 
@@ -20,6 +21,8 @@ Action = Callable[[list[Array]], Any]
 """Something that Python does with the arrays of a call, in the order of their slots."""
 
 _MOST_BRANCHES = 64
+FRESH_BYTES, _PAGE_BYTES = 1 << 25, 1 << 21
+"""The C library takes an array this large straight from the system, and NumPy asks for pages of this size."""
 
 
 class Stage:
@@ -31,6 +34,8 @@ class Stage:
         self.work: list[list[Nest] | Action] = [[]]
         self.temporaries: list[View] = []
         self.kept: list[object] = []
+        self.zeros: set[int | None] = set()
+        """The slots of the arrays that are made full of zeros."""
 
     def make(self, shape: Sequence[int], dtype: DType) -> int:
         room(tuple(shape), dtype)
@@ -47,6 +52,7 @@ class Stage:
     def finished(self, keeps_checks_apart: bool, ending: Action | tuple[Gives, int]) -> Text:
         """The first record, which leads to the rest. The results come from a function, or are the first arrays made."""
         is_last = not isinstance(ending, Branch)
+        self._leave_zeros_to_the_system()
         runs = [schedule.grouped(work, keeps_checks_apart) if isinstance(work, list) else work for work in self.work]
         groups = [group for run in runs if isinstance(run, list) for group in run]
         for group in groups if is_last else ():
@@ -54,8 +60,7 @@ class Stage:
         used = [place.view for group in groups for nest in group.nests for place in nest.places if place.view]
         views, size = [view for view in dict.fromkeys([*self.temporaries, *used]) if view.slot is None], 0
         for view in views:
-            # One that is shared out among threads has noted its whole size in its offset.
-            view.offset, size = size, size + -(-(view.offset or view.size) // 64) * 64
+            view.offset, size = size, size + -(-view.size // 64) * 64 * view.copies
         is_brief = isinstance(ending, tuple) and size < runtime.LARGE
         slot = SCRATCH_SLOT if is_brief or not views else self.make([size], np.dtype(np.uint8))
         for view in views:
@@ -66,6 +71,18 @@ class Stage:
             elif k and (run[0].nests or isinstance(ending, Branch)):
                 ending = partial(runtime.run, self._record(run, [], 0, ending))
         return self._record(runs[0], self.made, size if is_brief else 0, ending)  # type: ignore[arg-type]
+
+    def _leave_zeros_to_the_system(self) -> None:
+        """Fresh pages are zeros at no cost until they are touched, which pays if few of them will be."""
+        if len(self.work) > 1 or not isinstance(nests := self.work[0], list):
+            return
+        for fill in list(filter(is_zeros, nests)):
+            view = fill.places[TARGET].view
+            if view and view.size >= FRESH_BYTES and (view.slot or 0) >= self.first_slot:
+                writers = [nest for nest in nests if nest.places[TARGET].view is view]
+                if writers[0] is fill and sum(map(_runs, writers[1:])) * _PAGE_BYTES <= view.size // 4:
+                    nests.remove(fill)
+                    self.zeros.add(view.slot)
 
     def _record(self, groups: list[schedule.Group], made: list[Any], scratch: int, ending: Any) -> Text:
         words = [0] * Record.WORDS
@@ -80,19 +97,34 @@ class Stage:
         if isinstance(ending, Branch):
             words[Record.BRANCHES], words[Record.FETCHES] = id(ending.plans), len(ending.views)
             words += [word for view in ending.views for word in (view.slot or 0, view.offset, view.size)]
-        for shape, dtype in made:
+        for slot, (shape, dtype) in enumerate(made, self.first_slot):
             is_large = math.prod(shape) * dtype.itemsize >= runtime.LARGE
-            kept += [dtype, allocator := partial(runtime.large_array, shape, dtype) if is_large else None]
-            words += [id(allocator) if is_large else 0, id(dtype), len(shape), *shape]
+            allocator = partial(np.zeros if slot in self.zeros else runtime.large_array, shape, dtype)
+            kept += [dtype, allocator]
+            words += [id(allocator) if is_large or slot in self.zeros else 0, id(dtype), len(shape), *shape]
         for group in groups:
-            own = [0] * Group.WORDS
-            for nest, axis in zip(group.nests, group.axes, strict=True):
-                own += schedule.launch(nest, group, axis, kept)
-            own[Group.SIZE], own[Group.TASKS], own[Group.LAUNCHES] = len(own), group.tasks, len(group.nests)
-            words += own
+            words += _group(group, kept)
         text = Text(struct.pack(f"{len(words)}q", *words))
         text.kept = kept
         return text
+
+
+def _runs(nest: Nest) -> int:
+    """About how many pages of its target a nest writes to."""
+    size, steps = nest.sizes[TARGET], nest.flat()[TARGET][1]
+    run = max([extent for extent, step in zip(nest.extents, steps, strict=True) if step == size], default=1)
+    return nest.volume // min(max(run, 1), _PAGE_BYTES // size)
+
+
+def _group(group: schedule.Group, kept: list[object]) -> list[int]:
+    words = [0] * Group.WORDS
+    views = {place.view for nest in group.nests for place in nest.places if place.view} if group.axes else ()
+    traffic = sum([view.reach()[1] for view in views])
+    for k, nest in enumerate(group.nests):
+        words += launches.launch(nest, group.cuts(k), traffic, kept)
+    words[Group.SIZE], words[Group.LAUNCHES] = len(words), len(group.nests)
+    words[Group.TASKS], words[Group.TASKS_OF_SLICE] = math.prod([each.tasks for each in group.nested]), group.tasks
+    return words
 
 
 def arrays_in(values: Sequence[Any]) -> Iterator[Array]:

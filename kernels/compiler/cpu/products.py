@@ -1,62 +1,72 @@
-"""Matrix products, by the BLAS that NumPy has."""
+"""Who does a matrix product: the plain loops if it is tiny, NumPy's BLAS if it is large, and else the tiled kernel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from opsem.kernels.compiler.cpu.plans import Action, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT
 from opsem.kernels.compiler.facts import extent
 from opsem.kernels.compiler.nests import row_major_strides
-from opsem.kernels.compiler.planning import factor_index
-from opsem.kernels.compiler.steps import NotCompiled, Product
+from opsem.kernels.compiler.planning import Planner, factor_index
+from opsem.kernels.compiler.steps import Loop, Mode, NotCompiled, Product
 from opsem.reference.dtypes import Array
-from opsem.spec.terms import Term
+from opsem.spec.simplify import op
+from opsem.spec.terms import Kind, Term
 
-if TYPE_CHECKING:
-    from opsem.kernels.compiler.cpu.planner import Planner
+FEW_IN_ALL, FEW_IN_ONE = 1 << 10, 1 << 6
+"""With so few multiplications, it does not pay to prepare the factors."""
+BLAS_SIDE = 512
+"""With so many rows, columns and terms, the library's copies of the factors pay."""
 
-_FEW_IN_ALL, _FEW_IN_ONE = 1 << 15, 1 << 10
-"""With so few multiplications, calling the library costs more than loops do."""
+
+def as_fold(step: Product) -> Loop:
+    kept = (*step.batch, *step.rows, *step.columns)
+    return Loop(
+        Mode.FOLD, (*kept, *step.inner), op(Kind.MUL, step.left, step.right), step.target, kept, Kind.SUM, step.inner
+    )
 
 
 def _count(axes: Sequence[Term], known: Mapping[Any, Any]) -> int:
     return math.prod([max(known[extent(axis)], 0) for axis in axes])
 
 
-def is_small(step: Product, known: Mapping[Any, Any]) -> bool:
+def is_tiny(step: Product, known: Mapping[Any, Any]) -> bool:
     one = _count((*step.rows, *step.columns, *step.inner), known)
-    return one <= _FEW_IN_ONE or one * _count(step.batch, known) <= _FEW_IN_ALL
+    return one <= FEW_IN_ONE or one * _count(step.batch, known) <= FEW_IN_ALL
+
+
+def is_large(step: Product, known: Mapping[Any, Any]) -> bool:
+    return all(_count(side, known) >= BLAS_SIDE for side in (step.rows, step.columns, step.inner))
 
 
 def _matrices(planner: Planner, factor: Term, batch: Sequence[Term], *sides: Sequence[Term]) -> Action:
     axes = [*batch, *sides[0], *sides[1]]
     extents = [planner.known[extent(axis)] for axis in axes]
-    place = planner.place(
-        factor.args[0], factor_index(factor), {axis: k for k, axis in enumerate(axes) if extents[k] != 1}
-    )
+    moving = {axis: k for k, axis in enumerate(axes) if extents[k] != 1}
+    place = planner.place(factor.args[0], factor_index(factor), moving)
     if not place.view or not place.is_inside(extents):
         raise NotCompiled("a factor of a product is read outside its bounds")
     view, (start, strides) = place.view, place.flat(len(axes), 0)
     shape = [n if k >= len(batch) or strides[k] else 1 for k, n in enumerate(extents)]
     wanted = (*shape[: len(batch)], *[_count(side, planner.known) for side in sides])
-    k, corner = (view.slot or 0) - FIRST_SLOT, tuple(slice(each.start, None) for each in place.index)
-    is_whole = wanted == tuple(view.shape) == tuple(shape) and list(view.strides) == strides
-    if is_whole and factor.args[0] in planner.lowered.variables:
-        return lambda arrays: arrays[k]
-    if list(view.strides) == row_major_strides(view.shape, view.dtype.itemsize):
-        entries = opened(view, shape, strides, start)
-        return entries if tuple(shape) == wanted else lambda arrays: entries(arrays).reshape(wanted)
-    return lambda arrays: np.lib.stride_tricks.as_strided(arrays[k][corner], shape, strides, False, False).reshape(
-        wanted
-    )
+    contiguous, corner = opened(view, shape, strides, start), tuple(slice(each.start, None) for each in place.index)
+
+    def matrices(arrays: list[Array]) -> Any:
+        array = arrays[(view.slot or 0) - FIRST_SLOT]
+        return (contiguous(arrays) if array.flags.c_contiguous else as_strided(array[corner], shape, strides)).reshape(
+            wanted
+        )
+
+    return matrices
 
 
-def action(step: Product, planner: Planner) -> Action:
+def by_blas(step: Product, planner: Planner) -> Action:
     left = _matrices(planner, step.left, step.batch, step.rows, step.inner)
     right = _matrices(planner, step.right, step.batch, step.inner, step.columns)
     view = planner.views[step.target]

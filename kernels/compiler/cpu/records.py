@@ -24,19 +24,20 @@ all go to the record that BRANCHES has for the fetched bytes, or failing that to
 Gives = IntEnum("Gives", "FURTHER ONE TUPLE LIST", start=0)
 Fetched = IntEnum("Fetched", "SLOT OFFSET SIZE WORDS", start=0)
 Made = IntEnum("Made", "ALLOCATOR DTYPE RANK WORDS", start=0)
-Group = IntEnum("Group", "SIZE TASKS LAUNCHES WORDS", start=0)
+Group = IntEnum("Group", "SIZE TASKS TASKS_OF_SLICE LAUNCHES WORDS", start=0)
 Launch = IntEnum(
     "Launch",
     "SIZE KERNEL FORMS FORMS_AT LEVELS CUT CHUNK SHIFT STEP RECIPROCAL PACKED MOST_COLUMNS "
-    "IS_ALONG IS_TIGHT ALIGNS PREFETCHES STREAMS STOPS WORDS",
+    "IS_ALONG IS_TIGHT IS_WINDOWED ALIGNS PREFETCHES STREAMS STOPS WORDS",
     start=0,
 )
 """A task takes CHUNK of level CUT, which begins at SHIFT. A vector takes STEP columns, and PACKED lanes for each.
 
 A fold IS_ALONG if its columns are terms. A launch IS_TIGHT if its rows are short, and each form is in bounds and
-either plain or the same all along a row. It STREAMS if its stores go round the cache.
+either plain or the same all along a row. An update IS_WINDOWED if its target is in bounds, and a vector of it lies in
+a few windows. It STREAMS if its stores go round the cache.
 """
-Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)
+Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP SLICE_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)
 Pattern = IntEnum("Pattern", "ACCESS WINDOWS LOW IS_APART WORDS", start=0)
 """Then each lane's offset; its place among the windows; and for each place in each window, its lane."""
 Access = IntEnum("Access", "PLAIN SAME WINDOWS SCATTERED", start=0)
@@ -46,6 +47,8 @@ Sorting = IntEnum("Sorting", "COUNT STRIDE BUCKETS HAS_ORDER HAS_PLACES", start=
 NULL_SLOT, SCRATCH_SLOT, FIRST_SLOT = range(3)
 COLUMNS, ROWS, TERMS = range(3)
 """The levels that a kernel runs itself. The driver runs the rest."""
+LEFT, RIGHT = 2, 3
+"""The forms of a product's factors."""
 
 BLOCK = 256
 """The most vectors that a kernel takes at a time."""

@@ -8,27 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from opsem.kernels.compiler.bodies import DEPTH, TARGET
-from opsem.kernels.compiler.cpu import runtime
-from opsem.kernels.compiler.cpu.arrangements import Arrangement, arranged
-from opsem.kernels.compiler.cpu.records import BLOCK, MOST_THREADS, Access, Form, Launch, access, merger_lanes, pattern
-from opsem.kernels.compiler.cpu.staging import NOTHING, along, compacted, staged
-from opsem.kernels.compiler.nests import (
-    Coordinate,
-    Level,
-    Nest,
-    Place,
-    View,
-    is_copy,
-    levels,
-    row_major_strides,
-    temporary,
-)
-from opsem.kernels.compiler.steps import Mode, NotCompiled
+from opsem.kernels.compiler.bodies import TARGET
+from opsem.kernels.compiler.cpu.records import MOST_THREADS, merger_lanes
+from opsem.kernels.compiler.cpu.staging import NOTHING, along, staged
+from opsem.kernels.compiler.nests import Coordinate, Nest, Place, View, temporary
+from opsem.kernels.compiler.steps import Mode
 
 TASK_POINTS = 1 << 16
 """About how many points of its largest nest a task takes."""
@@ -36,18 +24,28 @@ SHARED_CYCLES = 1 << 15
 """Work below this is not worth waking a thread for."""
 RUN_BYTES = 1 << 14
 """A task reads at least so many neighbouring bytes, for the prefetcher."""
-STREAMED_BYTES, STREAMED_ROW = 1 << 24, 1 << 13
-"""A result this large goes round the cache, if its rows are this long. Shorter ones are prefetched."""
-FAR_BYTES, AHEAD_BYTES = 1 << 22, 1 << 12
-"""An operand this large is prefetched, so far ahead."""
+PRODUCT_SIDE = 96
+"""A task takes at least so many rows and columns of a matrix product, so that what it loads is used often."""
+_MOST_NESTS = 64
 
 
 def cycles(nest: Nest) -> float:
-    return (
-        nest.volume
-        * (nest.cost / 3 + sum(nest.sizes[k] * nest.lanes / 64 for k, p in enumerate(nest.places) if p.view))
-        / nest.lanes
-    )
+    if nest.is_product:
+        return nest.volume / nest.lanes / 2
+    moved = sum([size for size, place in zip(nest.sizes, nest.places, strict=True) if place.view])
+    return nest.volume * (nest.cost / 3 / nest.lanes + moved / 64)
+
+
+def _points(nest: Nest) -> int:
+    return -(-nest.volume // 16) if nest.is_product else nest.volume
+
+
+class Cut(NamedTuple):
+    """Each of so many tasks takes a chunk of a nest's axis."""
+
+    axis: int
+    chunk: int
+    tasks: int
 
 
 @dataclass
@@ -55,7 +53,7 @@ class Group:
     """Nests, each with the axis that is cut."""
 
     nests: list[Nest] = field(default_factory=list)
-    axes: list[int | None] = field(default_factory=list)
+    axes: list[int] = field(default_factory=list)
     written: dict[View, int | None] = field(default_factory=dict)
     """For each target, the dimension along which a task writes its own share, if there is one."""
     seen: set[tuple[View, int | None]] = field(default_factory=set)
@@ -63,6 +61,15 @@ class Group:
     chunk: int = 0
     tasks: int = 1
     stride: int = 0
+    outer: Group | None = None
+    """The same nests, cut into single slices along another axis. The tasks are then those of each slice."""
+
+    @property
+    def nested(self) -> list[Group]:
+        return [self, self.outer] if self.outer else [self]
+
+    def cuts(self, k: int) -> list[Cut]:
+        return [Cut(each.axes[k], each.chunk, each.tasks) for each in self.nested if each.axes]
 
     def take(self, nest: Nest, axis: int) -> bool:
         """Add the nest if, cut along this axis, it needs nothing from another task."""
@@ -78,7 +85,7 @@ class Group:
         if any(view in self.written and (dim is None or self.written[view] != dim) for view, dim in dims):
             return False
         lines = {line for line in dims if line[1] is not None}
-        if self.nests and self.seen.isdisjoint(lines):
+        if self.nests and self.seen.isdisjoint(lines) and not self._may_serve(nest, axis):
             return False
         self.seen |= lines
         if target.view:
@@ -88,202 +95,125 @@ class Group:
         self.axes.append(axis)
         return True
 
-    def measure(self) -> None:
-        largest = max(self.nests, key=lambda nest: nest.volume)
-        chunk = -(-TASK_POINTS * self.extent // largest.volume)
-        if largest.volume < 8 * TASK_POINTS:
+    def _may_serve(self, nest: Nest, axis: int) -> bool:
+        """Whether a nest that shares nothing with the group is likely to make an operand for one that does."""
+        target = nest.places[TARGET]
+        is_outer = bool(target.view) and target.dimension_of(axis, 0) not in (None, len(target.index) - 1)
+        return is_outer and nest.extents.count(self.extent) == 1
+
+    def measure(self, run_bytes: int) -> None:
+        most = max(map(_points, self.nests))
+        chunk = -(-TASK_POINTS * self.extent // most)
+        if most < 8 * TASK_POINTS:
             chunk = min(chunk, -(-self.extent // 8))
         for nest, axis in zip(self.nests, self.axes, strict=True):
-            assert axis is not None
-            if 2 * nest.volume >= largest.volume:
-                # Of the operands that fill the nest, the one that is most finely cut.
-                full = [s for (_, s), p in zip(nest.flat(), nest.places, strict=True) if p.view and s[axis]]
-                spans = [(math.prod([n for n, step in zip(nest.extents, s, strict=True) if step]), s) for s in full]
-                stride = min([abs(s[axis]) for span, s in spans if 2 * span > nest.volume], default=RUN_BYTES)
-                self.stride = min(self.stride or stride, stride)
-                chunk = max(chunk, -(-(256 if nest.is_transposition else RUN_BYTES) // stride))
             if axis in nest.over:  # partial results must be few beside the terms
-                chunk = max(chunk, 64 * self.extent // math.prod([nest.extents[each] for each in nest.over]))
-        self.chunk = chunk if chunk < 16 else -(-chunk // 16) * 16 if chunk < 256 else -(-chunk // 64) * 64
+                terms = math.prod([nest.extents[each] for each in nest.over])
+                chunk = max(chunk, (1024 if nest.is_product else 64) * self.extent // terms)
+            elif nest.is_product:
+                chunk = max(chunk, _least_of_product(nest, axis))
+            if 2 * _points(nest) >= most and not nest.is_product:
+                stride = min(_strides(nest, axis), default=run_bytes)
+                self.stride = min(self.stride or stride, stride)
+                chunk = max(chunk, -(-(256 if nest.is_transposition else run_bytes) // stride))
+        # The rows of a task's temporary would all meet in one set of the cache, if they were a large power of 2 apart.
+        self.chunk = chunk if chunk < 16 else -(-chunk // 16) * 16 if chunk < 256 else (-(-chunk // 64) | 1) * 64
         self.tasks = -(-self.extent // self.chunk)
 
 
-def _best(nests: Sequence[Nest], start: int, keeps_checks_apart: bool) -> Group:
-    """The longest group from here on that has enough tasks."""
-    first, options = nests[start], []
+def _strides(nest: Nest, axis: int) -> Iterator[int]:
+    """Along an axis, of the operands that move along most of the nest."""
+    for (_, steps), place in zip(nest.flat(), nest.places, strict=True):
+        span = math.prod([extent for extent, step in zip(nest.extents, steps, strict=True) if step])
+        if place.view and steps[axis] and 2 * span > nest.volume:
+            yield abs(steps[axis])
+
+
+def _least_of_product(nest: Nest, axis: int) -> int:
+    moved = [(bool(left), bool(right)) for left, right in zip(*[steps for _, steps in nest.flat()[2:]], strict=True)]
+    side = math.prod([extent for extent, each in zip(nest.extents, moved, strict=True) if each == moved[axis]])
+    return 1 if all(moved[axis]) else -(-PRODUCT_SIDE * nest.extents[axis] // side)
+
+
+def _best(nests: Sequence[Nest], keeps_checks_apart: bool, run_bytes: int) -> Group:
+    """The longest group that begins with the first nest and has enough tasks."""
+    first, options = nests[0], []
     for axis in [k for k, extent in enumerate(first.extents) if extent > 1] if first.mode and first.volume else ():
-        for most in (len(nests), start + 1):
+        for most in (len(nests), 1):
             group = Group()
-            for nest in (nests[k] for k in range(start, min(most, start + 64))):
+            for nest in nests[:most]:
                 follows_check = keeps_checks_apart and group.nests and group.nests[-1].mode is Mode.CHECK
                 is_apart = nest.mode is None or not nest.volume or follows_check
                 axes = [axis] if nest is first else [] if is_apart else range(len(nest.extents))
                 if not any(group.take(nest, each) for each in sorted(axes, key=nest.over.__contains__)):
                     break
             if group.nests and sum(map(cycles, group.nests)) >= SHARED_CYCLES:
-                group.measure()
+                group.measure(run_bytes)
                 options.append(group)
             if len(group.nests) < 2:
                 break
-    best = max(options, key=lambda each: (min(each.tasks, 4), len(each.nests), each.stride), default=None)
-    return best if best and best.tasks > 1 else Group([first], [None])
+    if cycles(first) < SHARED_CYCLES:  # it must not leave the larger nests after it with few tasks
+        options = [each for each in options if each.tasks >= 4]
+    best = max(options, key=lambda each: (min(each.tasks, 4), len(each.nests), each.stride or 1 << 62), default=None)
+    return best if best and best.tasks > 1 else Group([first])
+
+
+def _finer(group: Group) -> Group:
+    """Where even one slice is too much for a task, the slices are cut along a second axis."""
+    pairs = list(zip(group.nests, group.axes, strict=False))
+    if group.chunk != 1 or max(map(_points, group.nests)) < 2 * TASK_POINTS * group.tasks:
+        return group
+    if any(nest.extents[axis] != group.extent for nest, axis in pairs):
+        return group
+    inner = _best([replace(nest, extents=nest.without(axis)) for nest, axis in pairs], False, RUN_BYTES // 8)
+    if len(inner.axes) < len(group.axes) or any(a == b for a, b in zip(inner.axes, group.axes, strict=True)):
+        return group
+    return replace(inner, nests=group.nests, outer=group)
 
 
 def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:
-    nests = [each for nest in compacted(nests) for each in staged(nest)]
+    nests = staged(nests)
     for nest in nests:
         for form, place in enumerate(nest.places):
             if place.view:
                 place.view.users += 1
                 place.view.is_read |= form != TARGET or nest.mode is not Mode.ASSIGN
     if sum(map(cycles, nests)) < SHARED_CYCLES:
-        return [Group(nests, [None] * len(nests))]
+        return [Group(nests)]
     groups, done = [], 0
     while done < len(nests):
-        groups.append(group := _best(nests, done, keeps_checks_apart))
+        groups.append(group := _finer(_best(nests[done : done + _MOST_NESTS], keeps_checks_apart, RUN_BYTES)))
         done += len(group.nests)
-        pairs = zip(group.nests, group.axes, strict=True)
-        nests[done:done] = [_merge(nest, group.tasks) for nest, axis in pairs if axis in nest.over]
+        cut_nests = [(nest, group.cuts(k)) for k, nest in enumerate(group.nests)]
+        nests[done:done] = [_merge(nest, cuts) for nest, cuts in cut_nests if any(c.axis in nest.over for c in cuts)]
     return groups
 
 
-def _merge(nest: Nest, tasks: int) -> Nest:
+def _merge(nest: Nest, cuts: Sequence[Cut]) -> Nest:
     """Send each task's part of a fold to a buffer. Gives the nest that folds those into the target."""
-    target, task = nest.places[TARGET], len(nest.extents)
+    target, rank, size = nest.places[TARGET], len(nest.extents), nest.sizes[TARGET]
     assert target.view and nest.merger
-    kept = [axis for axis in range(task) if axis not in nest.over]
-    parts = temporary([tasks, *[nest.extents[axis] for axis in kept]], target.view.dtype)
+    steps = target.flat(rank, size)[1]
+    kept = sorted(set(range(rank)) - nest.over, key=lambda axis: -abs(steps[axis]))
+    counts, tasks = [cut.tasks if cut.axis in nest.over else 1 for cut in cuts], range(rank, rank + len(cuts))
+    parts = temporary([*counts, *[nest.extents[axis] for axis in kept]], target.view.dtype)
     parts.users = 2
-    extents = [*[extent if axis in kept else 1 for axis, extent in enumerate(nest.extents)], tasks]
-    size, places = nest.sizes[TARGET], [target, NOTHING, along(parts, [task, *kept])]
-    merge = Nest(Mode.FOLD, nest.merger, extents, places, (size, 8, size), [], merger_lanes(size), frozenset([task]), 1)
+    extents, places = [*nest.without(*nest.over), *counts], [target, NOTHING, along(parts, [*tasks, *kept])]
+    merge = Nest(Mode.FOLD, nest.merger, extents, places, (size, 8, size), [], merger_lanes(size), frozenset(tasks), 1)
     merge.merger, merge.resumes = nest.merger, nest.resumes
-    nest.places[TARGET], nest.resumes = Place(parts, [Coordinate(0, {}), *places[2].index[1:]]), False
+    nest.places[TARGET] = Place(parts, [*[Coordinate(0, {})] * len(cuts), *along(parts, kept).index])
+    nest.resumes = False
     return merge
 
 
 def shrink(group: Group) -> None:
     """A temporary that only this group uses holds one task's share for each thread."""
     uses = Counter(place.view for nest in group.nests for place in nest.places)
-    for view, dim in group.written.items():
-        if dim is not None and view.slot is None and view.users == uses[view]:
-            view.shape = [group.chunk if k == dim else n for k, n in enumerate(view.shape)]
-            view.strides = row_major_strides(view.shape, view.dtype.itemsize)
+    for view in group.written:
+        chunks = {each.written[view]: each.chunk for each in group.nested}
+        if None not in chunks and view.slot is None and view.users == uses[view]:
+            order = sorted(range(len(view.shape)), key=lambda dim: -view.strides[dim])
+            view.shape = [chunks.get(dim, size) for dim, size in enumerate(view.shape)]
+            view.lay_out(order)
             view.thread_step = -(-view.size // 64) * 64
-            view.offset = view.thread_step * min(group.tasks, MOST_THREADS)
-
-
-def _inner(candidates: list[Level], points: int) -> Level | None:
-    """The next level in memory, unless the kernel would then have too little to do."""
-    if not candidates:
-        return None
-    level = candidates[0] if points * candidates[0].share >= 512 else max(candidates, key=lambda each: each.share)
-    candidates.remove(level)
-    return level
-
-
-def launch(nest: Nest, group: Group, cut: int | None, kept: list[object]) -> list[int]:
-    """The words of a launch. The tables that they point to are added to `kept`."""
-    flat, count = nest.flat(), len(nest.places)
-    found = levels(nest, flat, cut, group.chunk) if nest.mode else []
-    is_empty = 0 in nest.extents
-    rest = [level for level in found if level.extent]
-    if nest.is_transposition:
-        sides = ([level for level in rest if level.steps[form] == nest.sizes[form]] for form in (TARGET, 2))
-        way, rows = next((Arrangement(a, None), b) for a, b in product(*sides) if a is not b)
-        rest.remove(rows)
-    else:
-        way = arranged(nest, rest := [level for level in rest if not (is_empty and level.is_over)])
-    columns, idle = way.columns, Level(1, [0] * count)
-    over, others = ([each for each in rest if each not in way and each.is_over == side] for side in (True, False))
-    if nest.stop:
-        over.sort(key=lambda level: nest.stop is not None and nest.stop[0] not in level.axes)
-    terms = Level(0, idle.steps) if is_empty else _inner(over, 512 if nest.stop else columns.share) or idle
-    if nest.is_transposition:
-        terms = _inner(others, 512) or idle
-    else:
-        rows = _inner(others, columns.share * terms.share) or idle
-    outer = sorted([*over, *others], key=lambda level: level.weight)
-    for level in over:
-        level.steps[DEPTH] = 1
-    ordered = [columns, rows, terms, *outer]
-    words = [0] * Launch.WORDS
-    words += [each[0].strides[each[1]] if type(each) is tuple else each for each in nest.parameters]
-    words[Launch.KERNEL], words[Launch.FORMS], words[Launch.FORMS_AT] = nest.kernel, count, len(words)
-    words[Launch.LEVELS], words[Launch.CUT] = len(ordered), -1
-    for k, level in enumerate(ordered):
-        if level.chunk:
-            words[Launch.CUT], words[Launch.CHUNK] = k, level.chunk
-            words[Launch.SHIFT] = nest.shift(cut or 0) * level.chunk // group.chunk
-    words[Launch.IS_ALONG], words[Launch.STEP] = columns.is_over, way.step(nest)
-    words[Launch.PACKED] = way.packed.extent if way.packed else 1
-    words[Launch.RECIPROCAL] = (1 << 32) // way.step(nest) + 1
-    for form, (place, (start, steps)) in enumerate(zip(nest.places, flat, strict=True)):
-        table, address = pattern(*way.shape(nest, form))
-        kept.append(table)
-        own = [0] * Form.WORDS
-        own[Form.START], own[Form.PATTERN] = nest.resumes if form == DEPTH else start, address
-        own[Form.TASK_STEP] = 0 if cut is None else steps[cut] * group.chunk
-        if view := place.view:
-            low, own[Form.SPAN] = view.reach()
-            assert view.slot is not None
-            own[Form.SLOT], own[Form.BASE], own[Form.START] = view.slot, view.offset + low, start - low
-            own[Form.THREAD_STEP] = view.thread_step
-            is_short = columns.share * nest.sizes[form] < STREAMED_ROW and nest.mode is not Mode.FOLD
-            if view.size >= FAR_BYTES and columns.steps[form] and (form != TARGET or is_short):
-                own[Form.AHEAD] = _ahead(nest, form, columns, rows, terms)
-                is_chosen = form in nest.steered and columns.share * nest.sizes[form] < AHEAD_BYTES // 2
-                words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or is_chosen
-            if view.thread_step:
-                own[Form.TASK_STEP] = 0
-            elif form == TARGET and cut in nest.over:
-                own[Form.TASK_STEP] = view.strides[0]
-        if abs(start) + sum([abs(step) * extent for step, extent in zip(steps, nest.extents, strict=True)]) >> 62:
-            raise NotCompiled("an index does not fit 64 bits")
-        words += own
-    if nest.mode:
-        _tune(nest, way, terms, words)
-    for level in ordered:
-        words += [level.extent, *level.steps]
-    words[Launch.SIZE] = len(words)
-    return words
-
-
-def _ahead(nest: Nest, form: int, columns: Level, rows: Level, terms: Level) -> int:
-    """From an entry to one that is read a little later."""
-    is_across = terms.extent > 1 and not columns.is_over
-    if form in nest.steered or (nest.cost >= 12 and not is_across):  # a costly loop leaves the processor time for it
-        return 0
-    run = abs(columns.steps[form]) * (min(columns.share, BLOCK * nest.lanes) if is_across else columns.share)
-    following = terms if terms.extent > 1 else rows
-    if following.extent == 1 or (run > 4 * AHEAD_BYTES and not is_across):
-        return AHEAD_BYTES * (columns.is_over and columns.steps[form] > 0)  # a map is no quicker for it
-    return following.steps[form] * -(-AHEAD_BYTES // run)
-
-
-def _is_tight(nest: Nest, way: Arrangement, form: int) -> bool:
-    how = access(*way.shape(nest, form))[0]
-    if form in nest.steered:
-        return how is Access.PLAIN and not way.packed and not any(way.columns.steps[k] for k in nest.steered[form])
-    if form == TARGET:
-        return how is Access.PLAIN or nest.mode is Mode.FOLD
-    return how in (Access.PLAIN, Access.SAME) and nest.places[form].is_inside(nest.extents)
-
-
-def _tune(nest: Nest, way: Arrangement, terms: Level, words: list[int]) -> None:
-    columns, view, size = way.columns, nest.places[TARGET].view, nest.sizes[TARGET]
-    # What goes through a block on the stack should stay in the first level of cache.
-    forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
-    is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
-    words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
-    if columns.share <= 32 * way.step(nest) and nest.volume:
-        words[Launch.IS_TIGHT] = all(_is_tight(nest, way, k) for k, place in enumerate(nest.places) if place.view)
-    if nest.stop:
-        words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else terms).axes
-    is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
-    if nest.mode is Mode.ASSIGN and view and is_long:
-        is_large = view.size >= STREAMED_BYTES and columns.share * size >= STREAMED_ROW
-        words[Launch.ALIGNS], words[Launch.STREAMS] = True, is_large and not view.is_read
-        is_run = is_copy(nest) and columns.steps[2] == size and nest.places[2].is_inside(nest.extents)
-        if is_run and view.size < FAR_BYTES and not nest.is_transposition:
-            words[Launch.KERNEL] = runtime.address(f"copy{size}")
+            view.copies = min(math.prod([each.tasks for each in group.nested]), MOST_THREADS)

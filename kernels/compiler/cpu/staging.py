@@ -1,19 +1,35 @@
-"""Copies that put an operand into a layout that its nest runs quickly on."""
+"""Layouts that nests run quickly on: those of temporaries are chosen, and other operands are copied into them."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from opsem.kernels.compiler.bodies import BITS, DEPTH, TARGET, VECTOR_BYTES, Body, Instruction
 from opsem.kernels.compiler.cpu import jit, runtime
-from opsem.kernels.compiler.cpu.arrangements import estimate
+from opsem.kernels.compiler.cpu.arrangements import estimate, tiled_estimate
+from opsem.kernels.compiler.cpu.records import LEFT, RIGHT
 from opsem.kernels.compiler.nests import Coordinate, Level, Nest, Place, View, is_copy, levels, temporary
 from opsem.kernels.compiler.steps import Mode
 
 NOTHING = Place(None, ())
 DIRECT = 1 << 24
+"""A larger transposition goes by way of a task's temporary, so that its result is written in long runs."""
+_FEW_POINTS, _CACHED_BYTES = 256, 1 << 18
+_COPY_CYCLES, _TRANSPOSITION_CYCLES = 0.25, 0.4
+"""For each entry."""
+
+_Copies = dict[tuple[Any, ...], View]
+"""The copies that have been made, by the view, the first byte, and each dimension's extent and step."""
+
+
+class _Option(NamedTuple):
+    cycles: float
+    nests: list[Nest]
+    copies: _Copies
 
 
 def copier(size: int) -> Body:
@@ -25,79 +41,162 @@ def along(view: View, axes: Sequence[int]) -> Place:
     return Place(view, [Coordinate(0, {axis: 1}) for axis in axes])
 
 
-def staged(nest: Nest) -> list[Nest]:
-    """The nest, and a transposition of each operand that lies across the rest, if that is quicker."""
-    if nest.mode is None or nest.volume < 256 or len(found := levels(nest, nest.flat())) < 2:
-        return [nest]
-    lines = {
-        form: line
-        for form, place in enumerate(nest.places)
-        if place.view and form not in nest.steered and place.word_axis is None
-        if (line := next((level for level in found if level.steps[form] == nest.sizes[form]), None))
-    }
+def staged(nests: list[Nest]) -> list[Nest]:
+    """With the copies that make them quicker."""
+    if all(nest.volume < _FEW_POINTS for nest in nests):
+        return [replace(nest, is_product=False) if nest.is_product else nest for nest in nests]
+    _choose_layouts(nests)
+    found: list[Nest] = []
+    copies: _Copies = {}
+    for nest in _compacted(nests):
+        option = _quickest(nest, copies)
+        found += option.nests
+        copies = {key: copy for key, copy in (copies | option.copies).items() if key[0] is not nest.places[TARGET].view}
+    return found
+
+
+def _choose_layouts(nests: Sequence[Nest]) -> None:
+    """A temporary that ends in a few short dimensions may be better off with those first."""
+    for view in dict.fromkeys(nest.places[TARGET].view for nest in nests if nest.mode):
+        if not view or view.slot is not None or view.users or view.dtype.kind != "f":
+            continue
+        dims = [dim for dim, size in enumerate(view.shape) if size > 1]
+        if len(dims) < 3 or view.shape[dims[-1]] > 8 or view.size < 1 << 13:
+            continue
+        users = [nest for nest in nests if any(place.view is view for place in nest.places)]
+        options = []
+        for order in [dims[k:] + dims[:k] for k in range(0, -min(len(dims), 4), -1)]:
+            view.lay_out(order)
+            options.append((sum(_quickest(nest, {}).cycles for nest in users), len(options), order))
+        view.lay_out(min(options)[2] if min(options)[0] < 0.8 * options[0][0] else dims)
+
+
+def _quickest(nest: Nest, copies: _Copies) -> _Option:
+    plain = replace(nest, is_product=False) if nest.is_product else nest
+    if nest.mode is None or nest.volume < _FEW_POINTS or len(found := levels(nest, nest.flat())) < 2:
+        return _Option(0, [plain], {})
+    lines = {form: line for form in range(len(nest.places)) if (line := _line(nest, form, found))}
     chosen = list(dict.fromkeys(lines.values()))
-    if len(chosen) < 2:
-        return [nest]
-    options = [(estimate(nest, found), [nest]), *[_turned(nest, found, lines, line) for line in chosen]]
-    return min(options, key=lambda option: option[0])[1]
+    options = [_Option(estimate(plain, found) * nest.volume, [plain], {})]
+    options += [_turned(plain, found, lines, line, copies) for line in chosen if len(chosen) > 1]
+    options += filter(None, [_tiled(nest, form) for form in (RIGHT, LEFT) if nest.is_product])
+    return min(options, key=lambda option: option.cycles)
 
 
-def _turned(nest: Nest, found: Sequence[Level], lines: dict[int, Level], line: Level) -> tuple[float, list[Nest]]:
-    """With the operands made contiguous along one level, and the cycles for each point."""
+def _line(nest: Nest, form: int, found: Sequence[Level]) -> Level | None:
+    """The level along which a form's entries are neighbours, or nearly so if it is read."""
+    place, size = nest.places[form], nest.sizes[form]
+    if not place.view or form in nest.steered or place.word_axis is not None:
+        return None
+    for step in (size,) if form == TARGET else (size, -size, 2 * size, 3 * size, 4 * size):
+        for level in found:
+            if level.steps[form] == step:
+                return level
+    return None
+
+
+def _copy(nest: Nest, form: int, axes: Sequence[int]) -> Nest:
+    """Give a form of the nest a temporary that is row-major along these axes. Gives the copy to it, or from it."""
+    place, size = nest.places[form], nest.sizes[form]
+    assert place.view
+    own = nest.places[form] = along(temporary([nest.extents[axis] for axis in axes], place.view.dtype), axes)
+    extents = [extent if axis in axes else 1 for axis, extent in enumerate(nest.extents)]
+    places, body = [place, NOTHING, own] if form == TARGET else [own, NOTHING, place], copier(size)
+    return Nest(Mode.ASSIGN, jit.kernel(body), extents, places, body.sizes, [], body.lanes, cost=1)
+
+
+def _outermost_first(steps: Sequence[int]) -> list[int]:
+    return sorted([axis for axis, step in enumerate(steps) if step], key=lambda axis: -abs(steps[axis]))
+
+
+def _transposition(copy: Nest) -> list[Nest]:
+    """Entries that are not neighbours in the source are first made so."""
+    size, steps = copy.sizes[TARGET], copy.flat()[2][1]
+    closer = [] if size in steps else [_copy(copy, 2, _outermost_first(steps))]
+    return [*closer, replace(copy, kernel=runtime.address(f"transpose{size}"), cost=4, lanes=8, is_transposition=True)]
+
+
+def _turned(nest: Nest, found: Sequence[Level], lines: dict[int, Level], line: Level, known: _Copies) -> _Option:
+    """With the operands made contiguous along one level."""
     model = next(form for form in lines if lines[form] is line)
     order = sorted(found, key=lambda level: abs(level.steps[model]) or 1 << 62)
-    nests, cycles = [turned := replace(nest, places=list(nest.places))], 0.0
+    nests, copies, cycles = [turned := replace(nest, places=list(nest.places))], {}, 0.0
     for form, own in lines.items():
-        place, size, side = nest.places[form], nest.sizes[form], min(own.extent, line.extent, 16)
+        place, side = nest.places[form], min(own.extent, line.extent, 16)
         is_free = form != TARGET or nest.mode is Mode.ASSIGN
-        if not (
-            place.view
-            and is_free
-            and side >= 4
-            and own is not line
-            and line.steps[form]
-            and place.is_inside(nest.extents)
-        ):
+        if not (is_free and side >= 4 and own is not line and line.steps[form] and place.is_inside(nest.extents)):
             continue
-        axes = [axis for level in [line, *order] if level.steps[form] for axis in level.axes]
-        axes = list(dict.fromkeys(axes))[::-1]
-        extents = [extent if axis in axes else 1 for axis, extent in enumerate(nest.extents)]
-        copy = turned.places[form] = along(temporary([extents[axis] for axis in axes], place.view.dtype), axes)
-        places = [place, NOTHING, copy] if form == TARGET else [copy, NOTHING, place]
-        moved = Nest(Mode.ASSIGN, runtime.address(f"transpose{size}"), extents, places, (size, 8, size), [], 8, cost=4)
-        moved.is_transposition, square = True, 1 << side.bit_length() - 1
-        nests.insert(len(nests) if form == TARGET else 0, moved)
-        cycles += (
-            (0.4 if side >= 8 else 0.6) * (1 if side == square else 2 * square / side) * moved.volume / nest.volume
-        )
-        if is_copy(nest) and moved.volume == nest.volume and (nest.places[TARGET].view or place.view).size < DIRECT:
-            moved.places = list(nest.places)
-            return cycles, [moved]
-    return cycles + estimate(turned, levels(turned, turned.flat())), nests
+        axes = list(dict.fromkeys([axis for level in [line, *order] if level.steps[form] for axis in level.axes]))[::-1]
+        start, steps = place.flat(len(nest.extents), 0)
+        key = place.view, start, *[(nest.extents[axis], steps[axis]) for axis in axes]
+        if form != TARGET and key in known:
+            turned.places[form] = along(known[key], axes)
+            continue
+        copy, square = _copy(turned, form, axes), 1 << side.bit_length() - 1
+        each = _TRANSPOSITION_CYCLES * (1 if side >= 8 else 1.5) * (1 if side == square else 2 * square / side)
+        cycles += (each + _COPY_CYCLES * (own.steps[form] != nest.sizes[form])) * copy.volume
+        target = nest.places[TARGET].view
+        is_whole = is_copy(nest) and copy.volume == nest.volume and line.steps[TARGET] == nest.sizes[TARGET]
+        if is_whole and target and target.size < DIRECT:
+            return _Option(cycles, _transposition(replace(copy, places=list(nest.places))), {})
+        if form == TARGET:
+            nests += _transposition(copy)
+        elif made := copy.places[TARGET].view:
+            nests, copies[key] = [*_transposition(copy), *nests], made
+    return _Option(cycles + estimate(turned, levels(turned, turned.flat())) * nest.volume, nests, copies)
 
 
-def _affine_reads(nest: Nest) -> list[Place]:
-    return [place for k, place in enumerate(nest.places) if nest.mode and k > DEPTH and k not in nest.steered]
+def _tiled(nest: Nest, wide: int) -> _Option | None:
+    """A matrix product in tiles, with the vectors along the axes that only one of its factors has."""
+    places = [*nest.places[:LEFT], nest.places[LEFT + RIGHT - wide], nest.places[wide]]
+    tiled = replace(nest, kernel=jit.product_kernel(nest.sizes[TARGET]), places=places)
+    target, _, left, right = (steps for _, steps in tiled.flat())
+    columns = [axis for axis in _outermost_first(target) if right[axis] and not left[axis]]
+    if not columns or not all(place.is_inside(nest.extents) for place in places[LEFT:]):
+        return None
+    nests, cycles = [tiled], 0.0
+    for form, steps in (RIGHT, right), (TARGET, target):
+        run = 1
+        for axis in reversed(columns):
+            if steps[axis] != run * nest.sizes[form]:
+                break
+            run *= nest.extents[axis]
+        if run < min(math.prod([nest.extents[axis] for axis in columns]), 3 * nest.lanes):
+            copy = _copy(tiled, form, [axis for axis in _outermost_first(steps) if axis not in columns] + columns)
+            moved = _quickest(copy, {})
+            nests = [*nests, *moved.nests] if form == TARGET else [*moved.nests, *nests]
+            cycles += moved.cycles or _COPY_CYCLES * copy.volume
+    return _Option(cycles + tiled_estimate(tiled) * nest.volume, nests, {})
 
 
-def compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
-    """An argument with gaps between its entries that is read many times over is first copied without them."""
+def _is_awkward(view: View, nest: Nest) -> bool:
+    """Whether it has gaps between its entries, or is not row-major and a map reads each entry several times."""
+    size, steps = view.dtype.itemsize, [abs(s) for s, count in zip(view.strides, view.shape, strict=True) if count > 1]
+    return min(steps) > size or (steps[-1] > size and nest.mode is Mode.ASSIGN and nest.volume * size >= 2 * view.size)
+
+
+def _compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
+    """An argument in an awkward layout that is read many times over is first copied to a row-major one."""
     reads = Counter[View]()
-    for nest in nests:
-        for place in _affine_reads(nest):
+
+    def affine_reads(nest: Nest) -> Iterator[tuple[Place, View]]:
+        for form, place in enumerate(nest.places if nest.mode and not nest.is_product else ()):
             view = place.view
-            if view and view.size > 1024 and view.dtype.itemsize in (1, 2, 4, 8):
-                steps = [abs(stride) for stride, count in zip(view.strides, view.shape, strict=True) if count > 1]
-                reads[view] += nest.volume * view.dtype.itemsize * (min(steps) > view.dtype.itemsize)
-    copies: dict[View, View] = {}
+            if view and form > DEPTH and form not in nest.steered and place.word_axis is None and view.slot is not None:
+                yield place, view
+
     for nest in nests:
-        for place in _affine_reads(nest):
-            if (view := place.view) and view.size and reads[view] >= 3 * view.size:
+        for _, view in affine_reads(nest):
+            if view.size > max(1024, view.dtype.itemsize) and _is_awkward(view, nest):
+                reads[view] += nest.volume * view.dtype.itemsize
+    copies: dict[View, View | None] = {}
+    for nest in nests:
+        for place, view in affine_reads(nest):
+            if reads[view] >= max((2 if view.size <= _CACHED_BYTES else 3) * view.size, 1):
                 if view not in copies:
-                    copies[view], body = temporary(view.shape, view.dtype), copier(view.dtype.itemsize)
-                    places = [along(copies[view], axes := range(len(view.shape))), NOTHING, along(view, axes)]
-                    yield Nest(
-                        Mode.ASSIGN, jit.kernel(body), list(view.shape), places, body.sizes, [], body.lanes, cost=1
-                    )
+                    size, axes = view.dtype.itemsize, range(len(view.shape))
+                    whole = Nest(Mode.ASSIGN, 0, list(view.shape), [NOTHING, NOTHING, along(view, axes)], (8, 8, size))
+                    yield _copy(whole, 2, axes)
+                    copies[view] = whole.places[2].view
                 place.view = copies[view]
         yield nest

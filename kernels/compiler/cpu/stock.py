@@ -1,9 +1,9 @@
-"""The kernels that come from no term: the counting sort, the search in its buckets, copies and transpositions."""
+"""The kernels that come from no term: the counting sort, the search in its buckets, and plain moves of memory."""
 
 from __future__ import annotations
 
 from opsem.kernels.compiler.bodies import TARGET, VECTOR_BYTES
-from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value
+from opsem.kernels.compiler.cpu.ir import I1, I32, PTR, Code, Value
 from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TERMS, Form, Launch, Sorting
 
 _SIGNATURE = I1, PTR, PTR, PTR, PTR
@@ -21,7 +21,7 @@ def define(code: Code) -> None:
         _rank(code, launch.word(Launch.WORDS), *[bases.word(k, PTR) for k in range(5)])
         code.give(code.number(0, I1))
     for size in (1, 2, 4, 8):
-        for name, write in (("transpose", _transpose), ("copy", _copy)):
+        for name, write in (("transpose", _transpose), ("copy", _copy), ("clear", _clear)):
             with code.define(f"{name}{size}", *_SIGNATURE) as arguments:
                 write(code, size, *arguments)
                 code.give(code.number(0, I1))
@@ -83,6 +83,13 @@ def _corners(launch: Value, bases: Value, starts: Value, level: int, count: Valu
 def _copy(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
     with code.count(0, extents.word(ROWS)) as row:
         code.call("memcpy", PTR, *_corners(launch, bases, starts, ROWS, row), extents.word(COLUMNS) * size)
+
+
+def _clear(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
+    step = launch.word(Launch.WORDS + 1 + 2 * Form.WORDS + 3 * ROWS + 1)  # it has one parameter and two forms
+    with code.count(0, extents.word(ROWS)) as row:
+        place = bases.word(TARGET, PTR).at(starts.word(TARGET) + row * step)
+        code.call("memset", PTR, place, code.number(0, I32), extents.word(COLUMNS) * size)
 
 
 def _transpose(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:

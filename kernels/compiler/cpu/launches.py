@@ -1,0 +1,125 @@
+"""The words of a launch: which level of a nest goes where in its kernel, and how it should treat the caches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opsem.kernels.compiler.bodies import DEPTH, TARGET
+from opsem.kernels.compiler.cpu import runtime
+from opsem.kernels.compiler.cpu.arrangements import Arrangement, Order, ordered
+from opsem.kernels.compiler.cpu.records import BLOCK, Access, Form, Launch, access, pattern
+from opsem.kernels.compiler.cpu.schedule import Cut
+from opsem.kernels.compiler.nests import Nest, is_copy, is_zeros, levels
+from opsem.kernels.compiler.steps import Mode, NotCompiled
+
+STREAMED_BYTES, STREAMED_ROW = 3 << 24, 1 << 13
+"""Where a group's arrays are this large together, a result with rows this long goes round the cache."""
+FAR_BYTES, AHEAD_BYTES = 1 << 22, 1 << 12
+"""An operand this large is prefetched, so far ahead."""
+
+
+def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) -> list[int]:
+    """`traffic` is the size of the group's arrays. The tables that the words point to are added to `kept`."""
+    flat = nest.flat()
+    for start, steps in flat:
+        if abs(start) + sum([abs(step) * extent for step, extent in zip(steps, nest.extents, strict=True)]) >> 62:
+            raise NotCompiled("an index does not fit 64 bits")
+    one_slice = replace(nest, extents=nest.without(cuts[1].axis)) if len(cuts) > 1 else nest
+    order = ordered(nest, levels(one_slice, flat, *cuts[0][:2]) if cuts else levels(nest, flat) if nest.mode else [])
+    way, every = order.way, [order.way.columns, order.rows, order.terms, *order.outer]
+    words = [0] * Launch.WORDS
+    words += [each[0].strides[each[1]] if type(each) is tuple else each for each in nest.parameters]
+    words[Launch.KERNEL], words[Launch.FORMS], words[Launch.FORMS_AT] = nest.kernel, len(flat), len(words)
+    words[Launch.LEVELS], words[Launch.CUT] = len(every), -1
+    words[Launch.IS_ALONG], words[Launch.STEP] = way.columns.is_over, way.step(nest)
+    words[Launch.PACKED] = way.packed.extent if way.packed else 1
+    words[Launch.RECIPROCAL] = (1 << 32) // way.step(nest) + 1
+    for form, (start, steps) in enumerate(flat):
+        table, address = pattern(*way.shape(nest, form))
+        kept.append(table)
+        own = _form(nest, form, nest.resumes if form == DEPTH else start, steps, cuts)
+        own[Form.PATTERN] = address
+        if _is_prefetched(nest, form, way):
+            own[Form.AHEAD] = _ahead(nest, form, order)
+            is_chosen = form in nest.steered and way.columns.share * nest.sizes[form] < AHEAD_BYTES // 2
+            words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or is_chosen
+        words += own
+    if nest.mode and not (nest.is_transposition or nest.is_product):
+        _tune(nest, order, traffic, words)
+    for k, level in enumerate(every):
+        if level.chunk:
+            words[Launch.CUT], words[Launch.CHUNK] = k, level.chunk
+            words[Launch.SHIFT] = nest.shift(cuts[0].axis) * level.chunk // cuts[0].chunk
+        if k and level.is_over:
+            level.steps[DEPTH] = 1
+        words += [level.extent, *level.steps]
+    words[Launch.SIZE] = len(words)
+    return words
+
+
+def _form(nest: Nest, form: int, start: int, steps: Sequence[int], cuts: Sequence[Cut]) -> list[int]:
+    words, view = [0] * Form.WORDS, nest.places[form].view
+    words[Form.START] = start
+    if view:
+        assert view.slot is not None
+        low, words[Form.SPAN] = view.reach()
+        words[Form.SLOT], words[Form.BASE], words[Form.START] = view.slot, view.offset + low, start - low
+        words[Form.THREAD_STEP] = view.thread_step
+    for k, cut in enumerate(() if view and view.thread_step else cuts):
+        is_partial = form == TARGET and cut.axis in nest.over  # its first dimensions count the tasks
+        words[Form.TASK_STEP + k] = view.strides[k] if view and is_partial else steps[cut.axis] * cut.chunk
+    return words
+
+
+def _is_prefetched(nest: Nest, form: int, way: Arrangement) -> bool:
+    view = nest.places[form].view
+    if not view or view.size < FAR_BYTES or not way.columns.steps[form]:
+        return False
+    return form != TARGET or (way.columns.share * nest.sizes[form] < STREAMED_ROW and nest.mode is not Mode.FOLD)
+
+
+def _ahead(nest: Nest, form: int, order: Order) -> int:
+    """From an entry to one that is read a little later."""
+    columns = order.way.columns
+    is_across = order.terms.extent > 1 and not columns.is_over
+    if form in nest.steered or (nest.cost >= 12 and not is_across):  # a costly loop leaves the processor time for it
+        return 0
+    run = abs(columns.steps[form]) * (min(columns.share, BLOCK * nest.lanes) if is_across else columns.share)
+    following = order.terms if order.terms.extent > 1 else order.rows
+    if following.extent == 1 or (run > 4 * AHEAD_BYTES and not is_across):
+        return AHEAD_BYTES * (columns.is_over and columns.steps[form] > 0)  # a map is no quicker for it
+    return following.steps[form] * -(-AHEAD_BYTES // run)
+
+
+def _is_tight(nest: Nest, way: Arrangement, form: int) -> bool:
+    how = access(*way.shape(nest, form))[0]
+    if form in nest.steered:
+        return how is Access.PLAIN and not way.packed and not any(way.columns.steps[k] for k in nest.steered[form])
+    if form == TARGET:
+        return how is Access.PLAIN or nest.mode is Mode.FOLD
+    return how in (Access.PLAIN, Access.SAME) and nest.places[form].is_inside(nest.extents)
+
+
+def _tune(nest: Nest, order: Order, traffic: int, words: list[int]) -> None:
+    way, columns, view, size = order.way, order.way.columns, nest.places[TARGET].view, nest.sizes[TARGET]
+    # What goes through a block on the stack should stay in the first level of cache.
+    forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
+    is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
+    words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
+    if columns.share <= 32 * way.step(nest) and nest.volume:
+        words[Launch.IS_TIGHT] = all(_is_tight(nest, way, k) for k, place in enumerate(nest.places) if place.view)
+    if nest.mode is Mode.UPDATE:
+        is_near = 0 < access(*way.shape(nest, TARGET))[1] <= 3 * nest.lanes // 8
+        words[Launch.IS_WINDOWED] = is_near and nest.places[TARGET].is_inside(nest.extents)
+    if nest.stop:
+        words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else order.terms).axes
+    is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
+    if nest.mode is Mode.ASSIGN and view and is_long:
+        is_large = traffic >= STREAMED_BYTES and columns.share * size >= STREAMED_ROW
+        words[Launch.ALIGNS], words[Launch.STREAMS] = True, is_large and not view.is_read
+        is_run = is_copy(nest) and columns.steps[2] == size and nest.places[2].is_inside(nest.extents)
+        if is_zeros(nest):
+            words[Launch.KERNEL] = runtime.address(f"clear{size}")
+        elif is_run and not words[Launch.STREAMS]:
+            words[Launch.KERNEL] = runtime.address(f"copy{size}")
