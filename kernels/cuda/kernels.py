@@ -1,171 +1,227 @@
-"""The source of a loop's kernel. It serves every size and layout, which it reads from a tuple of words.
+"""The source of a kernel. It knows no size or layout, which are among its arguments.
 
-An *item* is one lane of one row: a thread finds the row's place by division, and then only adds along the innermost
-level. The lanes of a row are neighbouring threads, so they touch neighbouring memory. There are no atomics: a long fold
-leaves a table of parts, which is folded in a fixed order.
+A nest's levels are of three kinds: its *rows*, one *inner* level, and for a fold the *turns*, which are its other
+levels of terms. A block has some rows, and for each of them some threads, its *lanes*. They go along the inner level
+one *tile* at a time, in which each lane has a few points. The grid's x counts the rows. Its y deals out the tiles, to
+so many *chunks*, and its z the turns, to so many *shares*.
+
+A kernel runs one or more nests over the same rows, as *stages* with a barrier between them. Nothing is atomic.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opsem.kernels.compiler.bodies import BITS, TARGET, Body
-from opsem.kernels.cuda import device
-from opsem.kernels.cuda.scalars import SCOPE, Scalars, combined, narrowed, neutral, stored_as, widened
+from opsem.kernels.cuda import jit
+from opsem.kernels.cuda.lanes import lane_functions
+from opsem.kernels.cuda.scalars import Scalars, combined, defined, fails_if, narrowed, neutral, stored_as, widened
 
-GROUP = 32
-"""How many rows of a table of parts one thread combines."""
+Lines = list[str]
 
-
-class Header(NamedTuple):
-    """The words after a kernel's parameters. Then come each form's start, and each level's extent and steps.
-
-    The levels are the innermost, then the rows', and for a fold as many again for the outer levels of its terms.
-    """
-
-    rows: int
-    lanes: int
-    lane_period: int = 1
-    row_period: int = 1
-    """After how many items the lane changes, and the row."""
-    chunks: int = 1
-    """The turns are dealt to so many items in rotation."""
-    turns: int = 1
-    """The points of the outer levels of the terms."""
-    span: int = 0
-    """If it is not 0, each lane takes so many consecutive terms. Otherwise the lanes take them in rotation."""
-    carried: int = 0
-    """How many rows of the table of parts the total starts from."""
-    stores: int = 1
-    """Whether the total goes to the target, and not to the table."""
-    resumes: int = 0
-    stops: int = 0
+_POSITION = {
+    "x": "U(cuda.threadIdx.x)",
+    "y": "U(cuda.threadIdx.y)",
+    "width": "U(cuda.blockDim.x)",
+    "height": "U(cuda.blockDim.y)",
+    "own": "y * width + x",
+    "lane": "x if lanes_first else y",
+    "lanes": "width if lanes_first else height",
+    "pitch": "U(1) if lanes_first else width",
+    "row": "U(cuda.blockIdx.x) * height + y if lanes_first else U(cuda.blockIdx.x) * width + x",
+    "chunk": "U(cuda.blockIdx.y)",
+    "chunks": "U(cuda.gridDim.y)",
+    "share": "U(cuda.blockIdx.z)",
+    "shares": "U(cuda.gridDim.z)",
+}
+_GIVEN = "rows, own, lane, lanes, pitch, row, chunk, chunks, share, shares"
+"""What every stage is told."""
 
 
-class Kernel(NamedTuple):
-    code: Any
-    arrays: dict[int, str]
-    """It takes its words, then each of these forms as an array of this type, then a table if it has a `kind`."""
-    kind: str | None
-    can_fail: bool
-    """Then its last argument is an array, in which it sets the first entry."""
+class Stage(NamedTuple):
+    """All that the code for one nest depends on."""
+
+    body: Body
+    row_levels: int
+    turn_levels: int
+    steady: frozenset[int] = frozenset()
+    """The forms that are the same all along a row, and are loaded once."""
+    is_huge: bool = False
+    """Whether an array has 2³² entries. Offsets in 64 bits take three times as many instructions."""
+
+    @property
+    def points(self) -> int:
+        """Of one lane in a tile. It starts all their loads before it waits for one, or memory would stand idle."""
+        return 1 if self.body.combine == "RECURSE" else 4
 
 
-def _under(header: str, *lines: str | Iterable[str]) -> list[str]:
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """A multiplier and a shift: for each n below 2⁶³, n // divisor is the upper word of 2n · multiplier, shifted."""
+    shift = (divisor - 1).bit_length()
+    return -(-(1 << 63 + shift) // divisor), shift
+
+
+def _under(header: str, *lines: str | Iterable[str]) -> Lines:
     return [f"{header}:", *[f"    {line}" for part in lines for line in ([part] if isinstance(part, str) else part)]]
 
 
-def _compiled(name: str, parameters: Sequence[str], start: Iterable[str], item: Iterable[str]) -> Any:
-    each = _under("while item < items", item, "item += U(cuda.gridsize(1))")
-    lines = _under(f"def {name}({', '.join(parameters)})", start, "item = U(cuda.grid(1))", each)
-    scope = {**SCOPE, "cuda": device.cuda, "__name__": __name__}
-    exec(compile("\n".join(lines), f"<opsem {name}>", "exec"), scope)
-    return device.kernel(scope[name])
+@cache
+def kernel(stages: tuple[Stage, ...]) -> jit.Kernel:
+    """Its parameters are `rows`, `lanes_first`, and those of each stage with the stage's number after an underscore."""
+    types, lines = {"rows": "uint64", "lanes_first": "uint64"}, [f"{name} = {at}" for name, at in _POSITION.items()]
+    for k, stage in enumerate(stages):
+        own = {f"{name}_{k}": kind for name, kind in _function(stage)[1].items()}
+        types |= own
+        shared = f"cuda.shared.array({jit.THREADS}, {_Writer(stage).total})"
+        lines += ["cuda.syncthreads()"] if k else []
+        lines += [f"shared{k} = {shared}", f"stage{k}({_GIVEN}, shared{k}, {', '.join(own)})"]
+    functions = {f"stage{k}": _function(stage)[0] for k, stage in enumerate(stages)}
+    python = defined("kernel", "\n".join(_under(f"def kernel({', '.join(types)})", lines)), **functions)
+    return jit.Kernel(python, types, repr(stages))
 
 
 @cache
-def kernel(body: Body, depth: int) -> Kernel:
-    """For nests of at most so many axes."""
-    writer, name = _Writer(body, depth), body.mode.lower()
-    item = writer.combining() if body.combine else writer.mapping()
-    arrays, can_fail = dict(sorted(writer.scalars.arrays.items())), any("failed" in line for line in item)
-    parameters = ["w", *[f"a{k}" for k in arrays], *["parts"] * bool(body.combine), *["failed"] * can_fail]
-    start = [f"{field} = w[{body.parameters + k}]" for k, field in enumerate(Header._fields)]
-    start += [*[f"n{k} = U(len(a{k}))" for k in arrays], "items = rows * lanes * chunks"]
-    return Kernel(_compiled(name, parameters, start, item), arrays, writer.kind if body.combine else None, can_fail)
+def _function(stage: Stage) -> tuple[Any, dict[str, str]]:
+    """The code of a stage, and the types of its own parameters."""
+    writer, combine = _Writer(stage), stage.body.combine
+    lines = writer.lines()
+    types = {name: writer.type_of(name) for name in re.findall(r"\$(\w+)", "\n".join(lines))}
+    source = "\n".join(_under(f"def stage({_GIVEN}, shared, {', '.join(types)})", lines)).replace("$", "")
+    together = lane_functions(combine, writer.kind) if combine and combine != "RECURSE" else {}
+    offset = np.uint64 if stage.is_huge else jit.LIBRARY["lower_half"]
+    return jit.function(defined("stage", source, Offset=offset, **together)), types
 
 
 class _Writer:
-    def __init__(self, body: Body, depth: int) -> None:
-        self.body, self.depth, self.scalars = body, depth, Scalars(body)
-        self.kind, self.starts = self.scalars.kind(body.value), body.parameters + len(Header._fields)
-        self.dtype = self.kind if body.target == BITS else body.target
-        used = [
-            each.detail if each.name == "counter" else each.detail[0] for each in body.instructions if _is_form(each)
-        ]
-        self.forms = [TARGET, *used]
+    """The offset of form k is `origin{k}` at the start of a row, `base{k}` at that of a turn, and then `at{k}`."""
 
-    def _word(self, level: int, form: int = -1) -> str:
-        """A level's extent, or a form's step along it."""
-        count = len(self.body.sizes)
-        return f"w[{self.starts + count + level * (count + 1) + 1 + form}]"
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.body, self.scalars = stage, stage.body, Scalars(stage.body)
+        self.kind = self.scalars.kind(self.body.value)
+        self.total = stored_as(self.kind)
+        self.dtype = self.kind if self.body.target == BITS else self.body.target
+        instructions = list(enumerate(self.body.instructions))
+        self.loads = [which for which, each in instructions if each.name == "load"]
+        steady = [which for which in self.loads if self.scalars.loaded(which)[0] in stage.steady]
+        self.steady = {which: f"steady{which}" for which in steady if not self.body.instructions[which].operands}
+        self.arrays = {TARGET: self.dtype, **dict(map(self.scalars.loaded, self.loads))}
+        self.forms = [*self.arrays, *[each.detail for _, each in instructions if each.name == "counter"]]
 
-    def _found(self, name: str, number: str, first: int, starts: Iterable[str]) -> list[str]:
-        """The offsets at a point of some levels. Those that are not needed come last, and cost only a test."""
-        lines = [f"rest = {number}", *[f"{name}{k} = {start}" for k, start in zip(self.forms, starts, strict=True)]]
-        for level in range(first, first + self.depth):
-            size = self._word(level)
-            moves = [f"{name}{k} += digit * {self._word(level, k)}" for k in self.forms]
-            divided = [f"above = rest // {size} if rest >= {size} else U(0)", f"digit = rest - above * {size}"]
-            lines += _under("if rest != U(0)", divided, moves, "rest = above")
+    def type_of(self, name: str) -> str:
+        arrays = {f"array{form}": stored_as(dtype) for form, dtype in self.arrays.items()}
+        arrays |= {"parts": self.total, "failed": "int64"}
+        return f"{arrays[name]}*" if name in arrays else "uint64"
+
+    def lines(self) -> Lines:
+        lines = self._located("origin", "row", "row", self.stage.row_levels, "$start")
+        lines += ["end = $extent if row < rows else U(0)", f"tile = lanes * U({self.stage.points})"]
+        lines += [f"at{form} = origin{form}" for form in self.forms]
+        lines += [line for load, variable in self.steady.items() for line in self.scalars.fetch(load, variable)]
+        if self.body.combine is None:
+            return lines + self._map()
+        return lines + (self._scan() if self.body.mode == "SCAN" and self.body.combine != "RECURSE" else self._fold())
+
+    def _located(self, offset: str, number: str, name: str, count: int, start: str) -> Lines:
+        """The offsets at a point of some levels. Those that a nest lacks come last, and each costs only a test."""
+        lines = [f"rest = {number}", *[f"{offset}{form} = {start}{form}" for form in self.forms]]
+        for k in range(count):
+            level = f"${name}{k}"
+            above = f"U(upper_product(rest + rest, {level}multiplier)) >> {level}shift" if k + 1 < count else "U(0)"
+            digit = f"rest - above * {level}extent" if k + 1 < count else "rest"
+            moves = [f"{offset}{form} += digit * {level}step{form}" for form in self.forms]
+            lines += _under("if rest != U(0)", f"above = {above}", f"digit = {digit}", moves, "rest = above")
         return lines
 
-    def _row(self) -> list[str]:
-        digits = ["lane = item // lane_period % lanes", "row = item // row_period % rows"]
-        return [*digits, *self._found("o", "row", 1, [f"w[{self.starts + k}]" for k in self.forms])]
+    def _points(self, base: str, gap: str, *lines: str | Iterable[str]) -> Lines:
+        """For this lane's points in a tile, from `first` on."""
+        places = [f"at{form} = {base}{form} + (first + U(j) * {gap}) * $step{form}" for form in self.forms]
+        return _under(f"for j in range({self.stage.points})", _under(f"if first + U(j) * {gap} < end", places, *lines))
 
-    def _at(self, offsets: str, point: str) -> list[str]:
-        return [f"p{k} = {offsets}{k} + {point} * {self._word(0, k)}" for k in self.forms]
+    def _tile(self, base: str, gap: str, action: Lines) -> Lines:
+        """The loads of all points, and then for each point its value and what is done with it."""
+        scalars, wanted = self.scalars, (self.body.value, self.body.guard, self.body.limit)
+        loads = [
+            which for which in scalars.needed(wanted, self.loads) if which in self.loads and which not in self.steady
+        ]
+        fetched = self.steady | {load: f"entries{load}[j]" for load in loads}
+        shifts = [shift for load in loads for shift in self.body.instructions[load].operands]
+        room = [
+            f"entries{load} = cuda.local.array({self.stage.points}, {stored_as(scalars.loaded(load)[1])})"
+            for load in loads
+        ]
+        fetches = [line for load in loads for line in scalars.fetch(load, fetched[load])]
+        fetching = self._points(base, gap, scalars.lines(shifts, self.steady), fetches) if loads else []
+        return [*room, *fetching, *self._points(base, gap, scalars.lines(wanted, fetched), action)]
+
+    def _tiles(self, *lines: str | Iterable[str]) -> Lines:
+        return ["first = chunk * tile + lane", *_under("while first < end", *lines, "first += chunks * tile")]
 
     def _store(self, place: str, value: str) -> str:
-        self.scalars.arrays[TARGET] = stored_as(self.dtype)
-        return f"if {place} < n{TARGET}: a{TARGET}[{place}] = {narrowed(value, self.kind, self.dtype)}"
+        entry, value = f"$array{TARGET}[Offset({place})]", narrowed(value, self.kind, self.dtype)
+        return f"if Offset({place}) < Offset($length{TARGET}): {entry} = {value}"
 
-    def mapping(self) -> list[str]:
-        value = f"v{self.body.value}"
-        action = f"if not {value}: failed[0] = 1" if self.body.mode == "CHECK" else self._store(f"p{TARGET}", value)
-        point = [*self._at("o", "k"), *self.scalars.lines(self.body.value), action, "k += lanes"]
-        return [*self._row(), "k = lane", *_under(f"while k < {self._word(0)}", point)]
+    def _map(self) -> Lines:
+        value = f"value{self.body.value}"
+        action = fails_if(f"not {value}") if self.body.mode == "CHECK" else self._store(f"at{TARGET}", value)
+        return self._tiles(self._tile("origin", "lanes", [action]))
 
-    def _term(self) -> list[str]:
-        body, value = self.body, f"v{self.body.value}"
-        lines = self.scalars.lines(body.value, body.guard, body.limit)
-        total = value if body.combine == "RECURSE" else combined(str(body.combine), self.kind, "total", value)
-        taken = [f"if not -v{body.limit} < {value} < v{body.limit}: failed[0] = 1"] * (body.limit is not None)
-        taken.append(f"total = {total}")
-        lines += taken if body.guard is None else _under(f"if v{body.guard}", taken)
-        return lines + [f"if stores: {self._store(f'p{TARGET}', 'total')}".replace(": if", " and", 1)] * (
-            body.mode == "SCAN"
-        )
+    def _combined(self, a: str, b: str) -> str:
+        return combined(str(self.body.combine), self.kind, a, b)
 
-    def combining(self) -> list[str]:
-        body, target = self.body, f"o{TARGET}"
-        lines = [*self._row(), "turn = item // (rows * lanes)", "own = (turn * lanes + lane) * rows + row"]
-        lines.append(f"total = {neutral(str(body.combine), self.kind)}")
-        lines.append(
-            f"if resumes and {target} < n{TARGET}: total = {widened(f'a{TARGET}[{target}]', self.dtype, self.kind)}"
-        )
-        if body.combine != "RECURSE":
-            part = f"part = {widened('parts[own + k * rows]', self.kind, self.kind)}"
-            total = f"total = {combined(str(body.combine), self.kind, 'total', 'part')}"
-            lines += ["k = U(0)", *_under("while k < carried", part, total, "k += U(1)")]
-        lines.append(f"end = min({self._word(0)}, lane * span + span) if span else {self._word(0)}")
+    def _taken(self) -> Lines:
+        """Takes one term into the total."""
+        body, value = self.body, f"value{self.body.value}"
+        lines = [] if body.limit is None else [fails_if(f"not -value{body.limit} < {value} < value{body.limit}")]
+        term = f"{self.total}({value})"
+        lines.append(f"total = {term if body.combine == 'RECURSE' else self._combined('total', term)}")
+        return lines if body.guard is None else _under(f"if value{body.guard}", lines)
+
+    def _resumed(self, name: str, is_first: str) -> Lines:
+        """A total starts from the neutral element, or from what the target holds."""
+        held = widened(f"$array{TARGET}[origin{TARGET}]", self.dtype, self.kind)
+        resumes = f"$resumes and {is_first} and row < rows and origin{TARGET} < $length{TARGET}"
+        return [
+            f"{name} = {neutral(str(self.body.combine), self.kind)}",
+            f"if {resumes}: {name} = {self.total}({held})",
+        ]
+
+    def _fold(self) -> Lines:
+        """With several blocks for each row, their totals go to the table `parts`. A recursion has one lane."""
+        body, lines = self.body, self._resumed("total", "lane == U(0)")
         if body.stop is not None:
-            stop = f"end = min(end, U(max(v{body.stop}, int64(0))))"
-            lines += _under("if stops", self._at("o", "U(0)"), self.scalars.lines(body.stop), stop)
-        terms = _under("while k < end", self._at("t", "k"), self._term(), "k += U(1) if span else lanes")
-        found = self._found("t", "turn", 1 + self.depth, [f"o{k}" for k in self.forms])
-        lines += _under("while turn < turns", found, "k = lane * span if span else lane", terms, "turn += chunks")
-        lines.append("if not stores: parts[own] = total")
-        return lines + (_under("else", self._store(target, "total")) if body.mode == "FOLD" else [])
+            stop = f"end = min(end, U(max(value{body.stop}, int64(0))))"
+            lines += _under("if $stops and row < rows", self.scalars.lines([body.stop], {}), stop)
+        action = self._taken() + ([self._store(f"at{TARGET}", "total")] if body.mode == "SCAN" else [])
+        turn = self._located("base", "turn", "turn", self.stage.turn_levels, "origin")
+        turns = _under("while turn < $turns", turn, self._tile("base", "lanes", action), "turn += shares")
+        lines += self._tiles("turn = share", turns)
+        if body.combine != "RECURSE":
+            lines.append("total = total_of_lanes(total, shared, own, pitch, lane, lanes)")
+        if body.mode == "FOLD":
+            part = "if chunks * shares > U(1): $parts[(share * chunks + chunk) * rows + row] = total"
+            lines += _under("if lane == U(0) and row < rows", part, "el" + self._store(f"origin{TARGET}", "total"))
+        return lines
 
-
-def _is_form(instruction: Any) -> bool:
-    return instruction.name in ("counter", "load")
-
-
-@cache
-def table_kernel(combine: str, kind: str, is_running: bool) -> Any:
-    """Over groups of a table's rows. It leaves each group's total in `upper`.
-
-    A running one starts from `upper` instead, if there are several groups, and replaces each entry by all before it.
-    """
-    start = ["count, rows = w[0], w[1]", f"items = (count + U({GROUP - 1})) // U({GROUP}) * rows"]
-    item = [f"first = item // rows * U({GROUP})", "k = first * rows + item % rows", f"total = {neutral(combine, kind)}"]
-    item += [f"if count > U({GROUP}): total = {widened('upper[item]', kind, kind)}"] * is_running
-    step = [f"part = {widened('table[k]', kind, kind)}", *["table[k] = total"] * is_running]
-    step += [f"total = {combined(combine, kind, 'total', 'part')}", "k += rows"]
-    item += _under(f"while k < min(first + U({GROUP}), count) * rows", step)
-    return _compiled("table", ["w", "table", "upper"], start, item + ["upper[item] = total"] * (not is_running))
+    def _scan(self) -> Lines:
+        """A chunk is a `span` of consecutive points. Unless it `stores`, it only leaves its total in `parts`."""
+        start = neutral(str(self.body.combine), self.kind)
+        lines = self._resumed("carry", "chunk == U(0)")
+        lines.append("if $stores and chunk > U(0) and row < rows: carry = $parts[(chunk - U(1)) * rows + row]")
+        lines += [f"totals = cuda.local.array({self.stage.points}, {self.total})", "corner = chunk * $span"]
+        stores = self._points("origin", "U(1)", self._store(f"at{TARGET}", self._combined("before", "totals[j]")))
+        lines += _under(
+            "while corner < min($extent, (chunk + U(1)) * $span)",
+            f"first, total = corner + lane * U({self.stage.points}), {start}",
+            self._tile("origin", "U(1)", [*self._taken(), "totals[j] = total"]),
+            "scan_lanes(total, shared, own, pitch, lane, lanes)",
+            f"before = {self._combined('carry', 'shared[own - pitch]')} if lane > U(0) else carry",
+            f"carry = {self._combined('carry', 'shared[own + (lanes - U(1) - lane) * pitch]')}",
+            _under("if $stores", stores),
+            "corner += tile",
+        )
+        return [*lines, "if not $stores and lane == U(0) and row < rows: $parts[chunk * rows + row] = carry"]

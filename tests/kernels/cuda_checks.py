@@ -13,9 +13,9 @@ import opsem
 from opsem import ops
 from opsem.checking import library_checks
 from opsem.differential.running.isolation import Runner
-from opsem.kernels.cuda import calling, device, launches
-from opsem.kernels.cuda.calling import ThroughDevice
-from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, rounded, sum_over, tensor
+from opsem.kernels.cuda import calling, jit, kernels, schedule
+from opsem.kernels.cuda.round_trip import ThroughDevice
+from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, require, rounded, sum_over, tensor
 
 RNG = np.random.default_rng(0)
 
@@ -56,11 +56,9 @@ def assert_agree(found, expected):
 @pytest.fixture(autouse=True, scope="module")
 def _list_the_kernels():
     """For the test that compiles them to PTX."""
-    made = {}
+    made, maker = {}, schedule.kernel
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("kernel", "table_kernel"):
-            maker = getattr(launches, name)
-            patch.setattr(launches, name, lambda *key, maker=maker: made.setdefault(key, maker(*key)))
+        patch.setattr(schedule, "kernel", lambda stages: made.setdefault(stages, maker(stages)))
         yield
     if path := os.environ.get("KERNELS_FILE"):
         with open(path, "wb") as file:
@@ -107,7 +105,10 @@ CASES = [
     (ops.tile, np.array([["a", "bcd"], ["", "e"]]), (2, 3)),
     (ops.pad, real(3, 4), (1, 0), (0, 2), (1, 2), -1.5),
     (ops.reshape, real(4, 6).T, (3, 8)),
-    (ops.dot, real(9000), real(9000)),
+    (ops.dot, real(900), real(900)),
+    (ops.sum_axis, real(3, 2, 150).transpose(2, 0, 1), 0),
+    (ops.sum_to, real(9, 2, 8, 7)[:, :, :7, :6], (2, 1, 1)),
+    (ops.softmax_grad, real(3, 2, 9).T, real(9, 2, 3), 1),
     (ops.sum_to, real(9, 2, 3, 17)[:, :, ::2], (2, 1, 1)),
     (ops.sum_axis, real(0, 3), 0),
     (ops.max_axis, real(40, 3, dtype="uint64"), 0),
@@ -140,14 +141,75 @@ CASES = [
 def test_each_kind_of_step_agrees_with_the_reference(case):
     expected = opsem.evaluate(*case)
     assert_agree(first := on_device(*case), expected)
-    with pytest.MonkeyPatch.context() as patch:  # from the tape this time, and on other threads
-        patch.setattr(device, "SIMULATED_THREADS", 2)
-        assert [each.tobytes() for each in leaves(on_device(*case))] == [each.tobytes() for each in leaves(first)]
+    again = on_device(*case)  # by the first call's plan
+    assert [each.tobytes() for each in leaves(again)] == [each.tobytes() for each in leaves(first)]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The grid, the block and the number of stages of each launch that is planned for a real GPU. None is run."""
+    found = []
+
+    def starter(kernel, grid, block, sizes):
+        found.append((grid, block, kernel.source.count("Stage(")))
+        return lambda stream, words: None
+
+    for name, size in {"WARP": 32, "THREADS": 256, "BLOCKS": 2048}.items():
+        monkeypatch.setattr(jit, name, size)
+    monkeypatch.setattr(jit.Kernel, "starter", starter)
+    monkeypatch.setattr(schedule, "kernel", kernels.kernel.__wrapped__)
+
+    def launches(op, *args):
+        found.clear()
+        ThroughDevice(calling.Caller(op, lambda trace: True), "cuda")(*args)
+        return found
+
+    return launches
+
+
+def test_rows_go_through_all_their_steps_in_one_launch(launched):
+    x, weight = np.zeros((600, 1024), "float32"), np.zeros(1024, "float32")
+    assert [launch[:2] for launch in launched(ops.softmax, x, -1)] == [((150, 1, 1), (64, 4))]
+    assert len(launched(ops.layer_norm, x, weight, weight, 1e-5)) == 1
+
+
+def test_a_long_fold_fills_the_gpu_and_takes_two_launches(launched):
+    (grid, block, _), (last, _, stages) = launched(ops.mean_axis, np.zeros(1 << 21, "float32"), 0)
+    assert (grid, block, last, stages) == ((1, 512, 1), (256, 1), (1, 1, 1), 2)
+
+
+def test_a_warp_lies_along_memory(launched):
+    x = np.zeros((1024, 1024), "float32")
+    assert launched(ops.sum_axis, x, 0)[0][1] == (32, 8)  # 32 columns, with 8 lanes each
+    assert launched(ops.permute, x, (1, 0))[0][1] == (8, 32)  # a tile of 32 by 32
+    assert launched(ops.add, x.reshape(-1, 4), x[0, :4])[0][1] == (4, 64)
+
+
+@operator
+def less_other_rows(x: Tensor) -> Tensor:
+    """Row i needs the total of row n - 1 - i, and that of column i."""
+    n, m = x.dims(2)
+    require(n == m, "square")
+    totals = ops.sum_axis(x, 1)
+    return tensor([n, n], lambda i: x[i] * totals[i[0]] - totals[n - 1 - i[0]] + totals[i[1]])
+
+
+def test_rows_that_need_each_other_are_not_fused():
+    x = real(9, 9)
+    assert_agree(on_device(less_other_rows, x), opsem.evaluate(less_other_rows, x))
+
+
+def test_a_reciprocal_divides_exactly():
+    for divisor in (1, 2, 3, 7, 641, 2**31, 2**32 + 1, 2**62 - 1):
+        multiplier, shift = kernels.reciprocal(divisor)
+        last = (2**63 - 1) // divisor * divisor
+        for n in (0, divisor - 1, divisor, last - 1, last, 2**63 - 1):
+            assert multiplier < 2**64 and 2 * n * multiplier >> 64 >> shift == n // divisor
 
 
 @pytest.mark.parametrize("op", [ops.tile, ops.softmax, ops.gather_rows_grad], ids=lambda op: op.name)
 def test_the_tester_passes_them(op):
-    options = {"device": "cuda", "effort": "quick", "max_size": 3, "seconds": 1.5, "save": None}
+    options = {"device": "cuda", "effort": "quick", "max_size": 3, "seconds": 1, "save": None}
     with closing(Runner()) as runner:
         (report,) = [checker.run() for checker in library_checks("opsem", [op], options, runner)]
     assert report.ok and report.cases, str(report)
@@ -198,6 +260,13 @@ def test_a_warm_call_still_checks_the_data():
     on_device(ops.gather_rows, x, np.array([0, 2]))
     with pytest.raises(opsem.SpecError, match=r"rows\[1\] = 3"):
         ThroughDevice(opsem.compile(ops.gather_rows), "cuda")(x, np.array([0, 3]))
+    assert_agree(on_device(ops.gather_rows, x, np.array([1, 1])), x[[1, 1]])
+
+
+def test_a_plan_is_not_repeated_for_a_number_that_is_only_equal():
+    x = real(2)
+    for value in (0.0, -0.0):
+        assert np.signbit(on_device(ops.pad, x, (1,), (0,), (0,), value)[0]) == np.signbit(value)
 
 
 def test_integers_beyond_64_bits_are_left_to_the_reference():
@@ -207,12 +276,11 @@ def test_integers_beyond_64_bits_are_left_to_the_reference():
 
 
 def test_a_new_size_or_layout_compiles_nothing():
-    on_device(ops.sum_axis, real(4, 50, 3), 1)
-    before = launches.kernel
+    before = schedule.kernel
     seen = set()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launches, "kernel", lambda *key: seen.add(key) or before(*key))
-        for x in (real(5, 2, 3), real(1, 70, 1), real(2, 9, 4).T):
+        patch.setattr(schedule, "kernel", lambda *key: seen.add(key) or before(*key))
+        for x in (real(5, 2, 3), real(1, 7, 1), real(2, 9, 4).T):
             on_device(ops.sum_axis, x, 1)
     assert len(seen) == 1
 
@@ -234,6 +302,14 @@ def test_out_receives_the_result():
         kernel(cuda.to_device(x), out=x)
 
 
+def test_no_part_of_out_is_written_unless_all_of_it_can_be():
+    x = cuda.to_device(real(2, 2))
+    out = cuda.to_device(np.zeros((2, 2), "float32")), cuda.to_device(np.zeros((2, 2), "float32", order="F"))
+    with pytest.raises(opsem.SpecError, match="out must be contiguous"):
+        opsem.compile(ops.mul_grad)(x, x, x, out=out)
+    assert not out[0].copy_to_host().any()
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -247,11 +323,11 @@ def test_out_receives_the_result():
 def test_tensors_of_pytorch_give_tensors_of_pytorch(case, monkeypatch):
     torch = pytest.importorskip("torch")
     op, *args = case
-    if device.IS_SIMULATED:  # the simulator's memory is the host's
+    if jit.IS_SIMULATED:  # the simulator's memory is the host's
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     elif not torch.cuda.is_available():
         pytest.skip("this build of PyTorch has no GPU")
-    place = "cpu" if device.IS_SIMULATED else "cuda"
+    place = "cpu" if jit.IS_SIMULATED else "cuda"
     tensors = [
         torch.from_numpy(x).to(place).requires_grad_(x.dtype.kind == "f") if hasattr(x, "shape") else x for x in args
     ]

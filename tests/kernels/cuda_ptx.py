@@ -1,62 +1,59 @@
 """Compiles the kernels that cuda_checks.py has listed, and the sort's, with NVIDIA's compiler. It needs no GPU."""
 
-import inspect
 import pickle
+import re
 import sys
 from types import SimpleNamespace
 
-from numba import cuda
-from numba.cuda import dispatcher, types
+from numba.cuda import dispatcher
 
-from opsem.kernels.cuda import kernels, sorting
-from opsem.kernels.cuda.scalars import stored_as
+from opsem.kernels.cuda import jit, kernels, sorting
 
-CAPABILITY = (8, 0)
+CAPABILITY = (9, 0)
 dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=CAPABILITY)  # all it asks of the device
 
 
-def vector(kind):
-    return getattr(types, stored_as(kind))[::1]
-
-
-def words(count):
-    return types.UniTuple(types.uint64, count)
-
-
-def ptx(code, *signature):
-    text, _ = cuda.compile_ptx(code.py_func, signature, cc=CAPABILITY)
-    assert ".entry" in text and "atom." not in text
+def ptx(kernel):
+    text = kernel.ptx(CAPABILITY)
+    parameters = re.search(r"\.entry [\w$]+\((.*?)\)", text, re.S)[1]
+    assert re.findall(r"\.param \.(\w+)", parameters) == ["u64"] * len(kernel.types), "a launch passes one word each"
+    assert "atom." not in text
     return text
 
 
-def loop(body, depth):
-    kernel, forms = kernels.kernel(body, depth), len(body.sizes)
-    count = body.parameters + len(kernels.Header._fields) + forms + (forms + 1) * (1 + depth * (1 + bool(body.combine)))
-    kinds = [*kernel.arrays.values(), *[kernel.kind] * bool(kernel.kind), *["int64"] * kernel.can_fail]
-    text, names = ptx(kernel.code, words(count), *map(vector, kinds)), {each.name for each in body.instructions}
+def check_stages(stages):
+    kernel = kernels.kernel(stages)
+    text, names = ptx(kernel), {each.name for stage in stages for each in stage.body.instructions}
     if names.isdisjoint({"exp", "log", "sin", "cos", "tanh", "erf"}):
         assert "fma." not in text, "a product was fused with a sum"
-    if body.work != "float64" and not kernel.can_fail and names.isdisjoint({"CAST", "sin", "cos"}):
+    if names.isdisjoint({"FLOORDIV", "MOD"}):
+        assert not re.search(r"(div|rem)\.[su]", text), "an index is divided"
+    is_narrow = all(stage.body.work != "float64" for stage in stages) and names.isdisjoint({"CAST", "sin", "cos"})
+    if is_narrow and not any(name.startswith("failed") for name in kernel.types):
         assert ".f64" not in text, "Numba has widened something to float64"
 
 
-def features(body):
+def features(stage):
+    body = stage.body
     options = [each is None for each in (body.guard, body.stop, body.limit)]
     lines = {(each.name, each.sort, body.work * (each.sort == "number")) for each in body.instructions}
     loads = {each.detail[1] for each in body.instructions if each.name == "load"}
-    return {(body.mode, body.combine, body.target, *options), *lines, *loads}
+    return {(body.mode, body.combine, body.target, *options), bool(stage.steady), stage.is_huge, *lines, *loads}
 
 
 with open(sys.argv[1], "rb") as file:
     listed = pickle.load(file)
 seen = set()
-for key in listed:
-    if len(key) == 3:
-        ptx(kernels.table_kernel(*key), words(2), vector(key[1]), vector(key[1]))
-    elif not features(key[0]) <= seen:  # each takes a quarter of a second
-        seen |= features(key[0])
-        loop(*key)
-for code in (sorting.begin, sorting.tally, sorting.deal, sorting.find_starts, sorting.find_places, sorting.rank):
-    parameters = inspect.signature(code.py_func).parameters.values()
-    ptx(code, *[types.int64 if each.annotation is int else vector("int64") for each in parameters])
+for stages in listed:
+    if not seen >= (found := set().union(*map(features, stages))):  # each takes a third of a second
+        seen |= found
+        check_stages(stages)
+check_stages((listed[0][0]._replace(is_huge=True),))
+for kernel in [each for each in vars(sorting).values() if isinstance(each, jit.Kernel)]:
+    ptx(kernel)
+
+name, cubin = kernel.machine_code(CAPABILITY)
+assert cubin.startswith(b"\x7fELF") and name.encode() in cubin
+jit.Kernel.ptx = None  # so that only the disk can give it again
+assert kernel.machine_code(CAPABILITY) == (name, cubin)
 print(len(listed))
