@@ -132,22 +132,22 @@ def _columns(keys: Array, data: Sequence[Array], shards: int, pack_first_input: 
     return [first, *rest]
 
 
-def _by_shard(*lists: Sequence[Array]) -> list[Array]:
-    return [part for shard in zip(*lists, strict=True) for part in shard]
-
-
 def _partition(keys: Array, *data: Array, pack_first_input: Any = 0, shards: int) -> list[Array]:
     columns = _columns(keys, data, shards, pack_first_input)
-    return _by_shard(*[evaluate(ops.partition, keys.reshape(-1), column, shards) for column in columns])
+    if not data:
+        return [*evaluate(ops.partition, keys.reshape(-1), columns[0], shards)]
+    dealt = evaluate(ops.partition, keys.reshape(-1), np.arange(keys.size), shards)  # row numbers, to sort only once
+    return [column.take(rows, 0) for rows in dealt for column in columns]
 
 
 def _lengths_partition(
     lengths: Array, keys: Array, *data: Array, pack_first_input: Any = 0, shards: int
 ) -> list[Array]:
-    first, *rest = _columns(keys, data, shards, pack_first_input)
-    counts, parts = evaluate(ops.lengths_partition, lengths, keys, first, shards)
-    others = [evaluate(ops.partition, keys, column, shards) for column in rest]
-    return _by_shard([each.astype(lengths.dtype) for each in counts], parts, *others)
+    columns = _columns(keys, data, shards, pack_first_input)
+    outputs: list[Array] = []
+    for counts, rows in zip(*evaluate(ops.lengths_partition, lengths, keys, np.arange(keys.size), shards), strict=True):
+        outputs += [counts.astype(lengths.dtype), *[column.take(rows, 0) for column in columns]]
+    return outputs
 
 
 def _gather_by_key(keys: Array, part: Array, *parts: Array) -> list[Array]:
