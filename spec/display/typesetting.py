@@ -121,6 +121,8 @@ _TOKEN = re.compile(
     r"|(?P<number>\d[\d.]*e[-+]\d+)|(?P<word>[^\W\d]\w*)|[=!<>]=|.",
     re.DOTALL,
 )
+_BRACKET_AFTER_BREAK = re.compile(r"(\\begin\{cases\}|\\\\)\s*\[")
+"""LaTeX would take it for the start of an option."""
 _TALL = re.compile(r"\\frac|\\sum|\\prod|\\max\\|\\begin")
 
 
@@ -148,4 +150,4 @@ def _spelt(text: str) -> str:
             levels[-1] += _upright(token)
         else:
             levels[-1] += token
-    return "".join(levels)
+    return _BRACKET_AFTER_BREAK.sub(r"\1{}[", "".join(levels))

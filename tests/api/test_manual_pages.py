@@ -176,7 +176,7 @@ def test_every_operator_says_what_it_is_for_and_caffe2s_names_lead_to_operators(
 
 def test_every_formula_is_typeset_whole():
     pytest.importorskip("latex2mathml")
-    for definition in (*OPERATORS.values(), *names.theory().values(), ops.tile_grad, ops.max_axis_grad):
+    for definition in (*names.catalogue().values(), *names.theory().values(), *names.theorems().values()):
         common, (case, *_), _ = statement(definition)
         for line in (*[needed.condition for needed in common.requirements], *case.formula, *case.abbreviations):
             shown = "".join(ElementTree.fromstring(site.mathml(line)).itertext())
