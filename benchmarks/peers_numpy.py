@@ -26,7 +26,7 @@ def prepared(case, stored):
 
 
 def _copies(pieces):
-    return [piece.copy() for piece in pieces]
+    return [piece.copy("K") for piece in pieces]
 
 
 def _zeros(x):
@@ -83,9 +83,13 @@ def mse_grad(dy, x, target):
     return dx, -dx
 
 
+def frob(a, b):
+    return a.ravel("K") @ b.ravel("K") if a.flags.forc else np.einsum("ij,ij", a, b)
+
+
 def place_grad(dy, x, update, start):
     inside = box(start, ends(start, update.shape))
-    return assigned(dy.copy(), inside, 0), dy[inside].copy()
+    return assigned(dy.copy("K"), inside, 0), dy[inside].copy("K")
 
 
 def pad(x, before, after, between, value):
@@ -109,7 +113,7 @@ def gather_rows_grad(dy, x, rows):
 
 def copy_rows_to_tensor_grad(dy, x, rows, row):
     listed = np.flatnonzero(assigned(np.zeros(len(x), bool), rows, True))
-    return assigned(dy.copy(), listed, 0), dy.take(listed, 0).sum(0)
+    return assigned(dy.copy("K"), listed, 0), dy.take(listed, 0).sum(0)
 
 
 def _kept(x, lengths):
@@ -364,12 +368,12 @@ KERNELS = {
     "flip": lambda x, axis: np.flip(x, axis).copy("K"),
     "flip_grad": lambda dy, x, axis: np.flip(dy, axis).copy("K"),
     "window": lambda x, start, size: x[box(start, ends(start, size))].copy("K"),
+    "place": lambda x, update, start: assigned(x.copy("K"), box(start, ends(start, update.shape)), update),
     "window_grad": lambda dy, x, start, size: assigned(_zeros(x), box(start, ends(start, size)), dy),
     "concat_grad": lambda dy, x, y, axis: tuple(_copies(np.split(dy, [x.shape[axis]], axis))),
     "strided_slice": lambda x, *slices: x[box(*slices)].copy("K"),
     "strided_slice_grad": lambda dy, x, *slices: assigned(_zeros(x), box(*slices), dy),
     "pad_grad": lambda dy, x, before, after, between, value: dy[spaced(x, before, between)].copy("K"),
-    "frob": lambda a, b: np.vdot(a, b) if a.flags.c_contiguous else np.einsum("ij,ij", a, b),
     "dot_grad": lambda dy, x, y: (dy * y, dy * x),
     "frob_grad": lambda dy, a, b: (dy * b, dy * a),
     "mv_grad": lambda dy, w, x: (dy[:, None] * x, dy @ w),
@@ -377,6 +381,7 @@ KERNELS = {
     "outer_grad": lambda dy, g, x: (dy @ x, g @ dy),
     "matmul_grad": lambda dy, a, b: (dy @ b.T, a.reshape(-1, len(b)).T @ dy.reshape(-1, b.shape[1])),
     "cross_entropy": lambda x, labels: (logsumexp(x, 1) - x[np.arange(len(x)), labels]).mean(),
+    "copy_rows_to_tensor": lambda x, rows, row: assigned(x.copy("K"), rows, row),
     "identity_grad": lambda dy, x: dy.copy("K"),
     "split": lambda x, lengths, axis: _copies(np.split(x, lengths.cumsum()[:-1], axis)),
     "split_equal": lambda x, parts, axis: _copies(np.split(x, parts, axis)),

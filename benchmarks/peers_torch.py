@@ -1,5 +1,7 @@
 """What an expert in PyTorch would write. A gradient calls the backward kernel, with no autograd round it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from kernel_cases import assigned, on_arrays, spaced
@@ -9,6 +11,8 @@ from opsem.kernels.bindings import Narrowed, box, ends
 from opsem.kernels.bindings.torch import KERNELS as BOUND
 
 aten = torch.ops.aten
+torch.backends.cudnn.benchmark = True
+torch.backends.cudnn.conv.fp32_precision = "ieee"  # on a GPU its default is TF32, which keeps 10 bits
 
 
 def handed(case, stored, device):
@@ -46,6 +50,12 @@ def _range(count, like):
     return torch.arange(count, device=like.device)
 
 
+def _by_autograd(forward, dy, *inputs):
+    """On a GPU, where PyTorch picks among fused kernels and only autograd knows which."""
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    return torch.autograd.grad(forward(*inputs), inputs, dy)
+
+
 def sum_to(x, shape):
     return x.clone() if x.shape == shape else x.sum_to_size(shape).to(x.dtype)
 
@@ -80,6 +90,11 @@ def mse_grad(dy, x, target):
 def cross_entropy_grad(dy, x, labels):
     dx = torch.softmax(x, 1)
     return dx.scatter_add_(1, labels[:, None], dx.new_full((len(x), 1), -1)).mul_(dy / len(x))
+
+
+def frob(a, b):
+    a, b = (a.T, b.T) if a.T.is_contiguous() else (a, b)
+    return torch.dot(a.view(-1), b.view(-1)) if a.is_contiguous() else (a * b).sum(dtype=a.dtype)
 
 
 def place_grad(dy, x, update, start):
@@ -131,7 +146,9 @@ def _merged(ids, parts):
 
 def lengths_partition(lengths, keys, values, shards):
     ids, count = keys % shards, len(lengths)
-    counts = torch.bincount(ids * count + torch.repeat_interleave(lengths), minlength=shards * count)
+    counts = torch.bincount(
+        ids * count + torch.repeat_interleave(lengths, output_size=len(keys)), minlength=shards * count
+    )
     return list(counts.view(shards, count)), partition_by(ids, values, shards)
 
 
@@ -154,7 +171,7 @@ def batch_bucket_one_hot(x, lengths, boundaries):
 
 def segment_one_hot(lengths, indices, depth):
     out = torch.zeros(len(lengths), depth, device=indices.device)
-    return assigned(out, (torch.repeat_interleave(lengths), indices), 1)
+    return assigned(out, (torch.repeat_interleave(lengths, output_size=len(indices)), indices), 1)
 
 
 def padded_segment_one_hot(indices, ids, depth):
@@ -173,6 +190,8 @@ def layer_norm_grad(dy, x, weight, bias, eps):
 
 
 def rms_norm_grad(dy, x, weight, eps):
+    if x.is_cuda:
+        return _by_autograd(partial(BOUND["rms_norm"], eps=eps), dy, x, weight)
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     scale = torch.rsqrt(norm * norm / len(weight) + eps)
     normal, dx = x * scale, dy * weight
@@ -181,11 +200,16 @@ def rms_norm_grad(dy, x, weight, eps):
     return dx.mul_(scale), products.sum_to_size(weight.shape)
 
 
+def attention(q, k, v, causal):
+    """The fused kernels need a contiguous last axis."""
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
 def attention_grad(dy, q, k, v, causal):
     dy, q, k, v = dy.contiguous(), q.contiguous(), k.contiguous(), v.contiguous()
-    if q.is_cuda:  # PyTorch picks among several kernels there, and only autograd knows which
-        inputs = [each.detach().requires_grad_() for each in (q, k, v)]
-        return torch.autograd.grad(BOUND["grouped_attention"](*inputs, causal), inputs, dy)
+    if q.is_cuda:
+        return _by_autograd(partial(attention, causal=causal), dy, q, k, v)
     out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
     return aten._scaled_dot_product_flash_attention_for_cpu_backward(dy, q, k, v, out, lse, 0.0, causal)
 
@@ -237,7 +261,6 @@ KERNELS = {
     "strided_slice": lambda x, *slices: x[box(*slices)].clone(),
     "strided_slice_grad": lambda dy, x, *slices: assigned(torch.zeros_like(x), box(*slices), dy),
     "pad_grad": lambda dy, x, before, after, between, value: dy[spaced(x, before, between)].clone(),
-    "frob": lambda a, b: torch.dot(a.view(-1), b.view(-1)) if a.is_contiguous() else (a * b).sum(dtype=a.dtype),
     "dot_grad": lambda dy, x, y: (y * dy, x * dy),
     "frob_grad": lambda dy, a, b: (b * dy, a * dy),
     "mv_grad": lambda dy, w, x: (torch.outer(dy, x), dy @ w),
@@ -245,6 +268,7 @@ KERNELS = {
     "outer_grad": lambda dy, g, x: (dy @ x, g @ dy),
     "matmul_grad": lambda dy, a, b: (dy @ b.T, a.flatten(0, -2).T @ dy.flatten(0, -2)),
     "identity_grad": lambda dy, x: dy.clone(),
+    "copy_rows_to_tensor": lambda x, rows, row: x.index_put((rows,), row),
     "gather_rows_grad": lambda dy, x, rows: x.new_zeros(x.shape).index_add_(0, rows, dy),
     "split": lambda x, lengths, axis: _copies(x.split(lengths.tolist(), axis)),
     "split_equal": lambda x, parts, axis: _copies(x.chunk(parts, axis)),
@@ -257,12 +281,13 @@ KERNELS = {
     "gather_by_key": lambda keys, parts: _merged(keys % len(parts), parts),
     "gather_by_key_grad": lambda dy, keys, parts: partition_by(keys % len(parts), dy, len(parts)),
     "weighted_one_hot_grad": lambda dy, indices, *_: dy.gather(-1, indices[..., None])[..., 0],
-    "batch_one_hot": lambda x, lengths, values: x.repeat_interleave(lengths, 1).eq_(values),
+    "batch_one_hot": lambda x, lengths, values: x.repeat_interleave(lengths, 1, output_size=len(values)).eq_(values),
     "sequence_one_hot": lambda indices, lengths, depth: one_hot(indices, depth),
     "log_softmax_grad": lambda dy, x, axis: torch._log_softmax_backward_data(dy, x.log_softmax(axis), axis, x.dtype),
     "logsumexp_grad": lambda dy, x, axis: torch.softmax(x, axis).mul_(dy.unsqueeze(axis)),
     "tempered_softmax": lambda x, t, axis: torch.softmax(x / t, axis),
     "tempered_softmax_grad": lambda dy, x, t, axis: softmax_grad(dy, x / t, axis).div_(t),
+    "grouped_attention": attention,
     "grouped_attention_grad": attention_grad,
     "swiglu": lambda a, b: functional.silu(a).mul_(b),
     "swiglu_grad": lambda dy, a, b: (aten.silu_backward(dy, a).mul_(b), functional.silu(a).mul_(dy)),

@@ -7,6 +7,7 @@ import time
 import tracemalloc
 
 import numpy as np
+from peers_numpy import gather_rows_grad
 
 from opsem import evaluate, ops
 
@@ -14,10 +15,6 @@ from opsem import evaluate, ops
 def partition(keys, values, shards):
     ids = keys % shards
     return np.split(values[ids.astype(np.uint16).argsort(kind="stable")], np.bincount(ids).cumsum()[:-1])
-
-
-def gather_rows_grad(dy, x, rows):
-    np.add.at(np.zeros_like(x), rows, dy)
 
 
 def seconds(function, *args):
