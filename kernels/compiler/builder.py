@@ -196,16 +196,19 @@ class Builder:
             self.steps.append(self._hoisted(piece) if isinstance(piece, Loop) else piece)
 
     def _hoisted(self, loop: Loop) -> Loop:
-        """What is costly and the same along some axis is computed once."""
-        spanned = sum(extent(axis) is not ONE for axis in loop.axes)
+        tables = self.invariants([loop.value, loop.guard, *loop.index], loop.axes)
+        return mapped(loop, lambda term: rewrite(term, tables))
+
+    def invariants(self, terms: Sequence[Term], axes: Sequence[Term]) -> dict[Term, Term]:
+        """What is costly and the same along some axis is computed once. Gives the read that stands for each."""
+        spanned = sum(extent(axis) is not ONE for axis in axes)
 
         def is_ready(term: Term) -> bool:
-            is_apart = term.sort.is_scalar and len(axes_in(term)) < spanned and loop.state not in term.free
+            is_apart = term.sort.is_scalar and len(axes_in(term)) < spanned and not has_state(term)
             return is_apart and cost(term) >= _WORTH_HOISTING * (1 + (term.sort is BOOL))
 
-        parts = subterms([loop.value, loop.guard, *loop.index], lambda part: not (is_ready(part) or is_static(part)))
-        tables = {part: self.stored(part) for part in list(filter(is_ready, parts))}
-        return mapped(loop, lambda term: rewrite(term, tables))
+        parts = subterms(terms, lambda part: not (is_ready(part) or is_static(part)))
+        return {part: self.stored(part) for part in list(filter(is_ready, parts))}
 
     def unflattened(self, term: Term) -> Term:
         """What depends on several axes only through the digits of one position is laid out along that position."""

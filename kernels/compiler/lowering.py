@@ -30,7 +30,7 @@ from opsem.reference.truths import hastened, split
 from opsem.spec import patterns
 from opsem.spec.conditions import definedness
 from opsem.spec.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
-from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, sequence, simplify
+from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, rewrite, sequence, simplify
 from opsem.spec.sorts import INDEX, INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, substitute, subterms, variable
 
@@ -208,8 +208,9 @@ class Lowering(Builder):
         axes = axes_of(source)
         entry = self.unflattened(self.facts.pruned(self.value(call(source.args[1], *axes))))
         divides = any(part.kind in (Kind.FLOORDIV, Kind.MOD) for part in varying_parts(entry))
-        is_moved = any(map(reads_data, index)) and cost(entry) > 16
-        if divides or is_moved or cost(entry) > _MOST_INLINED:
+        if is_gathered := any(map(reads_data, index)):
+            entry = rewrite(entry, self.invariants([entry], axes))
+        if divides or cost(entry) > (_MOST_INLINED // 2 if is_gathered else _MOST_INLINED):
             entry = self.stored(entry)
         return replace(entry, dict(zip(axes, index, strict=True)))
 

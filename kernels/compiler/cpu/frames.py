@@ -65,8 +65,6 @@ class Frame:
             for each in body.instructions
             if each.name == "parameter" and (kind := kind_of(body, each.sort))
         }
-        self.load_bytes = 64 if any(each.name in FUNCTIONS for each in body.instructions) else 32
-        """A load of 64 that is split between two lines of the cache can be twice as slow, which a light loop feels."""
         self.is_tight = False
         """Whether the code that is being written is for a tight launch: it masks each vector, and tests nothing."""
         self.failed, self.failed_once = (code.variable(code.number(0, I1, lanes)) for lanes in (self.lanes, 0))
@@ -81,6 +79,17 @@ class Frame:
         for form in self.body.forms_under(which):
             truth &= self.memories[form].is_same
         return truth
+
+    def load_bytes(self, read: Instruction) -> int:
+        """How much of a vector is loaded at a time.
+
+        A whole one that LLVM merges into a choice would wait for the test before it asks for its line of the cache.
+        One that is split between two lines can be twice as slow, which only a light loop feels.
+        """
+        every = self.body.instructions
+        if any(each.name == "WHERE" and every.index(read) in each.operands[1:] for each in every):
+            return self.memories[read.detail[0]].whole // 2
+        return 64 if any(each.name in FUNCTIONS for each in every) else 32
 
     def flag(self, word: Launch) -> Value:
         return self.launch.word(word).differs(0)
@@ -231,13 +240,8 @@ class Point:
         if name != "load":
             return self.state if name == "state" and self.state else self.offsets[detail].place.get()
         form, memory, known = detail[0], frame.memories[detail[0]], self.scalars
-        vector = load(
-            self.readers[form].place.get(),
-            memory.kind,
-            frame.lanes,
-            self.used if frame.is_tight else None,
-            frame.load_bytes,
-        )
+        mask, most_bytes = self.used if frame.is_tight else None, frame.load_bytes(instruction)
+        vector = load(self.readers[form].place.get(), memory.kind, frame.lanes, mask, most_bytes)
         if frame.is_tight:
             return vector
         found = frame.code.variable(vector)

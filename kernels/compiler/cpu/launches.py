@@ -15,8 +15,8 @@ from opsem.kernels.compiler.steps import Mode, NotCompiled
 
 STREAMED_BYTES, STREAMED_ROW = 3 << 24, 1 << 13
 """Where a group's arrays are this large together, a result with rows this long goes round the cache."""
-FAR_BYTES, AHEAD_BYTES = 1 << 22, 1 << 12
-"""An operand this large is prefetched, so far ahead."""
+FAR_BYTES, SHORT_RUN, AHEAD_BYTES = 1 << 22, 1 << 11, 1 << 12
+"""An operand this large is prefetched if it is read in runs shorter than this, and so far ahead."""
 
 
 def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) -> list[int]:
@@ -40,9 +40,9 @@ def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) ->
         kept.append(table)
         own = _form(nest, form, nest.resumes if form == DEPTH else start, steps, cuts)
         own[Form.PATTERN] = address
-        if _is_prefetched(nest, form, way):
-            own[Form.AHEAD] = _ahead(nest, form, order)
-            is_chosen = form in nest.steered and way.columns.share * nest.sizes[form] < AHEAD_BYTES // 2
+        if (view := nest.places[form].view) and view.size >= FAR_BYTES and way.columns.steps[form]:
+            own[Form.AHEAD] = 0 if form in nest.steered else _ahead(nest, form, order)
+            is_chosen = form in nest.steered and way.columns.share * nest.sizes[form] < SHORT_RUN
             words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or is_chosen
         words += own
     if nest.mode and not (nest.is_transposition or nest.is_product):
@@ -72,23 +72,12 @@ def _form(nest: Nest, form: int, start: int, steps: Sequence[int], cuts: Sequenc
     return words
 
 
-def _is_prefetched(nest: Nest, form: int, way: Arrangement) -> bool:
-    view = nest.places[form].view
-    if not view or view.size < FAR_BYTES or not way.columns.steps[form]:
-        return False
-    return form != TARGET or (way.columns.share * nest.sizes[form] < STREAMED_ROW and nest.mode is not Mode.FOLD)
-
-
 def _ahead(nest: Nest, form: int, order: Order) -> int:
-    """From an entry to one that is read a little later."""
-    columns = order.way.columns
-    is_across = order.terms.extent > 1 and not columns.is_over
-    if form in nest.steered or (nest.cost >= 12 and not is_across):  # a costly loop leaves the processor time for it
+    """From an entry to one that is read a little later, or 0 if the processor fetches that in time by itself."""
+    step, following = order.way.columns.steps[form], order.terms if order.terms.extent > 1 else order.rows
+    run = abs(step) * order.way.columns.share
+    if run >= SHORT_RUN or following.extent == 1 or nest.cost >= 12 or (form == TARGET and nest.mode is Mode.FOLD):
         return 0
-    run = abs(columns.steps[form]) * (min(columns.share, BLOCK * nest.lanes) if is_across else columns.share)
-    following = order.terms if order.terms.extent > 1 else order.rows
-    if following.extent == 1 or (run > 4 * AHEAD_BYTES and not is_across):
-        return AHEAD_BYTES * (columns.is_over and columns.steps[form] > 0)  # a map is no quicker for it
     return following.steps[form] * -(-AHEAD_BYTES // run)
 
 

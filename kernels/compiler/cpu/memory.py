@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from opsem.kernels.compiler.cpu.ir import I32, I64, PTR, Code, Value, bits_of
 from opsem.kernels.compiler.cpu.records import BLOCK, Access, Pattern, window_width
 
+_GATHERED_BYTES = 1 << 22
+"""In a larger buffer, single loads are quicker than the gather instruction, since the prefetcher follows them."""
 _SHUFFLES = {
     "v8i64": ("avx512f", "avx512.permvar.di.512"),
     "v16i32": ("avx512f", "avx512.permvar.si.512"),
@@ -95,24 +97,24 @@ class Memory:
     def gathered(self, offsets: Value) -> Value:
         """Neighbours come from one window."""
         code, size, first = self.code, self.size, offsets.lane(0)
-        found = code.variable(code.number(0, self.kind, self.lanes))
+        found = code.variable(zeros := code.number(0, self.kind, self.lanes))
         with code.cases() as end:
             if code.has(_SHUFFLES.get(f"v{self.lanes}{self.kind}", ("nothing",))[0]):
                 is_near = ~((gaps := offsets - first) & ~(self.whole - size)).differs(0).any()
                 with code.when(is_near & first.below(code.function("smax", self.span - (self.whole - 1), 0)), end):
                     picks = (gaps >> size.bit_length() - 1).resized(self.kind)
                     found.set(_permuted(self.base.at(first).load(self.kind, self.lanes), picks))
-            found.set(self._far_apart(self.base.at(offsets), offsets.below(self.end)))
+            places, is_inside = self.base.at(offsets), offsets.below(self.end)
+            if code.has("avx512f") and size >= 4:
+                with code.when(self.span < _GATHERED_BYTES, end):
+                    name = f"llvm.masked.gather.{zeros.mangled}.{places.mangled}"
+                    found.set(
+                        code.call(name, self.kind, places, code.number(1, I32), is_inside, zeros, lanes=self.lanes)
+                    )
+            (spilt := code.slot(places.type)).store(code.select(is_inside, places, self.pattern))
+            lanes = [code.let(PTR, 0, f"load volatile ptr, {spilt.at(8 * k)}") for k in range(self.lanes)]
+            found.set(from_lanes([place.load(self.kind) for place in lanes]))
         return found.get()
-
-    def _far_apart(self, places: Value, is_inside: Value) -> Value:
-        code, zeros = self.code, self.code.number(0, self.kind, self.lanes)
-        if code.has("avx512f") and self.size >= 4:
-            name = f"llvm.masked.gather.{zeros.mangled}.{places.mangled}"
-            return code.call(name, self.kind, places, code.number(1, I32), is_inside, zeros, lanes=self.lanes)
-        (spilt := code.slot(places.type)).store(code.select(is_inside, places, self.pattern))
-        lanes = [code.let(PTR, 0, f"load volatile ptr, {spilt.at(8 * k)}") for k in range(self.lanes)]
-        return from_lanes([place.load(self.kind) for place in lanes])
 
     def fill(self, block: Value, offset: Value, vectors: Value, ahead: Value | int = 0) -> None:
         """It prefetches so far ahead, or else the next block."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from opsem.kernels.compiler import planning
 from opsem.kernels.compiler.bodies import NUMBER, Body, Description, Instruction, word_size
-from opsem.kernels.compiler.cpu import jit, products, runtime, sparse
+from opsem.kernels.compiler.cpu import jit, products, runtime, sharing, sparse
 from opsem.kernels.compiler.cpu.plans import Action, Branch, Stage, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, NULL_SLOT, Gives, Text, merger_lanes
 from opsem.kernels.compiler.cpu.staging import copier
@@ -51,7 +51,7 @@ class Compiled(planning.Compiled):
     def __init__(self, lowered: Lowered) -> None:
         if any(isinstance(step, Fetch) and step not in lowered.steps for step in every_step(lowered.steps)):
             raise NotCompiled("a size that depends on data changes within a list or a recursion")
-        super().__init__(lowered := sparse.without_marks(lowered))
+        super().__init__(lowered := sparse.without_marks(sharing.with_shared_calls(lowered)))
         steps = list(every_step(lowered.steps))
         self.folds = {step: products.as_fold(step) for step in steps if isinstance(step, Product)}
         self.sparse = {step: found for step in steps if isinstance(step, Loop) and (found := sparse.keyed(step))}

@@ -52,7 +52,8 @@ class Stage:
     def finished(self, keeps_checks_apart: bool, ending: Action | tuple[Gives, int]) -> Text:
         """The first record, which leads to the rest. The results come from a function, or are the first arrays made."""
         is_last = not isinstance(ending, Branch)
-        self._leave_zeros_to_the_system()
+        if is_last:
+            self._leave_zeros_to_the_system()
         runs = [schedule.grouped(work, keeps_checks_apart) if isinstance(work, list) else work for work in self.work]
         groups = [group for run in runs if isinstance(run, list) for group in run]
         for group in groups if is_last else ():

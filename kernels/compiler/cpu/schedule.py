@@ -60,7 +60,8 @@ class Group:
     extent: int = 0
     chunk: int = 0
     tasks: int = 1
-    stride: int = 0
+    stride: int = 1 << 62
+    """The least step along the cut of what the largest nests read or write."""
     outer: Group | None = None
     """The same nests, cut into single slices along another axis. The tasks are then those of each slice."""
 
@@ -101,24 +102,25 @@ class Group:
         is_outer = bool(target.view) and target.dimension_of(axis, 0) not in (None, len(target.index) - 1)
         return is_outer and nest.extents.count(self.extent) == 1
 
-    def measure(self, run_bytes: int) -> None:
-        most = max(map(_points, self.nests))
-        chunk = -(-TASK_POINTS * self.extent // most)
-        if most < 8 * TASK_POINTS:
-            chunk = min(chunk, -(-self.extent // 8))
+    def measure(self, run_bytes: int) -> int:
+        """Choose the chunk. Gives the position of the nest that asks for the largest one."""
+        most, asked = max(map(_points, self.nests)), []
         for nest, axis in zip(self.nests, self.axes, strict=True):
+            if nest.is_product:
+                least = _least_of_product(nest, axis)
+            else:
+                stride, is_main = min(_strides(nest, axis), default=1 << 62), 2 * _points(nest) >= most
+                self.stride = min(self.stride, stride) if is_main else self.stride
+                least = -(-(run_bytes if is_main and not nest.is_transposition else 256) // stride)
             if axis in nest.over:  # partial results must be few beside the terms
                 terms = math.prod([nest.extents[each] for each in nest.over])
-                chunk = max(chunk, (1024 if nest.is_product else 64) * self.extent // terms)
-            elif nest.is_product:
-                chunk = max(chunk, _least_of_product(nest, axis))
-            if 2 * _points(nest) >= most and not nest.is_product:
-                stride = min(_strides(nest, axis), default=run_bytes)
-                self.stride = min(self.stride or stride, stride)
-                chunk = max(chunk, -(-(256 if nest.is_transposition else run_bytes) // stride))
+                least = max(least, (1024 if nest.is_product else 64) * self.extent // terms)
+            asked.append(least if 32 * _points(nest) >= most or axis in nest.over else 1)
+        chunk = max(-(-self.extent * min(8 * TASK_POINTS, most) // (8 * most)), *asked)
         # The rows of a task's temporary would all meet in one set of the cache, if they were a large power of 2 apart.
         self.chunk = chunk if chunk < 16 else -(-chunk // 16) * 16 if chunk < 256 else (-(-chunk // 64) | 1) * 64
         self.tasks = -(-self.extent // self.chunk)
+        return asked.index(max(asked))
 
 
 def _strides(nest: Nest, axis: int) -> Iterator[int]:
@@ -135,26 +137,30 @@ def _least_of_product(nest: Nest, axis: int) -> int:
     return 1 if all(moved[axis]) else -(-PRODUCT_SIDE * nest.extents[axis] // side)
 
 
+def _along(nests: Sequence[Nest], axis: int, keeps_checks_apart: bool) -> Group:
+    """As many nests as can be cut along this axis of the first."""
+    group = Group()
+    for nest in nests:
+        follows_check = keeps_checks_apart and group.nests and group.nests[-1].mode is Mode.CHECK
+        axes = sorted(range(len(nest.extents)), key=nest.over.__contains__) if group.nests else [axis]
+        if nest.mode is None or not nest.volume or follows_check or not any(group.take(nest, each) for each in axes):
+            break
+    return group
+
+
 def _best(nests: Sequence[Nest], keeps_checks_apart: bool, run_bytes: int) -> Group:
     """The longest group that begins with the first nest and has enough tasks."""
     first, options = nests[0], []
-    for axis in [k for k, extent in enumerate(first.extents) if extent > 1] if first.mode and first.volume else ():
-        for most in (len(nests), 1):
-            group = Group()
-            for nest in nests[:most]:
-                follows_check = keeps_checks_apart and group.nests and group.nests[-1].mode is Mode.CHECK
-                is_apart = nest.mode is None or not nest.volume or follows_check
-                axes = [axis] if nest is first else [] if is_apart else range(len(nest.extents))
-                if not any(group.take(nest, each) for each in sorted(axes, key=nest.over.__contains__)):
-                    break
-            if group.nests and sum(map(cycles, group.nests)) >= SHARED_CYCLES:
-                group.measure(run_bytes)
-                options.append(group)
-            if len(group.nests) < 2:
+    for axis in [k for k, extent in enumerate(first.extents) if extent > 1]:
+        count = len(nests)
+        while sum(map(cycles, (group := _along(nests[:count], axis, keeps_checks_apart)).nests)) >= SHARED_CYCLES:
+            options.append(group)
+            count = group.measure(run_bytes) or int(len(group.nests) > 1)
+            if group.tasks >= 4 or not count:
                 break
     if cycles(first) < SHARED_CYCLES:  # it must not leave the larger nests after it with few tasks
         options = [each for each in options if each.tasks >= 4]
-    best = max(options, key=lambda each: (min(each.tasks, 4), len(each.nests), each.stride or 1 << 62), default=None)
+    best = max(options, key=lambda each: (min(each.tasks, 4), len(each.nests), each.stride), default=None)
     return best if best and best.tasks > 1 else Group([first])
 
 
@@ -163,7 +169,7 @@ def _finer(group: Group) -> Group:
     pairs = list(zip(group.nests, group.axes, strict=False))
     if group.chunk != 1 or max(map(_points, group.nests)) < 2 * TASK_POINTS * group.tasks:
         return group
-    if any(nest.extents[axis] != group.extent for nest, axis in pairs):
+    if (len(pairs) == 1 and group.tasks >= 32) or any(nest.extents[axis] != group.extent for nest, axis in pairs):
         return group
     inner = _best([replace(nest, extents=nest.without(axis)) for nest, axis in pairs], False, RUN_BYTES // 8)
     if len(inner.axes) < len(group.axes) or any(a == b for a, b in zip(inner.axes, group.axes, strict=True)):

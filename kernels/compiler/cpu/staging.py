@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,29 +46,37 @@ def staged(nests: list[Nest]) -> list[Nest]:
     if all(nest.volume < _FEW_POINTS for nest in nests):
         return [replace(nest, is_product=False) if nest.is_product else nest for nest in nests]
     _choose_layouts(nests)
-    found: list[Nest] = []
+    return [nest for option in _options(_compacted(nests)) for nest in option.nests]
+
+
+def _options(nests: Iterable[Nest]) -> Iterator[_Option]:
     copies: _Copies = {}
-    for nest in _compacted(nests):
-        option = _quickest(nest, copies)
-        found += option.nests
+    for nest in nests:
+        yield (option := _quickest(nest, copies))
         copies = {key: copy for key, copy in (copies | option.copies).items() if key[0] is not nest.places[TARGET].view}
-    return found
 
 
 def _choose_layouts(nests: Sequence[Nest]) -> None:
-    """A temporary that ends in a few short dimensions may be better off with those first."""
-    for view in dict.fromkeys(nest.places[TARGET].view for nest in nests if nest.mode):
-        if not view or view.slot is not None or view.users or view.dtype.kind != "f":
-            continue
-        dims = [dim for dim, size in enumerate(view.shape) if size > 1]
-        if len(dims) < 3 or view.shape[dims[-1]] > 8 or view.size < 1 << 13:
-            continue
-        users = [nest for nest in nests if any(place.view is view for place in nest.places)]
-        options = []
-        for order in [dims[k:] + dims[:k] for k in range(0, -min(len(dims), 4), -1)]:
-            view.lay_out(order)
-            options.append((sum(_quickest(nest, {}).cycles for nest in users), len(options), order))
-        view.lay_out(min(options)[2] if min(options)[0] < 0.8 * options[0][0] else dims)
+    """Each temporary of floats gets the layout that the nests which use it are quickest on."""
+    for view, writer in {nest.places[TARGET].view: nest for nest in nests if nest.mode}.items():
+        is_free = view and view.slot is None and not view.users and view.dtype.kind == "f"
+        if view and is_free and view.size >= 1 << 13 and len(orders := _orders(view, writer)) > 1:
+            users, cycles = [nest for nest in nests if any(place.view is view for place in nest.places)], []
+            for order in orders:
+                view.lay_out(order)
+                cycles.append(sum([option.cycles for option in _options(users)]))
+            view.lay_out(orders[cycles.index(min(cycles)) if min(cycles) < 0.8 * cycles[0] else 0])
+
+
+def _orders(view: View, writer: Nest) -> list[tuple[int, ...]]:
+    """Row-major; with a few short dimensions moved from the end to the front; and like its writer's largest operand."""
+    dims = tuple(dim for dim, size in enumerate(view.shape) if size > 1)
+    orders = [dims[k:] + dims[:k] for k in range(len(dims), 0, -1) if math.prod(view.shape[d] for d in dims[k:]) <= 32]
+    for place in writer.places[DEPTH + 1 :]:
+        if place.view and math.prod(place.view.shape) == writer.volume == math.prod(view.shape):
+            steps, index = place.flat(len(writer.extents), 0)[1], writer.places[TARGET].index
+            orders.append(tuple(sorted(dims, key=lambda dim: -sum([abs(steps[axis]) for axis in index[dim].steps]))))
+    return list(dict.fromkeys(orders))
 
 
 def _quickest(nest: Nest, copies: _Copies) -> _Option:
@@ -123,7 +131,7 @@ def _turned(nest: Nest, found: Sequence[Level], lines: dict[int, Level], line: L
     nests, copies, cycles = [turned := replace(nest, places=list(nest.places))], {}, 0.0
     for form, own in lines.items():
         place, side = nest.places[form], min(own.extent, line.extent, 16)
-        is_free = form != TARGET or nest.mode is Mode.ASSIGN
+        is_free = form != TARGET or not (nest.resumes or nest.mode is Mode.UPDATE)
         if not (is_free and side >= 4 and own is not line and line.steps[form] and place.is_inside(nest.extents)):
             continue
         axes = list(dict.fromkeys([axis for level in [line, *order] if level.steps[form] for axis in level.axes]))[::-1]
@@ -137,7 +145,7 @@ def _turned(nest: Nest, found: Sequence[Level], lines: dict[int, Level], line: L
         cycles += (each + _COPY_CYCLES * (own.steps[form] != nest.sizes[form])) * copy.volume
         target = nest.places[TARGET].view
         is_whole = is_copy(nest) and copy.volume == nest.volume and line.steps[TARGET] == nest.sizes[TARGET]
-        if is_whole and target and target.size < DIRECT:
+        if is_whole and target and (target.size < DIRECT or target.slot is None):
             return _Option(cycles, _transposition(replace(copy, places=list(nest.places))), {})
         if form == TARGET:
             nests += _transposition(copy)
@@ -162,17 +170,21 @@ def _tiled(nest: Nest, wide: int) -> _Option | None:
                 break
             run *= nest.extents[axis]
         if run < min(math.prod([nest.extents[axis] for axis in columns]), 3 * nest.lanes):
-            copy = _copy(tiled, form, [axis for axis in _outermost_first(steps) if axis not in columns] + columns)
+            model = (
+                steps if form == TARGET else [own and (other or own) for own, other in zip(right, left, strict=True)]
+            )
+            copy = _copy(tiled, form, [axis for axis in _outermost_first(model) if axis not in columns] + columns)
             moved = _quickest(copy, {})
             nests = [*nests, *moved.nests] if form == TARGET else [*moved.nests, *nests]
             cycles += moved.cycles or _COPY_CYCLES * copy.volume
     return _Option(cycles + tiled_estimate(tiled) * nest.volume, nests, {})
 
 
-def _is_awkward(view: View, nest: Nest) -> bool:
-    """Whether it has gaps between its entries, or is not row-major and a map reads each entry several times."""
+def _is_awkward(nest: Nest, place: Place, view: View) -> bool:
+    """Whether it has gaps between its entries, or is not row-major and a map reads overlapping windows of it."""
     size, steps = view.dtype.itemsize, [abs(s) for s, count in zip(view.strides, view.shape, strict=True) if count > 1]
-    return min(steps) > size or (steps[-1] > size and nest.mode is Mode.ASSIGN and nest.volume * size >= 2 * view.size)
+    span = math.prod([nest.extents[axis] for axis in {axis for each in place.index for axis in each.steps}])
+    return min(steps) > size or (steps[-1] > size and nest.mode is Mode.ASSIGN and span * size >= 2 * view.size)
 
 
 def _compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
@@ -186,8 +198,8 @@ def _compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
                 yield place, view
 
     for nest in nests:
-        for _, view in affine_reads(nest):
-            if view.size > max(1024, view.dtype.itemsize) and _is_awkward(view, nest):
+        for place, view in affine_reads(nest):
+            if view.size > max(1024, view.dtype.itemsize) and _is_awkward(nest, place, view):
                 reads[view] += nest.volume * view.dtype.itemsize
     copies: dict[View, View | None] = {}
     for nest in nests:
