@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opsem.spec.errors import DefinitionError
@@ -248,6 +249,8 @@ def binder(kind: Kind, domain: Any, body: Callable[[Expr], Any]) -> Expr:
     over = lift(domain)
     if over.sort not in (INT, INDEX):
         raise DefinitionError(f"expected a count or a shape to range over, but {describe(over)}")
+    if isinstance(body, FunctionType) and body.__code__.co_argcount - len(body.__defaults__ or ()) > 1:
+        raise DefinitionError("the function gets one index, not one for each axis: write lambda i: x[i[0], i[1]]")
     bound = function([over.sort], body)
     allowed = {Kind.ALL: (BOOL,), Kind.TENSOR: (BOOL, INT, REAL)}.get(kind, (INT, REAL))
     if kind is not Kind.SEQ and bound.body.sort not in allowed:
