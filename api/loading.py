@@ -38,7 +38,10 @@ def users_code(definition: Definition | None = None, only: type[Exception] = Exc
 
 
 def _located(error: BaseException, definition: Definition | None) -> str:
+    """The error after the innermost line of the user's own, or else after the definition's first line."""
     cause = str(error) if isinstance(error, DefinitionError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        cause = 'it exits. If it is also a script, put that part under `if __name__ == "__main__":`'
     libraries = ("<", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
     places = [
         (frame.f_code.co_filename, line)
@@ -93,8 +96,8 @@ def _file(path: Path) -> ModuleType:
 
 
 def is_path(place: str) -> bool:
-    is_file = "." in place and os.path.isfile(place)
-    return is_file or place.endswith(".py") or "/" in place or os.sep in place
+    is_there = "." in place and os.path.exists(place)
+    return is_there or place.endswith(".py") or "/" in place or os.sep in place
 
 
 def module_at(place: str) -> ModuleType:
@@ -104,17 +107,24 @@ def module_at(place: str) -> ModuleType:
         raise LoadError(f"expected a whole file, as in {place.partition('.py:')[0]}.py, not {place!r}")
     if path.suffix == ".ipynb":
         raise LoadError(f"{place} is a notebook: call opsem from its cells, or save the code as a .py file")
-    if is_path(place) and not path.is_file():
+    if not is_path(place):
+        return _module(place)
+    if not path.is_file():
         neighbours = [str(file) for file in path.parent.glob("*.py")]
-        problem = f"{place} is a folder, not a file" if path.is_dir() else f"there is no file {place}"
+        problem = f"{place} is a folder: name a file in it" if path.is_dir() else f"there is no file {place}"
         raise LoadError(problem + did_you_mean(place, neighbours))
-    if not is_path(place) and not is_module(place):
-        raise LoadError(f"there is no module {place!r}{did_you_mean(place, [f.stem for f in Path().glob('*.py')])}")
-    parent, _, last = place.rpartition(".")
-    if not is_path(place) and parent and not hasattr(module_at(parent), "__path__") and place not in sys.modules:
+    with users_code():
+        return _file(path.resolve())
+
+
+def _module(name: str) -> ModuleType:
+    if not is_module(name):
+        raise LoadError(f"there is no module {name!r}{did_you_mean(name, [file.stem for file in Path().glob('*.py')])}")
+    parent, _, last = name.rpartition(".")
+    if parent and not hasattr(_module(parent), "__path__") and name not in sys.modules:
         raise LoadError(f"{parent} is not a package: to name what it defines, write {parent}:{last}")
     with users_code():
-        return _file(path.resolve()) if is_path(place) else importlib.import_module(place)
+        return importlib.import_module(name)
 
 
 def is_module(name: str) -> bool:
@@ -128,6 +138,8 @@ def object_at(target: str) -> Any:
     if pair := _PAIR.fullmatch(target):
         return _of_pair(*pair.groups())
     place, _, dotted = target.rpartition(":")
+    if not place and is_path(target):
+        raise LoadError(f"name one function of the file, as in {target}:name")
     if not place or not dotted or place.endswith(":"):
         raise LoadError(f"expected module:name or path/to/file.py:name, with one colon, not {target!r}")
     found: Any = module_at(place)
@@ -144,6 +156,7 @@ def object_at(target: str) -> Any:
 
 
 def home_of(target: str) -> ModuleType:
+    """The module that a target is in."""
     pair = _PAIR.fullmatch(target)
     return module_at((pair[3] if pair else target).rpartition(":")[0])
 

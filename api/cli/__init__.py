@@ -45,7 +45,8 @@ class _Verbs(click.Group):
             from opsem.spec.errors import did_you_mean
 
             hint = did_you_mean(cmd_name, _VERBS) or f": choose from {', '.join(_VERBS)}"
-            hint = f": from Python, call opsem.{cmd_name}" if cmd_name in opsem.__all__ else hint
+            if cmd_name in opsem.__all__:
+                hint = f": from Python, call opsem.{cmd_name}"
             raise click.UsageError(f"there is no command {cmd_name!r}{hint}", ctx)
         return cast(click.Command, importlib.import_module(f"{__name__}.{cmd_name}").command)
 

@@ -40,4 +40,4 @@ def command(place: str | None, kind: str | None, as_json: bool) -> None:
         width = max(map(len, group), default=0)
         lines = [f"  {name:{width}}  {summary(definition.doc)}".rstrip() for name, definition in group.items()]
         sections += ["\n".join([title.capitalize(), *lines])] if lines else []
-    click.echo("\n\n".join(sections) or "Nothing is defined there.")
+    click.echo("\n\n".join(sections) or f"{place} defines no {kind or 'operator, gradient, definition or theorem'}.")

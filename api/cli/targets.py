@@ -11,7 +11,7 @@ import opsem
 from opsem import names
 from opsem.cli import WrongCall as WrongCall
 from opsem.loading import home_of, is_module, is_path, module_at, traced, users_code
-from opsem.loading import object_at as object_at
+from opsem.loading import object_at as object_at  # reports of failures have printed this import
 from opsem.spec import Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
 
@@ -63,14 +63,14 @@ def definition_named(target: str, options: Mapping[str, Any] | None = None) -> D
             return names.built_in(target)
         except LookupError as error:
             raise WrongCall(str(error)) from None
-    forward, name = target.removesuffix("_grad"), target.rpartition(":")[2]
+    forward, name, options = target.removesuffix("_grad"), target.rpartition(":")[2], options or {}
     is_derived = forward != target and not hasattr(home_of(target), name)
-    if is_derived and _is_torch(getattr(home_of(target), name.removesuffix("_grad"), None), forward, options or {}):
+    if is_derived and _is_torch(getattr(home_of(target), name.removesuffix("_grad"), None), forward, options):
         with users_code():
-            return _imported(object_at(forward), forward, options or {}).gradient
+            return _imported(object_at(forward), forward, options).gradient
     found = object_at(target)
-    if _is_torch(found, target, options or {}):
-        return _imported(found, target, options or {})
+    if _is_torch(found, target, options):
+        return _imported(found, target, options)
     if not isinstance(found, Definition):
         raise WrongCall(f"{target} is a {type(found).__name__}, not an @operator, a @gradient or a @theorem")
     return traced(found)

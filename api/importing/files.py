@@ -15,6 +15,7 @@ import torch
 from opsem.importing.comparison import SMALL
 from opsem.importing.modules import Following
 from opsem.spec import DefinitionError
+from opsem.spec.errors import did_you_mean
 
 _SEED = 0
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
@@ -35,6 +36,10 @@ def example_args(reference: Callable[..., Any], home: ModuleType, options: Mappi
             if sum(x.numel() for x in blanks if isinstance(x, torch.Tensor)) > SMALL:
                 return blanks
         return [*_seeded(home.get_inputs)]
+    return _from_shapes(reference, options)
+
+
+def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> list[Any]:
     function = reference.forward if isinstance(reference, torch.nn.Module) else reference
     fixed, (shapes, *_) = options.get("fixed", {}), options.get("shapes", [{}])
     try:
@@ -47,11 +52,14 @@ def example_args(reference: Callable[..., Any], home: ModuleType, options: Mappi
         if parameters[-1].name in (*fixed, *shapes):
             break
         parameters.pop()
+    for name in shapes.keys() - {p.name for p in parameters}:
+        raise DefinitionError(f"--shape: the reference has no parameter {name!r}{did_you_mean(name, free)}")
     shapes = shapes or dict.fromkeys(free[:1], (4, 8))
     if missing := [p.name for p in parameters if p.default is p.empty and p.name not in (*fixed, *shapes)]:
+        typed = " ".join(f"{name}=4x8" for name in dict.fromkeys([free[0], missing[0]]))
         raise DefinitionError(
             f"there is no example for {', '.join(missing)}: define get_inputs() beside the reference, or give each "
-            f"tensor's shape and each other argument, as in --shape '{free[0]}=4x8 {missing[0]}=8' --fix eps=1e-5"
+            f"tensor's shape and each other argument, as in --shape '{typed}' --fix eps=1e-5"
         )
 
     is_small = sum(map(math.prod, shapes.values())) <= SMALL
@@ -67,7 +75,15 @@ def constructed(found: Any, home: ModuleType) -> Any:
     """A class of modules, with the arguments that `get_init_inputs` gives. Anything else is left as it is."""
     if not isinstance(found, type):
         return found
-    module = _seeded(lambda: found(*_seeded(getattr(home, "get_init_inputs", list))))
+    if not issubclass(found, torch.nn.Module):
+        raise DefinitionError(f"{found.__name__} is a class, but not an nn.Module: name a function or a module")
+    given = _seeded(getattr(home, "get_init_inputs", list))
+    try:
+        inspect.signature(found).bind(*given)
+    except TypeError as error:
+        advice = "get_init_inputs(), beside the reference, has to return its arguments"
+        raise DefinitionError(f"{found.__name__} cannot be constructed ({error}): {advice}") from None
+    module = _seeded(lambda: found(*given))
     return module.eval() if any(isinstance(layer, _RANDOM_LAYERS) for layer in module.modules()) else module
 
 

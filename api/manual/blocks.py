@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -50,6 +50,13 @@ Block = Heading | str | Lines | Table | Picture
 
 def code(lines: Iterable[str]) -> Lines:
     return Lines([("", line) for line in lines])
+
+
+def paragraphs(doc: str) -> Iterator[Block]:
+    """A docstring. A paragraph that is laid out in lines, as a list or a doctest is, keeps them."""
+    for paragraph in doc.split("\n\n"):
+        is_laid_out = re.search(r"(?m)^(\s|[-*] |\d+\. |>>> |:\w)", paragraph)
+        yield code(paragraph.splitlines()) if is_laid_out else paragraph
 
 
 def plain(blocks: Iterable[Block]) -> str:

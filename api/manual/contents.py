@@ -9,13 +9,14 @@ from functools import cache
 from opsem import names
 from opsem.differential.traits import traits
 from opsem.manual import caffe2, pages, pictures, worked
-from opsem.manual.blocks import Block, Heading, Lines, Picture, Table, code
+from opsem.manual.blocks import Block, Heading, Lines, Picture, Table, code, paragraphs
 from opsem.manual.costs import cost
 from opsem.manual.description import Description, proved
 from opsem.manual.spellings import spellings
 from opsem.reference import Takes, accepted_dtypes
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Claim, Definition, Gradient, Operator
+from opsem.spec.operators import is_listed
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import simplify
 from opsem.spec.terms import Kind, subterms
@@ -49,7 +50,10 @@ def _inputs(operator: Operator) -> Iterator[Block]:
     ]
     yield Heading("Inputs", 2)
     yield Table(["Parameter", "Takes"], [(parameter.name, takes(parameter)) for parameter in operator.parameters])
-    yield f"The dtype of the result is {', then '.join(given)}."
+    if len({*given}) > 1:
+        yield f"The dtypes of the results are, in order: {'; '.join(given)}."
+    else:
+        yield f"The dtype of {'each' if given[1:] else 'the'} result is {given[0]}."
 
 
 def _example(name: str, operator: Operator) -> Iterator[Block]:
@@ -117,12 +121,12 @@ def operator_page(
     entry: Description, operator: Operator, theorems: Sequence[Claim], linked: Collection[str]
 ) -> list[Block]:
     """`linked` names the operators that have pages beside this one."""
-    blocks: list[Block] = [Heading(entry.name, 1), code([entry.signature]), entry.doc, *_inputs(operator)]
+    blocks: list[Block] = [Heading(entry.name, 1), code([entry.signature]), *paragraphs(entry.doc), *_inputs(operator)]
     blocks += [*pages.statement(entry, 2), *_example(entry.name, operator), Heading("Rounding", 2), _rounding(operator)]
     blocks += [*pages.proof(entry, 2), *pages.gradient(entry)]
     if about := [theorem for theorem in theorems if operator in _subjects(theorem)]:
         blocks += [Heading("Theorems", 2), *[block for theorem in about for block in section(theorem)]]
-    if names.catalogue().get(entry.name) is operator:
+    if is_listed(operator):
         blocks += _elsewhere(entry.name, operator)
     blocks += [Heading("Definitions used", 2)] if entry.uses else []
     for helper in entry.uses:

@@ -10,6 +10,7 @@ from opsem.spec import Claim, Definition, DefinitionError, Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.display.statements import Case, Needed, signature, statement
 from opsem.spec.display.typesetting import Formula
+from opsem.spec.operators import is_listed
 from opsem.spec.terms import Kind, subterms
 
 
@@ -56,7 +57,7 @@ def describe(definition: Definition, name: str | None = None) -> Description:
     for helper in called:  # grows as it goes
         if helper not in uses and helper is not definition:
             uses[helper], further = stated(helper)
-            if isinstance(helper, Operator) and helper in names.catalogue().values():  # it has its own page
+            if is_listed(helper):  # it has its own page
                 uses[helper] = replace(uses[helper], requirements=[], cases=[], abbreviations=[])
             else:
                 called += further
@@ -65,8 +66,9 @@ def describe(definition: Definition, name: str | None = None) -> Description:
 
 def _is_network(operator: Operator) -> bool:
     calls = [term.payload[0].definition for term in subterms(operator.trace().results) if term.kind is Kind.CALL]
-    is_long = sum(isinstance(called, Operator) for called in calls) > 8 and operator not in names.catalogue().values()
-    return hasattr(operator, "reference") or (is_long and not operator.written_gradient())
+    is_long = sum(isinstance(called, Operator) for called in calls) > 8 and not is_listed(operator)
+    is_imported = type(operator) is not Operator  # naming its class would load the tester
+    return is_imported or (is_long and not operator.written_gradient())
 
 
 def _gradient_of(operator: Operator) -> Gradient:

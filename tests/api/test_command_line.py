@@ -159,7 +159,7 @@ def test_smtlib(cli, tmp_path):
         (GOOD.replace("x: Tensor", "x"), "mine.py:2: parameter x of double needs one annotation"),
         (GOOD.replace("x * 2", "x *"), "mine.py:4: SyntaxError"),
         ("import absent_library", "mine.py:2: ModuleNotFoundError: No module named 'absent_library'"),
-        ("raise SystemExit(0)", "mine.py:2: SystemExit"),
+        ("raise SystemExit(0)", "mine.py:2: it exits"),
     ],
 )
 @pytest.mark.parametrize("call", [["prove", "mine.py"], ["show", "mine:double"], ["docs", "mine.py"]])

@@ -56,6 +56,9 @@ def test_the_values_of_options():
         (["shape", "identity", "1," * 5000], "at most 64 axes"),
         (["shape", "identity", "+".join("n" * 30_000)], "expected an integer"),
         (["check", "k.py:good", "tile"], "`opsem check tile k.py:good`"),
+        (["check", "tile", "k.py"], "as in k.py:name"),
+        (["list", "."], "is a folder"),
+        (["prove", "script.py"], '__name__ == "__main__"'),
         (["check", "tile", "k.py::good"], "with one colon"),
         (["check", "tile", "k.py:short"], "cannot be called as a kernel of tile(x, reps)"),
         ([*CHECK, "--library", "pytorch"], "did you mean torch?"),
@@ -73,6 +76,7 @@ def test_the_values_of_options():
 def test_a_wrong_call_gets_one_line(cli, write, tmp_path, call, said):
     write("k.py", KERNELS)
     write("work.ipynb", "{}")
+    write("script.py", "raise SystemExit")
     (tmp_path / "wide.py").write_text(KERNELS, "utf-16")
     result = cli(*call)
     assert (result.exit_code, result.stdout) == (2, "")
@@ -108,6 +112,15 @@ def test_numpys_names_on_a_symbol():
 
     with pytest.raises(AttributeError, match=r"no 'sum'.*sum_over"):
         opsem.evaluate(total, [1.0])
+
+
+def test_an_index_for_each_axis():
+    @operator
+    def copy(x: Tensor) -> Tensor:
+        return tensor(x.dims(2), lambda i, j: x[i, j])
+
+    with pytest.raises(opsem.DefinitionError, match="gets one index"):
+        opsem.evaluate(copy, [[1.0]])
 
 
 def chain(step, length):

@@ -187,10 +187,11 @@ def test_docs_of_one_file_leave_those_of_another(cli, write, tmp_path):
 
 
 def test_a_users_text_stays_text(cli, write, tmp_path):
-    doc = "# <b>a*b*c</b> | [bold]x[/] _y_ `z` &amp;\n\n1. one\n---"
+    doc = "# <b>a*b*c</b> | [bold]x[/] _y_ `z` &amp;\n\n1) one\n---\n\nArgs:\n- x: <b>"
     write("mine.py", DOUBLE.replace('"""Twice x."""', f"{doc!r}\n    require(x.rank >= 1, '```')"))
     assert doc in cli("show", "mine.py:double").output
     cli("docs", "--no-site", "mine.py", "--out", ".")
     page = MarkdownIt().render((tmp_path / "double.md").read_text("utf-8"))
-    assert "<p># &lt;b&gt;a*b*c&lt;/b&gt; | [bold]x[/] _y_ `z` &amp;amp;</p>\n<p>1. one\n---</p>" in page
+    assert "<p># &lt;b&gt;a*b*c&lt;/b&gt; | [bold]x[/] _y_ `z` &amp;amp;</p>\n<p>1) one\n---</p>" in page
+    assert "Args:\n- x: &lt;b&gt;\n</code>" in page
     assert "```: x.rank &gt;= 1\n</code>" in page
