@@ -13,6 +13,7 @@ from opsem.cli import main
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\S+ )?opsem ([a-z].*)\n((?:(?!\$ |opsem ).*\n)*)", re.MULTILINE)
 EVERY_PAGE = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 PAGES = [page for page in EVERY_PAGE if BLOCK.search(page.read_text("utf-8"))]
 
@@ -21,7 +22,7 @@ def commands():
     """The words of each command in a block, and the output that a console block shows for it."""
     for page in EVERY_PAGE:
         for kind, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```$", page.read_text("utf-8")):
-            for line, after in re.findall(r"(?m)^(?:\$ )?(?:\w+=\S+ )?opsem ([a-z].*)\n((?:(?!\$ |opsem ).*\n)*)", block):
+            for line, after in COMMAND.findall(block):
                 typed = re.split(r"  |&&", line)[0]
                 yield pytest.param(shlex.split(typed), after if kind == "console" else "", id=f"{page.name}: {typed}")
 
