@@ -113,10 +113,10 @@ class Table:
 
 
 def _invented(sort: Sort, style: int, name: str, position: int) -> Any:
-    """Entries that count up from 1, that are scattered and signed, or that are often equal or 0."""
+    """In style 0 entries count up from 1, and in style 2 they are often equal or 0. In any other they are scattered."""
     noise = crc32(f"{style}{name}{position}".encode())
     if sort is REAL:
-        return Fraction((position + 1, noise % 19 - 9 or 10, noise % 3 - 1)[style])
+        return Fraction({0: position + 1, 2: noise % 3 - 1}.get(style, noise % 19 - 9 or 10))
     return style == 0 or bool(noise & 4) if sort is BOOL else noise % (style + 1)
 
 

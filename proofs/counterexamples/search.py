@@ -46,6 +46,7 @@ Example = dict[Term, Any]
 
 _MOST_LAYOUTS, _MOST_SIZES, _MOST_INPUTS, _BRIEF_INPUTS = 48, 24, 300, 40
 _MOST_ENTRIES, _MOST_SOLVED, _MOST_UNDECIDED = 150, 30, 4
+_STYLES, _MORE_STYLES, _FEW_ENTRIES = 3, 20, 4
 _WORK = 60_000
 
 
@@ -142,8 +143,9 @@ class _Search:
 
     def _entries(self, sized: dict[Term, Term]) -> Iterator[Callable[..., Any]]:
         """Ways to give each entry a value, from the whole that holds it and its place there."""
-        yield from (partial(made_up, style) for style in range(3))
         entries = sum(map(entry_count, sized.values()))
+        styles = _STYLES if self.brief or entries > _FEW_ENTRIES else _MORE_STYLES
+        yield from (partial(made_up, style) for style in range(styles))
         if entries > _MOST_ENTRIES or self.solved_left <= 0:
             return
         self.solved_left -= entries > 0

@@ -1,4 +1,4 @@
-"""What the kernel asks of SymPy: the slopes of real functions, and identities between them."""
+"""Real functions: which increase, and what SymPy is asked, namely their slopes and the identities between them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,20 @@ from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
-from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, equal, insist
+from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equal, insist
 from opsem.proofs.kernel.sums import as_real
 from opsem.reference.exact import real
-from opsem.spec.simplify import build, op
+from opsem.spec.simplify import build, implies, op
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Kind, Term, const
 
 SMOOTH = ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "pi")
+INCREASING = ("exp", "log", "sqrt", "tanh", "erf")
+_ABOVE_ZERO = {"log": Kind.LT, "sqrt": Kind.LE}
+
+
+def _domain(term: Term) -> list[Term]:
+    return [op(_ABOVE_ZERO[term.payload], const(0.0), *term.args)] if term.payload in _ABOVE_ZERO else []
 
 
 class Translation:
@@ -36,8 +42,7 @@ class Translation:
                 self.needs.append(op(Kind.NOT, op(Kind.EQ, term.args[1], const(0.0))))
             return _ARITHMETIC[term.kind](*map(self, term.args))
         if term.kind is Kind.MATH and term.payload in SMOOTH:
-            if term.payload in ("log", "sqrt"):
-                self.needs.append(op(Kind.LT if term.payload == "log" else Kind.LE, const(0.0), term.args[0]))
+            self.needs += _domain(term)
             function = getattr(self.sympy, term.payload)
             return function(*map(self, term.args)) if term.args else function
         return self.symbols.setdefault(term, self.sympy.Symbol(f"v{len(self.symbols)}", real=True))
@@ -60,6 +65,14 @@ def identity(a: Term, b: Term) -> Fact | None:
     if sympy.count_ops(gap) > 200 or sympy.simplify(gap.rewrite(sympy.tanh, sympy.exp)) is not sympy.S.Zero:
         return None
     return Fact(SEAL, equal(a, b), tuple(dict.fromkeys(translate.needs)))
+
+
+def same_order(a: Term, b: Term) -> Fact:
+    """Two values of one increasing function compare as its arguments do, where both are defined."""
+    insist(a.kind is b.kind is Kind.MATH and a.payload == b.payload and a.payload in INCREASING, "not increasing")
+    (x,), (y,) = a.args, b.args
+    kept = [equal(op(Kind.LE, x, y), op(Kind.LE, a, b)), equal(op(Kind.LE, y, x), op(Kind.LE, b, a))]
+    return Fact(SEAL, implies(conjunction([*_domain(a), *_domain(b)]), conjunction(kept)))
 
 
 @cache

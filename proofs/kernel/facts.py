@@ -118,7 +118,7 @@ def decide(
 
 
 def witness(claim: Term) -> Term:
-    """A point at which a ∀ fails, if there is one."""
+    """A point at which a ∀ fails, if there is one. Over a count, it is the first."""
     insist(claim.kind in (Kind.ALL, Kind.EVERY) and not claim.level, "only a closed ∀ has a witness")
     point = make(Kind.WITNESS, claim.args[-1].sort.parts[0], (), claim)
     return point_of(point, claim.args[0]) if claim.kind is Kind.ALL else point
@@ -142,6 +142,13 @@ def for_all_intro(claim: Term, at_witness: Fact) -> Fact:
 def fails_at_witness(claim: Term) -> Fact:
     point = witness(claim)
     return Fact(SEAL, op(Kind.OR, claim, op(Kind.AND, within(claim, point), op(Kind.NOT, call(claim.args[-1], point)))))
+
+
+def holds_before_witness(claim: Term) -> Fact:
+    """Induction: a ∀ over a count that fails, and not at 0, holds just before its witness."""
+    insist(claim.kind is Kind.ALL and claim.args[0].sort is INT, "that is not a ∀ over a count")
+    point = witness(claim)
+    return Fact(SEAL, op(Kind.OR, claim, op(Kind.LE, point, ZERO), call(claim.args[1], minus(point, ONE))))
 
 
 def tidy_index(point: Term, domain: Term) -> Term:
@@ -238,12 +245,16 @@ def natural_length(result: Term) -> Fact:
     return Fact(SEAL, op(Kind.LE, ZERO, length(result)))
 
 
+def can_unfold(term: Term) -> bool:
+    return term.kind in (Kind.RECURSE, Kind.SUM, Kind.PRODUCT) and term.args[0].sort is INT
+
+
 @lru_cache(maxsize=1 << 12)
 def unfolded(term: Term) -> Term:
     """A call's body, or a recursion or a fold over a count with its last step taken out."""
     if term.kind is Kind.CALL:
         return unfold(term)
-    insist(term.kind in (Kind.RECURSE, Kind.SUM, Kind.PRODUCT) and term.args[0].sort is INT, "nothing to unfold")
+    insist(can_unfold(term), "nothing to unfold")
     last = minus(term.args[0], ONE)
     before = op(term.kind, last, *term.args[1:])
     if term.kind is Kind.RECURSE:

@@ -13,7 +13,7 @@ from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equa
 from opsem.reference.exact import real
 from opsem.spec.simplify import at, build, call, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, FOLDS, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
+from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
 from opsem.spec.words import IDENTITIES
 
 _MOST_TERMS = 2_000
@@ -104,6 +104,7 @@ class Expander:
     """Writes a number as a sum of monomials.
 
     With `defined`, the result is only equal where no divisor is 0 and each logarithm has a positive argument.
+    That is asked only under the guards and loops round each, so a monomial keeps those of its divisors.
     """
 
     def __init__(self, defined: bool = False) -> None:
@@ -156,7 +157,7 @@ class Expander:
         if (kind is Kind.CAST and term.sort is REAL) or (kind is Kind.MATH and term.payload in IDENTITIES):
             return self(args[0])
         if kind is Kind.MATH and term.payload == "exp":
-            return [self._joined(*map(_exponential, self(args[0])))]
+            return reduce(self._product, map(self._exponential, self(args[0])), [Monomial()])
         if kind is Kind.MATH and term.payload == "log" and self.defined:
             return self._logarithm(args[0])
         return [Monomial(powers=((as_real(self._inside(term)), 1),))]
@@ -186,7 +187,10 @@ class Expander:
             if loop.variable in m.term.free:
                 parts.append(Monomial(m.coefficient, (loop, *m.loops), m.guards, m.powers))
             else:
-                parts += self._product(self(_size(domain)), [m])
+                # The body's divisors may be 0 where it has no point, and must not then cancel the size.
+                is_divided = self.defined and any(power < 0 and not _is_exp(factor) for factor, power in m.powers)
+                entered = Monomial(guards=conjuncts(op(Kind.LE, ONE, domain)) if is_divided else ())
+                parts += self._product(self(size_of(domain)), [self._joined(entered, m)])
         return parts
 
     def _content(self, term: Term, wanted: bool = False) -> tuple[Monomial, Term]:
@@ -211,6 +215,17 @@ class Expander:
         powers = [*content.powers, *([] if rest is const(1.0) else [(rest, 1)])]
         return [Monomial(1 / content.coefficient, powers=tuple((factor, -power) for factor, power in powers))]
 
+    def _exponential(self, m: Monomial) -> list[Monomial]:
+        """exp(0) = 1 where a guard fails, exp(log a) = a, and exp(n·a) = exp(a)ⁿ"""
+        if m.guards and not m.loops:
+            holds, fails = Monomial(guards=m.guards), Monomial(guards=conjuncts(op(Kind.NOT, conjunction(m.guards))))
+            return [*self._product([holds], self._exponential(Monomial(m.coefficient, powers=m.powers))), fails]
+        if self.defined and abs(m.coefficient) == 1 and m.term.kind is Kind.MATH and m.term.payload == "log":
+            return self(m.term.args[0]) if m.coefficient == 1 else self._inverse(m.term.args[0])
+        power = int(m.coefficient) if m.coefficient.denominator == 1 and abs(m.coefficient) <= 4 else 0
+        power = power or (1 if m.coefficient > 0 else -1)
+        return [Monomial(powers=((build(Kind.MATH, REAL, (scale(m.coefficient / power, m.term),), "exp"), power),))]
+
     def _logarithm(self, term: Term) -> list[Monomial]:
         content, rest = self._content(term, wanted=True)
         parts = [_times(Fraction(power), m) for factor, power in content.powers for m in self(factor.args[0])]
@@ -230,17 +245,10 @@ def _times(factor: Fraction, m: Monomial, instead_of: Fraction = Fraction(1)) ->
     return Monomial(m.coefficient * factor / instead_of, m.loops, m.guards, m.powers)
 
 
-def _exponential(m: Monomial) -> Monomial:
-    """exp(n·a) = exp(a)ⁿ"""
-    power = int(m.coefficient) if m.coefficient.denominator == 1 and abs(m.coefficient) <= 4 else 0
-    power = power or (1 if m.coefficient > 0 else -1)
-    return Monomial(powers=((build(Kind.MATH, REAL, (scale(m.coefficient / power, m.term),), "exp"), power),))
-
-
-def _size(domain: Term) -> Term:
+def size_of(domain: Term) -> Term:
     if domain.sort is INT:
         return op(Kind.WHERE, op(Kind.LT, domain, ZERO), ZERO, domain)
-    return over(Kind.PRODUCT, length(domain), lambda k: _size(at(domain, k)))
+    return over(Kind.PRODUCT, length(domain), lambda k: size_of(at(domain, k)))
 
 
 def expansion(term: Term) -> tuple[list[Monomial], Fact]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from opsem.proofs.kernel.calculus import identity
@@ -16,7 +17,9 @@ from opsem.proofs.kernel.facts import (
     witness,
 )
 from opsem.proofs.tactics.arithmetic import is_product, multiples
+from opsem.proofs.tactics.comparing import by_clearing, by_terms, orders_in
 from opsem.proofs.tactics.cutting import cuts_of
+from opsem.proofs.tactics.inducting import by_induction
 from opsem.proofs.tactics.likeness import by_likeness
 from opsem.proofs.tactics.maxima import by_maxima
 from opsem.proofs.tactics.opening import by_opening
@@ -35,7 +38,7 @@ _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000
 _MOST_HINTS = 600
 _MOST_NESTING = 3
 # Work is counted in facts handed to Z3, not in seconds, so that an outcome does not depend on the machine.
-_QUERY_WORK, _DOUBTFUL_WORK, _MOST_WORK = 20, 2_000, 40_000
+_QUERY_WORK, _DOUBTFUL_WORK, _ASIDE_WORK, _MOST_WORK = 20, 2_000, 4_000, 40_000
 
 Hypotheses = tuple[Term, ...]
 
@@ -60,9 +63,14 @@ class Auto:
         self.background = 0
         """How many of the hypotheses came with the goal. The others were taken out of it."""
         self.nesting = 0
+        self.may_induct = True
         self.work = 0
+        self._allow(_MOST_WORK)
         self.tried: dict[str, None] = {}
         """The means that were used, for the report on a goal that is stuck."""
+
+    def _allow(self, work: int) -> None:
+        self.most_work, self.spare_work = work, work // 2
 
     def __call__(self, hypotheses: Hypotheses, goal: Term, is_guess: bool = False) -> Fact | None:
         self.background = len(hypotheses)
@@ -81,9 +89,9 @@ class Auto:
         if self.doubt and self.work > _DOUBTFUL_WORK:
             doubt, self.doubt = self.doubt, None
             doubt()
-        if self.work > _MOST_WORK:
+        if self.work > self.most_work:
             self.tried["more work, up to the limit"] = None
-        return self.work > _MOST_WORK
+        return self.work > self.most_work
 
     def _follow(self, hypotheses: Hypotheses, goal: Term, is_guess: bool, plan: Plan | None) -> Fact | None:
         if plan is None:
@@ -121,8 +129,27 @@ class Auto:
             last = self._show(conjuncts(conjunction([*hypotheses, *premises])), goal.args[-1], is_guess)
             return last and decide(hypotheses, goal, [last])
         if goal.kind is Kind.EQ and goal.args[0].sort is not BOOL:
-            return self._equation(hypotheses, goal, is_guess)
-        return follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
+            proof = self._equation(hypotheses, goal, is_guess)
+        else:
+            proof = follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
+        is_last_resort = self.may_induct and not (proof or is_guess or self.nesting)
+        return self._by_induction(hypotheses, goal) if is_last_resort else proof
+
+    def _aside(self, hypotheses: Hypotheses, goal: Term, means: str, plan: Plan) -> Fact | None:
+        """A plan that is often a dead end has its own allowance, so that it cannot starve the other means."""
+        self.tried[means] = None
+        helper = Auto(self.lemmas)
+        helper._allow(min(self.spare_work, _ASIDE_WORK))
+        helper.background, helper.may_induct = self.background, False
+        proof = helper._follow(hypotheses, goal, False, plan) if self.spare_work > 0 else None
+        self.spare_work -= helper.work + _QUERY_WORK
+        return proof
+
+    def _by_induction(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        proofs = (
+            self._aside(hypotheses, goal, "induction on the number of terms", plan) for plan in by_induction(goal)
+        )
+        return next(filter(None, proofs), None)
 
     def _equation(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
         follow = partial(self._follow, hypotheses, goal, is_guess)
@@ -169,6 +196,8 @@ class Auto:
         cuts = cuts_of(list(found.terms), self.lemmas, guess)
         if (proof := self._rounds(found, goal, _FIRST_ROUNDS)) or is_guess:
             return proof
+        if proof := self._by_rearranging(hypotheses, goal):
+            return proof
         if plan := by_values(goal):
             self.tried["cases"] = None
             # Each case gets every means below, so they add nothing here but for a hypothesis about values.
@@ -177,14 +206,25 @@ class Auto:
         if proof := follow(by_equal_reads(goal, guess)):
             return proof
         found.widen()
-        proof = self._rounds(found, goal, _LAST_ROUNDS, eager=True)
-        return proof or self._by_cuts(hypotheses, goal, cuts) or self._identity(hypotheses, goal)
+        proof = self._rounds(found, goal, _LAST_ROUNDS, eager=True) or self._by_cuts(hypotheses, goal, cuts)
+        return proof or self._identity(hypotheses, goal) or self._by_orders(found, goal)
+
+    def _by_orders(self, found: Saturation, goal: Term) -> Fact | None:
+        facts = [fact for fact in orders_in(found.terms) if fact.claim not in found.facts]
+        found.take(facts)
+        return self._rounds(found, goal, _LAST_ROUNDS, eager=True) if facts else None
+
+    def _by_rearranging(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        with suppress(KernelError):
+            if plan := by_clearing(goal, self.lemmas) or by_terms(goal):
+                return self._aside(hypotheses, goal, "clearing divisors, and comparing sums term by term", plan)
+        return None
 
     def _by_cuts(self, hypotheses: Hypotheses, goal: Term, cuts: Iterable[list[Fact]]) -> Fact | None:
-        for cut in cuts:
+        for facts in cuts:
             self.tried["cutting shapes in two"] = None
             found = Saturation(self.lemmas, hypotheses, goal, self.background)
-            found.take(cut)
+            found.take(facts)
             if proof := self._rounds(found, goal, _LAST_ROUNDS):
                 return proof
         return None

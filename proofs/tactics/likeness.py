@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 
+from opsem.proofs.kernel.calculus import INCREASING
 from opsem.proofs.kernel.facts import alike, congruence, equal, root
 from opsem.proofs.tactics.plans import Plan
 from opsem.spec.sorts import REAL
@@ -48,6 +49,9 @@ def is_best_as_written(hypotheses: tuple[Term, ...], goal: Term) -> bool:
 
 
 def by_likeness(goal: Term) -> Plan | None:
+    a, b = goal.args
+    if a.kind is b.kind is Kind.MATH and a.payload == b.payload and a.payload in INCREASING:
+        return [equal(*a.args, *b.args)], []
     if not _has_like_sides(goal):
         return None
     if goal.args[0].kind in FOLDS:

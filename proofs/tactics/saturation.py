@@ -134,7 +134,7 @@ class Saturation:
         """One round. With `eager`, also unfold what the goal and hypotheses fold. Says if it found anything."""
         before = len(self.facts)
         if eager:
-            for term in [term for term in self.terms if term in self.original and _can_unfold(term)]:
+            for term in [term for term in self.terms if term in self.original and rules.can_unfold(term)]:
                 self.add(rules.unfolding(term))
         if any(term.kind is Kind.CALL for term in self.terms):
             self._lemmas()
@@ -186,7 +186,7 @@ class Saturation:
     def _axioms(self, term: Term) -> None:
         if term.kind in _AXIOMS:
             _AXIOMS[term.kind](self, term)
-        if _can_unfold(term) and term.args[0].kind is Kind.CONST and term.args[0].payload <= _MOST_UNROLLED:
+        if rules.can_unfold(term) and term.args[0].kind is Kind.CONST and term.args[0].payload <= _MOST_UNROLLED:
             self.add(rules.unfolding(term))
         elif (family := _family(term)) is not None:
             self._pairs(term, family)
@@ -215,9 +215,13 @@ class Saturation:
             self.add(call_length(theorem, seq))
 
     def _call(self, term: Term) -> None:
-        if term in self.original and self._wants_body(term):
+        body = rules.unfolded(term)
+        if body.kind is Kind.SUM and not body.args[1].body.level:  # every term is the same
+            self.add(rules.unfolding(term), TRUE)
+            self.add(expansion(body)[1], TRUE)
+        elif term in self.original and self._wants_body(term):
             self.add(rules.unfolding(term))
-            self.original.update(part for part in subterms([rules.unfolded(term)]) if _can_unfold(part))
+            self.original.update(part for part in subterms([rules.unfolded(term)]) if rules.can_unfold(part))
 
     def _prefixes(self, term: Term) -> None:
         """Of two sums of the same terms, one is a part of the other."""
@@ -318,10 +322,6 @@ def _closed_parts(term: Term) -> tuple[Term, ...]:
 def _is_spelt_out(argument: Term) -> bool:
     """Z3 compares such arguments unaided."""
     return argument.sort.is_scalar or argument.kind is Kind.LIST
-
-
-def _can_unfold(term: Term) -> bool:
-    return term.kind in (Kind.RECURSE, Kind.SUM, Kind.PRODUCT) and term.args[0].sort is INT
 
 
 def _is_count(term: Term) -> bool:

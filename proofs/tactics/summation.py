@@ -13,7 +13,20 @@ from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec.polynomials import as_term, divided, polynomial
 from opsem.spec.simplify import at, call, inside, length, minus, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT
-from opsem.spec.terms import TRUE, Kind, Term, conjuncts, const, outside_binders, subterms, variable
+from opsem.spec.terms import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Kind,
+    Term,
+    conjuncts,
+    const,
+    contains,
+    outside_binders,
+    subterms,
+    variable,
+)
 
 Prove = Callable[[Term, bool], Fact | None]
 """Proves a goal from the hypotheses at hand. The flag says that it is a guess, and so worth little effort."""
@@ -31,6 +44,10 @@ def _degree(m: Monomial) -> frozenset[object]:
         if factor.kind is not Kind.CAST or (source.kind is Kind.VAR and factor.args[0].kind in (Kind.AT, Kind.READ)):
             counts[source if source.kind is Kind.VAR else (source.kind, source.payload), power > 0] += power
     return frozenset(counts.items())
+
+
+def _sum_divisors(m: Monomial) -> int:
+    return sum(power for factor, power in m.powers if power < 0 and contains(factor, Kind.SUM))
 
 
 def _radix(m: Monomial, loop: Loop) -> tuple[Term, Term] | None:
@@ -61,6 +78,12 @@ def _is_like(size: Term, division: Term) -> bool:
 
 def _along(loop: Loop, axis: Term, size: Term) -> Term:
     return sequence(length(loop.domain), lambda k: replace(size, {axis: k}))
+
+
+def _only_point(loop: Loop, guards: Sequence[Term]) -> Term | None:
+    """The first point, if a guard rules out the second."""
+    is_count = loop.domain.sort is INT
+    return ZERO if is_count and replace(conjunction(guards), {loop.variable: ONE}) is FALSE else None
 
 
 class Summation:
@@ -103,7 +126,9 @@ class Summation:
         for m in monomials:
             groups[_degree(m)].append(m)
         left = [m for group in groups.values() for m in self._cancelled(group)]
-        return self._cancelled(left) if len({_degree(m) for m in left if m.loops}) > 1 else left
+        # What is divided by sums more often than the rest only meets it once the divisors are cleared.
+        is_mixed = len({_degree(m) for m in left if m.loops}) > 1 and len(set(map(_sum_divisors, left))) == 1
+        return self._cancelled(left) if is_mixed else left
 
     def _granted(self, fact: Fact, is_guess: bool) -> Fact | None:
         """The fact, with its own hypotheses proved."""
@@ -124,6 +149,7 @@ class Summation:
         """The one-point rule, for each loop that the guards fix."""
         for position, loop in reversed(list(enumerate(m.loops))):
             value = solve(loop.variable, {loop.variable: loop.domain}, m.guards)
+            value = value or _only_point(loop, m.guards)
             if value is None:
                 continue
             kept: dict[Term, Loop] = {}

@@ -47,3 +47,10 @@ def growth_step(u: Real, value: Real, start: Real, factor: Real, next_factor: Re
     """What is within a factor of its start, and grows by a share u, is within 1 + u times that factor."""
     require((u >= 0) & (value <= factor * start) & (next_factor == factor * (1 + u)))
     return u * value <= next_factor * start - factor * start
+
+
+@theorem
+def clear_divisor(a: Real, b: Real, d: Real) -> Bool:
+    """Multiplying by a divisor keeps 0, and by a positive one keeps the sign."""
+    require(d != 0)
+    return ((a + b / d == 0) == (a * d + b == 0)) & implies(d > 0, (a + b / d >= 0) == (a * d + b >= 0))

@@ -124,6 +124,13 @@ def concat_split(x: Tensor, lengths: Indices, axis: Int) -> Bool:
     return end_to_end(split(x, lengths, axis), a) == x
 
 
+@theorem
+def split_empty_piece(x: Tensor, axis: Int) -> Bool:
+    """A length may be 0. After an empty piece, the other is the whole."""
+    size = x.shape[axis_of(x, axis)]
+    return split(x, tensor([2], lambda i: i[0] * size), axis)[1] == x
+
+
 def _sizes(pieces: Tensors, a: Int) -> Index:
     return sequence(pieces.len, lambda s: pieces[s].shape[a])
 
@@ -163,6 +170,16 @@ def split_padded_row(x: Tensor, lengths: Indices, s: Nat) -> Bool:
 
 
 @theorem
+def split_padded_tight(x: Tensor, lengths: Indices) -> Bool:
+    """There is no more padding than the longest piece needs."""
+    (rows, n), (listed, pieces) = x.dims(2), lengths.dims(2)
+    require((listed == rows) & (lengths >= 0))
+    require(for_all(rows, lambda r: offset(sequence(pieces, lambda s: lengths[r, s]), pieces) <= n))
+    longest = split_padded(x, lengths).shape[2]
+    return (longest == 0) | exists(lengths.shape, lambda i: lengths[i] == longest)
+
+
+@theorem
 def identity_is_copy(x: Tensor) -> Bool:
     """A copy equals its source."""
     return identity(x) == x
@@ -187,6 +204,14 @@ def gather_copied_rows(x: Tensor, rows: Indices, row: Tensor) -> Bool:
     """Reading back the rows that were written gives the row, each time."""
     width = _require_written(x, rows, row)
     return gather_rows(copy_rows_to_tensor(x, rows, row), rows) == tensor([rows.shape[0], width], lambda i: row[i[1]])
+
+
+@theorem
+def copy_rows_keeps_others(x: Tensor, rows: Indices, row: Tensor, r: Nat) -> Bool:
+    """A row that is not listed stays."""
+    width = _require_written(x, rows, row)
+    require((r < x.shape[0]) & for_all(rows.shape[0], lambda k: rows[k] != r))
+    return for_all(width, lambda c: copy_rows_to_tensor(x, rows, row)[r, c] == x[r, c])
 
 
 @theorem
@@ -283,6 +308,22 @@ def padded_segment_one_hot_padding(indices: Indices, segment_ids: Indices, depth
     ids = _require_segment_ids(indices, segment_ids, depth)
     encoded = padded_segment_one_hot(indices, segment_ids, depth)
     return for_all(encoded.shape, lambda i: implies(i[1] >= occurrences(ids, i[0], ids.len), encoded[i] == 0))
+
+
+@theorem
+def padded_segment_one_hot_tight(indices: Indices, segment_ids: Indices, depth: Nat) -> Bool:
+    """The last segment is not empty, and some segment has no padding."""
+    ids = _require_segment_ids(indices, segment_ids, depth)
+    n, shape = ids.len, padded_segment_one_hot(indices, segment_ids, depth).shape
+    is_filled = exists(n, lambda k: occurrences(ids, ids[k], n) == shape[1])
+    return where(n == 0, shape[:2] == 0, (ids[-1] == shape[0] - 1) & is_filled)
+
+
+@theorem
+def has_blob_feed(names: Index, blobs: Tensors, name: Int, blob: Tensor, other: Int) -> Bool:
+    """A feed adds its own name, and no other."""
+    require(blobs.len == names.len)
+    return has_blob(feed(names, blobs, name, blob)[0], other) == ((other == name) | has_blob(names, other))
 
 
 @theorem

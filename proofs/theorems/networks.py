@@ -237,6 +237,15 @@ def conv2d_impulse(x: Tensor, height: Nat, width: Nat, r: Nat, c: Nat) -> Bool:
 
 
 @theorem
+def conv2d_channels(x: Tensor, w: Tensor) -> Bool:
+    """Filters of one pixel are a matrix that mixes the channels."""
+    (_, channels, rows, columns), (filters, taken) = x.dims(4), w.dims(2)
+    require((taken == channels) & (rows >= 1) & (columns >= 1))
+    pixels, swap = tensor([filters, channels, 1, 1], lambda i: w[i[:2]]), [0, 2, 1, 3]
+    return conv2d(x, pixels, [1, 1], [0, 0]) == permute(matmul(w, permute(x, swap)), swap)
+
+
+@theorem
 def avg_pool2d_conv2d(x: Tensor, size: Shape, stride: Shape) -> Bool:
     """With one channel, the mean of a window is its product with a flat filter."""
     _, channels, rows, columns = x.dims(4)

@@ -14,7 +14,24 @@ from opsem.proofs.kernel.facts import KernelError, equal, normal, pruned
 from opsem.proofs.kernel.sums import Expander, Loop, Monomial
 from opsem.proofs.kernel.theorems import call_congruence, call_length
 from opsem.reference.exact import Lazy, points
-from opsem.spec import Expr, flatten, for_all, max_over, product_over, recurse, sequence, sum_over, unflatten, where
+from opsem.spec import (
+    Expr,
+    erf,
+    exp,
+    flatten,
+    for_all,
+    log,
+    max_over,
+    product_over,
+    recurse,
+    sequence,
+    sin,
+    sqrt,
+    sum_over,
+    tanh,
+    unflatten,
+    where,
+)
 from opsem.spec.conditions import conditions
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INDEX, INT
@@ -66,6 +83,11 @@ def identities(w):
     return w.random.choice([(u * v / v, u), (u / v * v, u), ((u + v) / u, 1 + v / u), (u / (u * v), 1 / v), (u, v)])
 
 
+def two_values(w):
+    function = w.random.choice([exp, log, sqrt, tanh, erf, sin])
+    return function(w.real(1)), function(w.real(1))
+
+
 RULES = {
     "expansion": (lambda w: w.real(3), lambda term: [sums.expansion(term)[1]]),
     "integer expansion": (lambda w: w.integer(3), lambda term: [sums.expansion(term)[1]]),
@@ -92,6 +114,11 @@ RULES = {
     "instances": (lambda w: (quantified(w), w.integer(1), w.index(2)), instances),
     "instances at witnesses": (quantified, instances_at_witnesses),
     "witnesses": (quantified, each_of([Kind.ALL], facts.fails_at_witness)),
+    "induction": (
+        lambda w: for_all(w.count(), w.bound(lambda: w.truth(2))),
+        each_of([Kind.ALL], facts.holds_before_witness),
+    ),
+    "increasing functions": (two_values, paired(calculus.same_order)),
     "rewriting": (lambda w: (w.integers[0], w.integer(1), w.truth(3)), lambda *terms: [facts.rewriting(*terms)]),
     "identity": (identities, lambda a, b: filter(None, [calculus.identity(a, b)])),
 }
@@ -135,6 +162,25 @@ def edges(w):
     return sum_over(n, entry) + w.one_of(lambda: flatten(w.s, sequence(n, entry)), lambda: 0) * w.p
 
 
+def idle_divisors(w):
+    """A divisor or a logarithm under a loop or a guard that may never reach it, beside what would cancel it."""
+    n, m, u = w.count(), w.count(), w.real(0)
+
+    def idle(value):
+        return w.one_of(
+            lambda: sum_over(w.random.choice([n, m, [n, m]]), lambda _: value),
+            lambda: where(w.random.choice([n >= 1, u > 0]), value, w.real(0)),
+        )
+
+    def part():
+        return w.random.choice([u / n, u / m, 1 / u, n, m, u, log(u), log(u) / n, -log(u), 1 / (n * m)])
+
+    value = w.one_of(lambda: idle(part()), lambda: idle(idle(part()) * part())) * w.one_of(
+        lambda: 1.0, lambda: idle(part())
+    )
+    return w.random.choice([value, exp(value), exp(value) * part()])
+
+
 CHANGES = {
     "pruned": (pruned, False),
     "pruned where defined": (lambda term: pruned(term, True), True),
@@ -146,8 +192,9 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_of_form_keeps_the_value(name):
     (change, only_where_defined), compared = CHANGES[name], 0
-    for seed in seeds(150):
-        trace = written(seed, lambda w: w.real(3) if w.random.random() < 0.6 else edges(w)).trace()
+    for seed in seeds(200):
+        write = (lambda w: w.real(3), edges, idle_divisors)[seed % 3]
+        trace = written(seed, write).trace()
         before = normal(trace.results[0])
         with contextlib.suppress(KernelError, TooLarge):
             after = change(before)

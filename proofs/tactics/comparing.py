@@ -1,0 +1,102 @@
+"""Comparisons of reals: clear the divisors, compare sums term by term, and use the order of increasing functions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import combinations
+
+from opsem.proofs.kernel.calculus import INCREASING, same_order
+from opsem.proofs.kernel.facts import Fact, equal, sum_sign
+from opsem.proofs.kernel.sums import Loop, Monomial, expansion, nested, scale, size_of, total, written
+from opsem.proofs.tactics.plans import Lemmas, Plan
+from opsem.proofs.theorems.arithmetic import clear_divisor
+from opsem.spec.simplify import call, minus, op, over
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import Kind, Term, const, contains
+
+_ZERO = const(0.0)
+_MOST_DIVISORS, _MOST_ORDERED = 6, 8
+
+
+def _compares_reals(goal: Term) -> bool:
+    return goal.kind in (Kind.EQ, Kind.LE, Kind.LT) and goal.args[0].sort is REAL
+
+
+def _divisors(m: Monomial) -> list[Term]:
+    """Those that no loop moves."""
+    looped = {loop.variable for loop in m.loops}
+    return [factor for factor, power in m.powers if power < 0 and looped.isdisjoint(factor.free)]
+
+
+def _times(m: Monomial, divisor: Term) -> Monomial:
+    powers = [(factor, power + (factor is divisor and power < 0)) for factor, power in m.powers]
+    return replace(m, powers=tuple(pair for pair in powers if pair[1]))
+
+
+def by_clearing(goal: Term, lemmas: Lemmas) -> Plan | None:
+    """Multiplies both sides by each divisor. A sum among them can then meet its like."""
+    if not _compares_reals(goal) or not contains(goal, Kind.DIV, Kind.MATH):
+        return None
+    monomials, first = expansion(minus(*goal.args[::-1]))
+    signs, facts = [], [first]
+    for _ in range(_MOST_DIVISORS):
+        divisors = [d for m in monomials for d in _divisors(m) if goal.kind is not Kind.EQ or contains(d, Kind.SUM)]
+        if not divisors:
+            break
+        divisor = divisors[0]
+        whole = written(m for m in monomials if divisor not in _divisors(m))
+        divided = written(_times(m, divisor) for m in monomials if divisor in _divisors(m))
+        cleared = lemmas.instance(clear_divisor, whole, divided, divisor)
+        if cleared is None:
+            return None
+        signs.append(op(Kind.NOT, equal(divisor, _ZERO)) if goal.kind is Kind.EQ else op(Kind.LT, _ZERO, divisor))
+        monomials, after = expansion(op(Kind.ADD, op(Kind.MUL, whole, divisor), divided))
+        facts += [cleared, expansion(op(Kind.ADD, whole, op(Kind.DIV, divided, divisor)))[1], after]
+    return ([*signs, op(goal.kind, _ZERO, written(monomials))], facts) if signs else None
+
+
+def _spread(m: Monomial, loops: tuple[Loop, ...]) -> Term | None:
+    """The term that adds up to a monomial over these loops, if it has their sizes for factors."""
+    powers = dict(m.powers)
+    for loop in loops:
+        sizes = [pair for part in expansion(size_of(loop.domain))[0] for pair in part.powers]
+        for factor, power in sizes:
+            powers[factor] = powers.get(factor, 0) - power
+            if powers[factor] < 0:
+                return None
+    return replace(m, powers=tuple(pair for pair in powers.items() if pair[1])).body
+
+
+def by_terms(goal: Term) -> Plan | None:
+    """The gap between the sides, as sums of which no term is negative."""
+    if not _compares_reals(goal) or goal.kind is not Kind.LE:
+        return None
+    monomials, expanded = expansion(minus(*goal.args[::-1]))
+    groups: dict[tuple[Term, ...], list[Monomial]] = defaultdict(list)
+    for m in monomials:
+        groups[tuple(loop.domain for loop in m.loops)].append(m)
+    plain, sums = groups.pop((), []), []
+    for group in groups.values():
+        loops = group[0].loops
+        points = [{old.variable: new.variable for old, new in zip(m.loops, loops, strict=True)} for m in group]
+        terms = [scale(m.coefficient, m.at(point, loops).body) for m, point in zip(group, points, strict=True)]
+        spread = {m: term for m in plain if (term := _spread(m, loops))}
+        plain = [m for m in plain if m not in spread]
+        terms += [scale(m.coefficient, term) for m, term in spread.items()]
+        sums.append(nested(Kind.SUM, loops, total(terms)))
+    if not sums or any(part.kind is not Kind.SUM for part in sums):
+        return None
+    goals, facts = [op(Kind.LE, _ZERO, written(plain))], [expanded]
+    for part in sums:
+        goals.append(over(Kind.ALL, part.args[0], lambda k, part=part: op(Kind.LE, _ZERO, call(part.args[1], k))))
+        facts.append(sum_sign(part))
+    return [*goals, equal(written(monomials), total([*sums, written(plain)]))], facts
+
+
+def orders_in(terms: Collection[Term]) -> list[Fact]:
+    """The signs of sums, and how the values of increasing functions compare."""
+    values = [part for part in terms if part.kind is Kind.MATH and part.payload in INCREASING][:_MOST_ORDERED]
+    facts = [same_order(a, b) for a, b in combinations(values, 2) if a.payload == b.payload]
+    return facts + [sum_sign(part) for part in terms if part.kind is Kind.SUM][:_MOST_ORDERED]
