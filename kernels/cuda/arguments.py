@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from opsem.kernels.compiler.bodies import word_size
 from opsem.kernels.compiler.nests import View, temporary
 from opsem.kernels.compiler.steps import NotCompiled, reads_data
 from opsem.kernels.cuda import is_on_gpu
-from opsem.kernels.cuda.devices import Device
+from opsem.kernels.cuda.devices import Allocation, Device
 from opsem.kernels.cuda.launches import Memory
 from opsem.reference import Call, Program
 from opsem.reference.dtypes import INT64, Array, DType, is_values
@@ -80,7 +80,9 @@ class Arguments:
 
     def __init__(self, device: Device, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.memory = Memory(device, {})
-        self._parts: list[Hashable] = [device, *options]
+        self.uploads: dict[View, Allocation] = {}
+        """The tensors that were passed from the host."""
+        self._parts: list[Any] = [device, *options]
         self.can_repeat = True
         """Whether `key` says all that a plan for them depends on."""
         self.args = self._opened(args)
@@ -147,6 +149,6 @@ class Arguments:
             if array.dtype not in (passed.dtype, INT64):
                 raise NotCompiled("an argument must be converted")
             return passed
-        view, self.can_repeat = temporary(array.shape, array.dtype), False
-        self.memory[view] = self.memory.device.uploaded(array)
+        view = temporary(array.shape, array.dtype)
+        self.uploads[view] = self.memory.device.uploaded(array)
         return view

@@ -14,13 +14,13 @@ from opsem.kernels.cuda import is_on_gpu
 from opsem.kernels.cuda.arguments import Arguments, leaves, mapped
 from opsem.kernels.cuda.devices import Device, device_of
 from opsem.kernels.cuda.launches import Memory
-from opsem.kernels.cuda.planner import Plan, Planner, check
+from opsem.kernels.cuda.planner import OtherSizes, Plan, Planner, check
 from opsem.kernels.cuda.updates import without_updates
 from opsem.reference import Call, evaluate
 from opsem.spec import Operator, SpecError
 from opsem.spec.traces import Trace
 
-_MOST_PLANS = 1 << 10
+_MOST_PLANS = _LONGEST_KEY = 1 << 10
 _DECLINED = NotCompiled, SpecError, OverflowError, RecursionError
 """The reference then knows the error, or else the result."""
 
@@ -34,7 +34,7 @@ class Caller:
         self.op, self.is_proved = op, is_proved
         self._takes_out = "out" not in op.signature.parameters
         self._compiled: dict[Hashable, Compiled] = {}
-        self._plans: dict[Hashable, tuple[Plan, bool]] = {}
+        self._plans: dict[Hashable, Plan] = {}
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         out = options.pop("out", None) if self._takes_out else None
@@ -60,25 +60,23 @@ class Caller:
         return None
 
     def _run(self, given: Arguments) -> Any:
-        if known := self._plans.get(given.key):
-            plan, is_tuple = known
+        if plan := self._plans.get(given.key):
             memory = Memory(given.memory.device, plan.constants)
             memory.update(zip(plan.inputs, given.memory.values(), strict=True))
-            for action in plan.actions:
-                action(memory)
-        else:
-            plan, is_tuple = self._planned(given)
-            memory = given.memory
-        try:
-            check(memory)
-        except NotCompiled:
-            self._plans.pop(given.key, None)
-            raise
-        results = tuple([result(memory) for result in plan.results])
-        return results if is_tuple else results[0]
+            try:
+                for action in plan.actions:
+                    action(memory)
+                check(memory)
+                return plan.results(memory)
+            except OtherSizes:
+                del memory
+            except NotCompiled:
+                self._plans.pop(given.key, None)
+                raise
+        return self._planned(given)
 
     @np.errstate(all="ignore")
-    def _planned(self, given: Arguments) -> tuple[Plan, bool]:
+    def _planned(self, given: Arguments) -> Any:
         call, views = given.outlined(self.op)
         dtypes = {
             variable: (view[0].dtype if view else call.dtype) if type(view) is list else view.dtype
@@ -86,13 +84,14 @@ class Caller:
         }
         if (kind := (call.trace, call.layout, call.dtype, *dtypes.values())) not in self._compiled:
             self._compiled[kind] = Compiled(without_updates(lower(call, dtypes, lambda: self.is_proved(call.trace))))
-        planner = Planner(self._compiled[kind], call.values, views, given.memory)
-        planned = planner.run(), call.trace.is_tuple
-        if given.can_repeat and not planner.has_fetched:
+        planner = Planner(self._compiled[kind], call, views, given)
+        plan = planner.run()
+        check(planner.memory)
+        if given.can_repeat and len(given.key) <= _LONGEST_KEY:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            self._plans[given.key] = planned
-        return planned
+            self._plans[given.key] = plan
+        return plan.results(planner.memory)
 
     def _copied(self, device: Device, result: Any, out: Any) -> Any:
         """Nothing is written unless all of it fits."""

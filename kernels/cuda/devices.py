@@ -36,7 +36,7 @@ class Device:
     def __init__(self, stream: int = 0, has_blas: bool = False) -> None:
         self.has_blas = has_blas
         self.stream = None if IS_SIMULATED else core.Stream.from_handle(stream)
-        self._copy_stream = cuda.external_stream(stream) if stream else 0
+        self._copy_stream: Any = cuda.external_stream(stream) if stream else 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Device:
 
     def uploaded(self, array: Array) -> Allocation:
         """In row-major order."""
-        memory, text = self.allocated(array.nbytes), np.frombuffer(bytearray(array.tobytes()), _BYTE)
+        memory, text = self.allocated(array.nbytes), np.ascontiguousarray(array).reshape(-1).view(_BYTE)
         if text.size:
             self._bytes(memory, 0, text.size).copy_to_device(text, stream=self._copy_stream)
             self._wait()

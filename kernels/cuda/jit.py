@@ -25,12 +25,13 @@ from opsem.spec.errors import not_installed
 
 try:
     import numba_cuda  # noqa: F401  (Numba's own CUDA target, which this replaces, is not enough)
-    from cuda import core
+    from cuda import core as _core
     from numba import cuda as _cuda
 except ModuleNotFoundError as error:
     raise ImportError(not_installed(error.name, "cuda")) from None
 
 cuda: Any = _cuda
+core: Any = _core
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 
 WARP, THREADS, BLOCKS = (2, 4, 4) if IS_SIMULATED else (32, 256, 2048)
@@ -92,10 +93,8 @@ def on_indices(python: Callable[..., None]) -> Kernel:
 
 
 @cache
-def _versions() -> tuple[Any, ...]:
-    from numba.cuda.cudadrv.nvvm import NVVM
-
-    return version("numba"), version("numba-cuda"), version("cuda-bindings"), NVVM().get_version()
+def _versions() -> list[str]:
+    return [version(name) for name in ("numba", "numba-cuda", "cuda-bindings")]
 
 
 @cache
@@ -108,8 +107,8 @@ def _simulate(kernel: Kernel, grid: Any, block: Any, sizes: Mapping[str, int], w
     def argument(name: str, word: int) -> Any:
         if name not in sizes:
             return np.int64(word).astype(kernel.types[name])
-        memory = np.frombuffer((ctypes.c_char * sizes[name]).from_address(word), kernel.types[name].rstrip("*"))
-        return cuda.devicearray.FakeCUDAArray(memory)
+        memory = memoryview((ctypes.c_char * sizes[name]).from_address(word))
+        return cuda.devicearray.FakeCUDAArray(np.frombuffer(memory, kernel.types[name].rstrip("*")))
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)  # the simulator spins for a whole interval at each barrier

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +15,21 @@ from opsem.kernels.compiler.facts import extent
 from opsem.kernels.compiler.nests import Nest, View, temporary
 from opsem.kernels.compiler.steps import Constant, Fetch, Loop, NotCompiled, Packing, Product, Rank, Result, Sort
 from opsem.kernels.cuda import sorting
+from opsem.kernels.cuda.arguments import Arguments
 from opsem.kernels.cuda.devices import Allocation
 from opsem.kernels.cuda.kernels import Stage
 from opsem.kernels.cuda.launches import FAILED, Launch, Memory
 from opsem.kernels.cuda.schedule import Job, launches
+from opsem.reference import Call
 from opsem.reference.dtypes import INT64, Array
 from opsem.reference.runtime.tensors import room
 from opsem.spec.terms import Term
 
 Action = Callable[[Memory], Any]
+
+
+class OtherSizes(Exception):
+    """A plan was made for other values of the sizes that depend on data."""
 
 
 class Plan(NamedTuple):
@@ -33,7 +39,7 @@ class Plan(NamedTuple):
     constants: dict[View, Allocation]
     """FAILED is among them if a kernel may set it. Once one has, the plan is of no more use."""
     actions: list[Action]
-    results: list[Action]
+    results: Action
 
 
 def check(memory: Memory) -> None:
@@ -42,17 +48,20 @@ def check(memory: Memory) -> None:
         raise NotCompiled("the data breaks a requirement, or is beyond 64-bit integers or what the loops assume")
 
 
+def _downloaded(memory: Memory, view: View) -> Array:
+    check(memory)
+    return memory.device.downloaded(view, memory[view])
+
+
 class Planner(planning.Planner):
     """It runs the steps as it goes, since a size may depend on data."""
 
-    def __init__(
-        self, compiled: planning.Compiled, outlines: Sequence[Any], views: dict[Term, Any], memory: Memory
-    ) -> None:
+    def __init__(self, compiled: planning.Compiled, call: Call, views: dict[Term, Any], given: Arguments) -> None:
         super().__init__(compiled)
-        self.known = dict(zip(self.lowered.variables, outlines, strict=True))
-        self.views, self.memory = dict(views), memory
-        self.plan = Plan(list(memory), {}, [], [])
-        self.has_fetched = False
+        self.known = dict(zip(self.lowered.variables, call.values, strict=True))
+        self.views, self.is_tuple, self._inputs = dict(views), call.trace.is_tuple, list(given.memory)
+        self.memory = Memory(given.memory.device, given.memory | given.uploads)
+        self._uploads, self._actions = dict(given.uploads), list[Action]()
         self._nests: list[Nest] = []
         self._stages: dict[Nest, Stage] = {}
         self._made: dict[Term, list[tuple[View, list[int]]]] = {buffer: [] for buffer in compiled.results}
@@ -60,21 +69,22 @@ class Planner(planning.Planner):
     def run(self) -> Plan:
         self._run(self.lowered.steps)
         self._do([])
-        self.plan.results.extend(map(self._handed, self.lowered.results))
-        return self.plan
+        handed = [*map(self._handed, self.lowered.results)]
+        results = (lambda memory: tuple([each(memory) for each in handed])) if self.is_tuple else handed[0]
+        return Plan(self._inputs, self._uploads, self._actions, results)
 
     def _do(self, actions: Iterable[Action]) -> None:
         """After the nests that are waiting."""
         jobs = [Job(self._stages[nest], nest) for nest in self._nests]
         self._nests.clear()
-        for action in [*launches(jobs), *actions]:
+        for action in chain[Action](launches(jobs), actions):
             if isinstance(action, Launch) and action.can_fail and FAILED not in self.memory:
                 self._upload(FAILED, np.zeros(1, INT64))
-            self.plan.actions.append(action)
+            self._actions.append(action)
             action(self.memory)
 
     def _upload(self, view: View, array: Array) -> None:
-        self.memory[view] = self.plan.constants[view] = self.memory.device.uploaded(array)
+        self.memory[view] = self._uploads[view] = self.memory.device.uploaded(array)
 
     def _add(self, loop: Loop, nest: Nest) -> None:
         description = self.compiled.descriptions[loop]
@@ -86,30 +96,23 @@ class Planner(planning.Planner):
     def _pending(self) -> list[Nest]:
         return self._nests
 
-    def _downloaded(self, buffer: Term) -> Array:
-        self._do([])
-        check(self.memory)
-        self.has_fetched = True
-        view = self.views[buffer]
-        return self.memory.device.downloaded(view, self.memory[view])
-
     def _handed(self, result: Result) -> Action:
         made, dtype = self._made[result.buffer], self.lowered.dtypes[result.buffer]
-        pieces = [(view, 0, shape) for view, shape in made]
-        if result.packing in (Packing.STACKED, Packing.CUT):
-            ((view, (count, *row)),) = made
-            size = math.prod(row) * dtype.itemsize
-            if result.sort:
-                starts = self._downloaded(result.sort.starts)[:-2].tolist()
-                pieces = [(view, start * size, [end - start, *row]) for start, end in pairwise(starts)]
-            else:
-                pieces = [(view, k * size, row) for k in range(count)]
+        if result.packing is Packing.WHOLE:
+            view, shape = made[0]
+            return lambda memory: memory.device.array(memory[view], 0, shape, dtype)
+        if result.packing is Packing.PIECES:
+            return lambda memory: [memory.device.array(memory[view], 0, shape, dtype) for view, shape in made]
+        ((view, (count, *row)),) = made
+        size, starts = math.prod(row) * dtype.itemsize, self.views[result.sort.starts] if result.sort else None
 
-        def handed(memory: Memory) -> Any:
-            arrays = [memory.device.array(memory[view], offset, shape, dtype) for view, offset, shape in pieces]
-            return arrays[0] if result.packing is Packing.WHOLE else arrays
+        def parts(memory: Memory) -> list[Any]:
+            if starts is None:
+                return [memory.device.array(memory[view], k * size, row, dtype) for k in range(count)]
+            ends = pairwise(memory.device.downloaded(starts, memory[starts])[:-2].tolist())
+            return [memory.device.array(memory[view], a * size, [b - a, *row], dtype) for a, b in ends]
 
-        return handed
+        return parts
 
     def _allocate(self, buffer: Term) -> None:
         shape, dtype = self._sizes(self.lowered.buffers[buffer].shape), self.lowered.dtypes[buffer]
@@ -142,8 +145,18 @@ class Planner(planning.Planner):
         self._upload(view, array)
 
     def _fetch(self, step: Fetch) -> None:
-        is_known = step.source in self.constants
-        self.known[step.symbol] = self.constants[step.source] if is_known else self._downloaded(step.source)
+        if step.source in self.constants:
+            self.known[step.symbol] = self.constants[step.source]
+            return
+        self._do([])
+        view = self.views[step.source]
+        sizes = self.known[step.symbol] = _downloaded(self.memory, view)
+
+        def compare(memory: Memory) -> None:
+            if not np.array_equal(_downloaded(memory, view), sizes):
+                raise OtherSizes
+
+        self._actions.append(compare)
 
     def _product(self, step: Product) -> None:
         """By PyTorch's BLAS where there is one, since Numba has none."""

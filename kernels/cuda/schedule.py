@@ -237,7 +237,8 @@ def _launch(splits: Sequence[_Split], blocks: _Blocks, **changes: int | View) ->
     for k, split in enumerate(splits):
         tile = blocks.lanes * split.job.stage.points
         span = -(-split.inner.extent // (tile * blocks.chunks)) * tile
-        own = _arguments(split) | {"span": span, "parts": _NO_PARTS, "stores": True, "failed": FAILED} | changes
+        own = _arguments(split)
+        own.update({"span": span, "parts": _NO_PARTS, "stores": True, "failed": FAILED, **changes})
         arguments |= {f"{name}_{k}": argument for name, argument in own.items()}
     grid = -(-blocks.rows // blocks.height), blocks.chunks, blocks.shares
     block = (blocks.lanes, blocks.height) if blocks.lanes_first else (blocks.height, blocks.lanes)

@@ -263,6 +263,14 @@ def test_a_warm_call_still_checks_the_data():
     assert_agree(on_device(ops.gather_rows, x, np.array([1, 1])), x[[1, 1]])
 
 
+def test_sizes_that_depend_on_data_may_change_between_calls():
+    x = real(5)
+    for lengths in ([2, 3], [2, 3], [4, 1]):
+        assert_agree(on_device(ops.split, x, np.array(lengths), 0), np.split(x, lengths[:1]))
+        keys = np.repeat([0, 1], lengths)
+        assert_agree(on_device(ops.partition, keys, x, 2), np.split(x, lengths[:1]))
+
+
 def test_a_plan_is_not_repeated_for_a_number_that_is_only_equal():
     x = real(2)
     for value in (0.0, -0.0):
@@ -317,6 +325,8 @@ def test_no_part_of_out_is_written_unless_all_of_it_can_be():
         (ops.partition, KEYS[:9], real(9, 2), 4),
         (ops.sum_axis, real(0, 2), 1),
         (ops.mse, real(5), real(5)),
+        (ops.matmul, real(2, 3, dtype="float16"), real(3, 2, dtype="float16")),
+        (ops.matmul, real(2, 3, dtype="int32"), real(3, 2, dtype="int32")),
     ],
     ids=lambda case: case[0].name,
 )

@@ -38,7 +38,7 @@ def features(stage):
     options = [each is None for each in (body.guard, body.stop, body.limit)]
     lines = {(each.name, each.sort, body.work * (each.sort == "number")) for each in body.instructions}
     loads = {each.detail[1] for each in body.instructions if each.name == "load"}
-    return {(body.mode, body.combine, body.target, *options), bool(stage.steady), stage.is_huge, *lines, *loads}
+    return {(body.mode, body.combine, *options), (body.target,), bool(stage.steady), *lines, *loads}
 
 
 with open(sys.argv[1], "rb") as file:
