@@ -92,12 +92,13 @@ class Place:
         """Whether it is affine, and in bounds at every point."""
         assert self.view
         for (start, steps, is_whole), size in zip(self.index, self.view.shape, strict=True):
-            moves = [step * (extents[axis] - 1) for axis, step in steps.items()]
-            if (
-                not is_whole
-                or start + sum(m for m in moves if m < 0) < 0
-                or start + sum(m for m in moves if m > 0) >= size
-            ):
+            low = high = start
+            for axis, step in steps.items():
+                if step < 0:
+                    low += step * (extents[axis] - 1)
+                else:
+                    high += step * (extents[axis] - 1)
+            if not is_whole or low < 0 or high >= size:
                 return False
         return True
 

@@ -71,7 +71,7 @@ def small_tasks(monkeypatch):
     """Small inputs take the paths that are meant for large ones."""
     for name, value in ("SHARED_CYCLES", 1), ("TASK_POINTS", 64), ("RUN_BYTES", 64), ("PRODUCT_SIDE", 4):
         monkeypatch.setattr(schedule, name, value)
-    for name in "STREAMED_BYTES", "STREAMED_ROW":
+    for name in "CACHED_BYTES", "STREAMED_ROW":
         monkeypatch.setattr(launches, name, 1)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from opsem.kernels.compiler.bodies import DEPTH, TARGET
@@ -51,35 +52,39 @@ def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
 
 def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
     """An estimate for each point, from what a vector costs and what a row does."""
-    columns, packed = way.columns, way.packed.extent if way.packed else 1
-    terms = max([level.share for level in found if level.is_over and level not in way], default=1)
+    columns, packed = way
+    count, terms = packed.extent if packed else 1, 1
+    for level in found if nest.over else ():
+        terms = max(terms, level.share) if level.is_over and level not in way else terms
     vector, row = 1.5 + nest.cost / 3, 6.0
     for form, place in enumerate(nest.places):
         if not place.view:
             continue
-        each, once = _loading(nest, way, form)
+        step, inner_step = columns.steps[form], packed.steps[form] if packed else 0
+        each, once = _loading(nest.lanes, nest.sizes[form], step, count, inner_step)
         if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
             each, once = 1.2 * nest.lanes, 2
         if form != TARGET:
-            each = 0.5 if not (columns.steps[form] or form in nest.steered) else each
+            each = each if step or form in nest.steered else 0.5
         elif nest.mode is Mode.UPDATE:
-            each = 2 * nest.lanes if not is_apart(*way.shape(nest, form)[2:]) else min(2 * each, 2 * nest.lanes)
+            each = min(2 * each, 2 * nest.lanes) if is_apart(step, count, inner_step) else 2 * nest.lanes
         elif nest.mode is Mode.SCAN:
             each = 1.5 * each + 6 * columns.is_over
         elif columns.is_over:
-            each, once = 0.5, (5 * nest.lanes if way.packed and not way.packed.is_over else 10) / terms
+            each, once = 0.5, (5 * nest.lanes if packed and not packed.is_over else 10) / terms
         elif nest.mode is Mode.FOLD:
             each, once = 1 + each / terms, 2 + (20 + once) / terms
         else:
             each *= 1.5
         vector, row = vector + each, row + once
-    return (-(-columns.share // way.step(nest)) * vector + row) / (columns.share * packed)
+    return (-(-columns.share // (nest.lanes // count)) * vector + row) / (columns.share * count)
 
 
-def _loading(nest: Nest, way: Arrangement, form: int) -> tuple[float, float]:
+@lru_cache(maxsize=1 << 12)
+def _loading(lanes: int, *shape: int) -> tuple[float, float]:
     """The cycles for each vector of a form, and for each row."""
-    how, windows = access(*way.shape(nest, form))
-    return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * nest.lanes, 20))[how]
+    how, windows = access(lanes, *shape)
+    return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * lanes, 20))[how]
 
 
 def estimate(nest: Nest, found: Sequence[Level]) -> float:

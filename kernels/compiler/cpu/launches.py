@@ -8,15 +8,17 @@ from dataclasses import replace
 from opsem.kernels.compiler.bodies import DEPTH, TARGET
 from opsem.kernels.compiler.cpu import runtime
 from opsem.kernels.compiler.cpu.arrangements import Arrangement, Order, ordered
-from opsem.kernels.compiler.cpu.records import BLOCK, Access, Form, Launch, access, pattern
+from opsem.kernels.compiler.cpu.records import BLOCK, FAR_BYTES, Access, Form, Launch, access, pattern
 from opsem.kernels.compiler.cpu.schedule import Cut
 from opsem.kernels.compiler.nests import Nest, is_copy, is_zeros, levels
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 
-STREAMED_BYTES, STREAMED_ROW = 3 << 24, 1 << 13
-"""Where a group's arrays are this large together, a result with rows this long goes round the cache."""
-FAR_BYTES, SHORT_RUN, AHEAD_BYTES = 1 << 22, 1 << 11, 1 << 12
-"""An operand this large is prefetched if it is read in runs shorter than this, and so far ahead."""
+CACHED_BYTES = 3 << 24
+"""A group whose arrays are smaller than this together may find them in the last level of cache, and leaves them there."""
+STREAMED_ROW = 1 << 13
+"""The result of a larger one goes round the cache, if its rows are this long."""
+SHORT_RUN, AHEAD_BYTES = 1 << 11, 1 << 12
+"""A far operand is prefetched if it is read in runs shorter than this, and so far ahead."""
 
 
 def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) -> list[int]:
@@ -41,7 +43,7 @@ def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) ->
         own = _form(nest, form, nest.resumes if form == DEPTH else start, steps, cuts)
         own[Form.PATTERN] = address
         if (view := nest.places[form].view) and view.size >= FAR_BYTES and way.columns.steps[form]:
-            own[Form.AHEAD] = 0 if form in nest.steered else _ahead(nest, form, order)
+            own[Form.AHEAD] = 0 if form in nest.steered else _ahead(nest, form, order, traffic < CACHED_BYTES)
             is_chosen = form in nest.steered and way.columns.share * nest.sizes[form] < SHORT_RUN
             words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or is_chosen
         words += own
@@ -72,13 +74,21 @@ def _form(nest: Nest, form: int, start: int, steps: Sequence[int], cuts: Sequenc
     return words
 
 
-def _ahead(nest: Nest, form: int, order: Order) -> int:
+def _ahead(nest: Nest, form: int, order: Order, is_cached: bool) -> int:
     """From an entry to one that is read a little later, or 0 if the processor fetches that in time by itself."""
-    step, following = order.way.columns.steps[form], order.terms if order.terms.extent > 1 else order.rows
-    run = abs(step) * order.way.columns.share
-    if run >= SHORT_RUN or following.extent == 1 or nest.cost >= 12 or (form == TARGET and nest.mode is Mode.FOLD):
+    columns, size = order.way.columns, nest.sizes[form]
+    step, following = columns.steps[form], order.terms if order.terms.extent > 1 else order.rows
+    is_across, run = order.terms.extent > 1 and not columns.is_over, abs(step) * columns.share
+    if form == TARGET and (nest.mode is Mode.FOLD or run >= STREAMED_ROW):
         return 0
-    return following.steps[form] * -(-AHEAD_BYTES // run)
+    is_one_stream = step == size and following.steps[form] == run and SHORT_RUN <= run <= BLOCK * nest.lanes * size
+    if is_across and not (is_one_stream and is_cached):
+        return following.steps[form] * -(-AHEAD_BYTES // min(run, abs(step) * BLOCK * nest.lanes))
+    if nest.cost >= 12:  # a costly loop leaves the processor time for it
+        return 0
+    if following.extent > 1 and run < (SHORT_RUN if is_cached else 8 * SHORT_RUN):
+        return following.steps[form] * -(-AHEAD_BYTES // run)
+    return AHEAD_BYTES * (columns.is_over and step > 0 and not is_cached)
 
 
 def _is_tight(nest: Nest, way: Arrangement, form: int) -> bool:
@@ -105,7 +115,7 @@ def _tune(nest: Nest, order: Order, traffic: int, words: list[int]) -> None:
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else order.terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
     if nest.mode is Mode.ASSIGN and view and is_long:
-        is_large = traffic >= STREAMED_BYTES and columns.share * size >= STREAMED_ROW
+        is_large = traffic >= CACHED_BYTES and columns.share * size >= STREAMED_ROW
         words[Launch.ALIGNS], words[Launch.STREAMS] = True, is_large and not view.is_read
         is_run = is_copy(nest) and columns.steps[2] == size and nest.places[2].is_inside(nest.extents)
         if is_zeros(nest):

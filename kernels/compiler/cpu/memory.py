@@ -10,10 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opsem.kernels.compiler.cpu.ir import I32, I64, PTR, Code, Value, bits_of
-from opsem.kernels.compiler.cpu.records import BLOCK, Access, Pattern, window_width
+from opsem.kernels.compiler.cpu.records import BLOCK, FAR_BYTES, Access, Pattern, window_width
 
-_GATHERED_BYTES = 1 << 22
-"""In a larger buffer, single loads are quicker than the gather instruction, since the prefetcher follows them."""
 _SHUFFLES = {
     "v8i64": ("avx512f", "avx512.permvar.di.512"),
     "v16i32": ("avx512f", "avx512.permvar.si.512"),
@@ -106,7 +104,7 @@ class Memory:
                     found.set(_permuted(self.base.at(first).load(self.kind, self.lanes), picks))
             places, is_inside = self.base.at(offsets), offsets.below(self.end)
             if code.has("avx512f") and size >= 4:
-                with code.when(self.span < _GATHERED_BYTES, end):
+                with code.when(self.span < FAR_BYTES, end):  # the prefetcher follows single loads only
                     name = f"llvm.masked.gather.{zeros.mangled}.{places.mangled}"
                     found.set(
                         code.call(name, self.kind, places, code.number(1, I32), is_inside, zeros, lanes=self.lanes)
@@ -161,31 +159,32 @@ def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, ahead: Va
     ahead = code.select(ahead.equals(0), vectors * memory.step, ahead)
 
     @contextmanager
-    def each_vector(first: Value) -> Iterator[tuple[Value, Value]]:
+    def each_vector(first: Value, windows: int = 1) -> Iterator[tuple[Value, Value]]:
         with code.count(0, vectors) as k:
-            code.prefetch(memory.base.at((at := first + k * memory.step) + ahead))
+            at = first + k * memory.step
+            with code.when(memory.span >= FAR_BYTES):
+                for window in range(windows):
+                    code.prefetch(memory.base.at(at + ahead + window * width * size))
             yield block.at(k * memory.whole), at
 
     with code.cases() as end:
         with code.when(memory.is_plain, end), each_vector(offset) as (place, at):
             place.store(_window(memory, at, memory.lanes))
         with code.when(memory.how.equals(Access.WINDOWS), end):
-            places, first = _places(memory), offset + memory.pattern.word(Pattern.LOW)
-            windows = memory.pattern.word(Pattern.WINDOWS)
+            places, windows = _places(memory), memory.pattern.word(Pattern.WINDOWS)
+            first = offset + memory.pattern.word(Pattern.LOW)
 
-            def window(at: Value, k: Value | int, earlier: Value) -> Value:
-                is_earlier = places.below(code.number(k * width).resized(memory.kind))
-                return code.select(
-                    is_earlier, earlier, _permuted(_window(memory, at + k * width * size, width), places)
-                )
+            def picked(at: Value) -> Value:
+                return _permuted(_window(memory, at, width), places)
 
             with code.when(windows.equals(1), end), each_vector(first) as (place, at):
-                place.store(_permuted(_window(memory, at, width), places))
-            with each_vector(first) as (place, at):
-                code.prefetch(memory.base.at(at + ahead + width * size))
-                place.store(window(at, 1, _permuted(_window(memory, at, width), places)))
-            with code.count(2, windows) as k, each_vector(first) as (place, at):
-                place.store(window(at, k, place.load(memory.kind, memory.lanes)))
+                place.store(picked(at))
+            with each_vector(first, 2) as (place, at):
+                place.store(code.select(places.below(width), picked(at), picked(at + width * size)))
+            with code.count(2 * width, windows * width, width) as start:
+                is_earlier = places.below(start.resized(memory.kind))
+                with each_vector(first + start * size) as (place, at):
+                    place.store(code.select(is_earlier, place.load(memory.kind, memory.lanes), picked(at)))
         offsets = memory.offsets()
         with each_vector(offset) as (place, at):
             place.store(memory.gathered(offsets + at))

@@ -54,6 +54,8 @@ BLOCK = 256
 """The most vectors that a kernel takes at a time."""
 MOST_WINDOWS = 8
 MOST_THREADS = 64
+FAR_BYTES = 1 << 22
+"""A buffer this large is taken to be outside the nearer caches."""
 
 
 class Text(bytes):

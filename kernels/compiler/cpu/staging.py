@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from opsem.kernels.compiler.bodies import BITS, DEPTH, TARGET, VECTOR_BYTES, Body, Instruction
@@ -32,6 +33,7 @@ class _Option(NamedTuple):
     copies: _Copies
 
 
+@cache
 def copier(size: int) -> Body:
     load = Instruction("load", BITS, (), (2, BITS))
     return Body(Mode.ASSIGN.name, None, "", "", BITS, VECTOR_BYTES // size, (size, 8, size), 0, (load,), 0)
@@ -43,8 +45,6 @@ def along(view: View, axes: Sequence[int]) -> Place:
 
 def staged(nests: list[Nest]) -> list[Nest]:
     """With the copies that make them quicker."""
-    if all(nest.volume < _FEW_POINTS for nest in nests):
-        return [replace(nest, is_product=False) if nest.is_product else nest for nest in nests]
     _choose_layouts(nests)
     return [nest for option in _options(_compacted(nests)) for nest in option.nests]
 
@@ -80,14 +80,24 @@ def _orders(view: View, writer: Nest) -> list[tuple[int, ...]]:
 
 
 def _quickest(nest: Nest, copies: _Copies) -> _Option:
+    """The search ends once no copy could pay for itself, since a call with new shapes waits for it."""
     plain = replace(nest, is_product=False) if nest.is_product else nest
     if nest.mode is None or nest.volume < _FEW_POINTS or len(found := levels(nest, nest.flat())) < 2:
         return _Option(0, [plain], {})
-    lines = {form: line for form in range(len(nest.places)) if (line := _line(nest, form, found))}
-    chosen = list(dict.fromkeys(lines.values()))
-    options = [_Option(estimate(plain, found) * nest.volume, [plain], {})]
-    options += [_turned(plain, found, lines, line, copies) for line in chosen if len(chosen) > 1]
-    options += filter(None, [_tiled(nest, form) for form in (RIGHT, LEFT) if nest.is_product])
+    options = []
+    for wide in (RIGHT, LEFT) if nest.is_product else ():
+        if option := _tiled(nest, wide):
+            options.append(option)
+            if option.cycles * nest.lanes <= 1.5 * nest.volume:
+                return min(options, key=lambda option: option.cycles)
+    options.append(_Option(estimate(plain, found) * nest.volume, [plain], {}))
+    if (
+        min([option.cycles for option in options])
+        > (_TRANSPOSITION_CYCLES + (3 + nest.cost / 3) / nest.lanes) * nest.volume
+    ):
+        lines = {form: line for form in range(len(nest.places)) if (line := _line(nest, form, found))}
+        if len(chosen := dict.fromkeys(lines.values())) > 1:
+            options += [_turned(plain, found, lines, line, copies) for line in chosen]
     return min(options, key=lambda option: option.cycles)
 
 
