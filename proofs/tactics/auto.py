@@ -209,10 +209,13 @@ class Auto:
         proof = self._rounds(found, goal, _LAST_ROUNDS, eager=True) or self._by_cuts(hypotheses, goal, cuts)
         return proof or self._identity(hypotheses, goal) or self._by_orders(found, goal)
 
-    def _by_orders(self, found: Saturation, goal: Term) -> Fact | None:
-        facts = [fact for fact in orders_in(found.terms) if fact.claim not in found.facts]
+    def _by_orders(self, met: Saturation, goal: Term) -> Fact | None:
+        facts = [fact for fact in orders_in(met.terms, goal) if fact.claim not in met.facts]
+        if not facts:
+            return None
+        found = Saturation(self.lemmas, met.hypotheses, goal, self.background)
         found.take(facts)
-        return self._rounds(found, goal, _LAST_ROUNDS, eager=True) if facts else None
+        return self._rounds(found, goal, _LAST_ROUNDS, eager=True)
 
     def _by_rearranging(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
         with suppress(KernelError):

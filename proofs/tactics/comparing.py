@@ -14,7 +14,7 @@ from opsem.proofs.tactics.plans import Lemmas, Plan
 from opsem.proofs.theorems.arithmetic import clear_divisor
 from opsem.spec.simplify import call, minus, op, over
 from opsem.spec.sorts import REAL
-from opsem.spec.terms import Kind, Term, const, contains
+from opsem.spec.terms import Kind, Term, const, contains, outside_binders
 
 _ZERO = const(0.0)
 _MOST_DIVISORS, _MOST_ORDERED = 6, 8
@@ -95,8 +95,8 @@ def by_terms(goal: Term) -> Plan | None:
     return [*goals, equal(written(monomials), total([*sums, written(plain)]))], facts
 
 
-def orders_in(terms: Collection[Term]) -> list[Fact]:
-    """The signs of sums, and how the values of increasing functions compare."""
+def orders_in(terms: Collection[Term], goal: Term) -> list[Fact]:
+    """How the values of increasing functions compare, and the signs of sums, which no equation needs."""
     values = [part for part in terms if part.kind is Kind.MATH and part.payload in INCREASING][:_MOST_ORDERED]
-    facts = [same_order(a, b) for a, b in combinations(values, 2) if a.payload == b.payload]
-    return facts + [sum_sign(part) for part in terms if part.kind is Kind.SUM][:_MOST_ORDERED]
+    sums = [part for part in outside_binders(goal) if part.kind is Kind.SUM and goal.kind is not Kind.EQ]
+    return [*[same_order(a, b) for a, b in combinations(values, 2) if a.payload == b.payload], *map(sum_sign, sums)]
