@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.kernels.compiler.builder import cost, moved_sources, source_of
+from opsem.kernels.compiler.builder import cost, moved_sources, whole_of
 from opsem.kernels.compiler.facts import add, static_steps
 from opsem.kernels.compiler.steps import Loop, Lowered, Mode, NotCompiled, is_static
 from opsem.reference.dtypes import FLOAT32, FLOATS, INTEGERS, DType
@@ -148,7 +148,7 @@ class Description:
         stop = self._scalar(loop.stop[1]) if loop.stop else None
         is_exact_sum = loop.combine is Kind.SUM and value.sort is INT
         limit = self._parameter(Parameter(), INDEX) if is_exact_sum else None
-        sizes = tuple(word_size(lowered.dtypes[each.source]) if each.source else 8 for each in self._buffers())
+        sizes = tuple(word_size(lowered.dtypes[whole_of(each.source)]) if each.source else 8 for each in self.accesses)
         if len(sizes) > _MOST_FORMS:
             raise NotCompiled("one formula has hundreds of reads")
         sorts = {instruction.sort for instruction in self._instructions}
@@ -171,13 +171,6 @@ class Description:
             limit,
         )
         self.steered = {form: self.body.forms_under(shift) for form, shift in self.body.shifts().items()}
-
-    def _buffers(self) -> list[Access]:
-        """With a list in place of one of its tensors."""
-        return [
-            Access(each.source.args[0], ()) if each.source and each.source.kind is Kind.AT else each
-            for each in self.accesses
-        ]
 
     def _add(self, name: str, sort: str, *operands: int, detail: Any = None) -> int:
         return self._instructions.setdefault(Instruction(name, sort, operands, detail), len(self._instructions))
@@ -230,7 +223,7 @@ class Description:
             form = len(self.accesses)
             self.accesses.append(self.accesses[1])
             shift = self._access(term.args[0], term.args[1].args, is_moved, form)
-            name = BITS if is_moved else self.lowered.dtypes[source_of(term)].name
+            name = BITS if is_moved else self.lowered.dtypes[whole_of(term.args[0])].name
             return self._add("load", sort, *([] if shift is None else [shift]), detail=(form, name))
         if kind is Kind.WHERE:
             return self._add(

@@ -59,12 +59,12 @@ def moved_sources(term: Term) -> set[Term] | None:
     if term.kind is Kind.WHERE:
         a, b = map(moved_sources, term.args[1:])
         return None if a is None or b is None else a | b
-    return {source_of(term)} if term.kind is Kind.READ else set() if is_static(term) else None
+    return {whole_of(term.args[0])} if term.kind is Kind.READ else set() if is_static(term) else None
 
 
-def source_of(term: Term) -> Term:
-    """The buffer or the list behind a read."""
-    return term.args[0].args[0] if term.args[0].kind is Kind.AT else term.args[0]
+def whole_of(source: Term) -> Term:
+    """A buffer itself, or the list that it is a part of."""
+    return source.args[0] if source.kind is Kind.AT else source
 
 
 def has_state(term: Term) -> bool:

@@ -90,7 +90,8 @@ class Place:
 
     def is_inside(self, extents: Sequence[int]) -> bool:
         """Whether it is affine, and in bounds at every point."""
-        assert self.view
+        if not self.view or 0 in self.view.shape:
+            return False
         for (start, steps, is_whole), size in zip(self.index, self.view.shape, strict=True):
             low = high = start
             for axis, step in steps.items():

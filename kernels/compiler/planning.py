@@ -91,9 +91,12 @@ class Compiled:
             for factor in (step.left, step.right):
                 yield from (term for steps, _ in factor_index(factor) for term in steps.values())
                 yield from factor.args[0].args[1:]
-        elif not isinstance(step, Rank | Fetch):
-            field = {Sort: "buckets", Constant: "value", Assume: "truth", Each: "count"}.get(type(step))
-            yield getattr(step, field) if field else step.turns.count  # type: ignore[union-attr]
+        elif isinstance(step, Sort):
+            yield step.buckets
+        elif isinstance(step, Constant | Assume):
+            yield step.value if isinstance(step, Constant) else step.truth
+        elif isinstance(step, Each | Repeat):
+            yield step.count if isinstance(step, Each) else step.turns.count
 
     def named(self, term: Term, dtype: DType) -> Any:
         """A real is wanted in some dtype."""

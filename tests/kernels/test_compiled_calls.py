@@ -117,6 +117,7 @@ def test_no_access_leaves_an_array():
                 assert_array_equal(opsem.compile(ops.identity)(x), x)
                 assert_array_equal(opsem.compile(ops.sum_axis)(x, 0), x.sum(0))
                 assert_array_equal(opsem.compile(ops.sum_axis)(x, 1), x.sum(1))
+                assert_array_equal(opsem.compile(ops.matmul)(x.T[:50], x), x.T[:50] @ x)
             opsem.compile(ops.identity)(np.ones((m, n), "float32"), out=block)
 
 
@@ -138,6 +139,7 @@ def test_results_do_not_depend_on_threads_or_callers():
         (ops.sum_axis, x, 0),
         (ops.frob, x, x),
         (ops.softmax, x, 0),
+        (ops.matmul, x[:20], x.T),
         (ops.gather_rows_grad, x, x, np.arange(900) % 7),
     ]
 
@@ -195,6 +197,7 @@ def test_a_processor_without_wide_vectors():
         import numpy as np, opsem
         x = np.random.default_rng(0).standard_normal((50, 3)).astype("float32")
         assert np.allclose(opsem.compile(opsem.ops.softmax)(x, 1), opsem.evaluate(opsem.ops.softmax, x, 1))
+        assert np.allclose(opsem.compile(opsem.ops.matmul)(x, x.T), x @ x.T, atol=1e-5)
     """
     run_alone(script, OPSEM_CPU="x86-64-v3")
 

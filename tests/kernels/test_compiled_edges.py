@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import opsem
 from opsem import SpecError, evaluate, ops
-from opsem.spec import Real, Tensor, count, for_all, operator, recurse, require, sum_over, tensor, where
+from opsem.spec import Real, Tensor, Tensors, count, for_all, operator, recurse, require, sum_over, tensor, where
 
 pytest.importorskip("llvmlite")
 
@@ -26,6 +26,16 @@ def test_a_parameter_may_have_any_name():
         return tensor([n], lambda i: recurse(i[0] + 1, 0.0, lambda k, p: p * state + x[k] * fetched[()]))
 
     agrees(decayed, np.arange(4.0), np.array(3.0), 0.5)
+
+
+def test_a_guarded_read_of_a_part_that_the_list_lacks():
+    @operator
+    def plus_third(parts: Tensors, y: Tensor) -> Tensor:
+        require(for_all(parts.len, lambda k: parts[k].rank == 0), "the parts are scalars")
+        return tensor(y.shape, lambda i: y[i] + where(parts.len > 2, parts[2][()], 0))
+
+    for length in 2, 3:
+        agrees(plus_third, [np.ones(())] * length, np.ones(5))
 
 
 def test_a_new_string_does_not_get_the_plan_of_one_that_is_gone():

@@ -37,7 +37,7 @@ from opsem.spec.operators import catalogue
 pytest.importorskip("llvmlite")
 
 from opsem import compiling
-from opsem.kernels.compiler.cpu import launches, schedule
+from opsem.kernels.compiler.cpu import launches, plans, products, schedule
 
 ROOT = Path(__file__).parents[2]
 cases = runpy.run_path(str(ROOT / "benchmarks" / "kernel_cases.py"))
@@ -121,6 +121,30 @@ def test_a_tree_sum_keeps_its_bits(dtype):
         x = rng.standard_normal(n).astype(dtype)
         assert why_not(x) is None
         assert function(x).tobytes() == evaluate(ops.tree_sum, x).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("blas_side", [512, 2])
+def test_products_at_the_edges_of_tiles_and_blocks(dtype, blas_side, small_tasks, monkeypatch):
+    monkeypatch.setattr(products, "BLAS_SIDE", blas_side)
+    function, _ = compiled(ops.matmul)
+    for m, k, n in (9, 300, 17), (200, 5, 64), (3, 2100, 3), (2, 7, 99), (65, 257, 49):
+        a, b = (rng.integers(-3, 4, size=shape).astype(dtype) for shape in [(m, k), (k, n)])
+        layouts = [[x, np.asfortranarray(x), np.repeat(x, 2, 1)[:, ::2], x[::-1].copy()[::-1]] for x in (a, b)]
+        for left, right in itertools.product(*layouts):
+            assert_array_equal(function(left, right), a @ b, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "complex128"])
+def test_the_exceptions_of_a_sparse_result_keep_their_bits(dtype, monkeypatch):
+    monkeypatch.setattr(plans, "FRESH_BYTES", 1000)
+    monkeypatch.setattr(plans, "_PAGE_BYTES", 16)
+    function, _ = compiled(ops.weighted_one_hot)
+    weights = np.array([-0.0, np.nan, 3, -np.inf], dtype)
+    for depth in 3, 50, 5000:
+        args = np.array([depth - 1, 0, 1, 1]), weights, depth
+        assert function(*args).tobytes() == evaluate(ops.weighted_one_hot, *args).tobytes()
+        assert (function(*args, out=np.ones((4, depth), dtype)) == 1).sum() == 0
 
 
 @operator

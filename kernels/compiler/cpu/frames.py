@@ -11,7 +11,7 @@ from opsem.kernels.compiler.bodies import TARGET, Body, Instruction
 from opsem.kernels.compiler.cpu.arithmetic import FUNCTIONS
 from opsem.kernels.compiler.cpu.ir import I1, PTR, Code, Value, Variable, bits_of
 from opsem.kernels.compiler.cpu.memory import Memory, first_lanes, load
-from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, Form, Launch
+from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, Form, Launch, step_word
 from opsem.kernels.compiler.cpu.scalars import Scalars, kind_of
 
 _ROWS_AHEAD = 32
@@ -41,8 +41,9 @@ class Frame:
     def __init__(self, code: Code, body: Body, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
         self.code, self.body, self.launch, self.lanes = code, body, launch, body.lanes
         forms, first = range(len(body.sizes)), Launch.WORDS + body.parameters
-        levels = first + len(forms) * Form.WORDS
-        self.steps = [[launch.word(levels + level * (len(forms) + 1) + 1 + k) for k in forms] for level in range(3)]
+        self.steps = [
+            [launch.word(step_word(body.parameters, len(forms), level, k)) for k in forms] for level in range(3)
+        ]
         self.starts = [starts.word(k) for k in forms]
         self.extents = [extents.word(level) for level in range(3)]
         self.step, self.packed = launch.word(Launch.STEP), launch.word(Launch.PACKED)

@@ -101,8 +101,6 @@ class _Kernel(Frame):
         return self.code.number(number, kind, self.lanes if lanes is None else lanes)
 
     def _combined(self, total: Value, term: Value) -> Value:
-        if self.body.combine is None:
-            return term
         if self.body.combine == "MAX":
             return extreme(term, total, True, is_signed(self.body, self.sort))
         return total + term if self.body.combine == "SUM" else total & term if total.kind == I1 else total * term
@@ -217,6 +215,10 @@ class _Kernel(Frame):
             if body.mode == "FOLD":
                 target.flush(totals, block.offsets[TARGET], block.count, self.each)
 
+    def _updated(self, place: Value, term: Value) -> Value:
+        """The bits that are to be stored where a term goes."""
+        return self._bits(self._combined(self._held(place, term.lanes), term) if self.body.combine else term)
+
     def update(self) -> None:
         """Whole vectors where their places are affine, apart and in bounds, and otherwise one lane at a time."""
         code, body, target = self.code, self.body, self.target
@@ -227,28 +229,34 @@ class _Kernel(Frame):
                 self.prefetch_row(TARGET, block)
                 offset += self.at_first_point(body.shift, block.offsets)
             with code.when(is_apart & offset.below(target.plain_end(block.vectors)), end):
-                cursor = self.cursor(target.base.at(offset), target.step)
-                with self.each_vector(block, cursor) as point:
-                    total = self._combined(self._held(place := cursor.place.get(), self.lanes), self._term(point))
-                    masked_store(place, self._bits(total), point.used & point.get(body.guard))
-            cursor = self.cursor(terms := self.blocks(TARGET), target.whole)
+                self._update_vectors(block, self.cursor(target.base.at(offset), target.step))
             if body.shift is None and not self.is_tight:
                 with code.when(is_apart & self.flag(Launch.IS_WINDOWED), end):
-                    target.fill(terms, offset, block.vectors)
-                    with self.each_vector(block, cursor) as point:
-                        held = self._held(place := cursor.place.get(), self.lanes)
-                        total = code.select(point.get(body.guard), self._combined(held, self._term(point)), held)
-                        place.store(self._bits(total))
-                    target.flush(terms, offset, block.count, self.each)
-            listed = self.cursor(places := code.slot(f"[{BLOCK * self.lanes} x ptr]"), 8 * self.lanes)
-            with self.each_vector(block, cursor, listed) as point:
-                cursor.place.get().store(self._bits(self._term(point)))
-                offsets = point.offsets[TARGET].place.get() + (0 if body.shift is None else point.get(body.shift))
-                passes = point.used & point.get(body.guard) & offsets.below(target.end)
-                # A lane that fails adds to its own term, so that the loop below has no branch.
-                spare = cursor.place.get().at(code.vector("i64", range(0, target.whole, target.size)))
-                listed.place.get().store(code.select(passes, target.base.at(offsets), spare))
-            with code.count(0, block.vectors * self.lanes, 4) as first:
-                for lane in (first + k for k in range(4)):
-                    place = places.word(lane, PTR)
-                    place.store(self._bits(self._combined(self._held(place), self._held(terms.at(lane * target.size)))))
+                    target.fill(own := self.blocks(TARGET), offset, block.vectors)
+                    self._update_vectors(block, self.cursor(own, target.whole), is_own=True)
+                    target.flush(own, offset, block.count, self.each)
+            self._update_lanes(block)
+
+    def _update_vectors(self, block: Block, cursor: Cursor, is_own: bool = False) -> None:
+        with self.each_vector(block, cursor) as point:
+            bits, passes = self._updated(place := cursor.place.get(), self._term(point)), point.get(self.body.guard)
+            if is_own:  # a load that soon follows a masked store would wait for it
+                place.store(self.code.select(passes, bits, place.load(bits.kind, self.lanes)))
+            else:
+                masked_store(place, bits, point.used & passes)
+
+    def _update_lanes(self, block: Block) -> None:
+        code, body, target = self.code, self.body, self.target
+        cursor = self.cursor(terms := self.blocks(TARGET), target.whole)
+        listed = self.cursor(places := code.slot(f"[{BLOCK * self.lanes} x ptr]"), 8 * self.lanes)
+        with self.each_vector(block, cursor, listed) as point:
+            cursor.place.get().store(self._bits(self._term(point)))
+            offsets = point.offsets[TARGET].place.get() + (0 if body.shift is None else point.get(body.shift))
+            passes = point.used & point.get(body.guard) & offsets.below(target.end)
+            # A lane that fails goes to its own term, so that the loop below has no branch.
+            spare = cursor.place.get().at(code.vector("i64", range(0, target.whole, target.size)))
+            listed.place.get().store(code.select(passes, target.base.at(offsets), spare))
+        with code.count(0, block.vectors * self.lanes, 4) as first:
+            for lane in (first + k for k in range(4)):
+                place, term = places.word(lane, PTR), terms.at(lane * target.size)
+                place.store(self._updated(place, self._held(term)) if body.combine else term.load(target.kind))

@@ -14,7 +14,7 @@ from opsem.kernels.compiler.nests import Nest, is_copy, is_zeros, levels
 from opsem.kernels.compiler.steps import Mode, NotCompiled
 
 CACHED_BYTES = 3 << 24
-"""A group whose arrays are smaller than this together may find them in the last level of cache, and leaves them there."""
+"""A group whose arrays together are smaller may find them in the last level of cache, and leaves them there."""
 STREAMED_ROW = 1 << 13
 """The result of a larger one goes round the cache, if its rows are this long."""
 SHORT_RUN, AHEAD_BYTES = 1 << 11, 1 << 12

@@ -64,6 +64,11 @@ class Text(bytes):
     kept: list[object]
 
 
+def step_word(parameters: int, forms: int, level: int, form: int) -> int:
+    """Where in a launch a form's step along a level is."""
+    return Launch.WORDS + parameters + forms * Form.WORDS + level * (forms + 1) + 1 + form
+
+
 def merger_lanes(size: int) -> int:
     return min(16, 64 // size)
 

@@ -19,7 +19,9 @@ from opsem.kernels.compiler.steps import Mode
 NOTHING = Place(None, ())
 DIRECT = 1 << 24
 """A larger transposition goes by way of a task's temporary, so that its result is written in long runs."""
-_FEW_POINTS, _CACHED_BYTES = 256, 1 << 18
+_FEW_POINTS = 256
+_NEAR_BYTES = 1 << 18
+"""A copy this small stays in the cache, so it pays sooner."""
 _COPY_CYCLES, _TRANSPOSITION_CYCLES = 0.25, 0.4
 """For each entry."""
 
@@ -91,10 +93,8 @@ def _quickest(nest: Nest, copies: _Copies) -> _Option:
             if option.cycles * nest.lanes <= 1.5 * nest.volume:
                 return min(options, key=lambda option: option.cycles)
     options.append(_Option(estimate(plain, found) * nest.volume, [plain], {}))
-    if (
-        min([option.cycles for option in options])
-        > (_TRANSPOSITION_CYCLES + (3 + nest.cost / 3) / nest.lanes) * nest.volume
-    ):
+    ideal = (3 + nest.cost / 3) / nest.lanes
+    if min([option.cycles for option in options]) > (ideal + _TRANSPOSITION_CYCLES) * nest.volume:
         lines = {form: line for form in range(len(nest.places)) if (line := _line(nest, form, found))}
         if len(chosen := dict.fromkeys(lines.values())) > 1:
             options += [_turned(plain, found, lines, line, copies) for line in chosen]
@@ -134,11 +134,19 @@ def _transposition(copy: Nest) -> list[Nest]:
     return [*closer, replace(copy, kernel=runtime.address(f"transpose{size}"), cost=4, lanes=8, is_transposition=True)]
 
 
+def _transposition_cycles(side: int) -> float:
+    """For each entry. Its tiles are squares of a power of 2, which overlap where they do not fit."""
+    square = 1 << side.bit_length() - 1
+    return _TRANSPOSITION_CYCLES * (1 if side >= 8 else 1.5) * (1 if side == square else 2 * square / side)
+
+
 def _turned(nest: Nest, found: Sequence[Level], lines: dict[int, Level], line: Level, known: _Copies) -> _Option:
     """With the operands made contiguous along one level."""
     model = next(form for form in lines if lines[form] is line)
     order = sorted(found, key=lambda level: abs(level.steps[model]) or 1 << 62)
     nests, copies, cycles = [turned := replace(nest, places=list(nest.places))], {}, 0.0
+    target = nest.places[TARGET].view
+    is_far = target and target.slot is not None and target.size >= DIRECT
     for form, own in lines.items():
         place, side = nest.places[form], min(own.extent, line.extent, 16)
         is_free = form != TARGET or not (nest.resumes or nest.mode is Mode.UPDATE)
@@ -150,12 +158,11 @@ def _turned(nest: Nest, found: Sequence[Level], lines: dict[int, Level], line: L
         if form != TARGET and key in known:
             turned.places[form] = along(known[key], axes)
             continue
-        copy, square = _copy(turned, form, axes), 1 << side.bit_length() - 1
-        each = _TRANSPOSITION_CYCLES * (1 if side >= 8 else 1.5) * (1 if side == square else 2 * square / side)
-        cycles += (each + _COPY_CYCLES * (own.steps[form] != nest.sizes[form])) * copy.volume
-        target = nest.places[TARGET].view
+        copy = _copy(turned, form, axes)
+        each = _transposition_cycles(side) + _COPY_CYCLES * (own.steps[form] != nest.sizes[form])
+        cycles += each * copy.volume * (1.5 if is_far and form == TARGET else 1)  # it cannot go round the cache
         is_whole = is_copy(nest) and copy.volume == nest.volume and line.steps[TARGET] == nest.sizes[TARGET]
-        if is_whole and target and (target.size < DIRECT or target.slot is None):
+        if is_whole and not is_far:
             return _Option(cycles, _transposition(replace(copy, places=list(nest.places))), {})
         if form == TARGET:
             nests += _transposition(copy)
@@ -173,16 +180,14 @@ def _tiled(nest: Nest, wide: int) -> _Option | None:
     if not columns or not all(place.is_inside(nest.extents) for place in places[LEFT:]):
         return None
     nests, cycles = [tiled], 0.0
-    for form, steps in (RIGHT, right), (TARGET, target):
+    like_left = [own and (other or own) for own, other in zip(right, left, strict=True)]  # so that the terms merge
+    for form, steps, model in (RIGHT, right, like_left), (TARGET, target, target):
         run = 1
         for axis in reversed(columns):
             if steps[axis] != run * nest.sizes[form]:
                 break
             run *= nest.extents[axis]
         if run < min(math.prod([nest.extents[axis] for axis in columns]), 3 * nest.lanes):
-            model = (
-                steps if form == TARGET else [own and (other or own) for own, other in zip(right, left, strict=True)]
-            )
             copy = _copy(tiled, form, [axis for axis in _outermost_first(model) if axis not in columns] + columns)
             moved = _quickest(copy, {})
             nests = [*nests, *moved.nests] if form == TARGET else [*moved.nests, *nests]
@@ -214,7 +219,7 @@ def _compacted(nests: Sequence[Nest]) -> Iterator[Nest]:
     copies: dict[View, View | None] = {}
     for nest in nests:
         for place, view in affine_reads(nest):
-            if reads[view] >= max((2 if view.size <= _CACHED_BYTES else 3) * view.size, 1):
+            if reads[view] >= max((2 if view.size <= _NEAR_BYTES else 3) * view.size, 1):
                 if view not in copies:
                     size, axes = view.dtype.itemsize, range(len(view.shape))
                     whole = Nest(Mode.ASSIGN, 0, list(view.shape), [NOTHING, NOTHING, along(view, axes)], (8, 8, size))

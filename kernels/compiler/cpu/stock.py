@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from opsem.kernels.compiler.bodies import TARGET, VECTOR_BYTES
 from opsem.kernels.compiler.cpu.ir import I1, I32, PTR, Code, Value
-from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TERMS, Form, Launch, Sorting
+from opsem.kernels.compiler.cpu.records import COLUMNS, ROWS, TERMS, Launch, Sorting, step_word
 
 _SIGNATURE = I1, PTR, PTR, PTR, PTR
 _STRIP_BYTES = 256
-_STEPS = Launch.WORDS + 3 * Form.WORDS + 1
-"""Where the steps of a copy begin: it has three forms, and no parameter."""
 
 
 def define(code: Code) -> None:
@@ -77,7 +75,7 @@ def _rank(code: Code, count: Value, target: Value, buckets: Value, bounds: Value
 
 def _corners(launch: Value, bases: Value, starts: Value, level: int, count: Value) -> list[Value]:
     """The target's address and the source's, so far along a level."""
-    return [bases.word(k, PTR).at(starts.word(k) + count * launch.word(_STEPS + 4 * level + k)) for k in (TARGET, 2)]
+    return [bases.word(k, PTR).at(starts.word(k) + count * launch.word(step_word(0, 3, level, k))) for k in (TARGET, 2)]
 
 
 def _copy(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
@@ -86,7 +84,7 @@ def _copy(code: Code, size: int, launch: Value, extents: Value, bases: Value, st
 
 
 def _clear(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
-    step = launch.word(Launch.WORDS + 1 + 2 * Form.WORDS + 3 * ROWS + 1)  # it has one parameter and two forms
+    step = launch.word(step_word(1, 2, ROWS, TARGET))
     with code.count(0, extents.word(ROWS)) as row:
         place = bases.word(TARGET, PTR).at(starts.word(TARGET) + row * step)
         code.call("memset", PTR, place, code.number(0, I32), extents.word(COLUMNS) * size)
@@ -95,7 +93,7 @@ def _clear(code: Code, size: int, launch: Value, extents: Value, bases: Value, s
 def _transpose(code: Code, size: int, launch: Value, extents: Value, bases: Value, starts: Value) -> None:
     """A copy of form 2, which is contiguous along the rows, to a target that is contiguous along the columns."""
     strip = _STRIP_BYTES // size
-    source_step, target_step = launch.word(_STEPS + 4 * COLUMNS + 2), launch.word(_STEPS + 4 * ROWS + TARGET)
+    source_step, target_step = (launch.word(step_word(0, 3, *each)) for each in ((COLUMNS, 2), (ROWS, TARGET)))
     columns, rows, prefetches = extents.word(COLUMNS), extents.word(ROWS), launch.word(Launch.PREFETCHES).differs(0)
 
     def tile(target: Value, source: Value, side: int) -> None:
