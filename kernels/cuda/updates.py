@@ -5,20 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as changed
 
-from opsem.kernels.compiler.facts import add, extent, greatest, row_major, times
+from opsem.kernels.compiler.facts import add, extent, greatest, row_major, static_steps, times
 from opsem.kernels.compiler.keys import bucket_size
-from opsem.kernels.compiler.steps import Buffer, Each, Loop, Lowered, Mode, Product, Repeat, Sort, Step
+from opsem.kernels.compiler.steps import Assume, Buffer, Each, Loop, Lowered, Mode, Product, Repeat, Sort, Step
 from opsem.reference.dtypes import INT64
 from opsem.spec.patterns import axes_in, conjuncts, in_order, new_axis, read
 from opsem.spec.simplify import inside, op, replace
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import TRUE, ZERO, Kind, Term, const, variable
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, variable
 
 
 def without_updates(lowered: Lowered) -> Lowered:
     rewriter = _Rewriter(lowered)
     steps = list(rewriter.steps(lowered.steps))
     return changed(lowered, steps=steps, buffers=rewriter.buffers, dtypes=rewriter.dtypes)
+
+
+def _one_to_one(loop: Loop) -> list[Step]:
+    """A sum needs no sort if each axis moves one coordinate of its own by a fixed step. No two points then meet."""
+    coordinates = [static_steps(at) for at in loop.index]
+    if loop.combine is not Kind.SUM or loop.guard is not TRUE or not loop.target or None in coordinates:
+        return []
+    moves = [{axis: step for axis, step in each.items() if axis is not ONE} for each in coordinates if each]
+    steps = {axis: step for each in moves for axis, step in each.items()}
+    if any(len(each) > 1 for each in moves) or steps.keys() != set(loop.axes):
+        return []
+    are_apart = op(Kind.AND, TRUE, *[op(Kind.NOT, op(Kind.EQ, step, ZERO)) for step in steps.values()])
+    total = op(Kind.ADD, read(loop.target, loop.index), loop.value)
+    return [Assume(are_apart, "a step is 0"), Loop(Mode.ASSIGN, loop.axes, total, loop.target, loop.index)]
 
 
 class _Rewriter:
@@ -33,7 +47,7 @@ class _Rewriter:
     def steps(self, steps: Sequence[Step]) -> Iterator[Step]:
         for step in steps:
             if isinstance(step, Loop) and step.mode is Mode.UPDATE:
-                yield from self._gathered(step)
+                yield from _one_to_one(step) or self._gathered(step)
             elif isinstance(step, Product):
                 yield changed(step, before=list(self.steps(step.before)), loops=list(self.steps(step.loops)))
             elif isinstance(step, Repeat):

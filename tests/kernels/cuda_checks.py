@@ -122,6 +122,7 @@ CASES = [
     (ops.conv2d_grad, real(1, 2, 2, 3), real(1, 2, 4, 3), real(2, 2, 3, 3), (2, 1), (1, 1)),
     (ops.max_pool2d_grad, real(1, 2, 2, 2), real(1, 2, 5, 5), (3, 3), (2, 2)),
     (ops.gather_rows_grad, real(70, 3), real(4, 3), below(4, 70)),
+    (ops.strided_slice_grad, real(2, 3), real(5, 9), (1, 0), (5, 8), (2, 3)),
     (ops.scatter_add, real(3, 30), below(30, 3, 50), real(3, 50), 1),
     (ops.split, real(7, 2), np.array([3, 0, 4]), 0),
     (ops.split_equal, real(3), 3, 0),
@@ -183,6 +184,10 @@ def test_a_warp_lies_along_memory(launched):
     assert launched(ops.sum_axis, x, 0)[0][1] == (32, 8)  # 32 columns, with 8 lanes each
     assert launched(ops.permute, x, (1, 0))[0][1] == (8, 32)  # a tile of 32 by 32
     assert launched(ops.add, x.reshape(-1, 4), x[0, :4])[0][1] == (4, 64)
+
+
+def test_a_scatter_whose_points_cannot_meet_is_not_sorted(launched):
+    assert len(launched(ops.strided_slice_grad, real(2, 3), real(5, 9), (1, 0), (5, 8), (2, 3))) == 2
 
 
 @operator
