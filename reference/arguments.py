@@ -169,6 +169,7 @@ def _has_dtype(value: Any) -> bool:
     return _has_dtype(value[0]) if isinstance(value, list | tuple) and value else hasattr(value, "dtype")
 
 
+@np.errstate(all="ignore")
 def _adapted(name: str, array: Array, dtype: DType) -> Array:
     if not array.size or (dtype.kind in "UST" and array.dtype.kind in "US") or dtype.kind == "O":
         return array.astype(dtype)

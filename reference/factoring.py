@@ -144,15 +144,21 @@ def _in_two(nest: Nest, factors: list[_Factor]) -> Term | None:
     return None
 
 
-def _groupings(terms: Iterable[Term], axis: Term, with_reads: bool) -> list[Term]:
-    """Integers that take the same value at many points of the axis, outermost first."""
+def _groupings(terms: Sequence[Term], axis: Term, with_reads: bool) -> list[Term]:
+    """Integers that take the same value at many points of the axis, outermost first.
+
+    A read may be one only if it is part of an index or of a fold's domain, which keeps its range small.
+    """
+    indices = [part.args[1] for part in subterms(terms) if with_reads and part.kind in (Kind.READ, Kind.AT)]
+    domains = [part.args[0] for part in subterms(terms) if with_reads and part.kind in FOLDS]
+    indexing = set(subterms([*indices, *domains]))
 
     def is_grouping(part: Term) -> bool:
         if part.sort is not INT or part.level or axes_in(part) != {axis}:
             return False
         if part.kind in (Kind.FLOORDIV, Kind.MOD):
             return part.args[0] is axis and axis not in part.args[1].free
-        return patterns.is_count(part) or (with_reads and part.kind in (Kind.READ, Kind.AT))
+        return patterns.is_count(part) or (part.kind in (Kind.READ, Kind.AT) and part in indexing)
 
     return list(filter(is_grouping, subterms(terms, lambda part: axis in part.free)))[::-1]
 

@@ -16,7 +16,7 @@ from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
 from opsem.spec.simplify import at, length, op, rewrite, sequence, simplify
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import FALSE, ZERO, Kind, Term, const, substitute, subterms, variable
+from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, const, substitute, subterms, variable
 from opsem.spec.traces import Requirement, Trace
 
 
@@ -42,13 +42,15 @@ class Plan:
         return op(Kind.AND, *[split(term) for _, term in self.requirements])
 
     @cached_property
-    def is_valid(self) -> Program:
-        return Program(self.trace.variables, [self._required])
+    def is_valid(self) -> Program | None:
+        """None if all arguments of these ranks are."""
+        needed = op(Kind.AND, *[split(term) for needed, term in self.requirements if not needed.inherent])
+        return None if needed is TRUE else Program(self.trace.variables, [needed])
 
     @cached_property
     def lengths(self) -> frozenset[Term]:
-        """The integer tensors that a requirement adds up."""
-        bodies = [part.args[1].body for part in subterms([self._required]) if part.kind is Kind.SUM]
+        """The integer tensors that a requirement or a result's shape adds up."""
+        bodies = [part.args[1].body for part in subterms([self._required, *self.shapes.terms]) if part.kind is Kind.SUM]
         return frozenset(body.args[0] for body in bodies if body.kind is Kind.READ and body.sort is INT)
 
     @cached_property

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import Any
 
 import numpy as np
 
-from opsem.reference import lists
-from opsem.reference.blocks import Blocks, in_blocks
+from opsem.reference.codegen import lists
+from opsem.reference.codegen.blocks import Blocks, in_blocks
+from opsem.reference.codegen.planner import Planner
+from opsem.reference.codegen.source import listed
 from opsem.reference.dtypes import INTEGERS, VALUES, DType, is_values, scalar_sort
-from opsem.reference.rules import Planner
 from opsem.reference.runtime import numbers
-from opsem.reference.source import listed
 from opsem.reference.tapes import Tape
 from opsem.spec.patterns import new_axis, tabulated
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
+
+QUIET = Context()
+"""A context without NumPy's warnings. Entering a copy of it is ten times as quick as `errstate`."""
+QUIET.run(np.seterr, all="ignore")
 
 
 class Program:
@@ -52,11 +57,10 @@ class Program:
                 arrays = [np.asarray(part) for part in (value if is_list else [value])]
                 given[k] = arrays if is_list else arrays[0]
                 dtype = arrays[0].dtype if dtype is None and arrays and is_values(symbol) else dtype
-        with np.errstate(all="ignore"):
-            return self.run(np.dtype(dtype), given)
+        return self.run(np.dtype(dtype), given)
 
     def run(self, dtype: DType, values: Sequence[Any], kept: dict[Any, Any] | None = None) -> tuple[Any, ...]:
-        """The same for the values of a `Call`, with NumPy's warnings left to the caller.
+        """The same for the values of a `Call`.
 
         Runs on the same values may share one `kept`, and with it each sort of their keys.
         """
@@ -65,10 +69,10 @@ class Program:
             self._functions[on_integers] = self._planned(Planner(self.variables, on_integers, bool(self.blocks)))
         function = self._functions[on_integers]
         function = kept.recording(function) if type(kept) is Tape else function
-        return function(dtype, {} if kept is None else kept, *values)
+        return QUIET.copy().run(function, dtype, {} if kept is None else kept, *values)
 
     def _planned(self, planner: Planner) -> Any:
-        parameters, taken = ["D", "M", *planner.names.values()], list(planner.arrays)
+        parameters, taken = ["D", "M", *planner.names.values()], planner.arrays()
         # Before the test of whether a result is empty, so that the others can use them too.
         stored = Counter(part for term in dict.fromkeys(self.terms) for part in _stored_in(term))
         planner.values(part for part, count in stored.items() if count > 1)

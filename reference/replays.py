@@ -5,13 +5,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from opsem.reference.calls import Call
+from opsem.reference.program import QUIET
 from opsem.reference.tapes import MISSED, Tape, Untraceable
 from opsem.spec.definitions import Definition
 
@@ -20,19 +20,22 @@ PATIENCE = 16
 
 _MOST_KINDS, _MOST_BYTES, _LONGEST = 1 << 12, 1 << 26, 128
 
-_QUIET = Context()  # NumPy keeps its error state in the context, and entering one is far cheaper than `errstate`
-_QUIET.run(np.seterr, all="ignore")
+Replay = Callable[..., Any]
+"""It tests all that it assumes of its arguments, and gives MISSED for any others."""
 
 
 @dataclass(slots=True)
 class _Kind:
-    calls: int = 0
-    """Those that were not replayed."""
-    replay: Callable[..., Any] | None = None
+    """The calls of one definition whose arguments have the same forms."""
+
+    ordinary_calls: int = 0
+    replay: Replay | None = None
     bytes: int = 0
 
 
 _kinds: dict[Hashable, _Kind] = {}
+_latest: dict[tuple[Definition, int], Replay] = {}
+"""The last replay for so many positional arguments. Trying it is quicker than finding a call's kind."""
 
 
 def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
@@ -42,29 +45,37 @@ def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
     """
     kind, given = None, (*args, *options.values()) if options else args
     try:
-        key: Any = definition, *options
-        for value in given:
-            key += ((value.shape, value.strides, value.dtype) if type(value) is np.ndarray else _form(value),)
-        if (kind := _kinds.get(key)) is None:
-            if len(_kinds) >= _MOST_KINDS:
-                _kinds.clear()
-            kind = _kinds[key] = _Kind()
-        elif kind.replay and (result := _QUIET.copy().run(kind.replay, *given)) is not MISSED:
+        latest = None if options else _latest.get((definition, len(args)))
+        if latest and (result := QUIET.copy().run(latest, *args)) is not MISSED:
+            return result
+        kind = _kind((definition, *options, *map(_form, given)))
+        if kind.replay not in (None, latest) and (result := QUIET.copy().run(kind.replay, *given)) is not MISSED:
+            if not options:
+                _latest[definition, len(args)] = kind.replay
             return result
     except Exception:  # if the arguments are at fault, the call below says how
         pass
     call = Call(definition, *args, **options)
     result = call.evaluate()
     if kind:
-        kind.calls += 1
-        if kind.calls in (PATIENCE, 2 * PATIENCE) and sum([k.bytes for k in _kinds.copy().values()]) < _MOST_BYTES:
+        kind.ordinary_calls += 1
+        if kind.ordinary_calls in (PATIENCE, 2 * PATIENCE):
             _record(kind, call, [*list(definition.signature.parameters)[: len(args)], *options], given)
     return result
+
+
+def _kind(key: Hashable) -> _Kind:
+    if key not in _kinds and len(_kinds) >= _MOST_KINDS:
+        _kinds.clear()
+        _latest.clear()
+    return _kinds.get(key) or _kinds.setdefault(key, _Kind())
 
 
 def _form(value: Any) -> Any:
     """All of an argument but the entries of its arrays. Equal forms have one type, so 1, 1.0 and True differ."""
     kind = type(value)
+    if kind is np.ndarray:
+        return value.shape, value.strides, value.dtype
     if kind is int:
         return value
     if kind in (tuple, list) and len(value) <= _LONGEST:
@@ -75,35 +86,49 @@ def _form(value: Any) -> Any:
     if kind is float or kind is bool or value is None or (kind is str and len(value) <= _LONGEST):
         return kind, struct.pack("d", value) if kind is float else value
     if isinstance(value, np.number):
-        return kind, value.tobytes()
+        return kind, value.dtype, value.tobytes()
     raise Untraceable
 
 
-@np.errstate(all="ignore")
 def _record(kind: _Kind, call: Call, names: list[str], given: tuple[Any, ...]) -> None:
-    """The first recording takes short lists of lengths for constants, as shapes are. A second one does not."""
-    tape = Tape()
-
-    def stand_in(expression: str, argument: Any, value: Any, is_fixed: bool = False) -> Any:
-        if type(value) is list and type(argument) in (tuple, list):
-            return [stand_in(f"{expression}[{k}]", *pair) for k, pair in enumerate(zip(argument, value, strict=True))]
-        if type(argument) is not np.ndarray:
-            if type(argument) in (tuple, list) and np.ndarray in map(type, argument):
-                raise Untraceable
-            return value
-        if type(value) is not np.ndarray or not (value.dtype.kind in "biufV" and argument.dtype <= value.dtype):
-            raise Untraceable
-        if is_fixed and value.size <= _LONGEST:
-            tape.guard(f"{expression}.tobytes() == {tape.source.constant(argument.tobytes())}")
-            return value.copy("K")
-        return tape.given(expression, argument).astype(value.dtype, copy=False)
-
+    """A kind's first recording takes lengths and sizes that data decides for constants. Its second does not."""
+    if sum([each.bytes for each in _kinds.copy().values()]) >= _MOST_BYTES:
+        return
+    tape, parameters = Tape(fixes_sizes=kind.ordinary_calls == PATIENCE), [f"a{k}" for k in range(len(given))]
     values = {variable.payload: value for variable, value in zip(call.trace.variables, call.values, strict=True)}
-    fixed = {variable.payload for variable in call.plan.lengths if kind.calls == PATIENCE}
+    fixed = {variable.payload for variable in call.plan.lengths if tape.fixes_sizes}
     with suppress(Exception):  # it stays an ordinary call
-        for k, name in enumerate(names):
-            if name in values or type(given[k]) is np.ndarray:
-                values[name] = stand_in(f"a{k}", given[k], values.get(name), name in fixed)
+        for parameter, name, argument in zip(parameters, names, given, strict=True):
+            tape.guard(_has_form(tape, parameter, argument))
+            stand_in = _stand_in(tape, parameter, argument, values.get(name), name in fixed)
+            if name in values:
+                values[name] = stand_in
         result = call.recorded(tape, list(values.values()))
-        kind.replay, kind.bytes = tape.replay([f"a{k}" for k in range(len(given))], result), tape.bytes
+        kind.replay, kind.bytes = tape.replay(parameters, result), tape.bytes
     tape.clear()
+
+
+def _has_form(tape: Tape, name: str, argument: Any) -> str:
+    constant = tape.source.constant
+    if type(argument) is not np.ndarray:
+        return f"{constant(_form)}({name}) == {constant(_form(argument))}"
+    parts = [f"{name}.{part} == {constant(getattr(argument, part))}" for part in ("shape", "strides", "dtype")]
+    return " and ".join([f"type({name}) is {constant(np.ndarray)}", *parts])
+
+
+def _stand_in(tape: Tape, expression: str, argument: Any, value: Any, is_fixed: bool = False) -> Any:
+    """What the recording sees in place of the value that an argument was converted to."""
+    is_sequence = type(argument) in (tuple, list)
+    if type(value) is list and is_sequence:
+        pairs = enumerate(zip(argument, value, strict=True))
+        return [_stand_in(tape, f"{expression}[{k}]", *pair) for k, pair in pairs]
+    if type(argument) is not np.ndarray:
+        if is_sequence and np.ndarray in map(type, argument):
+            raise Untraceable
+        return value
+    if type(value) is not np.ndarray or not (value.dtype.kind in "biufV" and argument.dtype <= value.dtype):
+        raise Untraceable
+    if is_fixed and value.size <= _LONGEST:
+        tape.guard(f"{expression}.tobytes() == {tape.source.constant(argument.tobytes())}")
+        return value.copy("K")
+    return tape.given(expression, argument).astype(value.dtype, copy=False)

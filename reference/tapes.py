@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opsem.reference.dtypes import Array
+from opsem.reference.codegen.source import RUNTIME, Source, listed, temporaries
+from opsem.reference.dtypes import FLOAT64, Array
 from opsem.reference.runtime.groups import Groups
-from opsem.reference.source import RUNTIME, Source, listed, temporaries
 
 MISSED = object()
 """What a replay gives if a guard fails."""
@@ -31,6 +31,10 @@ _VIEWS |= {"getitem", "strided"}
 _NEW = {"empty", "zeros", "full"}
 _FIRM = {*_VIEWS, *_NEW, "array", "copy", "take", "where", "clip", "tile", "concatenate", "ravel_multi_index", "einsum"}
 _FIRM |= {"all", "any", "max", "min", "sum", "cumsum", "argmax", "count_nonzero", "operator"}
+
+
+_OPAQUE = {"strided", "span", "magnitude", "is_within", "thin_product"}
+"""The runtime's functions that are one call in a replay: their insides are quicker as they are, or use threads."""
 
 
 class Untraceable(Exception):
@@ -60,7 +64,11 @@ class Traced:
         raise Untraceable
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
-        return self.tape.call("operator", ufunc if method == "__call__" else getattr(ufunc, method), *args, **options)
+        if method != "__call__":
+            return self.tape.call("operator", getattr(ufunc, method), *args, **options)
+        if options.get("dtype") is FLOAT64 and all(map(_is_float64, args)):
+            del options["dtype"]  # it would only cost time
+        return self.tape.call("operator", ufunc, *args, **options)
 
     def __bool__(self) -> bool:
         self.tape.guard(self.name if self.value else f"not {self.name}")
@@ -86,10 +94,10 @@ def _operator(name: str, order: int = 1) -> Callable[..., Any]:
     return lambda *args: args[0].tape.call("operator", function, *args[::order])
 
 
-for _name in ("add", "sub", "mul", "floordiv", "mod", "pow", "and", "or", "xor"):
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     setattr(Traced, f"__{_name}__", _operator(_name))
     setattr(Traced, f"__r{_name}__", _operator(_name, -1))
-for _name in ("truediv", "neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "setitem"):
+for _name in ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "setitem", "iadd", "imul", "itruediv"):
     setattr(Traced, f"__{_name}__", _operator(_name))
 
 
@@ -107,6 +115,18 @@ def _traced_in(value: Any) -> list[Traced]:
 
 def _bare(value: Any) -> Any:
     return _mapped(lambda leaf: leaf.value if type(leaf) is Traced else leaf, value)
+
+
+def _is_float64(value: Any) -> bool:
+    return (type(value) is not Traced or value.is_firm) and getattr(value, "dtype", None) is FLOAT64
+
+
+def _as_array(operand: Any, other: Any) -> Any:
+    """A number beside an array of its own dtype as an array too, which a ufunc takes sooner."""
+    if type(other) is not Traced or not other.is_firm or type(other.value) is not np.ndarray:
+        return operand
+    is_number = type(operand) in (int, float, np.float64)
+    return array if is_number and (array := np.array(operand)).dtype == other.dtype else operand
 
 
 def _is_view(value: Any, of: Any) -> bool:
@@ -152,9 +172,13 @@ class _Fixed:
 
 
 class Tape(dict[Any, Any]):
-    """A recording. As a dictionary it is what the programs keep between them."""
+    """A recording. As a dictionary it is what the programs keep between them.
 
-    def __init__(self) -> None:
+    If it `fixes_sizes`, each single integer that comes from the data is a constant, under a guard.
+    """
+
+    def __init__(self, fixes_sizes: bool) -> None:
+        self.fixes_sizes = fixes_sizes
         self.source, self.bytes, self._depth = Source(), _CODE_BYTES, 0
         self._lines: list[str] = []
         self._views: set[str] = set()
@@ -206,7 +230,7 @@ class Tape(dict[Any, Any]):
 
     def _through(self, name: str, function: Any, *args: Any) -> Any:
         """A function of the runtime: the calls that it makes if they can be traced, and otherwise one call of it."""
-        traced, is_inlined = _traced_in(args), type(function) is FunctionType and name not in _VIEWS
+        traced, is_inlined = _traced_in(args), type(function) is FunctionType and name not in _OPAQUE
         if not traced and not (self._depth and is_inlined):  # within another, it may make an array for data
             return _Fixed(self, args) if function is Groups else function(*args)
         if is_inlined and all(each.is_firm for each in traced):
@@ -221,6 +245,8 @@ class Tape(dict[Any, Any]):
 
     def call(self, kind: str, function: Any, *args: Any, **options: Any) -> Any:
         """Make a call and write it down. A function that is a string is a method of the first argument."""
+        if kind == "operator" and len(args) == 2 and function not in (getattr, operator.setitem):
+            args = _as_array(*args), _as_array(*args[::-1])
         texts = [*map(self._text, args), *[f"{key}={self._text(each)}" for key, each in options.items()]]
         callee = f"{texts.pop(0)}.{function}" if type(function) is str else self.source.constant(function)
         values = _bare(args)
@@ -239,6 +265,9 @@ class Tape(dict[Any, Any]):
         name = self._assigned(expression)
         if value is None or type(value) is bool:
             self.guard(f"{name} is {value}")
+            return value
+        if kind == "item" and type(value) is int and self.fixes_sizes:
+            self.guard(f"type({name}) is int and {name} == {self._text(value)}")
             return value
         if kind != "operator":
             self.guard(f"type({name}) is {self.source.constant(type(value))}")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 
-from opsem.spec.patterns import axes_in, box, ceiling, extremum, is_count, is_data, linear, new_axis, slack
+from opsem.spec.patterns import affine, axes_in, box, ceiling, extremum, is_count, is_data, linear, new_axis, slack
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, call, minus, op, replace
 from opsem.spec.sorts import INT
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, const, make
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, apply, bind, const, make, variable
 
 _POINT = "point "
 _DUAL = {Kind.AND: Kind.OR, Kind.OR: Kind.AND}
@@ -135,8 +135,7 @@ def _extreme(term: Term, upper: bool) -> Term | None:
             return extremum("maximum" if upper else "minimum", a, b)
         return a and b and op(Kind.WHERE, term.args[0], a, b)
     if is_count(term):
-        most = _extreme(term.args[0], True)
-        return most and extremum("maximum", most, ZERO) if upper else ZERO
+        return _greatest_count(term) if upper else ZERO
     if term.kind in (Kind.MOD, Kind.FLOORDIV) and not axes_in(term.args[1]):
         a, b = term.args
         if term.kind is Kind.FLOORDIV:
@@ -153,6 +152,16 @@ def _extreme(term: Term, upper: bool) -> Term | None:
             return None
         total = op(Kind.ADD, total, op(Kind.MUL, coefficient, end))
     return total
+
+
+def _greatest_count(term: Term) -> Term | None:
+    """If an inequality is counted, the count where it is slackest. Otherwise the number of points."""
+    domain, point = term.args[0], variable("k", INT)
+    gap = slack(apply(term.args[1], point).args[0])
+    if gap and not axes_in(domain) and affine(gap) is not None and (widest := _extreme(gap, True)):
+        return op(Kind.SUM, domain, bind([point], op(Kind.WHERE, op(Kind.LE, ZERO, widest), ONE, ZERO), build))
+    most = _extreme(domain, True)
+    return most and extremum("maximum", most, ZERO)
 
 
 def _scaled_end(term: Term, scale: Term, upper: bool) -> Term | None:

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from opsem.reference.dtypes import FLOAT64, FLOATS, INT64, Array
-from opsem.reference.runtime.numbers import LIMIT, clipped, integers, is_within, magnitude, span, unbounded
+from opsem.reference.runtime.numbers import LIMIT, clipped, integers, is_within, magnitude, select, span, unbounded
 from opsem.reference.runtime.reductions import Extents, Monoid, accumulator, neutral, spread
 from opsem.reference.runtime.tensors import SMALL, along, coordinates, ends_of, read, room
 
-_Finder = Callable[[Array], tuple[Any, Any]]
+_Finder = Callable[[Any], tuple[Any, Any]]
 """Gives the number of each value, and whether the value has one."""
 
 
 def comparable(value: Any, is_mirrored: bool = False) -> Array:
     """In a dtype that NumPy sorts, and negated if mirrored."""
     array = integers(value) if isinstance(value, int) else np.asarray(value)
+    if array.dtype is INT64 and not is_mirrored:
+        return array
     if array.dtype in FLOATS:
         array = array.astype(FLOAT64, copy=False)
     elif array.dtype.kind in "iu":
@@ -36,17 +38,21 @@ def _numbered(values: Array, most: int) -> tuple[Array, int, _Finder]:
         low = 0 if 0 <= low and high < most else low
         if high - low < most:
 
-            def shifted(wanted: Array) -> tuple[Any, Any]:
+            def shifted(wanted: Any) -> tuple[Any, Any]:
+                if type(wanted) is int:
+                    return (wanted - low, True) if low <= wanted <= high else (0, False)
                 if wanted.dtype == INT64 and not low and is_within(wanted, high + 1):
                     return wanted, True
-                is_there = (low <= wanted) & (wanted <= high) & (wanted.dtype.kind != "f" or wanted % 1 == 0)
-                return np.where(is_there, wanted, low).astype(INT64, copy=False) - low, is_there
+                nearest = np.asarray(np.fmin(np.fmax(wanted, low), high)).astype(INT64, copy=False)
+                return nearest - low if low else nearest, nearest == wanted
 
             return values - low if low else values, high - low + 1, shifted
     distinct, numbers = np.unique(values, return_inverse=True)
 
-    def searched(wanted: Array) -> tuple[Any, Any]:
-        if wanted is values:
+    def searched(wanted: Any) -> tuple[Any, Any]:
+        if type(wanted) is int:
+            wanted = integers(wanted)
+        elif wanted is values:
             return numbers, wanted == wanted
         found = np.minimum(np.searchsorted(distinct, wanted), len(distinct) - 1)
         return found, distinct[found] == wanted
@@ -55,6 +61,8 @@ def _numbered(values: Array, most: int) -> tuple[Array, int, _Finder]:
 
 
 def _stable_order(codes: Array, count: int) -> Array:
+    if codes.size <= 128:
+        return codes.argsort(kind="stable")
     if count <= 1 << 16:  # NumPy sorts these by radix
         return codes.astype(np.uint8 if count <= 1 << 8 else np.uint16).argsort(kind="stable")
     bits = codes.size.bit_length()
@@ -65,13 +73,11 @@ def _stable_order(codes: Array, count: int) -> Array:
     return packed & (1 << bits) - 1
 
 
-def _counts_below(ranks: Array, bounds: Array, is_strict: bool) -> Any:
-    """Many bounds that are in order themselves fall into runs."""
-    line = bounds.ravel()
-    if line.size > SMALL + 8 * ranks.size and line.dtype == ranks.dtype == INT64 and (line[:-1] <= line[1:]).all():
-        ends = np.concatenate([[0], line.searchsorted(ranks, "right" if is_strict else "left"), [line.size]])
-        return np.arange(ranks.size + 1).repeat(ends[1:] - ends[:-1]).reshape(bounds.shape)
-    return ranks.searchsorted(bounds, "left" if is_strict else "right")
+def _sorted(values: Array) -> Array:
+    """Long tables of bounds tend to be in order, or mirrored."""
+    if values.size > SMALL and (values[1:] >= values[:-1]).all():
+        return values
+    return values[::-1].copy() if values.size > SMALL and (values[1:] <= values[:-1]).all() else np.sort(values)
 
 
 class Groups:
@@ -83,7 +89,8 @@ class Groups:
     def __init__(self, keys: Sequence[Any], rank: Any, extents: Extents, ndim: int) -> None:
         self.shape = tuple(extents.values())
         room(self.shape, INT64)
-        most, codes = 2 * math.prod(self.shape) + 256, np.zeros((), INT64)
+        size = math.prod(self.shape)
+        most, codes = 2 * size + 256, np.zeros((), INT64)
         self.count = 1
         self._steps: list[tuple[_Finder, int, _Finder | None]] = []
         for key in keys:
@@ -92,29 +99,22 @@ class Groups:
             if self.count > most:
                 codes, self.count, again = _numbered(codes, most)
             self._steps.append((find, width, again))
-        self._codes = _in_line(codes, extents, ndim).ravel()
-        self._rank = None if rank is None else _in_line(rank, extents, ndim).ravel()
+        self._codes = _flat(codes, extents, ndim) if keys else np.zeros(size, INT64)
+        self._rank = None if rank is None else _flat(rank, extents, ndim)
+        self.sizes = np.bincount(self._codes, minlength=self.count + 1) if keys else np.array([size, 0])
+        self.starts = np.add.accumulate(self.sizes) - self.sizes
 
     def find(self, wanted: Sequence[Any]) -> Any:
         """The group of each of the wanted keys."""
         group: Any = None if wanted else 0
         is_there: Any = True
         for value, (find, width, again) in zip(wanted, self._steps, strict=True):
-            number, is_known = find(comparable(value))
+            number, is_known = find(value if type(value) is int else comparable(value))
             group, is_there = number if group is None else group * width + number, is_there & is_known
             if again:
                 group, is_known = again(np.asarray(group))
                 is_there = is_there & is_known
-        return group if is_there is True or np.all(is_there) else np.where(is_there, group, self.count)
-
-    @cached_property
-    def sizes(self) -> Array:
-        return np.bincount(self._codes, minlength=self.count + 1)
-
-    @cached_property
-    def starts(self) -> Array:
-        starts: Array = self.sizes.cumsum() - self.sizes
-        return starts
+        return select(is_there, group, self.count)
 
     @cached_property
     def order(self) -> Array:
@@ -129,7 +129,7 @@ class Groups:
         if self._rank is None:
             return self.order % self.shape[-1] if len(self.shape) > 1 else self.order
         if self.count == 1:
-            return np.sort(self._rank)
+            return _sorted(self._rank)
         if self.count * 256 > self._rank.size:
             return self._rank[self.order]
         ranks = self._rank[_stable_order(self._codes, self.count)]
@@ -137,54 +137,44 @@ class Groups:
             ranks[start : start + size].sort()
         return ranks
 
-    @cached_property
-    def _sorted_places(self) -> Array:
-        places: Array = np.arange(self._codes.size)
-        places -= self.starts.repeat(self.sizes)
-        return places
-
-    @cached_property
-    def _places(self) -> Array:
-        places = np.empty_like(self.order)
-        places[self.order] = self._sorted_places
-        return places
-
     def codes(self, extents: Extents, ndim: int) -> Array:
         """Each point's group, on the grid."""
         return _on_grid(self._codes, extents, ndim)
 
     def places(self, extents: Extents, ndim: int) -> Array:
         """How many of its group come before each point, on the grid."""
-        return _on_grid(self._places, extents, ndim)
+        places = np.empty_like(self.order)
+        places[self.order] = self._places_in_order()
+        return _on_grid(places, extents, ndim)
+
+    def _places_in_order(self) -> Array:
+        places: Array = np.arange(self._codes.size)
+        places -= self.starts.repeat(self.sizes)
+        return places
 
     def size_of(self, group: Any) -> Any:
         return self.sizes[group]
 
-    def members(self, group: int) -> tuple[int, Array]:
+    def members(self, group: Any) -> tuple[int, Array]:
         start, size = self.starts.item(group), self.sizes.item(group)
         return size, self.order[start : start + size]
 
     def selected(self, group: Any, number: Any, shift: int, most: int, ndim: int) -> Any:
         """See `Selection`. The number is a coordinate."""
-        sizes = self.sizes[group]
-        if type(number) is tuple and not (sizes.ndim or shift or self.shape[-1] > most or number[2]):
-            low, high = ends_of(number)
-            if 0 <= low and high < sizes:
-                return read(self._ranks, [(self.starts.item(group) + number[0], *number[1:])], ndim)
+        is_plain = not shift and self.shape[-1] <= most
+        low, high = ends_of(number) if type(number) is tuple and not number[2] else (-1, -1)
+        if is_plain and type(group) is int and 0 <= low and high < self.sizes.item(group):
+            return read(self._ranks, [(self.starts.item(group) + number[0], *number[1:])], ndim)
         number = coordinates(number, self._codes.size, ndim)
-        places = self.starts[group] + clipped(number, 0, self._codes.size).astype(INT64, copy=False)
-        found = self._ranks.take(places, mode="clip")
-        if shift or self.shape[-1] > most:
-            found = clipped(found + shift, 0, most)
-        is_there = (number >= 0) & (number < sizes)
-        return found if is_there.all() else np.where(is_there, found, np.where(number < 0, 0, most))
+        found = self._ranks.take(self.starts[group] + number, mode="clip")
+        found = select(number < self.sizes[group], found if is_plain else clipped(found + shift, 0, most), most)
+        return found if 0 <= low else select(number < 0, 0, found)
 
     def below(self, group: Any, bound: Array, is_strict: bool) -> Any:
         """How many points of each group have a rank below the bound."""
         if self.count == 1:
-            found = _counts_below(self._ranks, bound, is_strict)
-            is_void = (group != 0) | (bound.dtype.kind == "f" and np.isnan(bound))
-            return np.where(is_void, 0, found) if is_void is not False and (np.ndim(group) or is_void.any()) else found
+            found = self._ranks.searchsorted(bound, "left" if is_strict else "right")
+            return select((group == 0) & (bound.dtype.kind != "f" or bound == bound), found, 0)
         shape = np.broadcast_shapes(np.shape(group), bound.shape)
         room(shape, INT64)
         if self.count * bound.size <= 2 * math.prod(shape) and bound.dtype.kind != "f":
@@ -221,8 +211,9 @@ class Groups:
             for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True):
                 monoid[0].accumulate(running[start : start + size], 0, table.dtype, running[start : start + size])
         else:
+            places = self._places_in_order()
             for power in range(int(self.sizes.max() - 1).bit_length()):
-                later = np.flatnonzero(self._sorted_places >> power)
+                later = np.flatnonzero(places >> power)
                 running[later] = monoid[0](running[later - (1 << power)], running[later])
         sizes = iter(others)
         shape = [1 if k in extents else next(sizes) for k in range(ndim)]
@@ -236,6 +227,12 @@ class Groups:
 def _in_line(value: Any, extents: Extents, ndim: int) -> Array:
     """With the axes of the points first, in their order."""
     return spread(value, extents, ndim).transpose(*extents, *[k for k in range(ndim) if k not in extents])
+
+
+def _flat(value: Array, extents: Extents, ndim: int) -> Array:
+    """One entry for each point."""
+    is_line = len(extents) == 1 and value.size in extents.values()
+    return (value if is_line else _in_line(value, extents, ndim)).ravel()
 
 
 def _on_grid(values: Array, extents: Extents, ndim: int) -> Array:

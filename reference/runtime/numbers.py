@@ -1,9 +1,8 @@
-"""Entry by entry: rounding, exact integers, and the functions that NumPy lacks."""
+"""Entry by entry: rounding, exact integers and choices."""
 
 from __future__ import annotations
 
 import math
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -69,8 +68,8 @@ def root(value: Array, dtype: DType) -> Any:
 
 
 def beside(constant: Array, dtype: DType) -> Array:
-    """A constant that every float dtype holds, in that of the values if they are floats."""
-    return constant.astype(dtype) if dtype in FLOATS else constant
+    """A constant that every float dtype holds, in one that is quick to compare with values of this dtype."""
+    return constant.astype(FLOAT32) if dtype in FLOATS and dtype != FLOAT64 else constant
 
 
 def integers(value: Any) -> Array:
@@ -78,22 +77,23 @@ def integers(value: Any) -> Array:
     array = np.asarray(value, None if isinstance(value, np.ndarray | np.generic) else object)
     if array.dtype == INT64:
         return array
-    return array.astype(object if array.dtype.itemsize == 8 and magnitude(array) > LIMIT else INT64)
+    low, high = span(array) if array.dtype.itemsize == 8 else (0, 0)
+    return array.astype(INT64 if -LIMIT <= low and high < LIMIT else object)
 
 
 def magnitude(value: Any) -> int:
     """More than the absolute value of every entry."""
+    low, high = span(value)
+    return (high if high > -low else -low) + 1
+
+
+def span(value: Any) -> tuple[int, int]:
+    """The least and the greatest of some integers. NumPy starts a search sooner than a reduction."""
     if not isinstance(value, np.ndarray):
-        return abs(int(value)) + 1
-    low, high = span(value) if value.size else (0, 0)
-    return max(high, -low) + 1
-
-
-def span(integers: Array) -> tuple[int, int]:
-    """The least and the greatest entry. NumPy starts a search sooner than a reduction."""
-    if integers.size <= _FEW:
-        return int(integers.item(integers.argmin())), int(integers.item(integers.argmax()))
-    return int(integers.min()), int(integers.max())
+        return int(value), int(value)
+    if value.size > _FEW:
+        return int(value.min()), int(value.max())
+    return (int(value.item(value.argmin())), int(value.item(value.argmax()))) if value.size else (0, 0)
 
 
 def is_within(integers: Array, size: int) -> bool:
@@ -111,6 +111,11 @@ def wide(value: Any) -> Any:
         return value
     repeats = not value.flags.forc and any(n > 1 and not k for n, k in zip(value.shape, value.strides, strict=True))
     return value if repeats else value.astype(FLOAT64)
+
+
+def scalar(value: Any) -> Any:
+    """An integer or a truth as Python's own."""
+    return value if isinstance(value, int) else value.item()
 
 
 def unbounded(value: Any) -> Array:
@@ -141,20 +146,23 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
     if grid.size <= _FEW or not (dtype in FLOATS or dtype.kind in "iub"):
         return np.where(condition, then, otherwise)
     then, otherwise = np.asarray(then, dtype), np.asarray(otherwise, dtype)
-    last = max([k for k, size in enumerate(condition.shape) if size > 1], default=-1)
-    if math.prod(grid.shape[last + 1 :]) >= 64:  # whole rows
-        chosen = np.array(np.broadcast_to(otherwise, grid.shape), order="C")
-        np.copyto(chosen, then, where=condition)
-        return chosen
-    if (
-        then.size == otherwise.size == 1
-        and min(hits := np.count_nonzero(condition), grid.size - hits) < grid.size // 32
-    ):
-        rare, common, mask = (then, otherwise, condition) if 2 * hits < grid.size else (otherwise, then, ~condition)
-        chosen = np.full(grid.shape, common.reshape(())) if any(common.tobytes()) else np.zeros(grid.shape, dtype)
-        chosen.put(np.flatnonzero(mask), rare)
-        return chosen
+    if condition.all():
+        return then
+    lead = max([k + 1 for k, size in enumerate(condition.shape) if size > 1], default=0)
+    if math.prod(grid.shape[lead:]) >= 16:
+        return _select_rows(condition.reshape(condition.shape[:lead]), then, otherwise, grid.shape)
     return _select_bits(condition, then, otherwise)
+
+
+def _select_rows(mask: Array, then: Array, otherwise: Array, shape: tuple[int, ...]) -> Array:
+    """The mask is over the first dimensions alone. Rows of the smaller value are laid over a copy of the larger."""
+    if then.size > otherwise.size:
+        then, otherwise, mask = otherwise, then, ~mask
+    chosen, mask = np.empty(shape, then.dtype), np.broadcast_to(mask, shape[: mask.ndim])
+    chosen[...] = otherwise
+    is_one_row = math.prod(then.shape[: mask.ndim]) == 1
+    chosen[mask] = then.reshape(then.shape[mask.ndim :]) if is_one_row else np.broadcast_to(then, shape)[mask]
+    return chosen
 
 
 def _select_bits(condition: Array, then: Array, otherwise: Array) -> Array:
@@ -184,28 +192,3 @@ def finite(value: Any) -> Any:
 
 def finite_or_zero(value: Any) -> Array:
     return np.where(np.isfinite(value), value, np.zeros((), value.dtype))
-
-
-_NODES = 256
-"""Nodes of erf's table in each unit. Six terms of the series then leave an error below 2⁻⁶⁰."""
-
-
-@cache
-def _erf_series() -> Array:
-    nodes = np.arange(6 * _NODES + 1) / _NODES
-    slope = 2 / math.sqrt(math.pi) * np.exp(-nodes * nodes)
-    hermite = np.polynomial.hermite.hermvander(-nodes, 5).T
-    return np.array([list(map(math.erf, nodes)), *[slope * h / math.factorial(k) for k, h in enumerate(hermite, 1)]])
-
-
-def erf(value: Any, dtype: DType) -> Any:
-    """Taylor's series about the nearest node."""
-    size = np.minimum(np.abs(value, dtype=dtype), 6.0)
-    node = np.rint(size * _NODES)
-    step, index = size - node / _NODES, node.astype(np.intp)
-    *lower, highest = _erf_series()
-    total = highest.take(index, mode="clip")
-    for coefficients in reversed(lower):
-        total *= step
-        total += coefficients.take(index, mode="clip")
-    return np.copysign(total, value, dtype=dtype)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -28,8 +31,8 @@ def neutral(monoid: Monoid, beside: Array | None = None) -> Any:
     if ufunc is not np.maximum:
         return ufunc.identity if dtype is None else dtype.type(ufunc.identity)
     if dtype is None and beside is not None and beside.dtype.hasobject:
-        return beside.min(initial=1 - LIMIT)
-    return 1 - LIMIT if dtype is None else dtype.type(-math.inf if dtype.kind == "f" else np.iinfo(dtype).min)
+        return beside.min(initial=-LIMIT)
+    return -LIMIT if dtype is None else dtype.type(-math.inf if dtype.kind == "f" else np.iinfo(dtype).min)
 
 
 def accumulator(monoid: Monoid, value: Array, count: int) -> Any:
@@ -48,8 +51,15 @@ def accumulator(monoid: Monoid, value: Array, count: int) -> Any:
 def spread(value: Any, extents: Extents, ndim: int) -> Array:
     """The value at its full size along some axes."""
     array = np.asarray(value)
-    shape = tuple([extents.get(k, size) for k, size in enumerate(array.shape or (1,) * ndim)])
-    return array if shape == array.shape else np.broadcast_to(array, shape)
+    shape = list(array.shape or (1,) * ndim)
+    for position, extent in extents.items():
+        shape[position] = extent
+    return array if tuple(shape) == array.shape else np.broadcast_to(array, shape)
+
+
+def is_small(*extents: int) -> bool:
+    """Whether comparing every point of a grid is quicker than a sort."""
+    return math.prod(extents) <= 4 * SMALL
 
 
 def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
@@ -62,8 +72,8 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
         array = spread(array, extents, ndim)
     positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
     if ufunc is np.logical_and and array.flags.forc and array.size == math.prod([array.shape[k] for k in positions]):
-        return np.asarray(np.count_nonzero(array) == array.size)
-    if _has_short_lines(array, positions):
+        return np.count_nonzero(array) == array.size
+    if array.size > SMALL and _has_short_lines(array, positions):
         taps = [array]
         for k in positions:
             taps = [tap[(slice(None),) * k + (slice(n, n + 1),)] for tap in taps for n in range(array.shape[k])]
@@ -81,6 +91,8 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
 
 def _reduced(ufunc: np.ufunc, array: Array, positions: tuple[int, ...], dtype: Any) -> Any:
     """Many short rows are first folded as fewer long ones, since NumPy starts an inner loop for each."""
+    if array.size <= SMALL // 2:
+        return ufunc.reduce(array, positions, dtype, keepdims=True)
     k = max(positions, key=array.shape.__getitem__)
     size, step, before = array.shape[k], abs(array.strides[k]), (slice(None),) * k
     is_tall = size > max(SMALL // 4, 64) and step <= 32 * array.itemsize
@@ -99,16 +111,17 @@ def _has_short_lines(array: Array, positions: Sequence[int]) -> bool:
     return any(array.shape[k] <= 12 and abs(array.strides[k]) == array.itemsize for k in positions)
 
 
-def outermost(
-    monoid: Monoid, holds: Any, position: int, extent: int, slope: int, start: int, rest: int, ndim: int
-) -> Any:
+def outermost(holds: Any, position: int, extent: int, slope: int, start: int, rest: int, ndim: int) -> Any:
     """The maximum along an axis k of start + slope · k where something holds, and of `rest` where it does not."""
     line = spread(holds, {position: extent}, ndim)
-    found = (np.flip(line, position) if slope > 0 else line).argmax(position, keepdims=True)
-    found = extent - 1 - found if slope > 0 else found
-    some, every = (_reduced(ufunc, line, (position,), bool) for ufunc in (np.logical_or, np.logical_and))
-    count = np.add(some, every, dtype=INT64)
-    return with_others(monoid, start + slope * (found if 2 * abs(start) < LIMIT else unbounded(found)), rest, count, 2)
+    ahead = line[(slice(None),) * position + (slice(None, None, -slope),)]
+    greatest, steps = start + max(slope, 0) * (extent - 1), ahead.argmax(position, keepdims=True)
+    if abs(start) + abs(rest) + extent >= LIMIT:
+        steps = unbounded(steps)
+    found = np.where(_reduced(np.logical_or, line, (position,), bool), greatest - steps, np.array(rest, steps.dtype))
+    if rest <= greatest - (extent - 1):
+        return found
+    return np.where(_reduced(np.logical_and, line, (position,), bool), found, np.maximum(found, rest))
 
 
 def merged(monoid: Monoid, a: Any, b: Any) -> Any:
@@ -132,10 +145,14 @@ def chunks(extent: int, others: int) -> Iterator[tuple[int, int]]:
 def contract(monoid: Monoid, factors: Sequence[Any], masks: Sequence[Any], extents: Extents, ndim: int) -> Any:
     """The sum of a · b where both masks hold."""
     dtype = monoid[1]
-    a, b = (spread(factor, {}, ndim) for factor in factors)
-    if max(a.size, np.size(masks[0])) * max(b.size, np.size(masks[1])) <= SMALL or math.prod(extents.values()) == 1:
+    a, b = spread(factors[0], {}, ndim), spread(factors[1], {}, ndim)
+    if factors[0] is factors[1] and a.size < _CHUNK // 2:
+        a = b = a.astype(dtype, copy=False)
+    sizes = [max(factor.size, getattr(mask, "size", 1)) for factor, mask in zip((a, b), masks, strict=True)]
+    if math.prod(sizes) <= SMALL or math.prod(extents.values()) == 1:
         return _term_by_term(monoid, a, b, masks[0] & masks[1], extents, ndim)
-    a, b = (spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
+    if masks[0] is not True or masks[1] is not True:
+        a, b = (spread(select(m, f, np.zeros((), f.dtype)), {}, ndim) for m, f in zip(masks, (a, b), strict=True))
     # A masked-out product is 0 even if its other factor is not finite.
     if all(mask is True or np.isfinite(other).all() for mask, other in zip(masks, (b, a), strict=True)):
         left, right = spread(a, extents, ndim), spread(b, extents, ndim)
@@ -156,20 +173,25 @@ def _term_by_term(monoid: Monoid, a: Array, b: Array, mask: Any, extents: Extent
 
 
 def _matrix_product(a: Array, b: Array, inner: list[int], dtype: Any) -> Array:
-    outer = [k for k in range(a.ndim) if k not in inner]
-    rows, columns = ([k for k in outer if mine.shape[k] > other.shape[k]] for mine, other in ((a, b), (b, a)))
-    batch = [k for k in outer if k not in rows and k not in columns]
-    shape = [1 if k in inner else max(a.shape[k], b.shape[k]) for k in range(a.ndim)]
+    shape, rows, columns, batch = [1] * a.ndim, list[int](), list[int](), list[int]()
+    for k, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)):
+        if k not in inner:
+            shape[k] = max(m, n)
+            (rows if m > n else columns if n > m else batch).append(k)
     room(tuple(shape), dtype)
     if not (rows or columns) and _has_outer_lines(a, inner):
         axes = list(range(a.ndim))
-        return np.asarray(np.einsum(a, axes, b, axes, outer, dtype=dtype)).reshape(shape)
+        return np.asarray(np.einsum(a, axes, b, axes, batch, dtype=dtype)).reshape(shape)
     if min(len(rows), len(columns)) > 1 and a.size > b.size:  # long lines in the result suit what follows
         a, b, rows, columns = b, a, columns, rows
     left, right = _matrices(a, batch, rows, inner), _matrices(b, batch, inner, columns)
-    product = _blockwise(left, right, dtype)
+    is_thin = min(left.shape[1], right.shape[2]) == 1 and left.size + right.size >= _CHUNK
+    if is_thin and not left.dtype == right.dtype == dtype:
+        product = thin_product(left, right, dtype)
+    else:
+        product = np.matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False))
     order = [*batch, *rows, *columns, *inner]
-    return product.reshape([shape[k] for k in order]).transpose(np.argsort(order))
+    return product.reshape([shape[k] for k in order]).transpose([order.index(k) for k in range(a.ndim)])
 
 
 def _has_outer_lines(x: Array, inner: list[int]) -> bool:
@@ -179,27 +201,42 @@ def _has_outer_lines(x: Array, inner: list[int]) -> bool:
 
 def _matrices(x: Array, batch: list[int], rows: list[int], columns: list[int]) -> Array:
     """If they must be copied, they are stored by row or by column, whichever keeps neighbours together."""
-    nearest = min(range(x.ndim), key=lambda k: (x.shape[k] == 1 or not x.strides[k], abs(x.strides[k])))
-    groups = (batch, columns, rows) if nearest in rows else (batch, rows, columns)
-    order = [k for group in groups for k in group]
-    ordered = x.transpose(*order, *[k for k in range(x.ndim) if k not in order])
-    matrices = ordered.reshape([math.prod([x.shape[k] for k in group]) for group in groups])
-    return matrices.swapaxes(1, 2) if nearest in rows else matrices
+    shape = x.shape
+    moving = [(abs(stride), k) for k, stride in enumerate(x.strides) if stride and shape[k] > 1]
+    by_column = bool(moving) and min(moving)[1] in rows
+    groups = (batch, columns, rows) if by_column else (batch, rows, columns)
+    order = groups[0] + groups[1] + groups[2]
+    ordered = x.transpose(order + [k for k in range(x.ndim) if k not in order])
+    matrices = ordered.reshape([math.prod([shape[k] for k in group]) for group in groups])
+    return matrices.swapaxes(1, 2) if by_column else matrices
 
 
-def _blockwise(left: Array, right: Array, dtype: DType) -> Array:
-    """A matrix product. Where widening the operands is most of the work, it is done in pieces that stay in cache."""
-    (count, m, k), n = left.shape, right.shape[2]
-    if min(m, n) > 1 or left.dtype == right.dtype == dtype or left.size + right.size < _CHUNK:
-        return np.asarray(np.matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False)))
-    if n > 1:
-        return _blockwise(right.swapaxes(1, 2), left.swapaxes(1, 2), dtype).swapaxes(1, 2)
+def thin_product(left: Array, right: Array, dtype: DType) -> Array:
+    """Matrices times vectors, where widening them is most of the work. Threads do that in pieces that stay in cache."""
+    if right.shape[2] > 1:
+        return thin_product(right.swapaxes(1, 2), left.swapaxes(1, 2), dtype).swapaxes(1, 2)
     dim = max(range(3), key=lambda d: (min(left.shape[d], 4 * left.size // _CHUNK + 2), abs(left.strides[d])))
-    product = np.zeros((count, m, n), dtype)
-    for start, size in chunks(left.shape[dim], 4 * count * m * k // left.shape[dim]):
-        batch, rows, inner = (slice(start, start + size) if d == dim else slice(None) for d in range(3))
-        product[batch, rows] += np.matmul(left[batch, rows, inner].astype(dtype), right[batch, inner].astype(dtype))
-    return product
+    pieces = list(chunks(left.shape[dim], 2 * (left.size + right.size * (dim != 1)) // left.shape[dim]))
+
+    @np.errstate(all="ignore")
+    def add(product: Array, share: list[tuple[int, int]]) -> Array:
+        for start, size in share:
+            batch, rows, inner = (slice(start, start + size) if d == dim else slice(None) for d in range(3))
+            a, b = left[batch, rows, inner].astype(dtype, copy=False), right[batch, inner].astype(dtype, copy=False)
+            # BLAS would start threads of its own for a long dot product.
+            product[batch, rows] += a @ b if a.shape[1] > 1 else np.einsum("bmk,bkn->bmn", a, b)
+        return product
+
+    # The shares are the same on every machine, and so is the order of the sum.
+    shares = [pieces[start : start + 8] for start in range(0, len(pieces), 8)]
+    shape = (*left.shape[:2], 1)
+    if len(shares) < 3:
+        return add(np.zeros(shape, dtype), pieces)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        if dim == 2:
+            return reduce(np.add, pool.map(lambda share: add(np.zeros(shape, dtype), share), shares))
+        product, *_ = pool.map(partial(add, np.zeros(shape, dtype)), shares)
+        return product
 
 
 def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper: bool, ndim: int) -> Array:

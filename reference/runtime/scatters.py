@@ -1,16 +1,17 @@
-"""Entries on the grid, sent to the places that keys, windows or the lengths of segments give them."""
+"""Entries on the grid, sent to the places that keys or windows give them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from opsem.reference.dtypes import FLOAT32, INT64, Array, DType
-from opsem.reference.runtime.numbers import LIMIT, clipped, is_within
+from opsem.reference.dtypes import FLOAT32, Array, DType
+from opsem.reference.runtime.numbers import is_within
 from opsem.reference.runtime.reductions import Extents, Monoid, accumulator, neutral, spread
 from opsem.reference.runtime.tensors import SMALL, along, coordinates, room
 
@@ -28,7 +29,8 @@ def scattered(monoid: Monoid, value: Any, keys: Keys, extents: Extents, ndim: in
     for way in (_by_taps, _by_rows):
         if (found := way(monoid, array, keys, extents, dtype)) is not None:
             return found
-    shape, flat, array = _destinations(array, keys, extents, ndim)
+    shape, flat = _destinations(array, keys, extents, ndim)
+    array = array if array.shape == flat.shape else np.broadcast_to(array, flat.shape)
     total = _filled((math.prod(shape) + 1,), np.asarray(neutral(monoid, array), dtype), dtype)
     monoid[0].at(total, flat.ravel(), array.astype(dtype, order="C", copy=False).ravel())
     return total[:-1].reshape(shape)
@@ -90,23 +92,24 @@ def _by_rows(monoid: Monoid, array: Array, keys: Keys, extents: Extents, dtype: 
     return total
 
 
-def _destinations(array: Array, keys: Keys, extents: Extents, ndim: int) -> tuple[tuple[int, ...], Array, Array]:
-    """The shape scattered into, and each entry with its row-major place there: one past the end if it misses."""
+def _destinations(array: Array, keys: Keys, extents: Extents, ndim: int) -> tuple[tuple[int, ...], Array]:
+    """The shape scattered into, and on the grid each entry's row-major place there: one past the end if it misses."""
     places = {position: coordinates(key, size, ndim) for position, (key, size) in keys.items()}
-    grid = np.broadcast_shapes(array.shape, *[place.shape for place in places.values()])
+    grid = np.broadcast(array, *places.values()).shape
     shape = tuple([keys[k][1] if k in keys else 1 if k in extents else size for k, size in enumerate(grid)])
     room(shape, array.dtype)
-    parts, missed = [], None
-    for k, size in enumerate(shape):
-        if k in places and not is_within(places[k], size):
-            missed = (places[k] < 0) | (places[k] >= size) | (False if missed is None else missed)
-        if size > 1:
-            place = places[k] if k in places else along(np.arange(size), k, ndim)
-            parts.append(place * step if (step := math.prod(shape[k + 1 :])) > 1 else place)
-    flat = reduce(np.add, sorted(parts, key=np.size)) if parts else np.zeros((), INT64)
-    flat = flat if missed is None else np.where(missed, math.prod(shape), flat)
-    flat, array = (x if x.shape == grid else np.broadcast_to(x, grid) for x in (flat, array))
-    return shape, flat, array
+    parts, missed, step = [], None, 1
+    for k, size in reversed(list(enumerate(shape))):
+        if k in places:
+            parts.append(places[k] * step if step > 1 else places[k])
+            if not is_within(places[k], size):
+                missed = (places[k] < 0) | (places[k] >= size) | (False if missed is None else missed)
+        elif size > 1:
+            parts.append(along(np.arange(0, size * step, step), k, ndim))
+        step *= size
+    flat = reduce(np.add, sorted(parts, key=attrgetter("size")))
+    flat = flat if missed is None else np.where(missed, step, flat)
+    return shape, flat if flat.shape == grid else np.broadcast_to(flat, grid)
 
 
 def _filled(shape: Sequence[int], value: Any, dtype: DType) -> Array:
@@ -118,10 +121,11 @@ def _filled(shape: Sequence[int], value: Any, dtype: DType) -> Array:
     return array
 
 
-def dotted(value: Any, otherwise: Any, keys: Keys, ndim: int) -> Array:
-    """Each entry at the place that its key names, among copies of a constant."""
-    shape, flat, array = _destinations(spread(value, {}, ndim), keys, {}, ndim)
-    total = _filled((math.prod(shape) + 1,), otherwise.reshape(()), np.result_type(array, otherwise))
+def dotted(value: Any, otherwise: Any, keys: Keys, extents: Extents, ndim: int) -> Array:
+    """Each entry at the place that its keys name, among copies of a constant. It does not vary along the extents."""
+    array = spread(value, {}, ndim)
+    shape, flat = _destinations(array, keys, extents, ndim)
+    total = _filled((math.prod(shape) + 1,), otherwise.reshape(()), np.promote_types(array.dtype, otherwise.dtype))
     total[flat] = array
     return total[:-1].reshape(shape)
 
@@ -142,25 +146,3 @@ def assembled(below: tuple[Any, Windows], above: tuple[Any, Windows], extents: E
             index[k] = slice(start, start + step * count, step)
         total[tuple(index)] = value
     return total
-
-
-def unrolled(lengths: Array, most: int) -> tuple[int, list[Array]] | None:
-    """The points of segments with these lengths: their number, each one's segment by coordinate, and its place.
-
-    None if padding them all to the `most` wastes little.
-    """
-    counts = clipped(lengths, 0, min(most, LIMIT - 1)).astype(INT64).ravel()
-    if counts.size * most <= 2 * counts.sum(dtype=float) + SMALL:
-        return None
-    total, *tables = laid_out(counts.reshape(lengths.shape))
-    return total, tables
-
-
-def laid_out(lengths: Array) -> tuple[Any, ...]:
-    counts = np.maximum(lengths, 0).ravel()
-    ends = np.add.accumulate(counts, dtype=accumulator((np.add, None), counts, counts.size))
-    room((total := ends.item(-1),), INT64)
-    owners = [each.repeat(counts) for each in np.unravel_index(np.arange(counts.size), lengths.shape)]
-    places = np.arange(total)
-    places -= (ends - counts).repeat(counts)
-    return total, *owners, places

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,7 +36,7 @@ class TooLarge(SpecError):
 
 
 def room(shape: tuple[int, ...], dtype: DType) -> None:
-    if 0 < min(shape, default=0) and (size := math.prod(shape) * dtype.itemsize) > _MEMORY:
+    if (size := math.prod(shape) * dtype.itemsize) > _MEMORY and min(shape) > 0:
         _refuse(f"a tensor of shape {shape} needs {size:,} bytes of {dtype}")
 
 
@@ -71,24 +71,6 @@ def even_blocks(shape: tuple[int, ...], dim: int, arguments: Sequence[Array]) ->
         yield start, min(step, shape[dim] - start), start // step
 
 
-def quotient_runs(size: int, extent: int) -> Iterator[tuple[int, int, int]]:
-    """The start, length and value of each run of k // size."""
-    start = 0
-    while start < extent:
-        value = start // size if size else 0
-        stop = min(extent, (value + 1) * size if size > 0 else value * size + 1 if size else extent)
-        yield start, stop - start, value
-        start = stop
-
-
-def counted_runs(lasts: Array, extent: int) -> Iterator[tuple[int, int, int]]:
-    """The same for how many of `lasts` are below k."""
-    ends = clipped(np.sort(lasts), -1, extent - 1) + 1
-    for value, (start, stop) in enumerate(pairwise([0, *ends.tolist(), extent])):
-        if start < stop:
-            yield start, stop - start, value
-
-
 def cut(joined: Array, lengths: Array, dim: int) -> list[Array]:
     ends, before = np.maximum(lengths, 0).cumsum().tolist(), (slice(None),) * dim
     return [joined[(*before, slice(start, end))].copy() for start, end in pairwise([0, *ends])]
@@ -115,11 +97,14 @@ def ends_of(walk: Walk) -> tuple[int, int]:
 def coordinates(entry: Any, size: int, ndim: int) -> Any:
     """A walk or a value as integers that can index: those outside [0, size) stay outside it."""
     if type(entry) is tuple:
-        (low, high), (entry, steps, modulus) = ends_of(entry), entry
+        (low, high), (start, steps, modulus) = ends_of(entry), entry
         dtype: Any = INT64 if 2 * max(-low, high, abs(modulus)) < LIMIT else object
+        entry = start
         for position, step, extent in steps:
             if step and extent > 1:
-                entry = entry + along(np.arange(extent, dtype=dtype) * step, position, ndim)
+                line = along(np.arange(extent, dtype=dtype), position, ndim)
+                line = line if step == 1 else line * step
+                entry = line if type(entry) is int and not entry else entry + line
         entry = entry % modulus if modulus else entry
     if not isinstance(entry, np.ndarray):
         return np.array(max(-1, min(entry, size)))
@@ -149,6 +134,24 @@ def strided(x: Array, shape: Sequence[int], strides: Sequence[int], offset: int,
     first = x[tuple([slice(walk[0], None) for walk in index])]
     bits = np.lib.stride_tricks.as_strided(first.view(f"V{x.itemsize}"), shape, strides, writeable=False)
     return bits.view(x.dtype)
+
+
+def _taken(x: Array, index: Sequence[Any], ndim: int) -> Array | None:
+    """The read, if one coordinate is a value and the others walk along whole dimensions, all in the grid's order."""
+    shape, last, picked = [1] * ndim, -1, None
+    for dim, (entry, size) in enumerate(zip(index, x.shape, strict=True)):
+        if type(entry) is not tuple and picked is None:
+            picked, places = dim, coordinates(entry, size, ndim)
+            axes = [(position, extent) for position, extent in enumerate(places.shape) if extent > 1]
+        elif type(entry) is tuple and len(entry[1]) == 1 and entry == (0, ((entry[1][0][0], 1, size),), 0):
+            axes = [(entry[1][0][0], size)]
+        else:
+            return None
+        for position, extent in axes:
+            if position <= last:
+                return None
+            shape[position], last = extent, position
+    return None if picked is None else x.take(places, picked, mode="clip").reshape(shape)
 
 
 def _volume(index: Sequence[Any], ndim: int) -> int:
@@ -222,16 +225,20 @@ def _taps_first(view: Array, index: Sequence[Walk], size: int) -> Array:
 def read(x: Array, index: Sequence[Any], ndim: int) -> Array:
     """x at an index, each of whose coordinates is a walk or a value on the grid.
 
-    In a contiguous vector, a value outside reads the nearer end.
+    In a contiguous vector, a value outside reads the nearer end. Elsewhere it reads some entry, or 0.
     """
     if not x.size:
         return np.zeros((), x.dtype)
+    if x.size <= SMALL and not x.flags.c_contiguous:
+        x = x.copy()
     if x.ndim == 1 and type(index[0]) is not tuple and x.flags.c_contiguous:
         return np.asarray(x.take(coordinates(index[0], x.size, ndim), mode="clip"), x.dtype)
     if not x.dtype.hasobject:
         view = _view(x, index, ndim)
         if view is not None:
             return view if view.size <= SMALL else _taps_first(view, index, x.size)
+        if x.flags.c_contiguous and (rows := _taken(x, index, ndim)) is not None:
+            return rows
         volume = _volume(index, ndim)
         if volume > SMALL and math.prod([getattr(entry, "size", 1) for entry in index]) <= 3 * volume:
             x, index = _cropped(x, index)
@@ -266,18 +273,19 @@ def part_sizes(parts: Sequence[Array], dim: int) -> Array:
 
 def read_parts(parts: Sequence[Array], which: Any, index: Sequence[Any], dtype: DType, ndim: int) -> Array:
     """A read of a list's tensors, in which the position in the list varies too."""
-    shapes = np.array([part.shape for part in parts], INT64).reshape(len(parts), len(index))
-    uneven = [dim for dim, sizes in enumerate(shapes.T.tolist()) if len(set(sizes)) > 1]
-    if len(uneven) <= 1 and shapes.size:  # joined along one dimension, they keep their rows whole
-        dim = uneven[0] if uneven else next((k for k, entry in enumerate(index) if type(entry) is not tuple), 0)
+    shapes = [part.shape for part in parts]
+    uneven = [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    if len(uneven) <= 1 and parts and index:  # joined along one dimension, they keep their rows whole
+        irregular = [dim for dim, entry in enumerate(index) if type(entry) is not tuple or entry[2]]
+        dim = [*uneven, *irregular, 0][0]
         joined, index = np.concatenate(parts, dim), list(index)
-        starts = read(shapes[:, dim].cumsum() - shapes[:, dim], [which], ndim)
-        index[dim] = np.asarray(starts + coordinates(index[dim], joined.shape[dim], ndim))
+        starts = np.array([0, *accumulate([shape[dim] for shape in shapes[:-1]])], INT64)
+        index[dim] = np.asarray(read(starts, [which], ndim) + coordinates(index[dim], joined.shape[dim], ndim))
         return read(joined, index, ndim)
     flat = np.concatenate([np.zeros(0, dtype), *[part.ravel() for part in parts]])
     offset = 0
     for dim, entry in enumerate(index):
-        offset = offset * read(shapes[:, dim], [which], ndim) + coordinates(entry, flat.size, ndim)
+        offset = offset * read(part_sizes(parts, dim), [which], ndim) + coordinates(entry, flat.size, ndim)
     starts = np.cumsum([0, *[part.size for part in parts]])
     return read(flat, [read(starts, [which], ndim) + offset], ndim)
 
@@ -300,11 +308,24 @@ def whole(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def fresh(array: Array, dtype: DType, taken: Sequence[Array] | None) -> Array:
-    """A result: contiguous, writable, and apart from the arrays that are `taken`."""
+    """A result: contiguous, writable, and apart from the arrays that are `taken`. Without these it is a copy."""
     if array.dtype != dtype:
         return np.asarray(narrow(array, dtype), order="C")
-    is_own = taken is not None and array.size >= max(SMALL, 1) and array.flags.carray
-    return array if is_own and not any(np.may_share_memory(array, other) for other in taken or ()) else array.copy()
+    if taken is not None and array.size and len(taken) <= 4 + array.size // 32 and array.flags.carray:
+        for other in taken:
+            if np.may_share_memory(array, other):
+                break
+        else:
+            return array
+    if array.size <= SMALL or array.strides[-1] in (0, array.itemsize):
+        return array.copy()
+    # NumPy transposes entry by entry along the result's rows, which is slow if they are short or leave the cache.
+    length = array.shape[-1]
+    width = 1 if length <= 4 else 64 if array.size > 16 * BLOCK and abs(array.strides[-1]) > 4096 else length
+    result = np.empty(array.shape, dtype)
+    for start in range(0, length, width):
+        result[..., start : start + width] = array[..., start : start + width]
+    return result
 
 
 def same_bits(a: Any, b: Any) -> bool:

@@ -8,7 +8,6 @@ import pytest
 
 from opsem import ops
 from opsem.reference import Call, accepted_dtypes, evaluate, result_dtypes
-from opsem.reference.runtime import numbers, reductions, scatters, tensors
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -381,13 +380,11 @@ def assert_agrees(name, function, args, draw, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_operator_and_gradient_agree_with_pytorch(name, monkeypatch):
+def test_operator_and_gradient_agree_with_pytorch(name, thresholds):
     function, arguments = CASES[name]
     for seed in range(10):
-        if seed == 8:  # take the paths that are meant for larger inputs still
-            for module, limit, value in (tensors, "BLOCK", 16), (reductions, "SMALL", 8), (numbers, "_FEW", 0):
-                monkeypatch.setattr(module, limit, value)
-            monkeypatch.setattr(scatters, "SMALL", 8)
+        if seed == 8:
+            thresholds(SMALL=8, _FEW=0, BLOCK=16)
         draw = Draw(seed, large=seed >= 7)
         assert_agrees(name, function, arguments(draw), draw)
 

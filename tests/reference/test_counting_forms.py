@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from opsem import evaluate, ops
 from opsem.reference import TooLarge
 from opsem.reference.exact import Lazy, exact
-from opsem.reference.runtime import groups, reductions, scatters, tensors
+from opsem.reference.runtime import reductions
 from opsem.spec import (
     Indices,
     Tensor,
@@ -64,6 +64,9 @@ class Data:
     def offset(self, s):
         return sum_over(s, lambda t: self.w[t])
 
+    def segment(self, q):
+        return self.count(lambda s: self.offset(s + 1) <= q)
+
     def holds(self, s, q):
         return (self.offset(s) <= q) & (q < self.offset(s + 1))
 
@@ -104,7 +107,7 @@ FORMS = {
         lambda r, p: d.count(lambda k: d.count(lambda j: (j <= k) & (d.m[r, j] == d.z[0])) < p)
     ),
     "nth that holds": lambda d: d.rows(lambda r, p: d.count(lambda k: count(k + 1, lambda j: d.m[r, j] > 1) <= p)),
-    "segment": lambda d: d.each(lambda q: d.count(lambda s: d.offset(s + 1) <= q)),
+    "segment": lambda d: d.each(d.segment),
     "segment by maximum": lambda d: d.each(lambda q: max_over(d.n, lambda s: where(d.offset(s) <= q, s, 0))),
     "segment by range": lambda d: d.each(lambda q: d.total(lambda s: d.holds(s, q), lambda s: d.x[s] * q)),
     "in a range": lambda d: d.each(lambda q: exists(d.n, lambda s: (d.z[s] <= q) & (q < d.z[s] + d.w[s]))),
@@ -127,6 +130,19 @@ FORMS = {
     "equal values": lambda d: d.each(lambda k: d.count(lambda j: d.x[j] == d.x[k] - 1)),
     "is listed": lambda d: d.each(lambda r: max_over(d.n, lambda k: where(r == d.z[k], 1, 0))),
     "multi-hot": lambda d: d.rows(lambda c, s: exists(d.w[s], lambda t: d.z[d.within(d.offset(s) + t)] == c)),
+    "marked": lambda d: d.rows(lambda r, c: where(exists(d.n, lambda j: (d.w[j] == r) & (d.z[j] == c)), 2.0, -1.0)),
+    "one-hot in segments": lambda d: d.rows(
+        lambda r, q: where(d.m[r, d.within(s := d.segment(q))] == q - d.offset(s), 1.0, 0.0)
+    ),
+    "segment sums": lambda d: d.rows(
+        lambda r, s: sum_over(d.w[s], lambda t: d.x[d.within(d.offset(s) + t)] * d.m[r, 0])
+    ),
+    "segment maxima": lambda d: d.each(
+        lambda s: where(d.w[s] > 0, max_over(d.w[s], lambda t: d.z[d.within(d.offset(s) + t)]), 9)
+    ),
+    "segments of any length": lambda d: d.each(
+        lambda s: sum_over(d.w[s] - 1, lambda t: (sum_over(s, lambda u: d.w[u] - 1) + t) ** 2)
+    ),
     "partition": lambda d: d.parts(d.size, lambda s, p: d.x[d.nth(s, p)]),
     "partition by sum": lambda d: d.parts(
         d.size, lambda s, p: d.total(lambda k: (d.z[k] == s) & (d.seen(s, k) == p), lambda k: d.x[k])
@@ -162,13 +178,11 @@ def spelt_out(value):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_form_has_its_exact_meaning(form, monkeypatch):
+def test_a_form_has_its_exact_meaning(form, thresholds):
     formed, rng = defined(form), np.random.default_rng(len(form))
-    for turn, n in enumerate([0, 1, 5, 9, 7, 6] * int(os.environ.get("OPSEM_RANDOM_OPERATORS", "1"))):
-        if turn == 4:  # take the paths that are meant for large inputs
-            for module in (groups, reductions, scatters):
-                monkeypatch.setattr(module, "SMALL", -100 if module is groups else 0)
-            monkeypatch.setattr(tensors, "MANY", 0)
+    for turn, n in enumerate([0, 1, 5, 9, 7, 6, 5] * int(os.environ.get("OPSEM_RANDOM_OPERATORS", "1"))):
+        if turn >= 4:
+            thresholds(SMALL=0, MANY=[0, 0, 8][turn % 3], _LONG=[99, 0][turn % 2])
         args = drawn(rng, n, keys=[2, 5][turn % 2])
         lazy = map(as_lazy, args)
         meaning = exact(formed.trace().results[0], dict(zip(formed.trace().variables, lazy, strict=True)), 10**7)
@@ -207,6 +221,17 @@ def test_nan_is_neither_below_nor_above_nor_equal(dtype):
 def test_a_sum_by_key_keeps_one_keys_infinity_from_the_others():
     x, z = np.array([np.inf, 1, 2, 3]), np.array([0, 1, 0, 1])
     assert evaluate(defined("running by key"), x, z, z, [z, z]).tolist() == [np.inf, 1, np.inf, 4]
+
+
+def test_the_least_int64_is_a_maximum_like_any_other():
+    @operator
+    def maxima(z: Indices, keys: Indices):
+        (n,), _ = z.dims(1), keys.dims(1)
+        by_key = tensor([n], lambda i: max_over(n, lambda k: where(keys[k] == i[0], z[k], -(2**63))))
+        return by_key, tensor([n], lambda i: max_over(minimum(2, n - i[0]), lambda k: z[i[0] + k]))
+
+    for found in evaluate(maxima, [5, -(2**63), -(2**63)], [0, 1, 2]):
+        assert found.tolist() == [5, -(2**63), -(2**63)]
 
 
 @pytest.mark.parametrize("shards", [3, 300, 70_000])

@@ -166,6 +166,15 @@ def test_blocks_do_not_repeat_a_sum_that_they_share(monkeypatch):
     assert 0 < sum(sizes) <= 4 * x.size
 
 
+def test_a_huge_integer_beside_a_ragged_sum_gets_no_table():
+    @operator
+    def scaled(x: Tensor, lengths: Indices, scales: Indices):
+        _, cuts, (n,) = x.dims(1), entries_of(lengths), scales.dims(1)
+        return tensor([n, cuts.len], lambda i: sum_over(cuts[i[1]], lambda t: x[offset(cuts, i[1]) + t] * scales[i[0]]))
+
+    assert evaluate(scaled, np.ones(301), [1, 300], [0, 10**12]).tolist() == [[0, 0], [1e12, 3e14]]
+
+
 def test_a_factor_that_is_infinite_stays_in_its_sum():
     @operator
     def scaled(x: Tensor, scale: Tensor) -> Tensor:

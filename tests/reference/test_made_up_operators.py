@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opsem import evaluate, ops
 from opsem.reference import Call, Program, TooLarge
+from opsem.reference.runtime import functions
 from opsem.spec import (
     Index,
     Indices,
@@ -250,6 +251,37 @@ def test_erf():
     x = np.concatenate([rng.uniform(-7, 7, 5000), 10.0 ** rng.uniform(-30, 0, 500), [0, np.inf, -np.inf, np.nan]])
     assert_allclose(evaluate(error_function, x), list(map(math.erf, x)), rtol=5e-16)
     assert evaluate(error_function, 0.5) == pytest.approx(math.erf(0.5))
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_through_the_tangent_are_accurate_next_to_their_zeros(name):
+    zeros = np.arange(-2000, 2000) * (math.pi / 2)
+    x = np.concatenate([zeros, zeros.astype("float32"), rng.normal(size=3000), 10 ** rng.uniform(-300, 308, 1000)])
+    found = getattr(functions, f"{name}_by_tangent")(x)
+    assert_allclose(found, getattr(np, name)(x), rtol=7e-16)
+    assert np.abs(found).max() <= 1
+    x = np.array([*rng.normal(size=3000) * 9, 0, -0.0, 1e-45, 3e38, np.inf, np.nan], "float32")
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, name)(x, dtype=float).astype("float32")
+    assert evaluate(getattr(ops, name), x)[:-2].tobytes() == expected[:-2].tobytes()
+    assert np.isnan(evaluate(getattr(ops, name), x)[-2:]).all()
+
+
+@pytest.mark.parametrize("shape", [(40, 50), (3, 700), (700, 3), (1, 2000)])
+def test_thin_products_in_threads(shape, thresholds):
+    thresholds(_CHUNK=64)
+    w = rng.integers(-9, 9, shape).astype("float32")
+    w[-1, -1] = np.inf
+    for matrix in (w, np.asfortranarray(w)):
+        with np.errstate(invalid="ignore"):
+            assert_array_equal(evaluate(ops.mv, matrix, w[0]), (w * w[0]).sum(1))
+            assert_array_equal(evaluate(ops.mtv, matrix, w[:, 0]), (w.T * w[:, 0]).sum(1))
+
+
+@pytest.mark.parametrize("shape", [(3, 900), (1100, 1200)])
+def test_a_large_transpose(shape):
+    x = np.arange(math.prod(shape), dtype="int32").reshape(shape)
+    assert_array_equal(evaluate(ops.permute, x, (1, 0)), x.T)
 
 
 @operator

@@ -9,7 +9,6 @@ import pytest
 
 from opsem.reference import evaluate
 from opsem.reference.exact import Lazy, Undefined, exact
-from opsem.reference.runtime import numbers, reductions, scatters, tensors
 from opsem.spec import (
     Indices,
     Int,
@@ -150,13 +149,9 @@ def lazy(array, number):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OPSEM_RANDOM_OPERATORS", "40"))))
-def test_random_operator_has_its_exact_meaning(seed, monkeypatch):
-    if seed % 4 < 2:  # take the paths that are meant for large inputs
-        monkeypatch.setattr(reductions, "_CHUNK", 3)
-        for module in (reductions, scatters, tensors):
-            monkeypatch.setattr(module, "SMALL", 0)
-        monkeypatch.setattr(tensors, "BLOCK", 2)
-        monkeypatch.setattr(numbers, "_FEW", 0)
+def test_random_operator_has_its_exact_meaning(seed, thresholds):
+    if seed % 4 < 2:
+        thresholds(SMALL=0, _FEW=0, _CHUNK=3, BLOCK=2, _LONG=[0, 99][seed % 8 // 4])
     drawn, rng = random_operator(seed), np.random.default_rng(seed)
     trace = drawn.trace()
     for turn in range(4):

@@ -9,12 +9,14 @@ from test_random_operators import random_operator
 
 from opsem import SpecError, evaluate, ops
 from opsem.reference import Call, replays
+from opsem.reference.codegen import source
 
 
 @pytest.fixture(autouse=True)
 def recorded_at_once(monkeypatch):
     monkeypatch.setattr(replays, "PATIENCE", 1)
     monkeypatch.setattr(replays, "_kinds", {})
+    monkeypatch.setattr(replays, "_latest", {})
 
 
 def leaves(value):
@@ -46,7 +48,7 @@ def redrawn(value, rng, turn):
     if isinstance(value, list | tuple):
         return type(value)(redrawn(part, rng, turn) for part in value)
     if isinstance(value, np.ndarray):
-        entries = rng.permutation(value.ravel()).reshape(value.shape)
+        entries = rng.choice(value.ravel(), value.shape, replace=turn == 1) if value.size else value
         odd = {"f": [np.inf, np.nan, -0.0], "i": [-1, 1, 40]}.get(value.dtype.kind)
         if odd and turn > 1:
             entries = np.where(rng.random(value.shape) < 0.2, rng.choice(odd, value.shape), entries)
@@ -77,8 +79,10 @@ def test_the_catalogue(name):
 
 
 @pytest.mark.parametrize("form", forms.FORMS)
-def test_counting_forms(form):
+def test_counting_forms(form, thresholds):
     rng = np.random.default_rng(len(form))
+    if len(form) % 2:
+        thresholds(SMALL=0, _FEW=0)
     assert_same_on_other_data(forms.defined(form), forms.drawn(rng, 7, keys=3), rng)
 
 
@@ -109,6 +113,25 @@ def test_scalars_that_are_equal_in_python_are_told_apart():
         assert_same(ops.tile, x, reps)
 
 
+def test_a_scalar_keeps_its_unit():
+    for unit in ("s", "ms"):
+        assert_same(ops.identity, np.timedelta64(1, unit))
+
+
+def test_the_latest_replay_serves_no_other_form():
+    x = np.arange(6.0).reshape(2, 3)
+    for other in (x.T, x[::-1], x.view("int64"), x.astype(">f8"), np.ma.array(x), x.tolist(), x[0]):
+        for _ in range(3):
+            evaluate(ops.flip, x, 0)
+        assert_same(ops.flip, other, 0)
+
+
+def test_the_runtime_has_no_name_twice():
+    """A recording runs all of its functions in one namespace."""
+    for module in source.MODULES:
+        assert all(source.RUNTIME[name] is value for name, value in vars(module).items() if name[:2] != "__")
+
+
 def test_one_array_may_be_two_arguments():
     x = np.arange(3000.0)
     for args in ((x, x, x), (x, -x, x + 1)):
@@ -135,6 +158,14 @@ def test_changing_shapes_keep_the_memory_bounded(monkeypatch):
     monkeypatch.setattr(replays, "_MOST_KINDS", 8)
     assert all(evaluate(ops.relu, np.ones(n)).shape == (n,) for n in range(30))
     assert len(replays._kinds) <= 8
+
+
+def test_sizes_are_constants_until_they_change(monkeypatch):
+    x = np.arange(4.0)
+    for keys in ([0, 1, 1, 1], [1, 0, 1, 1], [0, 0, 1, 1]):
+        assert_same(ops.partition, np.array(keys), x, 2)
+    monkeypatch.setattr(replays, "Call", None)
+    assert [part.tolist() for part in evaluate(ops.partition, np.array([0, 1, 0, 0]), x, 2)] == [[0, 2, 3], [1]]
 
 
 def test_lengths_are_constants_until_they_change(monkeypatch):

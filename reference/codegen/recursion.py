@@ -12,7 +12,7 @@ from opsem.spec.sorts import INT, REAL, tensor_of
 from opsem.spec.terms import ZERO, Kind, Term, bind, subterms, variable
 
 if TYPE_CHECKING:
-    from opsem.reference.rules import Planner
+    from opsem.reference.codegen.planner import Planner
 
 
 def final_state(planner: Planner, term: Term) -> Term:

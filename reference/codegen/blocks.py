@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from opsem.reference.codegen import searches
 from opsem.reference.runtime import tensors
 from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, opened, search, tabulated
+from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, opened, tabulated
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable
 
 if TYPE_CHECKING:
-    from opsem.reference.rules import Planner
+    from opsem.reference.codegen.planner import Planner
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,20 @@ def possible_blocks(result: Term) -> list[Blocks]:
             return [Blocks(axes.index(in_order(axes_in(which))[0]), which)]
     if any(part.kind is Kind.EQ and patterns.has_sum(part) for part in moving):
         return []  # a sum must keep its bits to equal the maximum of such sums
+    if _is_thin_product(body):
+        return []  # it is cut up along the rows of its matrix, whichever way they lie
     steps = sum(2 if part.kind is Kind.MATH else part.kind in _STEPS for part in moving if part.sort is REAL)
     return [Blocks(dim) for dim, axis in enumerate(axes) if steps > 1 and _is_separable(body, axis)]
 
 
 _STEPS = (Kind.ADD, Kind.MUL, Kind.DIV, Kind.MAX, Kind.SUM)
+
+
+def _is_thin_product(body: Term) -> bool:
+    """Whether it is a matrix times a vector."""
+    factors = patterns.contraction(patterns.nest(body)) if body.kind is Kind.SUM else None
+    axes = sorted(map(axes_in, factors or ()), key=len)
+    return bool(axes) and axes[0] < axes[1] and len(axes[1]) == 2
 
 
 def _moving_parts(term: Term) -> Iterator[Term]:
@@ -94,15 +104,15 @@ def _is_batched(nest: Nest, axis: Term) -> bool:
 
 def _is_rising(which: Term) -> bool:
     """An axis over a length, or the count of the ends that an axis has passed."""
-    if len(axes_in(which)) != 1:
-        return False
-    (axis,) = axes_in(which)
     if which.kind is Kind.FLOORDIV:
-        return which.args[0] is axis and not axes_in(which.args[1])
-    found = search(patterns.nest(which)) if which.kind is Kind.SUM else None
-    if not (found and found.is_count and found.cut and not found.wanted and found.cut.rank.sort is INT):
-        return False
-    return not axes_in(minus(found.cut.bound, axis)) and len(found.grouping.axes) == 1
+        return which.args[0] in axes_in(which) and not axes_in(which.args[1])
+    return len(axes_in(which)) == 1 and _passed_ends(which) is not None
+
+
+def _passed_ends(which: Term) -> Term | None:
+    found = patterns.search(patterns.nest(which)) if which.kind is Kind.SUM else None
+    pair = found and searches.rising(found)
+    return pair[0] if pair else None
 
 
 def stored_in_blocks(planner: Planner, tensor: Term) -> str | None:
@@ -119,7 +129,7 @@ def in_blocks(planner: Planner, result: Term, dtype: str, blocks: Blocks) -> str
     start, count, value = (planner.symbol(planner.name(), INT) for _ in range(3))
     planner.write(f"room({shape}, {dtype})")
     whole = planner.variable(f"np.empty({shape}, {dtype})")
-    pieces = f"even_blocks({shape}, {blocks.dim}, [{', '.join(planner.arrays)}])"
+    pieces = f"even_blocks({shape}, {blocks.dim}, [{', '.join(planner.arrays())}])"
     if blocks.which:
         pieces, changes = _runs(planner, blocks.which, axis, value)
         body = rewrite(body, changes)
@@ -134,12 +144,8 @@ def in_blocks(planner: Planner, result: Term, dtype: str, blocks: Blocks) -> str
 
 def _runs(planner: Planner, which: Term, axis: Term, value: Term) -> tuple[str, dict[Term, Term]]:
     """The runs, and what is known within one."""
-    if which.kind is Kind.FLOORDIV:
-        size = which.args[1]
-        changes = {which: value, op(Kind.MOD, axis, size): minus(axis, op(Kind.MUL, value, size))}
-        return f"quotient_runs({planner.value(size)}, {planner.extent(axis)})", changes
-    found = search(patterns.nest(which))
-    assert found
-    assert found.cut
-    lasts = tabulated(found.grouping.axes, minus(found.cut.rank, minus(found.cut.bound, axis)))
-    return f"counted_runs({planner.value(lasts)}, {planner.extent(axis)})", {which: value}
+    if lasts := _passed_ends(which):
+        return f"counted_runs({planner.value(lasts)}, {planner.extent(axis)})", {which: value}
+    size = which.args[1]
+    changes = {which: value, op(Kind.MOD, axis, size): minus(axis, op(Kind.MUL, value, size))}
+    return f"quotient_runs({planner.value(size)}, {planner.extent(axis)})", changes

@@ -6,12 +6,17 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from opsem.reference.dtypes import FLOAT64
-from opsem.reference.runtime import groups, numbers, reductions, scatters, tensors
+from opsem.reference.runtime import functions, groups, numbers, reductions, scatters, segments, tensors
 
-RUNTIME = {**vars(numbers), **vars(tensors), **vars(reductions), **vars(scatters), **vars(groups), "F": FLOAT64}
+MODULES = numbers, functions, tensors, reductions, scatters, segments, groups
+
+RUNTIME: dict[str, Any] = {name: value for module in MODULES for name, value in vars(module).items()} | {"F": FLOAT64}
+"""The names that generated code may use."""
+
+_Value = TypeVar("_Value")
 
 temporaries = re.compile(r"\bt\d+\b").findall
 
@@ -43,7 +48,8 @@ class Source:
     def write(self, line: str) -> None:
         self._lines.append((self._depth, line, self._in_loop))
 
-    def remembered(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+    def remembered(self, key: Hashable, compute: Callable[[], _Value]) -> _Value:
+        value: _Value
         for facts, value in self._known.get(key, ()):
             if facts <= self.facts:
                 return value
@@ -60,7 +66,7 @@ class Source:
     def let(self, expression: str) -> str:
         if expression.isidentifier() or expression.removeprefix("-").isdigit():
             return expression
-        return str(self.remembered(expression, lambda: self.variable(expression)))
+        return self.remembered(expression, lambda: self.variable(expression))
 
     @contextmanager
     def block(self, header: str, *facts: Hashable) -> Iterator[None]:
@@ -71,6 +77,14 @@ class Source:
         self._in_loop = self._in_loop or header.startswith("for")
         yield
         self.facts, self._depth, self._in_loop = saved
+
+    def either(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str], *facts: Hashable) -> str:
+        """The name of one of two values. Only the lines of that one are run. The facts hold in the first."""
+        result = self.name()
+        for header, compute, known in ((f"if {condition}", then, facts), ("else", otherwise, ())):
+            with self.block(header, *(known or [object()])):
+                self.write(f"{result} = {compute()}")
+        return result
 
     def function(self, parameters: list[str]) -> Any:
         """It lets go of each temporary after its last use, so that large arrays do not pile up."""

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opsem.spec.patterns import (
-    Cut,
-    Grouping,
-    Nest,
-    Search,
-    Selection,
-    axes_in,
-    congruent,
-    equation,
-    new_axis,
-    place,
-    read,
-    tabulated,
-)
+from opsem.spec import patterns
+from opsem.spec.patterns import Cut, Grouping, Nest, Search, Selection, axes_in, new_axis, read, tabulated
+from opsem.spec.simplify import minus
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import Term
 
 if TYPE_CHECKING:
-    from opsem.reference.rules import Planner
+    from opsem.reference.codegen.planner import Planner
 
 
 def _groups(planner: Planner, grouping: Grouping, wanted: tuple[Term, ...], cut: Cut | None = None) -> str:
@@ -52,13 +40,22 @@ def located(planner: Planner, found: Search | Selection) -> tuple[str, str]:
         wanted = [planner.compared(key, it, it) for key, it in zip(found.grouping.keys, found.wanted, strict=True)]
         return groups, planner.let(f"{groups}.find([{', '.join(wanted)}])")
 
-    names: tuple[str, str] = planner.remembered(found, compute)
-    return names
+    return planner.remembered(found, compute)
+
+
+def rising(found: Search) -> tuple[Term, Term] | None:
+    """If the search counts the entries of one integer vector that are below an axis: that vector, and the axis."""
+    if not (found.is_count and found.cut and not found.wanted and len(found.grouping.axes) == 1):
+        return None
+    for axis in axes_in(found.cut.bound) if found.cut.rank.sort is INT else ():
+        if not axes_in(shift := minus(found.cut.bound, axis)):
+            return tabulated(found.grouping.axes, minus(found.cut.rank, shift)), axis
+    return None
 
 
 def counted(planner: Planner, found: Search) -> str:
     """How many points the search finds, before the guards that it leaves."""
-    if own := place(found):
+    if own := patterns.place(found):
         groups = _groups(planner, own.grouping, own.grouping.keys)
         return f"{groups}.places({planner.extents(own.grouping.axes)}, N){' + 1' * own.own}"
     groups, group = located(planner, found)
@@ -81,16 +78,14 @@ def among_members(planner: Planner, nest: Nest) -> Nest | None:
     """In the turn of a list whose position a key must equal, the fold over the points with that key alone."""
     if planner.turn is None:
         return None
-    nest = congruent(nest, lambda wanted: planner.turn in wanted.free)
+    nest = patterns.congruent(nest, lambda wanted: planner.turn in wanted.free)
     for guard in nest.guards:
-        key, wanted = equation(nest, guard) or (guard, guard)
+        key, wanted = patterns.equation(nest, guard) or (guard, guard)
         if planner.turn in wanted.free - key.free and not axes_in(wanted) and len(axes_in(key)) == 1:
             (axis,) = axes_in(key)
             groups, group = located(planner, Search(Grouping((axis,), (key,)), (wanted,), None, nest))
             members = planner.let(f"{groups}.members({group})")
             step = new_axis(planner.symbol(planner.let(f"{members}[0]"), INT), nest.grid)
-            body, *guards = planner.with_tables([nest.body, *nest.without(guard).guards], [axis])
-            rest = replace(nest, body=body, guards=tuple(guards))
             points = planner.symbol(planner.let(f"{members}[1]"), tensor_of(INT))
-            return rest.changed({axis: read(points, [step])}, [step])
+            return planner.with_tables(nest.without(guard), axis).changed({axis: read(points, [step])}, [step])
     return None

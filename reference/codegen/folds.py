@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opsem.reference import searches
+from opsem.reference.codegen import ragged, searches
 from opsem.reference.truths import hastened, surely
 from opsem.spec import patterns, simplify
-from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
+from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis
 from opsem.spec.simplify import minus, op
-from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
+from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
 
 if TYPE_CHECKING:
-    from opsem.reference.rules import Planner
+    from opsem.reference.codegen.planner import Planner
 
 _UFUNCS = {Kind.SUM: "add", Kind.PRODUCT: "multiply", Kind.MAX: "maximum", Kind.ALL: "logical_and"}
 
@@ -23,9 +23,8 @@ _UFUNCS = {Kind.SUM: "add", Kind.PRODUCT: "multiply", Kind.MAX: "maximum", Kind.
 def fold(planner: Planner, term: Term) -> str:
     nest = patterns.nest(term, with_premises=True)
     dtype = {REAL: planner.work, INT: "None", BOOL: planner.dtype("bool")}[term.sort]
-    folder = _Folder(planner, f"(np.{_UFUNCS[term.kind]}, {dtype})")
-    total = planner.unless_empty(nest.axes, folder.neutral, lambda: folder.value(nest))
-    return total if term.sort is REAL or axes_in(term) else f"np.asarray({total}).item()"
+    total = Folder(planner, f"(np.{_UFUNCS[term.kind]}, {dtype})").unless_empty(nest)
+    return total if term.sort is REAL or axes_in(term) else f"scalar({total})"
 
 
 def rounded_if_single(planner: Planner, term: Term, dtype: str) -> str | None:
@@ -38,12 +37,11 @@ def rounded_if_single(planner: Planner, term: Term, dtype: str) -> str | None:
     is_single = op(Kind.AND, *[op(Kind.EQ, extent, ONE) for extent in extents], *map(surely, single.guards))
     if is_single.kind is Kind.CONST:
         return planner.rounded(single.body, dtype) if is_single is TRUE else None
-    total = planner.name()
-    with planner.block(f"if {planner.value(is_single)}", object()):
-        planner.write(f"{total} = {planner.rounded(single.body, dtype)}")
-    with planner.block("else", object()):
-        planner.write(f"{total} = narrow({planner.value(term)}, {dtype})")
-    return total
+    return planner.either(
+        planner.value(is_single),
+        lambda: planner.rounded(single.body, dtype),
+        lambda: f"narrow({planner.value(term)}, {dtype})",
+    )
 
 
 def _with_keys(nest: Nest, condition: Term, kept: Term, other: Term) -> Nest | None:
@@ -56,9 +54,14 @@ def _with_keys(nest: Nest, condition: Term, kept: Term, other: Term) -> Nest | N
     return hits if is_keyed else None
 
 
-class _Folder:
+class Folder:
+    """Writes the folds of one monoid. Each rule gives an expression, or None if its pattern does not fit."""
+
     def __init__(self, planner: Planner, monoid: str) -> None:
         self.planner, self.monoid, self.neutral = planner, monoid, f"neutral({monoid})"
+
+    def unless_empty(self, nest: Nest) -> str:
+        return self.planner.unless_empty(nest.axes, self.neutral, lambda: self.value(nest))
 
     def value(self, nest: Nest) -> str:
         """The fold over axes that are not empty."""
@@ -68,12 +71,12 @@ class _Folder:
         if not nest.axes:
             return self.planner.value(nest.body)
         keyed = self._keyed_maximum, self._keyed_claim, self._halves, self._between, self._intervals
-        rules = self._branches, self._in_order, self._running, *keyed
+        rules = self._bounded, self._branches, self._in_order, self._running, *keyed
         found = next(filter(None, (rule(nest) for rule in rules)), None)
-        return self.planner.let(found or self._ragged(nest) or self._padded(nest))
+        return self.planner.let(found or ragged.fold(self, nest) or self.padded(nest))
 
-    def _padded(self, nest: Nest) -> str:
-        rules = self._scatter, self._search, self._outermost, self._contraction, self._sum_of_sums, self._pairs
+    def padded(self, nest: Nest) -> str:
+        rules = self.scatter, self.search, self._outermost, self._contraction, self._sum_of_sums, self._pairs
         return next(filter(None, (rule(nest) for rule in rules)), None) or self._dense(nest)
 
     def _dense(self, nest: Nest) -> str:
@@ -82,7 +85,7 @@ class _Folder:
     def _bound_last(self, nest: Nest, limit: Limit) -> str | None:
         """The axes that move a limit's bound are folded after the rest."""
         later = [axis for axis in nest.axes if axis in limit.bound.free]
-        return self._over(later, self.value(nest.without(*later))) if later else None
+        return self.over(later, self.value(nest.without(*later))) if later else None
 
     def _mask(self, guards: Iterable[Term]) -> str:
         return self.planner.value(op(Kind.AND, *map(hastened, guards)))
@@ -95,13 +98,13 @@ class _Folder:
             value = self.planner.let(f"integers({value})")
         return self.planner.let(f"select({mask}, {value}, neutral({self.monoid}, {value}))")
 
-    def _over(self, axes: Iterable[Term], value: str) -> str:
+    def over(self, axes: Iterable[Term], value: str) -> str:
         return f"fold({self.monoid}, {value}, {self.planner.extents(axes)}, N)"
 
     def _plain(self, nest: Nest) -> str:
         if nest.kind is Kind.SUM and nest.body is ONE:
-            return self._over(nest.axes, self._mask(nest.guards))
-        return self._over(nest.axes, self._masked(nest.guards, self.planner.value(nest.body), nest))
+            return self.over(nest.axes, self._mask(nest.guards))
+        return self.over(nest.axes, self._masked(nest.guards, self.planner.value(nest.body), nest))
 
     def _chunked(self, nest: Nest) -> str:
         """In pieces along one axis, so that the whole grid is never built."""
@@ -119,6 +122,21 @@ class _Folder:
             piece = planner.let(rule(nest.changed({axis: op(Kind.ADD, start, step)}, [step])))
             planner.write(f"{total} = merged({self.monoid}, {total}, {piece}) if {start.payload} else {piece}")
         return total
+
+    def _bounded(self, nest: Nest) -> str | None:
+        """A claim that all of some integers are above one bound, or below it, needs their least or greatest alone."""
+        claim = nest.body
+        if nest.kind is not Kind.ALL or nest.guards or claim.kind not in (Kind.LT, Kind.LE):
+            return None
+        low, high = claim.args
+        if low.sort is not INT or (axes_in(low) and axes_in(high)) or axes_in(claim) != set(nest.axes):
+            return None
+        if patterns.is_expansive(nest):
+            return None
+        planner, sides = self.planner, self.planner.values(claim.args)
+        ends = planner.let(f"span({sides[0] if axes_in(low) else sides[1]})")
+        a, b = (f"{ends}[1]", sides[1]) if axes_in(low) else (sides[0], f"{ends}[0]")
+        return f"{a} {'<' if claim.kind is Kind.LT else '<='} {b}"
 
     def _branches(self, nest: Nest) -> str | None:
         """A choice that moves along outer axes alone is made after each branch is folded."""
@@ -142,41 +160,46 @@ class _Folder:
         table = f"accumulated({self.monoid}, {entries}, {position}, {extent}, {limit.is_upper}, N)"
         return f"look_up({table}, {position}, {planner.coordinate(limit.bound)}, N)"
 
-    def _scattered(self, rest: Nest, sources: Iterable[Term], keys: Iterable[str]) -> str:
+    def _scattered(self, rest: Nest, sources: Iterable[Term], keys: str) -> str:
         keyed = [axis for axis in rest.axes if axis in axes_in(*sources)]
         entries = self.value(rest.without(*keyed))
-        return f"scattered({self.monoid}, {entries}, {{{', '.join(keys)}}}, {self.planner.extents(keyed)}, N)"
+        return f"scattered({self.monoid}, {entries}, {keys}, {self.planner.extents(keyed)}, N)"
 
-    def _scatter(self, nest: Nest) -> str | None:
-        planner, (keys, rest) = self.planner, patterns.scatter(nest)
-        places = [f"{planner.position(to)}: ({planner.coordinate(keys[to])}, {planner.extent(to)})" for to in keys]
-        return self._scattered(rest, keys.values(), places) if keys else None
+    def scatter(self, nest: Nest) -> str | None:
+        keys, rest = patterns.scatter(nest)
+        return self._scattered(rest, keys.values(), self.planner.keys(keys)) if keys else None
 
     def _in_order(self, nest: Nest) -> str | None:
         """The folds that need their points sorted, where a running fold or a scatter would build a far larger grid."""
         if chosen := patterns.selection(nest):
             return searches.selected(self.planner, chosen)
         if among := searches.among_members(self.planner, nest):
-            return self.planner.unless_empty(among.axes, self.neutral, lambda: self.value(among))
+            return self.unless_empty(among)
         found = patterns.search(nest)
         if found is None:
             return None
         if found.cut is None:  # the sizes of groups are kept, where a scatter would count them again
             return (
-                self._search(nest) if found.is_count and len(found.wanted) == 1 and not patterns.ragged(nest) else None
+                self.search(nest) if found.is_count and len(found.wanted) == 1 and not patterns.ragged(nest) else None
             )
         if (limit := patterns.ragged(nest)) and axes_in(limit.bound) <= set(found.grouping.axes):
             return None  # the points are laid end to end first
         has_keys = any(nest.is_inner(a) and axes_in(b) for a, b in zip(found.grouping.keys, found.wanted, strict=True))
-        return self._search(nest) if has_keys or not patterns.running(nest) else None
+        return self.search(nest) if has_keys or not patterns.running(nest) else None
 
-    def _search(self, nest: Nest) -> str | None:
+    def search(self, nest: Nest) -> str | None:
         found = patterns.search(nest)
         if found is None:
             return None
-        if found.is_count:
-            return searches.counted(self.planner, found)
         planner, rest = self.planner, found.rest
+        if rising := searches.rising(found):
+            lasts, axis = rising
+            return f"counts_below({planner.value(lasts)}, {planner.position(axis)}, {planner.extent(axis)}, N)"
+        if found.is_count and found.cut and not patterns.place(found):
+            is_small = f"is_small({', '.join(map(planner.extent, in_order(nest.grid)))})"
+            return planner.either(is_small, lambda: self._plain(nest), lambda: searches.counted(planner, found))
+        if found.is_count:
+            return searches.counted(planner, found)
         groups, group = searches.located(planner, found)
         position, points = planner.position(new_axis(ONE, nest.grid)), planner.extents(rest.axes)
         if found.cut:
@@ -184,14 +207,14 @@ class _Folder:
             table = planner.let(f"{groups}.scanned({self.monoid}, {entries}, {points}, {position}, N)")
             entry = f"{groups}.ends({group}, {searches.counted(planner, found)})"
             return f"look_up({table}, {position}, {entry}, N)"
-        key = f"{position}: ({groups}.codes({points}, N), {groups}.count + 1)"
-        return f"look_up({self._scattered(rest, rest.axes, [key])}, {position}, {group}, N)"
+        key = f"{{{position}: ({groups}.codes({points}, N), {groups}.count + 1)}}"
+        return f"look_up({self._scattered(rest, rest.axes, key)}, {position}, {group}, N)"
 
     def _pairs(self, nest: Nest) -> str | None:
         """A fold over pairs of points may be a search for each first point."""
         for axis in nest.axes if len(nest.axes) > 1 and nest.guards and patterns.is_expansive(nest) else ():
             if patterns.search(nest.without(axis)):
-                return self._over([axis], self.value(nest.without(axis)))
+                return self.over([axis], self.value(nest.without(axis)))
         return None
 
     def _halves(self, nest: Nest) -> str | None:
@@ -204,13 +227,13 @@ class _Folder:
 
     def _intervals(self, nest: Nest) -> str | None:
         spread = patterns.intervals(nest)
-        return self.planner.unless_empty(spread.axes, self.neutral, lambda: self.value(spread)) if spread else None
+        return self.unless_empty(spread) if spread else None
 
     def _keyed_maximum(self, nest: Nest) -> str | None:
         """max where(key == i, a, b) is that of the points with the key, and of b if any other point is left."""
         for guard, kept, other in patterns.both_ways(nest.body) if nest.kind is Kind.MAX else ():
             if not nest.is_inner(other) and (hits := _with_keys(nest, guard, kept, other)):
-                counter = _Folder(self.planner, "(np.add, None)")
+                counter = Folder(self.planner, "(np.add, None)")
                 counts = ", ".join(counter.value(replace(part, kind=Kind.SUM, body=ONE)) for part in (hits, nest))
                 return f"with_others({self.monoid}, {self.value(hits)}, {self.planner.value(other)}, {counts})"
         return None
@@ -225,41 +248,13 @@ class _Folder:
             slope = {axis: 1, op(Kind.NEG, axis): -1}.get(minus(place, start))
             if slope and len(nest.axes) == 1 and not axes_in(start, other) and not patterns.is_expansive(nest):
                 line = f"{planner.value(holds)}, {planner.position(axis)}, {planner.extent(axis)}"
-                return f"outermost({self.monoid}, {line}, {slope}, {', '.join(planner.values([start, other]))}, N)"
+                return f"outermost({line}, {slope}, {', '.join(planner.values([start, other]))}, N)"
         return None
 
     def _keyed_claim(self, nest: Nest) -> str | None:
         """A ∀ can only fail at the points with the key, as when it says that no point has it."""
         hits = _with_keys(nest, op(Kind.NOT, nest.body), FALSE, TRUE) if nest.kind is Kind.ALL else None
         return self.value(hits) if hits else None
-
-    def _ragged(self, nest: Nest) -> str | None:
-        limit = patterns.ragged(nest)
-        if limit is None:
-            return None
-        planner, owners = self.planner, in_order(axes_in(limit.bound))
-        segments = f"{planner.value(tabulated(owners, limit.bound))}, {planner.extent(limit.axis)}"
-        points, total = planner.let(f"unrolled({segments})"), planner.name()
-        with planner.block(f"if {points} is None", object()):
-            planner.write(f"{total} = {self._padded(nest)}")
-        with planner.block("else", object()):
-            planner.write(f"{total} = {self._end_to_end(nest, limit, points)}")
-        return total
-
-    def _end_to_end(self, nest: Nest, limit: Limit, points: str) -> str:
-        """The segments laid along one axis, and scattered back to their owners."""
-        planner, owners = self.planner, in_order(axes_in(limit.bound))
-        point = new_axis(planner.symbol(planner.let(f"{points}[0]"), INT), nest.grid)
-        tables = [planner.symbol(planner.let(f"{points}[1][{k}]"), tensor_of(INT)) for k in range(len(owners) + 1)]
-        values = {axis: read(table, [point]) for axis, table in zip([*owners, limit.axis], tables, strict=True)}
-        owned = [op(Kind.EQ, values[owner], owner) for owner in owners if owner not in nest.axes]
-        body, *guards = planner.with_tables([nest.body, *nest.without(limit.guard).guards], owners)
-        flat = replace(nest, body=body, guards=tuple(guards)).changed(values, [point], owned)
-        return planner.unless_empty([point], self.neutral, lambda: self._owned(flat) if owned else self.value(flat))
-
-    def _owned(self, flat: Nest) -> str:
-        found = patterns.search(flat)
-        return (found and found.cut and self._search(flat)) or self._scatter(flat) or self.value(flat)
 
     def _contraction(self, nest: Nest) -> str | None:
         if patterns.contraction(nest) is None:

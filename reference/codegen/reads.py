@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opsem.reference import recursion
-from opsem.reference.source import listed
+from opsem.reference.codegen import recursion
+from opsem.reference.codegen.source import listed
 from opsem.spec.patterns import affine, axes_in, flat_position
 from opsem.spec.simplify import at, call, length
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind, Term
 
 if TYPE_CHECKING:
-    from opsem.reference.rules import Planner
+    from opsem.reference.codegen.planner import Planner
 
 
 def _entries(planner: Planner, term: Term, tensor: str, index: Sequence[Term]) -> str:

@@ -12,7 +12,7 @@ from opsem.spec.sorts import INT, REAL, tensor_of
 from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable
 
 if TYPE_CHECKING:
-    from opsem.reference.rules import Planner
+    from opsem.reference.codegen.planner import Planner
 
 Result = Callable[[Term], str]
 Deferred = Callable[[Sequence[Term], Term], str]
