@@ -108,6 +108,8 @@ def _breaches(claim: Term) -> Iterator[Term]:
 
 
 class Comparison:
+    """`kept` has the claims about sizes that are known to be needed, each with its label, and `doubtful` the rest."""
+
     def __init__(self, translation: Translation, module: Wrapped) -> None:
         self.translation, self.module, self.random = translation, module, Random(0)
         self.weights = {name: as_array(weight) for name, weight in translation.weights.items()}
@@ -120,8 +122,8 @@ class Comparison:
         self.kept = {claim: needed.label for claim, needed in guards.items() if needed}
         choices = [self._meant(claim) for claim in translation.guards if claim.kind is Kind.OR]
         self.kept |= {claim: "the sizes agree" for claim in choices if claim.kind is Kind.EQ}
+        # If two sizes need not agree after all, the weaker claim that export made of them may still be needed.
         self.doubtful = [claim for claim in {**guards, **translation.guards} if claim not in self.kept]
-        """If the sizes need not agree after all, the weaker claim that export made may still be needed."""
         self.floors = [op(Kind.LE, const(least), axis) for axis, least in translation.least.items()]
         self.base: Values = {axis: 2 + k % 4 for k, axis in enumerate(self.example)}
         self.base = self._sizes([*self.doubtful, *self.floors]) or self.example
@@ -175,7 +177,7 @@ class Comparison:
             return False
         return self._difference(arguments, theirs) is None
 
-    def _insist(self, arguments: Mapping[str, Array] | None) -> int:
+    def _require_agreement(self, arguments: Mapping[str, Array] | None) -> int:
         """Raises unless the two agree. Gives the number of NaNs, on which they agree too easily."""
         name = self.translation.name
         if arguments is None:
@@ -194,29 +196,33 @@ class Comparison:
         if sum(x.numel() for x in examples.values()) <= SMALL and not any(x.is_meta for x in examples.values()):
             given = {name: x.double() if x.is_floating_point() else x for name, x in examples.items()}
             weights = {name: w.double() if w.is_floating_point() else w for name, w in self.translation.weights.items()}
-            self._insist({name: as_array(x) for name, x in {**given, **weights}.items()})
-        if self._insist(self.arguments(self.base)):
+            self._require_agreement({name: as_array(x) for name, x in {**given, **weights}.items()})
+        if self._require_agreement(self.arguments(self.base)):
             self.fill = "positive"
-            self._insist(self.arguments(self.base))
-        self._sift([claim for claim in self.doubtful if len(leaves(claim)) > 1], self.floors)
+            self._require_agreement(self.arguments(self.base))
+        self._keep_needed([claim for claim in self.doubtful if len(leaves(claim)) > 1], self.floors)
+        self._try_short_axes()
+        self._keep_needed(self.doubtful, [])
+        for size in (1, 0):
+            while (sizes := self._corner(size)) and not self._holds_at(sizes):
+                self.kept[self._excluding(sizes)] = _OTHERWISE
+        self.kept |= {op(Kind.LE, const(1), size): _LONG_ENOUGH for claim in self.kept for size in _divisors(claim)}
+        for claim, label in [*self.kept.items()]:  # leave out what the others imply
+            del self.kept[claim]
+            if self._sizes([op(Kind.NOT, claim)]):
+                self.kept[claim] = label
+        return [Requirement(claim, self.kept[claim]) for claim in sorted(self.kept, key=lambda c: len(_divisors(c)))]
+
+    def _try_short_axes(self) -> None:
+        """Lower each axis below what was traced, for as long as the two agree."""
         for axis, least in self.translation.least.items():
             for size in reversed(range(least)):
                 sizes = self._sizes([op(Kind.EQ, axis, const(size))])
                 if sizes and not self._holds_at(sizes):
                     self.kept[op(Kind.LE, const(size + 1), axis)] = _LONG_ENOUGH
                     break
-        self._sift(self.doubtful, [])
-        for size in (1, 0):
-            while (sizes := self._corner(size)) and not self._holds_at(sizes):
-                self.kept[self._shunning(sizes)] = _OTHERWISE
-        self.kept |= {op(Kind.LE, const(1), size): _LONG_ENOUGH for claim in self.kept for size in _divisors(claim)}
-        for claim, label in [*self.kept.items()]:
-            del self.kept[claim]
-            if self._sizes([op(Kind.NOT, claim)]):
-                self.kept[claim] = label
-        return [Requirement(claim, self.kept[claim]) for claim in sorted(self.kept, key=lambda c: len(_divisors(c)))]
 
-    def _sift(self, claims: Sequence[Term], granted: Sequence[Term]) -> None:
+    def _keep_needed(self, claims: Sequence[Term], granted: Sequence[Term]) -> None:
         """Keep each claim without which the two differ."""
         for claim in [claim for claim in claims if claim not in self.kept]:
             trials = (self._sizes([*granted, breach]) for breach in _breaches(claim))
@@ -231,7 +237,7 @@ class Comparison:
             claims += islice((claim for claim in each if self._sizes([*claims, claim])), 1)
         return self._sizes(claims) if len(claims) > 1 else None
 
-    def _shunning(self, sizes: Values) -> Term:
+    def _excluding(self, sizes: Values) -> Term:
         """That some axis is longer than here, among the fewest that make it fail. Batch norm needs two values, say."""
 
         def fails(own: Values) -> bool:

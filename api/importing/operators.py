@@ -38,7 +38,7 @@ _MOST_VARIED = 3
 """Each argument that is varied unasked doubles the traces."""
 _NARROWING = {"ranks", "sizes", "fixed", "min_size", "max_size", "requires", "inplace"}
 """Options that the example's shapes need not meet."""
-_RANKED = 1024
+_LONGEST_SORT = 1024
 """The longest axis that is checked beside a sort, whose bound compares every pair of entries."""
 _SECONDS = {"quick": 10, "standard": 60, "thorough": 600}
 
@@ -273,34 +273,44 @@ class Imported(ImportedOperator):
         return f"<operator {self.domain}>"
 
     def usual_options(self, asked: Mapping[str, Any], is_gradient: bool) -> dict[str, Any]:
-        """The options of a check, with what the example and the reference imply for those that were not asked for."""
-        first, main = self._first.translation, name_of_dtype(self.dtype)
-        weights = [p.name for p in self.parameters if p.keyword_only]
-        own = {name: name_of_dtype(x.dtype) for name, x in self.tensors.items()}
-        dtype_of = {name: dtype for name, dtype in own.items() if dtype not in (main, "int64", "bool")}
-        if any(
-            dtype.endswith("float16") for dtype in asked.get("dtypes", [main])
-        ):  # the kernel may or may not have rounded them
-            dtype_of |= {name: "float32" for name, w in first.weights.items() if w.dtype is torch.float32}
-        dtype_of = {} if "index_dtypes" in asked and all("int" in d for d in dtype_of.values()) else dtype_of
-        usual: dict[str, Any] = {"dtypes": [main], "library": "torch"}
-        comparison = self._first.comparison
-        if first.weights:  # each case reads them all
-            usual["seconds"] = _SECONDS[asked.get("effort", "standard")]
-        if any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in first.needed):
-            usual["max_size"] = _RANKED
-        if comparison.frame.cost(comparison.example) <= SMALL and not asked.keys() & _NARROWING:
-            optional = [name for name in self.also if name in self.tensors]
-            usual["shapes"] = [{name: tuple(x.shape) for name, x in self.tensors.items() if name not in optional}]
-        if not comparison.takes_any_layout():
-            usual["layouts"] = ["contiguous"]
+        usual = {"dtypes": [name_of_dtype(self.dtype)], "library": "torch", **self._usual_cases(asked)}
+        first, dtype_of = self._first.translation, self._own_dtypes(asked)
         if not is_gradient:
             results = [name_of_dtype(node.meta["val"].dtype) for node in first.outputs]
             dtype_of |= {f"out[{k}]": dtype for k, dtype in enumerate(results) if "float8" in dtype}
             usual["overwrites"] = [name for name in first.changed if name not in first.left]
             usual["inplace"] = [*[None] * (len(results) - len(first.left)), *first.left] if first.left else []
-        fixed = [name for name in weights if name not in (*asked.get("vary", ()), *asked.get("fixed", ()))]
+        passed = (*asked.get("vary", ()), *asked.get("fixed", ()))
+        no_grad = [p.name for p in self.parameters if p.keyword_only and p.name not in passed]
         if is_gradient or asked.get("gradients"):
-            fixed += [name for name, agrees in self._slopes.items() if agrees is None]
-        extended = {"dtype_of": {**dtype_of, **asked.get("dtype_of", {})}}
-        return {**usual, **asked, **extended, "no_grad": [*asked.get("no_grad", ()), *fixed]}
+            no_grad += [name for name, agrees in self._slopes.items() if agrees is None]
+        joined = {
+            "dtype_of": dtype_of | dict(asked.get("dtype_of", {})),
+            "no_grad": [*asked.get("no_grad", ()), *no_grad],
+        }
+        return {**usual, **asked, **joined}
+
+    def _own_dtypes(self, asked: Mapping[str, Any]) -> dict[str, str]:
+        """The tensors that do not take the dtype under test."""
+        main, weights = name_of_dtype(self.dtype), self._first.translation.weights
+        given = {name: name_of_dtype(x.dtype) for name, x in self.tensors.items()}
+        own = {name: dtype for name, dtype in given.items() if dtype not in (main, "int64", "bool")}
+        is_half = any(dtype.endswith("float16") for dtype in asked.get("dtypes", [main]))
+        if is_half:  # the kernel may or may not have rounded its weights
+            own |= {name: "float32" for name, weight in weights.items() if weight.dtype is torch.float32}
+        return {} if "index_dtypes" in asked and all("int" in dtype for dtype in own.values()) else own
+
+    def _usual_cases(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """The example's own shapes, and the limits that the reference sets on time, size and layout."""
+        translation, comparison = self._first.translation, self._first.comparison
+        usual: dict[str, Any] = {}
+        if translation.weights:  # each case reads them all
+            usual["seconds"] = _SECONDS[asked.get("effort", "standard")]
+        if any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in translation.needed):
+            usual["max_size"] = _LONGEST_SORT
+        if comparison.frame.cost(comparison.example) <= SMALL and not asked.keys() & _NARROWING:
+            optional = [name for name in self.also if name in self.tensors]
+            usual["shapes"] = [{name: tuple(x.shape) for name, x in self.tensors.items() if name not in optional}]
+        if not comparison.takes_any_layout():
+            usual["layouts"] = ["contiguous"]
+        return usual

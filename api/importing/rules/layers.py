@@ -127,37 +127,38 @@ def _convolution(
     out: Result,
     x: Value,
     w: Value,
-    bias: Any,
+    bias: Value | None,
     stride: Point,
     padding: Point,
     dilation: Point,
     is_transposed: bool,
-    *rest: Any,
+    output_padding: Point,
+    groups: Number,
 ) -> Value:
-    size, groups = w.shape[2:], rest[-1]
-    n = len(size)
+    n = w.rank - 2
     stride, padding, dilation = (_each_axis(each, n) for each in (stride, padding, dilation))
+    taken, made = (1 if same(each.shape[1], groups) else tidy(each.shape[1] // groups) for each in (x, out))
+    image = _margined(x, padding, False, 0.0)
+
+    def gathered(i: Point, t: Point) -> Number:
+        (batch, group, own, *place), (channel, *offset) = i, t
+        j = [place[k] * stride[k] + offset[k] * dilation[k] for k in range(n)]
+        return image[[batch, group * taken + channel, *j]] * w[[group * made + own, channel, *offset]]
+
+    def spread(i: Point, t: Point) -> Number:
+        (batch, group, own, *place), (channel, *offset) = i, t
+        gaps = [place[k] + padding[k] - offset[k] * dilation[k] for k in range(n)]
+        j = [gaps[k] // stride[k] for k in range(n)]
+        lands = [c for k in range(n) for c in (0 <= gaps[k], gaps[k] % stride[k] == 0, j[k] < x.shape[2 + k])]
+        entry = x[[batch, group * taken + channel, *j]] * w[[group * taken + channel, own, *offset]]
+        return where(every([*map(tidy, lands)]), entry, 0)
+
     if n == 2 and not is_transposed and same_shape([groups, *dilation], [1, 1, 1]):
         result = x.called(ops.conv2d, w, stride, padding, shape=out.shape)
-    else:
-        taken, made = (1 if same(each.shape[1], groups) else tidy(each.shape[1] // groups) for each in (x, out))
-        image = _margined(x, padding, False, 0.0)
-
-        def term(i: Point, t: Point) -> Number:
-            (batch, group, own, *place), (channel, *offset) = i, t
-            if not is_transposed:
-                j = [place[k] * stride[k] + offset[k] * dilation[k] for k in range(n)]
-                return image[[batch, group * taken + channel, *j]] * w[[group * made + own, channel, *offset]]
-            gaps = [place[k] + padding[k] - offset[k] * dilation[k] for k in range(n)]
-            j = [gaps[k] // stride[k] for k in range(n)]
-            lands = [c for k in range(n) for c in (0 <= gaps[k], gaps[k] % stride[k] == 0, j[k] < x.shape[2 + k])]
-            entry = x[[batch, group * taken + channel, *j]] * w[[group * taken + channel, own, *offset]]
-            return where(every([*map(tidy, lands)]), entry, 0)
-
-        # With an axis of its own for the group, each group is one product of matrices.
-        shape = with_axis(out.shape, 1, groups, made)
+    else:  # with an axis of its own for the group, each group is one product of matrices
+        shape, term = with_axis(out.shape, 1, groups, made), spread if is_transposed else gathered
         long = [size for k, size in enumerate(shape) if k not in (1, 2) or not same(size, 1)]
-        apart = Value(shape, lambda i: over(sum_over, [taken, *size], partial(term, i)))
+        apart = Value(shape, lambda i: over(sum_over, [taken, *w.shape[2:]], partial(term, i)))
         result = reshaped(Value.of(reshaped(apart, long).tensor, long), out.shape)
     return result if bias is None else pointwise(add, result, reshaped(bias, [*bias.shape, *[1] * n]))
 
