@@ -9,14 +9,13 @@ import click
 from opsem import names
 from opsem.cli import WrongCall
 from opsem.cli.output import echo_json, json_option, with_progress
+from opsem.cli.prove import no_collections
 from opsem.loading import definitions_in, users_code
 from opsem.manual import caffe2, contents, folder, pages, site
 from opsem.manual.blocks import Block, Picture, markdown
 from opsem.manual.description import describe
 from opsem.spec import Claim, Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
-
-_INSTALL = not_installed("Sphinx", "docs")
 
 
 @click.command("docs")
@@ -41,43 +40,62 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
 
     A file that this command did not write, or that has been edited since, is never changed.
     """
-    if with_site is not False and not check and not site.can_build():
-        if with_site:
-            raise WrongCall(_INSTALL)
-        click.echo(f"Only the Markdown is written, and no site. {_INSTALL}", err=True)
-    with_site = with_site is not False and not check and site.can_build()
-    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
-    if not check and not (nearest.is_dir() and os.access(nearest, os.W_OK)):  # said now, and not after the proofs
-        raise WrongCall(f"cannot write to {out}: {nearest} is not a folder that you may write in. Choose another --out")
+    with_site = not check and _builds_site(with_site)
+    if not check:
+        _require_writable(out)
     found = {**names.theorems(), **names.catalogue()} if place is None else definitions_in(place)
     source = "opsem.ops" if place is None else _source(place)
-    written = _operator_pages(found, place)
-    texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
-    listed = [str(out / name) for name in texts]
-    texts |= {block.path: block.svg for page in written.values() for block in page if isinstance(block, Picture)}
-    changes = folder.page_changes(out, texts, source)
-    changed = [str(path) for path in changes]
-    if with_site:
-        theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
-        theory = {**names.theory(), **theory} if place is None else theory
-        for _, definition in with_progress(theory, "Proving"):
-            with users_code(definition, only=DefinitionError):
-                contents.section(definition)
-        subjects = contents.theory_pages([*theory.values()], is_built_in=place is None)
-        files = site.build(source.removesuffix(".ops"), written, subjects, with_guide=place is None)
-        changes |= folder.site_changes(out, files, source)
+    with no_collections():
+        written = _operator_pages(found, place)
+        page_changes = folder.page_changes(out, _markdown_files(written), source)
+        site_changes = folder.site_changes(out, _site_files(found, written, place), source) if with_site else {}
     if not check:
-        folder.apply(changes)
+        folder.apply(page_changes | site_changes)
+
+    listed, changed = [str(out / f"{name}.md") for name in written], [*map(str, page_changes)]
     front = str(out / "index.html") if with_site else None
     if as_json:
         echo_json({"pages": listed, "stale" if check else "changed": changed, "site": front})
     elif check and changed:
         click.echo("\n".join(["Out of date:", *changed]))
     else:
-        count = sum(name.endswith(".md") for name in changed)
-        click.echo(f"{len(listed)} pages in {out}, {count} changed" + f"\nThe site starts at {front}" * with_site)
+        click.echo(f"{len(listed)} pages in {out}, {sum(name.endswith('.md') for name in changed)} changed")
+        if front:
+            click.echo(f"The site starts at {front}")
     if check and changed:
         raise SystemExit(1)
+
+
+def _builds_site(asked: bool | None) -> bool:
+    if asked is False or site.can_build():
+        return asked is not False
+    install = not_installed("Sphinx", "docs")
+    if asked:
+        raise WrongCall(install)
+    click.echo(f"Only the Markdown is written, and no site. {install}", err=True)
+    return False
+
+
+def _require_writable(out: Path) -> None:
+    """It is better known now than after the proofs."""
+    nearest = next(path for path in (out.absolute(), *out.absolute().parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise WrongCall(f"cannot write to {out}: {nearest} is not a folder that you may write in. Choose another --out")
+
+
+def _markdown_files(written: site.Pages) -> dict[str, str]:
+    texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
+    return texts | {block.path: block.svg for page in written.values() for block in page if isinstance(block, Picture)}
+
+
+def _site_files(found: Mapping[str, Definition], written: site.Pages, place: str | None) -> dict[str, bytes]:
+    theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
+    theory = {**names.theory(), **theory} if place is None else theory
+    for _, definition in with_progress(theory, "Proving"):
+        with users_code(definition, only=DefinitionError):
+            contents.section(definition)  # it is cached
+    subjects = contents.theory_pages([*theory.values()], is_built_in=place is None)
+    return site.build("opsem" if place is None else _source(place), written, subjects, with_guide=place is None)
 
 
 def _operator_pages(found: Mapping[str, Definition], place: str | None) -> dict[str, Sequence[Block]]:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -45,14 +45,12 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
     width = max(map(len, chosen))
     # A user's file may do anything on import, so only the built-in ones are shared out.
     is_shared_out = not targets and not smtlib and _WORKERS > 1
-    with collector_paused(), exporting(smtlib) if smtlib else nullcontext(), progress(len(chosen), "Proving") as show:
+    with no_collections(), exporting(smtlib) if smtlib else nullcontext(), progress(len(chosen), "Proving") as show:
         for entry in _in_processes(chosen) if is_shared_out else starmap(_proved, chosen.items()):
             entries.append(entry)
             show(len(entries), entry["name"])
             if not as_json and len(chosen) > 1:
                 click.echo(f"{entry['status']:8} {entry['name']:{width}} {entry['seconds']:6.2f} s", file=sys.stdout)
-    # The interpreter's last collection takes seconds to walk the terms. Without it, Triton prints a page about leaks.
-    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     failed = {entry["name"]: entry["report"] for entry in entries if entry["status"] != "proved"}
     if as_json:
         echo_json({"theorems": entries})
@@ -65,6 +63,14 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
         click.echo(f"\n{len(entries) - len(failed)} of {len(entries)} proved{verdict}.")
     if failed:
         raise SystemExit(1)
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Proofs leave so many terms that each full collection of garbage takes seconds, the one at exit included."""
+    with collector_paused():
+        yield
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # Triton would print a page about leaks
 
 
 def _chosen(targets: tuple[str, ...]) -> dict[str, Definition]:

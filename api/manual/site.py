@@ -125,7 +125,8 @@ def _guide(files: dict[str, str | bytes]) -> list[str]:
     for page in (readme, *docs.glob("*.md")):
         text = page.read_text("utf-8")
         files[place(page)] = re.sub(r"\[([^][]*)\]\(([\w./-]+)(#[\w-]*)?\)", partial(relinked, page), text)
-    tabled = re.findall(r"(?m)^\| \[.*?\]\(([\w-]+)\.md\)", str(files["index.md"]))  # the README's order
+    index = [line.split("|")[1] for line in str(files["index.md"]).splitlines() if line.startswith("| [")]
+    tabled = re.findall(r"\(([\w-]+)\.md\)", "".join(index))  # the order of the README's table of pages
     return list(dict.fromkeys([*tabled, *sorted(page.stem for page in docs.glob("*.md"))]))
 
 
