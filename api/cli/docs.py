@@ -1,14 +1,16 @@
 """`opsem docs`."""
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 from opsem import names
 from opsem.cli import WrongCall
-from opsem.cli.output import echo_json, json_option, with_progress
+from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.prove import no_collections
 from opsem.loading import definitions_in, users_code
 from opsem.manual import caffe2, contents, folder, pages, site
@@ -16,6 +18,8 @@ from opsem.manual.blocks import Block, Picture, markdown
 from opsem.manual.description import describe
 from opsem.spec import Claim, Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
+
+_Item = TypeVar("_Item")
 
 
 @click.command("docs")
@@ -83,6 +87,15 @@ def _require_writable(out: Path) -> None:
         raise WrongCall(f"cannot write to {out}: {nearest} is not a folder that you may write in. Choose another --out")
 
 
+def _in_turn(named: Mapping[str, _Item], doing: str) -> Iterator[tuple[str, _Item]]:
+    """The items, under a progress bar."""
+    with progress(len(named), doing) as show:
+        for done, (name, item) in enumerate(named.items()):
+            show(done, name)
+            yield name, item
+            gc.collect(0)  # only what this item left behind, which over the catalogue adds up to gigabytes
+
+
 def _markdown_files(written: site.Pages) -> dict[str, str]:
     texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
     return texts | {block.path: block.svg for page in written.values() for block in page if isinstance(block, Picture)}
@@ -91,7 +104,7 @@ def _markdown_files(written: site.Pages) -> dict[str, str]:
 def _site_files(found: Mapping[str, Definition], written: site.Pages, place: str | None) -> dict[str, bytes]:
     theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
     theory = {**names.theory(), **theory} if place is None else theory
-    for _, definition in with_progress(theory, "Proving"):
+    for _, definition in _in_turn(theory, "Proving"):
         with users_code(definition, only=DefinitionError):
             contents.section(definition)  # it is cached
     subjects = contents.theory_pages([*theory.values()], is_built_in=place is None)
@@ -108,7 +121,7 @@ def _operator_pages(found: Mapping[str, Definition], place: str | None) -> dict[
         raise WrongCall("two pages would share a file: names must differ in more than case, and none may be README")
     described = {}
     written: dict[str, Sequence[Block]] = {}
-    for name, operator in with_progress(operators, "Describing"):
+    for name, operator in _in_turn(operators, "Describing"):
         with users_code(operator, only=DefinitionError):
             described[name] = describe(operator, name)
             written[name] = contents.operator_page(described[name], operator, theorems, operators)

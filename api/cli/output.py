@@ -4,25 +4,15 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-
-T = TypeVar("T")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 
 
 def echo_json(document: Mapping[str, Any]) -> None:
     click.echo(json.dumps(document, indent=2, allow_nan=False))
-
-
-def with_progress(named: Mapping[str, T], doing: str) -> Iterator[tuple[str, T]]:
-    """The items, under a progress bar."""
-    with progress(len(named), doing) as show:
-        for done, (name, value) in enumerate(named.items()):
-            show(done, name)
-            yield name, value
 
 
 @contextmanager
