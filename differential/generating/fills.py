@@ -155,6 +155,22 @@ def _offset(b: Blank) -> Array:
     return b.normal(1, 2.0 ** (limits(b.dtype).nmant * b.pick(0.45, 0.55, 0.6)))
 
 
+def _flat(b: Blank) -> Array:
+    """Far from 0, and the same along the last and the longest axis, or a step apart here and there."""
+    across = [1 if axis in (len(b.shape) - 1, np.argmax(b.shape)) else size for axis, size in enumerate(b.shape)]
+    least = b.pick(512, 4096) if b.dtype == np.float16 else 8192
+    steps = b.rng.random(b.shape) < b.pick(0, 0, 0.1)
+    return np.asarray(b.rng.uniform(least, 2 * least, across) * (1 + steps * float(limits(b.dtype).eps)))
+
+
+def _halfway(b: Blank) -> Array:
+    """In float16: numbers of bfloat16, but for the even columns, which are halfway between two."""
+    array = np.asarray(2 ** b.rng.uniform(-2, 3, b.shape) * b.rng.choice((-1, 1), b.shape), np.float16)
+    bits(array)[...] &= 0xFFF8
+    np.atleast_1d(bits(array))[..., ::2] |= 4
+    return array
+
+
 def _huge(b: Blank) -> Array:
     """Their squares overflow."""
     return b.normal(8 * math.sqrt(limits(b.dtype).max))
@@ -171,6 +187,8 @@ class Fill:
     is_finite: bool = True
     reaches_dy: bool = False
     """A gradient is linear in dy, so its size shows nothing, and only decides where equal formulas underflow."""
+    only_in_half: bool = False
+    """Whether it is kept for faults that only the wide bounds of half precision would hide."""
 
 
 FILLS: dict[str, Fill] = {
@@ -197,6 +215,8 @@ FILLS: dict[str, Fill] = {
     # Nothing cancels in these two, so an error stands out even beside the bound of half precision.
     "rising": Fill(_rising, reaches_dy=True),
     "repeated": Fill(_repeated, reaches_dy=True),
+    "flat": Fill(_flat, _normal, only_in_half=True),
+    "halfway": Fill(_halfway, _normal, reaches_dy=True, only_in_half=True),
     "offset": Fill(_offset),
     "offset alone": Fill(_offset, _normal),
     "small": Fill(lambda b: b.normal(b.pick(3e-2, 3e-3, 1e-4)), _normal),

@@ -175,7 +175,7 @@ class Schedule:
         ]
         for k, (size, count) in enumerate(self.effort.long):
             stages.append(_Stage(0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)).thinned(thinning))
-        return [*stages, _Stage(0.05, 0.7, self._without_cancellation(major))]
+        return [*stages, _Stage(0.05, 0.7, self._without_cancellation(major)), _Stage(0.05, 0.7, self._in_half(major))]
 
     def _dims(self) -> tuple[_Dims, _Dims]:
         """The major sizes, which get every length, and the minor ones, which take turns.
@@ -293,6 +293,23 @@ class Schedule:
             shapes = [{*map(step.frame.solver.leader.get, step.frame.sizes[slot])} for slot in step.frame.values]
             leads = [k for k, sizes in enumerate(shapes) if sizes & step.focus.keys()]
             steps += [replace(step, fills=["beacons"], lead=lead) for lead in leads]
+        return steps
+
+    def _in_half(self, major: _Dims) -> list[_Step]:
+        """Flat rows, on which a variance in one pass may be negative, and values that show a cast to bfloat16."""
+        if not self._is_half or self.space.moves:
+            return []
+        steps = []
+        for frame, dim in major[: 2 * self.effort.rounds] if self.space.traits[0].reuses_folds else ():
+            for least, fills in ((20, ["flat"] * 4), (2500, ["flat"])):
+                size = least + self.random.randrange(least)
+                steps.append(_Step(frame, fills, {dim: size}, (3, 4), 10 * size + 1500, lead=0))
+        frame = self.space.typical[0]
+        for lead, slot in enumerate(frame.values if self.dtype.name == "float16" else ()):
+            last = {frame.solver.leader[size] for size in frame.sizes[slot][-1:]}
+            steps.append(
+                _Step(frame, ["halfway"], {dim: 400 for dim in frame.dims if dim in last}, _BESIDE, 20_000, lead)
+            )
         return steps
 
     def _blocks(self, major: _Dims) -> list[_Step]:

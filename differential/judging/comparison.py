@@ -11,6 +11,7 @@ import numpy as np
 
 from opsem.differential.cases import Flaw, Verdict
 from opsem.differential.dtypes import Array, DType, bits, converted, is_float, is_float8, limits
+from opsem.differential.judging.casts import hidden_cast
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.ties import unshared
 from opsem.differential.running.harness import Slot
@@ -53,6 +54,8 @@ def _compared(expectation: Expectation, arrays: dict[str, Array], raw: list[byte
         verdict.flaw = verdict.flaw or _entry(name, wrong, values[k], actual, bounds[k])
     if found.tied and not verdict.flaw and len(found.tied) == len(arrays):
         verdict.flaw = unshared(expectation, [*arrays.values()], values, bounds)
+    if expectation.format == "float16" and not verdict.flaw and not expectation.extra_arguments:
+        verdict.flaw = hidden_cast(expectation, arrays)
     return verdict
 
 

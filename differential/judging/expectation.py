@@ -82,7 +82,7 @@ class Expectation:
         found = self.traits
         may_scale_dy = found.is_gradient and self.format == "float16" and not found.is_single
         dy = self.call.trace.variables[:1] if may_scale_dy else ()
-        freedoms = Freedoms(kinks, found.is_gradient, self._formats.finer, frozenset(dy))
+        freedoms = Freedoms(kinks, found.is_gradient, self._formats.finer, frozenset(dy), self.format == "float16")
         program = _bounding(self.program.variables, self.program.terms, freedoms)
         both = flattened(self.call.run(program, *self.extra_arguments, *given))
         return both[: len(both) // 2], both[len(both) // 2 :]

@@ -156,7 +156,7 @@ class _Writer:
         """Bind a name to the kernel or the reference, or to its autograd if that is what failed."""
         yield _bound_to(name, thing)
         if isinstance(kernel := self.harness.kernel, Autograd):
-            how = [kernel.library, kernel.inputs, kernel.results]
+            how: list[Any] = [kernel.library, kernel.inputs, kernel.results]
             how += [kernel.written, kernel.receivers] if kernel.written or kernel.receivers else []
             yield f"{name} = Autograd({name}, {', '.join(map(repr, how))})"
 

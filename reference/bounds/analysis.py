@@ -52,6 +52,8 @@ class Freedoms(NamedTuple):
     """Round the entries of these tensors, which have more digits than its format."""
     scaled: frozenset[Term] = frozenset()
     """Apply a constant factor to these tensors first, so that their smallest entries underflow."""
+    regroups: bool = False
+    """Multiply three factors in another order, in a format so narrow that the first two may underflow."""
 
 
 @lru_cache(maxsize=1 << 12)
@@ -211,6 +213,9 @@ class _Analysis:
 
     def multiply(self, term: Term, a: Term, b: Term) -> _Bounded:
         error, top = self._product([a, b], lambda product: product)
+        factors = [each for side in (a, b) for each in (side.args if side.kind is Kind.MUL else [side])]
+        if self.may.regroups and len(factors) > 2:
+            error = plus(error, times(UNITS.underflow, plus(*[finite_part(magnitude(each)) for each in factors])))
         return _Bounded(plus(error, UNITS.underflow), magnitude(term), peak=top, limit=UNITS.product_limit)
 
     def divide(self, term: Term, a: Term, b: Term) -> _Bounded:
@@ -227,10 +232,11 @@ class _Analysis:
             error_b = self._added(b, addends, [self.of(addend).error for addend in addends]).error
             underflow = plus(UNITS.least_divisor, times(4, UNITS.function))
         computed = sum(error is not NONE for error in (error_a, error_b))
-        inherited = divided(plus(error_a, times(quotient, error_b)), minus(below, error_b))
+        least = self._least(b, error_b)
+        inherited = divided(plus(error_a, times(quotient, error_b)), least)
         rate = plus(times(2, UNITS.operation), times(2, UNITS.function), times(computed, UNITS.operand))
         error = plus(inherited, times(rate, plus(quotient, inherited)), times(above, underflow), UNITS.underflow)
-        error = choice(less(below, UNITS.least_divisor), UNDECIDED, self._away_from_zero(b, error_b, error))
+        error = choice(less(below, UNITS.least_divisor), UNDECIDED, _away_from_zero(b, error_b, least, error))
         if exponent and not self.may.recomputes:
             # However far off its logits are, a share is between 0 and 1, unless log₂e unbalances a huge shift.
             is_tame = less(times(self.error(exponent), UNITS.function), times(8, UNITS.operation))
@@ -238,12 +244,26 @@ class _Analysis:
             error = choice(node(Kind.LE, error, _WHOLE_SHARE), error, choice(is_tame, _WHOLE_SHARE, error))
         return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.product_limit)
 
-    def _away_from_zero(self, value: Term, error: Term, result: Term) -> Term:
-        if error is NONE:
-            return result
-        return choice(
-            node(Kind.LE, magnitude(value), error), ANY_FINITE if forms.cannot_cancel(value) else UNDECIDED, result
-        )
+    def _least(self, term: Term, error: Term) -> Term:
+        """The least magnitude that a kernel can hold for a divisor, or for the argument of a logarithm."""
+        size = magnitude(term)
+        least, opened = minus(size, error), forms.opened(term)
+        if opened.kind is Kind.SUM and forms.is_exp(forms.opened(self._peeled(opened)[1])):
+            # Each term is off by a factor, so the sum can shrink by no greater a factor than it can grow by.
+            return choice(less(size, UNIT), least, times(size, divided(size, plus(size, error))))
+        if (offset := self._offset(term)) is not NONE and not forms.is_logistic(term):
+            floor = times(0.5, offset)
+            return choice(node(Kind.AND, less(least, floor), less(floor, size)), floor, least)
+        return least
+
+    def _offset(self, term: Term) -> Term:
+        """What a parameter such as eps, which is added to what cannot be negative, keeps a value above."""
+        term = forms.opened(term)
+        if term.kind is Kind.MATH and term.payload == "sqrt":
+            return offset if (offset := self._offset(term.args[0])) is NONE else function_of("sqrt", offset)
+        if term.kind is Kind.ADD and forms.cannot_cancel(term):
+            return plus(*[minus(part, self.error(part)) for part in term.args if part.kind in (Kind.CONST, Kind.VAR)])
+        return NONE
 
     def sum(self, term: Term, *_: Term) -> _Bounded:
         layers, core = self._peeled(term)
@@ -323,7 +343,10 @@ class _Analysis:
 
     def log(self, term: Term, a: Term) -> Term:
         error = self.error(a)
-        inherited = self._away_from_zero(a, error, divided(error, minus(a, error)))
+        least = self._least(a, error)
+        if (ratio := divided(error, least)) is not NONE:  # at least log(1 + ratio), which float64 would round to 0
+            ratio = choice(less(UNIT, ratio), plus(UNIT, function_of("log", ratio)), ratio)
+        inherited = _away_from_zero(a, error, least, ratio)
         error = plus(inherited, times(self._own(term), magnitude(term)), times(2, UNITS.function))
         return choice(node(Kind.EQ, a, NONE), NONE, error) if forms.cannot_cancel(a) else error
 
@@ -344,6 +367,12 @@ class _Analysis:
         return plus(
             error, times(UNITS.operation, magnitude(term)), times(_FUNCTION_UNITS[term.payload], UNITS.function)
         )
+
+
+def _away_from_zero(value: Term, error: Term, least: Term, result: Term) -> Term:
+    if error is NONE:
+        return result
+    return choice(node(Kind.LE, least, NONE), ANY_FINITE if forms.cannot_cancel(value) else UNDECIDED, result)
 
 
 _RULES: dict[Kind | str, Callable[..., Term | _Bounded]] = {

@@ -10,6 +10,7 @@ import rounding_rules
 import opsem
 from opsem import ops
 from opsem.differential.cases import Case
+from opsem.differential.dtypes import dtype_named
 from opsem.differential.judging.expectation import Expectation
 from opsem.spec import Row, Tensor, operator, sum_over, tensor
 
@@ -29,6 +30,12 @@ def test_each_rule_is_proved_over_the_reals(name):
 
 def test_a_weight_is_bounded_however_large_its_logit():
     assert (bound_of(ops.tempered_softmax, np.float16([3e4, 2.9e4]), 0.7, 0) <= 1.26).all()
+
+
+def test_large_logits_and_flat_rows_keep_a_finite_bound_in_half_precision():
+    logits = np.array([400, 200], dtype_named("bfloat16"))
+    assert bound_of(ops.softmax, logits, 0)[1] < 1e-30 and bound_of(ops.logsumexp, logits, 0) < 20
+    assert (bound_of(ops.layer_norm, np.float16([900] * 5), *np.ones((2, 5), np.float16), 0.5) < 10).all()
 
 
 def test_a_sum_gets_one_rounding_for_each_term():

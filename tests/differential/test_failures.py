@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpus import FAULTY
+from corpus.halves import coarse
+from corpus.norms import rms_norm
 from corpus.parts import remembering, tf32
 
 import opsem
@@ -67,6 +69,11 @@ def test_a_domain_that_is_too_wide_says_what_narrows_it(test, narrowing):
 
 def test_tf32_is_suggested():
     assert 'precision="tf32"' in str(failure_of(ops.matmul, lambda a, b: tf32(a) @ tf32(b)))
+
+
+def test_a_hidden_cast_is_named():
+    failure = failure_of(ops.rms_norm, lambda x, w, eps: rms_norm()(x, coarse(w), eps), "float16", effort="quick")
+    assert failure.message == "out is off as if weight had gone through bfloat16"
 
 
 def test_the_arguments_of_a_failure_keep_their_layout():
