@@ -1,8 +1,9 @@
 """One run of some programs, written down as the NumPy calls that it makes on its data.
 
 All that follows from the arguments' forms (shape, strides and dtype) is done while recording, and leaves only
-constants. The data is seen through `Traced` stand-ins, which give up nothing of it but a truth or a form, and then
-write a guard. So a replay that passes its guards does what the programs would have done.
+constants. The data is seen through `Traced` stand-ins. Whenever one gives up something of the data, such as a truth
+or a form, a guard is written that tests it again. So a replay that passes its guards does what the programs would
+have done. The runtime's functions are traced through, with a stand-in for `np`; one that cannot be is called whole.
 """
 
 from __future__ import annotations
@@ -31,7 +32,6 @@ _VIEWS |= {"getitem", "strided"}
 _NEW = {"empty", "zeros", "full"}
 _FIRM = {*_VIEWS, *_NEW, "array", "copy", "take", "where", "clip", "tile", "concatenate", "ravel_multi_index", "einsum"}
 _FIRM |= {"all", "any", "max", "min", "sum", "cumsum", "argmax", "count_nonzero", "operator"}
-
 
 _OPAQUE = {"strided", "span", "magnitude", "is_within", "thin_product"}
 """The runtime's functions that are one call in a replay: their insides are quicker as they are, or use threads."""
@@ -115,6 +115,10 @@ def _traced_in(value: Any) -> list[Traced]:
 
 def _bare(value: Any) -> Any:
     return _mapped(lambda leaf: leaf.value if type(leaf) is Traced else leaf, value)
+
+
+def _is_plain_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
 
 
 def _is_float64(value: Any) -> bool:
@@ -244,7 +248,10 @@ class Tape(dict[Any, Any]):
         return self.call(name if name in _VIEWS else "whole", function, *args)
 
     def call(self, kind: str, function: Any, *args: Any, **options: Any) -> Any:
-        """Make a call and write it down. A function that is a string is a method of the first argument."""
+        """Make a call and write it down. A function that is a string is a method of the first argument.
+
+        The kind is a name in NumPy, or "operator", or "whole" for a call whose insides are not traced.
+        """
         if kind == "operator" and len(args) == 2 and function not in (getattr, operator.setitem):
             args = _as_array(*args), _as_array(*args[::-1])
         texts = [*map(self._text, args), *[f"{key}={self._text(each)}" for key, each in options.items()]]
@@ -257,12 +264,14 @@ class Tape(dict[Any, Any]):
             raise Untraceable from error
         expression = f"{callee}({', '.join(texts)})"
         from_firm = all(each.is_firm for each in _traced_in((args, options)))
-        is_array = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
-        if is_array and from_firm and kind in _FIRM:
+        if _is_plain_array(value) and from_firm and kind in _FIRM:
             if kind in _VIEWS and type(args[0]) is Traced and _is_view(value, values[0]):
                 return self._view(args[0], value, expression)
             return Traced(self, self._assigned(expression), value, True)
-        name = self._assigned(expression)
+        return self._guarded(kind, self._assigned(expression), value, from_firm)
+
+    def _guarded(self, kind: str, name: str, value: Any, from_firm: bool) -> Any:
+        """A result whose type or form may depend on data, after guards for all that the recording will assume of it."""
         if value is None or type(value) is bool:
             self.guard(f"{name} is {value}")
             return value
@@ -271,14 +280,14 @@ class Tape(dict[Any, Any]):
             return value
         if kind != "operator":
             self.guard(f"type({name}) is {self.source.constant(type(value))}")
-        if is_array and ((from_firm and kind == "whole") or (not value.ndim and kind != "operator")):
+        if _is_plain_array(value) and ((from_firm and kind == "whole") or (not value.ndim and kind != "operator")):
             form = self.source.constant((value.shape, value.strides, value.dtype))
             self.guard(f"({name}.shape, {name}.strides, {name}.dtype) == {form}")
             (lent := Traced(self, name, value, True)).is_lent = True
             return lent
         if self._depth and type(value) is not int:
             raise Untraceable
-        return Traced(self, name, value, from_firm and function is Groups)
+        return Traced(self, name, value, from_firm and type(value) is Groups)
 
     def _view(self, of: Traced, view: Array, expression: str) -> Traced:
         """Straight from the array that owns the memory, so that the views on the way are never made."""

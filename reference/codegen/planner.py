@@ -142,10 +142,12 @@ class Planner(Source):
     def compared(self, a: Term, b: Term, side: Term) -> str:
         """One side of a comparison."""
         with self.working_on(a, b):
-            if self.on_integers:
-                return self.unadapted(side)
-            # A float64 constant would widen the whole of the other side.
-            return f"beside({self.value(side)}, D)" if side.sort is REAL and rules.is_short(side) else self.value(side)
+            return self.unadapted(side) if self.on_integers else self.unwidening(side)
+
+    def unwidening(self, term: Term) -> str:
+        """A value that meets the entries of a tensor. As a float64, a constant would widen them all."""
+        is_constant = term.sort is REAL and rules.is_short(term)
+        return self.let(f"beside({self.value(term)}, D)") if is_constant else self.value(term)
 
     def spelt_out(self, term: Term) -> Term:
         """A recursion as a term that the other rules know."""

@@ -201,6 +201,8 @@ def _connective(planner: Planner, term: Term) -> str:
 
 
 def _where(planner: Planner, term: Term) -> str:
+    if term.sort is REAL and not planner.on_integers and any(arg.kind is Kind.READ for arg in term.args[1:]):
+        return choices.choice(planner, term, planner.unwidening)
     if term.sort is REAL or not axes_in(term.args[0]):
         return choices.choice(planner, term, planner.value)
     template = f"select({planner.value(term.args[0])}, {{}}, {{}})"

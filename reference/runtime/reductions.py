@@ -73,7 +73,7 @@ def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
     positions = tuple([k for k in extents if array.shape[k] > 1]) if array.ndim else ()
     if ufunc is np.logical_and and array.flags.forc and array.size == math.prod([array.shape[k] for k in positions]):
         return np.count_nonzero(array) == array.size
-    if array.size > SMALL and _has_short_lines(array, positions):
+    if array.size > SMALL // 4 and _has_short_lines(array, positions):
         taps = [array]
         for k in positions:
             taps = [tap[(slice(None),) * k + (slice(n, n + 1),)] for tap in taps for n in range(array.shape[k])]
@@ -106,7 +106,7 @@ def _reduced(ufunc: np.ufunc, array: Array, positions: tuple[int, ...], dtype: A
 def _has_short_lines(array: Array, positions: Sequence[int]) -> bool:
     """Whether NumPy would start an inner loop for every few entries of a fold over these positions."""
     count = math.prod([array.shape[k] for k in positions])
-    if count > 64 or array.size <= SMALL * count:
+    if count > 64 or array.size <= SMALL * count // 8:
         return False
     return any(array.shape[k] <= 12 and abs(array.strides[k]) == array.itemsize for k in positions)
 

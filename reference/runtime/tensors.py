@@ -24,7 +24,7 @@ SMALL = 2048
 BLOCK = 1 << 16
 """How many entries of a large result are computed at a time."""
 
-MANY = 8
+MANY = 4
 """A longer list of small parts is computed as one tensor."""
 
 _ARRAY_BYTES = 160
