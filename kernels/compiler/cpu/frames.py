@@ -204,7 +204,6 @@ class Frame:
         with code.forever() as leave_if:
             with code.when(self.prefetches, likely=False):
                 for form, cursor in [*readers.items(), *zip([TARGET], more[:1], strict=False)]:
-                    # Fetching a line that is about to be streamed to would undo the streaming.
                     ahead = self.aheads[form]
                     code.prefetch(code.select(ahead.equals(0), self.launch, cursor.place.get().at(ahead)))
             yield Point(self, readers, offsets, left.get())

@@ -16,7 +16,7 @@ from opsem.kernels.compiler.steps import Mode, NotCompiled
 CACHED_BYTES = 3 << 24
 """A group whose arrays together are smaller may find them in the last level of cache, and leaves them there."""
 STREAMED_ROW = 1 << 13
-"""The result of a larger one goes round the cache, if its rows are this long."""
+"""The result of a larger one goes round the cache, if it is a copy or its rows are this long."""
 SHORT_RUN, AHEAD_BYTES = 1 << 11, 1 << 12
 """A far operand is prefetched if it is read in runs shorter than this, and so far ahead."""
 
@@ -115,9 +115,11 @@ def _tune(nest: Nest, order: Order, traffic: int, words: list[int]) -> None:
         words[Launch.STOPS] = nest.stop[0] in (columns if columns.is_over else order.terms).axes
     is_long = columns.steps[TARGET] == size and columns.share * size >= 2048 and not way.packed
     if nest.mode is Mode.ASSIGN and view and is_long:
-        is_large = traffic >= CACHED_BYTES and columns.share * size >= STREAMED_ROW
-        words[Launch.ALIGNS], words[Launch.STREAMS] = True, is_large and not view.is_read
         is_run = is_copy(nest) and columns.steps[2] == size and nest.places[2].is_inside(nest.extents)
+        is_large = traffic >= CACHED_BYTES and (is_run or columns.share * size >= STREAMED_ROW)
+        words[Launch.ALIGNS], words[Launch.STREAMS] = True, is_large and not view.is_read
+        if words[Launch.STREAMS]:  # to fetch a line would undo its streaming
+            words[words[Launch.FORMS_AT] + Form.AHEAD] = 0
         if is_zeros(nest):
             words[Launch.KERNEL] = runtime.address(f"clear{size}")
         elif is_run and not words[Launch.STREAMS]:

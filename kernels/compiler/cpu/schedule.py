@@ -166,15 +166,19 @@ def _best(nests: Sequence[Nest], keeps_checks_apart: bool, run_bytes: int) -> Gr
 
 def _finer(group: Group) -> Group:
     """Where even one slice is too much for a task, the slices are cut along a second axis."""
-    pairs = list(zip(group.nests, group.axes, strict=False))
-    if group.chunk != 1 or max(map(_points, group.nests)) < 2 * TASK_POINTS * group.tasks:
+    nests, pairs = group.nests, list(zip(group.nests, group.axes, strict=False))
+    shares = max(map(_points, nests)) // (TASK_POINTS * group.tasks)
+    if group.chunk != 1 or shares < 2 or (len(nests) == 1 and group.tasks >= 32):
         return group
-    if (len(pairs) == 1 and group.tasks >= 32) or any(nest.extents[axis] != group.extent for nest, axis in pairs):
-        return group
-    inner = _best([replace(nest, extents=nest.without(axis)) for nest, axis in pairs], False, RUN_BYTES // 8)
-    if len(inner.axes) < len(group.axes) or any(a == b for a, b in zip(inner.axes, group.axes, strict=True)):
-        return group
-    return replace(inner, nests=group.nests, outer=group)
+    if all(nest.extents[axis] == group.extent for nest, axis in pairs):
+        inner = _best([replace(nest, extents=nest.without(axis)) for nest, axis in pairs], False, RUN_BYTES // 8)
+        if len(inner.axes) == len(nests) and all(a != b for a, b in zip(inner.axes, group.axes, strict=True)):
+            return replace(inner, nests=nests, outer=group)
+    for k in range(1, len(nests)) if shares >= 16 else ():  # nests that do not feed the rest may do better alone
+        made = {nest.places[TARGET].view for nest in nests[:k]} - {None}
+        if made and made.isdisjoint(place.view for nest in nests[k:] for place in nest.places):
+            return _finer(_best(nests[:k], False, RUN_BYTES))
+    return group
 
 
 def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:

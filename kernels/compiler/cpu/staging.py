@@ -71,9 +71,11 @@ def _choose_layouts(nests: Sequence[Nest]) -> None:
 
 
 def _orders(view: View, writer: Nest) -> list[tuple[int, ...]]:
-    """Row-major; with a few short dimensions moved from the end to the front; and like its writer's largest operand."""
+    """Row-major; if it ends in short dimensions, with those first; and like its writer's largest operand."""
     dims = tuple(dim for dim, size in enumerate(view.shape) if size > 1)
-    orders = [dims[k:] + dims[:k] for k in range(len(dims), 0, -1) if math.prod(view.shape[d] for d in dims[k:]) <= 32]
+    orders, sizes = [dims], [view.shape[dim] for dim in dims]
+    if sizes and sizes[-1] <= 32:
+        orders += [dims[k:] + dims[:k] for k in range(1, len(dims)) if math.prod(sizes[k:]) < math.prod(sizes[:k])]
     for place in writer.places[DEPTH + 1 :]:
         if place.view and math.prod(place.view.shape) == writer.volume == math.prod(view.shape):
             steps, index = place.flat(len(writer.extents), 0)[1], writer.places[TARGET].index
@@ -177,7 +179,8 @@ def _tiled(nest: Nest, wide: int) -> _Option | None:
     tiled = replace(nest, kernel=jit.product_kernel(nest.sizes[TARGET]), places=places)
     target, _, left, right = (steps for _, steps in tiled.flat())
     columns = [axis for axis in _outermost_first(target) if right[axis] and not left[axis]]
-    if not columns or not all(place.is_inside(nest.extents) for place in places[LEFT:]):
+    has_rows = any(a and not b for axis, (a, b) in enumerate(zip(left, right, strict=True)) if axis not in nest.over)
+    if not (columns and has_rows) or not all(place.is_inside(nest.extents) for place in places[LEFT:]):
         return None
     nests, cycles = [tiled], 0.0
     like_left = [own and (other or own) for own, other in zip(right, left, strict=True)]  # so that the terms merge

@@ -69,7 +69,10 @@ class _Product:
                 for r, k in cells:
                     sums[r, k].set(loaded(targets[r], k))
             with code.count(0, terms) as t:
-                vectors = [loaded(right.at(t * steps[TERMS][RIGHT]), k) for k in range(width)]
+                line = right.at(t * steps[TERMS][RIGHT])
+                vectors = [loaded(line, k) for k in range(width)]
+                for k in range(width, 2 * width):  # the next columns, which no prefetcher would guess
+                    code.prefetch(line.at(k * VECTOR_BYTES))
                 for r, left in enumerate(lefts):
                     entry = left.at(t * steps[TERMS][LEFT]).load(self.kind).spread(self.lanes)
                     for k, vector in enumerate(vectors):
