@@ -47,7 +47,7 @@ class _InFloat64(torch.overrides.TorchFunctionMode):
     """Every float is a float64, whatever the reference casts to and whatever its weights are."""
 
     def __init__(self, traced: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.eps = default_eps(traced)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
