@@ -59,7 +59,7 @@ def spread(value: Any, extents: Extents, ndim: int) -> Array:
 
 def is_small(*extents: int) -> bool:
     """Whether comparing every point of a grid is quicker than a sort."""
-    return math.prod(extents) <= 4 * SMALL
+    return math.prod(extents) <= 8 * SMALL
 
 
 def fold(monoid: Monoid, value: Any, extents: Extents, ndim: int) -> Any:
