@@ -35,6 +35,8 @@ class View:
     thread_step: int = 0
     """If each thread has a copy of its own, the bytes from one to the next."""
     copies: int = 1
+    bounds: Sequence[int] = ()
+    """If it only holds one task's share, the shape of the whole."""
 
     @property
     def size(self) -> int:
@@ -92,7 +94,7 @@ class Place:
         """Whether it is affine, and in bounds at every point."""
         if not self.view or 0 in self.view.shape:
             return False
-        for (start, steps, is_whole), size in zip(self.index, self.view.shape, strict=True):
+        for (start, steps, is_whole), size in zip(self.index, self.view.bounds or self.view.shape, strict=True):
             low = high = start
             for axis, step in steps.items():
                 if step < 0:

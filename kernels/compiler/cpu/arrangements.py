@@ -8,9 +8,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opsem.kernels.compiler.bodies import DEPTH, TARGET
-from opsem.kernels.compiler.cpu.records import LEFT, RIGHT, access, is_apart
+from opsem.kernels.compiler.cpu.records import FAR_BYTES, LEFT, RIGHT, access, is_apart
 from opsem.kernels.compiler.nests import Level, Nest, levels
 from opsem.kernels.compiler.steps import Mode
+
+_MISS_CYCLES = 25
+"""For each row that a vector gathers from a far buffer. Rows that are taken one at a time are prefetched."""
 
 
 class Arrangement(NamedTuple):
@@ -63,7 +66,8 @@ def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
         step, inner_step = columns.steps[form], packed.steps[form] if packed else 0
         each, once = _loading(nest.lanes, nest.sizes[form], step, count, inner_step)
         if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
-            each, once = 1.2 * nest.lanes, 2
+            rows = nest.lanes // (1 if any(way.shape(nest, k)[4] for k in nest.steered[form]) else count)
+            each, once = 1.2 * nest.lanes + _MISS_CYCLES * rows * (place.view.size >= FAR_BYTES), 2
         if form != TARGET:
             each = each if step or form in nest.steered else 0.5
         elif nest.mode is Mode.UPDATE:

@@ -89,7 +89,7 @@ class Frame:
         """
         every = self.body.instructions
         if any(each.name == "WHERE" and every.index(read) in each.operands[1:] for each in every):
-            return self.memories[read.detail[0]].whole // 2
+            return self.body.sizes[int(read.detail[0])] * self.lanes // 2
         return 64 if any(each.name in FUNCTIONS for each in every) else 32
 
     def flag(self, word: Launch) -> Value:

@@ -17,6 +17,8 @@ CACHED_BYTES = 3 << 24
 """A group whose arrays together are smaller may find them in the last level of cache, and leaves them there."""
 STREAMED_ROW = 1 << 13
 """The result of a larger one goes round the cache, if it is a copy or its rows are this long."""
+FEW_STREAMS = 4
+"""The processor follows so many rows at once, if each gives a little in turn."""
 SHORT_RUN, AHEAD_BYTES = 1 << 11, 1 << 12
 """A far operand is prefetched if it is read in runs shorter than this, and so far ahead."""
 
@@ -81,6 +83,8 @@ def _ahead(nest: Nest, form: int, order: Order, is_cached: bool) -> int:
     is_across, run = order.terms.extent > 1 and not columns.is_over, abs(step) * columns.share
     if form == TARGET and (nest.mode is Mode.FOLD or run >= STREAMED_ROW):
         return 0
+    if is_across and order.terms.extent <= FEW_STREAMS and run >= SHORT_RUN:
+        return 0
     is_one_stream = step == size and following.steps[form] == run and SHORT_RUN <= run <= BLOCK * nest.lanes * size
     if is_across and not (is_one_stream and is_cached):
         return following.steps[form] * -(-AHEAD_BYTES // min(run, abs(step) * BLOCK * nest.lanes))
@@ -105,7 +109,12 @@ def _tune(nest: Nest, order: Order, traffic: int, words: list[int]) -> None:
     # What goes through a block on the stack should stay in the first level of cache.
     forms = [k for k, place in enumerate(nest.places) if place.view and columns.steps[k]]
     is_plain = nest.mode is not Mode.UPDATE and all(access(*way.shape(nest, k))[0] is Access.PLAIN for k in forms)
-    words[Launch.MOST_COLUMNS] = way.step(nest) * (BLOCK if is_plain else BLOCK // 4)
+    vectors = BLOCK if is_plain else BLOCK // 4
+    streams = 1 if columns.is_over else order.terms.extent
+    if traffic >= FAR_BYTES and streams <= FEW_STREAMS and nest.mode is not Mode.UPDATE and not nest.steered:
+        # Small blocks keep every stream from memory going.
+        vectors = BLOCK // 16 if not is_plain else BLOCK // 8 if streams > 1 else vectors
+    words[Launch.MOST_COLUMNS] = way.step(nest) * vectors
     if columns.share <= 32 * way.step(nest) and nest.volume:
         words[Launch.IS_TIGHT] = all(_is_tight(nest, way, k) for k, place in enumerate(nest.places) if place.view)
     if nest.mode is Mode.UPDATE:

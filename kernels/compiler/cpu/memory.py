@@ -115,7 +115,7 @@ class Memory:
         return found.get()
 
     def fill(self, block: Value, offset: Value, vectors: Value, ahead: Value | int = 0) -> None:
-        """It prefetches so far ahead, or else the next block."""
+        """It prefetches so far ahead, or else a quarter of the largest block ahead."""
         self._call("fill", block, offset, vectors, ahead)
 
     def flush(self, block: Value, offset: Value, count: Value, each: Value) -> None:
@@ -156,7 +156,7 @@ def _window(memory: Memory, offset: Value, width: int) -> Value:
 
 def _fill(memory: Memory, block: Value, offset: Value, vectors: Value, ahead: Value) -> None:
     code, size, width = memory.code, memory.size, window_width(memory.lanes, memory.size)
-    ahead = code.select(ahead.equals(0), vectors * memory.step, ahead)
+    ahead = code.select(ahead.equals(0), BLOCK // 4 * memory.step, ahead)
 
     @contextmanager
     def each_vector(first: Value, windows: int = 1) -> Iterator[tuple[Value, Value]]:

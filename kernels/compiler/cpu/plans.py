@@ -21,8 +21,8 @@ Action = Callable[[list[Array]], Any]
 """Something that Python does with the arrays of a call, in the order of their slots."""
 
 _MOST_BRANCHES = 64
-FRESH_BYTES, _PAGE_BYTES = 1 << 25, 1 << 21
-"""The C library takes an array this large straight from the system, and NumPy asks for pages of this size."""
+FRESH_BYTES, _PAGE_BYTES = 1 << 24, 1 << 21
+"""The C library often takes an array this large straight from the system, and NumPy asks for pages of this size."""
 
 
 class Stage:
@@ -81,7 +81,7 @@ class Stage:
             view = fill.places[TARGET].view
             if view and view.size >= FRESH_BYTES and (view.slot or 0) >= self.first_slot:
                 writers = [nest for nest in nests if nest.places[TARGET].view is view]
-                if writers[0] is fill and sum(map(_runs, writers[1:])) * _PAGE_BYTES <= view.size // 4:
+                if writers[0] is fill and sum(map(_runs, writers[1:])) * _PAGE_BYTES <= view.size // 2:
                     nests.remove(fill)
                     self.zeros.add(view.slot)
 

@@ -99,8 +99,9 @@ class Group:
     def _may_serve(self, nest: Nest, axis: int) -> bool:
         """Whether a nest that shares nothing with the group is likely to make an operand for one that does."""
         target = nest.places[TARGET]
-        is_outer = bool(target.view) and target.dimension_of(axis, 0) not in (None, len(target.index) - 1)
-        return is_outer and nest.extents.count(self.extent) == 1
+        dim = target.dimension_of(axis, 0) if target.view else None
+        is_outer = dim is not None and (dim < len(target.index) - 1 or nest.mode is Mode.FOLD)
+        return is_outer and bool(self.written) and nest.extents.count(self.extent) == 1
 
     def measure(self, run_bytes: int) -> int:
         """Choose the chunk. Gives the position of the nest that asks for the largest one."""
@@ -181,6 +182,23 @@ def _finer(group: Group) -> Group:
     return group
 
 
+def _small_first(nests: list[Nest]) -> None:
+    """A small nest goes ahead of the large ones that it has nothing to do with, so as not to part them."""
+
+    def meets(a: Nest, b: Nest) -> bool:
+        """A check has no target, and so meets every nest."""
+        return any(place.view is a.places[TARGET].view for place in b.places)
+
+    for k in range(1, len(nests)):
+        while (
+            k and nests[k].mode and nests[k - 1].mode and 8 * cycles(nests[k]) < SHARED_CYCLES <= cycles(nests[k - 1])
+        ):
+            if meets(nests[k], nests[k - 1]) or meets(nests[k - 1], nests[k]):
+                break
+            nests[k - 1], nests[k] = nests[k], nests[k - 1]
+            k -= 1
+
+
 def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:
     nests = staged(nests)
     for nest in nests:
@@ -190,6 +208,7 @@ def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:
                 place.view.is_read |= form != TARGET or nest.mode is not Mode.ASSIGN
     if sum(map(cycles, nests)) < SHARED_CYCLES:
         return [Group(nests)]
+    _small_first(nests)
     groups, done = [], 0
     while done < len(nests):
         groups.append(group := _finer(_best(nests[done : done + _MOST_NESTS], keeps_checks_apart, RUN_BYTES)))
@@ -223,7 +242,7 @@ def shrink(group: Group) -> None:
         chunks = {each.written[view]: each.chunk for each in group.nested}
         if None not in chunks and view.slot is None and view.users == uses[view]:
             order = sorted(range(len(view.shape)), key=lambda dim: -view.strides[dim])
-            view.shape = [chunks.get(dim, size) for dim, size in enumerate(view.shape)]
+            view.bounds, view.shape = view.shape, [chunks.get(dim, size) for dim, size in enumerate(view.shape)]
             view.lay_out(order)
             view.thread_step = -(-view.size // 64) * 64
             view.copies = min(math.prod([each.tasks for each in group.nested]), MOST_THREADS)
