@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
+from opsem.differential.dtypes import Array
 from opsem.differential.errors import UsageError
 from opsem.differential.generating.schedule import Schedule
 from opsem.differential.judging.comparison import judge
@@ -56,8 +57,13 @@ def expected_cases(schedule: Schedule) -> Iterator[tuple[Case, Expectation]]:
 
 
 def with_other_values(case: Case) -> Case:
-    """The same shapes with other floats."""
-    return replace(case.with_floats(lambda x: np.where(x == 2, 3, 2) + np.zeros(x.shape)), origin=case.origin)
+    """The same shapes with other floats. They vary, since many kernels give one result for every constant tensor."""
+
+    def other(array: Array) -> Array:
+        ramp = np.linspace(2, 3, array.size).reshape(array.shape)
+        return ramp + np.allclose(array, ramp, 0.25)
+
+    return replace(case.with_floats(other), origin=case.origin)
 
 
 class Trials:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from corpus import FAULTY
-from corpus.halves import coarse
+from corpus.entries import on_rows
+from corpus.halves import clamped, coarse
 from corpus.norms import rms_norm
 from corpus.parts import remembering, tf32
 
@@ -143,6 +144,11 @@ def test_a_damaged_index_is_named(change, message):
 
 def test_kept_state_is_a_failure_even_though_one_call_alone_is_right():
     assert failure_of(ops.mv, remembering()).kind == "wrong value"
+
+
+def test_a_kernel_that_saturates_is_not_said_to_ignore_its_values():
+    kernel, options = on_rows(clamped(50)), {"requires": lambda x: x >= 60, "finite": True}
+    assert "same result for other values" not in str(failure_of(ops.softmax, kernel, effort="quick", **options))
 
 
 def test_an_offset_that_wraps_at_32_bits_is_found_at_thorough_effort():

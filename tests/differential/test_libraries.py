@@ -52,7 +52,7 @@ def test_a_dtype_that_a_library_lacks_is_not_a_finding():
     ],
 )
 def test_a_known_fault_is_found(library, op, dtype, size):
-    (report,) = reports(library, op, dtypes=[dtype])
+    (report,) = reports(library, op, dtypes=[dtype], ranks=[1] if library == "jax" else None)  # it compiles slowly
     if report.ok and library != "numpy":
         pytest.skip(f"this build of {library} does not have the fault")
     assert report.failures[0].kind == "wrong value" and size in (None, report.failures[0].args[0].size)
