@@ -16,7 +16,7 @@ from opsem.proofs.kernel.theorems import Stuck, Theorem
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.theorems import library
 from opsem.reference.exact import exact
-from opsem.spec import Expr, Gradient
+from opsem.spec import Expr, Gradient, exists
 from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.conditions import infinite_constant
 from opsem.spec.expr import function
@@ -94,13 +94,18 @@ class Named:
         return repr(self.formula)
 
 
+def _has_entry(whole: Expr) -> Expr:
+    return whole.shape >= 1 if whole.term.sort.is_tensor else exists(whole.len, lambda k: _has_entry(whole[k]))
+
+
 def _not_empty(trace: Trace) -> Iterator[Term]:
     """A gradient's law says nothing of empty tensors, so its assumptions must allow others."""
     if isinstance(trace.definition, Gradient):
         forward, ours = trace.definition.forward(trace)
         inputs = [ours[given] for given in differentiable_inputs(forward)]
-        for whole in map(Expr, (*trace.variables[: len(float_results(forward))], *inputs)):
-            yield (whole.shape >= 1 if whole.term.sort.is_tensor else whole.len >= 1).term
+        yield from (
+            _has_entry(Expr(whole)).term for whole in (*trace.variables[: len(float_results(forward))], *inputs)
+        )
 
 
 def _unmet(trace: Trace, lines: Sequence[Line]) -> Verdict | None:

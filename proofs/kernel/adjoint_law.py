@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from opsem.proofs.kernel.chain import Chained, by_chain_rule
 from opsem.proofs.kernel.derivatives import Derivative
@@ -16,7 +16,8 @@ from opsem.spec.conditions import Collector, Own, Topic, conditions
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import DerivedGradient, same_shape
 from opsem.spec.simplify import implies, length, op
-from opsem.spec.terms import Kind, Term, make, substitute, subterms, with_args
+from opsem.spec.sorts import REAL
+from opsem.spec.terms import FALSE, TRUE, Kind, Term, make, node, substitute, subterms, with_args
 from opsem.spec.traces import Trace
 
 
@@ -27,7 +28,7 @@ def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[
     outputs = [call for call in calls if holds_reals(call.sort)]
     inputs = [ours[given] for given in differentiable_inputs(forward)]
 
-    roots = Collector({Kind.MATH: _smooth_root}, lambda _: False)
+    roots = Collector({Kind.MATH: partial(_smooth_root, frozenset(inputs))}, lambda _: False)
     for found in (*about_reals(outputs, conditions), *about_reals(outputs, roots.of)):
         yield Line(Role.ASSUMPTION, found.claim, wording=found.wording)
     for found in about_reals(trace.results, conditions):
@@ -97,9 +98,23 @@ def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
     return loops, entry
 
 
-def _smooth_root(term: Term, *operands: Expr) -> Own:
-    if term.payload == "sqrt":
-        yield Topic.REALS, lambda: f"{operands[0]} is not 0, where sqrt has no slope", operands[0] != 0
+@lru_cache(maxsize=1 << 12)
+def _varies(term: Term, inputs: frozenset[Term]) -> Term:
+    """A truth that is false only where the inputs' entries play no part in the term."""
+    if term.sort is not REAL or inputs.isdisjoint(term.free):
+        return FALSE
+    if term.kind is Kind.WHERE:
+        a, b = (_varies(branch, inputs) for branch in term.args[1:])
+        return a if a is b else node(Kind.WHERE, term.args[0], a, b)
+    if term.kind in (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST):
+        return op(Kind.OR, FALSE, *[_varies(arg, inputs) for arg in term.args])
+    return TRUE
+
+
+def _smooth_root(inputs: frozenset[Term], term: Term, *operands: Expr) -> Own:
+    if term.payload == "sqrt" and (varies := _varies(term.args[0], inputs)) is not FALSE:
+        claim = operands[0] != 0 if varies is TRUE else ~Expr(varies) | (operands[0] != 0)
+        yield Topic.REALS, lambda: f"{operands[0]} is not 0 where it varies, since sqrt has no slope at 0", claim
 
 
 def _restated(term: Term, library: Library, done: dict[Term, Term]) -> Term:

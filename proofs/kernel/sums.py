@@ -104,7 +104,7 @@ class Expander:
     """Writes a number as a sum of monomials.
 
     With `defined`, the result is only equal where no divisor is 0 and each logarithm has a positive argument.
-    That is asked only under the guards and loops round each, so a monomial keeps those of its divisors.
+    That is asked only under the guards and loops round each, so a monomial keeps them, even an idle loop's.
     """
 
     def __init__(self, defined: bool = False) -> None:
@@ -187,9 +187,9 @@ class Expander:
             if loop.variable in m.term.free:
                 parts.append(Monomial(m.coefficient, (loop, *m.loops), m.guards, m.powers))
             else:
-                # The body's divisors may be 0 where it has no point, and must not then cancel the size.
-                is_divided = self.defined and any(power < 0 and not _is_exp(factor) for factor, power in m.powers)
-                entered = Monomial(guards=conjuncts(op(Kind.LE, ONE, domain)) if is_divided else ())
+                # Nothing is known of the term's divisors and logarithms where the loop has no point.
+                is_partial = self.defined and any(map(_is_partial, subterms([m.body])))
+                entered = Monomial(guards=conjuncts(op(Kind.LE, ONE, domain)) if is_partial else ())
                 parts += self._product(self(size_of(domain)), [self._joined(entered, m)])
         return parts
 
@@ -239,6 +239,10 @@ _TRANSPARENT = (Kind.EQ, Kind.LT, Kind.LE, Kind.NOT, Kind.AND, Kind.OR, Kind.MAT
 
 def _is_exp(factor: Term) -> bool:
     return factor.kind is Kind.MATH and factor.payload == "exp"
+
+
+def _is_partial(term: Term) -> bool:
+    return term.kind is Kind.DIV or (term.kind is Kind.MATH and term.payload in ("log", "sqrt"))
 
 
 def _times(factor: Fraction, m: Monomial, instead_of: Fraction = Fraction(1)) -> Monomial:

@@ -69,6 +69,10 @@ def _spread(m: Monomial, loops: tuple[Loop, ...]) -> Term | None:
     return replace(m, powers=tuple(pair for pair in powers.items() if pair[1])).body
 
 
+def _no_negative_term(whole: Term) -> Term:
+    return over(Kind.ALL, whole.args[0], lambda k: op(Kind.LE, _ZERO, call(whole.args[1], k)))
+
+
 def by_terms(goal: Term) -> Plan | None:
     """The gap between the sides, as sums of which no term is negative."""
     if not _compares_reals(goal) or goal.kind is not Kind.LE:
@@ -88,11 +92,8 @@ def by_terms(goal: Term) -> Plan | None:
         sums.append(nested(Kind.SUM, loops, total(terms)))
     if not sums or any(part.kind is not Kind.SUM for part in sums):
         return None
-    goals, facts = [op(Kind.LE, _ZERO, written(plain))], [expanded]
-    for part in sums:
-        goals.append(over(Kind.ALL, part.args[0], lambda k, part=part: op(Kind.LE, _ZERO, call(part.args[1], k))))
-        facts.append(sum_sign(part))
-    return [*goals, equal(written(monomials), total([*sums, written(plain)]))], facts
+    goals = [op(Kind.LE, _ZERO, written(plain)), *map(_no_negative_term, sums)]
+    return [*goals, equal(written(monomials), total([*sums, written(plain)]))], [expanded, *map(sum_sign, sums)]
 
 
 def orders_in(terms: Collection[Term], goal: Term) -> list[Fact]:

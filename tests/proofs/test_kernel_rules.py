@@ -168,7 +168,7 @@ def idle_divisors(w):
 
     def idle(value):
         return w.one_of(
-            lambda: sum_over(w.random.choice([n, m, [n, m]]), lambda _: value),
+            lambda: sum_over(w.random.choice([n, m, n - 1, [n, m]]), lambda _: value),
             lambda: where(w.random.choice([n >= 1, u > 0]), value, w.real(0)),
         )
 
@@ -203,6 +203,29 @@ def test_a_change_of_form_keeps_the_value(name):
                     assert model(equal(before, after)), seed
                     compared += 1
     assert compared > 10
+
+
+def test_multiplying_out_keeps_the_derivative():
+    """The law of a gradient multiplies out both before and after it differentiates."""
+
+    def write(w):
+        n, total = w.count(), sum_over(w.x.shape, w.x.__getitem__)
+        count, curve = w.random.choice([n, n - 1, w.count()]), w.random.choice([sin, exp, tanh])
+        return sum_over(count, lambda _: curve(total / w.random.choice([n, count])))
+
+    tidy, steep = Expander(defined=True).tidy, 0
+    for seed in seeds(40):
+        trace = written(seed, write).trace()
+        x, term = trace.variables[0], normal(trace.results[0])
+        for values in inputs(trace, seed, 6):
+            model = Model(values)
+            for place in list(points(values[x].extent))[-1:]:
+                derivative = Derivative(x, [make(Kind.LIST, INDEX, tuple(map(const, place)))])
+                with contextlib.suppress(TooLarge):
+                    if is_defined(trace.results[0], model):
+                        assert model(equal(derivative(term), tidy(derivative(tidy(term))))), seed
+                        steep += model(derivative(term)) != 0
+    assert steep > 10
 
 
 def summand(w, loops):

@@ -8,6 +8,7 @@ from opsem.spec import (
     Claim,
     Indices,
     Int,
+    Mask,
     Nat,
     Real,
     Tensor,
@@ -19,9 +20,11 @@ from opsem.spec import (
     product_over,
     recurse,
     require,
+    sqrt,
     sum_over,
     tensor,
     theorem,
+    where,
 )
 
 
@@ -175,6 +178,12 @@ def false_geometric_mean(n: Nat, u: Real):
     return exp(sum_over(n, lambda k: log(u) / n)) == u
 
 
+@theorem
+def false_exp_is_negative(n: Nat, a: Real):
+    require((n >= 1) & (n <= 1) & (a < 0))
+    return exp(sum_over(n - 1, lambda _: log(a))) < 0
+
+
 CLAIMS = {name: value for name, value in dict(globals()).items() if isinstance(value, Claim)}
 
 
@@ -194,3 +203,19 @@ def test_a_gradient_that_forgets_an_empty_sum_is_refuted():
         return tensor(x.shape, lambda j: dy[j])
 
     assert opsem.prove(weighted_grad, raise_exception=False).counterexample["n"] == 0
+
+
+def test_a_root_that_does_not_vary_may_be_zero():
+    @operator
+    def weighted(x: Tensor, w: Indices, m: Mask) -> Tensor:
+        require((w.shape == x.shape) & (m.shape == x.shape) & (0 <= w) & (w <= 1) & (x > 0))
+        return tensor(x.shape, lambda i: x[i] * sqrt(w[i]) + sqrt(where(m[i], x[i], 0)))
+
+    derived = weighted.gradient
+
+    @gradient(weighted)
+    def unweighted(dy: Tensor, x: Tensor, w: Indices, m: Mask) -> Tensor:
+        return tensor(x.shape, lambda j: dy[j] + where(m[j], dy[j] / (2 * sqrt(x[j])), 0))
+
+    assert opsem.prove(derived).status == "proved"
+    assert opsem.prove(unweighted, raise_exception=False).status != "proved"
