@@ -70,6 +70,8 @@ def no_collections() -> Iterator[None]:
     """Proofs leave so many terms that each full collection of garbage takes seconds, the one at exit included."""
     with collector_paused():
         yield
+        gc.freeze()  # with the next line, this makes them all old without walking them
+        gc.unfreeze()
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # Triton would print a page about leaks
 
 
