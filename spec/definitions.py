@@ -95,7 +95,10 @@ class Definition:
         symbols = {symbol.payload: Expr(symbol) for symbol in trace.variables}
         for parameter in self.parameters:
             if parameter.type and parameter.name in symbols:
-                label = f"{parameter.name} is a {parameter.type.name}"
+                label = (
+                    f"{parameter.name} is a {parameter.type.name}"
+                    + ", which is never negative" * parameter.type.natural
+                )
                 inherent = [fact.term for fact in well_formed(symbols[parameter.name])]
                 for fact in parameter.type.facts(symbols[parameter.name]):
                     trace.requirements.append(Requirement(fact.term, label, True, fact.term in inherent))

@@ -18,7 +18,7 @@ class Expr:
     """A symbolic truth, integer, real, sequence, tensor or function."""
 
     __slots__ = ("term",)
-    __array_ufunc__ = None  # a NumPy scalar on the left defers to us
+    __array_priority__ = 1_000  # a NumPy scalar on the left defers to us
 
     def __init__(self, term: Term) -> None:
         self.term = term
@@ -173,6 +173,11 @@ class Expr:
             f"range, int, the math module and list indices need the value of `{self}`, which is symbolic: write "
             "sum_over(n, lambda k: ...), for_all(n, lambda k: ...), sequence(n, lambda k: ...), or use exp "
             "and its kin from opsem.spec"
+        )
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise DefinitionError(
+            f"NumPy needs the value of `{self}`, which is symbolic: use exp, sum_over and their kin from opsem.spec"
         )
 
     def __iter__(self) -> Iterator[Expr]:

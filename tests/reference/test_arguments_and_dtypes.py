@@ -111,7 +111,7 @@ def test_results_share_no_memory():
     ("op", "args", "message"),
     [
         (ops.tile, (X, (2,)), r"one count for each axis\n.*reps.len == x.rank\n.*x.shape = \(2, 3\), reps = \(2,\)"),
-        (ops.tile, (X, (1, -1)), r"reps is a Shape\n.*\n.*reps = \(1, -1\)"),
+        (ops.tile, (X, (1, -1)), r"reps is a Shape, which is never negative\n.*\n.*reps = \(1, -1\)"),
         (ops.gather_rows, (X, [0, 1] * 10 + [2, 9]), r"each row is in x\n.*\n.*rows\[20\] = 2"),
         (ops.one_hot, ([[0, 1], [-1, 0]], 2), r"indices\[1, 0\] = -1"),
         (ops.one_hot, ([2**64], 2), r"indices\[0\] = 18446744073709551616"),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import pytest
 
 from opsem import ops
@@ -60,6 +61,7 @@ BODIES = [
     (lambda x, s, n: recurse(n, x, lambda k, previous: previous), "recurse carries a scalar or a sequence"),
     (lambda x, s, n: cast(x, "float8"), "cast takes the name of a dtype"),
     (lambda x, s, n: cast([s, s], "int32"), "cast takes numbers"),
+    (lambda x, s, n: np.exp(n), "NumPy needs the value of `n`"),
     (lambda x, s, n: None, "returns nothing"),
     (lambda x, s, n: (), "returns an empty tuple"),
     (lambda x, s, n: s, "must return tensors"),
