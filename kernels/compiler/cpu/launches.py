@@ -30,7 +30,8 @@ def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) ->
         if abs(start) + sum([abs(step) * extent for step, extent in zip(steps, nest.extents, strict=True)]) >> 62:
             raise NotCompiled("an index does not fit 64 bits")
     one_slice = replace(nest, extents=nest.without(cuts[1].axis)) if len(cuts) > 1 else nest
-    order = ordered(nest, levels(one_slice, flat, *cuts[0][:2]) if cuts else levels(nest, flat) if nest.mode else [])
+    axis, chunk = (cuts[0].axis, cuts[0].chunk) if cuts else (None, 0)
+    order = ordered(nest, levels(one_slice, flat, axis, chunk) if nest.mode else [])
     way, every = order.way, [order.way.columns, order.rows, order.terms, *order.outer]
     words = [0] * Launch.WORDS
     words += [each[0].strides[each[1]] if type(each) is tuple else each for each in nest.parameters]
@@ -54,7 +55,7 @@ def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) ->
     for k, level in enumerate(every):
         if level.chunk:
             words[Launch.CUT], words[Launch.CHUNK] = k, level.chunk
-            words[Launch.SHIFT] = nest.shift(cuts[0].axis) * level.chunk // cuts[0].chunk
+            words[Launch.SHIFT] = nest.shift(cuts[0].axis) * level.chunk // chunk
         if k and level.is_over:
             level.steps[DEPTH] = 1
         words += [level.extent, *level.steps]
@@ -72,7 +73,9 @@ def _form(nest: Nest, form: int, start: int, steps: Sequence[int], cuts: Sequenc
         words[Form.THREAD_STEP] = view.thread_step
     for k, cut in enumerate(() if view and view.thread_step else cuts):
         is_partial = form == TARGET and cut.axis in nest.over  # its first dimensions count the tasks
-        words[Form.TASK_STEP + k] = view.strides[k] if view and is_partial else steps[cut.axis] * cut.chunk
+        words[(Form.TASK_STEP, Form.SLICE_STEP)[k]] = (
+            view.strides[k] if view and is_partial else steps[cut.axis] * cut.chunk
+        )
     return words
 
 

@@ -38,6 +38,7 @@ either plain or the same all along a row. An update IS_WINDOWED if its target is
 a few windows. It STREAMS if its stores go round the cache.
 """
 Form = IntEnum("Form", "SLOT BASE SPAN START TASK_STEP SLICE_STEP THREAD_STEP AHEAD PATTERN WORDS", start=0)
+"""Tasks are counted TASKS_OF_SLICE to a slice. A form starts further on by a step for each task and each slice."""
 Pattern = IntEnum("Pattern", "ACCESS WINDOWS LOW IS_APART WORDS", start=0)
 """Then each lane's offset; its place among the windows; and for each place in each window, its lane."""
 Access = IntEnum("Access", "PLAIN SAME WINDOWS SCATTERED", start=0)

@@ -156,6 +156,7 @@ def _best(nests: Sequence[Nest], keeps_checks_apart: bool, run_bytes: int) -> Gr
         count = len(nests)
         while sum(map(cycles, (group := _along(nests[:count], axis, keeps_checks_apart)).nests)) >= SHARED_CYCLES:
             options.append(group)
+            # With too few tasks, try again without the nest that asked for the largest chunk, or with the first alone.
             count = group.measure(run_bytes) or int(len(group.nests) > 1)
             if group.tasks >= 4 or not count:
                 break
@@ -185,18 +186,17 @@ def _finer(group: Group) -> Group:
 def _small_first(nests: list[Nest]) -> None:
     """A small nest goes ahead of the large ones that it has nothing to do with, so as not to part them."""
 
-    def meets(a: Nest, b: Nest) -> bool:
-        """A check has no target, and so meets every nest."""
-        return any(place.view is a.places[TARGET].view for place in b.places)
+    def is_touched(writer: Nest, by: Nest) -> bool:
+        """A check has no target, and counts as touched by every nest."""
+        return writer.mode is None or any(place.view is writer.places[TARGET].view for place in by.places)
 
-    for k in range(1, len(nests)):
-        while (
-            k and nests[k].mode and nests[k - 1].mode and 8 * cycles(nests[k]) < SHARED_CYCLES <= cycles(nests[k - 1])
-        ):
-            if meets(nests[k], nests[k - 1]) or meets(nests[k - 1], nests[k]):
+    for start, small in enumerate(list(nests)):
+        for k in range(start, 0, -1):
+            large = nests[k - 1]
+            is_ahead = 8 * cycles(small) < SHARED_CYCLES <= cycles(large)
+            if not is_ahead or is_touched(small, by=large) or is_touched(large, by=small):
                 break
-            nests[k - 1], nests[k] = nests[k], nests[k - 1]
-            k -= 1
+            nests[k - 1], nests[k] = small, large
 
 
 def grouped(nests: list[Nest], keeps_checks_apart: bool) -> list[Group]:

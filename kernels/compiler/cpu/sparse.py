@@ -50,11 +50,10 @@ def without_marks(lowered: Lowered) -> Lowered:
     (fill, marks, last), choice = loops, constants_cast(loops[2].value)
     if not (fill.target and last.target and choice.kind is Kind.WHERE and all(map(is_static, choice.args[1:]))):
         return lowered
-    is_marked = (fill.mode, fill.value, marks.mode, marks.value) == (Mode.ASSIGN, TRUE, Mode.UPDATE, FALSE)
-    is_whole = lowered.buffers[fill.target].shape == lowered.buffers[last.target].shape == (*map(extent, last.axes),)
-    if not (
-        is_marked and is_whole and marks.target is fill.target and last.mode is Mode.ASSIGN and last.index == last.axes
-    ):
+    target, table = lowered.buffers[last.target], lowered.buffers[fill.target]
+    is_marked = (fill.value, marks.mode, marks.target, marks.value) == (TRUE, Mode.UPDATE, fill.target, FALSE)
+    is_whole = last.index == last.axes and target.shape == table.shape == tuple(map(extent, last.axes))
+    if not (is_marked and is_whole and fill.mode is last.mode is Mode.ASSIGN):
         return lowered
     unmarked = read(fill.target, last.axes)
     for test, (usual, other) in (unmarked, choice.args[1:]), (op(Kind.NOT, unmarked), choice.args[:0:-1]):
