@@ -102,8 +102,11 @@ class Call:
             return program
         if not any(map(possible_blocks, program.terms)):
             return _for_large(program, (None,))
+        by_column = any(isinstance(x, np.ndarray) and x.size == volume and x.flags.fnc for x in self.values)
         pairs = zip(program.terms, self.run(self.plan.shapes), strict=True)
-        return _for_large(program, tuple([blocks_for(result, shape, volume, parts) for result, shape in pairs]))
+        return _for_large(
+            program, tuple([blocks_for(result, shape, volume, parts, by_column) for result, shape in pairs])
+        )
 
     def shapes(self) -> tuple[Any, ...]:
         """For each result its shape, or a list of shapes. No entry is computed."""

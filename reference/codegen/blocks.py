@@ -30,14 +30,19 @@ class Blocks:
     """For runs: the position in a list, which never falls as the axis rises."""
 
 
-def blocks_for(result: Term, shape: tuple[int, ...], volume: int, parts: int) -> Blocks | None:
-    """`volume` is the size of the largest argument, and `parts` the length of the longest list among them."""
+def blocks_for(result: Term, shape: tuple[int, ...], volume: int, parts: int, by_column: bool) -> Blocks | None:
+    """`volume` is the size of the largest argument, and `parts` the length of the longest list among them.
+
+    If an argument is stored `by_column`, thin blocks of the first axis would each touch all of its cache lines.
+    """
     options = possible_blocks(result)
     if not options or not math.prod(shape):
         return None
     if options[0].which:
         return options[0] if volume >= parts * tensors.BLOCK // 16 else None
     wanted = max(volume, math.prod(shape)) // (8 * tensors.BLOCK) + 2  # an outer axis is worth larger blocks
+    if by_column and math.prod(shape[1:]) > tensors.BLOCK // 16:
+        options = [*options[1:], options[0]]
     return max(options, key=lambda blocks: min(shape[blocks.dim], wanted))
 
 
