@@ -9,7 +9,7 @@ from math import gcd
 from opsem.spec.polynomials import as_term, difference, polynomial
 from opsem.spec.simplify import build, op, replace
 from opsem.spec.sorts import BOOL, INT
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, conjuncts, const, subterms
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, conjuncts, const, outside_binders, subterms
 
 _MOST_CASES = 200
 
@@ -120,7 +120,7 @@ def reduced(term: Term, known: Sequence[Term]) -> Term:
     if term.sort is BOOL and not possible(op(Kind.NOT, term), known):
         return TRUE
     new: dict[Term, Term] = {}
-    for part in subterms([term], lambda part: part.kind is not Kind.LAMBDA):
+    for part in outside_binders(term):
         new[part] = _settled(_rebuilt(part, new), known)
     return new[term]
 

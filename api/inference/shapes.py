@@ -17,7 +17,19 @@ from opsem.spec.operators import is_listed
 from opsem.spec.ranked import Ranked, picks_axes
 from opsem.spec.simplify import at, length, op, over, replace, sequence
 from opsem.spec.sorts import INDEX, INT, Sort
-from opsem.spec.terms import FALSE, FOLDS, TRUE, ZERO, Kind, Term, conjuncts, const, make, subterms, variable
+from opsem.spec.terms import (
+    FALSE,
+    FOLDS,
+    TRUE,
+    ZERO,
+    Kind,
+    Term,
+    conjuncts,
+    const,
+    contains,
+    make,
+    variable,
+)
 from opsem.spec.traces import Requirement, Trace
 
 _Sizes = tuple[int | str, ...]
@@ -139,7 +151,7 @@ class _OfSizes(Collector):
 
 
 def _has_loop(term: Term) -> bool:
-    return any(part.kind in FOLDS or part.kind is Kind.RECURSE for part in subterms([term]))
+    return contains(term, *FOLDS, Kind.RECURSE)
 
 
 def _leaves(value: Any) -> Iterator[Term]:

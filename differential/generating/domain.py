@@ -18,7 +18,7 @@ from opsem.spec.expr import lift
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INDEX, Sort
-from opsem.spec.terms import Kind, Term, make, substitute, subterms, variable
+from opsem.spec.terms import Kind, Term, contains, make, substitute, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 
 if TYPE_CHECKING:
@@ -206,4 +206,4 @@ def _predicate(trace: Trace, requires: Callable[..., Any], symbols: Mapping[str,
 
 
 def _reads(claim: Term) -> bool:
-    return any(part.kind is Kind.READ for part in subterms([claim]))
+    return contains(claim, Kind.READ)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from opsem.spec.simplify import call
 from opsem.spec.sorts import INT
-from opsem.spec.terms import FOLDS, Kind, Term, const, subterms
+from opsem.spec.terms import FOLDS, Kind, Term, const, contains
 
 Layer = tuple[Term, Term | None]
 """The count and the variable of a sum, or a guard and None."""
@@ -53,7 +53,7 @@ def parts_of(term: Term, kind: Kind) -> Iterator[Term]:
 
 
 def reads_tensors(term: Term) -> bool:
-    return any(part.kind is Kind.READ for part in subterms([term]))
+    return contains(term, Kind.READ)
 
 
 def is_exp(term: Term) -> bool:
