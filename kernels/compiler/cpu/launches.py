@@ -48,7 +48,7 @@ def launch(nest: Nest, cuts: Sequence[Cut], traffic: int, kept: list[object]) ->
         if (view := nest.places[form].view) and view.size >= FAR_BYTES and way.columns.steps[form]:
             own[Form.AHEAD] = 0 if form in nest.steered else _ahead(nest, form, order, traffic < CACHED_BYTES)
             is_chosen = form in nest.steered and way.columns.share * nest.sizes[form] < SHORT_RUN
-            words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or nest.is_transposition or is_chosen
+            words[Launch.PREFETCHES] |= own[Form.AHEAD] != 0 or is_chosen or (nest.is_transposition and form != TARGET)
         words += own
     if nest.mode and not (nest.is_transposition or nest.is_product):
         _tune(nest, order, traffic, words)
@@ -116,7 +116,7 @@ def _tune(nest: Nest, order: Order, traffic: int, words: list[int]) -> None:
     streams = 1 if columns.is_over else order.terms.extent
     if traffic >= FAR_BYTES and streams <= FEW_STREAMS and nest.mode is not Mode.UPDATE and not nest.steered:
         # Small blocks keep every stream from memory going.
-        vectors = BLOCK // 16 if not is_plain else BLOCK // 8 if streams > 1 else vectors
+        vectors = BLOCK if is_plain and streams == 1 else BLOCK // 8
     words[Launch.MOST_COLUMNS] = way.step(nest) * vectors
     if columns.share <= 32 * way.step(nest) and nest.volume:
         words[Launch.IS_TIGHT] = all(_is_tight(nest, way, k) for k, place in enumerate(nest.places) if place.view)

@@ -52,14 +52,16 @@ class Stage:
     def finished(self, keeps_checks_apart: bool, ending: Action | tuple[Gives, int]) -> Text:
         """The first record, which leads to the rest. The results come from a function, or are the first arrays made."""
         is_last = not isinstance(ending, Branch)
-        if is_last:
-            self._leave_zeros_to_the_system()
+        if is_last and len(self.work) == 1 and isinstance(nests := self.work[0], list):
+            _drop_unread(nests)
+            self._leave_zeros_to_the_system(nests)
         runs = [schedule.grouped(work, keeps_checks_apart) if isinstance(work, list) else work for work in self.work]
         groups = [group for run in runs if isinstance(run, list) for group in run]
         for group in groups if is_last else ():
             schedule.shrink(group)
         used = [place.view for group in groups for nest in group.nests for place in nest.places if place.view]
-        views, size = [view for view in dict.fromkeys([*self.temporaries, *used]) if view.slot is None], 0
+        needed = [view for view in self.temporaries if view.users or not is_last]
+        views, size = [view for view in dict.fromkeys([*needed, *used]) if view.slot is None], 0
         for view in views:
             view.offset, size = size, size + -(-view.size // 64) * 64 * view.copies
         is_brief = isinstance(ending, tuple) and size < runtime.LARGE
@@ -73,10 +75,8 @@ class Stage:
                 ending = partial(runtime.run, self._record(run, [], 0, ending))
         return self._record(runs[0], self.made, size if is_brief else 0, ending)  # type: ignore[arg-type]
 
-    def _leave_zeros_to_the_system(self) -> None:
+    def _leave_zeros_to_the_system(self, nests: list[Nest]) -> None:
         """Fresh pages are zeros at no cost until they are touched, which pays if few of them will be."""
-        if len(self.work) > 1 or not isinstance(nests := self.work[0], list):
-            return
         for fill in list(filter(is_zeros, nests)):
             view = fill.places[TARGET].view
             if view and view.size >= FRESH_BYTES and (view.slot or 0) >= self.first_slot:
@@ -108,6 +108,17 @@ class Stage:
         text = Text(struct.pack(f"{len(words)}q", *words))
         text.kept = kept
         return text
+
+
+def _drop_unread(nests: list[Nest]) -> None:
+    """A temporary may have been meant for a loop that is empty at these sizes."""
+    read: set[View | None] = set()
+    for nest in reversed(list(nests)):
+        view = nest.places[TARGET].view
+        if nest.mode and view and view.slot is None and not view.users and view not in read:
+            nests.remove(nest)
+        else:
+            read.update(place.view for place in nest.places)
 
 
 def _runs(nest: Nest) -> int:

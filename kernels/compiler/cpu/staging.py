@@ -22,7 +22,7 @@ DIRECT = 1 << 24
 _FEW_POINTS = 256
 _NEAR_BYTES = 1 << 18
 """A copy this small stays in the cache, so it pays sooner."""
-_COPY_CYCLES, _TRANSPOSITION_CYCLES = 0.25, 0.4
+_COPY_CYCLES, _TRANSPOSITION_CYCLES = 0.35, 0.4
 """For each entry."""
 
 _Copies = dict[tuple[Any, ...], View]
