@@ -20,7 +20,7 @@ from opsem.kernels.compiler.steps import Mode
 
 TASK_POINTS = 1 << 16
 """About how many points of its largest nest a task takes."""
-SHARED_CYCLES = 3 << 12
+SHARED_CYCLES = 14_000
 """Work below this is not worth waking a thread for."""
 RUN_BYTES = 1 << 14
 """A task reads at least so many neighbouring bytes, for the prefetcher."""
