@@ -96,11 +96,11 @@ def _rounding(operator: Operator) -> str:
 
 
 def _elsewhere(name: str, operator: Operator) -> Iterator[Block]:
-    found = list(spellings(name, [parameter.name for parameter in operator.parameters if not parameter.keyword_only]))
+    positional = [parameter.name for parameter in operator.parameters if not parameter.keyword_only]
     yield Heading("In other libraries", 2)
-    for spelt in found:
-        yield Lines(code(spelt.code).rows, spelt.library + f" ({spelt.narrowing})" * bool(spelt.narrowing) + ":")
-    yield "" if found else "None of NumPy, PyTorch, JAX and ONNX is bound to it."
+    for spelt in spellings(name, positional):
+        title = spelt.library + f" ({spelt.narrowing})" * bool(spelt.narrowing) + ":"
+        yield Lines(code(spelt.code).rows, title) if spelt.code else f"{spelt.library} has no short way to write it."
     yield from caffe2.differences(name)
 
 

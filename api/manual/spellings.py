@@ -1,4 +1,7 @@
-"""How the libraries spell an operator. It is read from the source of the bindings, so none need be installed."""
+"""How the libraries spell an operator: by its binding, or else by an idiom.
+
+The bindings are read as source, so no library need be installed.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from functools import cache
 from importlib import resources
 
 from opsem.kernels import bindings
+from opsem.manual.idioms import IDIOMS
 
 _TITLES = {"numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX"}
 
@@ -18,7 +22,8 @@ _TITLES = {"numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "O
 class Spelling:
     library: str
     code: list[str]
-    narrowing: str
+    """It is empty if the library has no reasonable spelling."""
+    narrowing: str = ""
 
 
 @cache
@@ -95,20 +100,27 @@ def _source(function: ast.FunctionDef) -> list[str]:
     return [*ast.unparse(plain).splitlines(), ""]
 
 
+def _bound(kernel: ast.expr, library: str, parameters: Sequence[str]) -> Spelling:
+    """A call of a binding, after the helpers that it needs."""
+    narrowing, defined = "", {**_defined("__init__"), **_defined(library)}
+    match kernel:
+        case ast.Call(ast.Name("Narrowed"), [inner, ast.Constant(str(reason)), *_]):
+            kernel, narrowing = inner, reason
+    call = _Inliner(_defined(library), {}).visit_Call(ast.Call(kernel, [*map(ast.Name, parameters)], []))
+    shown = [call]
+    for code in shown:  # grows as it goes
+        used = [defined.get(part.id) for part in ast.walk(code) if isinstance(part, ast.Name)]
+        shown += [h for h in dict.fromkeys(used) if isinstance(h, ast.FunctionDef) and h not in shown]
+    helpers = [line for helper in shown[::-1] if isinstance(helper, ast.FunctionDef) for line in _source(helper)]
+    return Spelling(_TITLES.get(library, library), [*helpers, ast.unparse(call)], narrowing)
+
+
 def spellings(name: str, parameters: Sequence[str]) -> Iterator[Spelling]:
-    """A call with these positional arguments, in each library that has a binding, after the helpers that it needs."""
+    """One for each library. `parameters` are the operator's positional ones."""
     for library in bindings.LIBRARIES:
         if kernel := _kernels(library).get(name):
-            narrowing, defined = "", {**_defined("__init__"), **_defined(library)}
-            match kernel:
-                case ast.Call(ast.Name("Narrowed"), [inner, ast.Constant(str(reason)), *_]):
-                    kernel, narrowing = inner, reason
-            call = _Inliner(_defined(library), {}).visit_Call(ast.Call(kernel, [*map(ast.Name, parameters)], []))
-            shown = [call]
-            for code in shown:  # grows as it goes
-                used = [defined.get(part.id) for part in ast.walk(code) if isinstance(part, ast.Name)]
-                shown += [h for h in dict.fromkeys(used) if isinstance(h, ast.FunctionDef) and h not in shown]
-            helpers = [
-                line for helper in shown[::-1] if isinstance(helper, ast.FunctionDef) for line in _source(helper)
-            ]
-            yield Spelling(_TITLES.get(library, library), [*helpers, ast.unparse(call)], narrowing)
+            yield _bound(kernel, library, parameters)
+        elif idiom := IDIOMS.get((name, library)):
+            yield Spelling(_TITLES.get(library, library), idiom.code.splitlines(), idiom.narrowing)
+        else:
+            yield Spelling(_TITLES.get(library, library), [])

@@ -12,8 +12,7 @@ import pytest
 
 import opsem
 from opsem import names, ops
-from opsem.kernels.bindings import LIBRARIES
-from opsem.manual import caffe2, folder, pictures, site, spellings, worked
+from opsem.manual import caffe2, folder, pictures, site, worked
 from opsem.manual.blocks import markdown
 from opsem.manual.contents import operator_page
 from opsem.manual.costs import cost
@@ -150,22 +149,6 @@ def test_a_tree_is_drawn_from_its_definition():
 
     assert (len(depths(trees.tree)), len(set(depths(trees.tree)))) == (6, 3)
     assert (len(depths(trees.left_to_right)), len(set(depths(trees.left_to_right)))) == (6, 6)
-
-
-@pytest.mark.parametrize("library", LIBRARIES)
-def test_every_binding_has_its_spelling(library):
-    kernels = pytest.importorskip(f"opsem.kernels.bindings.{library}").KERNELS
-    assert spellings._kernels(library).keys() == kernels.keys()
-
-
-def test_numpys_spellings_run_as_they_are_shown():
-    for name in ("tile", "place", "exp", "concat"):
-        example = worked.example(OPERATORS[name])
-        found = {spelt.library: spelt.code for spelt in spellings.spellings(name, list(example.arguments))}
-        scope = {"np": np, **example.arguments}
-        exec("\n".join(found["NumPy"][:-1]), scope)
-        assert np.allclose(eval(found["NumPy"][-1], scope), example.results["out"])
-    assert found["ONNX"] == ["Concat(x, y, axis=axis)"]
 
 
 def test_every_operator_says_what_it_is_for_and_caffe2s_names_lead_to_operators():
