@@ -21,7 +21,7 @@ LAYOUTS = {
     "strided": (lambda x: np.repeat(x, 2, -1), lambda stored: stored[..., ::2]),
 }
 CONTRACTIONS = ("matmul", "attention", "grouped_attention", "conv2d")
-"""Their time is that of BLAS, so the target for compiled kernels leaves them out."""
+"""The peers hand these to a BLAS, so the target for compiled kernels leaves them out."""
 
 
 @dataclass(frozen=True)
