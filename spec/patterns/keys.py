@@ -155,6 +155,8 @@ def place(found: Search) -> Place | None:
     *batch, axis = found.grouping.axes
     if not (found.is_count and found.cut and found.cut.rank is axis):
         return None
+    if any(key.sort is REAL for key in found.grouping.keys):
+        return None  # a NaN equals no key, not even its own
     extent = axis.payload.extent
     for own in (0, 1):
         point = minus(found.cut.bound, ONE if own else ZERO)

@@ -218,6 +218,18 @@ def test_nan_is_neither_below_nor_above_nor_equal(dtype):
     assert_array_equal(evaluate(defined("larger in a row"), x, z, w, m), (m[:, None] > point).sum(2))
 
 
+@pytest.mark.parametrize("own", [0, 1])
+def test_nan_is_no_repeat_of_itself_or_of_another(own, thresholds):
+    @operator
+    def repeats(x: Tensor):
+        return tensor(x.dims(1), lambda i: count(i[0] + own, lambda j: x[j] == x[i[0]]))
+
+    x = np.array([np.nan, 1, np.nan, 1, 0, -0.0, np.nan])
+    for small in (2048, 0):
+        thresholds(SMALL=small)
+        assert_array_equal(evaluate(repeats, x), np.tril(x[:, None] == x, own - 1).sum(1))
+
+
 def test_a_sum_by_key_keeps_one_keys_infinity_from_the_others():
     x, z = np.array([np.inf, 1, 2, 3]), np.array([0, 1, 0, 1])
     assert evaluate(defined("running by key"), x, z, z, [z, z]).tolist() == [np.inf, 1, np.inf, 4]
