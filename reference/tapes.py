@@ -265,7 +265,8 @@ class Tape(dict[Any, Any]):
         expression = f"{callee}({', '.join(texts)})"
         from_firm = all(each.is_firm for each in _traced_in((args, options)))
         if _is_plain_array(value) and from_firm and kind in _FIRM:
-            if kind in _VIEWS and type(args[0]) is Traced and _is_view(value, values[0]):
+            is_placed_by_form = not _traced_in((args[1:], options))  # an index from data moves a view
+            if kind in _VIEWS and is_placed_by_form and type(args[0]) is Traced and _is_view(value, values[0]):
                 return self._view(args[0], value, expression)
             return Traced(self, self._assigned(expression), value, True)
         return self._guarded(kind, self._assigned(expression), value, from_firm)

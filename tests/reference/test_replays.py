@@ -10,6 +10,7 @@ from test_random_operators import random_operator
 from opsem import SpecError, evaluate, ops
 from opsem.reference import Call, replays
 from opsem.reference.codegen import source
+from opsem.spec import Mask, Tensor, for_all, operator, tensor, where
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +102,16 @@ def test_a_replay_makes_no_call(monkeypatch):
         evaluate(ops.gather_rows, x, rows=np.array([0, 3], "int32"))
     monkeypatch.setattr(replays, "Call", None)
     assert evaluate(ops.gather_rows, -x, rows=np.array([2, 2], "int32")).tolist() == [[-4, -5]] * 2
+
+
+def test_a_view_at_a_place_that_data_chose_is_found_again():
+    @operator
+    def picked(x: Tensor, flags: Mask):
+        _, (rows, n) = x.dims(2), flags.dims(2)
+        return tensor([rows], lambda i: x[(k := where(for_all(n, lambda j: flags[i[0], j]), 1, 2)), k])
+
+    x = np.arange(2500.0).reshape(50, 50).T
+    assert [evaluate(picked, x, np.array([[True, flag]])).item() for flag in (True, False)] == [51, 102]
 
 
 def test_scalars_that_are_equal_in_python_are_told_apart():
