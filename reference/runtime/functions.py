@@ -17,7 +17,7 @@ _HAS_VECTOR_TANGENT = not opt_func_info("^tan$", "float64")["tan"]["dd"]["curren
 
 
 def by_tangent(dtype: DType, value_tensors: Sequence[Array]) -> bool:
-    """Whether sines and cosines go through the tangent, at the price of two float64 ulps.
+    """Whether sines and cosines go through the tangent, at the price of a few float64 ulps.
 
     It is the same for all of a call, since equal angles must give equal bits.
     """

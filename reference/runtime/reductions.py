@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from typing import Any
@@ -232,11 +232,18 @@ def thin_product(left: Array, right: Array, dtype: DType) -> Array:
     shape = (*left.shape[:2], 1)
     if len(shares) < 3:
         return add(np.zeros(shape, dtype), pieces)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+
+    def total(mapped: Callable[..., Iterator[Array]]) -> Array:
         if dim == 2:
-            return reduce(np.add, pool.map(lambda share: add(np.zeros(shape, dtype), share), shares))
-        product, *_ = pool.map(partial(add, np.zeros(shape, dtype)), shares)
+            return reduce(np.add, mapped(lambda share: add(np.zeros(shape, dtype), share), shares))
+        product, *_ = mapped(partial(add, np.zeros(shape, dtype)), shares)
         return product
+
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return total(pool.map)
+    except RuntimeError:  # no pool takes work once the main thread has ended
+        return total(map)
 
 
 def accumulated(monoid: Monoid, value: Any, position: int, extent: int, is_upper: bool, ndim: int) -> Array:

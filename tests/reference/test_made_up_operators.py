@@ -1,6 +1,8 @@
 """Operators from outside the catalogue: right, and in memory that follows their arithmetic."""
 
 import math
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -260,6 +262,9 @@ def test_sines_through_the_tangent_are_accurate_next_to_their_zeros(name):
     found = getattr(functions, f"{name}_by_tangent")(x)
     assert_allclose(found, getattr(np, name)(x), rtol=7e-16)
     assert np.abs(found).max() <= 1
+    x = np.linspace(2, 4.3, 100_000)  # where the cosine is least accurate
+    expected = getattr(np, name)(x)
+    assert (abs(getattr(functions, f"{name}_by_tangent")(x) - expected) <= 8 * np.spacing(abs(expected))).all()
     x = np.array([*rng.normal(size=3000) * 9, 0, -0.0, 1e-45, 3e38, np.inf, np.nan], "float32")
     with np.errstate(invalid="ignore"):
         expected = getattr(np, name)(x, dtype=float).astype("float32")
@@ -276,6 +281,18 @@ def test_thin_products_in_threads(shape, thresholds):
         with np.errstate(invalid="ignore"):
             assert_array_equal(evaluate(ops.mv, matrix, w[0]), (w * w[0]).sum(1))
             assert_array_equal(evaluate(ops.mtv, matrix, w[:, 0]), (w.T * w[:, 0]).sum(1))
+
+
+def test_a_thin_product_while_python_exits():
+    script = """
+import atexit, numpy as np, opsem
+w = np.ones((2000, 2000), "float32")
+def report():
+    print(*[opsem.evaluate(op, w, w[0]).sum().item() for op in (opsem.ops.mv, opsem.ops.mtv)])
+report()
+atexit.register(report)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["4000000.0"] * 4
 
 
 @pytest.mark.parametrize("shape", [(3, 900), (1100, 1200)])
