@@ -25,8 +25,11 @@ class Catalogue:
         self.used = set()
 
     def __getattr__(self, name):
-        self.used.add(name)
-        return partial(opsem.evaluate, getattr(ops, name))
+        def evaluate(*args, **options):
+            self.used.add(name)
+            return opsem.evaluate(getattr(ops, name), *args, **options)
+
+        return evaluate
 
 
 our = Catalogue()

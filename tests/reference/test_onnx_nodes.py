@@ -74,6 +74,7 @@ def run_all():
         try:
             for inputs, expected in case.data_sets:
                 compare(outputs_of(graph, inputs), expected, case)
+            need(our.used, "it gives back its input, so no operator of ours is called")
             passed[graph.node[0].op_type] += 1
             used |= our.used
         except Outside as reason:
