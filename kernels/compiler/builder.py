@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opsem.kernels.compiler.facts import Facts, add, extent, row_major, static_steps, times
-from opsem.kernels.compiler.pieces import Cutter, mapped, resized, varying_parts
+from opsem.kernels.compiler.pieces import Cutter, mapped, shortened, varying_parts
 from opsem.kernels.compiler.steps import (
     FETCHED,
     STATE,
@@ -84,6 +84,8 @@ class Builder:
         """Buffers whose memory may not be ours to hand out."""
         self.positions: set[Term] = set()
         """Axes that will become the static position of an `Each`."""
+        self.is_nested = False
+        """Whether the steps are in a `scope`, where no size may depend on data."""
         self._known: dict[Hashable, Any] = {}
         self._numbers = count()
 
@@ -100,12 +102,12 @@ class Builder:
     @contextmanager
     def scope(self) -> Iterator[tuple[list[Step], list[Term]]]:
         """Steps that run many times or not at all, and their buffers. Nothing outside may use those."""
-        saved, before = (self.steps, self._known), len(self.buffers)
+        saved, before = (self.steps, self._known, self.is_nested), len(self.buffers)
         own: list[Term] = []
-        self.steps, self._known = [], dict(self._known)
+        self.steps, self._known, self.is_nested = [], dict(self._known), True
         yield self.steps, own
         own += list(self.buffers)[before:]
-        self.steps, self._known = saved
+        self.steps, self._known, self.is_nested = saved
 
     def symbol(self, name: str, sort: Sort) -> Term:
         return variable(f"{name}{next(self._numbers)}", sort)
@@ -190,8 +192,9 @@ class Builder:
         return self.buffers[buffer].shape
 
     def loop(self, loop: Loop) -> None:
-        sized = {axis: resized(axis, self.size(extent(axis))) for axis in loop.axes if reads_data(extent(axis))}
-        loop = mapped(loop, lambda term: self.unflattened(replace(term, sized)), {a: [b] for a, b in sized.items()})
+        for axis in [axis for axis in loop.axes if reads_data(extent(axis))]:
+            loop = shortened(loop, axis, self.size(extent(axis)))
+        loop = mapped(loop, self.unflattened)
         for piece in Cutter(self.facts, lambda each: self.neutral(each.combine, each.value.sort)).pieces(loop):
             self.steps.append(self._hoisted(piece) if isinstance(piece, Loop) else piece)
 

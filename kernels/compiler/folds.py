@@ -6,10 +6,10 @@ import math
 from dataclasses import replace as changed
 from itertools import takewhile
 
-from opsem.kernels.compiler import keys
+from opsem.kernels.compiler import keys, searches
 from opsem.kernels.compiler.builder import Builder
 from opsem.kernels.compiler.facts import add, extent, greatest, least, static_steps, times
-from opsem.kernels.compiler.pieces import mapped, resized
+from opsem.kernels.compiler.pieces import mapped, resized, shortened
 from opsem.kernels.compiler.steps import Loop, Mode, Product, reads_data
 from opsem.reference.dtypes import FLOATS
 from opsem.spec import patterns
@@ -29,7 +29,7 @@ def folded(builder: Builder, nest: Nest) -> Term:
     if not nest.axes:
         return op(Kind.WHERE, _guard(builder, nest), builder.value(nest.body), _neutral(builder, nest))
     rules = _plain_count, keys.counted, _running, _claim, _scatter, _below, keys.joined, _intervals, _contraction
-    return next(filter(None, (rule(builder, nest) for rule in rules)), None) or _dense(builder, nest)
+    return next(filter(None, (rule(builder, nest) for rule in (*rules, _bisected, _dense))))
 
 
 def _neutral(builder: Builder, nest: Nest) -> Term:
@@ -53,12 +53,30 @@ def _into(builder: Builder, nest: Nest, target: Term, kept: tuple[Term, ...]) ->
 
 def _dense(builder: Builder, nest: Nest) -> Term:
     kept = _kept(nest)
-    if found := patterns.search(nest):
-        sides = add(times(*map(extent, kept)), times(*map(extent, found.grouping.axes)))
-        builder.assume_within(times(*map(extent, nest.grid)), times(const(512), sides), "a search needs a sort")
+    _assume_small(builder, nest, times(*map(extent, nest.grid)))
     target = builder.buffer([*map(extent, kept)], nest.body.sort)
     builder.loop(_into(builder, nest, target, kept))
     return read(target, kept)
+
+
+def _assume_small(builder: Builder, nest: Nest, points: Term) -> None:
+    if found := patterns.search(nest):
+        sides = add(times(*map(extent, _kept(nest))), times(*map(extent, found.grouping.axes)))
+        builder.assume_within(points, times(const(512), sides), "a search needs a sort")
+
+
+def _bisected(builder: Builder, nest: Nest) -> Term | None:
+    """A scan and a binary search, of which each call runs one."""
+    found, kept = searches.bisection(builder, nest), _kept(nest)
+    if found is None:
+        return None
+    is_sorted, target = searches.is_sorted(builder, found, kept), builder.buffer([*map(extent, kept)], INT)
+    scanned = op(Kind.WHERE, is_sorted, ZERO, builder.size(extent(found.axis)))
+    _assume_small(builder, nest, times(scanned, *map(extent, kept)))
+    builder.loop(scan := shortened(_into(builder, nest, target, kept), found.axis, scanned))
+    builder.loop(searches.searching(builder, found, scan, is_sorted))
+    outer = [builder.value(guard) for guard in nest.guards if not nest.is_inner(guard)]
+    return op(Kind.WHERE, op(Kind.AND, TRUE, *outer), read(target, kept), ZERO)
 
 
 def _plain_count(builder: Builder, nest: Nest) -> Term | None:

@@ -39,6 +39,13 @@ def mapped(loop: Loop, change: Callable[[Term], Term], axes: Mapping[Term, Seque
     )
 
 
+def shortened(loop: Loop, axis: Term, size: Term) -> Loop:
+    """With another extent for one axis."""
+    new = resized(axis, size)
+    found = mapped(loop, lambda term: replace(term, {axis: new}), {axis: [new]})
+    return changed(found, stop=(new, loop.stop[1])) if loop.stop and loop.stop[0] is axis else found
+
+
 def varying_parts(*terms: Term) -> Iterator[Term]:
     return (part for part in subterms(terms, lambda part: bool(axes_in(part))) if axes_in(part))
 

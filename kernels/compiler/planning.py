@@ -190,7 +190,7 @@ class Planner(ABC):
         nest.parameters = [self._parameter(each, nest) for each in description.parameters]
         if loop.stop and loop.stop[0] in axes:
             nest.stop = axes[loop.stop[0]], frozenset(axes[axis] for axis in axes_in(loop.stop[1]) if axis in axes)
-        if 0 not in extents or loop.mode is Mode.FOLD:
+        if 0 not in extents or (loop.mode is Mode.FOLD and not loop.resumes):
             self._add(loop, nest)
 
     def _parameter(self, parameter: Parameter, nest: Nest) -> Any:

@@ -131,6 +131,7 @@ CASES = [
     (ops.gather_by_key, KEYS[:20], opsem.evaluate(ops.partition, KEYS[:20], real(20), 3)),
     (ops.segment_one_hot, np.array([2, 0, 3]), below(4, 5), 4),
     (ops.padded_segment_one_hot, below(3, 4), np.array([0, 0, 2, 2]), 3),
+    (ops.batch_bucket_one_hot, real(5, 2), np.array([25, 2]), np.sort(real(27))),
     (horner, real(3, 20)),
     (decayed, real(2, 20)),
     (picked, real(5), lambda k: 4 - 3 * k),

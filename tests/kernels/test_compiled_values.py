@@ -230,6 +230,33 @@ def test_operators_from_outside_the_catalogue():
     agrees(heads_apart, x.reshape(-1, 60), 4)
 
 
+def counting(holds):
+    @operator
+    def counts(x: Tensor, keys: Tensor, lengths: Indices) -> Indices:
+        rows, width = keys.dims(2)
+        require((x.dims(2)[0] == rows) & (lengths.dims(1)[0] == rows), "each row has keys and a length")
+        require(lengths <= width, "the lengths fit")
+        return tensor(x.shape, lambda i: count(lengths[i[:1]], lambda t: holds(keys[i[0], t], x[i])))
+
+    return counts
+
+
+@pytest.mark.parametrize("holds", [lambda k, x: k < x, lambda k, x: k >= x, lambda k, x: ~(k > x)])
+def test_a_count_of_sorted_keys_is_a_binary_search(holds):
+    kernel = compiled(op := counting(holds))
+    x, lengths = rng.integers(-12, 12, (6, 40)).astype(float), np.array([64, 63, 33, 1, 0, -1])
+    keys = np.sort(rng.integers(-9, 9, (6, 64))).astype(float)
+    x[:, :3], keys[0, 0], keys[1, -2:] = (np.nan, np.inf, -np.inf), -np.inf, (np.inf, np.nan)
+    agrees(op, x, keys, lengths, kernel=kernel)
+    for place, spoiler in ((0, -1), -20), ((1, 31), np.nan), ((2, 0), 20), ((3, 0), np.nan):
+        spoilt = keys.copy()
+        spoilt[place] = spoiler
+        agrees(op, x, spoilt, lengths, kernel=kernel)
+    # A scan of so many would be left to `evaluate`.
+    x = rng.standard_normal((1, n := 20_000))
+    agrees(op, x, np.sort(x), np.array([n]), kernel=kernel)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_operators(seed, small_tasks):
     op, draw = random_operator(seed), np.random.default_rng(seed)
