@@ -6,6 +6,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, cast
 
 from opsem.spec.errors import DefinitionError
@@ -38,6 +39,8 @@ class Definition:
         self.__doc__ = inspect.getdoc(function) or ""
         self.opaque = opaque
         self._traces: dict[Variant, Trace] = {}
+        self._unfinished: dict[tuple[int, Variant], Trace] = {}
+        """By thread: a definition that calls itself finds its own trace, and no other thread does."""
 
     @property
     def doc(self) -> str:
@@ -77,18 +80,20 @@ class Definition:
 
     def trace(self, variant: Variant | None = None) -> Trace:
         variant = self.variant({}) if variant is None else variant
+        if (key := (get_ident(), variant)) in self._unfinished:
+            return self._unfinished[key]
         if variant not in self._traces:
             chosen = list(zip([parameter.name for parameter in self.parameters], variant, strict=True))
             options = {name: value for name, value in chosen if not isinstance(value, Sort)}
             variables = tuple(variable(name, sort) for name, sort in chosen if isinstance(sort, Sort))
-            trace = self._traces[variant] = Trace(self, options, variables)
+            trace = self._unfinished[key] = Trace(self, options, variables)
             try:
                 self._fill(trace)
-            except BaseException as error:
-                del self._traces[variant]
-                if isinstance(error, RecursionError):
-                    raise too_deep(self.name) from None
-                raise
+            except RecursionError:
+                raise too_deep(self.name) from None
+            finally:
+                del self._unfinished[key]
+            self._traces.setdefault(variant, trace)
         return self._traces[variant]
 
     def _fill(self, trace: Trace) -> None:

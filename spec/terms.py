@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum, auto
+from threading import RLock
 from typing import Any
 from weakref import WeakValueDictionary
 from zlib import crc32
@@ -108,6 +109,7 @@ def _digest(payload: Any) -> int:
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
+_interning = RLock()  # a weak dictionary's `setdefault` is not atomic
 
 
 def make(kind: Kind, sort: Sort, args: tuple[Term, ...] = (), payload: Any = None) -> Term:
@@ -116,7 +118,9 @@ def make(kind: Kind, sort: Sort, args: tuple[Term, ...] = (), payload: Any = Non
     key = (kind, sort, args, payload.hex() if type(payload) is float else payload)
     term = _interned.get(key)
     if term is None:
-        term = _interned.setdefault(key, Term(kind, sort, args, payload))
+        made = Term(kind, sort, args, payload)
+        with _interning:
+            term = _interned.setdefault(key, made)
     return term
 
 

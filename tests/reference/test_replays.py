@@ -1,5 +1,6 @@
 """A call that is replayed gives what an ordinary one does, on other data too."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from opsem import SpecError, evaluate, ops
 from opsem.reference import Call, replays
 from opsem.reference.codegen import source
 from opsem.spec import Mask, Tensor, for_all, operator, tensor, where
+from opsem.spec.terms import const
 
 
 @pytest.fixture(autouse=True)
@@ -163,6 +165,30 @@ def test_threads_share_a_replay():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(run, range(400)))
+
+
+def test_a_thread_never_runs_a_definition_that_another_has_half_traced():
+    first, found = iter([True]), []
+
+    @operator
+    def doubled(x: Tensor):
+        if next(first, False):
+            with ThreadPoolExecutor(1) as pool:
+                found.append(pool.submit(evaluate, doubled, [1.0]).result())
+        return x * 2
+
+    assert [evaluate(doubled, [3.0]), *found] == [6, 2]
+
+
+def test_threads_that_plan_at_once_share_their_terms():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            made = list(pool.map(lambda _: [const(10**9 + k) for k in range(20_000)], range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(set(leaves(made))) == 20_000
 
 
 def test_changing_shapes_keep_the_memory_bounded(monkeypatch):
