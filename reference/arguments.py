@@ -111,13 +111,8 @@ def function(trace: Trace, given: Term, value: Any) -> Term:
     try:
         with recording(Recorder(trace, [], binders=1)):
             return lift(value, given.sort)
-    except (DefinitionError, TypeError) as error:
+    except (DefinitionError, IndexError, TypeError) as error:
         raise SpecError(f"{given.payload} must be a {given.sort} that can run on symbols: {error}") from error
-    except IndexError as error:
-        raise SpecError(
-            f"{given.payload} runs on symbols, so it cannot index an array ({error}): "
-            "pass the array to a definition of your own, and index it there"
-        ) from error
 
 
 def real(name: str, value: Any, dtype: DType) -> Any:

@@ -177,7 +177,8 @@ class Expr:
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise DefinitionError(
-            f"NumPy needs the value of `{self}`, which is symbolic: use exp, sum_over and their kin from opsem.spec"
+            f"NumPy needs the value of `{self}`, which is symbolic: use exp, sum_over and their kin from opsem.spec. "
+            "To index an array, pass it to a definition of your own, and index it there"
         )
 
     def __iter__(self) -> Iterator[Expr]:

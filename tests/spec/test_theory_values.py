@@ -345,7 +345,7 @@ def test_a_map_that_leaves_its_buffer_is_refused(kernel, m):
 
 
 def test_a_map_that_indexes_an_array_is_refused():
-    with pytest.raises(SpecError, match="m runs on symbols, so it cannot index an array"):
+    with pytest.raises(SpecError, match=r"m must .* run on symbols.* To index an array, pass it to a definition"):
         evaluate(flat_kernels.gather_l, cells(4), lambda j: POSITIONS[j], 2)
 
 
