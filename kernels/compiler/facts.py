@@ -121,6 +121,13 @@ class Facts:
                 low, high = add(low, times(down, last)), add(high, times(minus(step, down), last))
         return low, high
 
+    def reach(self, truth: Term, axis: Term) -> Term | None:
+        """For `axis <= f(other axes)`, a positive static bound from which on it is false whatever the others are."""
+        steps = static_steps(gap) if (gap := slack(truth)) else None
+        if not steps or steps.get(axis) is not const(-1) or axes_in(truth) == {axis}:
+            return None
+        return add(greatest(self.ends(steps)[1], ZERO), ONE)
+
     def holds(self, truth: Term) -> bool:
         steps = affine(gap) if (gap := slack(truth)) else None
         return bool(steps and self.is_natural(self.ends(steps)[0]))

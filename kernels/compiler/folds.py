@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace as changed
-from itertools import takewhile
+from itertools import product, takewhile
 
 from opsem.kernels.compiler import keys, searches
 from opsem.kernels.compiler.builder import Builder
 from opsem.kernels.compiler.facts import add, extent, greatest, least, static_steps, times
-from opsem.kernels.compiler.pieces import mapped, resized, shortened
-from opsem.kernels.compiler.steps import Loop, Mode, Product, reads_data
+from opsem.kernels.compiler.pieces import mapped, resized, shortened, varying_parts
+from opsem.kernels.compiler.steps import Loop, Mode, Product, is_static, reads_data
 from opsem.reference.dtypes import FLOATS
 from opsem.spec import patterns
 from opsem.spec.patterns import Nest, axes_in, conjuncts, in_order, read
 from opsem.spec.polynomials import polynomial
-from opsem.spec.simplify import build, inside, minus, op, replace
+from opsem.spec.simplify import build, inside, minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
 
@@ -224,9 +224,28 @@ def _product(
                 is_finite = op(Kind.LT, build(Kind.MATH, REAL, (factor,), "abs"), const(math.inf))
                 builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(factor))), is_finite))
             operands.append(replace(factor, sized))
+        for axis, (factor, mask, other) in product(nest.axes, zip(factors, masks, operands[::-1], strict=True)):
+            masked = replace(op(Kind.WHERE, mask, factor, const(0.0)), sized)
+            if short := _without_zeros(builder, sized[axis], masked, other):
+                operands, sized[axis] = [replace(each, {sized[axis]: short}) for each in operands], short
+                break
     batch, rows, columns, inner = (tuple(sized[axis] for axis in group) for group in (*groups, nest.axes))
     builder.steps.append(Product(target, operands[0], operands[1], batch, rows, columns, inner, before, loops))
     return read(target, kept)
+
+
+def _without_zeros(builder: Builder, axis: Term, factor: Term, other: Term) -> Term | None:
+    """A product's inner axis, less its end if a mask makes one factor 0 there. That 0 must not meet an infinity."""
+    for test in varying_parts(factor):
+        if (reach := builder.facts.reach(test, axis)) is None:
+            continue
+        zero, end = rewrite(factor, {test: FALSE}), least(reach, extent(axis))
+        if is_static(zero) and const(0.0) in (zero.args if zero.kind is Kind.MUL else [zero]):
+            rest = resized(axis, minus(extent(axis), end))
+            term = op(Kind.MUL, zero, replace(other, {axis: add(end, rest)}))
+            builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(term))), op(Kind.EQ, term, const(0.0))))
+            return resized(axis, end)
+    return None
 
 
 def _is_view(builder: Builder, factor: Term) -> bool:

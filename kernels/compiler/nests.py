@@ -70,6 +70,16 @@ class Coordinate(NamedTuple):
     """For the number of each axis that moves it."""
     is_whole: bool = True
 
+    def ends(self, extents: Sequence[int]) -> tuple[int, int]:
+        """The least and the greatest value of its affine part, if no axis is empty."""
+        low = high = self.start
+        for axis, step in self.steps.items():
+            if step < 0:
+                low += step * (extents[axis] - 1)
+            else:
+                high += step * (extents[axis] - 1)
+        return low, high
+
 
 @dataclass(slots=True)
 class Place:
@@ -94,14 +104,9 @@ class Place:
         """Whether it is affine, and in bounds at every point."""
         if not self.view or 0 in self.view.shape:
             return False
-        for (start, steps, is_whole), size in zip(self.index, self.view.bounds or self.view.shape, strict=True):
-            low = high = start
-            for axis, step in steps.items():
-                if step < 0:
-                    low += step * (extents[axis] - 1)
-                else:
-                    high += step * (extents[axis] - 1)
-            if not is_whole or low < 0 or high >= size:
+        for coordinate, size in zip(self.index, self.view.bounds or self.view.shape, strict=True):
+            low, high = coordinate.ends(extents)
+            if not coordinate.is_whole or low < 0 or high >= size:
                 return False
         return True
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from opsem.kernels.compiler.bodies import TARGET, Description, Parameter
-from opsem.kernels.compiler.facts import extent, static_steps
+from opsem.kernels.compiler.facts import Facts, add, extent, static_steps
 from opsem.kernels.compiler.nests import Coordinate, Nest, Place, View, is_copy
 from opsem.kernels.compiler.steps import (
     Assume,
@@ -33,7 +33,7 @@ from opsem.kernels.compiler.steps import (
 )
 from opsem.reference import Program
 from opsem.reference.dtypes import VALUES, Array, DType
-from opsem.spec.patterns import axes_in
+from opsem.spec.patterns import axes_in, conjuncts
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import ONE, TRUE, Kind, Term
 
@@ -54,6 +54,16 @@ def factor_index(factor: Term) -> list[tuple[dict[Term, Term], bool]]:
     return [(static_steps(entry) or {}, True) for entry in factor.args[1].args]
 
 
+def _reaches(loop: Loop) -> Iterator[tuple[Term, Term]]:
+    """Axes of a fold, each with a static bound from which on no point changes the result."""
+    facts, value = Facts([]), loop.value
+    for axis in loop.over if loop.mode is Mode.FOLD else ():
+        yield from ((axis, end) for test in conjuncts(loop.guard) if (end := facts.reach(test, axis)))
+        is_choice = loop.combine is Kind.MAX and value.kind is Kind.WHERE
+        if is_choice and axis not in axes_in(value.args[2], loop.guard) and (end := facts.reach(value.args[0], axis)):
+            yield axis, add(end, ONE)  # the points from there on are all alike, and a maximum needs only one
+
+
 class Compiled:
     """Lowered steps, with the body of each loop and the programs for their static terms."""
 
@@ -69,6 +79,7 @@ class Compiled:
         steps += self.plain.values()
         self.descriptions = {step: Description(step, lowered) for step in steps if isinstance(step, Loop)}
         self.results = {result.buffer: result for result in lowered.results}
+        self.reaches = {loop: dict(_reaches(loop)) for loop in self.descriptions}
         self.statics = cache(self._statics)
 
     def _needs(self, step: Step) -> Iterator[Any]:
@@ -78,7 +89,7 @@ class Compiled:
         if isinstance(step, Loop):
             description = self.descriptions[step]
             yield from self._needs(self.plain[step]) if step in self.plain else ()
-            yield from map(extent, step.axes)
+            yield from (*map(extent, step.axes), *self.reaches.get(step, {}).values())
             for access in description.accesses:
                 yield from (term for steps, _ in access.coordinates for term in steps.values())
                 yield from access.source.args[1:] if access.source else ()
@@ -166,6 +177,8 @@ class Planner(ABC):
 
     def _loop(self, loop: Loop) -> None:
         sizes = {axis: self.known[axis.payload.extent] for axis in loop.axes}
+        for axis, end in self.compiled.reaches.get(loop, {}).items():
+            sizes[axis] = min(sizes[axis], self.known[end])
         if any(size <= 0 for axis, size in sizes.items() if loop.mode is not Mode.FOLD or axis not in loop.over):
             return
         if all(sizes[axis] == 1 for axis in loop.over):

@@ -257,6 +257,18 @@ def test_a_count_of_sorted_keys_is_a_binary_search(holds):
     agrees(op, x, np.sort(x), np.array([n]), kernel=kernel)
 
 
+def test_keys_that_no_query_sees_are_left_out(small_tasks, monkeypatch):
+    volumes, staged = [], schedule.staged
+    monkeypatch.setattr(schedule, "staged", lambda nests: volumes.extend(n.volume for n in nests) or staged(nests))
+    kernel, (q, k, v) = compiled(ops.attention), (rng.standard_normal((2, n, 8)) for n in (9, 500, 500))
+    agrees(ops.attention, q, k, v, True, kernel=kernel)
+    assert max(volumes) <= v.size
+    agrees(ops.attention_grad, q, q, k, v, True)
+    v[1, 9, 0] = np.inf  # which its weight of 0 turns into NaN
+    assert_allclose(kernel[0](q, k, v, True), evaluate(ops.attention, q, k, v, True))
+    assert kernel[1](q, k, v, True) is not None
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_operators(seed, small_tasks):
     op, draw = random_operator(seed), np.random.default_rng(seed)

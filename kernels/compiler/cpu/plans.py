@@ -14,6 +14,7 @@ from opsem.kernels.compiler.bodies import TARGET
 from opsem.kernels.compiler.cpu import jit, launches, runtime, schedule
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Gives, Group, Record, Text
 from opsem.kernels.compiler.nests import Nest, View, is_zeros
+from opsem.kernels.compiler.steps import Mode
 from opsem.reference.dtypes import Array, DType
 from opsem.reference.runtime.tensors import room
 
@@ -111,14 +112,29 @@ class Stage:
 
 
 def _drop_unread(nests: list[Nest]) -> None:
-    """A temporary may have been meant for a loop that is empty at these sizes."""
-    read: set[View | None] = set()
+    """A temporary is only computed as far as it is read: a mask may have shortened its readers, or left them empty."""
+    needed: dict[View, list[int]] = {}
     for nest in reversed(list(nests)):
-        view = nest.places[TARGET].view
-        if nest.mode and view and view.slot is None and not view.users and view not in read:
-            nests.remove(nest)
-        else:
-            read.update(place.view for place in nest.places)
+        target = nest.places[TARGET]
+        if nest.mode and (view := target.view) and _is_private(view):
+            if view not in needed:
+                nests.remove(nest)
+                continue
+            for axis in range(len(nest.extents)) if nest.mode in (Mode.ASSIGN, Mode.FOLD) else ():
+                if (dim := target.dimension_of(axis, 0)) is not None:
+                    nest.extents[axis] = min(nest.extents[axis], max(needed[view][dim], 2))  # no axis has one point
+        for place in nest.places:
+            if (view := place.view) and _is_private(view):
+                ends = [each.ends(nest.extents)[1] + 1 if each.is_whole else 1 << 62 for each in place.index]
+                ends = ends if nest.mode else list(view.shape)
+                needed[view] = [*map(max, ends, needed.get(view, [1] * len(ends)))]
+    for view, ends in needed.items():
+        view.shape = [*map(min, view.shape, ends)]
+        view.lay_out(range(len(ends)))
+
+
+def _is_private(view: View) -> bool:
+    return view.slot is None and not view.users
 
 
 def _runs(nest: Nest) -> int:
