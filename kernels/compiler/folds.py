@@ -224,27 +224,34 @@ def _product(
                 is_finite = op(Kind.LT, build(Kind.MATH, REAL, (factor,), "abs"), const(math.inf))
                 builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(factor))), is_finite))
             operands.append(replace(factor, sized))
-        for axis, (factor, mask, other) in product(nest.axes, zip(factors, masks, operands[::-1], strict=True)):
-            masked = replace(op(Kind.WHERE, mask, factor, const(0.0)), sized)
-            if short := _without_zeros(builder, sized[axis], masked, other):
+        whole = times(*[extent(sized[axis]) for axis in (*rows, *columns, *nest.axes)])
+        for k, axis in product(range(2), (*nest.axes, rows[0], columns[0])):
+            masked = replace(op(Kind.WHERE, masks[k], factors[k], const(0.0)), sized)
+            entry = read(target, [sized[each] for each in kept])
+            if short := _without_zeros(builder, sized[axis], masked, entry, operands[1 - k]):
                 operands, sized[axis] = [replace(each, {sized[axis]: short}) for each in operands], short
                 break
     batch, rows, columns, inner = (tuple(sized[axis] for axis in group) for group in (*groups, nest.axes))
-    builder.steps.append(Product(target, operands[0], operands[1], batch, rows, columns, inner, before, loops))
+    builder.steps.append(Product(target, operands[0], operands[1], batch, rows, columns, inner, before, loops, whole))
     return read(target, kept)
 
 
-def _without_zeros(builder: Builder, axis: Term, factor: Term, other: Term) -> Term | None:
-    """A product's inner axis, less its end if a mask makes one factor 0 there. That 0 must not meet an infinity."""
+def _without_zeros(builder: Builder, axis: Term, factor: Term, entry: Term, other: Term) -> Term | None:
+    """An axis of a product, less its end if a mask makes one factor 0 there. That 0 must not meet an infinity."""
     for test in varying_parts(factor):
         if (reach := builder.facts.reach(test, axis)) is None:
             continue
         zero, end = rewrite(factor, {test: FALSE}), least(reach, extent(axis))
-        if is_static(zero) and const(0.0) in (zero.args if zero.kind is Kind.MUL else [zero]):
-            rest = resized(axis, minus(extent(axis), end))
-            term = op(Kind.MUL, zero, replace(other, {axis: add(end, rest)}))
-            builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(term))), op(Kind.EQ, term, const(0.0))))
-            return resized(axis, end)
+        if not (is_static(zero) and const(0.0) in (zero.args if zero.kind is Kind.MUL else [zero])):
+            continue
+        rest = resized(axis, minus(extent(axis), end))
+        term, (target, index) = op(Kind.MUL, zero, replace(other, {axis: add(end, rest)})), entry.args
+        once = [] if rest in term.free else [resized(axis, least(extent(rest), ONE))]
+        builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(term, *once))), op(Kind.EQ, term, const(0.0))))
+        if axis in entry.free:
+            axes, places = (replace(index, {axis: point}).args for point in (rest, add(end, rest)))
+            builder.loop(Loop(Mode.ASSIGN, axes, const(0.0), target, places))
+        return resized(axis, end)
     return None
 
 

@@ -54,6 +54,11 @@ def factor_index(factor: Term) -> list[tuple[dict[Term, Term], bool]]:
     return [(static_steps(entry) or {}, True) for entry in factor.args[1].args]
 
 
+def matrix_strides(step: Product, target: View) -> list[int]:
+    """Of a product's target, with its rows as one dimension and its columns as another."""
+    return [*target.strides[: len(step.batch)], target.strides[-1 - len(step.columns)], target.strides[-1]]
+
+
 def _reaches(loop: Loop) -> Iterator[tuple[Term, Term]]:
     """Axes of a fold, each with a static bound from which on no point changes the result."""
     facts, value = Facts([]), loop.value
@@ -99,6 +104,7 @@ class Compiled:
                     yield from [(parameter.term, "float64")] * parameter.is_compared
         elif isinstance(step, Product):
             yield from map(extent, (*step.batch, *step.rows, *step.columns, *step.inner))
+            yield step.points
             for factor in (step.left, step.right):
                 yield from (term for steps, _ in factor_index(factor) for term in steps.values())
                 yield from factor.args[0].args[1:]

@@ -85,6 +85,8 @@ class Product:
     inner: tuple[Term, ...]
     before: Sequence[Step]
     loops: Sequence[Step]
+    points: Term
+    """Those of `loops`, for each of the batch. The axes above may have fewer, as they end where a mask does."""
 
 
 @dataclass(eq=False)

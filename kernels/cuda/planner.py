@@ -173,7 +173,7 @@ class Planner(planning.Planner):
         shape = [*view.shape[: len(step.batch)], self._count(step.rows), self._count(step.columns)]
 
         def multiply(memory: Any) -> None:
-            target = memory.device.array(memory[view], 0, shape, view.dtype)
+            target = memory.device.array(memory[view], 0, shape, view.dtype, planning.matrix_strides(step, view))
             memory.device.torch.matmul(left(memory), right(memory), out=target)
 
         self._do([multiply])

@@ -328,6 +328,7 @@ def test_no_part_of_out_is_written_unless_all_of_it_can_be():
     "case",
     [
         (ops.matmul_grad, real(2, 3, 5), real(2, 4, 3).mT, real(4, 5)),
+        (ops.attention_grad, real(2, 2, 3), real(2, 2, 3), real(2, 5, 3), real(2, 5, 3), True),
         (ops.partition, KEYS[:9], real(9, 2), 4),
         (ops.sum_axis, real(0, 2), 1),
         (ops.mse, real(5), real(5)),

@@ -263,7 +263,9 @@ def test_keys_that_no_query_sees_are_left_out(small_tasks, monkeypatch):
     kernel, (q, k, v) = compiled(ops.attention), (rng.standard_normal((2, n, 8)) for n in (9, 500, 500))
     agrees(ops.attention, q, k, v, True, kernel=kernel)
     assert max(volumes) <= v.size
-    agrees(ops.attention_grad, q, q, k, v, True)
+    for side in 2, 512:
+        monkeypatch.setattr(products, "BLAS_SIDE", side)
+        agrees(ops.attention_grad, q, q, k, v, True)
     v[1, 9, 0] = np.inf  # which its weight of 0 turns into NaN
     assert_allclose(kernel[0](q, k, v, True), evaluate(ops.attention, q, k, v, True))
     assert kernel[1](q, k, v, True) is not None

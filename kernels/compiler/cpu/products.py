@@ -12,8 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from opsem.kernels.compiler.cpu.plans import Action, opened
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT
 from opsem.kernels.compiler.facts import extent
-from opsem.kernels.compiler.nests import row_major_strides
-from opsem.kernels.compiler.planning import Planner, factor_index
+from opsem.kernels.compiler.planning import Planner, factor_index, matrix_strides
 from opsem.kernels.compiler.steps import Loop, Mode, NotCompiled, Product
 from opsem.reference.dtypes import Array
 from opsem.spec.simplify import op
@@ -37,7 +36,7 @@ def _count(axes: Sequence[Term], known: Mapping[Any, Any]) -> int:
 
 
 def is_tiny(step: Product, known: Mapping[Any, Any]) -> bool:
-    one = _count((*step.rows, *step.columns, *step.inner), known)
+    one: int = known[step.points]
     return one <= FEW_IN_ONE or one * _count(step.batch, known) <= FEW_IN_ALL
 
 
@@ -71,7 +70,7 @@ def by_blas(step: Product, planner: Planner) -> Action:
     right = _matrices(planner, step.right, step.batch, step.inner, step.columns)
     view = planner.views[step.target]
     shape = [*view.shape[: len(step.batch)], _count(step.rows, planner.known), _count(step.columns, planner.known)]
-    target = opened(view, shape, row_major_strides(shape, view.dtype.itemsize))
+    target = opened(view, shape, matrix_strides(step, view))
 
     @np.errstate(all="ignore")
     def multiply(arrays: list[Array]) -> None:
