@@ -196,8 +196,12 @@ def levels(nest: Nest, flat: Sequence[tuple[int, list[int]]], cut: int | None = 
     return merged
 
 
+def is_fill(nest: Nest) -> bool:
+    return nest.mode is Mode.ASSIGN and len(nest.places) == 2 and nest.cost == 0
+
+
 def is_zeros(nest: Nest) -> bool:
-    return nest.mode is Mode.ASSIGN and len(nest.places) == 2 and nest.cost == 0 and nest.parameters == [0]
+    return is_fill(nest) and nest.parameters == [0]
 
 
 def is_copy(nest: Nest) -> bool:

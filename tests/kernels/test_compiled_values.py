@@ -271,6 +271,18 @@ def test_keys_that_no_query_sees_are_left_out(small_tasks, monkeypatch):
     assert kernel[1](q, k, v, True) is not None
 
 
+@operator
+def ruled(x: Tensor) -> Tensor:
+    """Its fills come both before and after its copies, and some overwrite them."""
+    return tensor(x.shape, lambda i: where(i[0] % 2 == 0, where(i[1] % 3 == 0, 7.0, x[i]), 7.0))
+
+
+def test_fills_are_joined_unless_they_overwrite_a_copy(small_tasks):
+    x = rng.standard_normal((50, 4))
+    agrees(ops.pad, x, (1, 1), (0, 1), (1, 1), 2.0)
+    agrees(ruled, x)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_operators(seed, small_tasks):
     op, draw = random_operator(seed), np.random.default_rng(seed)

@@ -13,7 +13,8 @@ import numpy as np
 from opsem.kernels.compiler.bodies import TARGET
 from opsem.kernels.compiler.cpu import jit, launches, runtime, schedule
 from opsem.kernels.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Gives, Group, Record, Text
-from opsem.kernels.compiler.nests import Nest, View, is_zeros
+from opsem.kernels.compiler.cpu.staging import along
+from opsem.kernels.compiler.nests import Nest, View, is_fill, is_zeros
 from opsem.kernels.compiler.steps import Mode
 from opsem.reference.dtypes import Array, DType
 from opsem.reference.runtime.tensors import room
@@ -55,6 +56,7 @@ class Stage:
         is_last = not isinstance(ending, Branch)
         if is_last and len(self.work) == 1 and isinstance(nests := self.work[0], list):
             _drop_unread(nests)
+            self._join_fills(nests)
             self._leave_zeros_to_the_system(nests)
         runs = [schedule.grouped(work, keeps_checks_apart) if isinstance(work, list) else work for work in self.work]
         groups = [group for run in runs if isinstance(run, list) for group in run]
@@ -75,6 +77,23 @@ class Stage:
             elif k and (run[0].nests or isinstance(ending, Branch)):
                 ending = partial(runtime.run, self._record(run, [], 0, ending))
         return self._record(runs[0], self.made, size if is_brief else 0, ending)  # type: ignore[arg-type]
+
+    def _join_fills(self, nests: list[Nest]) -> None:
+        """Boxes of one constant that add up to all of an array become one pass over it, which has no gaps to skip."""
+        writers: dict[View | None, list[Nest]] = {}
+        for nest in nests:
+            writers.setdefault(nest.places[TARGET].view, []).append(nest)
+        for view, (first, *later) in writers.items():
+            is_new = view and (view.slot is None or view.slot >= self.first_slot)
+            if not (view and is_new and is_fill(first) and first.places[TARGET].word_axis is None):
+                continue
+            fills, others = list[Nest](), list[Nest]()
+            for nest in later:
+                is_alike = is_fill(nest) and (nest.kernel, nest.parameters) == (first.kernel, first.parameters)
+                (fills if is_alike and all(_are_apart(nest, other) for other in others) else others).append(nest)
+            if fills and sum([nest.volume for nest in (first, *fills)]) >= math.prod(view.shape):
+                first.extents, first.places[TARGET] = list(view.shape), along(view, range(len(view.shape)))
+                nests[:] = [nest for nest in nests if nest not in fills]
 
     def _leave_zeros_to_the_system(self, nests: list[Nest]) -> None:
         """Fresh pages are zeros at no cost until they are touched, which pays if few of them will be."""
@@ -135,6 +154,15 @@ def _drop_unread(nests: list[Nest]) -> None:
 
 def _is_private(view: View) -> bool:
     return view.slot is None and not view.users
+
+
+def _are_apart(a: Nest, b: Nest) -> bool:
+    """Whether some dimension parts what two nests write to one target."""
+    for mine, other in zip(a.places[TARGET].index, b.places[TARGET].index, strict=False):
+        (low, high), (other_low, other_high) = mine.ends(a.extents), other.ends(b.extents)
+        if mine.is_whole and other.is_whole and (high < other_low or other_high < low):
+            return True
+    return False
 
 
 def _runs(nest: Nest) -> int:
