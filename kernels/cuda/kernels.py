@@ -13,6 +13,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ _POSITION = {
 }
 _GIVEN = "rows, own, lane, lanes, pitch, row, chunk, chunks, share, shares"
 """What every stage is told."""
+_ALONE = Lock()
+"""The simulator gives two threads an array each if they ask for their shared one at the same moment."""
 
 
 class Stage(NamedTuple):
@@ -77,11 +80,14 @@ def kernel(stages: tuple[Stage, ...]) -> jit.Kernel:
     for k, stage in enumerate(stages):
         own = {f"{name}_{k}": kind for name, kind in _function(stage)[1].items()}
         types |= own
-        shared = f"cuda.shared.array({jit.THREADS}, {_Writer(stage).total})"
+        shared = f"shared{k} = cuda.shared.array({jit.THREADS}, {_Writer(stage).total})"
         lines += ["cuda.syncthreads()"] if k else []
-        lines += [f"shared{k} = {shared}", f"stage{k}({_GIVEN}, shared{k}, {', '.join(own)})"]
+        lines += [
+            f"with alone: {shared}" if jit.IS_SIMULATED else shared,
+            f"stage{k}({_GIVEN}, shared{k}, {', '.join(own)})",
+        ]
     functions = {f"stage{k}": _function(stage)[0] for k, stage in enumerate(stages)}
-    python = defined("kernel", "\n".join(_under(f"def kernel({', '.join(types)})", lines)), **functions)
+    python = defined("kernel", "\n".join(_under(f"def kernel({', '.join(types)})", lines)), alone=_ALONE, **functions)
     return jit.Kernel(python, types, repr(stages))
 
 
