@@ -110,6 +110,8 @@ def _operand(planner: Planner, term: Term) -> str:
 def _arithmetic(planner: Planner, term: Term) -> str:
     if term.sort is REAL:
         ufunc, a, b = _operation(term)
+        for operand in a, b:  # here and not in `_operand`, since a long formula has no frame to spare
+            planner.value(operand)
         return f"{ufunc}({_operand(planner, a)}, {_operand(planner, b)}, dtype={planner.work})"
     # Scalars first, so that each array is touched once.
     operands = sorted(term.args, key=lambda arg: len(axes_in(arg)))
