@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -59,7 +60,12 @@ def in_one_process(tmp_path_factory):
 def started(*more):
     """Once the first result is stored."""
     process = subprocess.Popen(
-        [*OPSEM, *RUN, *more], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        [*OPSEM, *RUN, *more],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),  # a shell ignores it in background jobs
     )
     while not any(file.stat().st_size for file in Path().glob(".opsem-runs/*")):
         with pytest.raises(subprocess.TimeoutExpired):

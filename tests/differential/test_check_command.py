@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -128,7 +129,13 @@ def test_isolation_changes_nothing_else():
 
 def test_ctrl_c_prints_what_was_found_and_leaves_no_process():
     command = [sys.executable, "-m", "opsem.cli", "check", "tile", "kernels_under_test.py:hangs"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),  # a shell ignores it in background jobs
+    )
     while process.poll() is None and not (Path("worker").exists() and Path("worker").read_text()):
         time.sleep(0.05)
     os.killpg(process.pid, signal.SIGINT)
