@@ -182,6 +182,8 @@ def _matrix_product(a: Array, b: Array, inner: list[int], dtype: Any) -> Array:
     if not (rows or columns) and _has_outer_lines(a, inner):
         axes = list(range(a.ndim))
         return np.asarray(np.einsum(a, axes, b, axes, batch, dtype=dtype)).reshape(shape)
+    if not (rows or columns):  # in the order of memory, the summed axes merge with no copy
+        inner = sorted(inner, key=lambda k: -abs(a.strides[k]))
     if min(len(rows), len(columns)) > 1 and a.size > b.size:  # long lines in the result suit what follows
         a, b, rows, columns = b, a, columns, rows
     left, right = _matrices(a, batch, rows, inner), _matrices(b, batch, inner, columns)
