@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opsem.proofs.kernel.facts import (
-    Fact,
     can_unfold,
     conjunction,
     equal,
     fails_at_witness,
     for_all_elim,
     holds_before_witness,
-    rewriting,
     unfolded,
     unfolding,
     witness,
 )
-from opsem.proofs.tactics.plans import Plan
+from opsem.proofs.tactics.plans import Plan, rewritten
 from opsem.spec.polynomials import difference
-from opsem.spec.simplify import build, call, implies, minus, op, over, rewrite
+from opsem.spec.simplify import build, call, implies, minus, op, over
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, const, outside_binders, subterms, with_args
 
@@ -37,20 +35,12 @@ def _folds(claim: Term) -> list[Term]:
     return [part for part in outside_binders(claim) if can_unfold(part) and part.sort.is_scalar]
 
 
-def _rewritten(claim: Term, changes: list[tuple[Term, Term]]) -> tuple[Term, list[Fact]]:
-    facts = []
-    for old, new in changes:
-        facts.append(rewriting(old, new, claim))
-        claim = rewrite(claim, {old: new})
-    return claim, facts
-
-
 def _plan(goal: Term, count: Term) -> Plan:
     general = over(Kind.ALL, op(Kind.ADD, count, ONE), lambda k: _with_count(goal, count, k))
     k = witness(general)
     claim, folds = call(general.args[1], k), [fold for fold in _folds(call(general.args[1], k)) if fold.args[0] is k]
-    first, to_first = _rewritten(claim, [(fold, unfolded(fold).args[1]) for fold in folds])
-    following, to_following = _rewritten(claim, [(fold, unfolded(fold).args[2]) for fold in folds])
+    first, to_first = rewritten(claim, [(fold, unfolded(fold).args[1]) for fold in folds])
+    following, to_following = rewritten(claim, [(fold, unfolded(fold).args[2]) for fold in folds])
     so_far = conjunction([op(Kind.LT, ZERO, k), op(Kind.LE, k, count), call(general.args[1], minus(k, ONE))])
     facts = [fails_at_witness(general), holds_before_witness(general), for_all_elim(general, count)]
     goals = [op(Kind.LE, ZERO, count), implies(equal(k, ZERO), first), implies(so_far, following)]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from opsem.proofs.kernel.facts import Fact, decide
+from opsem.proofs.kernel.facts import Fact, decide, rewriting
 from opsem.proofs.kernel.theorems import Theorem
 from opsem.spec import Definition
-from opsem.spec.simplify import build, op
+from opsem.spec.simplify import build, op, rewrite
 from opsem.spec.terms import Kind, Term
 from opsem.spec.traces import Trace
 
@@ -37,6 +37,15 @@ def granted(fact: Fact, guess: Guess) -> Fact | None:
         return fact
     met = guess(op(Kind.NOT, fact.claim.args[0]))
     return met and decide(met.hypotheses, op(Kind.OR, *fact.claim.args[1:]), [fact, met])
+
+
+def rewritten(claim: Term, changes: Sequence[tuple[Term, Term]]) -> tuple[Term, list[Fact]]:
+    """The claim after each change in turn, and the facts by which each keeps its truth."""
+    facts = []
+    for old, new in changes:
+        facts.append(rewriting(old, new, claim))
+        claim = rewrite(claim, {old: new})
+    return claim, facts
 
 
 def called(definition: Definition, *arguments: Term) -> Term:

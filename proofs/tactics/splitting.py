@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opsem.proofs.kernel.facts import Fact, alike, congruence, equal, rewriting, root
-from opsem.proofs.tactics.plans import Guess, Plan
+from opsem.proofs.tactics.plans import Guess, Plan, rewritten
 from opsem.spec.polynomials import as_term, divided, polynomial
 from opsem.spec.simplify import implies, inside, minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
@@ -15,11 +15,9 @@ _DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
 
 def _cases(goal: Term, test: Term, if_true: tuple[Term, Term], if_false: list[Term]) -> Plan:
     """`if_true` is a term and what to put for it. `if_false` are the spellings of the test."""
-    facts, otherwise = [rewriting(*if_true, goal)], goal
-    for spelling in if_false:
-        facts.append(rewriting(spelling, FALSE, otherwise))
-        otherwise = rewrite(otherwise, {spelling: FALSE})
-    return [implies(test, rewrite(goal, dict([if_true]))), implies(op(Kind.NOT, test), otherwise)], facts
+    then, to_then = rewritten(goal, [if_true])
+    otherwise, to_otherwise = rewritten(goal, [(spelling, FALSE) for spelling in if_false])
+    return [implies(test, then), implies(op(Kind.NOT, test), otherwise)], [*to_then, *to_otherwise]
 
 
 def by_values(goal: Term) -> Plan | None:
