@@ -5,10 +5,11 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 SOURCES = api differential kernels proofs reference spec
 PYTEST_ARGS ?= -q -n auto --maxprocesses 4
 
-extras-test = [test,lint]
+extras-test = [test]
 extras-site = [docs]
+extras-all = [benchmarks,browser,cuda,cvc5,dask,docs,lint,onnxruntime,test,triton]
 
-.PHONY: demo test lint docs site clean FORCE
+.PHONY: demo test test-extras lint docs site clean FORCE
 .PRECIOUS: .venv-%/bin/pip .venv-%/installed
 
 demo: .venv-demo/installed
@@ -21,12 +22,16 @@ demo: .venv-demo/installed
 test: .venv-test/installed
 	.venv-test/bin/pytest $(PYTEST_ARGS)
 
-# mypy also reads the optional libraries, which .ci/run installs.
-lint: .venv-test/installed
-	.venv-test/bin/ruff check .
-	.venv-test/bin/ruff format --check .
-	.venv-test/bin/mypy --strict -p opsem
-	.venv-test/bin/lint-imports --no-cache
+# The files in which `make test` skips something for want of an optional library.
+test-extras: .venv-all/installed
+	.venv-all/bin/pytest $(PYTEST_ARGS) $$(grep -rlE 'importorskip|pytest\.skip|skipif' tests --include 'test_*.py')
+
+# mypy also reads the optional libraries.
+lint: .venv-all/installed
+	.venv-all/bin/ruff check .
+	.venv-all/bin/ruff format --check .
+	.venv-all/bin/mypy --strict -p opsem
+	.venv-all/bin/lint-imports --no-cache
 
 docs: .venv-demo/installed
 	.venv-demo/bin/opsem docs --out docs/operators --no-site
@@ -35,7 +40,7 @@ site: .venv-site/installed
 	.venv-site/bin/opsem docs --out site --site
 
 clean:
-	rm -rf .venv-demo .venv-site .venv-test build site opsem.egg-info
+	rm -rf .venv-all .venv-demo .venv-site .venv-test build site opsem.egg-info
 
 .venv-%/bin/pip:
 	@test -n "$(PYTHON)" || { echo "opsem needs Python 3.11 or newer: install it, or set PYTHON." >&2; exit 1; }

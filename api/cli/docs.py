@@ -44,10 +44,10 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
 
     A file that this command did not write, or that has been edited since, is never changed.
     """
+    found = {**names.theorems(), **names.catalogue()} if place is None else definitions_in(place)
     with_site = not check and _builds_site(with_site)
     if not check:
         _require_writable(out)
-    found = {**names.theorems(), **names.catalogue()} if place is None else definitions_in(place)
     source = "opsem.ops" if place is None else _source(place)
     with no_collections():
         written = _operator_pages(found, place)
