@@ -12,14 +12,15 @@ from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
 from opsem.differential.dtypes import dtype_named, is_float
+from opsem.differential.errors import Unloadable
 from opsem.differential.generating.schedule import schedules
-from opsem.differential.operators import forward_of
+from opsem.differential.operators import for_checks, forward_of
 from opsem.differential.running.isolation import Runner
 from opsem.differential.running.named import NamedKernel
 from opsem.differential.settings import DTYPES, Settings, settings_from
 from opsem.kernels.bindings import LIBRARIES as BOUND
 from opsem.kernels.bindings import Narrowed
-from opsem.loading import object_at
+from opsem.loading import LoadError, object_at
 from opsem.reference import accepted_dtypes
 from opsem.spec import Gradient, Operator
 from opsem.spec.errors import not_installed
@@ -62,14 +63,19 @@ class Named(NamedKernel):
     def load(self) -> Callable[..., Any]:
         library, _, name = self.target.partition("/")
         if library not in LIBRARIES or ":" in name:
-            found = object_at(self.target)
+            try:
+                found = object_at(self.target)
+            except LoadError as error:
+                raise Unloadable(str(error)) from None
         elif library == OWN and name in catalogue():
             found = _compiled(catalogue()[name])
         elif library == OWN or (found := _bindings(library).KERNELS.get(name)) is None:
             raise UsageError(f"{library} has no kernel for {name}")
+        else:
+            getattr(_bindings(library), "without_tf32", lambda: None)()
         kernel = found.kernel if isinstance(found, Narrowed) else found
         if not callable(kernel):
-            raise UsageError(f"{self.target} is a {type(kernel).__name__}, not a function")
+            raise Unloadable(f"{self.target} is a {type(kernel).__name__}, not a function")
         return kernel
 
     @property
@@ -99,7 +105,7 @@ def kernel_checks(
 ) -> list[Checker]:
     """One for each dtype, and they share the time budget. A dtype that will not do is refused before any is run."""
     settings = settings_for(op, options)
-    dtypes = [*dict(schedules(op, settings, settings.dtypes))]
+    dtypes = [*dict(schedules(for_checks(op), settings, settings.dtypes))]
     share = {"seconds": settings.seconds / len(dtypes)} if settings.seconds else {}
     return [Checker(op, kernel, settings_from({**options, **share, "dtypes": [name]}, op), runner) for name in dtypes]
 

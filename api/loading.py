@@ -18,7 +18,7 @@ from opsem.spec import Definition, DefinitionError, Operator
 from opsem.spec.errors import did_you_mean
 
 _PAIR = re.compile(r"(.+:[\w.]+)(->|<-)(.+:[\w.]+)")
-"""Two PyTorch modules that are constructed together. The arrow leaves the reference, and the last one is meant."""
+"""Two PyTorch modules with the same weights. The arrow leaves the reference, and the last one is meant."""
 
 
 class LoadError(Exception):
@@ -26,10 +26,24 @@ class LoadError(Exception):
 
 
 @contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Also what a compiled library prints, or a compiler that is run on import."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+@contextmanager
 def users_code(definition: Definition | None = None, only: type[Exception] = Exception) -> Iterator[None]:
     """Run code that a user wrote. What it prints goes to stderr, and an error is given with their file and line."""
     try:
-        with redirect_stdout(sys.stderr):
+        with printing_to_stderr():
             yield
     except LoadError:
         raise
@@ -162,11 +176,13 @@ def home_of(target: str) -> ModuleType:
 
 
 def _of_pair(first: str, arrow: str, last: str) -> Any:
-    from opsem.importing.files import pair
+    """The reference alone does not need the kernel's file, which must never run in the process that judges."""
+    from opsem.importing.files import like, redrawn
 
-    reference, kernel = (first, last) if arrow == "->" else (last, first)
     with users_code():
-        return pair(object_at(reference), object_at(kernel), home_of(reference))[arrow == "->"]
+        if arrow == "<-":
+            return redrawn(object_at(last), home_of(last))[0]
+        return like(object_at(first), object_at(last), home_of(first))
 
 
 def traced(definition: Definition) -> Definition:

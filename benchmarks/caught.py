@@ -24,7 +24,8 @@ from corpus import CORRECT, FAULTY
 
 def by_opsem(entry, seed):
     options = {"seed": seed, "save": None, "raise_exception": False, **entry.options}
-    is_flagged = not opsem.check(entry.op, entry.kernel, entry.dtype, **options).ok
+    report = opsem.check(entry.op, entry.kernel, entry.dtype, **options)
+    is_flagged = not report.ok if entry in CORRECT else bool(report.failures)  # "undecided" counts against us twice
     if is_flagged == (entry in CORRECT):
         print(f"  {'flagged' if is_flagged else 'missed'}: {entry.op.name}, {entry.name}, {entry.dtype}, seed {seed}")
     return is_flagged

@@ -8,6 +8,7 @@ from typing import Any
 
 from opsem.differential.checker import Checker
 from opsem.differential.errors import UsageError
+from opsem.differential.operators import device_of
 from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.running.libraries import Autograd, laid_out
 from opsem.differential.settings import settings_from
@@ -22,7 +23,7 @@ def check(
     op: Operator,
     kernel: Callable[..., Any],
     dtypes: Sequence[Any] = _UNNAMED,
-    library: str = "numpy",
+    library: str | None = None,
     effort: str = "standard",
     seed: int = 0,
     raise_exception: bool = True,
@@ -40,6 +41,7 @@ def check(
     """
     __tracebackhide__ = True
     options |= {} if dtypes is _UNNAMED else {"dtypes": dtypes}
+    library = library or ("torch" if device_of(op) else "numpy")
     settings = settings_from({"library": library, "effort": effort, "seed": seed, **options}, op)
     checker = Checker(op, kernel, settings)
     try:

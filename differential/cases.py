@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,6 +43,8 @@ class Case:
     convention: Convention = PLAIN
     dtype: DType | None = None
     """That of the tensors for which the convention names none."""
+    is_ordinary: bool = False
+    """Whether its floats are random and of modest size, so that rounding errors are typical."""
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -65,7 +67,7 @@ class Case:
         def changed(_: str, array: Array) -> Array:
             return converted(change(array.astype(np.float64)), array.dtype) if is_float(array.dtype) else array
 
-        return replace(self._with_tensors(changed), origin=None)
+        return replace(self.with_tensors(changed), origin=None, is_ordinary=False)
 
     def widened(self) -> Case:
         """With the value tensors in one dtype that holds them all exactly, as the reference takes them."""
@@ -73,7 +75,7 @@ class Case:
         dtypes = {array.dtype for name, array in self.tensors() if name in names}
         has_floats = any(map(is_float, dtypes | {self.dtype or np.dtype(bool)}))
         wide = np.dtype(np.float64 if has_floats else np.int64)
-        return self._with_tensors(lambda name, array: array.astype(wide) if name in names else array)
+        return self.with_tensors(lambda name, array: array.astype(wide) if name in names else array)
 
     def laid_out(self) -> Case:
         """With each tensor as a view that has its layout."""
@@ -81,15 +83,24 @@ class Case:
         def view(name: str, array: Array) -> Array:
             return Placed(array, self.layouts[name], poison(array.dtype)).view if name in self.layouts else array
 
-        return self._with_tensors(view)
+        return self.with_tensors(view)
 
-    def _with_tensors(self, change: Callable[[str, Array], Array]) -> Case:
+    def with_tensors(self, change: Callable[[str, Array], Array]) -> Case:
         def changed(name: str, value: Any) -> Any:
             if type(value) is list:
                 return [changed(name, item) for item in value]
             return change(name, value) if type(value) is np.ndarray else value
 
         return replace(self, arguments={name: changed(name, value) for name, value in self.arguments.items()})
+
+    @property
+    def is_empty(self) -> bool:
+        return any(not array.size for _, array in self.tensors())
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether some tensor is empty, or holds a NaN or an infinity."""
+        return self.is_empty or self.holds(lambda x: ~np.isfinite(x))
 
     def holds(self, test: Callable[[Array], Any]) -> bool:
         """Whether some float entry passes the test."""
@@ -98,11 +109,12 @@ class Case:
 
 def built(op: Operator, frame: Frame, sizes: Values, recipe: Recipe, values: Values | None = None) -> Case | None:
     """None if no entries were found that meet the requirements at these sizes."""
+    is_ordinary = values is None and recipe.is_ordinary
     values = frame.mended(frame.drawn(sizes, recipe) if values is None else values, sizes, recipe)
     if values is None:
         return None
     origin = Origin(frame, sizes, recipe, values)
-    return Case(op, frame.variant.arguments(values), {}, origin, frame.variant.convention, recipe.dtype)
+    return Case(op, frame.variant.arguments(values), {}, origin, frame.variant.convention, recipe.dtype, is_ordinary)
 
 
 @dataclass(frozen=True)
@@ -116,6 +128,8 @@ class Flaw:
     expected: Any = None
     actual: Any = None
     bound: float | None = None
+    is_typical: bool = False
+    """Whether it is in the errors of many elements, and not in any one."""
 
     @property
     def symptom(self) -> str:
@@ -129,11 +143,13 @@ class Flaw:
 class Verdict:
     flaw: Flaw | None = None
     entries: dict[str, int] = field(default_factory=dict)
-    """How many were compared by "bits", "exactly" or "within a bound", and how many were "undecided"."""
+    """How many were compared by "bits", "exactly" and so on, and how many were "undecided"."""
     worst: float = 0.0
     """The greatest error, as a share of its bound."""
     is_repeat: bool = False
     """Whether the same results have been judged before, in another layout."""
+    slopes: Sequence[float] = ()
+    """On ordinary values: for each tensor of the result, the relative error that its elements share."""
 
     def count(self, how: str, entries: int) -> None:
         self.entries[how] = self.entries.get(how, 0) + entries

@@ -41,6 +41,11 @@ class Convention:
     build: Mapping[str | None, Callable[..., Any]] = field(default_factory=dict)
     """Each function gives the argument that it is filed under, or under None a dict of arguments."""
     library: str = "numpy"
+    device: str | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device is not None and not self.device.startswith("cpu")
 
     @property
     def written(self) -> list[str]:
@@ -48,14 +53,14 @@ class Convention:
 
     def kept(self, trace: Trace) -> tuple[int, ...]:
         """Which results the kernel gives."""
-        owners = _owners(trace) if self.no_grad else [None] * len(trace.results)
-        return tuple(k for k, owner in enumerate(owners) if owner not in self.no_grad)
+        inputs = owners(trace) if self.no_grad else [None] * len(trace.results)
+        return tuple(k for k, owner in enumerate(inputs) if owner not in self.no_grad)
 
     def result_dtypes(self, trace: Trace, dtype: DType) -> tuple[DType, ...]:
         """Unless it is named, a result has the dtype of its receiver, and a gradient that of its input."""
-        usual, owners, found = result_dtypes(trace, dtype), _owners(trace), []
+        usual, inputs, found = result_dtypes(trace, dtype), owners(trace), []
         for position, k in enumerate(self.kept(trace)):
-            names = [f"{RESULT}[{position}]", *self.inplace[position : position + 1], RESULT, owners[k]]
+            names = [f"{RESULT}[{position}]", *self.inplace[position : position + 1], RESULT, inputs[k]]
             named = [self.dtypes[name] for name in names if name and name in self.dtypes]
             is_free = dtype_name(simplify(trace.results[k])) == VALUES and not is_float(dtype)
             fits = [each for each in named if is_float(each) == is_float(usual[k]) or is_free]
@@ -101,7 +106,7 @@ class Convention:
 PLAIN = Convention()
 
 
-def _owners(trace: Trace) -> list[str | None]:
+def owners(trace: Trace) -> list[str | None]:
     """For each result of a gradient, the input that it belongs to."""
     if not isinstance(trace.definition, Gradient):
         return [None] * len(trace.results)
@@ -125,6 +130,7 @@ def convention(op: Operator, settings: Settings, is_autograd: bool = False) -> C
         no_grad=settings.no_grad,
         build={None: settings.build} if callable(settings.build) else dict(settings.build.items()),
         library=settings.library,
+        device=settings.device,
     )
     _require_fit(found, called, widest)
     if called is not op:

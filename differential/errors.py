@@ -14,6 +14,14 @@ class UsageError(ValueError):
     """A check that cannot be run as it was asked for."""
 
 
+class Unloadable(UsageError):
+    """A kernel whose own code fails before it can be called."""
+
+
+class Refused(SpecError):
+    """Arguments that a reference does not take."""
+
+
 def known_names(op: Operator, option: str, names: Iterable[str], more: Sequence[str] = ()) -> None:
     known = [*[parameter.name for parameter in op.parameters], *more]
     for name in names:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,9 +19,12 @@ from opsem.differential.dtypes import dtype_named
 from opsem.differential.errors import UsageError, generated_cases
 from opsem.differential.generating.schedule import schedules
 from opsem.differential.judging.comparison import judge
-from opsem.differential.judging.expectation import Expectation
-from opsem.differential.judging.trials import expected_cases
-from opsem.differential.operators import gaps_of
+from opsem.differential.judging.elements import as_saved
+from opsem.differential.judging.evidence import Evidence
+from opsem.differential.judging.expectation import oracle_for
+from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.trials import jobs
+from opsem.differential.operators import for_checks, gaps_of
 from opsem.differential.reporting.causes import Cause
 from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.reporting.snippets import target_of
@@ -27,17 +32,21 @@ from opsem.differential.running.harness import Slot, slots_in
 from opsem.differential.settings import Settings, settings_from
 from opsem.spec import Operator, SpecError
 
+_MORE = 96
+
 
 def _collected(op: Operator, settings: Settings) -> tuple[list[dict[str, Any]], list[str]]:
     """The cases of a check as they are saved, and what they do not cover."""
-    entries, gaps = [], gaps_of(op)
+    entries, gaps, op = [], gaps_of(op), for_checks(op)
     for dtype, own in schedules(op, replace(settings, layouts=["contiguous"]), settings.dtypes):
         for schedule in own:
-            for case, expectation in expected_cases(schedule):
+            # A bias in a single number only shows over many cases.
+            more = schedule.ordinary(_MORE * schedule.space.simplest[-1].gives_one_number * (schedule is own[0]))
+            for case, oracle, *_ in jobs(schedule, itertools.chain(schedule, more)):
                 began = time.thread_time()
-                parts = {name: [*map(np.asarray, arrays)] for name, arrays in expectation.as_saved().items()}
+                parts = {name: [*map(np.asarray, arrays)] for name, arrays in as_saved(oracle).items()}
                 schedule.took(case, time.thread_time() - began)
-                entries.append({"dtype": dtype, "arguments": case.arguments, "layouts": {}, **parts})
+                entries.append({"dtype": dtype, **saving.entry_of(case), **parts})
             gaps += schedule.gaps()
     return entries, gaps
 
@@ -72,32 +81,36 @@ def _make_way(folder: Path) -> None:
 def judge_results(op: Operator, path: Path, most: int, precision: str | None = None) -> Report:
     """With the smallest case of each kind of failure, and `most` of those. A file that is not whole is an error."""
     began = time.perf_counter()
-    saved, cases = _exported(op, path)
+    saved, cases = _exported(op := for_checks(op), path)
     settings = settings_from(saved.field("settings", dict) | ({"precision": precision} if precision else {}))
     file = saved.path.with_name(saving.RESULTS_FILE)
     given = _results(file, saved.field("id", str), len(cases))
-    report = Report(op.name, str(file), settings.seed, settings.precision, len(cases))
+    report = Report(op.name, str(file), settings.seed, settings.precision, cases=len(cases))
     report.gaps = [*saved.field("not_covered", list)]
     failing: dict[tuple[str, str], list[tuple[int, int, Flaw]]] = {}
     called = convention(op, settings)
+    evidence: dict[str, Evidence] = defaultdict(Evidence)
     for number, (case, entry) in enumerate(zip(cases, saved.field("cases", list), strict=True)):
         case = replace(case, convention=called, dtype=dtype_named(entry["dtype"]))
         try:
             with np.errstate(all="ignore"):
-                expectation = Expectation(case, settings.precision)
-                verdict = _verdict(expectation, number, given[number])
+                oracle = oracle_for(case, settings.precision)
+                verdict = _verdict(oracle, number, given[number])
+                verdict.flaw = verdict.flaw or evidence[entry["dtype"]].note(oracle, verdict)
         except SpecError as error:
             raise UsageError(f"case {number} of {saved.path} does not fit today's {op.name}: {error}") from None
         report.dtypes.setdefault(entry["dtype"], 0)
-        report.note(case, entry["dtype"], verdict, expectation.size)
+        report.note(case, entry["dtype"], verdict, oracle.size)
         if verdict.flaw:
-            size = expectation.size + sum(array.size for _, array in case.tensors())
+            size = oracle.size + sum(array.size for _, array in case.tensors())
             failing.setdefault((entry["dtype"], verdict.flaw.kind), []).append((size, number, verdict.flaw))
     for (dtype, _), found in [*failing.items()][: max(most, 1)]:
         _, number, flaw = min(found)
         share = Cause(f"{len(found):,} of the {len(cases):,} cases fail in this way; the first is case {found[0][1]}")
         named = replace(flaw, message=f"case {number}: {flaw.message}")
         report.failures.append(Failure(cases[number], named, dtype, [share, *_unwritten(flaw, given[number])]))
+    for dtype, each in evidence.items():
+        report.weigh(each, f"{op.name} in {dtype}")
     report.seconds = time.perf_counter() - began
     return report
 
@@ -135,14 +148,14 @@ def _results(file: Path, wanted: str, count: int) -> list[dict[str, Any]]:
     return [*found.values()]
 
 
-def _verdict(expectation: Expectation, number: int, given: Mapping[str, Any]) -> Verdict:
-    slots = {f"{number}.results.{k}": slot for k, slot in enumerate(slots_in(expectation.slots))}
+def _verdict(oracle: Oracle, number: int, given: Mapping[str, Any]) -> Verdict:
+    slots = {f"{number}.results.{k}": slot for k, slot in enumerate(slots_in(oracle.slots))}
     for key, slot in slots.items():
         if key not in given:
             return Verdict(Flaw("missing result", f"there is no {key}, which is {slot.dtype} of shape {slot.shape}"))
     if extra := given.keys() - slots.keys():
         return Verdict(Flaw("wrong structure", f"{min(extra)} is one too many: the case has {len(slots)} results"))
-    return judge(expectation, _nested(expectation.slots, map(given.get, slots)))
+    return judge(oracle, _nested(oracle.slots, map(given.get, slots)))
 
 
 def _nested(slots: Any, arrays: Iterator[Any]) -> Any:

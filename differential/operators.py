@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opsem.spec import Gradient, Operator
 from opsem.spec.definitions import Definition
 from opsem.spec.terms import Term
+
+if TYPE_CHECKING:
+    from opsem.differential.cases import Case
+    from opsem.differential.judging.oracle import Oracle
 
 
 class ImportedOperator(Operator, ABC):
@@ -17,11 +21,34 @@ class ImportedOperator(Operator, ABC):
     reference: Callable[..., Any]
     target: str | None = None
     """What the command line imported it from."""
+    device: Any = None
 
     @property
     @abstractmethod
     def domain(self) -> str:
         """The arguments that the trace holds for, in a line."""
+
+    @property
+    @abstractmethod
+    def for_checks(self) -> ImportedOperator:
+        """The same reference, for all the arguments that it takes, and with no formula that takes long to plan."""
+
+    @property
+    @abstractmethod
+    def example_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    @property
+    @abstractmethod
+    def gaps(self) -> list[str]:
+        """What no case of it can cover."""
+
+    @property
+    @abstractmethod
+    def multiplies_matrices(self) -> bool: ...
+
+    @abstractmethod
+    def oracle(self, case: Case, precision: str) -> Oracle:
+        """For a case of this operator or of its gradient. Raises `Refused` if the reference does not take it."""
 
     @abstractmethod
     def as_kernel(self, *args: Any) -> Any:
@@ -40,10 +67,22 @@ def forward_of(op: Operator) -> Operator:
     return op.of if isinstance(op, Gradient) else op
 
 
-def gaps_of(op: Operator) -> list[str]:
-    """What no case of it can cover."""
+def for_checks(op: Operator) -> Operator:
     forward = forward_of(op)
-    return [f"other arguments than {forward.domain}"] if isinstance(forward, ImportedOperator) else []
+    if not isinstance(forward, ImportedOperator):
+        return op
+    return forward.for_checks if op is forward else forward.for_checks.gradient
+
+
+def gaps_of(op: Operator) -> list[str]:
+    forward = forward_of(op)
+    return forward.gaps if isinstance(forward, ImportedOperator) else []
+
+
+def device_of(op: Operator) -> Any:
+    """Where a reference's example or weights are, unless that is the CPU."""
+    forward = forward_of(op)
+    return forward.device if isinstance(forward, ImportedOperator) else None
 
 
 def cotangent_names(op: Definition) -> list[str]:

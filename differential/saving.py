@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,7 +46,11 @@ def _encoded(key: str, value: Any, tensors: dict[str, Array]) -> Any:
     return {"real": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _packed(header: Mapping[str, Any], cases: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, Array]]:
+def entry_of(case: Case) -> dict[str, Any]:
+    return {"arguments": case.arguments, "layouts": case.layouts, "ordinary": case.is_ordinary}
+
+
+def packed(header: Mapping[str, Any], cases: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], dict[str, Array]]:
     tensors: dict[str, Array] = {}
     entries = [_encoded(str(k), case, tensors) for k, case in enumerate(cases)]
     return {"format": FORMAT, "version": VERSION, **header, "cases": entries}, tensors
@@ -61,18 +66,23 @@ def fingerprint(index: Mapping[str, Any], tensors: Mapping[str, Array]) -> str:
 
 
 def _write(folder: Path, index: Mapping[str, Any], tensors: dict[str, Array]) -> None:
+    """Both files are whole before either takes its place, so a write that fails leaves the folder as it was."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
-    try:
-        safetensors.numpy.save_file(tensors, folder / TENSORS_FILE)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"{folder / TENSORS_FILE}: {error}") from None
-    shutil.copymode(folder / INDEX_FILE, folder / TENSORS_FILE)  # the library leaves it to its owner alone
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as name:
+        partial = Path(name)
+        (partial / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+        try:
+            safetensors.numpy.save_file(tensors, partial / TENSORS_FILE)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{folder / TENSORS_FILE}: {error}") from None
+        shutil.copymode(partial / INDEX_FILE, partial / TENSORS_FILE)  # the library leaves it to its owner alone
+        for file in (INDEX_FILE, TENSORS_FILE):
+            (partial / file).replace(folder / file)
 
 
 def save(parent: Path, name: str, header: Mapping[str, Any], cases: Sequence[Mapping[str, Any]]) -> Path:
     """In a folder whose name follows from the contents, so that the same failure is kept once."""
-    index, tensors = _packed(header, cases)
+    index, tensors = packed(header, cases)
     folder = parent / f"{name}-{fingerprint(index, tensors)[:8]}"
     _write(folder, index, tensors)
     return folder
@@ -80,7 +90,7 @@ def save(parent: Path, name: str, header: Mapping[str, Any], cases: Sequence[Map
 
 def save_export(folder: Path, header: Mapping[str, Any], cases: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """With an id, by which results say which cases they answer. Gives the index."""
-    index, tensors = _packed({"id": None, **header}, cases)
+    index, tensors = packed({"id": None, **header}, cases)
     index["id"] = fingerprint(index, tensors)
     _write(folder, index, tensors)
     return index
@@ -168,7 +178,7 @@ class Saved:
                 raise UsageError(f"{self.path} is damaged, or is not about {op.name}: {cause}") from None
             if given:
                 raise UsageError(f"{self.path}: {op.name} has no parameter {next(iter(given))!r}")
-            found.append(Case(op, arguments, layouts))
+            found.append(Case(op, arguments, layouts, is_ordinary=entry.get("ordinary") is True))
         if not found:
             raise UsageError(f"{self.path} holds no case")
         return found

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 from opsem.spec import Gradient
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.simplify import simplify, unfold
-from opsem.spec.sorts import BOOL, REAL
-from opsem.spec.terms import Kind, Term, subterms
+from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.terms import Kind, Term, conjuncts, contains, subterms
 from opsem.spec.traces import Trace
 
 _SELECTING = (Kind.MAX, "maximum", "minimum")
@@ -41,6 +41,13 @@ class Traits:
     """It computes further with a sum or a maximum, as a normalisation does."""
     masks: bool
     """It leaves out or masks computed terms, which a kernel may do by multiplying them by 0."""
+    masks_by_position: bool
+    """Some such mask does not depend on data."""
+    has_exp: bool
+    sums_products: bool
+    multiplies_matrices: bool
+    jumps: bool
+    """It compares reals, or casts them."""
     is_gradient: bool
     has_kinks: bool
     tied: tuple[str, ...]
@@ -72,6 +79,43 @@ def _is_masked(term: Term) -> bool:
     return any(part.kind is Kind.WHERE and part.sort is REAL for part in inside) or term.args[0].level > 0
 
 
+def _is_masked_by_position(term: Term) -> bool:
+    if term.kind is Kind.WHERE and any(map(_is_masked, term.args[1:])):
+        return not contains(term.args[0], Kind.READ)
+    if term.kind is not Kind.SUM or not _is_masked(term):
+        return False
+    inside = subterms([term.args[1]], lambda part: part.kind is not Kind.READ)
+    guards = [part.args[0] for part in inside if part.kind is Kind.WHERE and part.sort is REAL]
+    guards += [term.args[0]] if term.args[0].level else []
+    return any(not contains(part, Kind.READ) for part in conjuncts(*guards))
+
+
+def _summed_products(terms: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
+    for term in terms:
+        body = term.args[1].body if term.kind is Kind.SUM and term.sort is REAL else term
+        while body is not term and body.kind in (Kind.WHERE, Kind.NEG):
+            body = body.args[body.kind is Kind.WHERE]
+        if body is not term and body.kind is Kind.MUL:
+            yield body.args[0], body.args[1]
+
+
+def _are_matrices(a: Term, b: Term) -> bool:
+    """Whether each factor is read along an axis of its own, or one is a vector that goes with each row of a tensor."""
+    if _axes(a) - _axes(b) and _axes(b) - _axes(a):
+        return True
+    return a.kind is b.kind is Kind.READ and _axes(a) != _axes(b)
+
+
+def _axes(term: Term) -> set[Term]:
+    """At an unknown rank an index is one variable, so these are the parts of it that a term reads."""
+    parts = subterms([term], lambda part: part.kind is not Kind.AT or part.args[0].kind is not Kind.BOUND)
+    return {
+        part
+        for part in parts
+        if part.sort is INT and part.kind in (Kind.BOUND, Kind.AT) and part.free & term.free and part.level
+    }
+
+
 @lru_cache(maxsize=1 << 10)
 def traits(trace: Trace) -> Traits:
     results = [simplify(result) for result in trace.results]
@@ -79,6 +123,7 @@ def traits(trace: Trace) -> Traits:
     reals = [term for term in parts if term.sort is REAL]
     compared = [side for term in parts if term.sort is BOOL for side in term.args if side.sort is REAL]
     pinned = {term.args[0] for term in reals if _name(term) == "rounded"}
+    products = [*_summed_products(reals)]
     is_gradient = isinstance(trace.definition, Gradient)
     tied: tuple[str, ...] = ()
     if isinstance(trace.definition, Gradient) and compared:
@@ -104,6 +149,11 @@ def traits(trace: Trace) -> Traits:
             t.kind in _FOLDS and t.sort is REAL for t in _parts(t for t in rounding if t.kind not in _FOLDS)
         ),
         masks=any(map(_is_masked, parts)),
+        masks_by_position=any(map(_is_masked_by_position, parts)),
+        has_exp=any(_name(term) == "exp" for term in reals),
+        sums_products=bool(products),
+        multiplies_matrices=any(_are_matrices(*factors) for factors in products),
+        jumps=bool(compared) or any(t.kind is Kind.CAST and t.args[0].sort is REAL for t in parts),
         is_gradient=is_gradient,
         has_kinks=is_gradient and bool(compared),
         tied=tied,

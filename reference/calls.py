@@ -69,7 +69,7 @@ class Call:
             raise TooLarge(f"{self.trace}: its result and its sums need over {MOST_AXES} axes: merge some") from None
 
     def evaluate(self) -> Any:
-        program = self._program()
+        program = self.fitted()
         try:
             results = self.run(program)
         except (NotFinite, TooLarge):  # a rearranged term may need a table that the written one does not
@@ -87,8 +87,8 @@ class Call:
         again._check_valid()
         return again.evaluate()
 
-    def _program(self) -> Program:
-        """Larger arguments are worth a program that takes longer to plan."""
+    def fitted(self, program: Program | None = None) -> Program:
+        """Larger arguments are worth a program that takes longer to plan. One that is given has the results' shapes."""
         volume, parts = 0, 0
         for value in self.values:
             if isinstance(value, np.ndarray):
@@ -96,8 +96,8 @@ class Call:
             elif type(value) is list:
                 volume, parts = max(volume, sum([part.size for part in value])), max(parts, len(value))
         if volume < tensors.BLOCK // 256:
-            return self.plan.results
-        program = self.plan.factored if self.dtype in FLOATS else self.plan.results
+            return program or self.plan.results
+        program = program or (self.plan.factored if self.dtype in FLOATS else self.plan.results)
         if volume < 2 * tensors.BLOCK:
             return program
         if not any(map(possible_blocks, program.terms)):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,12 @@ import click
 from opsem.checking import LIBRARIES, Named, kernel_checks, library_checks
 from opsem.cli import values
 from opsem.cli.output import echo_json, json_option, progress
+from opsem.cli.reports import ReportFiles
 from opsem.cli.targets import WrongCall, definition_named, object_at, paired
 from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.efforts import EFFORTS
+from opsem.differential.judging.typical import share
 from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.settings import DTYPES
 from opsem.names import catalogue
@@ -26,9 +28,6 @@ from opsem.runs.results import Result, note
 from opsem.runs.running import Run
 from opsem.spec import DefinitionError, Operator, SpecError
 from opsem.spec.errors import did_you_mean
-
-_Files = Mapping[Callable[[Sequence[Result]], bytes], Path | None]
-"""Where each table is to be written."""
 
 
 @contextmanager
@@ -105,13 +104,13 @@ def command(targets: tuple[str, ...], results: Path | None, as_json: bool, **giv
 
     Kernels run in a worker process, so a crash or a hang is a finding like any other.
     """
-    files: _Files = {table: given.pop(table.__name__) for table in (tables.junit, tables.html)}
-    with wrong_calls():
+    files = ReportFiles({table: given.pop(table.__name__) for table in (tables.junit, tables.html)}, " ".join(targets))
+    with wrong_calls(), files.pending():
         if results:
-            found = [_judged(targets, results, options_from(given), as_json)]
+            found = [_judged(targets, results, options_from(given), as_json, files)]
         else:
             found = _run(targets, given, as_json, files)
-    _write(files, found)
+    files.write(found)
     finish(found, as_json)
 
 
@@ -123,7 +122,9 @@ def options_from(given: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _judged(targets: Sequence[str], results: Path, options: dict[str, Any], is_quiet: bool) -> Result:
+def _judged(
+    targets: Sequence[str], results: Path, options: dict[str, Any], is_quiet: bool, files: ReportFiles
+) -> Result:
     from opsem.differential.exports import judge_results
 
     if len(targets) != 1:
@@ -131,7 +132,7 @@ def _judged(targets: Sequence[str], results: Path, options: dict[str, Any], is_q
     for option in command.params:
         if options.get(option.name or "", False) is not False and option.name not in ("precision", "max_failures"):
             raise WrongCall(f"{option.opts[0]} does not go with --results: `opsem export` has chosen the cases")
-    op = operator_named(targets[0])
+    op, files.has_begun = operator_named(targets[0]), True
     report = judge_results(op, results.expanduser(), options["max_failures"], options.get("precision"))
     if not is_quiet:
         click.echo(str(report))
@@ -147,7 +148,7 @@ def operator_named(target: str, options: dict[str, Any] | None = None) -> Operat
 
 def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> list[Checker]:
     options = options_from(given)
-    libraries, targets = options.pop("library", []), paired(targets)
+    libraries, targets = options.pop("library", []), paired(targets, runner)
     if len(targets) == 2 and ":" in targets[0] and targets[1] in catalogue() and not libraries:
         raise WrongCall(f"the operator comes first, as in `opsem check {targets[1]} {targets[0]}`")
     if len(targets) == 2 and (":" in targets[1] or not libraries):
@@ -155,7 +156,7 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
             raise WrongCall(f"--library: a kernel takes the arrays of one library, not of {' and '.join(libraries)}")
         options |= {"library": libraries[0]} if libraries else {}
         op, kernel = operator_named(targets[0], options), Named(targets[1])
-        object_at(targets[1])
+        runner.ask(id, kernel)  # it is loaded on the way
         return kernel_checks(op, kernel, options, runner)
     if len(targets) > 2 and not libraries:
         raise WrongCall(f"{targets[2]!r} follows the operator and the kernel: put quotes round a value that has spaces")
@@ -174,7 +175,7 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
     return [checker for checker in every if not wanted or checker.op in wanted]
 
 
-def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: _Files) -> list[Result]:
+def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: ReportFiles) -> list[Result]:
     jobs, scheduler, is_fresh, is_vouched = (given.pop(name) for name in ("jobs", "scheduler", "fresh", "resume"))
     if jobs and scheduler:
         raise WrongCall("--jobs does not go with --scheduler: a cluster runs a check on each thread of its workers")
@@ -184,7 +185,7 @@ def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: _
     has_users_code = given["requires"] or given["build"] or any(target not in catalogue() for target in targets)
     with closing(Worker()) as worker:
         run = Run(partial(_checkers, targets, given), worker, given["library"], (targets, sorted(given.items())))
-        _write(files, [])  # a folder that cannot be written to is better known now
+        files.has_begun = True
         if is_fresh:
             run.journal.remove()
         shown = len(run.names) if is_quiet else 0
@@ -214,20 +215,10 @@ def _show(run: Run, number: int) -> int:
 
 def _line(name: str, result: Result) -> str:
     report, gaps = result.report, result.report["not_covered"]
-    is_bounded = report["entries"].get("within a bound")
-    judged = f"worst entry at {report['worst']:.2f} of its bound" if is_bounded else "exact"
+    is_exact = not any(count for how, count in report["entries"].items() if how.startswith("within"))
+    judged = "exact" if is_exact else f"resolution {share(float(report['resolution'] or 0))}"
     details = [f"{report['cases']:>5,} cases, {judged}", *gaps] if report["ok"] else gaps[-1:]
     return f"{result.status:<12}{name:<31} {'; '.join(details)}"
-
-
-def _write(files: _Files, results: Sequence[Result]) -> None:
-    for table, path in files.items():
-        try:
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(table(results))
-        except OSError as error:
-            raise WrongCall(f"--{table.__name__}: {path} cannot be written to: {error.strerror}") from None
 
 
 def finish(results: Sequence[Result], as_json: bool) -> None:

@@ -29,11 +29,14 @@ from opsem.spec import Gradient
 def command(case: Path, kernel: str | None, operator: str | None, timeout: float, as_json: bool) -> None:
     """Run a saved case again, on the kernel that failed it or on KERNEL.
 
-    The case names that kernel's file, which is imported. The exit status is 1 if the case still fails.
+    The case names that kernel's file, which a worker imports. The exit status is 1 if the case still fails.
     """
     with wrong_calls(), closing(Worker()) as worker:
         saved = load(case)
-        operator, kernel = operator or saved.field("operator", str | None), kernel or saved.field("kernel", str | None)
+        operator = operator or saved.field("operator", str | None)
+        if operator and kernel and "<-" in operator:  # a module gets the weights of the reference
+            kernel = f"{operator.partition('<-')[2]}->{kernel}"
+        kernel = kernel or saved.field("kernel", str | None)
         if operator is None:
             raise WrongCall("the case's operator has no name that can be imported: add --operator file.py:name")
         if kernel is None:

@@ -1,31 +1,40 @@
 """From the words of a command to the definitions that they name: built in, a user's own, or imported from PyTorch."""
 
+from __future__ import annotations
+
 import importlib.util
-import sys
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import opsem
 from opsem import names
 from opsem.cli import WrongCall as WrongCall
-from opsem.loading import home_of, is_module, is_path, module_at, traced, users_code
+from opsem.loading import LoadError, home_of, is_module, is_path, module_at, printing_to_stderr, traced, users_code
 from opsem.loading import object_at as object_at  # reports of failures have printed this import
 from opsem.spec import Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
 
+if TYPE_CHECKING:
+    from opsem.differential.running.isolation import Runner
 
-def paired(targets: Sequence[str]) -> Sequence[str]:
-    """A reference and a kernel, if either is a class. A file alone stands for its Model, or for its ModelNew."""
+
+def paired(targets: Sequence[str], runner: Runner) -> Sequence[str]:
+    """A reference and a kernel, if that is a module. A file alone stands for its Model, or for its ModelNew."""
     are_files = len(targets) in (1, 2) and all(target.endswith(".py") for target in targets)
     if are_files and hasattr(module_at(targets[0]), "Model"):
         targets = f"{targets[0]}:Model", f"{targets[-1]}:ModelNew"
-    if len(targets) == 2 and all(":" in target and not target.endswith(".py") for target in targets):
-        found = [*map(object_at, targets)]
-        if _is_torch(found[0], targets[0], {}) and any(isinstance(each, type) for each in found):
-            return "<-".join(targets[::-1]), "->".join(targets)
+    are_named = len(targets) == 2 and all(":" in target and not target.endswith(".py") for target in targets)
+    if are_named and _is_torch(object_at(targets[0]), targets[0], {}) and runner.ask(_is_module, targets[1]):
+        return "<-".join(targets[::-1]), "->".join(targets)
     return targets
+
+
+def _is_module(target: str) -> bool:
+    """Or a class of them."""
+    import torch
+
+    return isinstance(object_at(target), type | torch.nn.Module)
 
 
 def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
@@ -46,10 +55,10 @@ def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
         reference = constructed(found, home_of(target))
         given = example_args(reference, home_of(target), options)
     try:
-        with redirect_stdout(sys.stderr):
+        with printing_to_stderr():
             operator = opsem.from_torch(reference, given)
     except DefinitionError as error:  # it names the line itself
-        raise WrongCall(str(error)) from None
+        raise LoadError(str(error)) from None
     operator.target = target
     return operator
 

@@ -6,16 +6,12 @@ cases that kernels get wrong, so each assumption is broken, and dropped if the t
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from random import Random
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils._pytree import tree_map
 
 from opsem.differential import laid_out
 from opsem.differential.conventions import PLAIN
@@ -23,10 +19,9 @@ from opsem.differential.generating.domain import Domain, variants
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
 from opsem.differential.running.libraries import library_named
-from opsem.importing.modules import buffers_kept
-from opsem.importing.rules.norms import default_eps
-from opsem.importing.tracing import Wrapped, failure, refusal
-from opsem.importing.translation import Translation
+from opsem.importing.references import Reference
+from opsem.importing.tracing import failure, refusal
+from opsem.importing.widening import Wide, round_to
 from opsem.reference import evaluate
 from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import SpecError
@@ -40,45 +35,21 @@ SMALL = 1 << 18
 """The most entries of an example that is run as it is."""
 _AGREEMENT = 1e-6
 """The constants of a reference may have been rounded to float32, or be chosen by the dtype."""
-_LONG_ENOUGH, _OTHERWISE = "the axis is long enough", "the reference fails or takes another path otherwise"
-
-
-class _InFloat64(torch.overrides.TorchFunctionMode):
-    """Every float is a float64, whatever the reference casts to and whatever its weights are."""
-
-    def __init__(self, traced: torch.dtype) -> None:
-        super().__init__()
-        self.eps = default_eps(traced)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(value: Any) -> Any:
-            if isinstance(value, torch.dtype) and value.is_floating_point:
-                return torch.float64
-            return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
-
-        args, kwargs = tree_map(widened, (args, kwargs or {}))
-        if function is torch.nn.functional.rms_norm and kwargs.get("eps") is None:
-            kwargs["eps"] = self.eps
-        is_cast = function in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
-        return (torch.Tensor.double if is_cast else function)(*args, **kwargs)
-
-
-@contextmanager
-def _in_float64(module: Wrapped, traced: torch.dtype) -> Iterator[None]:
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with warnings.catch_warnings(), buffers_kept(module), _InFloat64(traced):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        torch.set_default_dtype(usual)
+LONG_ENOUGH, OTHERWISE = "the axis is long enough", "the reference fails or takes another path otherwise"
 
 
 def as_array(tensor: Any) -> Array:
     array = library_named("torch").taken(tensor.detach().cpu())
     assert array is not None
     return array
+
+
+def _stored(result: Array, dtype: torch.dtype) -> Array:
+    """A formula leaves out a last cast to float8, which the reference makes."""
+    if not dtype.is_floating_point or dtype.itemsize > 1:
+        return result
+    round_to(held := torch.tensor(result, dtype=torch.float64), dtype)
+    return np.asarray(held.numpy())
 
 
 def _first_difference(ours: Sequence[Array], theirs: Sequence[Array], agreement: float) -> str | None:
@@ -99,7 +70,7 @@ def _divisors(claim: Term) -> list[Term]:
     return [part.args[1] for part in subterms([claim]) if part.kind in (Kind.FLOORDIV, Kind.MOD) and part.args[1].args]
 
 
-def _breaches(claim: Term) -> Iterator[Term]:
+def breaches(claim: Term) -> Iterator[Term]:
     """Its negation, and a wider miss: two paths often agree where they meet, as x[:7] and x do at a length of 7."""
     yield op(Kind.NOT, claim)
     if claim.kind in (Kind.LT, Kind.LE) and claim.args[0].sort is INT:
@@ -110,8 +81,9 @@ def _breaches(claim: Term) -> Iterator[Term]:
 class Comparison:
     """`kept` has the claims about sizes that are known to be needed, each with its label, and `doubtful` the rest."""
 
-    def __init__(self, translation: Translation, module: Wrapped) -> None:
-        self.translation, self.module, self.random = translation, module, Random(0)
+    def __init__(self, reference: Reference) -> None:
+        self.reference, self.random = reference, Random(0)
+        self.translation = translation = reference.translation
         self.weights = {name: as_array(weight) for name, weight in translation.weights.items()}
         (variant,) = variants(translation, Domain(PLAIN, fixed=self.weights))
         examples = {**translation.examples, **translation.weights}
@@ -126,7 +98,7 @@ class Comparison:
         self.doubtful = [claim for claim in {**guards, **translation.guards} if claim not in self.kept]
         self.floors = [op(Kind.LE, const(least), axis) for axis, least in translation.least.items()]
         self.base: Values = {axis: 2 + k % 4 for k, axis in enumerate(self.example)}
-        self.base = self._sizes([*self.doubtful, *self.floors]) or self.example
+        self.base = self.sizes([*self.doubtful, *self.floors]) or self.example
         self.fill = "normal"
         self.agreement = _AGREEMENT if not translation.rounds else 2.0**-4
 
@@ -142,40 +114,52 @@ class Comparison:
                 return op(Kind.EQ, a, b)
         return claim
 
-    def _sizes(self, claims: Sequence[Term], wishes: Mapping[Term, int] | None = None) -> Values | None:
-        """The nearest to the base that meet these and all that is kept."""
-        solver = Solver([*self.frame.solver.constraints, *self.kept, *claims], [*self.example])
-        return solver.solve({**self.base, **(wishes or {})}, self.random)
+    def sizes(self, claims: Sequence[Term], alone: bool = False) -> Values | None:
+        """The nearest to the base that meet these, and unless they are `alone` all that is kept."""
+        solver = Solver([*self.frame.solver.constraints, *([] if alone else self.kept), *claims], [*self.example])
+        return solver.solve(self.base, self.random)
 
     def arguments(self, sizes: Values) -> dict[str, Array] | None:
         recipe = Recipe(FLOAT64, self.fill, self.random.getrandbits(32))
-        values = self.frame.mended(self.frame.drawn(sizes, recipe), sizes, recipe)
+        with np.errstate(all="ignore"):
+            values = self.frame.mended(self.frame.drawn(sizes, recipe), sizes, recipe)
         return None if values is None else {given.payload: values[given] for given in self.frame.tensors}
 
+    def _own(self, arguments: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: arguments[name] for name in self.translation.examples}
+
     def theirs(self, arguments: Mapping[str, Array], layout: str = "contiguous") -> list[Array]:
-        examples = self.translation.examples
-        tensors = {name: laid_out(arguments[name], layout, "torch") for name in examples}
-        tensors = {name: x if x.is_floating_point() else x.to(examples[name].dtype) for name, x in tensors.items()}
-        with torch.no_grad(), _in_float64(self.module, self.translation.dtype):
-            return [*map(as_array, self.translation.results_of(self.module, tensors))]
+        self.reference.taste(arguments)
+        tensors = self.reference.tensors(self._own(arguments))
+        for name, x in tensors.items() if layout != "contiguous" else ():
+            view = laid_out(arguments[name], layout, "torch")
+            tensors[name] = Wide(view, x.dtype) if isinstance(x, Wide) else view.to(x.dtype)
+        return self.reference.values(tensors)
+
+    def runs(self, arguments: Mapping[str, Array] | None) -> list[Array]:
+        """The results, or none if the reference does not take the arguments."""
+        try:
+            return self.theirs(arguments) if arguments else []
+        except Exception:
+            return []
+
+    def _affordable(self, sizes: Values) -> dict[str, Array] | None:
+        return self.arguments(sizes) if self.frame.cost(sizes) <= max(SMALL, 4 * self.frame.cost(self.base)) else None
+
+    def runs_at(self, sizes: Values) -> bool:
+        return bool(self.runs(self._affordable(sizes)))
 
     def _difference(self, arguments: Mapping[str, Array], theirs: Sequence[Array]) -> str | None:
         try:
             ours = evaluate(self.translation, *arguments.values())
         except SpecError as error:
             return str(error)
-        return _first_difference(ours if type(ours) is tuple else [ours], theirs, self.agreement)
+        each = zip(ours if type(ours) is tuple else [ours], self.translation.outputs, strict=True)
+        return _first_difference([_stored(x, node.meta["val"].dtype) for x, node in each], theirs, self.agreement)
 
     def _holds_at(self, sizes: Values) -> bool:
-        if self.frame.cost(sizes) > max(SMALL, 4 * self.frame.cost(self.base)):
-            return False
-        if (arguments := self.arguments(sizes)) is None:
-            return False
-        try:
-            theirs = self.theirs(arguments)
-        except Exception:
-            return False
-        return self._difference(arguments, theirs) is None
+        theirs = self.runs(arguments := self._affordable(sizes))
+        return bool(arguments and theirs and self._difference(arguments, theirs) is None)
 
     def _require_agreement(self, arguments: Mapping[str, Array] | None) -> int:
         """Raises unless the two agree. Gives the number of NaNs, on which they agree too easily."""
@@ -205,11 +189,11 @@ class Comparison:
         self._keep_needed(self.doubtful, [])
         for size in (1, 0):
             while (sizes := self._corner(size)) and not self._holds_at(sizes):
-                self.kept[self._excluding(sizes)] = _OTHERWISE
-        self.kept |= {op(Kind.LE, const(1), size): _LONG_ENOUGH for claim in self.kept for size in _divisors(claim)}
+                self.kept[self._excluding(sizes)] = OTHERWISE
+        self.kept |= {op(Kind.LE, const(1), size): LONG_ENOUGH for claim in self.kept for size in _divisors(claim)}
         for claim, label in [*self.kept.items()]:  # leave out what the others imply
             del self.kept[claim]
-            if self._sizes([op(Kind.NOT, claim)]):
+            if self.sizes([op(Kind.NOT, claim)]):
                 self.kept[claim] = label
         return [Requirement(claim, self.kept[claim]) for claim in sorted(self.kept, key=lambda c: len(_divisors(c)))]
 
@@ -217,31 +201,31 @@ class Comparison:
         """Lower each axis below what was traced, for as long as the two agree."""
         for axis, least in self.translation.least.items():
             for size in reversed(range(least)):
-                sizes = self._sizes([op(Kind.EQ, axis, const(size))])
+                sizes = self.sizes([op(Kind.EQ, axis, const(size))])
                 if sizes and not self._holds_at(sizes):
-                    self.kept[op(Kind.LE, const(size + 1), axis)] = _LONG_ENOUGH
+                    self.kept[op(Kind.LE, const(size + 1), axis)] = LONG_ENOUGH
                     break
 
     def _keep_needed(self, claims: Sequence[Term], granted: Sequence[Term]) -> None:
         """Keep each claim without which the two differ."""
         for claim in [claim for claim in claims if claim not in self.kept]:
-            trials = (self._sizes([*granted, breach]) for breach in _breaches(claim))
+            trials = (self.sizes([*granted, breach]) for breach in breaches(claim))
             if not all(self._holds_at(sizes) for sizes in trials if sizes):
-                self.kept[claim] = _OTHERWISE
+                self.kept[claim] = OTHERWISE
 
     def _corner(self, size: int) -> Values | None:
         """Each axis as near to this size as it can be."""
         claims: list[Term] = []
         for axis, least in self.translation.least.items():
             each = (op(Kind.EQ, axis, const(k)) for k in range(size, least + 1))
-            claims += islice((claim for claim in each if self._sizes([*claims, claim])), 1)
-        return self._sizes(claims) if len(claims) > 1 else None
+            claims += islice((claim for claim in each if self.sizes([*claims, claim])), 1)
+        return self.sizes(claims) if len(claims) > 1 else None
 
     def _excluding(self, sizes: Values) -> Term:
         """That some axis is longer than here, among the fewest that make it fail. Batch norm needs two values, say."""
 
         def fails(own: Values) -> bool:
-            found = self._sizes([op(Kind.EQ, axis, const(size)) for axis, size in own.items()])
+            found = self.sizes([op(Kind.EQ, axis, const(size)) for axis, size in own.items()])
             return found is not None and not self._holds_at(found)
 
         own = {axis: sizes[axis] for axis in self.translation.least}
@@ -258,28 +242,28 @@ class Comparison:
 
         Autograd follows `detach` and a custom backward pass, where a formula cannot.
         """
-        arguments = self.arguments(self.base) or {}
-        given = {name: torch.tensor(arguments[name]) for name in self.translation.examples}
+        reference, given = self.reference, self._own(self.arguments(self.base) or {})
 
-        def wave(x: Any) -> Any:
-            return torch.arange(1.0, x.numel() + 1).sin().reshape(x.shape)
+        def wave(_: int, shape: tuple[int, ...]) -> Array:
+            return np.asarray(np.sin(np.arange(1.0, np.prod(shape, dtype=int) + 1)).reshape(shape))
 
-        def loss(name: str, x: Any) -> Any:
-            copies = {key: each.clone() for key, each in {**given, name: x}.items()}
-            results = self.translation.results_of(self.module, copies)
-            return sum((y.nan_to_num(0, 0, 0) * wave(y)).sum() for y in results if y.is_floating_point())
+        def loss(name: str, x: Array) -> float:
+            results = [y for y in reference.values(reference.tensors(given | {name: x})) if y.dtype.kind == "f"]
+            return sum(float((np.nan_to_num(y, posinf=0, neginf=0) * wave(0, y.shape)).sum()) for y in results)
 
         found: dict[str, bool | None] = {}
-        with torch.enable_grad(), _in_float64(self.module, self.translation.dtype):
-            for name, x in [(name, x) for name, x in given.items() if x.is_floating_point()]:
-                try:
-                    (slope,) = torch.autograd.grad(loss(name, varied := x.clone().requires_grad_()), varied)
-                except (RuntimeError, TypeError):
-                    found[name] = None
-                    continue
-                step = 1e-6 * x * wave(x)
+        for name, x in [(name, x) for name, x in given.items() if x.dtype.kind == "f"]:
+            try:
+                (slope,) = reference.gradients(reference.tensors(given), [name], wave, reference.plain())
+            except RuntimeError:
+                slope = None
+            found[name] = None
+            if slope is not None:
+                step = 1e-6 * x * wave(0, x.shape)
                 rise, parts = (loss(name, x + step) - loss(name, x - step)) / 2, slope * step
-                found[name] = not abs(rise - parts.sum()) > 1e-4 * parts.abs().sum() + 1e-12
+                found[name] = (
+                    self.translation.rounds or not abs(rise - parts.sum()) > 1e-4 * np.abs(parts).sum() + 1e-12
+                )
         return found
 
     def takes_any_layout(self) -> bool:

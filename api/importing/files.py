@@ -14,6 +14,7 @@ import torch
 
 from opsem.importing.comparison import SMALL
 from opsem.importing.modules import Following
+from opsem.importing.weights import Weights
 from opsem.spec import DefinitionError
 from opsem.spec.errors import did_you_mean
 
@@ -87,34 +88,18 @@ def constructed(found: Any, home: ModuleType) -> Any:
     return module.eval() if any(isinstance(layer, _RANDOM_LAYERS) for layer in module.modules()) else module
 
 
-def _tensors(module: torch.nn.Module) -> dict[str, Any]:
-    """With those that are plain attributes, such as a copy of a weight that was transposed once and for all."""
-    held = {f"{path}/{name}": x for path, layer in module.named_modules() for name, x in vars(layer).items()}
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())} | {
-        name: x for name, x in held.items() if isinstance(x, torch.Tensor)
-    }
+@lru_cache(maxsize=1)
+def redrawn(reference: Any, home: ModuleType) -> tuple[Any, Weights | None]:
+    """A reference whose kernel is a module, and so can be given other weights than those that it starts with."""
+    model = constructed(reference, home)
+    return model, Weights(model) if isinstance(model, torch.nn.Module) else None
 
 
 @lru_cache(maxsize=1)
-@torch.no_grad()
-def pair(reference: Any, kernel: Any, home: ModuleType) -> tuple[Any, Any]:
-    """The two, constructed from one seed and in one mode, with the reference's weights in the kernel."""
-    model, new = constructed(reference, home), constructed(kernel, home)
+def like(reference: Any, kernel: Any, home: ModuleType) -> Any:
+    """A kernel that is constructed from the same seed as its reference, and has its weights and its mode."""
+    model, weights = redrawn(reference, home)
+    new = weights.given_to(lambda: constructed(kernel, home)) if weights else constructed(kernel, home)
     if not isinstance(new, torch.nn.Module):
-        return model, new
-    if isinstance(model, torch.nn.Module):
-        new.train(model.training)
-        ours, theirs = _tensors(model), _tensors(new)
-        if [x.shape for x in ours.values()] == [x.shape for x in theirs.values()] and ours.keys().isdisjoint(theirs):
-            theirs = dict(zip(ours, theirs.values(), strict=True))
-        shared = [name for name, x in ours.items() if name in theirs and theirs[name].shape == x.shape]
-        noise = torch.Generator().manual_seed(_SEED)
-        for name in shared:
-            weight = ours[name]
-            is_learnt = isinstance(weight, torch.nn.Parameter) or "running_" in name
-            # A norm starts with weights of 1 and 0, at which a kernel that forgot them would pass.
-            is_neutral = weight.is_floating_point() and ((weight == 1).all() or (weight == 0).all())
-            if is_learnt and is_neutral and len(shared) == len(ours) == len(theirs):
-                weight += torch.rand(weight.shape, generator=noise).to(weight.device) - 0.5
-            theirs[name].copy_(weight)
-    return model, Following(new)
+        return new
+    return Following(new.train(model.training) if weights else new)

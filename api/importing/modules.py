@@ -19,6 +19,11 @@ def buffers_kept(module: torch.nn.Module) -> Iterator[None]:
             buffer.data.copy_(was)
 
 
+def is_neutral(weight: torch.Tensor) -> bool:
+    """A norm starts with weights of 1 and 0, at which a kernel that forgot them would pass."""
+    return weight.is_floating_point() and weight.numel() > 0 and bool((weight == 1).all() or (weight == 0).all())
+
+
 class Following:
     """A module as a kernel: its weights go to the dtype and the device of the arguments, as with `module.to(x)`."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import re
 import string
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,19 +15,27 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from opsem.differential.cases import Case
 from opsem.differential.generating.solver import formula
+from opsem.differential.judging.oracle import Oracle
 from opsem.differential.operators import ImportedOperator
-from opsem.importing.comparison import SMALL, Comparison, as_array
-from opsem.importing.modules import Following, buffers_kept
+from opsem.importing import outlines, trying
+from opsem.importing.comparison import Comparison, as_array
+from opsem.importing.domains import Widened, widened
+from opsem.importing.holdings import Holdings
+from opsem.importing.modules import Following, buffers_kept, is_neutral
+from opsem.importing.oracle import TorchOracle
+from opsem.importing.references import Reference
+from opsem.importing.rules.orders import RANKED
 from opsem.importing.tracing import Wrapped, exported, quietly, refusal
 from opsem.importing.translation import Translation, name_of_dtype, parameter_for
 from opsem.reference.dtypes import Array
 from opsem.spec import DefinitionError, Expr, Gradient
 from opsem.spec.expr import lift
 from opsem.spec.parameters import Parameter
-from opsem.spec.simplify import rewrite
+from opsem.spec.simplify import rewrite, simplify
 from opsem.spec.sorts import INT
-from opsem.spec.terms import substitute, variable
+from opsem.spec.terms import Term, substitute, variable
 from opsem.spec.traces import Requirement, Trace
 from opsem.spec.words import FLOAT_DTYPES
 
@@ -36,11 +43,8 @@ _BATCH = 13
 """Stands in for a batch of one while tracing."""
 _MOST_VARIED = 3
 """Each argument that is varied unasked doubles the traces."""
-_NARROWING = {"ranks", "sizes", "fixed", "min_size", "max_size", "requires", "inplace"}
-"""Options that the example's shapes need not meet."""
-_LONGEST_SORT = 1024
-"""The longest axis that is checked beside a sort, whose bound compares every pair of entries."""
-_SECONDS = {"quick": 10, "standard": 60, "thorough": 600}
+_LONGEST_SORT = 256
+"""The longest axis that gets a bound beside a sort, as that compares every pair of elements."""
 
 
 class Weight:
@@ -72,6 +76,10 @@ class _Variant:
     @property
     def translation(self) -> Translation:
         return self.comparison.translation
+
+    @cached_property
+    def widened(self) -> Widened:
+        return widened(self.comparison, self.requirements)
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -118,9 +126,14 @@ class Imported(ImportedOperator):
         if isinstance(reference, type) or not callable(reference):
             raise DefinitionError(f"from_torch takes a function or a module that is constructed, not {reference!r:.60}")
         super().__init__(self._run)
-        self.reference, self.also = reference, also
+        trying.start()
+        self.reference, self.also, self._holdings = reference, also, Holdings(reference)
+        given = given if isinstance(given, list | tuple) else [given]
+        places = [x.device for x in given if isinstance(x, torch.Tensor) and x.device.type not in ("cpu", "meta")]
+        self.device = next(iter(places), self._holdings.device)
+        """Where the example or the weights are, unless that is the CPU."""
         self.name = getattr(reference, "__name__", type(reference).__name__).replace("<lambda>", "reference")
-        self.examples = _named(self.name, reference, given if isinstance(given, list | tuple) else [given])
+        self.examples = _named(self.name, reference, given)
         self.tensors = {name: x for name, x in self.examples.items() if isinstance(x, torch.Tensor)}
         if not self.tensors:
             raise DefinitionError(f"the example arguments of {self.name} hold no tensor")
@@ -171,17 +184,20 @@ class Imported(ImportedOperator):
             module = Wrapped(self.reference, [*arguments.values()])
             if shapes := _with_a_batch(tensors):
                 with suppress(DefinitionError):
-                    self._variants[key] = self._traced(module, tensors, shapes)
+                    self._variants[key] = self._traced(module, arguments, shapes)
             if key not in self._variants:
-                self._variants[key] = self._traced(module, tensors, {name: x.shape for name, x in tensors.items()})
+                self._variants[key] = self._traced(module, arguments, {name: x.shape for name, x in tensors.items()})
         return self._variants[key]
 
-    def _traced(self, module: Wrapped, tensors: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> _Variant:
+    def _traced(self, module: Wrapped, arguments: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> _Variant:
+        tensors = {name: arguments[name] for name in shapes}
         with FakeTensorMode():  # the example may not fit in memory
             blanks = [torch.empty(shapes[name], dtype=x.dtype) for name, x in tensors.items()]
-        translation = Translation(self.name, exported(self.name, module, blanks), tensors, self.dtype)
-        translation.casts = self._casts(module, translation)
-        comparison = Comparison(translation, module)
+        with self._holdings.in_place():
+            translation = Translation(self.name, exported(self.name, module, blanks), tensors, self.dtype)
+            translation.casts = self._casts(module, translation)
+        taster = trying.Taster(self.reference, [*arguments.values()])
+        comparison = Comparison(Reference(module, self._holdings, translation, taster))
         requirements = comparison.requirements(tensors)
         claims = [*comparison.frame.solver.constraints, *[needed.condition for needed in requirements]]
         if not all(formula(claim)(comparison.example) for claim in claims):
@@ -213,10 +229,53 @@ class Imported(ImportedOperator):
             if isinstance(weight := parameter.default, Weight) and parameter.name not in variant.translation.weights:
                 fits = arguments[parameter.name].shape == [*weight.array.shape]
                 trace.requirements.append(Requirement(fits.term, "the size is fixed"))
-        stated = [needed for needed in (*theirs.requirements, *variant.requirements) if not needed.implicit]
+        stated = [needed for needed in self._requirements(variant) if not needed.implicit]
         trace.requirements += [Requirement(substitute(needed.condition, ours), needed.label) for needed in stated]
-        results = [Expr(substitute(result, ours)) for result in theirs.results]
+        results = [Expr(substitute(result, ours)) for result in self._results(variant)]
         return tuple(results) if theirs.is_tuple else results[0]
+
+    def _requirements(self, variant: _Variant) -> Sequence[Requirement]:
+        return [*variant.translation.trace().requirements, *variant.requirements]
+
+    def _results(self, variant: _Variant) -> Sequence[Term]:
+        return variant.translation.trace().results
+
+    @cached_property
+    def for_checks(self) -> ImportedOperator:
+        return _Checked(self)
+
+    @property
+    def example_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(x.shape) for name, x in self.tensors.items()}
+
+    @property
+    def multiplies_matrices(self) -> bool:
+        return outlines.multiplies_matrices(self._first.translation)
+
+    @property
+    def gaps(self) -> list[str]:
+        weights = self._first.translation.weights
+        if neutral := [name for name, x in weights.items() if is_neutral(x) and "constant" not in name]:
+            listed = ", ".join(neutral[:4]) + f" and {len(neutral) - 4} more" * (len(neutral) > 4)
+            unseen = [f"a kernel that leaves out weights of all ones or zeros ({listed}): give them other values first"]
+        return [f"other arguments than {self.for_checks.domain}", *(unseen if neutral else [])]
+
+    def oracle(self, case: Case, precision: str) -> Oracle:
+        options = {name: case.arguments[name] for name in self.examples}
+        variant = self._variant({name: value for name, value in options.items() if not isinstance(value, np.ndarray)})
+        is_gradient = isinstance(case.op, Gradient)
+        bounding = None
+        is_long_sort = variant.translation.sorts and any(
+            max(x.shape, default=0) > _LONGEST_SORT for _, x in case.tensors()
+        )
+        if outlines.is_short(variant.translation, is_gradient) and not is_long_sort:
+            bounding = self._whole.gradient if is_gradient else self._whole
+        return TorchOracle(case, precision, variant.comparison.reference, bounding)
+
+    @property
+    def _whole(self) -> Imported:
+        """The operator that has the formula and all that it requires."""
+        return self
 
     @cached_property
     def _slopes(self) -> dict[str, bool | None]:
@@ -234,7 +293,7 @@ class Imported(ImportedOperator):
         given = dict(zip(self.examples, args, strict=True))
         tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
         variant = self._variant({name: value for name, value in given.items() if name not in tensors})
-        module, translation = variant.comparison.module, variant.translation
+        module, translation = variant.comparison.reference.module, variant.translation
         tensors |= {name: tensors[name].clone() for name in translation.changed}
         with buffers_kept(module):
             results = translation.results_of(Following(module), tensors)
@@ -252,20 +311,30 @@ class Imported(ImportedOperator):
 
     @cached_property
     def domain(self) -> str:
+        return self._described(self._first.requirements, [])
+
+    def _described(self, requirements: Sequence[Requirement], freed: Sequence[Sequence[Term]]) -> str:
         """The arguments in a line. Sizes that have to agree have one letter."""
         translation, letters = self._first.translation, iter(string.ascii_letters)
         names = (letter for letter in letters if letter not in self.examples)
         sizes = {axis: variable(next(names), INT) for axis in sorted(translation.least, key=[*translation.axes].index)}
+        for axes in freed:
+            sizes |= dict.fromkeys(axes, variable(next(names), INT))
         symbols = {given.payload: given for given in translation.trace().variables}
 
         def shown(parameter: Parameter) -> str:
             if parameter.type is None:
                 return f"{parameter.name}={' or '.join(map(repr, parameter.choices))}"
-            own = [size for axis, size in translation.axes.items() if symbols[parameter.name] in axis.free]
+            own = [
+                Expr(axis) if axis in sizes else size
+                for axis, size in translation.axes.items()
+                if symbols[parameter.name] in axis.free
+            ]
             shape = ", ".join(str(rewrite(lift(size), sizes)) for size in own)
             return f"{parameter.name}[{shape}]" + " or None" * len(parameter.choices)
 
-        claims = [str(rewrite(needed.condition, sizes)) for needed in self._first.requirements]
+        claims = [str(rewrite(needed.condition, sizes)) for needed in requirements]
+        claims = [claim for claim in claims if claim != "True"]
         arguments = ", ".join(shown(parameter) for parameter in self.parameters if not parameter.keyword_only)
         return f"{self.name}({arguments})" + f" with {', '.join(claims)}" * bool(claims)
 
@@ -273,7 +342,9 @@ class Imported(ImportedOperator):
         return f"<operator {self.domain}>"
 
     def usual_options(self, asked: Mapping[str, Any], is_gradient: bool) -> dict[str, Any]:
-        usual = {"dtypes": [name_of_dtype(self.dtype)], "library": "torch", **self._usual_cases(asked)}
+        usual = {"dtypes": [name_of_dtype(self.dtype)], "library": "torch", **self._usual_cases()}
+        if self.device is not None and asked.get("library", "torch") == "torch":
+            usual["device"] = str(self.device)
         first, dtype_of = self._first.translation, self._own_dtypes(asked)
         if not is_gradient:
             results = [name_of_dtype(node.meta["val"].dtype) for node in first.outputs]
@@ -300,17 +371,41 @@ class Imported(ImportedOperator):
             own |= {name: "float32" for name, weight in weights.items() if weight.dtype is torch.float32}
         return {} if "index_dtypes" in asked and all("int" in dtype for dtype in own.values()) else own
 
-    def _usual_cases(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        """The example's own shapes, and the limits that the reference sets on time, size and layout."""
-        translation, comparison = self._first.translation, self._first.comparison
-        usual: dict[str, Any] = {}
-        if translation.weights:  # each case reads them all
-            usual["seconds"] = _SECONDS[asked.get("effort", "standard")]
-        if any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in translation.needed):
-            usual["max_size"] = _LONGEST_SORT
-        if comparison.frame.cost(comparison.example) <= SMALL and not asked.keys() & _NARROWING:
-            optional = [name for name in self.also if name in self.tensors]
-            usual["shapes"] = [{name: tuple(x.shape) for name, x in self.tensors.items() if name not in optional}]
-        if not comparison.takes_any_layout():
-            usual["layouts"] = ["contiguous"]
-        return usual
+    def _usual_cases(self) -> dict[str, Any]:
+        """The limits that the reference sets on layout."""
+        return {} if self._takes_any_layout else {"layouts": ["contiguous"]}
+
+    @cached_property
+    def _takes_any_layout(self) -> bool:
+        return self._first.comparison.takes_any_layout()
+
+
+class _Checked(Imported):
+    """An import as checks see it: for every size that its reference takes, and with an outline of a long formula."""
+
+    def __init__(self, whole: Imported) -> None:
+        vars(self).update(vars(whole))
+        vars(self).pop("domain", None)
+        self._traces, self._unfinished, self._gradient, self._of = {}, {}, None, whole
+
+    @property
+    def _whole(self) -> Imported:
+        return self._of
+
+    @property
+    def for_checks(self) -> ImportedOperator:
+        return self
+
+    @cached_property
+    def domain(self) -> str:
+        return self._described(*self._first.widened)
+
+    def _requirements(self, variant: _Variant) -> Sequence[Requirement]:
+        own, wider = variant.translation.trace().requirements, variant.widened
+        kept = [needed for needed in own if needed.label != RANKED and not wider.frees(simplify(needed.condition))]
+        return [*kept, *wider.requirements]
+
+    def _results(self, variant: _Variant) -> Sequence[Term]:
+        translation = variant.translation
+        is_whole = outlines.is_short(translation, is_gradient=True) and not translation.sorts
+        return translation.trace().results if is_whole else outlines.outline(translation)

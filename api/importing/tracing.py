@@ -26,6 +26,7 @@ from torch.fx.traceback import annotate, preserve_node_meta
 from opsem.importing.rules import rule_for
 from opsem.spec import DefinitionError
 
+_CPU = torch.device("cpu")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (_TORCH, os.path.dirname(os.__file__) + os.sep + "contextlib.py")
 
@@ -35,8 +36,7 @@ class Wrapped(torch.nn.Module):
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         super().__init__()
-        owner = getattr(function, "__self__", function)
-        self.owner = owner if isinstance(owner, torch.nn.Module) else torch.nn.ModuleDict(_modules_in(function))
+        self.owner = owner_of(function)
         codes = [each for each in (function, *[m.forward for m in self.owner.modules()]) if hasattr(each, "__code__")]
         self.homes = [each.__globals__ for each in codes if is_users(each.__code__.co_filename)]
         self.run: Callable[..., Any] = lambda *given: function(*given)
@@ -49,6 +49,12 @@ class Wrapped(torch.nn.Module):
             return self.run(*[self.others[k] if k in self.others else next(rest) for k in range(count)])
 
 
+def owner_of(function: Any) -> torch.nn.Module:
+    """A module that has all those of the function."""
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, torch.nn.Module) else torch.nn.ModuleDict(_modules_in(function))
+
+
 def _modules_in(function: Any) -> dict[str, torch.nn.Module]:
     """Those that a function closes over."""
     seen = inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ()
@@ -59,9 +65,15 @@ def _modules_in(function: Any) -> dict[str, torch.nn.Module]:
 class _Lines(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with preserve_node_meta(), annotate({"line": _users_line(traceback.walk_stack(sys._getframe(1)))}):
+            if function is torch.Tensor.cuda:  # all is traced on the CPU
+                return args[0]
+            args = [
+                _CPU if function is torch.Tensor.to and isinstance(each, str | torch.device) else each for each in args
+            ]
+            kwargs = {name: _CPU if name == "device" else value for name, value in (kwargs or {}).items()}
             if function is torch.nn.functional.max_pool1d:  # without its indices, export would fix the length
-                return torch.nn.functional.max_pool1d_with_indices(*args, **(kwargs or {}))[0]
-            return function(*args, **(kwargs or {}))
+                return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
+            return function(*args, **kwargs)
 
 
 def is_users(file: str) -> bool:

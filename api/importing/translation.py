@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ from opsem.spec.terms import ZERO, Kind, Term, conjuncts, const, subterms, varia
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 from opsem.spec.words import FLOAT_DTYPES, integer_range
 
+ASSUMED = "the reference assumes it"
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 """Arguments whose effect is all in the dtype of a node."""
 
@@ -70,6 +73,8 @@ class Translation(Operator):
             nodes[s.arg.name]: stored[s.target] for s in inputs if s.target and nodes[s.arg.name] in self.needed
         }
         self.weights: dict[str, Any] = {}
+        self.held_as: dict[str, Any] = {}
+        """For each weight, the very tensor that the reference reads."""
         for spec in [spec for spec in inputs if spec.target and nodes[spec.arg.name] in self.needed]:
             self._hold(nodes[spec.arg.name], str(spec.target), [output.target for output in outputs])
         self.parameters = tuple(parameter_for(*each) for each in {**examples, **self.weights}.items())
@@ -83,6 +88,17 @@ class Translation(Operator):
         """For each axis of a parameter, its size: a number, or a formula in the axes that vary."""
         self.rounds = False
         """Whether it rounds to a half precision that the arguments do not have."""
+
+    @cached_property
+    def sorts(self) -> bool:
+        """Its formula compares every pair of elements, which the reference does not."""
+        return any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in self.needed)
+
+    @cached_property
+    def uses_orders(self) -> bool:
+        """Whether it reads the indices that a sort gives, and not only the values."""
+        picks = [node.args for node in self.needed if node.target is operator.getitem]
+        return any(which == 1 and re.search("sort|topk", str(source.target)) for source, which in picks)  # type: ignore[union-attr]
 
     def _read_outputs(self, nodes: Mapping[str, Node], outputs: Sequence[Any]) -> None:
         """An argument that is changed and not returned is a further result."""
@@ -119,6 +135,7 @@ class Translation(Operator):
             while name in self.examples or name in self.weights:
                 name += "_"
             self.inputs[node], self.weights[name] = name, self.held[node].detach().cpu()
+            self.held_as[name] = self.held[node]
 
     def _run(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
         shapes = {arguments[name].term: node.meta["val"].shape for node, name in self.inputs.items()}
@@ -138,7 +155,7 @@ class Translation(Operator):
             self._inherit(trace, needed, replace(simplify(needed.condition, True), plain))
         for guard, is_needed in self.sizes.guards():
             for claim in conjuncts(simplify(guard.term)):
-                own = Requirement(claim, "the reference assumes it") if is_needed else None
+                own = Requirement(claim, ASSUMED) if is_needed else None
                 self.guards[claim] = self.guards.get(claim) or own
         with recording(Recorder(trace, trace.requirements)):
             for name in [name for name, x in self.examples.items() if sort_of(x.dtype) is INT]:
@@ -191,7 +208,7 @@ class Translation(Operator):
                 raise refusal(self.name, f"the operation {reason} is not supported", line_of(source)) from None
         self.rounds |= not {"float16", "bfloat16"}.isdisjoint(self.casts)
         outputs = zip(self.outputs, self.casts, strict=True)
-        return [_typed(values[node], node.meta["val"].dtype, fixed) for node, fixed in outputs]
+        return [typed(values[node], node.meta["val"].dtype, fixed) for node, fixed in outputs]
 
     def _result_of(self, node: Node) -> Result:
         made = node.meta["val"]
@@ -248,7 +265,7 @@ def _require_shape(x: Expr, shape: Sequence[Any]) -> None:
             require(own[k] == size, "the sizes agree" if isinstance(size, Expr) else "the size is fixed")
 
 
-def _typed(value: Value, dtype: Any, fixed: str | None) -> Expr:
+def typed(value: Value, dtype: Any, fixed: str | None) -> Expr:
     wanted = VALUES if sort_of(dtype) is REAL and fixed not in FLOAT_DTYPES else name_of_dtype(fixed or dtype)
     if wanted == VALUES or dtype_name(simplify(value.tensor.term)) == wanted:
         return value.tensor

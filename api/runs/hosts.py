@@ -24,7 +24,7 @@ from opsem.differential.checker import Checker
 from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.running.processes import Child, ending
 from opsem.runs.results import Result
-from opsem.runs.software import THREAD_COUNTS, Software, digest, software, users_files
+from opsem.runs.software import THREAD_COUNTS, Software, digest, kernels_files, software, users_files
 
 _IDLE = 60.0
 """After these seconds a child leaves, as the run that it served may have been killed."""
@@ -133,7 +133,7 @@ def _checkers(job: Job) -> list[Checker]:
         os.environ.pop(name, None)
     os.environ.update(job.threads)
     checkers = job.make(_worker)
-    if job.files and (missing := job.files.keys() - users_files([*sys.modules]).keys()):
+    if job.files and (missing := job.files.keys() - users_files([*sys.modules]).keys() - kernels_files(_worker).keys()):
         file = job.files[min(missing)]
         raise UsageError(f"{file} is not the same file on {socket.gethostname()}, or has just changed")
     return checkers

@@ -13,7 +13,7 @@ from opsem.differential.running.isolation import Runner
 from opsem.runs import pools
 from opsem.runs.hosts import Done, Job
 from opsem.runs.results import Journal, Result, note
-from opsem.runs.software import THREAD_COUNTS, Software, digest, software, users_files
+from opsem.runs.software import THREAD_COUNTS, Software, digest, kernels_files, software, users_files
 
 
 class Run:
@@ -28,7 +28,8 @@ class Run:
             self.names = [f"{each.report.kernel} {name}" for each, name in zip(self.checkers, self.names, strict=True)]
         used = sorted({*libraries, *[checker.settings.library for checker in self.checkers]})
         threads = {name: os.environ[name] for name in THREAD_COUNTS if name in os.environ}
-        self.job = Job(uuid.uuid4().hex, make, used, os.getcwd(), users_files(sys.modules.keys() - before), threads)
+        files = users_files(sys.modules.keys() - before) | kernels_files(runner)
+        self.job = Job(uuid.uuid4().hex, make, used, os.getcwd(), files, threads)
         self.journal = Journal(digest(request, self.names))
         self.done: dict[int, Result] = {}
 

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from opsem.differential.running.isolation import Runner
+
 _LAYERS = ("opsem", "opsem.spec", "opsem.reference", "opsem.proofs", "opsem.differential", "opsem.kernels")
 _WITH = {"jax": ["jaxlib"], "onnxruntime": ["onnx"]}
 _SWITCHES = (
@@ -23,6 +25,8 @@ _SWITCHES = (
 """How the environment variables begin that can change what a library computes."""
 THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 """These go with the run, and not with the machine. Dask sets these to 1, which would hide a kernel's races."""
+_STARTERS = ("__main__", "__mp_main__", "opsem", "sitecustomize", "usercustomize")
+"""What a process has loaded before any kernel."""
 _STDLIB = sysconfig.get_path("stdlib")
 
 
@@ -46,6 +50,15 @@ def users_files(modules: Iterable[str]) -> dict[str, str]:
     ]
     own = [file for file in files if file and not file.startswith(_STDLIB) and "-packages" not in file]
     return {digest(Path(file).read_bytes()): file for file in own if os.path.isfile(file)}
+
+
+def kernels_files(runner: Runner) -> dict[str, str]:
+    """The same for a worker that has loaded a kernel."""
+    return runner.ask(_loaded_files) if runner.has_answered else {}
+
+
+def _loaded_files() -> dict[str, str]:
+    return users_files([name for name in [*sys.modules] if name.partition(".")[0] not in _STARTERS])
 
 
 def software(libraries: Iterable[str]) -> Software:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ class Blank:
     dtype: DType
     position: int
     """Which of the call's value tensors this is."""
+    turn: int = 0
+    """How many cases of this fill and these shapes have come before."""
 
     @property
     def size(self) -> int:
@@ -65,6 +68,41 @@ def _normal(b: Blank) -> Array:
     if is_float(b.dtype):
         return b.normal()
     return np.asarray(b.rng.integers(0 if b.dtype.kind == "u" else -50, 100, b.shape))
+
+
+def _rescaled(filler: Filler) -> Filler:
+    """By a factor that differs from tensor to tensor. At one scale, a long sum would round alike in every case."""
+
+    def fill(b: Blank) -> Array:
+        values = np.asarray(filler(b))
+        if is_float(b.dtype):
+            values *= 2 ** b.rng.uniform(-1, 1)
+        return values
+
+    return fill
+
+
+def teeth(dtype: DType) -> int:
+    """How many equal terms a sum may have, for the loss of one to stand well clear of the dtype's rounding."""
+    return min(256, max(1, round(1 / (16 * float(limits(dtype).eps)))))
+
+
+def _comb(b: Blank, tooth: float, gap: float) -> Array:
+    """Each line along the longest axis has a few teeth. Over the lines and the turns, each place gets one."""
+    period = math.ceil(b.length / teeth(b.dtype))
+    comb = np.full(b.shape, gap, np.float32)
+    lines = np.moveaxis(np.atleast_1d(comb), int(np.argmax(b.shape or [0])), -1)
+    count = math.prod(lines.shape[:-1])
+    phases = (np.arange(count) + b.turn * count) % period
+    line, number = np.nonzero(phases[:, None] + period * np.arange(teeth(b.dtype)) < b.length)
+    places = b.length - 1 - phases[line] - period * number
+    heights = tooth * (1 + b.position) + b.rng.uniform(0, 0.25, len(places))
+    lines[(*np.unravel_index(line, lines.shape[:-1]), places) if lines.ndim > 1 else places] = heights
+    return comb
+
+
+def _positive(b: Blank) -> Array:
+    return np.asarray(0.5 + abs(b.normal()))
 
 
 def _small_integers(b: Blank) -> Array:
@@ -163,14 +201,6 @@ def _flat(b: Blank) -> Array:
     return np.asarray(b.rng.uniform(least, 2 * least, across) * (1 + steps * float(limits(b.dtype).eps)))
 
 
-def _halfway(b: Blank) -> Array:
-    """In float16: numbers of bfloat16, but for the even columns, which are halfway between two."""
-    array = np.asarray(2 ** b.rng.uniform(-2, 3, b.shape) * b.rng.choice((-1, 1), b.shape), np.float16)
-    bits(array)[...] &= 0xFFF8
-    np.atleast_1d(bits(array))[..., ::2] |= 4
-    return array
-
-
 def _huge(b: Blank) -> Array:
     """Their squares overflow."""
     return b.normal(8 * math.sqrt(limits(b.dtype).max))
@@ -187,18 +217,28 @@ class Fill:
     is_finite: bool = True
     reaches_dy: bool = False
     """A gradient is linear in dy, so its size shows nothing, and only decides where equal formulas underflow."""
-    only_in_half: bool = False
-    """Whether it is kept for faults that only the wide bounds of half precision would hide."""
+    is_ordinary: bool = False
+    """Whether its floats are random and of modest size, so that rounding errors are typical."""
+    is_reserved: bool = False
+    """Whether it only comes in steps that are made for it."""
+    is_shared: bool = False
+    """Whether the tensors that have the shape of the one that it is about are filled like that one."""
 
 
 FILLS: dict[str, Fill] = {
-    "normal": Fill(_normal, kinds="fi"),
+    "normal": Fill(_rescaled(_normal), kinds="fi", is_ordinary=True),
     "counting": Fill(_counting, kinds="fi"),
     "integers": Fill(_small_integers, kinds="fi"),
     "equal": Fill(lambda b: np.full(b.shape, 1 + b.position % 2), kinds="fi"),
     "ties": Fill(lambda b: b.among(0, 1, 2) if b.dtype.kind == "u" else b.among(-1, -0.0, 0, 1, 2), kinds="fi"),
-    "negative": Fill(lambda b: -1 - abs(_normal(b)), kinds="fi"),
-    "positive": Fill(lambda b: 0.5 + abs(b.normal())),
+    "negative": Fill(_rescaled(lambda b: -1 - abs(_normal(b))), kinds="fi", is_ordinary=True),
+    "positive": Fill(_rescaled(_positive), is_ordinary=True),
+    "fractions": Fill(lambda b: b.rng.uniform(0.02, 0.98, b.shape), is_ordinary=True, is_reserved=True),
+    # A sum of the elements, or of their exponentials, has only the teeth for its terms.
+    **{
+        name: Fill(partial(_comb, tooth=tooth, gap=gap), _positive, is_ordinary=True, is_reserved=True, is_shared=True)
+        for name, tooth, gap in (("comb", 1, 0), ("comb of logits", 0, -16))
+    },
     "sparse": Fill(lambda b: _sparse(b, 2), lambda b: b.among(1, 2), reaches_dy=True),
     "sparse and wide": Fill(
         lambda b: _sparse(b, max(limits(b.dtype).nmant - 6, 3)), lambda b: b.among(-1, 1), reaches_dy=True
@@ -215,8 +255,7 @@ FILLS: dict[str, Fill] = {
     # Nothing cancels in these two, so an error stands out even beside the bound of half precision.
     "rising": Fill(_rising, reaches_dy=True),
     "repeated": Fill(_repeated, reaches_dy=True),
-    "flat": Fill(_flat, _normal, only_in_half=True),
-    "halfway": Fill(_halfway, _normal, reaches_dy=True, only_in_half=True),
+    "flat": Fill(_flat, _normal, is_reserved=True),
     "offset": Fill(_offset),
     "offset alone": Fill(_offset, _normal),
     "small": Fill(lambda b: b.normal(b.pick(3e-2, 3e-3, 1e-4)), _normal),

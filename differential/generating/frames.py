@@ -46,6 +46,12 @@ class Recipe:
     index_dtype: DType = np.dtype("int64")  # noqa: RUF009
     repeats: bool = False
     """Whether each tensor is constant along some axis, so that it can be a view with stride 0."""
+    turn: int = 0
+
+    @property
+    def is_ordinary(self) -> bool:
+        is_random = self.fill in FILLS and FILLS[self.fill].is_ordinary and is_float(self.dtype)
+        return is_random and not self.repeats and self.style != "equal"
 
 
 def _extent(slot: Term) -> Term:
@@ -188,6 +194,13 @@ class Frame:
         )
         return frozenset(term.args[0] for term in reached if term.kind is Kind.READ)
 
+    @cached_property
+    def summed(self) -> frozenset[Term]:
+        """The sizes that some sum of reals runs over."""
+        sums = [term for term in subterms(self.ranked.results) if term.kind is Kind.SUM and term.sort is REAL]
+        parts = subterms([term.args[0] for term in sums])
+        return frozenset(self.solver.leader[part] for part in parts if part in self.solver.leader)
+
     def wishes(self, random: Random, dtype: DType, moves: bool, sizes: Sequence[int]) -> Values:
         reals: Sequence[Any] = _WHOLE if not is_float(dtype) else _MOVED_REALS if moves else _REALS
         pools = {INT: sizes, BOOL: (False, True), REAL: reals[:2] if dtype.kind == "b" else reals}
@@ -204,6 +217,11 @@ class Frame:
         own = result.args[0].args if result.kind is Kind.TENSOR else ()
         return any(leaves(size) <= sizes.keys() and formula(size)(sizes) == 0 for size in own)
 
+    @property
+    def gives_one_number(self) -> bool:
+        result = self.ranked.results[0]
+        return result.kind is Kind.TENSOR and not result.args[0].args
+
     def shape(self, slot: Term, sizes: Values) -> Shape:
         return tuple([sizes[size] for size in self.sizes[slot]])
 
@@ -216,6 +234,9 @@ class Frame:
         rng = np.random.Generator(np.random.SFC64(recipe.seed))
         lead = self.values[recipe.lead % len(self.values)] if self.values else None
         shared = recipe.fill == "vast" or FILLS[recipe.fill].reaches_dy or FILLS[recipe.fill].kinds == "fi"
+        leads = [lead]
+        if lead and recipe.fill in FILLS and FILLS[recipe.fill].is_shared:
+            leads += [slot for slot in self.values if self.shape(slot, sizes) == self.shape(lead, sizes)]
 
         def entries_for(slot: Term, shape: Shape, evaluate: Evaluate) -> Array:
             rule, dtype = self.rules.of[slot], self.dtype(slot, recipe)
@@ -230,8 +251,8 @@ class Frame:
                 fill = recipe.fill if takes_part else "normal"
                 # A kernel may convert a wider tensor to the dtype of the rest, so it keeps to their range.
                 is_wider = dtype.itemsize > recipe.dtype.itemsize and is_float(dtype) and is_float(recipe.dtype)
-                blank = Blank(rng, shape, recipe.dtype if is_wider else dtype, self.values.index(slot))
-                array = filled(fill, blank, slot is lead, dtype)
+                blank = Blank(rng, shape, recipe.dtype if is_wider else dtype, self.values.index(slot), recipe.turn)
+                array = filled(fill, blank, slot in leads, dtype)
             if recipe.repeats and array.size > 1 and not rule.totals and rule.axis is None:
                 axis = rng.choice([k for k, size in enumerate(shape) if size > 1])
                 array = np.broadcast_to(array.take([0], axis), shape).copy()

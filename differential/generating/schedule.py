@@ -1,11 +1,12 @@
-"""Which cases a check runs, and in what order: a few of every kind first, and small before large."""
+"""Which cases a check runs, and in what order: the core first, then a few of every kind, and small before large."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from random import Random
 from typing import NamedTuple
 
@@ -14,15 +15,15 @@ from opsem.differential.dtypes import DType, dtype_named, is_float
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.generating.fills import INDEX_STYLES
 from opsem.differential.generating.frames import Frame, Recipe, is_axis
+from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import SMALL, Space
+from opsem.differential.generating.steps import BESIDE, ROOMY, Core, Step
+from opsem.differential.operators import ImportedOperator, forward_of
+from opsem.differential.running.memory import free_memory
 from opsem.differential.settings import Settings
 from opsem.spec import Operator
 from opsem.spec.terms import Term
 
-_ROOMY = (2, 3, 3, 4, 5, 6, 7, 8)
-"""Small sizes, but none so small that an axis hides a fault."""
-_BESIDE = (2, 2, 3)
-"""The other axes, while one is long."""
 _DISTINCT = (2, 3, 4, 5, 6, 7)
 
 _SIZE_FILLS = ("normal", "integers", "negative", "sparse", "counting", "limits")
@@ -34,19 +35,16 @@ _LONG_FILLS = (
 """What shows a narrow accumulator, or a path that only long inputs take."""
 
 
-@dataclass(frozen=True)
-class _Step:
-    frame: Frame
-    fills: Sequence[str]
-    """Each is one case, and all have the same sizes."""
-    focus: Mapping[Term, int] = field(default_factory=dict)
-    """The sizes that the step is about."""
-    pool: Sequence[int] = SMALL
-    """What the other sizes are drawn from."""
-    budget: float = 1500
-    """The most that a case may cost."""
-    lead: int | None = None
-    """Which value tensor the fills are about, if that is not left to chance."""
+_BYTES_AN_ENTRY = 64
+"""What a large case takes: its tensors and their copies, and two runs of the oracle in float64."""
+
+
+class Batch(NamedTuple):
+    """One case in several layouts, which share their expected result."""
+
+    cases: list[Case]
+    need: str | None
+    """What it covers, if no check may pass without that."""
 
 
 class _Stage(NamedTuple):
@@ -54,9 +52,9 @@ class _Stage(NamedTuple):
 
     start: float
     span: float
-    steps: list[_Step]
+    steps: list[Step]
 
-    def timed(self) -> list[tuple[float, _Step]]:
+    def timed(self) -> list[tuple[float, Step]]:
         return [(self.start + k / len(self.steps) * self.span, step) for k, step in enumerate(self.steps)]
 
     def thinned(self, factor: float, least: int | None = None) -> _Stage:
@@ -69,8 +67,6 @@ _Dims = list[tuple[Frame, Term]]
 
 
 class Schedule:
-    """Iterating gives each case in several layouts, which share their expected result."""
-
     def __init__(self, space: Space, settings: Settings, dtype: DType, random: Random) -> None:
         self.space, self.settings, self.dtype, self.random = space, settings, dtype, random
         self.effort = EFFORTS[settings.effort]
@@ -90,18 +86,122 @@ class Schedule:
         ]
         self._starts_wide = self.effort.starts_wide or settings.seconds is not None
         self._can_repeat = "broadcast" in settings.layouts
+        self.allows: Callable[[Frame, Values, bool], bool] = lambda _frame, _sizes, _is_needed: True
+        """Whether there is time for a case of these sizes."""
+        self.reuses_shapes: Callable[[], bool] = lambda: False
+        self.needs: dict[str, None] = {}
+        """What the steps so far have had to cover."""
+        self.refused = 0
+        """How many cases were dropped because the reference does not take them."""
+        self.example_shapes: dict[str, tuple[int, ...]] | None = None
+        """The shapes that stood for the example's."""
+        self.excludes_example = False
+        """Whether the narrowed domain leaves those out."""
+        self._is_example_whole = False
+        self._chosen: list[tuple[Frame, Values]] = []
+        self._large: list[tuple[Frame, Values]] = []
 
-    def __iter__(self) -> Iterator[list[Case]]:
-        for step in self._own_shapes() if self.space.domain.shapes else self._steps():
-            yield from self._cases(step)
+    def __iter__(self) -> Iterator[Batch]:
+        return itertools.chain(self.first(), self.rest())
 
-    def _steps(self) -> Iterator[_Step]:
-        """Each part is planned only when it is reached, since most faults show in the first."""
-        yield from self._first_look()
+    def first(self) -> Iterator[Batch]:
+        """What no check may pass without. Each part is planned when it is reached, as most faults show in the first."""
+        return self._batches(self._own_shapes() if self.space.domain.shapes else self._core_steps())
+
+    def rest(self) -> Iterator[Batch]:
+        return self._batches(self._more_at_own_shapes() if self.space.domain.shapes else self._other_steps())
+
+    def ordinary(self, count: int) -> Iterator[Batch]:
+        """Small cases, for a bias that only shows over many."""
+        frame = self._core.frame
+        for _ in range(count // 8):
+            if sizes := self._core.nearest({}, 8 * frame.least_cost + 1500, ROOMY):
+                yield from self._cases(Step(frame, self._among(["positive", "normal"]) * 4, sizes=sizes))
+
+    def _batches(self, steps: Iterable[Step]) -> Iterator[Batch]:
+        return (batch for step in steps for batch in self._cases(step))
+
+    def _among(self, fills: Sequence[str]) -> list[str]:
+        """A fill that these values cannot have gives way to one that they can."""
+        return [fill if fill in self.fills else self.fills[0] for fill in fills]
+
+    @cached_property
+    def _core(self) -> Core:
+        major = self._dims[0]
+        usual = [frame for frame, _ in major if frame.rank != 1] or [frame for frame, _ in major]
+        return Core(self.space, (usual or self.space.frames)[0], self.dtype, self.random)
+
+    def _core_steps(self) -> Iterator[Step]:
+        for k, frame in enumerate(self.space.simplest[::-1]):  # the first few calls are a kernel's start-up
+            yield Step(frame, ["normal"] * (1 if k else 3), pool=ROOMY)
+        has_functions = not (self.space.moves or self.space.traits[0].is_polynomial) and "positive" in self.fills
+        fills = ["normal", "positive", "fractions"] if has_functions else self._among(["normal", "integers"])
+        yield from self._core.sizes(fills, self.ceiling)
+        if isinstance(forward := forward_of(self.space.op), ImportedOperator):
+            yield from self._example_steps(forward)
+
+    def _example_steps(self, op: ImportedOperator) -> Iterator[Step]:
+        core = Core(self.space, max(self.space.frames, key=lambda frame: len(frame.tensors)), self.dtype, self.random)
+        wishes = core.wishes_for(op.example_shapes)
+
+        def shapes(sizes: Values) -> dict[str, tuple[int, ...]]:
+            own = [slot for slot in core.frame.tensors if slot.payload in op.example_shapes]
+            return {slot.payload: core.frame.shape(slot, sizes) for slot in own}
+
+        whole = core.nearest(wishes, math.inf)
+        self.excludes_example = whole is None or any(op.example_shapes[k] != own for k, own in shapes(whole).items())
+        sizes = core.nearest(wishes, min(self.effort.example, free_memory() / _BYTES_AN_ENTRY))
+        if sizes is not None:
+            self.example_shapes = shapes(sizes)
+            self._is_example_whole = self.example_shapes.items() <= op.example_shapes.items()
+            self._large.append((core.frame, sizes))
+            yield Step(core.frame, self._first_fills(core.frame, sizes), sizes=sizes, need="the example's shapes")
+
+    def example_text(self) -> str:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in (self.example_shapes or {}).items())
+        if self._is_example_whole:
+            return f"tried the example's shapes: {shapes}"
+        limit = "nearest that the options allow" if self.excludes_example else "largest like them that fit"
+        return f"not covered: the example's shapes; tried the {limit}: {shapes}"
+
+    def _first_fills(self, frame: Frame, sizes: Values) -> list[str]:
+        """A second call of one shape shows how much of the first was compiling."""
+        is_large = frame.cost(sizes) > 1 << 22
+        return self._among(["normal"] if is_large and self.settings.seconds is None else ["normal", "positive"])
+
+    def _own_shapes(self) -> Iterator[Step]:
+        frame = self.space.frames[0]
+        if sizes := Core(self.space, frame, self.dtype, self.random).nearest({}, math.inf):
+            self._large.append((frame, sizes))
+            shapes = ", ".join(f"{name} {shape}" for name, shape in self.space.domain.shapes.items())
+            yield Step(frame, self._first_fills(frame, sizes), sizes=sizes, need=shapes)
+
+    def _more_at_own_shapes(self) -> Iterator[Step]:
+        count = self.effort.own_fills
+        for k, frame in enumerate(self.space.frames[: max(2, count // 3)]):
+            fills = ["normal", *self._next(1, _LONG_FILLS)] if k else self._next(count - 1, _LONG_FILLS)
+            yield Step(frame, [*dict.fromkeys(fills)], budget=math.inf)
+        yield from self._combs_at_large()
+
+    def _combs_at_large(self) -> Iterator[Step]:
+        for frame, sizes in self._large if self.effort.starts_wide else ():
+            yield from Core(self.space, frame, self.dtype, self.random).combs(sizes, 128)
+
+    def _other_steps(self) -> Iterator[Step]:
+        core = self._core
         if self._starts_wide:
-            yield from self._telling_sizes()
+            yield from (Step(core.frame, self.fills[k : k + 4], pool=ROOMY) for k in range(0, len(self.fills), 4))
+            yield from (Step(frame, ["normal"], {dim: n}, BESIDE) for n in (1, 0) for frame, dim in self._dims[0])
+        if not self.space.moves:
+            yield from core.wide(max(self.effort.budget, 1 << 14))
+            yield from core.long_sums(is_brief=True)
         timed = [entry for stage in self._stages() for entry in stage.timed()]
+        for frame, sizes in self._large:  # the example's shapes get fewer values the larger they are
+            count = min(self.effort.own_fills, int((1 << 23) // frame.cost(sizes)))
+            timed.append((0.2, Step(frame, [*dict.fromkeys(self._next(count, _LONG_FILLS))], sizes=sizes)))
         yield from (step for _, step in sorted(timed, key=lambda entry: entry[0]))
+        if self.effort.starts_wide:
+            yield from itertools.chain(core.long_sums(is_brief=False), self._combs_at_large())
 
     def example(self) -> Case:
         """Arguments with the right names, to try a kernel's signature on."""
@@ -110,6 +210,8 @@ class Schedule:
     def is_too_slow(self, case: Case, seconds: float) -> bool:
         """A definition may cost far more than its sizes suggest. Larger cases would then take hours."""
         if seconds < 0.25 or case.origin is None or self.space.domain.shapes:
+            return False
+        if isinstance(forward_of(case.op), ImportedOperator):  # a reference's cost is known, and a clock ends its cases
             return False
         cost = case.origin.frame.cost(case.origin.sizes)
         return cost > 2000 and seconds > 1e-5 * cost
@@ -120,6 +222,10 @@ class Schedule:
             yield f"cases of over {self.ceiling:,.0f} entries, on which the definition is too slow"
         if self.unbuilt:
             yield f"{self.unbuilt} {self.dtype} cases, for whose sizes no valid entries were found"
+        if self.refused:
+            yield f"{self.refused} {self.dtype} cases, which the reference does not take"
+        if "_core" in vars(self):
+            yield from self._core.gaps
         if self.unheld:
             yield f"{self.unheld} {self.dtype} cases, which are too large for this machine"
 
@@ -134,34 +240,12 @@ class Schedule:
             self._turns[among] = itertools.cycle(known or self.fills)
         return list(itertools.islice(self._turns[among], count))
 
-    def _shuffled(self, steps: list[_Step]) -> list[_Step]:
+    def _shuffled(self, steps: list[Step]) -> list[Step]:
         self.random.shuffle(steps)
         return steps
 
-    def _first_look(self) -> list[_Step]:
-        """The simplest frames, and each fill once."""
-        frames = self.space.simplest[::-1]
-        fills = [self.fills[k : k + 4] for k in range(0, len(self.fills), 4)]
-        steps = [_Step(frame, ["normal"], pool=_ROOMY) for frame in frames]
-        return steps + [_Step(frames[0], some, pool=_ROOMY) for some in fills if self._starts_wide]
-
-    def _telling_sizes(self) -> list[_Step]:
-        """For a run that may be cut short: each axis at a few sizes past the usual blocks, and then empty."""
-        major = self._dims()[0]
-        return [
-            _Step(frame, [fill], {dim: size}, _BESIDE, 8 * size + 6001)
-            for size, fill in ((37, "negative"), (131, "normal"), (1, "normal"), (0, "normal"), (1031, "integers"))
-            for frame, dim in major
-        ]
-
-    def _own_shapes(self) -> list[_Step]:
-        count = self.effort.own_fills
-        fills = [*dict.fromkeys(["normal", *self._next(count, _LONG_FILLS)])][:count]
-        frames = self.space.frames[: max(2, count // 3)]
-        return [_Step(frame, fills[: count if k == 0 else 2], budget=math.inf) for k, frame in enumerate(frames)]
-
     def _stages(self) -> list[_Stage]:
-        major, minor = self._dims()
+        major, minor = self._dims
         # A long formula gets fewer cases of each kind, so that its check takes about as long as any other.
         work = max(found.operations * (1 + found.has_kinks) for found in self.space.traits)
         thinning = max(1.0, work / 20 * max(1, len(major) / self.effort.dims))
@@ -177,6 +261,7 @@ class Schedule:
             stages.append(_Stage(0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)).thinned(thinning))
         return [*stages, _Stage(0.05, 0.7, self._without_cancellation(major)), _Stage(0.05, 0.7, self._in_half(major))]
 
+    @cached_property
     def _dims(self) -> tuple[_Dims, _Dims]:
         """The major sizes, which get every length, and the minor ones, which take turns.
 
@@ -198,29 +283,29 @@ class Schedule:
         self.random.shuffle(minor)
         return major, minor
 
-    def _every_frame(self) -> list[_Step]:
+    def _every_frame(self) -> list[Step]:
         """Every frame, with sizes that all differ, and then with any."""
         steps = []
         for frame in self.space.typical:
             sizes = self.random.sample(_DISTINCT[: max(3, len(frame.dims))], min(len(frame.dims), len(_DISTINCT)))
             focus = dict(zip(frame.dims, sizes, strict=False))
-            steps.append(_Step(frame, ["normal", *self._next(1, _SIZE_FILLS)], focus, budget=6000))
+            steps.append(Step(frame, ["normal", *self._next(1, _SIZE_FILLS)], focus, budget=6000))
         count = self.effort.frames * (self.effort.rounds - 1)
         for frame in itertools.islice(itertools.cycle(self.space.frames), count):
-            pool = (1, self.random.choice(_ROOMY)) if len(steps) % 3 == 0 else SMALL  # equal counts in unequal shapes
-            steps.append(_Step(frame, self._next(1, _SIZE_FILLS), pool=pool))
+            pool = (1, self.random.choice(ROOMY)) if len(steps) % 3 == 0 else SMALL  # equal counts in unequal shapes
+            steps.append(Step(frame, self._next(1, _SIZE_FILLS), pool=pool))
         return steps
 
-    def _edges(self) -> list[_Step]:
+    def _edges(self) -> list[Step]:
         """A 0 and a 1 on each axis in turn, and all axes alike."""
         steps = []
         for frame in self.space.frames:
             dims = frame.dims if frame.rank <= max(2, self.space.frames[0].rank) else frame.dims[:0]
             for size in (0, 1):
                 chosen = dims or self.random.sample(frame.dims, min(len(frame.dims), 1 + (frame.rank == 3)))
-                steps += [_Step(frame, self._next(1, _SIZE_FILLS), {dim: size}, _ROOMY) for dim in chosen]
+                steps += [Step(frame, self._next(1, _SIZE_FILLS), {dim: size}, ROOMY) for dim in chosen]
             steps += [
-                _Step(frame, ["normal"], pool=pool)
+                Step(frame, ["normal"], pool=pool)
                 for pool in ((0, 0, 2), (1,), (3,), (1, 3), (1, 4))[: 1 + 4 * bool(dims)]
             ]
             if len(frame.tensors) > 1:  # as in an outer product: each tensor is long on an axis of its own
@@ -228,10 +313,10 @@ class Schedule:
                 focus = {
                     size: 1 + 2 * (axis == k % len(sizes)) for k, sizes in shapes for axis, size in enumerate(sizes)
                 }
-                steps.append(_Step(frame, ["normal"], {r: n for r, n in focus.items() if r in frame.dims}))
+                steps.append(Step(frame, ["normal"], {r: n for r, n in focus.items() if r in frame.dims}))
         return self._shuffled(steps)
 
-    def _every_fill(self) -> list[_Step]:
+    def _every_fill(self) -> list[Step]:
         """Every fill, with each tensor in turn as the one that it is about."""
         frames = [frame for frame in self.space.frames if 0 < frame.rank <= max(3, self.space.frames[0].rank)]
         frames = frames or self.space.frames
@@ -243,10 +328,10 @@ class Schedule:
                 frame = self.random.choice(frames)
                 first = sum(slot not in frame.cotangents for slot in frame.values[:1]) - 1
                 lead = turn if turn < leads else max(first, 0)
-                steps.append(_Step(frame, fills[k : k + 4], pool=_ROOMY, lead=lead))
+                steps.append(Step(frame, fills[k : k + 4], pool=ROOMY, lead=lead))
         return steps
 
-    def _powers_of_two(self, major: _Dims, minor: _Dims) -> list[_Step]:
+    def _powers_of_two(self, major: _Dims, minor: _Dims) -> list[Step]:
         """Sizes at and beside powers of two, and some between them."""
         steps, others = [], itertools.cycle(minor or major)
         for power in self.effort.powers if major else ():
@@ -255,10 +340,10 @@ class Schedule:
             for k, (frame, dim) in enumerate((*major, next(others), next(others))):
                 sizes = [size, size + 1, (size - 1, between, size * 3 // 2)[(k + power) % 3]]
                 for each in sizes if power < 10 else [sizes[(k + power) % 3]]:
-                    steps.append(_Step(frame, self._next(1, _SIZE_FILLS), {dim: each}, _BESIDE, 8 * each + 1500))
+                    steps.append(Step(frame, self._next(1, _SIZE_FILLS), {dim: each}, BESIDE, 8 * each + 1500))
         return steps
 
-    def _long(self, major: _Dims, minor: _Dims, size: int, count: int) -> list[_Step]:
+    def _long(self, major: _Dims, minor: _Dims, size: int, count: int) -> list[Step]:
         """One axis well past a size, with other values each time."""
         among = tuple(self.fills) if size <= 256 else _LONG_FILLS
         count = count * max(self.effort.dims, len(major)) // max(len(major), 2)  # few axes leave room for more fills
@@ -271,16 +356,16 @@ class Schedule:
                 fills = [*dict.fromkeys(["equal", *fills])]  # it stalls or overflows an accumulator that is too narrow
             for k in range(0, len(fills), 4):
                 length = size + (self.random.randrange(3 * size if size <= 4096 else size // 16) | 1)
-                steps.append(_Step(frame, fills[k : k + 4], {dim: length}, _BESIDE, 6 * length + 1500))
+                steps.append(Step(frame, fills[k : k + 4], {dim: length}, BESIDE, 6 * length + 1500))
         return self._shuffled(steps)
 
-    def _without_cancellation(self, major: _Dims) -> list[_Step]:
+    def _without_cancellation(self, major: _Dims) -> list[Step]:
         """Where a sum is computed with further, the bound hides much on random values. These do not cancel."""
         if not (self.space.traits[0].reuses_folds and "rising" in self.fills):
             return []
         wanted = [(300, ["rising"]), (5000, ["repeated"] * self._is_half + ["rising"])][: 1 + (self.effort.rounds > 2)]
         steps = [
-            _Step(frame, fills, {dim: size + 2 * self.random.randrange(size // 4) + 1}, _BESIDE, 10 * size + 1500)
+            Step(frame, fills, {dim: size + 2 * self.random.randrange(size // 4) + 1}, BESIDE, 10 * size + 1500)
             for size, fills in wanted
             for frame, dim in major
         ]
@@ -288,31 +373,25 @@ class Schedule:
             # The same axis of every tensor, as long as each other: under a mask, one long axis alone goes unread.
             dims = {frame.solver.leader[own[axis]] for t in frame.tensors if len(own := frame.sizes[t]) >= -axis}
             if len(focus := {dim: 203 for dim in frame.dims if dim in dims}) > 1:
-                steps.append(_Step(frame, ["rising"], focus, (1, 2), 90_000))
+                steps.append(Step(frame, ["rising"], focus, (1, 2), 90_000))
         for step in steps[len(major) :] if self._is_half else ():  # they show one term too many or too few
             shapes = [{*map(step.frame.solver.leader.get, step.frame.sizes[slot])} for slot in step.frame.values]
             leads = [k for k, sizes in enumerate(shapes) if sizes & step.focus.keys()]
             steps += [replace(step, fills=["beacons"], lead=lead) for lead in leads]
         return steps
 
-    def _in_half(self, major: _Dims) -> list[_Step]:
-        """Flat rows, on which a variance in one pass may be negative, and values that show a cast to bfloat16."""
+    def _in_half(self, major: _Dims) -> list[Step]:
+        """Flat rows, on which a variance in one pass may be negative."""
         if not self._is_half or self.space.moves:
             return []
         steps = []
         for frame, dim in major[: 2 * self.effort.rounds] if self.space.traits[0].reuses_folds else ():
-            for least, fills in ((20, ["flat"] * 4), (2500, ["flat"])):
+            for least, fills in (*[(n, ["flat"] * 2) for n in (12, 20, 30, 50, 90)], (2500, ["flat"])):
                 size = least + self.random.randrange(least)
-                steps.append(_Step(frame, fills, {dim: size}, (3, 4), 10 * size + 1500, lead=0))
-        frame = self.space.typical[0]
-        for lead, slot in enumerate(frame.values if self.dtype.name == "float16" else ()):
-            last = {frame.solver.leader[size] for size in frame.sizes[slot][-1:]}
-            steps.append(
-                _Step(frame, ["halfway"], {dim: 400 for dim in frame.dims if dim in last}, _BESIDE, 20_000, lead)
-            )
+                steps.append(Step(frame, fills, {dim: size}, (3, 4), 10 * size + 1500, lead=0))
         return steps
 
-    def _blocks(self, major: _Dims) -> list[_Step]:
+    def _blocks(self, major: _Dims) -> list[Step]:
         """Several long axes at once, as tiled kernels need, and one case with very many entries."""
         frames = [frame for frame in self.space.frames if len(frame.dims) > 1 and frame.variant.shortest_list > 1]
         simplest = [frame for frame in dict.fromkeys(frame for frame, _ in major) if frame in frames]
@@ -325,48 +404,69 @@ class Schedule:
             dims = last if k % 3 == 1 else self.random.sample(sizes, min(len(sizes), 2 + k % 2))
             scale = (17, 65, 33, 129, 129, 65, 33, 65)[k % 8]
             focus = {dim: scale - 1 if k % 6 == 5 else scale + 2 * self.random.randrange(scale // 2) for dim in dims}
-            steps.append(_Step(frame, self._next(1, _SIZE_FILLS), focus, _BESIDE, self.effort.budget * (0.3 + k % 2)))
+            steps.append(Step(frame, self._next(1, _SIZE_FILLS), focus, BESIDE, self.effort.budget * (0.3 + k % 2)))
         for frame, dim in major[-1:] if self.effort.blocks > 1 else ():
             many = 16 * self.effort.budget if self.space.moves or self.space.traits[0].is_single else 0
             if many:
                 side = 1049 * math.isqrt(many) // 1024  # a little past a power of two
                 focus = dict.fromkeys(frame.dims[:2], side) if len(frame.dims) > 1 else {dim: many + 3}
-                steps.append(_Step(frame, self._next(1, ("integers", "counting")), focus, (1,), 1.1 * many))
+                steps.append(Step(frame, self._next(1, ("integers", "counting")), focus, (1,), 1.1 * many))
         return steps
 
-    def _cases(self, step: _Step) -> Iterator[list[Case]]:
+    def _sized(self, step: Step) -> tuple[Frame, Values | None]:
         frame, random = step.frame, self.random
-        has_weights = frame.variant.given and self.settings.seconds  # they make every case large, and a clock ends it
-        if frame in self._visited and not has_weights and random.random() > max(2000 / frame.least_cost, 0.02):
-            return  # where even the smallest case is large, there are fewer
+        if step.sizes is not None:
+            return frame, step.sizes
+        if self.reuses_shapes() and self._chosen:
+            length = max(step.focus.values(), default=0)
+            known = random.sample(self._chosen, len(self._chosen))
+            return min(known, key=lambda each: abs(max(map(each[1].__getitem__, each[0].dims), default=0) - length))
+        # Where even the smallest case is large, there are fewer. Weights make every case large.
+        if frame in self._visited and random.random() > max(
+            2000 / frame.least_cost, 0.25 if frame.variant.given else 0.02
+        ):
+            return frame, None
         self._visited.add(frame)
-        is_small = step.budget <= 6000
         for _ in range(4):  # a long axis is wasted on an empty result
             sizes = self.space.sized(frame, step.focus, step.pool, min(step.budget, self.ceiling), self.dtype, random)
-            if sizes is None or step.pool is not _BESIDE or not frame.gives_nothing(sizes):
+            if sizes is None or step.pool is not BESIDE or not frame.gives_nothing(sizes):
                 break
-        if sizes is None:
-            return
-        if len(step.focus) == 1 and not is_small:
+        if sizes is not None and len(step.focus) == 1 and step.budget > 6000:
             sizes = self.space.widened(frame, sizes, step.focus, random)
+        return frame, sizes
+
+    def _cases(self, step: Step) -> Iterator[Batch]:
+        (frame, sizes), random = self._sized(step), self.random
+        if step.need:
+            self.needs[step.need] = None
+        if sizes is None or (step.sizes and not step.need and frame.cost(sizes) > self.ceiling):
+            return
+        is_plain = step.sizes is not None or self.reuses_shapes()
+        is_small = step.budget <= 6000 and not is_plain
         longest = [max((0, *frame.shape(slot, sizes))) for slot in frame.values]
         leads = [k for k, length in enumerate(longest) if is_small or length == max(longest)] or [0]
         for k, fill in enumerate(step.fills):
+            if not self.allows(frame, sizes, step.need is not None):
+                return
             style = "ends" if k == 0 and not is_small else self._next(1, ("uniform", *INDEX_STYLES))[0]
             recipe = Recipe(
                 self.dtype,
                 fill,
                 random.getrandbits(60),
                 random.choice(leads) if step.lead is None else step.lead,
-                "equal" if fill == "equal" else style,
+                "equal" if fill == "equal" else "uniform" if style == "equal" and step.sizes else style,
                 dtype_named(random.choice(self.settings.index_dtypes)),
                 repeats=self._can_repeat and is_small and fill in ("normal", "counting") and random.random() < 0.2,
+                turn=k,
             )
             case = built(self.space.op, frame, sizes, recipe)
             if case is None:
                 self.unbuilt += 1
                 continue
-            yield [self._laid_out(case, layout) for layout in self._next_layouts(is_small, recipe.repeats)]
+            layouts = [self._plain] if is_plain else self._next_layouts(is_small, recipe.repeats)
+            yield Batch([self._laid_out(case, layout) for layout in layouts], step.need)
+        if step.sizes is not None and frame.cost(sizes) <= 8 * frame.least_cost + self.effort.budget:
+            self._chosen.append((frame, sizes))
 
     def _next_layouts(self, is_small: bool, repeats: bool) -> list[str]:
         """A small case is tried in the plain layout and in others. A large one is tried once."""

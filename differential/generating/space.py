@@ -114,7 +114,7 @@ class Space:
             return ["normal"]
         kind = "f" if is_float(dtype) else "i"
         names = [name for name in (_FOR_MOVES if self.moves else FILLS) if kind in FILLS[name].kinds]
-        names = [name for name in names if not FILLS[name].only_in_half]
+        names = [name for name in names if not FILLS[name].is_reserved]
         # Arithmetic may flush subnormals, and an equivalent formula may overflow where the definition does not.
         unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
         if not all(found.is_single for found in self.traits):

@@ -1,140 +1,129 @@
-"""Whether a kernel's results are right: by bits, by exact probes, or within a derived bound."""
+"""Whether a kernel's results are right: their structure, and then their values, by each judge that applies."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from opsem.differential.cases import Flaw, Verdict
-from opsem.differential.dtypes import Array, DType, bits, converted, is_float, is_float8, limits
-from opsem.differential.judging.casts import hidden_cast
+from opsem.differential.dtypes import Array, is_float
+from opsem.differential.judging.bounded import bounded
 from opsem.differential.judging.expectation import Expectation
-from opsem.differential.judging.ties import unshared
+from opsem.differential.judging.flaws import first_wrong
+from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.simulated import ALL_RUNS, Simulated
 from opsem.differential.running.harness import Slot
-from opsem.reference.bounds.units import units
+
+BY_SIMULATION = "within simulated rounding"
+_BOUNDED_IN_DOUBT = 1 << 22
+"""Up to this cost, a large result that two runs do not explain meets the bound, which is sharper on a short formula."""
 
 
-def judge(
-    expectation: Expectation, results: Any, short_integers: bool = False, precision: str | None = None
-) -> Verdict:
-    """With `short_integers`, int32 stands for int64. `precision` replaces that of the expectation."""
+def judge(oracle: Oracle, results: Any, short_integers: bool = False, skips_values: bool = False) -> Verdict:
+    """With `short_integers`, int32 stands for int64."""
     arrays = {}
-    for name, slot, given in _matched("out", expectation.slots, results):
+    for name, slot, given in _matched("out", oracle.slots, results):
         if flaw := _misfit(name, slot, given, short_integers):
             return Verdict(flaw)
         arrays[name] = given.astype(slot.dtype, copy=False)
+    if skips_values:
+        return Verdict()
+    if oracle.is_large:
+        return compared(oracle, arrays)
     raw = [array.tobytes() for array in arrays.values()]
-    if precision:
-        return _compared(expectation, arrays, raw, precision)
-    if expectation.last_judged and expectation.last_judged[0] == raw:
-        expectation.last_judged[1].is_repeat = True
+    if oracle.last_judged and oracle.last_judged[0] == raw:
+        oracle.last_judged[1].is_repeat = True
     else:
-        expectation.last_judged = raw, _compared(expectation, arrays, raw, None)
-    return expectation.last_judged[1]
+        oracle.last_judged = raw, compared(oracle, arrays)
+    return oracle.last_judged[1]
 
 
-def _compared(expectation: Expectation, arrays: dict[str, Array], raw: list[bytes], precision: str | None) -> Verdict:
-    verdict, found, is_exact = Verdict(), expectation.traits, expectation.is_exact
-    likely_equal = is_exact or expectation.is_probe or (found.is_single and not found.folds) or not expectation.size
-    if likely_equal and raw == [array.tobytes() for array in expectation.rounded]:
-        verdict.count("bits" if is_exact else "exactly", expectation.size)
+def named(oracle: Oracle, arrays: list[Array]) -> dict[str, Array]:
+    """Tensors for each of the slots, by the names that reports give them."""
+    return dict(zip([name for name, _, _ in _matched("out", oracle.slots, oracle.slots)], arrays, strict=True))
+
+
+def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_RUNS) -> Verdict:
+    """With fewer runs, an error that is close to the limit passes."""
+    oracle = oracle.following([*arrays.values()]) or oracle
+    formula = oracle.formula if isinstance(oracle, Expectation) else None
+    if formula is oracle and (oracle.is_exact or not oracle.is_large):
+        return _by_own_formula(oracle, arrays, most_runs)
+    verdict = Verdict() if oracle.is_large else _by_bound(oracle, arrays)
+    if verdict.flaw:
         return verdict
-    if is_exact:
-        for (name, actual), expected in zip(arrays.items(), expectation.rounded, strict=True):
-            verdict.flaw = verdict.flaw or _entry(name, _differing(expectation, actual, expected), expected, actual)
-        verdict.count("bits", expectation.size)
+    found = _by_equality(oracle, arrays) if oracle.is_exact else _by_simulation(oracle, arrays, most_runs)
+    if found.flaw and formula and not oracle.case.is_ordinary:
+        return bounded(formula, arrays)[0]  # it knows better what right kernels make of extreme values
+    if verdict.entries and verdict.entries.get("undecided", 0) <= found.entries.get("undecided", 0):
+        found.entries = verdict.entries
+    found.worst = verdict.worst
+    return found
+
+
+def _by_bound(oracle: Oracle, arrays: Mapping[str, Array]) -> Verdict:
+    """An imported formula only counts where the reference itself is within its bound."""
+    if (formula := oracle.formula) is None:
+        return Verdict()
+    verdict = bounded(formula, arrays)[0]
+    is_unfit = verdict.flaw and formula is not oracle and bounded(formula, named(oracle, oracle.rounded))[0].flaw
+    return Verdict() if is_unfit else verdict
+
+
+def _by_own_formula(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int) -> Verdict:
+    """The bound judges each element, and simulation the typical error and what the bound leaves open."""
+    assert oracle.formula is not None
+    verdict, undecided = bounded(oracle.formula, arrays)
+    if verdict.flaw or undecided is None:
         return verdict
-    values, bounds = expectation.bounds(precision) if precision else expectation.usual_bounds
-    for k, (name, actual) in enumerate(arrays.items()):
-        wrong = _beyond(expectation, k, actual, values[k], bounds[k], verdict)
-        verdict.flaw = verdict.flaw or _entry(name, wrong, values[k], actual, bounds[k])
-    if found.tied and not verdict.flaw and len(found.tied) == len(arrays):
-        verdict.flaw = unshared(expectation, [*arrays.values()], values, bounds)
-    if expectation.format == "float16" and not verdict.flaw and not expectation.extra_arguments:
-        verdict.flaw = hidden_cast(expectation, arrays)
+    is_ordinary = oracle.case.is_ordinary
+    among = [
+        left & (is_ordinary or is_discrete) for left, is_discrete in zip(undecided, oracle.are_discrete, strict=True)
+    ]
+    if is_ordinary or any(each.any() for each in among):
+        simulated = Simulated(oracle, arrays, among)
+        verdict.flaw, verdict.slopes = simulated.flaw(most_runs), simulated.slopes()
+        for k, wanted in enumerate(among):
+            decided = _decided(simulated, k, wanted) if wanted.any() else 0
+            verdict.count(BY_SIMULATION, decided)
+            verdict.count("undecided", -decided)
     return verdict
 
 
-def _differing(expectation: Expectation, actual: Array, expected: Array) -> Array:
-    wrong: Array = bits(actual) != bits(expected)
-    if is_float(actual.dtype):
-        found = expectation.traits
-        is_computed = found.is_gradient or not found.moves or actual.dtype != expectation.call.dtype
-        if is_computed:
-            wrong &= ~(np.isnan(actual) & np.isnan(expected))
-        if found.is_gradient:  # an adjoint is a sum, so its zeros have either sign
-            wrong &= (actual != expected) & ~(np.isnan(actual) & expectation.may_spread_nan)
-    return wrong
+def _by_simulation(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int) -> Verdict:
+    if oracle.is_gradient and not oracle.case.is_ordinary and not isinstance(oracle, Expectation):
+        return Verdict(entries={"undecided": oracle.size})  # autograd has its own way with kinks and extremes
+    simulated = Simulated(oracle, arrays, [None] * len(arrays))
+    if oracle.is_large and oracle.cost <= _BOUNDED_IN_DOUBT and oracle.case.is_ordinary:
+        simulated.flaw(2)
+        if not simulated.is_explained and (flaw := _by_bound(oracle, arrays).flaw):
+            return Verdict(flaw)
+    verdict = Verdict(simulated.flaw(most_runs), slopes=simulated.slopes())
+    if verdict.flaw:
+        return verdict
+    decided = sum(_decided(simulated, k, None) for k in range(len(arrays)))
+    verdict.count(BY_SIMULATION, decided)
+    verdict.count("undecided", oracle.size - decided)
+    return verdict
 
 
-@cache
-def _extremes(dtype: DType) -> tuple[float, float]:
-    """The greatest number, and one below which a bound is as good as none."""
-    return float(limits(dtype).max), min(math.sqrt(limits(dtype).tiny), 2.0**-14)
+def _decided(simulated: Simulated, k: int, among: Array | None) -> int:
+    outliers = simulated.outliers[k]
+    if among is None:
+        return outliers.actual.size - len(outliers.undecided())
+    return int(np.count_nonzero(among) - np.count_nonzero(np.take(among, outliers.undecided())))
 
 
-def _beyond(
-    expectation: Expectation, k: int, actual: Array, value: Array, allowed: Array, verdict: Verdict
-) -> Array | None:
-    """The entries of result `k` that are wrong, if any is. The others are counted in the verdict."""
-    if not is_float(actual.dtype):
-        undecided = np.isnan(allowed)
-        verdict.count("undecided", int(undecided.sum()))
-        verdict.count("exactly", int((~undecided).sum()))
-        return np.asarray((actual != converted(value, actual.dtype)) & ~undecided)
-    greatest, negligible = _extremes(actual.dtype)
-    given = actual.astype(np.float64)
-    gap = np.abs(given - value)
-    passed = (gap <= allowed) & (gap < np.inf)
-    decided = passed & (allowed <= np.abs(value) + negligible)
-    wrong = None
-    if not passed.all():
-        same = (given == value) | (np.isnan(given) & np.isnan(value))
-        overflows = np.abs(value) + np.minimum(allowed, np.abs(value)) >= greatest
-        if is_float8(actual.dtype):  # some conversions saturate, and some give NaN
-            same |= overflows & (given == np.copysign(greatest, value))
-            overflows &= np.abs(value) != greatest  # a value that was clamped to the limit stays there
-            same |= overflows & np.isnan(given)
-        same |= overflows & (given == np.copysign(np.inf, value))
-        wrong = ~(passed | same)
-        if wrong.any():
-            wrong = wrong & _is_fixed(expectation, k, given, value, allowed)
-        decided |= (same & ~np.isfinite(given)) | wrong
-    if expectation.traits.keeps_signs and not is_float8(actual.dtype):
-        other_zero = (value == 0) & (given == 0) & (np.signbit(value) != np.signbit(given))
-        wrong = other_zero if wrong is None else wrong | other_zero
-    count = int(np.count_nonzero(decided))
-    verdict.count("within a bound", count)
-    verdict.count("undecided", actual.size - count)
-    verdict.worst = float(np.fmax.reduce(gap / allowed, None, where=passed & decided, initial=verdict.worst))
-    return wrong
-
-
-def _is_fixed(expectation: Expectation, k: int, given: Array, value: Array, allowed: Array) -> Array:
-    """The entries on which all correct kernels agree. They differ where a formula meets ∞ - ∞ or 0·∞."""
-    found = expectation.traits
-    is_plain = found.is_single and not found.folds
-    infinite_input = expectation.case.holds(np.isinf)
-    by_ieee = not found.has_kinks and (is_plain or (infinite_input and (found.is_single or found.is_polynomial)))
-    fixed = np.where(np.isfinite(value), ~np.isnan(allowed), np.isinf(value) & (np.isfinite(allowed) | by_ieee))
-    if np.isnan(value).any() and not found.has_kinks:
-        is_ieee_nan = by_ieee and found.is_single and not found.is_gradient
-        fixed |= np.isnan(value) & (is_ieee_nan or expectation.sure_nan[k])
-    if found.is_gradient and found.masks and np.isnan(value).any():
-        fixed &= ~np.isfinite(value)  # a row that has no answer may have weights even under its mask
-    is_narrow = expectation.format == "float16" and expectation.precision != "fused"
-    if found.is_gradient and not (found.is_single or found.is_polynomial):  # autograd orders the factors its way
-        sizes = [np.abs(x[np.isfinite(x)]).max(initial=1) for _, x in expectation.case.tensors() if is_float(x.dtype)]
-        limit = 65504 if is_narrow else units(str(expectation.format), expectation.precision).sum_limit
-        fixed &= np.isfinite(given) | (math.prod(map(float, sizes)) <= limit)
-    if is_narrow and not np.isfinite(given).all():
-        # A product may be rounded to float16, and so overflow. That is excused where the result shows it.
-        fixed &= np.isfinite(given) | ~(expectation.may_overflow[k] & ~np.isnan(allowed))
-    return np.asarray(fixed & ~(np.isnan(given) & expectation.may_spread_nan))
+def _by_equality(oracle: Oracle, arrays: Mapping[str, Array]) -> Verdict:
+    verdict = Verdict(entries={"exactly": oracle.size})
+    for (name, actual), expected in zip(arrays.items(), oracle.rounded, strict=True):
+        wrong = np.asarray(actual != expected)
+        if is_float(actual.dtype) and wrong.any():
+            wrong &= ~(np.isnan(actual) & (np.isnan(expected) | oracle.may_spread_nan))
+        verdict.flaw = verdict.flaw or first_wrong(name, wrong, expected, actual)
+    return verdict
 
 
 def _matched(name: str, slots: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -158,20 +147,3 @@ def _misfit(name: str, slot: Any, given: Any, short_integers: bool) -> Flaw | No
             "wrong dtype", f"{name} should be {slot.dtype}, but is {given.dtype}", name, actual=given.dtype.name
         )
     return None
-
-
-def _entry(name: str, wrong: Array | None, expected: Array, actual: Array, allowed: Array | None = None) -> Flaw | None:
-    if wrong is None or not wrong.any():
-        return None
-    index = tuple(map(int, np.unravel_index(np.argmax(wrong), actual.shape)))
-    right, given = converted(expected[index], actual.dtype)[()], actual[index]
-    limit = None if allowed is None or not np.isfinite(np.float64(right) + allowed[index]) else float(allowed[index])
-    shown = [str(right), str(given)]
-    if shown[0] == shown[1]:
-        shown = [f"{value} (bits {bits(np.asarray(value))[()]:#x})" for value in (right, given)]
-    message = f"{name}[{', '.join(map(str, index)) or '()'}] should be {shown[0]}, but is {shown[1]}"
-    if limit and np.isfinite(given):
-        message += f": off by {abs(float(given) - float(expected[index])):.3g}, where rounding explains {limit:.3g}"
-    if actual.size > 1:
-        message += f" ({int(wrong.sum())} of {actual.size} entries wrong)"
-    return Flaw("wrong value", message, name, index, right.item(), given.item(), limit or 0.0)

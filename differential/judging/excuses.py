@@ -9,24 +9,29 @@ import numpy as np
 
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.judging.comparison import judge
-from opsem.differential.judging.expectation import Expectation
+from opsem.differential.judging.oracle import Oracle
 from opsem.differential.operators import ImportedOperator
 from opsem.differential.running.harness import Harness, Outcome
 from opsem.differential.running.libraries import flattened
 
 
-def is_excused(harness: Harness, case: Case, expectation: Expectation, outcome: Outcome, flaw: Flaw) -> bool:
+def is_excused(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
     """Whether the reference gives the very same value at each entry that is wrong. A like fault is still a fault."""
     if not isinstance(case.op, ImportedOperator) or flaw.kind not in ("wrong value", "exception"):
         return False
-    if (harness.library, expectation.precision) != ("torch", "standard"):
+    if (harness.library, oracle.precision) != ("torch", "standard"):
         return False
-    theirs = Harness(case.op.as_kernel, harness.keywords, harness.indices, "torch")(expectation.request(case))
-    their_flaw = theirs.flaw or judge(expectation, theirs.results).flaw
+    theirs = Harness(case.op.as_kernel, harness.keywords, harness.indices, "torch", harness.device)(
+        oracle.request(case)
+    )
+    if flaw.is_typical and not theirs.flaw:  # such an error is in no single element
+        pairs = zip(flattened(outcome.results), flattened(theirs.results), strict=True)
+        return all(a.tobytes() == b.tobytes() for a, b in pairs)
+    their_flaw = theirs.flaw or judge(oracle, theirs.results).flaw
     if their_flaw is None or their_flaw.symptom != flaw.symptom:
         return False
     if flaw.kind == "exception":  # the sizes are not valid after all, unless PyTorch only lacks the dtype
         return not their_flaw.message.startswith("NotImplementedError")
-    each = zip(*map(flattened, (outcome.results, theirs.results, expectation.rounded)), strict=True)
+    each = zip(*map(flattened, (outcome.results, theirs.results, oracle.rounded)), strict=True)
     mended = [np.where((a == b) | (np.isnan(a) & np.isnan(b)), right, a) for a, b, right in each]
-    return judge(expectation, mended if type(expectation.slots) is tuple else mended[0]).flaw is None
+    return judge(oracle, mended if type(oracle.slots) is tuple else mended[0]).flaw is None

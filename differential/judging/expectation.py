@@ -9,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.cases import Case, Verdict
-from opsem.differential.dtypes import Array, converted
+from opsem.differential.cases import Case
+from opsem.differential.dtypes import Array
 from opsem.differential.judging.formats import after_rounding, formats_of
-from opsem.differential.running.harness import Request, Slot, slots_in
+from opsem.differential.judging.oracle import Oracle
+from opsem.differential.operators import ImportedOperator, cotangent_names, forward_of, parameter_name
+from opsem.differential.running.harness import Slot, slots_in
 from opsem.differential.running.libraries import flattened
 from opsem.differential.traits import traits
 from opsem.reference import Call, Program
+from opsem.reference.bounds import perturbing
 from opsem.reference.bounds.analysis import Freedoms, bound
+from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import UNITS, Units, on_integers, units
 from opsem.reference.dtypes import is_values
+from opsem.spec import Operator
 from opsem.spec.sorts import REAL, seq_of
 from opsem.spec.terms import Term
 
@@ -26,6 +31,18 @@ from opsem.spec.terms import Term
 @lru_cache(maxsize=1 << 12)
 def _bounding(variables: tuple[Term, ...], results: tuple[Term, ...], freedoms: Freedoms) -> Program:
     return Program([*variables, *UNITS], [*results, *[bound(result, freedoms) for result in results]])
+
+
+@lru_cache(maxsize=1 << 12)
+def _unrounded(results: Program) -> Program:
+    return Program(results.variables, results.terms)
+
+
+@lru_cache(maxsize=1 << 12)
+def _simulating(results: Program, finer: frozenset[Term], op: Operator) -> Program:
+    cotangents = frozenset(each for each in results.variables if parameter_name(each) in cotangent_names(op))
+    terms = [perturbing.perturbed(result, finer, cotangents) for result in results.terms]
+    return Program([*results.variables, *perturbing.PARAMETERS], terms)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -37,11 +54,17 @@ def _chosen(results: Program, kept: tuple[int, ...], is_mixed: bool) -> Program:
     return Program(results.variables, [results.terms[k] for k in kept], names)
 
 
-class Expectation:
-    """Each part is computed when a result first needs it. The layouts of one case share it."""
+def oracle_for(case: Case, precision: str) -> Oracle:
+    """Raises SpecError if the arguments are not valid."""
+    forward = forward_of(case.op)
+    return forward.oracle(case, precision) if isinstance(forward, ImportedOperator) else Expectation(case, precision)
+
+
+class Expectation(Oracle):
+    """The oracle that a term gives."""
 
     def __init__(self, case: Case, precision: str = "standard") -> None:
-        self.case, self.precision = case, precision
+        super().__init__(case, precision)
         self._wide = wide = case.widened() if case.convention.dtypes else case
         self.call = call = Call(case.op, *wide.args, **wide.options)
         self.traits = traits(call.trace)
@@ -56,26 +79,51 @@ class Expectation:
         ]
         is_tuple = call.trace.is_tuple and (len(slots) != 1 or len(shapes) == 1)
         self.slots = tuple(slots) if is_tuple else slots[0]
-        self.size = sum(math.prod(slot.shape) for slot in slots_in(self.slots))
-        self.program = self._whole = _chosen(call.plan.results, formats.kept, formats.is_mixed)
+        self.program = _chosen(call.plan.results, formats.kept, formats.is_mixed)
         self.extra_arguments: tuple[Any, ...] = ()
         """What `program` takes after the case's own."""
-        self.last_judged: tuple[list[bytes], Verdict] | None = None
-        """A kernel mostly gives the same bytes in every layout."""
 
     def check_defined(self) -> None:
-        """Raises SpecError if the definition itself reads out of bounds here. Planning that costs more than a case."""
+        """Planning this costs more than a case."""
         self.call.shapes()
 
-    def request(self, case: Case) -> Request:
-        return Request(case.arguments, case.layouts, self.slots)
+    @property
+    def formula(self) -> Expectation | None:
+        """Fast methods have no worst case that is of use."""
+        return self if self.precision != "fast" or self.is_exact else None
+
+    @property
+    def may_jump(self) -> bool:
+        return self.traits.jumps
+
+    def _fitted(self, program: Program) -> Program:
+        is_whole = len(program.terms) == len(self.call.trace.results) and not self.extra_arguments
+        return self.call.fitted(program) if self.is_large and is_whole else program
 
     @cached_property
     def rounded(self) -> list[Array]:
         found = flattened(self.call.run(self.program, *self.extra_arguments))
-        if not self._formats.is_mixed:
-            return found
-        return [converted(array, slot.dtype) for array, slot in zip(found, slots_in(self.slots), strict=True)]
+        return self._in_dtypes(found) if self._formats.is_mixed else found
+
+    @cached_property
+    def values(self) -> list[Array]:
+        return self.usual_bounds[0] if self.formula and not self.is_large else self.run(self.case, None)
+
+    def _given(self, case: Case) -> list[Any]:
+        """The call's values, with the floats of a case that is like ours."""
+        if case is self.case:
+            return self.call.values
+        own = (case if self._wide is self.case else case.widened()).arguments
+        pairs = zip(self.call.trace.variables, self.call.values, strict=True)
+        return [own.get(v.payload, old) if is_values(v) else old for v, old in pairs]
+
+    def run(self, case: Case, simulation: Simulation | None) -> list[Array]:
+        given = [*self._given(case), *self.extra_arguments]
+        if simulation is None:
+            return flattened(self._fitted(_unrounded(self.program)).run(self.call.dtype, given))
+        longest = max([size for _, array in case.tensors() for size in array.shape], default=1)
+        program = self._fitted(_simulating(self.program, self._formats.finer, case.op))
+        return flattened(program.run(self.call.dtype, [*given, *perturbing.arguments(simulation, longest)]))
 
     def bounded(self, given: Units[float], kinks: bool) -> tuple[list[Array], list[Array]]:
         """The results before their last rounding, and their bounds."""
@@ -91,6 +139,8 @@ class Expectation:
         assert self.format is not None
         usual = units(self.format, precision)
         usual = usual._replace(result=0.0) if self._formats.is_mixed else usual
+        if self.traits.reuses_folds and usual.accumulator <= usual.function:  # a kernel may sum shifted terms
+            usual = usual._replace(accumulator=2 * usual.accumulator)
         values, found = self.bounded(usual, self.traits.has_kinks)
         for tighter in on_integers(usual) if self.is_probe else ():
             found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1]))
@@ -123,12 +173,6 @@ class Expectation:
         """Whether no rounding is left open."""
         return self.format is None or (not self._formats.is_mixed and (self.traits.moves or self.traits.is_ordered))
 
-    def as_saved(self) -> dict[str, Any]:
-        """Each tensor of the result, in order. A bound is on the distance from the exact value."""
-        if self.is_exact:
-            return {"expected": self.rounded}
-        return {"expected": self.rounded, "exact": self.usual_bounds[0], "bounds": self.usual_bounds[1]}
-
     @cached_property
     def may_overflow(self) -> list[Array]:
         """Where a product is beyond float16, or a long formula ends near that. A slope may not have met dy yet."""
@@ -144,28 +188,22 @@ class Expectation:
 
     @cached_property
     def may_spread_nan(self) -> bool:
-        """A mask may be a factor of 0, and autograd multiplies through the branch that was not taken."""
-        if self.traits.masks:
+        """A mask by position may be a factor of 0, and autograd multiplies through the branch that was not taken.
+
+        What a mask from the data hides may be garbage, so a kernel has to keep that out.
+        """
+        found = self.traits
+        is_transformed = self.precision == "fast" and found.sums_products
+        if found.masks_by_position or (found.masks and found.is_gradient) or is_transformed:
             return self.case.holds(lambda x: ~np.isfinite(x))
-        cotangent = flattened(self.case.args[:1]) if self.traits.is_gradient else []
+        cotangent = flattened(self.case.args[:1]) if found.is_gradient else []
         return any(not np.isfinite(dy).all() for dy in cotangent) or (
-            self.traits.is_gradient and self.case.holds(lambda x: ~(x < np.inf))
+            found.is_gradient and self.case.holds(lambda x: ~(x < np.inf))
         )
 
     @cached_property
     def sure_nan(self) -> list[Array]:
         """Where the result is NaN however tame the input, and so not by way of an overflow or an infinity."""
-
-        def at(change: Any) -> list[Array]:
-            values = self._wide.with_floats(lambda x: change(np.clip(x, -4, 4))).arguments
-            given = [
-                values.get(v.payload, old) for v, old in zip(self.call.trace.variables, self.call.values, strict=True)
-            ]
-            return flattened(self._whole.run(self.call.dtype, given))
-
-        sure = [np.isnan(array) for array in at(lambda x: x)]
-        if not (self.traits.masks or self.traits.is_gradient):
-            return sure
-        # Only where the NaN of an input really counts.
-        one, other = (at(lambda x, c=c: np.where(np.isnan(x), c, x)) for c in (0.75, 4.5))
-        return [nan & (a != b) & ~np.isnan(a) for nan, a, b in zip(sure, one, other, strict=True)]
+        if self.traits.masks or self.traits.is_gradient:
+            return self.counted_nan
+        return [np.isnan(array) for array in self.values_with(lambda x: np.clip(x, -4, 4))]

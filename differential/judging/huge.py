@@ -8,11 +8,11 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
+import psutil
 
 from opsem.differential.cases import Case, Flaw, built
 from opsem.differential.dtypes import Array, DType
@@ -23,41 +23,28 @@ from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values, formula, leaves
 from opsem.differential.generating.space import Space
 from opsem.differential.judging.expectation import Expectation
-from opsem.differential.running.harness import Harness, Outcome, Request, Slot, described, slots_in
+from opsem.differential.running.blame import described
+from opsem.differential.running.harness import Harness, Outcome, Request, Slot, slots_in
 from opsem.differential.running.layouts import Placed
 from opsem.differential.running.libraries import flattened, library_named
+from opsem.differential.running.memory import free_memory
 from opsem.spec.sorts import REAL
 
 LIMIT = 2**31
 OUT_OF_MEMORY = re.compile(r"MemoryError|[Oo]ut of memory|can't allocate|RESOURCE_EXHAUSTED|bad_alloc|SIGKILL")
 
 
-def _bytes_listed(file: str, field: str) -> int:
-    return 1024 * int(Path(file).read_text().partition(f"{field}:")[2].split()[0])
-
-
-def free_memory() -> float:
-    """0 where Linux does not say."""
-    free = 0.0
-    with contextlib.suppress(OSError, ValueError):
-        free = _bytes_listed("/proc/meminfo", "MemAvailable")
-        group = [int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current")]
-        free = min(free, group[0] - group[1])
-    return free
-
-
 @contextlib.contextmanager
 def _rationed() -> Iterator[None]:
     """A kernel that wants more memory than there is gets an error, and the machine lives."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    ration = _bytes_listed("/proc/self/status", "VmData") + int(0.7 * free_memory())
-    resource.setrlimit(resource.RLIMIT_DATA, (ration if soft < 0 else min(soft, ration), hard))
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+    ration = process.memory_info().data + int(0.7 * free_memory())
+    process.rlimit(psutil.RLIMIT_DATA, (ration if soft < 0 else min(soft, ration), hard))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
 
 
 @dataclass
@@ -98,6 +85,7 @@ class Spots(Expectation):
         self.points: Array = np.array([np.unravel_index(k, self.whole.shape) for k in sorted(places)], np.int64)
         self.program, self.extra_arguments = self.call.plan.entries(0), (0, self.points)
         self.slots, self.size, self.is_probe = Slot((len(places),), self.whole.dtype), len(places), False
+        self.is_large = False
         self.traits = replace(self.traits, tied=())
 
     def request(self, case: Case) -> Request:
@@ -123,7 +111,7 @@ def _sizes(frame: Frame, space: Space, dtype: DType, random: Random) -> Iterator
 
 def huge_cases(space: Space, dtype: DType, precision: str, random: Random) -> Iterator[Spots]:
     """One with a huge argument and one with only a huge result, where the domain and this machine allow."""
-    seen, free = set(), free_memory()
+    seen, free = set(), free_memory() if psutil.LINUX else 0  # elsewhere, memory cannot be rationed
     for frame in space.typical[:6]:
         result = frame.ranked.results[0]
         if frame.variant.shortest_list < math.inf or not result.sort.is_tensor or frame.rules.derived:

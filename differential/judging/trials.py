@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
 from opsem.differential.dtypes import Array
-from opsem.differential.errors import UsageError
-from opsem.differential.generating.schedule import Schedule
+from opsem.differential.errors import Refused, UsageError
+from opsem.differential.generating.schedule import Batch, Schedule
 from opsem.differential.judging.comparison import judge
 from opsem.differential.judging.excuses import is_excused
-from opsem.differential.judging.expectation import Expectation
+from opsem.differential.judging.expectation import oracle_for
+from opsem.differential.judging.oracle import Oracle
+from opsem.differential.operators import ImportedOperator
+from opsem.differential.reporting.keeping import LastCase
 from opsem.differential.reporting.report import Report
 from opsem.differential.reporting.snippets import name_of
 from opsem.differential.running.harness import Harness, Outcome, Request
@@ -29,31 +33,49 @@ from opsem.spec.operators import is_listed
 from opsem.spec.sorts import INT, tensor_of
 
 
+class Job(NamedTuple):
+    case: Case
+    oracle: Oracle
+    need: str | None
+    seconds: float
+    """What it took to make."""
+
+
 def is_sound(op: Operator) -> bool:
     """Built-in operators are proved to read in bounds, and a derived gradient reads where its operator does.
 
     Any other is watched on small cases, where that is cheap, and on each case that fails.
     """
-    return is_listed(op) or isinstance(op, DerivedGradient)
+    return is_listed(op) or isinstance(op, DerivedGradient | ImportedOperator)
 
 
-def expected_cases(schedule: Schedule) -> Iterator[tuple[Case, Expectation]]:
+def jobs(schedule: Schedule, batches: Iterable[Batch]) -> Iterator[Job]:
     space, settings = schedule.space, schedule.settings
     is_watched, low_rank = not is_sound(space.op), max(2, space.simplest[0].rank)
-    for cases in schedule:
+    began = time.perf_counter()
+    for cases, need in batches:
         try:
-            expectation = Expectation(cases[0], settings.precision)
+            oracle = oracle_for(cases[0], settings.precision)
             if is_watched and all(x.ndim <= low_rank and x.size < 256 for _, x in cases[0].tensors()):
-                expectation.check_defined()
+                oracle.check_defined()
         except TooLarge:
             schedule.unheld += 1
+            continue
+        except Refused as error:
+            if space.domain.shapes and need:
+                raise UsageError(f"shapes: {error}") from None
+            schedule.refused += 1
+            schedule.needs.pop(need or "", None)
             continue
         except SpecError as error:
             if settings.build and "requirement not met" in str(error):
                 raise UsageError(f"build: the arguments that it made are not valid for {error}") from None
             raise
-        if expectation.size <= 256 * schedule.effort.budget or space.domain.shapes:
-            yield from ((case, expectation) for case in cases)
+        seconds = time.perf_counter() - began
+        if oracle.size <= 256 * schedule.effort.budget or space.domain.shapes or need:
+            yield from (Job(replace(case, arguments=oracle.case.arguments), oracle, need, seconds) for case in cases)
+        del oracle, cases  # they may be large
+        began = time.perf_counter()
 
 
 def with_other_values(case: Case) -> Case:
@@ -72,7 +94,6 @@ class Trials:
     ) -> None:
         """`example` shows how the kernel is called. Only the names of its arguments matter."""
         self.settings, self.runner, self.report = settings, runner, report
-        _require_signature(kernel, example, settings.out)
         parameters = example.op.parameters
         self.harness = Harness(
             kernel,
@@ -86,48 +107,60 @@ class Trials:
             is_gradient=isinstance(example.op, Gradient),
         )
         runner.use(self.harness, settings.timeout)
+        names = [*example.arguments]
+        keywords = [*example.options, *["out"] * settings.out]
+        runner.ask(
+            _require_signature, kernel, example.op.name, [name for name in names if name not in keywords], keywords
+        )
+        self.last_case = LastCase(self.harness, settings, is_kept=not runner.is_isolated)
+        self.repeats = 0
+        """How many failures shrank to one that was known."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.runner.is_lost or len(self.report.failures) + self.repeats >= self.settings.max_failures
 
     def count(self, outcome: Outcome) -> None:
         self.report.cases += 1
         self.report.kernel_seconds += outcome.seconds
 
-    def call(self, request: Request) -> Outcome:
+    def call(self, case: Case, request: Request) -> Outcome:
+        self.last_case.write(case)
         self.count(outcome := self.runner.one(request))
         return outcome
 
-    def verdict(self, expectation: Expectation, outcome: Outcome, precision: str | None = None) -> Verdict:
+    def verdict(self, oracle: Oracle, outcome: Outcome, skips_values: bool = False) -> Verdict:
         if outcome.flaw:
             return Verdict(outcome.flaw)
-        return judge(expectation, outcome.results, self.settings.library == "jax", precision)
+        return judge(oracle, outcome.results, self.settings.library == "jax", skips_values)
 
-    def flaw_of(self, case: Case, primed: bool = False, precision: str | None = None) -> Flaw | None:
+    def flaw_of(self, case: Case, primed: bool = False) -> Flaw | None:
         """If `primed`, after a call with other values, which shows a kernel that keeps state."""
         try:
-            expectation = Expectation(case, precision or self.settings.precision)
+            oracle = oracle_for(case, self.settings.precision)
         except SpecError:
             return Flaw("outside the domain", "")
+        case = replace(case, arguments=oracle.case.arguments)
         if primed:
-            self.call(expectation.request(with_other_values(case)))
-        flaw = self.verdict(expectation, outcome := self.call(expectation.request(case))).flaw
-        return None if flaw and is_excused(self.harness, case, expectation, outcome, flaw) else flaw
+            self.call(other := with_other_values(case), oracle.request(other))
+        flaw = self.verdict(oracle, outcome := self.call(case, oracle.request(case))).flaw
+        return None if flaw and is_excused(self.harness, case, oracle, outcome, flaw) else flaw
 
     def unrefused(self, case: Case, breach: str) -> Flaw | None:
         """For arguments that are not valid: what is wrong, unless the kernel raises an error."""
-        flaw = self.call(Request(case.arguments, {}, ())).flaw
+        flaw = self.call(case, Request(case.arguments, {}, ())).flaw
         if flaw is not None and flaw.kind in ("exception", *DEATHS):
             return None if flaw.kind == "exception" else flaw
         broken = " ".join(breach.split())
         return Flaw("missing validation", f"the kernel raised no error, although these arguments break {broken}")
 
 
-def _require_signature(kernel: Callable[..., Any], example: Case, takes_out: bool) -> None:
+def _require_signature(kernel: Callable[..., Any], name: str, positional: list[str], keywords: list[str]) -> None:
     function = kernel.function if isinstance(kernel, NamedKernel) else kernel
-    options = [*example.options, "out"] if takes_out else [*example.options]
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*example.args, **dict.fromkeys(options))
+        inspect.signature(function, follow_wrapped=False).bind(*positional, **dict.fromkeys(keywords))
     except ValueError:
         pass  # compiled code need not have a signature
     except TypeError as error:
-        names = [*[name for name in example.arguments if name not in options], *[f"{name}=" for name in options]]
-        call = f"{example.op.name}({', '.join(names)})"
+        call = f"{name}({', '.join([*positional, *[f'{keyword}=' for keyword in keywords]])})"
         raise UsageError(f"{name_of(kernel)} cannot be called as a kernel of {call}: {error}") from None

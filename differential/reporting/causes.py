@@ -17,7 +17,7 @@ from opsem.spec.terms import Term
 class Cause:
     text: str
     narrowing: str | None = None
-    """The argument of `check` that leaves such cases out."""
+    """The argument of `check` that leaves such cases out. It is only a guess until a check has passed with it."""
     is_in: Callable[[Case], bool] = lambda _: True
     """Whether another case has the same feature."""
 
@@ -47,7 +47,7 @@ def _calling(shrinker: Shrinker) -> Iterator[Cause]:
         name = flaw.result.partition("]")[0] + "]" if shrinker.origin.frame.variant.trace.is_tuple else "out"
         yield Cause(f"the kernel gives {flaw.actual}", f'dtype_of={{"{name}": "{flaw.actual}"}}')
     if flaw.kind == "hang":
-        yield Cause("it may only be slow", "a longer timeout=")
+        yield Cause("it may only be slow: the limit is timeout=")
 
 
 def _layouts(shrinker: Shrinker) -> Iterator[Cause]:

@@ -9,8 +9,10 @@ import numpy as np
 
 from opsem.differential.cases import DEATHS, Case, Flaw
 from opsem.differential.generating.space import Space
-from opsem.differential.judging.expectation import Expectation
+from opsem.differential.judging.expectation import oracle_for
+from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.trials import Trials, with_other_values
+from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.reporting.causes import Cause, causes
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.shrinking import OutOfTries, Shrinker
@@ -22,15 +24,20 @@ _USUAL_TRIES, _TRIES = 900, {"crash": 24, "hang": 6}
 """For shrinking. A try that ends the worker costs a new one."""
 
 
-def investigate(failure: Failure, space: Space, trials: Trials, deadline: float) -> None:
+def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) -> None:
     """Make its case the simplest that is found, even if this is interrupted, and add its causes."""
     found, kind, settings = failure.case, failure.kind, trials.settings
+    deadline = time.perf_counter() + seconds
+    if trials.runner.is_lost:
+        failure.causes.append(Cause("this process cannot call the kernel again: with isolate=True, the check goes on"))
+    if trials.runner.is_lost or seconds <= 0:
+        return
     if kind == "hang":  # it has had its chance to be slow
         trials.runner.timeout = min(settings.timeout, 2.0)
     primed, repeats = (False, 1) if kind in DEATHS else _how_to_repeat(failure, trials)
 
     def run(case: Case) -> Flaw | None:
-        if time.perf_counter() > deadline:
+        if time.perf_counter() > deadline or trials.runner.is_lost:
             raise OutOfTries
         return next(filter(None, (trials.flaw_of(case, primed) for _ in range(repeats))), None)
 
@@ -44,30 +51,34 @@ def investigate(failure: Failure, space: Space, trials: Trials, deadline: float)
             failure.causes += causes(shrinker)
     finally:
         failure.case, failure.flaw = shrinker.case, shrinker.flaw
-    may_be_tf32 = (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard")
-    if may_be_tf32 and not any(trials.flaw_of(case, precision="tf32") for case in (found, failure.case)):
-        failure.causes.append(Cause("the error is no more than products in TF32 would give", 'precision="tf32"'))
+    forward = forward_of(space.op)
+    if isinstance(forward, ImportedOperator):
+        has_matrices = forward.multiplies_matrices
+    else:
+        has_matrices = any(found.multiplies_matrices for found in space.traits)
+    if has_matrices and (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard"):
+        failure.guesses.append('precision="tf32"')
 
 
 def _how_to_repeat(failure: Failure, trials: Trials) -> tuple[bool, int]:
     """Whether a try needs a call with other values before it, and how often it is made. That may be a cause too."""
-    expectation = Expectation(failure.case, trials.settings.precision)
-    outcome = trials.call(expectation.request(failure.case))
-    if trials.verdict(expectation, outcome).flaw is None or failure.kind == "state kept":
+    oracle = oracle_for(failure.case, trials.settings.precision)
+    outcome = trials.call(failure.case, oracle.request(failure.case))
+    if trials.verdict(oracle, outcome).flaw is None or failure.kind == "state kept":
         failure.causes.append(Cause("it does not fail every time: look for kept state, a race or unset memory"))
         return True, 3
-    if failure.kind == "wrong value" and _ignores_values(expectation, outcome, trials):
+    if failure.kind == "wrong value" and _ignores_values(oracle, outcome, trials):
         failure.causes.append(Cause("the kernel gives the same result for other values of these shapes"))
         return True, 1
     return False, 1
 
 
-def _ignores_values(expectation: Expectation, outcome: Outcome, trials: Trials) -> bool:
-    case = with_other_values(expectation.case)
+def _ignores_values(oracle: Oracle, outcome: Outcome, trials: Trials) -> bool:
+    case = with_other_values(oracle.case)
     try:
-        other = Expectation(case)
-        outcomes = outcome, trials.call(other.request(case))
-        right = [[part.tobytes() for part in each.rounded] for each in (expectation, other)]
+        other = oracle_for(case, oracle.precision)
+        outcomes = outcome, trials.call(case, other.request(case))
+        right = [[part.tobytes() for part in each.rounded] for each in (oracle, other)]
     except SpecError:
         return False
     given = [[np.asarray(part).tobytes() for part in flattened(each.results)] for each in outcomes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw, Verdict
+from opsem.differential.judging.evidence import Evidence
+from opsem.differential.judging.typical import share
 from opsem.differential.reporting.causes import Cause
 
 
@@ -20,6 +23,12 @@ class Failure:
     flaw: Flaw
     dtype: str
     causes: list[Cause] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
+    """Arguments of `check` that might let the kernel pass, beside those of its causes."""
+    advice: list[str] = field(default_factory=list)
+    """Arguments of `check` with which the kernel has passed."""
+    pooled: list[Case] = field(default_factory=list)
+    """For a flaw that only shows over many cases: all of them."""
     snippet: str = ""
     """Python that runs the case."""
     saved: Path | None = None
@@ -49,12 +58,13 @@ class Failure:
         return lines + [f"{name} is {layout}" for name, layout in layouts.items() if name not in self.case.arguments]
 
     def __str__(self) -> str:
-        lines = [f"{self.kind} in {self.case.op.name} ({self.dtype}): {self.message}", "smallest failing input:"]
+        lines = [f"{self.kind} in {self.case.op.name} ({self.dtype}): {self.message}"]
+        lines.append("the last of them:" if self.pooled else "smallest failing input:")
         lines += [textwrap.indent(line, "  ") for line in self.arguments()]
         if self.causes:
             lines += ["what it depends on:", *[f"  {cause.text}" for cause in self.causes]]
-        if narrowings := [*dict.fromkeys(cause.narrowing for cause in self.causes if cause.narrowing)]:
-            lines.append(f"if the kernel is not meant for this, pass {', or '.join(narrowings)}")
+        if self.advice:
+            lines.append(f"if the kernel is not meant for this, pass {', '.join(self.advice)}")
         if self.snippet:
             lines += ["to reproduce it:", textwrap.indent(self.snippet, "  ")]
         if self.saved or self.unsaved:
@@ -72,7 +82,7 @@ class Failure:
             **(entry if flaw.kind == "wrong value" else {}),
             "arguments": self.arguments(),
             "depends_on": [cause.text for cause in self.causes],
-            "narrow_with": [cause.narrowing for cause in self.causes if cause.narrowing],
+            "narrow_with": self.advice,
             "snippet": self.snippet,
             "saved": self.saved and str(self.saved),
         }
@@ -98,11 +108,12 @@ class Report:
     kernel: str
     seed: int
     precision: str
+    device: str | None = None
     cases: int = 0
     """How many times the kernel was called."""
     failures: list[Failure] = field(default_factory=list)
     entries: Counter[str] = field(default_factory=Counter)
-    """How many entries were compared by "bits", "exactly" or "within a bound", or left "undecided"."""
+    """How many entries were compared by "bits", "exactly", "within a bound" and so on, or left "undecided"."""
     worst: float = 0.0
     """The greatest error among the entries that passed, as a share of its bound."""
     fused: bool | None = None
@@ -114,7 +125,14 @@ class Report:
     dtypes: Counter[str] = field(default_factory=Counter)
     """For each dtype that was tried, how many entries were decided."""
     undecided: list[str] = field(default_factory=list)
-    """Each operator and dtype for which none was. A backward pass counts as an operator."""
+    """What evidence a pass would still need."""
+    resolution: float | None = None
+    """The least relative error that would have failed if all elements shared it: in the result, dtype and direction
+    where that is greatest. 0 if all results are integers, and None unless some cases have passed."""
+    largest: tuple[str, tuple[int, ...]] | None = None
+    """The argument with the most elements, and its shape."""
+    example: str | None = None
+    """What was tried for the shapes of a reference's example."""
     gaps: list[str] = field(default_factory=list)
     """What was not covered, and why."""
     interrupted: bool = False
@@ -143,14 +161,31 @@ class Report:
             self.sizes.update(array.shape)
             self.layouts.add(case.layouts.get(name, "contiguous"))
             size = max(size, array.size)
+            if self.largest is None or array.size > math.prod(self.largest[1]):
+                self.largest = name, array.shape
         self.most_entries, self.worst = max(self.most_entries, size), max(self.worst, verdict.worst)
         for how, count in verdict.entries.items():
             self.entries[how] += count
             self.dtypes[dtype] += count * (how != "undecided")
 
+    def weigh(self, evidence: Evidence, subject: str) -> None:
+        """Take in what the passing cases of one operator and dtype have shown."""
+        self.resolution = max(self.resolution or 0.0, evidence.resolution)
+        self.undecided += [f"{reason} for {subject}" for reason in evidence.lacks()]
+
     @property
     def headline(self) -> str:
         return f"{self.kernel} as {self.operator}: {self.status} ({self.cases:,} cases, {self.seconds:.2f} s)"
+
+    def evidence(self) -> list[str]:
+        """What a reader has to know before trusting the verdict."""
+        parts = [f"on {self.device}"] if self.device else []
+        if self.resolution is not None and not self.failures:
+            finest = "none" if self.resolution == math.inf else share(self.resolution) if self.resolution else "exact"
+            parts.insert(0, f"resolution {finest}")
+        parts += [f"largest shape {self.largest[0]} {self.largest[1]}"] if self.largest else []
+        lines = [*filter(None, ["; ".join(parts), self.example])]
+        return lines + [f"not a pass, as {reason}" for reason in self.undecided if self.status == "undecided"]
 
     def coverage(self) -> list[str]:
         compared = [f"{count:,} {how.replace('bits', 'bit for bit')}" for how, count in self.entries.items() if count]
@@ -163,13 +198,11 @@ class Report:
         if self.entries["within a bound"]:
             fused = {None: "", True: '; it also meets precision="fused"', False: '; it does not meet precision="fused"'}
             lines.append(f"worst passing entry: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
-        if self.status == "undecided":
-            which = f" for {' or '.join(self.undecided)}" if self.undecided else ""
-            lines.append(f"no entry could be decided{which}, so this is not a pass: widen the domain")
         return lines + [f"not covered: {gap}" for gap in self.gaps]
 
     def __str__(self) -> str:
-        return self.headline + "\n" + textwrap.indent("\n".join([*map(str, self.failures), *self.coverage()]), "  ")
+        lines = [*self.evidence(), *map(str, self.failures), *self.coverage()]
+        return self.headline + "\n" + textwrap.indent("\n".join(lines), "  ")
 
     __repr__ = __str__
 
@@ -178,6 +211,11 @@ class Report:
         covered = {name: sorted(getattr(self, name)) for name in ("dtypes", "ranks", "sizes", "layouts")}
         return {
             **{name: getattr(self, name) for name in names},
+            "device": self.device,
+            "resolution": _plain(self.resolution),
+            "largest_shape": self.largest and [*self.largest[1]],
+            "example": self.example,
+            "undecided": self.undecided if self.status == "undecided" else [],
             "failures": [failure.as_json() for failure in self.failures],
             "entries": dict(self.entries),
             "covered": covered,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ import numpy as np
 
 from opsem.differential.cases import OUT, Flaw
 from opsem.differential.dtypes import DType, Shape
+from opsem.differential.errors import UsageError
+from opsem.differential.running.blame import described
 from opsem.differential.running.layouts import Placed, poison
 from opsem.differential.running.libraries import Library, collected, flattened, library_named
 
@@ -39,6 +40,8 @@ class Outcome(NamedTuple):
     """As the kernel gave them, with NumPy's arrays for its own and a description for anything else."""
     flaw: Flaw | None = None
     seconds: float = 0.0
+    is_fatal: bool = False
+    """Whether the device is lost to this process."""
 
 
 @dataclass
@@ -56,6 +59,13 @@ class Harness:
     """Whether None may stand for a gradient that is not asked for."""
     _last: list[tuple[Any, bytes]] = field(default_factory=list)
     """Small results of the call before, with the bytes that they held."""
+
+    def prepare(self) -> None:
+        """In the process that is to call the kernel."""
+        library = library_named(self.library, self.device)
+        if not library.is_alive():
+            raise UsageError("an earlier error has cost this process its device: pass isolate=True, or start anew")
+        library.prepare()
 
     def __call__(self, request: Request) -> Outcome:
         library = library_named(self.library, self.device)
@@ -75,11 +85,15 @@ class Harness:
                 returned = self.kernel(*args, **options)
                 returned = given[OUT] if self.out else self._results(returned, given, request.results)
                 results = _taken(library, returned)  # a library that runs ahead reports its errors here
-            except (Exception, SystemExit) as error:
-                return Outcome(flaw=Flaw("exception", described(error)))
-            seconds = time.perf_counter() - began
-        for each, tensor in handed.items():
-            library.copy_back(each, tensor)
+                seconds = time.perf_counter() - began
+                for each, tensor in handed.items():
+                    library.copy_back(each, tensor)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                if library.is_alive():
+                    return Outcome(flaw=Flaw("exception", described(error)), seconds=time.perf_counter() - began)
+                return Outcome(flaw=Flaw("crash", f"the device was lost to {described(error)}"), is_fatal=True)
         changed = [name for name, items in lists.items() if [*map(id, given[name])] != items]
         changed += [name for name, each in placed if handed[each].shape != each.shape]
         flaw = self._changed(changed) or self._damage(placed) or self._overwritten(library, returned, results)
@@ -145,13 +159,3 @@ def _taken(library: Library, value: Any) -> Any:
         return [_taken(library, part) for part in value]
     array = library.taken(value)
     return "None" if value is None else f"a {type(value).__name__}" if array is None else array.copy()
-
-
-def described(error: BaseException) -> str:
-    """With the outermost place that is not the tester's own."""
-    places = [
-        f" (at {frame.f_code.co_filename}:{line})"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_globals.get("__name__", "").startswith("opsem.differential")
-    ]
-    return f"{type(error).__name__}: {str(error).strip():.600}{''.join(places[:1])}"

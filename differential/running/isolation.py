@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import os
 import pickle
 import re
 import sys
@@ -14,14 +13,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from functools import lru_cache, partial
-from typing import IO, TypeVar
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from opsem.differential.cases import Flaw
-from opsem.differential.errors import UsageError
+from opsem.differential.errors import Unloadable, UsageError
+from opsem.differential.running.blame import at_line
 from opsem.differential.running.harness import Harness, Outcome, Request
-from opsem.differential.running.libraries import flattened, library_named
+from opsem.differential.running.libraries import flattened
 from opsem.differential.running.pickling import pickled
 from opsem.differential.running.processes import Child, ending
 
@@ -34,19 +35,38 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 """A kernel keeps its threads, but they must not spin on the core that is judging its results."""
 _HEADER = 16
 """The worker's log starts with the number of the call that it is in. What faulthandler writes follows."""
+_COMPILERS = re.compile(
+    r"triton.(compiler|backends|runtime.(autotuner|build))|_inductor|_dynamo.convert|cpp_extension|jax._src.compiler|numba.core"
+)
+"""A call that is in one of these files has not hung."""
+_GRACE, _LEAST_GRACE, _COMPILER_GRACE = 4, 10.0, 3600.0
+"""A call that seems to hang is made again, with 4 times as long, at least 10 s, and an hour if it was compiling."""
 
 
 class Runner:
     """Runs a kernel here."""
 
+    is_isolated = False
+    is_lost = False
+    """Whether the kernel has cost this process its device."""
+    has_answered = False
+    """Whether another process has been asked something, and so may have loaded files."""
+
     def use(self, harness: Harness, timeout: float) -> None:
         self.harness, self.timeout = harness, timeout
-        library_named(harness.library, harness.device)
+        harness.prepare()
+
+    def ask(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function where the kernel runs."""
+        return function(*args)
 
     def one(self, request: Request) -> Outcome:
-        return self.harness(request)
+        outcome = self.harness(request)
+        self.is_lost |= outcome.is_fatal
+        return outcome
 
-    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool]) -> Iterator[tuple[T, Outcome]]:
+    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool], seconds: float) -> Iterator[tuple[T, Outcome]]:
+        """At most about `seconds` of calls are made before their outcomes are asked for."""
         return ((job, self.one(request)) for job, request in jobs if is_wanted(job))
 
     def close(self) -> None:
@@ -56,32 +76,47 @@ class Runner:
 class Worker(Runner):
     """Runs a kernel in another process, a batch of calls at a time, while this one judges the batch before."""
 
+    is_isolated = True
+
     def __init__(self) -> None:
         self._running: Future[list[Outcome]] | None = None
         self._finished: dict[Future[list[Outcome]], dict[int, Outcome]] = {}
-        self._log = tempfile.NamedTemporaryFile(prefix="opsem-worker-")  # noqa: SIM115
-        self._child = Child(partial(_prepare, self._log.name), _NO_SPINNING)
-        self._has_died = False
+        self._folder = tempfile.TemporaryDirectory(prefix="opsem-worker-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
+        self._log.touch()
+        self._child = Child(partial(_prepare, str(self._log)), _NO_SPINNING)
+        self._has_died = self._has_hung = False
         self.slowest = 0.0
 
     def use(self, harness: Harness, timeout: float) -> None:
         self._wait()
         self._finished.clear()
-        self.timeout, self.slowest = timeout, 0.0
-        try:
-            self._harness = pickled(harness)
-        except Exception as error:
-            raise UsageError(f"isolate: the kernel cannot be sent to a worker process: {error}") from None
+        self.timeout, self.slowest, self._has_hung = timeout, 0.0, False
+        self._harness = _sent(harness)
+        self.ask(_load, self._harness)
 
-    def _submitted(self) -> Future[list[Outcome]]:
-        os.pwrite(self._log.fileno(), b"-1".ljust(_HEADER), 0)
-        self._log.truncate(_HEADER)
-        return self._child.submit(_work, self._harness, self._requests, self.timeout, self.slowest)
+    def ask(self, function: Callable[..., T], *args: Any) -> T:
+        self._wait()
+        try:
+            answer: T = self._child.submit(_answer, _sent((function, args))).result()
+        except BrokenExecutor as error:
+            self._child.shutdown()
+            raise Unloadable(f"the kernel's process ended while it was loading: {ending(error) or error}") from None
+        except UsageError as error:
+            raise error from None  # without the worker's traceback
+        self.has_answered = True
+        return answer
+
+    def _submitted(self, requests: list[Request], timeout: float) -> Future[list[Outcome]]:
+        with self._log.open("r+b") as log:
+            log.write(b"-1".ljust(_HEADER))
+            log.truncate()
+        return self._child.submit(_work, self._harness, requests, timeout, self.slowest)
 
     def _start(self, requests: list[Request]) -> Future[list[Outcome]]:
         self._wait()
         self._requests, self._has_died = requests, False
-        self._running = self._submitted()
+        self._running = self._submitted(requests, self.timeout)
         return self._running
 
     def _awaited(self, running: Future[list[Outcome]]) -> list[Outcome]:
@@ -92,7 +127,7 @@ class Worker(Runner):
             if not ending(error).startswith(("SIGKILL", "SIGTERM")):
                 raise
             print(f"opsem: the kernel's process was ended by {ending(error)}, so its calls run again", file=sys.stderr)
-            return self._submitted().result()
+            return self._submitted(self._requests, self.timeout).result()
 
     def _wait(self) -> None:
         """Until the worker is idle. If it dies, the call that it was in has that for its outcome."""
@@ -101,14 +136,31 @@ class Worker(Runner):
             return
         try:
             self._finished[running] = outcomes = dict(enumerate(self._awaited(running)))
-            self.slowest = max([self.slowest, *[outcome.seconds for outcome in outcomes.values()]])
         except BrokenExecutor as error:
             self._child.shutdown()
             self._has_died = True
-            log = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
-            if int(log[:_HEADER]) < 0:
+            log = self._log.read_text(errors="replace")
+            if (number := int(log[:_HEADER])) < 0:
                 raise UsageError(f"isolate: the worker process died before it called the kernel: {error}") from None
-            self._finished[running] = {int(log[:_HEADER]): Outcome(flaw=_death(log[_HEADER:], ending(error)))}
+            outcome = Outcome(flaw=_death(log[_HEADER:], ending(error)))
+            if outcome.flaw and outcome.flaw.kind == "hang" and not self._has_hung:
+                outcome = self._after_compiling(self._requests[number], log) or outcome
+            self._finished[running] = outcomes = {number: outcome}
+        self.slowest = max([self.slowest, *[outcome.seconds for outcome in outcomes.values()]])
+        if any(outcome.is_fatal for outcome in outcomes.values()):
+            self._child.shutdown()
+            self._has_died = True
+
+    def _after_compiling(self, request: Request, log: str) -> Outcome | None:
+        """The outcome of a call that seemed to hang, if it ends after all and is quick the next time."""
+        grace = _COMPILER_GRACE if _COMPILERS.search(log) else max(_GRACE * self.timeout, _LEAST_GRACE)
+        try:
+            outcomes = self._submitted([request] * 3, grace).result()
+        except BrokenExecutor:
+            self._child.shutdown()
+            outcomes = []
+        self._has_hung = not outcomes or outcomes[-1].seconds > self.timeout
+        return None if self._has_hung else outcomes[0]
 
     def _outcomes(self, running: Future[list[Outcome]]) -> dict[int, Outcome]:
         self._wait()
@@ -117,7 +169,7 @@ class Worker(Runner):
     def one(self, request: Request) -> Outcome:
         return self._outcomes(self._start([request]))[0]
 
-    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool]) -> Iterator[tuple[T, Outcome]]:
+    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool], seconds: float) -> Iterator[tuple[T, Outcome]]:
         again: deque[tuple[T, Request]] = deque()
 
         def taken(most: int) -> list[tuple[T, Request]]:
@@ -141,20 +193,25 @@ class Worker(Runner):
                 again.extendleft(reversed([*[job for k, job in enumerate(judged) if k not in outcomes], *batch]))
                 batch = []
             sent, running = batch, self._start([request for _, request in batch]) if batch else None
-            most = min(2 * most, _MOST_CALLS, 1 + int(1 / (self.slowest + 1e-9)))  # a second's work at most
+            most = min(2 * most, _MOST_CALLS, 1 + int(seconds / (self.slowest + 1e-9)))
             yield from ((judged[k][0], outcome) for k, outcome in outcomes.items())
 
     def close(self) -> None:
         self._child.shutdown()
         self._running = None
-        self._log.close()
+        self._folder.cleanup()
+
+
+def _sent(thing: Any) -> bytes:
+    try:
+        return pickled(thing)
+    except Exception as error:
+        raise UsageError(f"isolate: the kernel cannot be sent to a worker process: {error}") from None
 
 
 def _death(log: str, code: str) -> Flaw:
     frames = re.findall(r'File "(.+)", line (\d+)', log.rpartition("(most recent call first)")[2])
-    ours = os.path.dirname(os.path.realpath(__file__))
-    theirs = [frame for frame in frames[:1] if not os.path.realpath(frame[0]).startswith(ours)]
-    where = "".join(f" (at {file}:{line})" for file, line in theirs)
+    where = at_line([(file, int(line)) for file, line in reversed(frames)])
     if waited := re.match(r"Timeout \((\d+):(\d+):([\d.]+)\)", log):
         hours, minutes, seconds = map(float, waited.groups())
         return Flaw("hang", f"no result after {3600 * hours + 60 * minutes + seconds:.3g} s{where}")
@@ -172,14 +229,29 @@ def _prepare(path: str) -> None:
     warnings.simplefilter("ignore")
 
 
+def _received(sent: bytes) -> Any:
+    try:
+        return pickle.loads(sent)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise Unloadable(f"isolate: the worker process cannot load the kernel: {error}") from None
+
+
+def _answer(sent: bytes) -> Any:
+    function, args = _received(sent)
+    return function(*args)
+
+
 @lru_cache(maxsize=1)
 def _loaded(sent: bytes) -> Harness:
-    try:
-        harness: Harness = pickle.loads(sent)
-    except Exception as error:
-        raise UsageError(f"isolate: the worker process cannot load the kernel: {error}") from None
-    library_named(harness.library, harness.device)
+    harness: Harness = _received(sent)
+    harness.prepare()
     return harness
+
+
+def _load(sent: bytes) -> None:
+    _loaded(sent)
 
 
 def _work(sent: bytes, requests: list[Request], timeout: float, slowest: float) -> list[Outcome]:
@@ -193,5 +265,7 @@ def _work(sent: bytes, requests: list[Request], timeout: float, slowest: float) 
             armed = time.monotonic()
         outcomes.append(harness(request))
         slowest = max(slowest, outcomes[-1].seconds)
+        if outcomes[-1].is_fatal:
+            break
     faulthandler.cancel_dump_traceback_later()
     return outcomes

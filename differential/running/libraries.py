@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,13 @@ from opsem.differential.dtypes import FLOAT8, Array, DType, dtype_named
 from opsem.differential.errors import UsageError
 from opsem.differential.running.layouts import GUARD, LAYOUTS, Placed, poison
 from opsem.spec.errors import not_installed
+
+_ALWAYS_COMPILE = {
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "fail_on_recompile_limit_hit": True,
+    "suppress_errors": False,
+}
 
 
 def imported(name: str, extra: str) -> Any:
@@ -36,8 +44,30 @@ class Library:
         if device not in (None, "cpu"):
             raise UsageError(f'device: NumPy arrays cannot go on {device!r}; pass library="torch" or library="jax"')
 
-    def calling(self, placed: Sequence[Placed]) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+    def prepare(self) -> None:
+        """Before the first call of a kernel."""
+        dynamo = sys.modules.get("torch._dynamo")
+        frames = dynamo.utils.counters["frames"] if dynamo else {}
+        if dynamo and frames["total"] != frames["ok"]:  # it remembers each function that it has given up on
+            dynamo.reset()
+            frames.clear()
+
+    def is_alive(self) -> bool:
+        """After an error on a GPU, every later call in the process may fail."""
+        return True
+
+    @contextlib.contextmanager
+    def calling(self, placed: Sequence[Placed]) -> Iterator[None]:
+        """`torch.compile` must not run the plain function in the kernel's place, after an error or a few shapes."""
+        config: Any = sys.modules.get("torch._dynamo.config")
+        usual = {name: getattr(config, name) for name in _ALWAYS_COMPILE} if config else {}
+        for name in usual:
+            setattr(config, name, _ALWAYS_COMPILE[name])
+        try:
+            yield
+        finally:
+            for name, value in usual.items():
+                setattr(config, name, value)
 
     def handed(self, placed: Placed) -> Any:
         return placed.view
@@ -67,6 +97,17 @@ class Torch(Library):
             self.device = self.torch.empty(0, device=device or "cpu").device
         except (RuntimeError, AssertionError) as error:
             raise UsageError(f"device: PyTorch cannot use {device!r}: {str(error).splitlines()[0]}") from None
+        if self.device.type == "meta":
+            raise UsageError('device: tensors on "meta" have no values to check: name another, as in device="cpu"')
+
+    def is_alive(self) -> bool:
+        try:
+            self.torch.full((1,), 0, device=self.device).item()
+            if self.torch.cuda.is_initialized():  # the kernel may have moved its arguments there itself
+                self.torch.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True
 
     def handed(self, placed: Placed) -> Any:
         view = placed.view
@@ -122,6 +163,13 @@ class Jax(Library):
         needed = needed or any((view != view.astype(np.int32)).any() for view in wide)
         with self.jax.enable_x64(needed or self.jax.config.jax_enable_x64):
             yield
+
+    def is_alive(self) -> bool:
+        try:
+            np.asarray(self.jax.device_put(np.zeros(1, np.float32), self.device))
+        except RuntimeError:
+            return False
+        return True
 
     def handed(self, placed: Placed) -> Any:
         return self.jax.device_put(placed.view, self.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 
@@ -26,8 +26,12 @@ class NamedKernel(ABC):
         return self.function(*args, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _loaded, (type(self), self.target)
+        return _named, (type(self), self.target)
 
 
-def _loaded(kind: type[NamedKernel], target: str) -> Callable[..., Any]:
-    return kind(target).load()
+@cache
+def _named(kind: type[NamedKernel], target: str) -> NamedKernel:
+    """A worker loads each kernel once, and before its first call."""
+    kernel = kind(target)
+    kernel.function  # noqa: B018
+    return kernel

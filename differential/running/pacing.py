@@ -1,62 +1,133 @@
-"""A check's time: each pass gets a share of the budget, and no call of a slow kernel may take much of it."""
+"""A check's time: what compiling takes is not counted, each pass gets a share, and no one call may take much of it."""
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 from opsem.differential.cases import Case
 from opsem.differential.efforts import EFFORTS
+from opsem.differential.generating.frames import Frame
+from opsem.differential.generating.solver import Values
 from opsem.differential.settings import Settings
 from opsem.spec.terms import Term
 
 _BRISK = 0.002
 """A kernel that has answered this fast then gets every case, so that they follow from the seed alone."""
+_COMPILING, _SLOWER = 0.02, 3
+"""A call has compiled something if it takes 20 ms more than three times as long as another of the same shapes."""
+_START_UP = 3
+"""So many calls of the first shapes may be slow, as when a kernel is compiled and then tuned."""
+_SHRINKING = 1.15
+"""A failure that is found at the last moment may stretch the budget this far."""
+_NEEDED = 30
+"""With no budget, a case that no check may pass without may take this many times as long as another."""
 
 
-def _sizes(case: Case) -> dict[Term, int]:
-    origin = case.origin
-    return {dim: abs(origin.sizes[dim]) for dim in origin.frame.dims} if origin else {}
+@dataclass
+class _Shapes:
+    """The calls with one set of sizes."""
+
+    sizes: dict[Term, int]
+    charged: list[float]
+    """The seconds of each that count against the budget."""
+    own: float
+    """The least that making such a case and judging it has taken."""
 
 
 class Pace:
-    def __init__(self, settings: Settings) -> None:
-        self.began, self._budget = time.perf_counter(), settings.seconds or math.inf
-        self._share = self._budget / (len(settings.dtypes) * (1 + len(settings.shapes)) * (1 + settings.gradients))
-        self.longest_call = self._share / 12 if settings.seconds else EFFORTS[settings.effort].longest_call
-        self._end = self.began
-        self._calls: list[tuple[dict[Term, int], float]] = []
-        self._fastest = math.inf
-        self.skipped = 0
+    def __init__(self, settings: Settings, is_patient: bool = True) -> None:
+        """Unless it `is_patient`, the cases that a pass can do without are on a clock even with no budget."""
+        self._effort, self._budget = EFFORTS[settings.effort], settings.seconds or math.inf
+        self.limit = settings.seconds or (math.inf if is_patient else self._effort.patience)
+        self._share = self.limit / (len(settings.dtypes) * (1 + settings.gradients))
+        self.longest_call = self._share / 12 if settings.seconds else self._effort.longest_call
+        self.batch = min(1.0, self._budget / 20)
+        """The most seconds of calls that are sent to a worker at once."""
+        self.began, self._uncounted, self._end, self._part_end = time.perf_counter(), 0.0, 0.0, 0.0
+        self.start_pass()
+        self._end = 0.0
+
+    @property
+    def spent(self) -> float:
+        return time.perf_counter() - self.began - self._uncounted
+
+    def leave_out(self, seconds: float) -> None:
+        self._uncounted += seconds
 
     def start_pass(self) -> None:
-        """Each dtype, each of the user's shapes and the gradient is one. It also gets the time that others left."""
+        """Each dtype and the gradient is one. It also gets the time that others left."""
         self._end += self._share
-        self._calls, self._fastest, self.skipped = [], math.inf, 0
+        self._seen: dict[Hashable, _Shapes] = {}
+        self._fastest, self._compiled, self._compiles = math.inf, 0.0, 0
+        self._is_settled = True
+        self._last: dict[Term, int] = {}
+        self.skipped = 0
 
-    def is_late(self) -> bool:
-        return time.perf_counter() >= self._end
+    def start_part(self, left: int) -> None:
+        """Of the cases that the pass can do without. `left` parts share what time it still has."""
+        self._part_end = self.spent + (self._end - self.spent) / left
 
-    def end_of_shrinking(self) -> float:
-        """A failure that is found at the last moment is still made smaller."""
-        return max(self.began + self._budget, time.perf_counter() + self._budget / 2)
+    def is_late(self, is_needed: bool) -> bool:
+        if is_needed:  # the next call may show that the last one was compiling
+            return self._is_settled and self.spent >= self._budget
+        return self.spent >= self._part_end
 
-    def took(self, case: Case, seconds: float) -> None:
+    def time_to_investigate(self) -> float:
+        return min(self._effort.patience / 2, _SHRINKING * self._budget - self.spent)
+
+    def reuses_shapes(self) -> bool:
+        """Whether each new shape is compiled, and that has taken long enough."""
+        return self._compiles >= _START_UP and self._compiled >= min(self._budget, self._effort.patience)
+
+    def took(self, case: Case, seconds: float, own: float) -> None:
+        """`seconds` are the kernel's, and `own` ours."""
+        if case.origin is None:
+            return
+        sizes = {dim: abs(case.origin.sizes[dim]) for dim in case.origin.frame.dims}
+        shapes = self._seen.setdefault(tuple(array.shape for _, array in case.tensors()), _Shapes(sizes, [], own))
+        shapes.own, self._last = min(shapes.own, own), sizes
+        # Once a kernel is known to compile for each shape, a first call needs no second to show it.
+        is_new = not shapes.charged and self._compiles >= _START_UP
+        shapes.charged.append(seconds)
+        steady = min(*shapes.charged, self._expected(sizes, is_hopeful=False) if is_new else math.inf)
+        for k, charged in enumerate(shapes.charged):
+            if charged > _SLOWER * steady + _COMPILING:
+                shapes.charged[k], self._compiles = steady, self._compiles + 1
+                self._compiled += charged - steady
+                self.leave_out(charged - steady)
+        self._is_settled = steady < _COMPILING or len(shapes.charged) >= (_START_UP if len(self._seen) == 1 else 2)
         if all(array.size for _, array in case.tensors()):  # with nothing to do, a kernel shows nothing of its speed
-            self._calls.append((_sizes(case), seconds))
-            self._fastest = min(self._fastest, seconds)
+            self._fastest = min(self._fastest, steady)
+        else:
+            shapes.sizes = {}
 
-    def allows(self, case: Case) -> bool:
-        """Whether some earlier call says that this one is short enough, even if its time grows with every size.
+    def _expected(self, wanted: dict[Term, int], is_hopeful: bool, enough: float = 0.0) -> float:
+        """The least that some earlier call says of this one, if time grows with every size.
 
         So an axis that a kernel has shown to be cheap, as a vectorised one is, goes on growing after the others stop.
         """
-        if self._budget == math.inf and self._fastest < _BRISK:
+        least = math.inf
+        for shapes in reversed(self._seen.values()):
+            growth = math.prod([max(1, size / (shapes.sizes.get(dim) or 1)) for dim, size in wanted.items()])
+            seconds = min(shapes.charged)
+            growing = max(seconds - self._fastest, 0 if is_hopeful else seconds / 4)
+            own = shapes.own if enough else 0.0
+            if (least := min(least, seconds + (growing + own / 4) * (growth - 1))) <= enough:
+                break
+        return least
+
+    def allows(self, frame: Frame, sizes: Values, is_needed: bool) -> bool:
+        if not self._seen or (self.limit == math.inf and self._fastest < _BRISK):
             return True
-        wanted, most = _sizes(case), max(self.longest_call, 3 * self._fastest)
-        for sizes, seconds in reversed(self._calls):
-            growth = math.prod([max(1, size / (sizes.get(dim) or 1)) for dim, size in wanted.items()])
-            if max(seconds - self._fastest, seconds / 4) * growth <= most:
-                return True
-        self.skipped += bool(self._calls)
-        return not self._calls
+        if not is_needed:
+            most = max(self.longest_call, 3 * min(min(shapes.charged) for shapes in self._seen.values()))
+        else:
+            most = _NEEDED * self.longest_call if self._budget == math.inf else _SHRINKING * self._budget - self.spent
+        wanted = {dim: abs(sizes[dim]) for dim in frame.dims}
+        is_again = not self._is_settled and wanted == self._last
+        is_allowed = is_again or self._expected(wanted, is_needed, max(most, 1e-9)) <= most
+        self.skipped += not is_allowed
+        return is_allowed

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,9 +29,21 @@ def _sort(name: str, *parts: Sort) -> Sort:
     return makers.get(name, sorts.tensor_of)(*parts)
 
 
+def _jit(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return importlib.import_module("triton").jit(function, **options)
+
+
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         """Terms compare by identity, so a definition that a kernel uses is made again from its function."""
+        triton = sys.modules.get("triton.runtime.jit")
+        is_triton = triton and isinstance(thing, triton.KernelInterface) and inspect.isfunction(thing.fn)
+        if is_triton and not thing.fn.__module__.startswith("triton."):  # it holds locks, and what it has compiled
+            given = getattr(thing, "kwargs", vars(thing))
+            return _jit, (thing.fn, {name: given[name] for name in _JIT_OPTIONS if given.get(name)})
         if isinstance(thing, Sort):
             return _sort, (thing.name, *thing.parts)
         if isinstance(thing, Term):

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
+import psutil
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -67,7 +69,7 @@ def _begin(prepare: Callable[[], None], parent: int) -> None:
     sys.stdout = sys.stderr
 
     def leave_with_parent() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent and psutil.pid_exists(parent):  # Windows keeps a dead parent's number
             time.sleep(0.5)
         os._exit(1)
 

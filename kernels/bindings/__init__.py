@@ -1,7 +1,7 @@
 """Other libraries' kernels under our operators' names. Each entry of a module's `KERNELS` only calls the library.
 
 A module's `ARRAYS` is the library whose arrays its kernels take, and `UNSUPPORTED` matches the error with which it
-declines a dtype.
+declines a dtype. If the library uses TF32 on a GPU unless told not to, `without_tf32` tells it.
 """
 
 from collections.abc import Callable, Mapping

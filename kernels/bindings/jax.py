@@ -4,12 +4,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax, nn
+from jax import config, lax, nn
 
 from opsem.kernels.bindings import Kernels, Narrowed, ends
 
 ARRAYS = "jax"
 UNSUPPORTED = r"does not accept dtype"
+
+
+def without_tf32() -> None:
+    config.update("jax_default_matmul_precision", "highest")  # type: ignore[no-untyped-call]
 
 
 def _pad(x: Any, before: Any, after: Any, between: Any, value: Any) -> Any:

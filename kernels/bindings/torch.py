@@ -12,6 +12,11 @@ ARRAYS = "torch"
 UNSUPPORTED = r"not implemented for '"
 
 
+def without_tf32() -> None:
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def _place(x: Any, update: Any, start: Any) -> Any:
     out = x.clone()
     out[box(start, ends(start, update.shape))] = update

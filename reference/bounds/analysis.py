@@ -32,13 +32,12 @@ from opsem.reference.bounds.terms import (
     real,
     times,
 )
-from opsem.reference.bounds.units import UNITS, unit_roundoff
+from opsem.reference.bounds.units import FUNCTIONS, UNITS, unit_roundoff
 from opsem.spec.simplify import at, op
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, apply, bind, const, node, subterms, variable
 
 _WHOLE_SHARE = const(1.25)
-_FUNCTION_UNITS = {"exp": 4.0, "log": 4.0, "sqrt": 4.0, "sin": 4.0, "cos": 4.0, "tanh": 8.0, "erf": 16.0}
 
 
 class Freedoms(NamedTuple):
@@ -78,7 +77,7 @@ class _Analysis:
     def __init__(self, result: Term, freedoms: Freedoms) -> None:
         parts = list(subterms([result]))
         self.may, self.has_logistic = freedoms, any(map(forms.is_logistic, parts))
-        self.has_functions = any(part.kind is Kind.MATH and part.payload in _FUNCTION_UNITS for part in parts)
+        self.has_functions = any(part.kind is Kind.MATH and part.payload in FUNCTIONS for part in parts)
         self.known: dict[Term, _Bounded] = {}
         self.doubt = Doubts(self.error, freedoms.kinks)
         self.carried: dict[Term, Term] = {}
@@ -330,10 +329,10 @@ class _Analysis:
         return _Bounded(choice(less(UNITS.sum_limit, peak), UNDECIDED, error), magnitude(term))
 
     def _own(self, term: Term) -> Term:
-        return plus(UNITS.operation, times(_FUNCTION_UNITS[term.payload], UNITS.function))
+        return plus(UNITS.operation, times(FUNCTIONS[term.payload].relative, UNITS.function))
 
     def exp(self, term: Term, a: Term) -> _Bounded:
-        slack = plus(self.exponent(a), times(2, UNITS.function, finite_part(magnitude(a))))  # as 2 ** (a · log₂e)
+        slack = plus(self.exponent(a), times(FUNCTIONS["exp"].argument, UNITS.function, finite_part(magnitude(a))))
         top = function_of("exp", plus(a, slack))
         # Autograd gets exp(-x) back from y = 1 / (1 + exp(-x)) as 1 - y, which has only absolute accuracy.
         floor = times(2, plus(UNITS.operation, UNITS.function)) if self.has_logistic else UNITS.underflow
@@ -347,7 +346,9 @@ class _Analysis:
         if (ratio := divided(error, least)) is not NONE:  # at least log(1 + ratio), which float64 would round to 0
             ratio = choice(less(UNIT, ratio), plus(UNIT, function_of("log", ratio)), ratio)
         inherited = _away_from_zero(a, error, least, ratio)
-        error = plus(inherited, times(self._own(term), magnitude(term)), times(2, UNITS.function))
+        error = plus(
+            inherited, times(self._own(term), magnitude(term)), times(FUNCTIONS["log"].absolute, UNITS.function)
+        )
         return choice(node(Kind.EQ, a, NONE), NONE, error) if forms.cannot_cancel(a) else error
 
     def sqrt(self, term: Term, a: Term) -> Term:
@@ -365,7 +366,7 @@ class _Analysis:
             fall = times(nearest, nearest) if term.payload == "erf" else nearest
             error = times(1.2, error, function_of("exp", node(Kind.NEG, times(0.8, fall))))
         return plus(
-            error, times(UNITS.operation, magnitude(term)), times(_FUNCTION_UNITS[term.payload], UNITS.function)
+            error, times(UNITS.operation, magnitude(term)), times(FUNCTIONS[term.payload].absolute, UNITS.function)
         )
 
 

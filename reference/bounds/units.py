@@ -1,4 +1,4 @@
-"""The numbers that a rounding bound is written in, for each dtype and each claim about a kernel's precision."""
+"""What a right kernel may lose to rounding, by dtype and by precision. Bounds and simulations both read it here."""
 
 from __future__ import annotations
 
@@ -16,8 +16,42 @@ from opsem.spec.words import FLOAT_DTYPES
 T = TypeVar("T")
 finfo: Callable[[Any], Any] = ml_dtypes.finfo
 
-PRECISIONS = ("standard", "fused", "tf32", *FLOAT_DTYPES)
+PRECISIONS = ("standard", "fused", "tf32", "fast", *FLOAT_DTYPES)
 """A dtype's name says that sums are accumulated in it."""
+
+
+class Allowance(NamedTuple):
+    """The error of a function, in the unit roundoff that it is computed in."""
+
+    relative: float = 0.0
+    absolute: float = 0.0
+    argument: float = 0.0
+    """The relative error that it first makes in its argument."""
+
+
+FUNCTIONS = {
+    "exp": Allowance(relative=4, argument=2),  # as 2 ** (x · log₂e)
+    "log": Allowance(relative=4, absolute=2),
+    "sqrt": Allowance(relative=4),
+    "sin": Allowance(absolute=4),
+    "cos": Allowance(absolute=4),
+    "tanh": Allowance(absolute=8),  # as 2σ(2x) - 1
+    "erf": Allowance(absolute=16),  # as a polynomial
+}
+
+FAST_FUNCTIONS = FUNCTIONS | {
+    "log": Allowance(relative=8, absolute=8),
+    "sin": Allowance(absolute=32, argument=4),
+    "cos": Allowance(absolute=32, argument=4),
+    "tanh": Allowance(relative=2**13, absolute=8),
+}
+"""The intrinsics of a GPU: lg2.approx and sin.approx are off by about 2⁻²¹, and tanh.approx by 2⁻¹¹ of its value."""
+
+FAST_TRANSFORM = 64
+"""What a product by FFT or by Winograd's method loses, in the same unit, of its operands' typical magnitude."""
+
+TRUNCATION = 1 / 2
+"""Tensor cores truncate their accumulator every 8 or 16 products. This is the share of its unit lost for each."""
 
 
 class Units(NamedTuple, Generic[T]):

@@ -178,6 +178,12 @@ def _cast(planner: Planner, term: Term) -> str:
     return f"narrow({cast}, F)" if term.sort is REAL else f"integers({cast})" if axes_in(term) else f"{cast}.item()"
 
 
+def _supplied(planner: Planner, term: Term) -> str:
+    """A function of arrays that the program is given."""
+    function, *operands = term.args
+    return f"{planner.names[function]}({', '.join(planner.values(operands))})"
+
+
 def _not(planner: Planner, term: Term) -> str:
     (truth,) = term.args
     return _compare(planner, truth, "!=") if truth.kind is Kind.EQ else f"{planner.value(truth)} ^ True"
@@ -221,6 +227,7 @@ _RULES: dict[Kind, Callable[[Planner, Term], str]] = {
     **dict.fromkeys((Kind.FLOORDIV, Kind.MOD), _division),
     Kind.MATH: _math,
     Kind.CAST: _cast,
+    Kind.APPLY: _supplied,
     **dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE), _compare),
     Kind.NOT: _not,
     **dict.fromkeys((Kind.AND, Kind.OR), _connective),

@@ -104,7 +104,7 @@ def test_junit_holds_any_message():
 def test_a_crash_is_a_finding_and_the_run_goes_on():
     result = run("check", "tile", "kernels_under_test.py:crashes", "--json", "--effort", "quick", "--finite")
     failures = {failure["kind"]: failure for failure in json.loads(result.stdout)["checks"][0]["failures"]}
-    assert "SIGSEGV" in failures["crash"]["message"] and "shape (0,)" in failures["crash"]["arguments"][0]
+    assert "SIGSEGV" in failures["crash"]["message"] and "x = []" in failures["crash"]["arguments"][0]
     assert "wrong value" in failures
 
 

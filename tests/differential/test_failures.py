@@ -72,9 +72,9 @@ def test_tf32_is_suggested():
     assert 'precision="tf32"' in str(failure_of(ops.matmul, lambda a, b: tf32(a) @ tf32(b)))
 
 
-def test_a_hidden_cast_is_named():
+def test_a_hidden_cast_is_called_one():
     failure = failure_of(ops.rms_norm, lambda x, w, eps: rms_norm()(x, coarse(w), eps), "float16", effort="quick")
-    assert failure.message == "out is off as if weight had gone through bfloat16"
+    assert failure.message == "out is off as if a value on the way had been cast to bfloat16"
 
 
 def test_the_arguments_of_a_failure_keep_their_layout():

@@ -108,3 +108,11 @@ def test_a_wrong_backward_is_found_in_jax():
     assert opsem.check(ops.dot, jax.numpy.dot, **options).ok
     with pytest.raises(AssertionError, match="wrong value in dot_grad"):
         opsem.check(ops.dot, lambda x, y: x @ jax.lax.stop_gradient(y), **options)
+
+
+def test_a_backward_pass_that_decided_nothing_is_not_a_pass():
+    torch = pytest.importorskip("torch")
+    options = {"library": "torch", "effort": "quick", "gradients": True, "raise_exception": False}
+    report = opsem.check(ops.sum_axis, torch.sum, max_size=0, ranks=[1], **options)
+    assert report.status == "undecided" and "for sum_axis_grad in float32" in str(report)
+    assert "not covered: the backward pass" in str(opsem.check(ops.add, torch.add, "int32", **options))

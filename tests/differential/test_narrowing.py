@@ -72,10 +72,9 @@ def test_narrow_indices_fit_their_dtype():
 
 
 def test_a_time_budget_ends_the_run_and_is_reported():
-    report = opsem.check(ops.tile, np.tile, ["float32", "int8"], seconds=1e-9)
-    assert (
-        report.cases < 20 and all(report.dtypes.values()) and len(report.dtypes) == 2 and "did not fit" in str(report)
-    )
+    report = opsem.check(ops.tile, np.tile, ["float32", "int8"], seconds=1e-9, raise_exception=False)
+    assert report.cases < 20 and all(report.dtypes.values()) and len(report.dtypes) == 2
+    assert report.status == "undecided" and "did not fit" in str(report)
 
 
 def test_a_kernel_that_validates_passes():

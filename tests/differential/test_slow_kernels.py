@@ -1,6 +1,7 @@
 """A slow kernel gets the telling cases first, and none that would use up its budget."""
 
-import runpy
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
@@ -19,7 +20,7 @@ from opsem.differential.settings import Settings
 def cases_of(settings):
     space = Space(ops.softmax, settings.domains(ops.softmax)[0], 0, 26, 6)
     with np.errstate(all="ignore"):
-        return [case for cases in Schedule(space, settings, np.dtype("float32"), Random(0)) for case in cases]
+        return [case for batch in Schedule(space, settings, np.dtype("float32"), Random(0)) for case in batch.cases]
 
 
 def test_the_first_calls_have_every_kind_of_size_and_value():
@@ -31,23 +32,44 @@ def test_the_first_calls_have_every_kind_of_size_and_value():
 def test_only_the_axis_that_costs_time_is_held_back():
     settings = Settings(ranks=2, fixed={"axis": -1}, seconds=10)
     pace, shapes = Pace(settings), []
-    for case in filter(pace.allows, cases_of(settings)):
-        shapes.append(case.args[0].shape)
-        pace.took(case, 0.001 + 0.003 * shapes[-1][0])  # one program for each row
+    for case in cases_of(settings):
+        if pace.allows(case.origin.frame, case.origin.sizes, is_needed=False):
+            shapes.append(case.args[0].shape)
+            pace.took(case, 0.001 + 0.003 * shapes[-1][0], 0)  # one program for each row
     rows, columns = np.max(shapes, 0)
     assert 128 < rows < 1200 and columns > 65536 and pace.skipped
 
 
-def test_the_triton_example(monkeypatch):
+def test_a_budget_that_ends_before_the_core_sizes_gives_no_pass():
+    def first_32(x):
+        return np.where(np.arange(x.shape[-1]) < 32, np.exp(x), 0)
+
+    report = opsem.check(ops.exp, first_32, ranks=[2], seconds=1e-6, raise_exception=False)
+    assert report.status == "undecided" and "seconds= ran out before every axis had been long" in str(report)
+
+
+def test_compiling_is_not_charged_to_the_budget():
+    settings = Settings(ranks=2, fixed={"axis": -1}, seconds=1)
+    pace, case = Pace(settings), cases_of(settings)[0]
+    for seconds in (100.0, 0.001):
+        pace.began -= seconds
+        pace.took(case, seconds, 0)
+    assert pace.spent < 50
+
+
+def test_the_triton_example():
+    """In a process of its own, as Triton reads TRITON_INTERPRET when it is first imported."""
     pytest.importorskip("torch")
-    monkeypatch.setenv("TRITON_INTERPRET", "0")  # the example may set it, and this undoes that afterwards
     if not find_spec("triton"):
         pytest.skip("Triton is not installed")
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "triton_softmax.py"))
-    where = {"library": "torch", "device": example["DEVICE"], "raise_exception": False}
-    for op, name, options, kind in (
-        (ops.softmax, "softmax", example["ROWS"], "wrong value"),
-        (ops.identity, "copy", example["BUFFERS"], "stray write"),
-    ):
-        assert opsem.check(op, example[name], seconds=1, **options, **where).ok
-        assert opsem.check(op, example[f"faulty_{name}"], **options, **where).failures[0].kind == kind
+    script = f"""
+import runpy, opsem
+example = runpy.run_path({str(Path(__file__).parents[2] / "examples" / "triton_softmax.py")!r})
+where = dict(library="torch", device=example["DEVICE"], raise_exception=False, seconds=2)
+for op, name, kind in (opsem.ops.softmax, "softmax", "ROWS"), (opsem.ops.identity, "copy", "BUFFERS"):
+    options = example[kind]
+    print(opsem.check(op, example[name], **options | where | dict(max_size=12, seconds=None, effort="quick")).status)
+    print(opsem.check(op, example["faulty_" + name], **options | where).failures[0].kind)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["passed", "wrong value", "passed", "stray write"], done.stderr

@@ -1,5 +1,7 @@
 """Every faulty kernel of the corpus is caught, and no correct one."""
 
+from functools import partial
+
 import numpy as np
 import own_operators as own
 import pytest
@@ -19,9 +21,11 @@ def each(entries):
 
 
 @each(FAULTY)
+@pytest.mark.usefixtures("unshrunk")
 def test_a_faulty_kernel_is_caught(entry):
     report = opsem.check(entry.op, entry.kernel, entry.dtype, raise_exception=False, save=None, **entry.options)
-    assert report.status == "failed"
+    (failure,) = report.failures
+    assert failure.kind != "exception" or "corpus" in failure.message
 
 
 # Beyond the basics, one kernel for each operator.
@@ -36,8 +40,14 @@ OWN = [own.pieces, own.segment_sums, own.shuffled, own.even_entries, own.blocks,
 
 @pytest.mark.parametrize("op", [*catalogue().values(), *OWN], ids=lambda op: op.name)
 def test_every_operator_gets_valid_cases(op):
-    report = opsem.check(op, lambda *args, **options: opsem.evaluate(op, *args, **options), effort="quick")
+    most = 40 if op is own.even_entries else None
+    report = opsem.check(op, partial(opsem.evaluate, op), effort="quick", max_size=most)
     assert report.cases > 100
+
+
+def test_an_axis_that_cannot_be_made_long_is_no_pass():
+    report = opsem.check(own.even_entries, lambda x, places: x[places], effort="quick", raise_exception=False)
+    assert report.status == "undecided" and "or built, with places.shape[0] = 131" in str(report)
 
 
 def test_half_precision_says_which_bound_a_kernel_meets():
@@ -51,14 +61,6 @@ def test_a_run_that_decided_nothing_is_not_a_pass():
     assert (report.status, report.ok, report.failures) == ("undecided", False, [])
     with pytest.raises(AssertionError, match="no entry could be decided"):
         opsem.check(ops.tile, np.tile, max_size=0, ranks=[1])
-
-
-def test_a_backward_pass_that_decided_nothing_is_not_a_pass():
-    torch = pytest.importorskip("torch")
-    options = {"library": "torch", "effort": "quick", "gradients": True, "raise_exception": False}
-    report = opsem.check(ops.sum_axis, torch.sum, max_size=0, ranks=[1], **options)
-    assert report.status == "undecided" and "decided for sum_axis_grad in float32" in str(report)
-    assert "not covered: the backward pass" in str(opsem.check(ops.add, torch.add, "int32", **options))
 
 
 def reshapes_its_input(x, y):

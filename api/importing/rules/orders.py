@@ -28,6 +28,8 @@ from opsem.spec import (
 )
 from opsem.spec.terms import Kind
 
+RANKED = "the entries that are ranked differ"
+
 
 def _order(x: Value, a: int, descending: bool, shape: Point) -> Value:
     """The positions in their stable order, by counting what comes before each. A NaN is the largest."""
@@ -63,7 +65,7 @@ def _sort(out: Result, x: Value, dim: int, descending: bool, stable: bool = Fals
 
     def positions() -> Value:
         if not stable:  # kernels differ on a tie
-            require_distinct(x, a, "the entries that are ranked differ")
+            require_distinct(x, a, RANKED)
         return order
 
     return [out.of(lambda i: x[with_axis(i, a, order[i])]), positions]

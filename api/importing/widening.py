@@ -1,0 +1,159 @@
+"""Running PyTorch code in float64 on the CPU, while the code itself sees the dtypes that it was written for."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+
+from opsem.reference.dtypes import Array
+
+
+class Wide(torch.Tensor):
+    """A float tensor of any dtype that holds float64. So `torch.finfo(x.dtype)` stays as it is."""
+
+    wide: torch.Tensor
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, wide: torch.Tensor, dtype: torch.dtype) -> Any:
+        made = torch.Tensor._make_wrapper_subclass(cls, wide.shape, wide.stride(), wide.storage_offset(), dtype=dtype)
+        made.wide = wide
+        return made
+
+    def __init__(self, wide: torch.Tensor, dtype: torch.dtype) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Outside a run, as when a reference has kept one."""
+        return Widening().__torch_dispatch__(function, types, args, kwargs)
+
+
+def handed(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """A copy, as an argument that the reference takes for one of this dtype."""
+    if dtype.is_floating_point:
+        return Wide(torch.asarray(array.astype(np.float64)), dtype)
+    return torch.asarray(array.copy()).to(dtype)
+
+
+def taken(tensor: torch.Tensor) -> Array:
+    held = tensor.wide if isinstance(tensor, Wide) else tensor.double() if tensor.is_floating_point() else tensor
+    return np.asarray(held.numpy(force=True))
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """The arguments of an operation nest no deeper than a list."""
+    return type(value)(map(change, value)) if type(value) in (list, tuple) else change(value)
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    parts = [part for value in values for part in (value if isinstance(value, list | tuple) else [value])]
+    return [part for part in parts if isinstance(part, torch.Tensor)]
+
+
+def _promoted(floats: Sequence[torch.Tensor]) -> torch.dtype:
+    """A tensor of rank 0 gives way to the others, and an 8-bit float to any."""
+    dtypes = {x.dtype for x in floats if x.ndim} or {x.dtype for x in floats} or {torch.get_default_dtype()}
+    return reduce(torch.promote_types, [each for each in dtypes if each.itemsize > 1] or [*dtypes][:1])
+
+
+class Widening(TorchDispatchMode):
+    """`weights` has the float64 values of tensors that the reference holds, by their ids."""
+
+    def __init__(self, weights: Mapping[int, torch.Tensor] | None = None, example: torch.dtype = torch.float32) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.weights = weights or {}
+        self.finest_cast = max(torch.finfo(example).eps, torch.finfo(torch.float32).eps)
+        """A cast to a float with a greater epsilon is part of what the reference means, and so does round."""
+
+    def turn_back(self) -> None:
+        """What follows is the backward pass."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper that this asks for costs more than a small operation
+
+    def _widened(self, value: Any) -> Any:
+        if isinstance(value, Wide):
+            return value.wide
+        if isinstance(value, torch.Tensor):
+            known = self.weights.get(id(value))
+            return value.to("cpu", torch.float64 if value.is_floating_point() else None) if known is None else known
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.float64
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = tensors_in((*args, *kwargs.values()))
+        floats = [x for x in given if x.is_floating_point()]
+        named = [each for each in (*args, *kwargs.values()) if type(each) is torch.dtype and each.is_floating_point]
+        written = kwargs.get("out", args[0] if function._schema.is_mutable else None)
+        is_written = isinstance(written, torch.Tensor)
+        dtype = written.dtype if is_written else named[0] if named else _promoted(floats)
+        wide_args = [mapped(self._widened, value) for value in args]
+        wide_kwargs = {name: mapped(self._widened, value) for name, value in kwargs.items()}
+        with _defaulting_to_float64(not floats):
+            result = self.call(function, wide_args, wide_kwargs, dtype)
+        if self.rounds_to(dtype) and any(x.dtype != dtype for x in floats or [torch.empty(0)]):
+            round_to(result, dtype)
+        if torch.Tag.inplace_view in function.tags and isinstance(written, Wide):
+            return return_and_correct_aliasing(function, args, kwargs, written)  # type: ignore[no-untyped-call]
+        if is_written:
+            return self.noted(function, given, written)
+        wrapped = mapped(
+            lambda x: Wide(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, result
+        )
+        return self.noted(function, given, wrapped)
+
+    def rounds_to(self, dtype: torch.dtype) -> bool:
+        return dtype.is_floating_point and torch.finfo(dtype).eps > self.finest_cast
+
+    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        """One operation in float64. `dtype` is the one that the reference asks for."""
+        return function(*args, **kwargs)
+
+    def noted(self, function: Any, given: Sequence[torch.Tensor], result: Any) -> Any:
+        """The tensors of an operation as the reference sees them."""
+        return result
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Without the fused layers that only some dtypes have."""
+        was_fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        had_onednn = torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        try:
+            with warnings.catch_warnings(action="ignore"), self:
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(was_fast)
+            torch.backends.mkldnn.enabled = had_onednn
+
+
+def round_to(result: Any, dtype: torch.dtype) -> None:
+    """Past an 8-bit float's range, conversions differ, so such a value is left for the judge."""
+    if isinstance(result, torch.Tensor) and result.is_floating_point():
+        is_beyond = (result.abs() > torch.finfo(dtype).max) & (dtype.itemsize == 1)
+        result.copy_(torch.where(is_beyond, result, result.to(dtype).double()))
+
+
+@contextmanager
+def _defaulting_to_float64(is_needed: bool) -> Iterator[None]:
+    """For an operation that makes floats from none."""
+    usual = torch.get_default_dtype()
+    if is_needed:
+        torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        if is_needed:
+            torch.set_default_dtype(usual)

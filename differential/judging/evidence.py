@@ -1,0 +1,264 @@
+"""What the passing cases of one operator and dtype show together: a bias that no single one does, and that the judges
+would have caught a wrong kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opsem.differential.cases import Case, Flaw, Verdict
+from opsem.differential.dtypes import Array, converted, is_float, limits
+from opsem.differential.judging.comparison import BY_SIMULATION, compared, named
+from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.typical import MARGIN, biased, share, sums
+from opsem.differential.running.harness import slots_in
+
+_WON, _LOST, _CERTAIN = math.log(1.8), math.log(0.2), math.log(1e7)
+"""A sign test, as a bet that each case is biased. A right kernel wins at most half, so its stake cannot be expected to
+grow, and the chance that it grows 10⁷-fold is at most 10⁻⁷. That takes 28 wins in a row."""
+_SHARP = 1.5
+"""A resolution within this factor of the bias that is always allowed needs no further cases."""
+_COARSEST, _COARSEST_UNITS = 0.01, 16
+"""A resolution beyond both 1% and 16 units of rounding is no evidence."""
+_SPOILT_RUNS = 16
+"""The most runs for a spoilt result. So a resolution errs on the coarse side."""
+_EVERY_TRY, _MOST_TRIES = 6, 24
+"""A way to spoil a result is tried on the first cases, and then on one in eight."""
+_NOTHING = 1e-9
+"""A value below this share of the rounding error is 0 but for float64's own rounding."""
+
+
+class _Bet(NamedTuple):
+    case: Case | None
+    """Only kept if its slope is not explained."""
+    slope: float
+    low: float
+    high: float
+    """What rounding explains."""
+
+
+class _Pool:
+    """The slopes of one result over the cases."""
+
+    def __init__(self) -> None:
+        self.bets: list[_Bet] = []
+
+    def run(self, shift: float = 0.0) -> list[_Bet]:
+        """The cases that show a bias, if some do, when the kernel's results are scaled by 1 + shift."""
+        for sign in (1, -1):
+            stake, start = 0.0, 0
+            for end, bet in enumerate(self.bets, 1):
+                is_won = bet.slope + shift > bet.high if sign > 0 else bet.slope + shift < bet.low
+                stake += _WON if is_won else _LOST
+                if stake <= 0:
+                    stake, start = 0.0, end
+                elif stake >= _CERTAIN:
+                    return self.bets[start:end]
+        return []
+
+
+def _least(is_caught: Callable[[float], bool], low: float, high: float) -> float:
+    """The least relative error, to within a fifth, that is caught with either sign. Infinite if `high` is not."""
+
+    def both(error: float) -> bool:
+        return is_caught(error) and is_caught(-error)
+
+    if not both(high):
+        return math.inf
+    while high > 1.2 * low:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if both(middle) else (middle, high)
+    return high
+
+
+class Evidence:
+    """Results go by their names, and the tensors of a list count as one."""
+
+    def __init__(self) -> None:
+        self._pools: dict[str, _Pool] = defaultdict(_Pool)
+        self._expected: set[str] = set()
+        self._caught: dict[str, set[str]] = defaultdict(set)
+        self._tries: Counter[tuple[str, str]] = Counter()
+        """For each result and each way to spoil it, on how many cases that way changed it."""
+        self._resolutions: dict[str, float] = {}
+        self._tested_on: Counter[str] = Counter()
+        """The most elements on which each resolution has been measured."""
+        self._limits: dict[str, tuple[float, float]] = {}
+        """A resolution that is sharp, and one that is no evidence."""
+        self.pooled: list[Case] = []
+        """The cases in which the last flaw showed."""
+
+    def note(self, oracle: Oracle, verdict: Verdict) -> Flaw | None:
+        """Take in a case that has passed."""
+        names = [*_names(oracle)]
+        self._expected.update(_results(oracle))
+        if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_large and self._caught):
+            return None
+        for name in dict.fromkeys(names):
+            own = [k for k, each in enumerate(names) if each == name and slots_in(oracle.slots)[k].shape.count(0) == 0]
+            if own:
+                self._test(oracle, name, own)
+        flaws = [self._pool(oracle, name, k, slope) for k, (name, slope) in enumerate(zip(names, verdict.slopes))]  # noqa: B905
+        return next(filter(None, flaws), None)
+
+    def _pool(self, oracle: Oracle, name: str, k: int, slope: float) -> Flaw | None:
+        if not oracle.case.is_ordinary or oracle.is_large or oracle.are_discrete[k] or not oracle.centres[k].any():
+            return None
+        low, high = -oracle.bias, oracle.bias
+        if abs(slope) > high or not self._is_sharp(name):
+            centre = oracle.centres[k]
+            runs = [sums(run[k], centre, are_errors=True).slopes[0] for run in oracle.leanings]
+            if (
+                not abs(runs[0] - runs[1]) <= oracle.bias
+                or np.nanmax(np.abs(centre)) * oracle.bias < oracle.units.underflow
+            ):
+                return None  # chance would decide this bet
+            low, high = low + min(0, *runs, sum(runs)), high + max(0, *runs, sum(runs))
+        pool = self._pools[name]
+        pool.bets.append(_Bet(None if low <= slope <= high else oracle.case, slope, low, high))
+        if low <= slope <= high or not (bets := pool.run()):
+            return None
+        self.pooled, pool.bets = [bet.case for bet in bets if bet.case and bet.slope * slope > 0], []
+        allowed = float(np.median([bet.high if slope > 0 else -bet.low for bet in bets]))
+        message = biased(name, float(np.median([bet.slope for bet in bets])), allowed)
+        return Flaw("wrong value", f"over {len(bets)} cases, {message}", name, is_typical=True)
+
+    def _test(self, oracle: Oracle, name: str, own: Sequence[int]) -> None:
+        """Hand the judges the right results, with this one spoilt."""
+
+        def is_caught(spoil: Callable[[Array], Array]) -> bool:
+            arrays = [*oracle.rounded]
+            for k in own:
+                arrays[k] = converted(spoil(oracle.values[k] if _is_real(arrays[k]) else arrays[k]), arrays[k].dtype)
+            return compared(oracle, named(oracle, arrays), _SPOILT_RUNS).flaw is not None
+
+        for way, spoil in _SPOILS.items():
+            if way in self._caught[name] or (way == "ones" and self._caught[name]):
+                continue
+            if self._tries[name, way] >= _MOST_TRIES * 8 or not any(_is_changed(oracle, k, spoil) for k in own):
+                continue
+            self._tries[name, way] += 1
+            if (self._tries[name, way] <= _EVERY_TRY or self._tries[name, way] % 8 == 0) and is_caught(spoil):
+                self._caught[name].add(way)
+        size = sum(oracle.rounded[k].size for k in own)
+        dtype = oracle.rounded[own[0]].dtype
+        if not is_float(dtype) or self._is_sharp(name) or size <= 3 * self._tested_on[name]:
+            return
+        is_usable = oracle.case.is_ordinary or not self._tested_on[name]
+        if is_usable and any(_is_changed(oracle, k, np.zeros_like) for k in own):
+            unit = float(limits(dtype).eps) / 2
+            coarsest = max(_COARSEST, _COARSEST_UNITS * max(unit, oracle.bias / 2, oracle.units.accumulator))
+            self._limits[name], self._tested_on[name] = (_SHARP * oracle.bias, coarsest), size
+            known = self._resolutions.get(name, math.inf)
+            found = _least(
+                lambda error: is_caught(lambda x: x * (1 + error)),
+                min(unit, oracle.bias) / 2,
+                min(known, coarsest, 0.9),
+            )
+            self._resolutions[name] = min(known, found)
+
+    def _is_sharp(self, name: str) -> bool:
+        return name in self._limits and self._resolutions[name] <= self._limits[name][0]
+
+    def _resolution(self, name: str) -> float:
+        pool, (sharp, coarsest) = self._pools[name], self._limits[name]
+        if not self._is_sharp(name):
+            pooled = _least(lambda error: bool(pool.run(error)), sharp / _SHARP, min(coarsest, 0.9))
+            self._resolutions[name] = min(self._resolutions[name], pooled)
+        return self._resolutions[name]
+
+    @property
+    def resolution(self) -> float:
+        """The least relative error that would have failed, in the result where that is greatest. 0 for integers."""
+        return max(map(self._resolution, self._limits), default=0.0)
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether further ordinary cases could make the resolution finer."""
+        return any(self._resolution(name) > sharp for name, (sharp, _) in self._limits.items())
+
+    def lacks(self) -> Iterator[str]:
+        """Why these cases are no pass."""
+        if not any(self._caught.values()) and not self._tries:
+            yield "no entry could be decided"
+            return
+        for name in sorted(self._expected):
+            tried = [way for way in _SPOILS if self._tries[name, way] and way != "ones"] or ["ones"]
+            if missed := [way for way in tried if way not in self._caught[name]]:
+                yield f"{missed[0]} in place of {name} would have passed too"
+            elif name in self._limits and self._resolution(name) == math.inf:
+                yield f"an error of {share(self._limits[name][1])} in {name} would have passed too"
+
+
+def _rolled(axis: int) -> Callable[[Array], Array]:
+    return lambda x: np.roll(x, 1, axis) if x.ndim > abs(axis + 0.5) else x
+
+
+_SPOILS: dict[str, Callable[[Array], Array]] = {
+    "zeros": np.zeros_like,
+    "ones": np.ones_like,  # for a result that is always 0
+    "each element's neighbour": _rolled(-1),
+    "each row's neighbour": _rolled(0),
+}
+
+
+def _is_real(array: Array) -> bool:
+    return is_float(array.dtype)
+
+
+def _is_changed(oracle: Oracle, k: int, spoil: Callable[[Array], Array]) -> bool:
+    """Whether it gives another result, and not only the same one with other rounding."""
+    right = oracle.rounded[k]
+    if oracle.is_exact or not _is_real(right):
+        return bool(((spoil(right) != right) & (right == right)).any())
+    centre = oracle.centres[k]
+    change = np.abs(spoil(centre) - centre)
+    greatest = float(np.max(change, initial=0, where=np.isfinite(change)))
+    if greatest <= oracle.units.underflow / oracle.bias:
+        return False
+    scale = max(
+        [1.0, *[float(np.abs(x[np.isfinite(x)]).max(initial=0)) for _, x in oracle.case.tensors() if _is_real(x)]]
+    )
+    return greatest > _NOTHING * scale or (oracle.case.is_ordinary and greatest > _float64_noise(oracle, k))
+
+
+def _float64_noise(oracle: Oracle, k: int) -> float:
+    """What the oracle's own rounding may come to."""
+    noise = float(np.nan_to_num(np.abs(oracle.deviations(0)[k]), posinf=0).max())
+    return 1000 * noise * 2.0**-53 / oracle.units.function
+
+
+def _is_decided(verdict: Verdict) -> bool:
+    return any(count for how, count in verdict.entries.items() if how != "undecided")
+
+
+def is_telling(oracle: Oracle, verdict: Verdict) -> bool:
+    """Whether zeros would have failed this case. Only simulation can pass a result that it knows nothing about."""
+    if not _is_decided(verdict) or any(verdict.entries.get(how) for how in ("bits", "exactly", "within a bound")):
+        return _is_decided(verdict)
+    assert verdict.entries[BY_SIMULATION]
+    if oracle.is_large:  # a run would double its cost, and the smaller cases have shown that the judges see
+        return any(np.isfinite(centre).any() for centre in oracle.centres)
+    runs = [
+        sums(*pair, are_errors=True) for pair in zip(oracle.deviations(0), oracle.centres, strict=True) if pair[1].size
+    ]
+    is_finite = [np.isfinite(centre).any() for centre in oracle.centres if centre.size]
+    return any(
+        finite and MARGIN**2 * run.squares[0] <= run.sizes[0] for finite, run in zip(is_finite, runs, strict=True)
+    )
+
+
+def _results(oracle: Oracle) -> list[str]:
+    return [f"out[{k}]" for k in range(len(oracle.slots))] if type(oracle.slots) is tuple else ["out"]
+
+
+def _names(oracle: Oracle) -> Iterator[str]:
+    """For each tensor, the result that it belongs to."""
+    parts = oracle.slots if type(oracle.slots) is tuple else [oracle.slots]
+    for name, part in zip(_results(oracle), parts, strict=True):
+        yield from [name] * len(slots_in(part))

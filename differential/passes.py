@@ -1,0 +1,215 @@
+"""The cases of one operator in one dtype: each is run and judged, and each failure is looked into."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
+from opsem.differential.generating.schedule import Batch, Schedule
+from opsem.differential.judging.evidence import Evidence, is_telling
+from opsem.differential.judging.excuses import is_excused
+from opsem.differential.judging.expectation import oracle_for
+from opsem.differential.judging.trials import Job, Trials, is_sound, jobs
+from opsem.differential.reporting.investigation import investigate
+from opsem.differential.reporting.keeping import keep
+from opsem.differential.reporting.report import Failure
+from opsem.differential.running.harness import Outcome, Request
+from opsem.differential.running.pacing import Pace
+
+_ROUNDS, _ROUND = 5, 40
+"""While the resolution is coarse, there are up to 5 rounds of 40 further ordinary cases."""
+_MOST_DEATHS = 4
+
+
+class Pass:
+    """`schedules` has one for the whole domain, and then one for each of the user's own shapes."""
+
+    def __init__(
+        self, schedules: Sequence[Schedule], dtype: str, trials: Trials, pace: Pace, unsupported: Sequence[str]
+    ) -> None:
+        self.schedules, self.dtype, self.trials, self.pace = schedules, dtype, trials, pace
+        self.report, self._unsupported = trials.report, unsupported
+        self._evidence = Evidence()
+        self._known, self._decided = len(self.report.failures), self.report.dtypes.setdefault(dtype, 0)
+        """The failures and the decided entries of earlier passes."""
+        self._tried: set[str | None] = set()
+        self._met: set[str | None] = set()
+        self._deferred: dict[bool, tuple[Failure, Schedule]] = {}
+        """A failure on an empty tensor, and one on values that are not finite. They wait for any on ordinary input."""
+        self._excused = self._deaths = 0
+        self._was_late = self._is_incomplete = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.trials.is_done or not self.report.is_supported
+
+    def run(self) -> None:
+        main, pace = self.schedules[0], self.pace
+        pace.start_pass()
+        for schedule in self.schedules:
+            schedule.allows, schedule.reuses_shapes = pace.allows, pace.reuses_shapes
+        try:
+            for schedule in self.schedules:
+                self._follow(schedule, schedule.first(), is_needed=True)
+            for _ in range(_ROUNDS):
+                if not self.is_over and self._evidence.wants_more:
+                    self._follow(main, main.ordinary(_ROUND), is_needed=True)
+            for left, schedule in zip(range(len(self.schedules), 0, -1), [*self.schedules[1:], main], strict=True):
+                pace.start_part(left)
+                self._follow(schedule, schedule.rest(), is_needed=False)
+        except KeyboardInterrupt:
+            self.report.failures += [failure for failure, _ in self._deferred.values()]
+            raise
+        for failure, schedule in self._deferred.values():
+            if not self.trials.is_done and failure.flaw.symptom not in self._known_symptoms(failure.case):
+                self._add(failure, schedule)
+        self._sum_up()
+
+    def _follow(self, schedule: Schedule, batches: Iterable[Batch], is_needed: bool) -> None:
+        if self.is_over or self._is_late(is_needed):
+            return
+        runner = self.trials.runner
+        for job, outcome in runner.each(self._requests(schedule, batches), self._is_wanted, self.pace.batch):
+            self.trials.count(outcome)
+            began = time.perf_counter()
+            verdict = self._verdict(schedule, job, outcome)
+            if outcome.seconds:  # a call that ended its process is not timed
+                self.pace.took(job.case, outcome.seconds, job.seconds + time.perf_counter() - began)
+            self.report.note(job.case, self.dtype, verdict, job.oracle.size)
+            if verdict.flaw:
+                self._failed(schedule, job, verdict.flaw)
+            else:
+                self._passed(schedule, job, outcome, verdict)
+            del job, outcome, verdict  # they may be large
+            if self.is_over or self._is_late(is_needed):
+                break
+
+    def _requests(self, schedule: Schedule, batches: Iterable[Batch]) -> Iterator[tuple[Job, Request]]:
+        for job in jobs(schedule, batches):
+            self.trials.last_case.write(job.case)
+            yield job, job.oracle.request(job.case)
+            del job
+
+    def _is_late(self, is_needed: bool) -> bool:
+        """Never before something has been decided."""
+        is_late = self.report.dtypes[self.dtype] > self._decided and self.pace.is_late(is_needed)
+        self._was_late |= is_late
+        self._is_incomplete |= is_late and is_needed
+        return is_late
+
+    def _known_symptoms(self, case: Case) -> list[str]:
+        """Those of the failures so far whose causes the case shares."""
+        own = self.report.failures[self._known :]
+        return [failure.flaw.symptom for failure in own if all(cause.is_in(case) for cause in failure.causes)]
+
+    def _is_wanted(self, job: Job) -> bool:
+        if self._deferred and job.case.is_degenerate and job.case.is_empty in self._deferred:
+            return False
+        deaths = [failure for failure in self.report.failures[self._known :] if failure.flaw.kind in DEATHS]
+        return not any(self._would_die(job.case, failure) for failure in deaths)
+
+    def _would_die(self, case: Case, failure: Failure) -> bool:
+        """Each death costs a new worker, so there may have been no time to find its causes."""
+        if failure.causes or self._deaths > _MOST_DEATHS:
+            return all(cause.is_in(case) for cause in failure.causes)
+        pairs = zip(case.tensors(), failure.case.tensors(), strict=False)
+        return all(a >= b for (_, x), (_, y) in pairs for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False))
+
+    def _verdict(self, schedule: Schedule, job: Job, outcome: Outcome) -> Verdict:
+        """It also tells the schedule if the definition is too slow for cases of this size."""
+        trials, (case, oracle, *_), began = self.trials, job, time.thread_time()
+        if "wrong value" in self._known_symptoms(
+            case
+        ):  # one more would not be reported, and takes the longest to judge
+            return trials.verdict(oracle, outcome, skips_values=True)
+        verdict = trials.verdict(oracle, outcome)
+        if not verdict.flaw and schedule.is_too_slow(case, time.thread_time() - began):
+            began = time.thread_time()  # again, without the planning or a pause of the garbage collector
+            trials.verdict(oracle_for(case, oracle.precision), outcome)
+            schedule.took(case, time.thread_time() - began)
+        if verdict.flaw and is_excused(trials.harness, case, oracle, outcome, verdict.flaw):
+            self._excused += 1
+            self._met.add(job.need)  # a kernel cannot do better than to give what its reference gives
+            return Verdict(entries={"undecided": oracle.size})
+        return verdict
+
+    def _passed(self, schedule: Schedule, job: Job, outcome: Outcome, verdict: Verdict) -> None:
+        self._tried.add(job.need)
+        if job.need and job.need not in self._met and (not job.oracle.size or is_telling(job.oracle, verdict)):
+            self._met.add(job.need)
+        if len(self.report.failures) > self._known:
+            return
+        flaw = self._evidence.note(job.oracle, verdict)
+        if flaw is None:
+            self._try_fused(job, outcome, verdict)
+        elif not is_excused(self.trials.harness, job.case, job.oracle, outcome, flaw):
+            self._add(Failure(job.case, flaw, self.dtype, pooled=self._evidence.pooled), schedule)
+
+    def _try_fused(self, job: Job, outcome: Outcome, verdict: Verdict) -> None:
+        """On the small cases, and for a long formula on a share of them: it doubles their cost."""
+        if self.report.fused is False or verdict.is_repeat or "within a bound" not in verdict.entries:
+            return
+        case, formula = job.case, job.oracle.formula
+        if formula is None or formula.format not in ("float16", "bfloat16") or formula.precision != "standard":
+            return
+        is_small = all(array.size <= 1 << 13 for _, array in case.tensors())
+        if is_small and self.report.cases % (1 + formula.traits.operations // 12 * 2) == 0:
+            self.report.fused = self.trials.verdict(oracle_for(case, "fused"), outcome).flaw is None
+
+    def _failed(self, schedule: Schedule, job: Job, flaw: Flaw) -> None:
+        self._deaths += flaw.kind in DEATHS
+        if flaw.kind == "exception" and any(re.search(pattern, flaw.message) for pattern in self._unsupported):
+            self.report.is_supported = False
+            self.report.gaps.append(flaw.message.partition("\n")[0])
+        elif flaw.symptom not in self._known_symptoms(job.case):
+            if not is_sound(job.case.op):
+                job.oracle.check_defined()
+            failure = Failure(job.case, flaw, self.dtype)
+            if job.case.is_degenerate and not self.trials.runner.is_lost:
+                self._deferred.setdefault(job.case.is_empty, (failure, schedule))
+            else:
+                self._add(failure, schedule)
+
+    def _add(self, failure: Failure, schedule: Schedule) -> None:
+        trials, failures = self.trials, self.report.failures
+        earlier = [(other.arguments(), other.message) for other in failures]
+        failures.append(failure)
+        try:
+            if not failure.pooled:
+                investigate(failure, schedule.space, trials, self.pace.time_to_investigate())
+        finally:
+            if (failure.arguments(), failure.message) in earlier:
+                trials.repeats += 1
+                failures.pop()
+            else:
+                keep(failure, trials.harness, trials.settings)
+
+    def _sum_up(self) -> None:
+        report, pace, dtype, main = self.report, self.pace, self.dtype, self.schedules[0]
+        subject = f"{main.space.op.name} in {dtype}"
+        if len(report.failures) == self._known and report.is_supported:
+            report.weigh(self._evidence, subject)
+            report.undecided += [f"{reason} for {subject}" for reason in self._unmet()]
+        if main.example_shapes and "the example's shapes" in self._tried:
+            report.example = main.example_text()
+        gaps = [f"the cases that did not fit in {pace.limit:g} s"] * self._was_late
+        if self._excused:
+            alike = "the reference itself is beyond the bound or raises, and the kernel does the same"
+            gaps.append(f"{self._excused} {dtype} cases in which {alike}")
+        if pace.skipped:
+            gaps.append(f"{pace.skipped} large {dtype} shapes, on which a call might take too long: raise seconds=")
+        if pace.reuses_shapes():
+            gaps.append("further shapes and layouts, as the kernel is compiled anew for each")
+        gaps += [gap for schedule in self.schedules for gap in schedule.gaps()]
+        report.gaps += [gap for gap in dict.fromkeys(gaps) if gap not in report.gaps]
+
+    def _unmet(self) -> Iterator[str]:
+        needs = [need for schedule in self.schedules for need in schedule.needs if need not in self._met]
+        if self._is_incomplete:
+            yield "seconds= ran out before every axis had been long"
+        elif untried := [need for need in needs if need not in self._tried]:
+            yield f"no case could be run in time, or built, with {untried[0]} (max_size= narrows the domain)"
+        elif needs:
+            yield f"nothing could be decided with {needs[0]}"

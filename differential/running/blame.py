@@ -1,0 +1,55 @@
+"""The line of the user's own code that an error comes from."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+
+_INSTALLED = ("<", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
+_FRAMEWORKS = ("torch", "triton", "jax", "numpy", "loky")
+"""An installed kernel calls these, and is called by them."""
+
+
+@cache
+def _ours() -> tuple[str, ...]:
+    packages = ("opsem", "opsem.differential", "opsem.reference", "opsem.spec")
+    files = [os.path.realpath(str(import_module(name).__file__)) for name in packages]
+    return tuple(os.path.dirname(file) + os.sep for file in files)
+
+
+def is_ours(file: str) -> bool:
+    return os.path.realpath(file).startswith(_ours())
+
+
+def is_users(file: str) -> bool:
+    is_typed_in = file.startswith(("<ipython", "<string", "<stdin"))
+    return (is_typed_in or not file.startswith(_INSTALLED)) and not is_ours(file)
+
+
+def at_line(frames: Sequence[tuple[str, int]]) -> str:
+    """Of these, outermost first: the innermost of the user's own, and of an installed kernel that it calls."""
+    start = max(
+        [k + 1 for k, (file, _) in enumerate(frames) if is_ours(file) and file.endswith("harness.py")], default=0
+    )
+    called = [frame for frame in frames[start:] if not is_ours(frame[0])]
+    installed = [
+        frame for frame in called if "-packages" in frame[0] and set(frame[0].split(os.sep)).isdisjoint(_FRAMEWORKS)
+    ]
+    own = [frame for frame in called if is_users(frame[0])]
+    chosen = own[-1:] or installed[-1:] or called[:1]
+    inner = [frame for frame in installed[-1:] if frames.index(frame) > frames.index(chosen[0])]
+    return "".join(f" ({word} {file}:{line})" for word, (file, line) in zip(("at", "in"), chosen + inner, strict=False))
+
+
+def described(error: BaseException) -> str:
+    """An error that is raised from another, as Triton's interpreter does, is placed where the first one is."""
+    frames, cause = [], error
+    while True:
+        frames += [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
+        if cause.__cause__ is None or len(frames) > 1000:
+            return f"{type(error).__name__}: {str(error).strip():.600}{at_line(frames)}"
+        cause = cause.__cause__

@@ -1,0 +1,147 @@
+"""Kernels beside PyTorch references that no worst-case bound can judge."""
+
+import copy
+
+import pytest
+
+import opsem
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.usefixtures("unshrunk")
+
+LEAST_BIAS = {"bfloat16": 4 * 2.0**-8, "float32": 1e-5}
+
+
+def check(op, kernel, dtype="float32", **options):
+    return opsem.check(op, kernel, dtype, "torch", "quick", raise_exception=False, save=None, **options)
+
+
+def why(report):
+    assert report.failures and report.failures[0].kind == "wrong value", report
+    return report.failures[0].message
+
+
+@pytest.fixture(scope="module")
+def mlp():
+    torch.manual_seed(0)
+    layers = [layer for _ in range(6) for layer in (nn.Linear(48, 48), nn.GELU())]
+    module = nn.Sequential(*layers).requires_grad_(False)
+    for linear in layers[::2]:
+        nn.init.kaiming_normal_(linear.weight)
+    return module, opsem.from_torch(module, torch.randn(4, 48))
+
+
+@pytest.mark.parametrize("dtype", LEAST_BIAS)
+def test_a_deep_network_is_judged(mlp, dtype):
+    module, op = copy.deepcopy(mlp[0]).to(getattr(torch, dtype)), mlp[1]
+    fused = check(op, lambda x: mlp[0](x.float()).to(x.dtype), dtype)
+    assert fused.ok and fused.resolution <= LEAST_BIAS[dtype] and "the example's shapes: input (4, 48)" in str(fused)
+    assert dtype == "float32" or check(op, module, dtype).ok
+    assert "but is 0" in why(check(op, torch.zeros_like, dtype))
+    assert why(check(op, module[:10], dtype))
+    assert why(check(op, lambda x: (module(x).float() * (1 + LEAST_BIAS[dtype])).to(x.dtype), dtype))
+
+
+def test_a_cast_deep_inside_a_network_fails(mlp):
+    module, op = mlp
+    assert "where rounding explains" in why(check(op, lambda x: module[5:](module[:5](x).half().float())))
+
+
+def test_a_bias_in_a_backward_pass_fails():
+    def reference(x, w):
+        return F.silu(F.layer_norm(x, x.shape[-1:]) @ w)
+
+    def kernel(x, w):
+        return reference(x.detach() + (x - x.detach()) * (1 + 2e-5), w)
+
+    op = opsem.from_torch(reference, (torch.randn(4, 8), torch.randn(8, 6)))
+    report = check(op, kernel, gradients=True, finite=True, min_size=2, max_size=40)
+    assert why(report) and report.failures[0].case.op.name == "reference_grad"
+
+
+def test_a_function_is_judged_as_itself_and_not_as_its_formula():
+    op = opsem.from_torch(lambda x: torch.expm1(x), torch.randn(4, 8))
+    assert check(op, torch.expm1).ok
+    assert "should be" in why(check(op, lambda x: x.exp() - 1))
+
+
+def quantised(x):
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 127
+    return (x / scale).round().to(torch.int8), scale
+
+
+def test_an_integer_that_comes_from_rounding_is_judged():
+    def by_reciprocal(x, rounded=torch.round):
+        scale = quantised(x)[1]
+        return rounded(x * (1 / scale)).to(torch.int8), scale
+
+    op = opsem.from_torch(quantised, torch.randn(4, 8))
+    assert check(op, by_reciprocal).ok
+    assert why(check(op, lambda x: by_reciprocal(x, torch.zeros_like))).startswith("out[0]")
+    assert why(check(op, lambda x: by_reciprocal(x, torch.trunc))).startswith("out[0]")
+
+
+def test_a_float8_that_is_cut_and_not_rounded_fails():
+    def cut(x):
+        kept = ((2 * x).clamp(-448, 448).view(torch.int32) & ~0xFFFFF).view(torch.float32)
+        return kept.to(torch.float8_e4m3fn)
+
+    op = opsem.from_torch(lambda x: (2 * x).clamp(-448, 448).to(torch.float8_e4m3fn), torch.randn(4, 8))
+    assert check(op, lambda x: (x + x).clamp(-448, 448).to(torch.float8_e4m3fn)).ok
+    assert "should be" in why(check(op, cut, finite=True))
+
+
+def test_a_nan_that_the_reference_discards_must_not_reach_the_result():
+    op = opsem.from_torch(lambda x, m: torch.where(m, x, 0).sum(-1), (torch.randn(4, 8), torch.rand(4, 8) < 0.5))
+    assert check(op, lambda x, m: x.masked_fill(~m, 0).sum(-1)).ok
+    assert "but is nan" in why(check(op, lambda x, m: (x * m).sum(-1)))
+
+
+def test_ties_of_topk_may_come_in_any_order_but_each_only_once():
+    def last_first(x):
+        values, places = x.flip(-1).sort(dim=-1, descending=True, stable=True)
+        return values[:, :2], x.shape[-1] - 1 - places[:, :2]
+
+    def by_value(x):
+        values = x.topk(2).values
+        return values, (x[:, None, :] == values[:, :, None]).int().argmax(-1)
+
+    op = opsem.from_torch(lambda x: tuple(x.topk(2)), torch.randn(4, 8))
+    assert check(op, last_first).ok
+    assert why(check(op, by_value, finite=True)).startswith("out[1]")
+
+
+def test_a_parity_that_only_tracing_needs_is_no_limit():
+    def evens_only(x):
+        return x[:, : x.shape[1] // 2 * 2 : 2] * 2
+
+    op = opsem.from_torch(lambda x: x[:, ::2] * 2, torch.randn(4, 8))
+    failure = check(op, evens_only).failures[0]
+    assert failure.kind == "wrong shape" and failure.args[0].shape[1] % 2 == 1
+
+
+def test_compiled_code_is_what_runs_at_every_shape():
+    def wrong_backend(graph, inputs):
+        return lambda *args: [y + (y.shape[-1] > 500) for y in graph(*args)]
+
+    op = opsem.from_torch(lambda x: x.sin(), torch.randn(4, 8))
+    kernel = torch.compile(lambda x: x.sin(), backend=wrong_backend, dynamic=False)
+    assert check(op, kernel).failures[0].args[0].shape[-1] > 500
+
+
+def test_a_report_names_weights_that_a_kernel_could_leave_out():
+    module = nn.LayerNorm(8).requires_grad_(False)
+    report = check(opsem.from_torch(module, torch.randn(4, 8)), module)
+    assert any("weights of all ones or zeros (weight, bias)" in gap for gap in report.gaps)
+
+
+def test_a_module_without_values_on_the_cpu_is_imported():
+    op = opsem.from_torch(nn.Linear(8, 4, device="meta"), torch.empty(2, 8, device="meta"))
+    assert opsem.evaluate(op, torch.ones(3, 8).numpy()).shape == (3, 4)
+
+
+def test_the_device_of_the_example_sets_the_library_and_the_device():
+    op = opsem.from_torch(torch.sin, torch.randn(4, 8))
+    op.device = torch.device("cpu", 0)  # stands in for a GPU
+    assert opsem.check(op, torch.sin, effort="quick").device == "cpu:0"
