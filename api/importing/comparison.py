@@ -12,6 +12,7 @@ from random import Random
 from typing import Any
 
 import numpy as np
+import torch
 
 from opsem.differential import laid_out
 from opsem.differential.conventions import PLAIN
