@@ -69,9 +69,9 @@ def judged(reference, dtype):
         return result
 
     op = opsem.from_torch(reference, [torch.randn([min(size, 8) for size in shape]) for shape in shapes])
-    opsem.check(op, kernel, dtype, effort="quick", max_size=40)
+    opsem.check(op, kernel, dtype, "torch", effort="quick", max_size=40)
     before = peak()
-    opsem.check(op, kernel, dtype, effort="quick", shapes=[shapes], seconds=600)
+    opsem.check(op, kernel, dtype, "torch", effort="quick", shapes=[shapes], seconds=600)
     gaps = [b[1] - a[2] for a, b in pairwise(calls) if a[0] and b[0]]
     return statistics.median(gaps), peak() - before
 

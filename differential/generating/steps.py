@@ -13,6 +13,7 @@ from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.operators import parameter_name
+from opsem.spec.sorts import REAL
 from opsem.spec.terms import Term
 
 ROOMY = (2, 3, 3, 4, 5, 6, 7, 8)
@@ -28,6 +29,8 @@ _LONG_SUM = 4096
 """A sum of this many terms is shown to lose none."""
 _COMB_COST, _COMB_CASES = 1 << 22, 512
 """The most entries, and the most cases, that go to the terms of one sum."""
+_SLIGHT = 2.0**-12
+"""A parameter that is added to the mean of so few terms, as eps is, must not drown them."""
 _WIDE = 96
 """With every axis about this long, a result has enough elements to show the direction of its errors."""
 
@@ -153,5 +156,11 @@ class Core:
             if self._is_probed:
                 yield Step(frame, ["integers"] * min(count, 4), lead=lead, sizes=sizes)
                 continue
-            for fill in ["comb", "comb of logits"] if self.space.traits[0].has_exp else ["comb"]:
-                yield Step(frame, [fill] * count, lead=lead, sizes=sizes)
+            yield Step(frame, ["comb"] * count, lead=lead, sizes=self._with_reals(sizes, _SLIGHT))
+            if self.space.traits[0].has_exp:
+                yield Step(frame, ["comb of logits"] * count, lead=lead, sizes=self._with_reals(sizes, 1.0))
+
+    def _with_reals(self, sizes: Values, value: float) -> Values:
+        """With each real parameter as near to this as the domain allows."""
+        reals = {unknown: value for unknown in self.frame.solver.unknowns if unknown.sort is REAL}
+        return (reals and self.frame.solver.solve(sizes | reals, self.random, [*self.frame.dims])) or sizes

@@ -106,7 +106,7 @@ class Oracle(ABC):
         cost = origin.frame.cost(origin.sizes) if origin else 0
         return max([cost / 4, self.size, *[array.size for _, array in self.case.tensors()]])
 
-    @property
+    @cached_property
     def is_large(self) -> bool:
         return self.cost > _LARGE
 
