@@ -5,7 +5,6 @@ A check needs an interpreter to itself, and must see today's files, which a Dask
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import pickle
 import socket
@@ -64,8 +63,6 @@ class _Host:
     """The children that serve one run on this machine, one for each thread."""
 
     def __init__(self, libraries: Sequence[str]) -> None:
-        # Dask's workers are daemons, which may have no child lest it outlive them. Ours leave with their parent.
-        multiprocessing.current_process().daemon = False
         self.software = software(libraries)
         self.children: dict[int, Child] = {}
         self.scratch = tempfile.TemporaryDirectory(prefix="opsem-run-", ignore_cleanup_errors=True)

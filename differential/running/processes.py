@@ -10,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future
+from multiprocessing import current_process
+from multiprocessing.util import Finalize
 from typing import Any, ParamSpec, TypeVar
 
 import psutil
@@ -33,12 +35,16 @@ class Child(Executor):
         self._env = {name: os.environ.get(name, value) for name, value in (_NO_RECYCLING | {**(env or {})}).items()}
         self._prepare, self._idle = prepare, idle
         self._pool: Any = None
+        if idle is not None:  # at its end, a process of `multiprocessing` would wait that long for this one
+            Finalize(None, self.shutdown, exitpriority=100)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         import loky
 
         if self._pool is None:
             sys.warnoptions += [_QUIET_TRACKER] * (_QUIET_TRACKER not in sys.warnoptions)
+            # A pool's workers are daemons, which may have no child lest it outlive them. Ours leave with their parent.
+            current_process().daemon = False
             start = self._prepare, os.getpid()
             self._pool = loky.ProcessPoolExecutor(
                 1, initializer=_begin, initargs=start, env=self._env, timeout=self._idle

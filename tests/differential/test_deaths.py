@@ -94,3 +94,21 @@ report = opsem.check(op, kernel, library="torch", isolate=True, layouts=["contig
 print(report.failures[0].kind, report.failures[0].args[0].shape)
 """)
     assert done.stdout.strip() == "wrong value (65,)", done.stderr
+
+
+def test_a_reference_is_imported_in_the_worker_of_a_pool():
+    pytest.importorskip("torch")
+    done = run("""
+import multiprocessing
+
+def imported():
+    import torch
+    return opsem.from_torch(torch.sin, torch.randn(4)).name
+
+if __name__ == "__main__":
+    pool = multiprocessing.get_context("spawn").Pool(1)
+    print(pool.apply(imported))
+    pool.close()
+    pool.join()
+""")
+    assert done.stdout.strip() == "sin", done.stderr
