@@ -1,4 +1,4 @@
-"""Proofs for every rank and size: a small trusted kernel, tactics, and a library of theorems."""
+"""Proofs for every rank and size: a trusted core, tactics, and a library of theorems."""
 
 from opsem.proofs.proving import exporting, prove
 from opsem.proofs.report import Goal, Proof

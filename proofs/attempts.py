@@ -7,10 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
-from opsem.proofs.kernel.facts import Fact, KernelError, normal
-from opsem.proofs.kernel.theorems import Stuck, Theorem, establish, specialisation
+from opsem.proofs.core.facts import Fact, RuleError, normal
+from opsem.proofs.core.theorems import Stuck, Theorem, establish, specialisation
 from opsem.proofs.tactics.auto import Auto
-from opsem.proofs.tactics.likeness import is_best_as_written
+from opsem.proofs.tactics.congruence import is_best_as_written
 from opsem.proofs.theorems import library
 from opsem.spec import Claim, Definition, Expr
 from opsem.spec.sorts import BOOL, INT
@@ -21,7 +21,7 @@ from opsem.spec.traces import Step, Trace
 
 @dataclass(frozen=True)
 class Failure:
-    reason: Stuck | KernelError
+    reason: Stuck | RuleError
     tried: tuple[str, ...]
 
 
@@ -59,7 +59,7 @@ class Available:
         return self.theorem(trace) is not None
 
     def smooth_gradient(self, trace: Trace) -> None:
-        """Only the kernel applies the chain rule."""
+        """Only the core applies the chain rule."""
 
     def restatement(self, trace: Trace) -> Trace | None:
         restatements = (claim.trace() for claim in _positions() if isinstance(claim, Restatement))
@@ -108,14 +108,14 @@ def attempt_anew(trace: Trace, doubt: Callable[[], None] | None) -> Theorem | Fa
     prove = partial(establish, trace, tactic, available.theorem, available.restatement, as_written=is_best_as_written)
     try:
         return prove(None)
-    except (Stuck, KernelError) as reason:
+    except (Stuck, RuleError) as reason:
         first = reason
     except RecursionError:
-        first = KernelError("its terms are nested too deeply")
+        first = RuleError("its terms are nested too deeply")
     for description, measure, step in _further_steps(trace, available):
         tactic.tried[description], tactic.work = None, tactic.work // 2
         try:
             return prove((measure, step))
-        except (Stuck, KernelError, RecursionError):
+        except (Stuck, RuleError, RecursionError):
             continue
     return Failure(first, tuple(tactic.tried))

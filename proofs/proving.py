@@ -13,7 +13,7 @@ from os import PathLike
 from pathlib import Path
 
 from opsem.proofs.attempts import attempt
-from opsem.proofs.kernel.theorems import Theorem
+from opsem.proofs.core.theorems import Theorem
 from opsem.proofs.report import Proof, report
 from opsem.proofs.verdicts import verdict
 from opsem.spec import Definition

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from opsem.proofs.core.exact import Lazy, exact, points
+from opsem.proofs.core.lines import ADJOINT, CONCLUSION, Role
 from opsem.proofs.counterexamples.search import Example
-from opsem.proofs.kernel.lines import ADJOINT, CONCLUSION, Role
 from opsem.proofs.verdicts import SATISFIABLE, Status, Verdict
-from opsem.reference.exact import Lazy, exact, points
 from opsem.spec import Claim, Gradient
 from opsem.spec.conditions import Topic
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort

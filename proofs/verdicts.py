@@ -8,14 +8,14 @@ from functools import cache, partial, reduce
 from typing import Literal
 
 from opsem.proofs.attempts import Available, Failure, attempt
+from opsem.proofs.core.exact import exact
+from opsem.proofs.core.facts import RuleError, conjunction, normal
+from opsem.proofs.core.lines import ADJOINT, CONCLUSION, Line, Role
+from opsem.proofs.core.obligations import obligations
+from opsem.proofs.core.theorems import Stuck, Theorem
 from opsem.proofs.counterexamples.search import Example, find
-from opsem.proofs.kernel.facts import KernelError, conjunction, normal
-from opsem.proofs.kernel.lines import ADJOINT, CONCLUSION, Line, Role
-from opsem.proofs.kernel.outlines import outline
-from opsem.proofs.kernel.theorems import Stuck, Theorem
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.theorems import library
-from opsem.reference.exact import exact
 from opsem.spec import Expr, Gradient, exists
 from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.conditions import infinite_constant
@@ -122,9 +122,9 @@ def _unmet(trace: Trace, lines: Sequence[Line]) -> Verdict | None:
 def _statement(trace: Trace) -> list[Line]:
     lines = []
     try:
-        for line in outline(trace, Available(trace), (), None):
+        for line in obligations(trace, Available(trace), (), None):
             lines.append(replace(line, statement=line.claim))
-    except KernelError:
+    except RuleError:
         pass  # the attempt met the same refusal, and it is reported from there
     return lines
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from opsem.spec.adjoints import adjoints, differentiable_inputs, float_results
+from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.definitions import Operator
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr
 from opsem.spec.parameters import Parameter, Tensor, Tensors, parameters_of, type_of
+from opsem.spec.reverse_mode import adjoints
 from opsem.spec.sorts import Sort
 from opsem.spec.terms import Kind, Term, make, substitute
 from opsem.spec.traces import Recorder, Requirement, Trace, recording

@@ -229,7 +229,7 @@ class _Call:
         term = replace(term, self.sizes)
         if term.free or term.kind is Kind.CONST:
             return term
-        from opsem.reference.exact import Undecided, Undefined, exact
+        from opsem.proofs.core.exact import Undecided, Undefined, exact
 
         try:
             return const(exact(term, {}))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from opsem.manual.worked import Cell, Example, feeds
+from opsem.proofs.core.exact import Lazy, exact, listed
 from opsem.reference.dtypes import Array
-from opsem.reference.exact import Lazy, exact, listed
 from opsem.spec import Definition
 
 _WIDE, _HIGH, _GAP, _MOST_WIDTH = 40, 26, 10, 520

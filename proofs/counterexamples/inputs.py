@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 from zlib import crc32
 
-from opsem.reference.exact import Lazy, Undecided, listed
+from opsem.proofs.core.exact import Lazy, Undecided, listed
 from opsem.spec.ranked import fixed
 from opsem.spec.simplify import (
     at,

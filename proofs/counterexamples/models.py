@@ -8,7 +8,7 @@ from typing import Any
 
 import z3
 
-from opsem.proofs.kernel.smt import Script
+from opsem.proofs.core.smt import Script
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Term
 

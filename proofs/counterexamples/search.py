@@ -13,6 +13,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from opsem.proofs.core.exact import Lazy, Undecided, Undefined, exact
+from opsem.proofs.core.facts import conjunction, normal, unfolded
 from opsem.proofs.counterexamples.inputs import (
     entry_count,
     made_up,
@@ -23,8 +25,6 @@ from opsem.proofs.counterexamples.inputs import (
     with_sizes,
 )
 from opsem.proofs.counterexamples.models import Models, TooHard
-from opsem.proofs.kernel.facts import conjunction, normal, unfolded
-from opsem.reference.exact import Lazy, Undecided, Undefined, exact
 from opsem.spec.ranked import picks_axes
 from opsem.spec.simplify import (
     MOST_AXES,

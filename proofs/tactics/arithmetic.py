@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import combinations
 
-from opsem.proofs.kernel.smt import remainder
+from opsem.proofs.core.smt import remainder
 from opsem.spec import polynomials
 from opsem.spec.polynomials import Polynomial, as_term, divided, polynomial, scaled
 from opsem.spec.sorts import INT

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
-from opsem.proofs.kernel.calculus import identity
-from opsem.proofs.kernel.facts import (
+from opsem.proofs.core.calculus import identity
+from opsem.proofs.core.facts import (
     Fact,
-    KernelError,
+    RuleError,
     conjunction,
     decide,
     for_all_intro,
@@ -18,9 +18,9 @@ from opsem.proofs.kernel.facts import (
 )
 from opsem.proofs.tactics.arithmetic import is_product, multiples
 from opsem.proofs.tactics.comparing import by_clearing, by_terms, orders_in
+from opsem.proofs.tactics.congruence import by_congruence
 from opsem.proofs.tactics.cutting import cuts_of
 from opsem.proofs.tactics.inducting import by_induction
-from opsem.proofs.tactics.likeness import by_likeness
 from opsem.proofs.tactics.maxima import by_maxima
 from opsem.proofs.tactics.opening import by_opening
 from opsem.proofs.tactics.plans import Guess, Lemmas, Plan
@@ -155,7 +155,7 @@ class Auto:
         follow = partial(self._follow, hypotheses, goal, is_guess)
         if proof := follow(by_opening(goal, self.lemmas.unfolds)):
             return proof
-        if proof := self._follow(hypotheses, goal, True, by_likeness(goal)):
+        if proof := self._follow(hypotheses, goal, True, by_congruence(goal)):
             return proof
         if plan := by_regrouping(goal, self.lemmas, self._guess(hypotheses)):
             self.tried["regrouping the axes that a reshape changes"] = None
@@ -179,7 +179,7 @@ class Auto:
             try:
                 if proof := summation.equation(goal, lambda rest: self._leaf(hypotheses, rest, is_guess)):
                     return proof
-            except KernelError as refusal:
+            except RuleError as refusal:
                 self.tried[str(refusal)] = None
             finally:
                 self.nesting -= 1
@@ -218,7 +218,7 @@ class Auto:
         return self._rounds(found, goal, _LAST_ROUNDS, eager=True)
 
     def _by_rearranging(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
-        with suppress(KernelError):
+        with suppress(RuleError):
             if plan := by_clearing(goal, self.lemmas) or by_terms(goal):
                 return self._aside(hypotheses, goal, "clearing divisors, and comparing sums term by term", plan)
         return None

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import combinations
 
-from opsem.proofs.kernel.calculus import INCREASING, same_order
-from opsem.proofs.kernel.facts import Fact, equal, sum_sign
-from opsem.proofs.kernel.sums import Loop, Monomial, expansion, nested, scale, size_of, total, written
+from opsem.proofs.core.calculus import INCREASING, same_order
+from opsem.proofs.core.facts import Fact, equal, sum_sign
+from opsem.proofs.core.sums import Loop, Monomial, expansion, nested, scale, size_of, total, written
 from opsem.proofs.tactics.plans import Lemmas, Plan
 from opsem.proofs.theorems.arithmetic import clear_divisor
 from opsem.spec.simplify import call, minus, op, over

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from opsem.proofs.kernel.facts import Fact, equal, pruned
+from opsem.proofs.core.facts import Fact, equal, pruned
 from opsem.proofs.tactics.plans import Guess, Lemmas, granted
 from opsem.proofs.theorems.counting import numel_cut
 from opsem.proofs.theorems.positions import flatten_cut, unflatten_cut

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from opsem.proofs.kernel.facts import (
+from opsem.proofs.core.facts import (
     can_unfold,
     conjunction,
     equal,

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, permutations, product
 
-from opsem.proofs.kernel.facts import equal, root
-from opsem.proofs.kernel.sums import Loop
+from opsem.proofs.core.facts import equal, root
+from opsem.proofs.core.sums import Loop
 from opsem.proofs.tactics.solving import first_point, intricacy, solve
 from opsem.spec.simplify import replace
 from opsem.spec.sorts import INT

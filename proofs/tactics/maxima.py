@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opsem.proofs.kernel.facts import conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
-from opsem.proofs.kernel.sums import Loop
+from opsem.proofs.core.facts import conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
+from opsem.proofs.core.sums import Loop
 from opsem.proofs.tactics.matching import pairings, points
 from opsem.proofs.tactics.plans import Plan
 from opsem.spec.simplify import call, implies, inside, op, over

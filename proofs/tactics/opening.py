@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from opsem.proofs.kernel.facts import alike, congruence, rewriting, unfolded, unfolding
+from opsem.proofs.core.facts import alike, congruence, rewriting, unfolded, unfolding
 from opsem.proofs.tactics.plans import Plan
 from opsem.spec.simplify import build, call, over, rewrite
 from opsem.spec.terms import Kind, Term, contains, outside_binders

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from opsem.proofs.kernel.facts import Fact, decide, rewriting
-from opsem.proofs.kernel.theorems import Theorem
+from opsem.proofs.core.facts import Fact, decide, rewriting
+from opsem.proofs.core.theorems import Theorem
 from opsem.spec import Definition
 from opsem.spec.simplify import build, op, rewrite
 from opsem.spec.terms import Kind, Term

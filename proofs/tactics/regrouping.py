@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from opsem.proofs.kernel.facts import Fact, alike, congruence, conjunction, equal, pruned, rewriting
+from opsem.proofs.core.facts import Fact, alike, congruence, conjunction, equal, pruned, rewriting
 from opsem.proofs.tactics.cutting import places_in
 from opsem.proofs.tactics.plans import Guess, Lemmas, Plan, called, granted, is_call
 from opsem.proofs.theorems.positions import numel_regrouped, unflatten_regrouped

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 
-from opsem.proofs.kernel import facts as rules
-from opsem.proofs.kernel.facts import Fact, root
-from opsem.proofs.kernel.sums import expansion
-from opsem.proofs.kernel.theorems import call_congruence, call_length, specialisation
+from opsem.proofs.core import facts as rules
+from opsem.proofs.core.facts import Fact, root
+from opsem.proofs.core.sums import expansion
+from opsem.proofs.core.theorems import call_congruence, call_length, specialisation
 from opsem.proofs.tactics.arithmetic import is_product
 from opsem.proofs.tactics.instances import Slot, matched, patterns_of, slots_of
 from opsem.proofs.tactics.plans import Lemmas

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as change
 
-from opsem.proofs.kernel.facts import conjunction
+from opsem.proofs.core.facts import conjunction
 from opsem.proofs.tactics.plans import called, is_call
 from opsem.spec.polynomials import as_term, difference, divided, polynomial, scaled
 from opsem.spec.simplify import at, call, inside, length, minus, op, replace, sequence

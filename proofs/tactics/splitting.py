@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opsem.proofs.kernel.facts import Fact, alike, congruence, equal, rewriting, root
+from opsem.proofs.core.facts import Fact, alike, congruence, equal, rewriting, root
 from opsem.proofs.tactics.plans import Guess, Plan, rewritten
 from opsem.spec.polynomials import as_term, divided, polynomial
 from opsem.spec.simplify import implies, inside, minus, op, rewrite

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 
-from opsem.proofs.kernel.facts import Fact, KernelError, conjunction, decide, equal, root
-from opsem.proofs.kernel.sums import Loop, Monomial, cancellation, expansion, nested, reindexing, scale, total, written
+from opsem.proofs.core.facts import Fact, RuleError, conjunction, decide, equal, root
+from opsem.proofs.core.sums import Loop, Monomial, cancellation, expansion, nested, reindexing, scale, total, written
 from opsem.proofs.tactics.matching import MOST_PAIRINGS, pairings, points
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec.polynomials import as_term, divided, polynomial
@@ -140,7 +140,7 @@ class Summation:
     ) -> tuple[Monomial, Fact] | None:
         try:
             moved, fact = reindexing(m, loops, there, back)
-        except KernelError:
+        except RuleError:
             return None
         granted = self._granted(fact, True)
         return (moved, granted) if granted else None

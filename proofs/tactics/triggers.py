@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import permutations
 
-from opsem.proofs.kernel.facts import normal
+from opsem.proofs.core.facts import normal
 from opsem.spec.simplify import at, length, sequence
 from opsem.spec.terms import Kind, Term, subterms
 

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from opsem import names, ops
 from opsem.manual.description import stated
-from opsem.reference.exact import Lazy, exact, listed, points
+from opsem.proofs.core.exact import Lazy, exact, listed, points
 from opsem.spec import Tensor, operator, require, sum_over, tensor, where
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.display.abbreviations import abbreviated

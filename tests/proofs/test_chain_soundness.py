@@ -7,13 +7,13 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from kernel_terms import seeds
+from core_terms import seeds
 
 from opsem import evaluate
 from opsem.proofs.attempts import Failure, attempt
-from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import normal
-from opsem.reference.exact import Lazy, Undefined, exact, listed
+from opsem.proofs.core.derivatives import Derivative
+from opsem.proofs.core.exact import Lazy, Undefined, exact, listed
+from opsem.proofs.core.facts import normal
 from opsem.spec import (
     Expr,
     Index,

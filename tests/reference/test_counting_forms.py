@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from opsem import evaluate, ops
+from opsem.proofs.core.exact import Lazy, exact
 from opsem.reference import TooLarge
-from opsem.reference.exact import Lazy, exact
 from opsem.reference.runtime import reductions
 from opsem.spec import (
     Indices,

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from opsem.proofs.core.exact import Lazy, Undefined, exact
 from opsem.reference import evaluate
-from opsem.reference.exact import Lazy, Undefined, exact
 from opsem.spec import (
     Indices,
     Int,

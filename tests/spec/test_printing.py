@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from opsem.reference.exact import Undefined, exact
+from opsem.proofs.core.exact import Undefined, exact
 from opsem.spec import Expr, Int, count, definition, exists, for_all, implies, maximum, minimum, sum_over, tensor, where
 from opsem.spec.display.printing import equations, formula
 from opsem.spec.simplify import simplify

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from opsem.reference.exact import exact
+from opsem.proofs.core.exact import exact
 from opsem.spec import Expr, Int, definition, sum_over
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT

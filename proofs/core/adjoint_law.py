@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 
-from opsem.proofs.kernel.chain import Chained, by_chain_rule
-from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import conjunction, equal, normal
-from opsem.proofs.kernel.lines import ADJOINT, Library, Line, Role, Unproved, about_reals
-from opsem.proofs.kernel.sums import Expander, Loop, nested, total
+from opsem.proofs.core.chain import Chained, by_chain_rule
+from opsem.proofs.core.derivatives import Derivative
+from opsem.proofs.core.facts import conjunction, equal, normal
+from opsem.proofs.core.lines import ADJOINT, Library, Line, Role, Unproved, about_reals
+from opsem.proofs.core.sums import Expander, Loop, nested, total
 from opsem.spec import Claim, Gradient
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.conditions import Collector, Own, Topic, conditions

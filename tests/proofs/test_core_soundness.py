@@ -1,4 +1,4 @@
-"""Statements that are false or undefined, each written to slip past one part of the kernel."""
+"""Statements that are false or undefined, each written to slip past one part of the core."""
 
 import math
 from collections.abc import Callable

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 
-from opsem.proofs.kernel.calculus import INCREASING
-from opsem.proofs.kernel.facts import alike, congruence, equal, root
+from opsem.proofs.core.calculus import INCREASING
+from opsem.proofs.core.facts import alike, congruence, equal, root
 from opsem.proofs.tactics.plans import Plan
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import FOLDS, Kind, Term, const, subterms
@@ -48,7 +48,7 @@ def is_best_as_written(hypotheses: tuple[Term, ...], goal: Term) -> bool:
     return is_about_signs or is_spoken_of or any(map(_has_like_sides, equations))
 
 
-def by_likeness(goal: Term) -> Plan | None:
+def by_congruence(goal: Term) -> Plan | None:
     a, b = goal.args
     if a.kind is b.kind is Kind.MATH and a.payload == b.payload and a.payload in INCREASING:
         return [equal(*a.args, *b.args)], []

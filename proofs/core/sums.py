@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, reduce
 
-from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equal, insist, pruned, tidy_index
-from opsem.reference.exact import real
+from opsem.proofs.core.exact import real
+from opsem.proofs.core.facts import SEAL, Fact, RuleError, conjunction, equal, insist, pruned, tidy_index
 from opsem.spec.simplify import at, build, call, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
@@ -175,7 +175,7 @@ class Expander:
 
     def _product(self, left: list[Monomial], right: list[Monomial]) -> list[Monomial]:
         if len(left) * len(right) > _MOST_TERMS:
-            raise KernelError("multiplying out gives too many terms")
+            raise RuleError("multiplying out gives too many terms")
         return [self._joined(a, b.renamed() if a.loops else b) for a in left for b in right]
 
     def _sum(self, domain: Term, function: Term) -> list[Monomial]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from opsem.proofs.kernel.adjoint_law import adjoint_law
-from opsem.proofs.kernel.facts import conjunction, normal
-from opsem.proofs.kernel.lines import CONCLUSION, STEPS, Library, Line, Role, Unproved, about_reals
+from opsem.proofs.core.adjoint_law import adjoint_law
+from opsem.proofs.core.facts import conjunction, normal
+from opsem.proofs.core.lines import CONCLUSION, STEPS, Library, Line, Role, Unproved, about_reals
 from opsem.spec import Claim, DefinitionError, Gradient
 from opsem.spec.conditions import Collector, Condition, Own, Topic, conditions
 from opsem.spec.expr import Expr
@@ -15,7 +15,7 @@ from opsem.spec.terms import TRUE, Kind, Term, apply, bind, node, substitute, su
 from opsem.spec.traces import Step, Trace, implication
 
 
-def outline(trace: Trace, library: Library, steps: Sequence[Step], measure: Term | None) -> Iterator[Line]:
+def obligations(trace: Trace, library: Library, steps: Sequence[Step], measure: Term | None) -> Iterator[Line]:
     """A goal is only meaningful once those before it hold."""
     is_claim = isinstance(trace.definition, Claim)
 

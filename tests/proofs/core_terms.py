@@ -5,7 +5,7 @@ import os
 import random
 from fractions import Fraction
 
-from opsem.reference.exact import Lazy, listed
+from opsem.proofs.core.exact import Lazy, listed
 from opsem.spec import (
     Index,
     Int,

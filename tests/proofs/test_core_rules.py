@@ -4,16 +4,16 @@ import contextlib
 from fractions import Fraction
 
 import pytest
-from kernel_model import Model, TooLarge
-from kernel_terms import inputs, seeds, written
+from core_model import Model, TooLarge
+from core_terms import inputs, seeds, written
 
 from opsem.proofs.attempts import attempt
-from opsem.proofs.kernel import calculus, facts, sums
-from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import KernelError, equal, normal, pruned
-from opsem.proofs.kernel.sums import Expander, Loop, Monomial
-from opsem.proofs.kernel.theorems import call_congruence, call_length
-from opsem.reference.exact import Lazy, points
+from opsem.proofs.core import calculus, facts, sums
+from opsem.proofs.core.derivatives import Derivative
+from opsem.proofs.core.exact import Lazy, points
+from opsem.proofs.core.facts import RuleError, equal, normal, pruned
+from opsem.proofs.core.sums import Expander, Loop, Monomial
+from opsem.proofs.core.theorems import call_congruence, call_length
 from opsem.spec import (
     Expr,
     erf,
@@ -142,7 +142,7 @@ def test_a_rule_makes_true_facts(name):
     (write, rule), met = RULES[name], 0
     for seed in seeds(15 if name == "identity" else 60):
         trace = written(seed, write).trace()
-        with contextlib.suppress(KernelError):
+        with contextlib.suppress(RuleError):
             met += sum(uses(fact, trace, seed) for fact in rule(*map(normal, trace.results)))
     assert met > 30
 
@@ -196,7 +196,7 @@ def test_a_change_of_form_keeps_the_value(name):
         write = (lambda w: w.real(3), edges, idle_divisors)[seed % 3]
         trace = written(seed, write).trace()
         before = normal(trace.results[0])
-        with contextlib.suppress(KernelError, TooLarge):
+        with contextlib.suppress(RuleError, TooLarge):
             after = change(before)
             for model in map(Model, inputs(trace, seed, 5) if after is not before else []):
                 if not only_where_defined or is_defined(trace.results[0], model):

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from opsem.proofs.kernel.derivatives import Derivative
-from opsem.proofs.kernel.facts import KernelError, conjunction, normal
+from opsem.proofs.core.derivatives import Derivative
+from opsem.proofs.core.facts import RuleError, conjunction, normal
 from opsem.spec import Expr, Gradient, tensor
 from opsem.spec.adjoints import differentiable_inputs, height, holds_reals
 from opsem.spec.conditions import Topic, conditions
@@ -79,7 +79,7 @@ def by_chain_rule(bodies: Sequence[tuple[Term, Term]], source: Term, result: Ter
     chain = _Chain(source, smooth)
     try:
         return Chained(chain.law(bodies, result), chain.has_kinks)
-    except KernelError:
+    except RuleError:
         return None  # some part has no rule of its own, and is only known through a restatement
 
 

@@ -6,14 +6,14 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import z3
-from kernel_model import Model, TooLarge
-from kernel_terms import inputs, seeds, written
+from core_model import Model, TooLarge
+from core_terms import inputs, seeds, written
 
-from opsem.proofs.kernel.calculus import Translation
-from opsem.proofs.kernel.facts import normal
-from opsem.proofs.kernel.smt import Script
+from opsem.proofs.core.calculus import Translation
+from opsem.proofs.core.exact import Undecided, exact
+from opsem.proofs.core.facts import normal
+from opsem.proofs.core.smt import Script
 from opsem.reference import evaluate
-from opsem.reference.exact import Undecided, exact
 from opsem.spec import Expr, operator, where
 from opsem.spec.conditions import conditions
 from opsem.spec.expr import lift

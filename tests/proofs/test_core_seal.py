@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from opsem.proofs.attempts import Available, attempt
-from opsem.proofs.kernel.facts import Fact, KernelError, decide, for_all_elim, for_all_intro, within, witness
-from opsem.proofs.kernel.sums import Loop, Monomial, reindexing
-from opsem.proofs.kernel.theorems import Stuck, Theorem, establish, specialisation
+from opsem.proofs.core.facts import Fact, RuleError, decide, for_all_elim, for_all_intro, within, witness
+from opsem.proofs.core.sums import Loop, Monomial, reindexing
+from opsem.proofs.core.theorems import Stuck, Theorem, establish, specialisation
 from opsem.proofs.tactics.auto import Auto
 from opsem.spec import Expr, Index, Nat, Real, Tensor, definition, gradient, operator, require, theorem
 from opsem.spec.simplify import at, call, lam, length, op, over, sequence
@@ -46,13 +46,13 @@ def test_only_the_kernel_names_the_seal():
     layers = ("api", "differential", "kernels", "proofs", "reference", "spec")
     files = [file for layer in layers for file in (ROOT / layer).rglob("*.py")]
     naming = {file.parent for file in files if re.search(r"\bSEAL\b", file.read_text(encoding="utf-8"))}
-    assert naming == {ROOT / "proofs" / "kernel"}
+    assert naming == {ROOT / "proofs" / "core"}
 
 
 def test_facts_and_theorems_cannot_be_made_or_changed_outside():
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         Fact(object(), FALSE)
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         Theorem(object(), is_negative.trace(), (), (), ())
     with pytest.raises(dataclasses.FrozenInstanceError):
         decide((), TRUE).claim = FALSE
@@ -61,13 +61,13 @@ def test_facts_and_theorems_cannot_be_made_or_changed_outside():
 
 
 def test_a_lookalike_is_no_fact():
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         decide((), FALSE, [FORGED])
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         for_all_intro(op(Kind.EVERY, lam(INT, lambda _: FALSE)), FORGED)
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         establish_with(is_negative.trace(), lambda _, goal, __: SimpleNamespace(**{**vars(FORGED), "claim": goal}))
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         specialisation(SimpleNamespace(trace=is_negative.trace()), {is_negative.trace().variables[0]: ZERO})
 
 
@@ -77,7 +77,7 @@ def test_hypotheses_from_an_iterator_are_not_lost():
 
 @pytest.mark.parametrize("tactic", [lambda _, goal, __: decide([goal], goal), lambda *_: decide((), TRUE)])
 def test_a_tactic_must_show_the_goal_from_what_is_known(tactic):
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         establish_with(is_negative.trace(), tactic)
 
 
@@ -94,13 +94,13 @@ def test_an_induction_goes_down_the_integers():
         return a == 0
 
     (a,) = is_zero.trace().variables
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         establish_with(is_zero.trace(), induction=(a, cited(is_zero, (Expr(a) / 2).term)))
 
 
 def test_an_added_step_cannot_pass_off_a_witness_as_well_formed():
     natural = op(Kind.EVERY, lam(INDEX, lambda s: op(Kind.LE, ZERO, length(s))))
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         establish_with(is_negative.trace(), induction=(ZERO, cited(length_is_natural, witness(natural))))
 
 
@@ -118,7 +118,7 @@ def test_only_a_theorem_restates_an_operator():
         return doubled(x) == 3 * x
 
     assert isinstance(attempt(is_tripled.trace()), Theorem)
-    with pytest.raises((KernelError, Stuck)):
+    with pytest.raises((RuleError, Stuck)):
         establish_with(doubled_grad.trace(), restate=lambda _: is_tripled.trace())
 
 
@@ -129,12 +129,12 @@ def test_a_map_cannot_hold_a_witness_that_depends_on_a_loop():
     claim = over(Kind.ALL, sequence(old.variable, lambda _: const(2)), lambda i: op(Kind.EQ, at(i, ZERO), ZERO))
     assert within(claim, witness(claim)) is not TRUE
     backward = op(Kind.ADD, at(index.point, ZERO), const(-1))
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         reindexing(Monomial(loops=(old,)), [rank, index], [old.variable, witness(claim)], [backward])
 
 
 def test_a_map_cannot_capture_a_free_variable():
     old, k = Loop.over(variable("n", INT)), variable("k", INT)
     summand = Monomial(loops=(old,), guards=(op(Kind.LT, old.variable, k),))
-    with pytest.raises(KernelError):
+    with pytest.raises(RuleError):
         reindexing(summand, [Loop(k, old.domain)], [old.variable], [k])

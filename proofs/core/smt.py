@@ -1,4 +1,4 @@
-"""Simplified terms as quantifier-free SMT-LIB, and the one question that the kernel asks of Z3.
+"""Simplified terms as quantifier-free SMT-LIB, and the one question that the core asks of Z3.
 
 Whatever is not arithmetic or logic (a read, a sum, a ∀) becomes an uninterpreted function of the closed scalars
 inside it. That forgets its meaning, so `unsat` holds of the real thing. Facts put back what is needed.
@@ -14,7 +14,7 @@ from itertools import permutations
 
 import z3
 
-from opsem.reference.exact import real
+from opsem.proofs.core.exact import real
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term

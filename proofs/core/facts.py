@@ -12,7 +12,7 @@ from dataclasses import InitVar, dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from opsem.proofs.kernel.smt import Script, is_contradictory
+from opsem.proofs.core.smt import Script, is_contradictory
 from opsem.spec.polynomials import as_term, difference
 from opsem.spec.simplify import (
     COMBINE,
@@ -55,16 +55,16 @@ if TYPE_CHECKING:
     from opsem.spec.traces import Trace
 
 SEAL = object()
-"""What the kernel's modules pass to make a Fact or a Theorem. A test checks that no other module names it."""
+"""What the core's modules pass to make a Fact or a Theorem. A test checks that no other module names it."""
 
 
-class KernelError(Exception):
+class RuleError(Exception):
     """A rule was used on something that it does not apply to."""
 
 
 def insist(holds: object, complaint: str) -> None:
     if not holds:
-        raise KernelError(complaint)
+        raise RuleError(complaint)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class Fact:
     lemmas: tuple[Trace, ...] = ()
 
     def __post_init__(self, seal: object) -> None:
-        insist(seal is SEAL, "only the kernel makes facts")
+        insist(seal is SEAL, "only the core makes facts")
         insist(self.claim.sort is BOOL and not self.claim.level, "a fact is a closed truth")
 
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Protocol
 
-from opsem.proofs.kernel.facts import KernelError
+from opsem.proofs.core.facts import RuleError
 from opsem.spec.conditions import Condition, Topic, infinite_constant
 from opsem.spec.terms import Term
 from opsem.spec.traces import Trace
@@ -59,7 +59,7 @@ class Library(Protocol):
         """A theorem that gives an operator's value in a form that can be differentiated."""
 
 
-class Unproved(KernelError):
+class Unproved(RuleError):
     """A proof cites a theorem that is not proved."""
 
     def __init__(self, lemma: Trace) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
-from opsem.proofs.kernel.facts import SEAL, Fact, KernelError, conjunction, equal, insist
-from opsem.proofs.kernel.sums import as_real
-from opsem.reference.exact import real
+from opsem.proofs.core.exact import real
+from opsem.proofs.core.facts import SEAL, Fact, RuleError, conjunction, equal, insist
+from opsem.proofs.core.sums import as_real
 from opsem.spec.simplify import build, implies, op
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Kind, Term, const
@@ -103,5 +103,5 @@ def _from_sympy(expression: Any, x: Term) -> Term:
         return reduce(lambda a, b: op(Kind.ADD if expression.is_Add else Kind.MUL, a, b), args)
     name = type(expression).__name__.lower()
     if name not in SMOOTH:
-        raise KernelError(f"SymPy gave a slope that has no term: {expression}")
+        raise RuleError(f"SymPy gave a slope that has no term: {expression}")
     return build(Kind.MATH, REAL, args, name)

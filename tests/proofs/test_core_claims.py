@@ -3,8 +3,8 @@
 import contextlib
 
 import pytest
-from kernel_model import Model, TooLarge
-from kernel_terms import inputs, seeds, written
+from core_model import Model, TooLarge
+from core_terms import inputs, seeds, written
 
 from opsem.proofs.attempts import Failure, attempt
 from opsem.proofs.verdicts import verdict

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 
-from opsem.proofs.kernel.facts import SEAL, Fact, conjunction, equal, insist, normal, pruned
-from opsem.proofs.kernel.lines import Line, Role
-from opsem.proofs.kernel.outlines import outline
-from opsem.proofs.kernel.sums import Expander, Loop, nested
+from opsem.proofs.core.facts import SEAL, Fact, conjunction, equal, insist, normal, pruned
+from opsem.proofs.core.lines import Line, Role
+from opsem.proofs.core.obligations import obligations
+from opsem.proofs.core.sums import Expander, Loop, nested
 from opsem.spec import Claim, Gradient
 from opsem.spec.simplify import call, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
@@ -27,7 +27,7 @@ class Theorem:
     rests_on: tuple[Trace, ...]
 
     def __post_init__(self, seal: object) -> None:
-        insist(seal is SEAL, "only the kernel makes theorems")
+        insist(seal is SEAL, "only the core makes theorems")
 
 
 class Stuck(Exception):
@@ -181,7 +181,7 @@ def establish(
             facts[goal] = fact
         return goal in facts
 
-    for line in outline(trace, library, steps, measure):
+    for line in obligations(trace, library, steps, measure):
         is_goal = line.role in (Role.GOAL, Role.STEP)
         if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim), as_written))):
             raise Stuck(line, lines)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from opsem.proofs.kernel.calculus import SMOOTH, slope
-from opsem.proofs.kernel.facts import KernelError, conjunction, equal, root
-from opsem.proofs.kernel.sums import total
+from opsem.proofs.core.calculus import SMOOTH, slope
+from opsem.proofs.core.facts import RuleError, conjunction, equal, root
+from opsem.proofs.core.sums import total
 from opsem.spec.conditions import Collector, Own, Topic
 from opsem.spec.expr import Expr
 from opsem.spec.simplify import call, implies, op, over, unfold
@@ -82,7 +82,7 @@ class Derivative:
             return _reaching(term, term, lambda value: _times(d(value), ties, Kind.DIV))
         if kind in (Kind.SUM, Kind.PRODUCT):
             return over(Kind.SUM, args[0], lambda k: self._share(term, k))
-        raise KernelError(f"there is no rule for the derivative of {term}")
+        raise RuleError(f"there is no rule for the derivative of {term}")
 
     def _function(self, name: str, a: Term, *rest: Term) -> Term:
         if name in SMOOTH:
@@ -98,7 +98,7 @@ class Derivative:
             return total([_times(self(a), mine), _times(self(b), other)])
         if name in IDENTITIES:
             return self(a)
-        raise KernelError(f"there is no rule for the derivative of {name}")
+        raise RuleError(f"there is no rule for the derivative of {name}")
 
     def _share(self, fold: Term, k: Term) -> Term:
         """What the point k adds to the derivative of a fold."""

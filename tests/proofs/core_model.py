@@ -1,4 +1,4 @@
-"""What simplified terms mean in the kernel, written apart from it: everything has a value, defined or not.
+"""What simplified terms mean in the core, written apart from it: everything has a value, defined or not.
 
 Entries out of bounds are noise, so a rule that relies on them gives a false fact. A witness is found by search.
 """
@@ -14,7 +14,7 @@ from zlib import crc32
 
 import mpmath
 
-from opsem.reference.exact import Lazy
+from opsem.proofs.core.exact import Lazy
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind
