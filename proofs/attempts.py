@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import cache, cached_property, partial
 
 from opsem.proofs.core.facts import Fact, RuleError, normal
 from opsem.proofs.core.theorems import Stuck, Theorem, establish, specialisation
+from opsem.proofs.efforts import PROVING, STANDARD
 from opsem.proofs.tactics.auto import Auto
 from opsem.proofs.tactics.congruence import is_best_as_written
 from opsem.proofs.theorems import library
@@ -17,12 +19,27 @@ from opsem.spec.sorts import BOOL, INT
 from opsem.spec.terms import FOLDS, ZERO, Kind, Term, make, node, subterms
 from opsem.spec.theorems import Lemma, Restatement
 from opsem.spec.traces import Step, Trace
+from opsem.spec.work import at_most, own_budget, work_left
 
 
 @dataclass(frozen=True)
 class Failure:
-    reason: Stuck | RuleError
+    reason: Stuck | RuleError | None
+    """None if the work ran out before any goal was stated."""
     tried: tuple[str, ...]
+
+    @property
+    def explanation(self) -> list[str]:
+        if isinstance(self.reason, RuleError):
+            return [str(self.reason)]
+        lines = [f"tried: {'; '.join(self.tried)}"] if self.tried else []
+        if self.reason is None or self.reason.is_out_of_work:
+            lines.append('the work that is allowed ran out: effort="thorough" allows more')
+        return lines
+
+
+def is_built_in(trace: Trace) -> bool:
+    return trace.definition.function.__module__.startswith(("opsem.spec.", "opsem.proofs."))
 
 
 @cache
@@ -33,8 +50,9 @@ def _positions() -> dict[Definition, int]:
 class Available:
     """A library theorem sees only those before it, so no proof depends on what was proved earlier in a run."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, only_built_in: bool = False) -> None:
+        """With `only_built_in` it starts no proof of any other definition."""
+        self.trace, self.only_built_in = trace, only_built_in
 
     def may_use(self, lemma: Definition) -> bool:
         positions = _positions()
@@ -48,7 +66,8 @@ class Available:
         return trace.definition in self.trace.unfolded
 
     def theorem(self, trace: Trace) -> Theorem | None:
-        outcome = attempt(trace)
+        is_only_recalled = self.only_built_in and not is_built_in(trace)
+        outcome = _outcomes.get(trace, (None,))[0] if is_only_recalled else attempt(trace)
         return outcome if isinstance(outcome, Theorem) else None
 
     def instance(self, lemma: Definition, *arguments: Term) -> Fact | None:
@@ -58,6 +77,12 @@ class Available:
     def is_proved(self, trace: Trace) -> bool:
         return self.theorem(trace) is not None
 
+    def shows(self, claim: Term) -> bool:
+        return False
+
+    def is_total(self, trace: Trace) -> bool:
+        return False
+
     def smooth_gradient(self, trace: Trace) -> None:
         """Only the core applies the chain rule."""
 
@@ -66,7 +91,7 @@ class Available:
         return next((known for known in restatements if known.results[0].args[0].payload[0] is trace), None)
 
 
-def _further_steps(trace: Trace, available: Available) -> Iterator[tuple[str, Term, Step]]:
+def _further_steps(trace: Trace, available: Available) -> Iterator[tuple[str, tuple[Term, Step]]]:
     """Steps that a claim with no induction of its own may lack, each with a description and a measure."""
     if not isinstance(trace.definition, Claim) or trace.measure is not None:
         return
@@ -76,46 +101,59 @@ def _further_steps(trace: Trace, available: Available) -> Iterator[tuple[str, Te
         make(Kind.CALL, BOOL, args, (law, 0)) for law, args in restated if law and available.may_use(law.definition)
     ]
     if cited:
-        yield "the plain form of an operator", ZERO, Step(node(Kind.AND, *cited), cited=True)
+        yield "the plain form of an operator", (ZERO, Step(node(Kind.AND, *cited), cited=True))
     folds = [part for part in subterms([normal(trace.results[0])]) if part.kind in (*FOLDS, Kind.RECURSE)]
     for given in trace.variables:
         if given.sort is INT and any(given in fold.args[0].free and fold.kind is not Kind.ALL for fold in folds):
             fewer = tuple((Expr(given) - 1).term if other is given else other for other in trace.variables)
-            yield f"induction on {given}", given, Step(make(Kind.CALL, BOOL, fewer, (trace, 0)), cited=True)
+            yield f"induction on {given}", (given, Step(make(Kind.CALL, BOOL, fewer, (trace, 0)), cited=True))
 
 
 _under_way: ContextVar[tuple[Trace, ...]] = ContextVar("under_way", default=())
+_outcomes: dict[Trace, tuple[Theorem | Failure, float]] = {}
+"""Each with the work that it was allowed."""
 
-
-_outcomes: dict[Trace, Theorem | Failure] = {}
+_BUILT_IN_WORK = 5 * STANDARD
+_LEMMA_SHARE, _FIRST_TRY_SHARE = 0.6, 0.75
+"""Of the work that is left, for a definition that the proof rests on, and for a proof that has other steps to try."""
 
 
 def attempt(trace: Trace, doubt: Callable[[], None] | None = None) -> Theorem | Failure:
-    if trace in _outcomes:
-        return _outcomes[trace]
+    """With the work that is left. The built-in definitions are known to be proved soon, so they cost nothing."""
     if trace in _under_way.get():
-        raise RuntimeError(f"a library lemma is triggered by a definition that it rests on: {_under_way.get()}")
-    token = _under_way.set((*_under_way.get(), trace))
-    try:
-        return _outcomes.setdefault(trace, attempt_anew(trace, doubt))
-    finally:
-        _under_way.reset(token)
+        return Failure(RuleError(f"{trace} rests on itself"), ())
+    allowed = work_left() * (_LEMMA_SHARE if _under_way.get() else 1)
+    if is_built_in(trace) or allowed == math.inf:
+        allowed = _BUILT_IN_WORK if is_built_in(trace) else PROVING * STANDARD
+    outcome, was_allowed = _outcomes.get(trace, (None, 0))
+    if outcome is None or (isinstance(outcome, Failure) and allowed > 1.5 * was_allowed):
+        token = _under_way.set((*_under_way.get(), trace))
+        try:
+            outcome = Failure(None, ())
+            with own_budget(allowed) if is_built_in(trace) else at_most(allowed):
+                outcome = attempt_anew(trace, doubt)
+            _outcomes[trace] = outcome, allowed
+        finally:
+            _under_way.reset(token)
+    return outcome
 
 
 def attempt_anew(trace: Trace, doubt: Callable[[], None] | None) -> Theorem | Failure:
     available = Available(trace)
     tactic = Auto(available, doubt)
     prove = partial(establish, trace, tactic, available.theorem, available.restatement, as_written=is_best_as_written)
-    try:
-        return prove(None)
-    except (Stuck, RuleError) as reason:
-        first = reason
-    except RecursionError:
-        first = RuleError("its terms are nested too deeply")
-    for description, measure, step in _further_steps(trace, available):
-        tactic.tried[description], tactic.work = None, tactic.work // 2
+    further = list(_further_steps(trace, available))
+    reasons: list[Stuck | RuleError | None] = []
+    for description, induction in [("", None), *further]:
+        if description:
+            tactic.tried[description] = None
         try:
-            return prove((measure, step))
-        except (Stuck, RuleError, RecursionError):
-            continue
-    return Failure(first, tuple(tactic.tried))
+            with at_most(work_left() * (_FIRST_TRY_SHARE if further else 1)):
+                return prove(induction)
+            reasons.append(None)
+        except (Stuck, RuleError) as reason:
+            reasons.append(reason.with_traceback(None))  # or it would keep the whole search alive
+            reason.__context__ = None
+        except RecursionError:
+            reasons.append(RuleError("its terms are nested too deeply"))
+    return Failure(reasons[0], tuple(tactic.tried))

@@ -8,39 +8,53 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from hashlib import sha256
 from os import PathLike
 from pathlib import Path
 
 from opsem.proofs.attempts import attempt
 from opsem.proofs.core.theorems import Theorem
+from opsem.proofs.deciding import Outcome, decide
+from opsem.proofs.efforts import REPORTING, work_for
 from opsem.proofs.report import Proof, report
-from opsem.proofs.verdicts import verdict
 from opsem.spec import Definition
 from opsem.spec.traces import Trace
+from opsem.spec.work import own_budget
 
 _export: ContextVar[tuple[Path, set[Trace]] | None] = ContextVar("export", default=None)
 
 
-def prove(definition: Definition, *, raise_exception: bool = True) -> Proof:
+def prove(definition: Definition, *, effort: str = "standard", raise_exception: bool = True) -> Proof:
     """Prove an operator, a gradient or a theorem for every rank and size.
 
     Unless it is proved, this raises an AssertionError with the whole report. With `raise_exception=False` it
-    returns the report instead.
+    returns the report instead. `effort` is "quick", "standard" or "thorough", and says how soon it gives up.
     """
     __tracebackhide__ = True
     if not isinstance(definition, Definition):
         raise TypeError(f"prove takes a function marked @operator, @gradient or @theorem, not {definition!r}")
-    started = time.perf_counter()
+    started, work = time.perf_counter(), work_for(effort)
     with collector_paused():
-        verdicts = [verdict(trace) for trace in definition.traces()]
-    proof = report(verdicts, time.perf_counter() - started)
+        outcomes = _decided(tuple(definition.traces()), work)
+        proof = report(outcomes, time.perf_counter() - started, REPORTING * work)
     if (export := _export.get()) is not None:
-        for trace in definition.traces():
-            _write(trace, *export)
+        for theorem in filter(None, [outcome.verdict.theorem for outcome in outcomes]):
+            _write(theorem.trace, *export)
     if raise_exception and proof.status != "proved":
         raise AssertionError(str(proof))
     return proof
+
+
+@cache
+def _decided(traces: tuple[Trace, ...], work: int) -> list[Outcome]:
+    outcomes = []
+    with own_budget(work):
+        for trace in traces:
+            outcomes.append(decide(trace))
+            if outcomes[-1].verdict.status == "refuted":
+                break
+    return outcomes
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from opsem.spec.sorts import INT, Sort
 from opsem.spec.terms import (
     BINDERS,
     FALSE,
+    POWER,
     TRUE,
     Kind,
     Term,
@@ -29,7 +30,7 @@ from opsem.spec.terms import (
     subterms,
     variable,
 )
-from opsem.spec.traces import Trace, implication
+from opsem.spec.traces import implication
 
 
 class Topic(Enum):
@@ -57,12 +58,12 @@ class Condition:
         return self.wording()
 
 
-def conditions(term: Term, is_sound: Callable[[Trace], bool] = lambda _: False) -> list[Condition]:
+def conditions(term: Term, is_sound: Callable[[Term], bool] = lambda _: False) -> list[Condition]:
     """Innermost first, so that each may take those before it for granted.
 
     The body of a call that `is_sound` is known to be defined wherever its requirements hold, reals aside.
     """
-    return Collector(_OWN, is_sound).of(term)
+    return Collector(RULES, is_sound).of(term)
 
 
 Own = Iterator[tuple[Topic, Callable[[], str], Expr]]
@@ -71,7 +72,7 @@ Own = Iterator[tuple[Topic, Callable[[], str], Expr]]
 class Collector:
     """Gathers what `rules` ask of each node, under the binders and guards that stand round it."""
 
-    def __init__(self, rules: Mapping[Kind, Callable[..., Own]], is_sound: Callable[[Trace], bool]) -> None:
+    def __init__(self, rules: Mapping[Kind, Callable[..., Own]], is_sound: Callable[[Term], bool]) -> None:
         self.rules, self.is_sound = rules, is_sound
         self.found: dict[Term, list[Condition]] = {}
 
@@ -140,7 +141,7 @@ class Collector:
         for needed in needs:
             claim = substitute(needed.condition, values)
             yield Condition(Topic.CALLS, partial("{}: {}".format, trace, needed.label), claim)
-        sound = self.is_sound(trace) and all(map(self._is_total, term.args))
+        sound = self.is_sound(term) and all(map(self._is_total, term.args))
         # The arguments have been seen to, so the body's uses of them add nothing.
         body = type(self)(self.rules, self.is_sound)
         body.found = {arg: [] for arg in term.args}
@@ -200,13 +201,13 @@ class _Merger(Collector):
 @lru_cache(maxsize=1 << 10)
 def definedness(terms: tuple[Term, ...]) -> Term:
     """The conditions of these terms as one truth, those about reals aside. It is quicker to run than their list."""
-    merger = _Merger(_OWN, lambda _: False)
+    merger = _Merger(RULES, lambda _: False)
     return node(Kind.AND, TRUE, *[condition.claim for term in terms for condition in merger.of(term)])
 
 
 def definedness_apart(terms: tuple[Term, ...]) -> Term:
     """Implies `definedness`: each whole tensor is judged once, and not again under the guards of all that read it."""
-    merger, given, claims = _Merger(_OWN, lambda _: False), frozenset().union(*[term.free for term in terms]), []
+    merger, given, claims = _Merger(RULES, lambda _: False), frozenset().union(*[term.free for term in terms]), []
     for term in (*[part for part in subterms(terms) if part.sort.is_tensor and part.free <= given], *terms):
         claims += [condition.claim for condition in merger.of(term)]
         merger.found[term] = []
@@ -226,10 +227,10 @@ def _same_extent(term: Term, *operands: Expr) -> Own:
 def _division(term: Term, a: Expr, b: Expr) -> Own:
     yield from _same_extent(term, a, b)
     topic = Topic.REALS if term.kind is Kind.DIV else Topic.READS
-    yield topic, lambda: f"the divisor {b} is not 0", _each(b, lambda entry: entry != 0)
+    yield topic, lambda: f"the divisor {b} is not 0", each_entry(b, lambda entry: entry != 0)
 
 
-def _each(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:
+def each_entry(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:
     if value.term.sort.is_scalar:
         return holds(value)
     k = variable("k", INT)
@@ -244,13 +245,9 @@ def _math(term: Term, *operands: Expr) -> Own:
         yield Topic.REALS, lambda: f"{operands[0]} is not negative, for sqrt", operands[0] >= 0
 
 
-def infinite_constant() -> str:
-    return "each constant is a real number, not an infinity or NaN"
-
-
 def _constant(term: Term) -> Own:
-    if isinstance(term.payload, float) and not math.isfinite(term.payload):
-        yield Topic.REALS, infinite_constant, Expr(FALSE)
+    if isinstance(term.payload, float) and math.isnan(term.payload):
+        yield Topic.REALS, "the constant NaN is not reached".__str__, Expr(FALSE)
 
 
 def _at(term: Term, seq: Expr, k: Expr) -> Own:
@@ -275,12 +272,12 @@ def _not_empty(term: Term, domain: Expr, _: Expr) -> Own:
 
 
 def _power(term: Term, domain: Expr, function: Expr) -> Own:
-    # x ** n is a product that ignores its variable, and an empty product would make x ** -1 equal 1.
-    if function.term.variables[0] not in function.term.body.free:
+    # An empty product would make x ** -1 equal 1.
+    if term.payload == POWER:
         yield from _sizes(term, domain)
 
 
-_OWN: dict[Kind, Callable[..., Own]] = {
+RULES: dict[Kind, Callable[..., Own]] = {
     **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.LT, Kind.LE), _same_extent),
     **dict.fromkeys((Kind.DIV, Kind.FLOORDIV, Kind.MOD), _division),
     **dict.fromkeys((Kind.SEQ, Kind.TENSOR, Kind.RECURSE), _sizes),

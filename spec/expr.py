@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort, seq_of, tensor_of
-from opsem.spec.terms import ONE, ZERO, Kind, Term, apply, bind, const, make, node, variable
+from opsem.spec.terms import ONE, POWER, ZERO, Kind, Term, apply, bind, const, make, node, variable
 from opsem.spec.traces import Requirement, record, top_recorder, under_binder
 
 
@@ -116,7 +116,7 @@ class Expr:
             return reduce(Expr.__mul__, [self] * exponent)
         if lift(exponent).sort is not INT:
             raise DefinitionError("** takes a natural exponent: write sqrt(x), or exp(y * log(x))")
-        return each(self, lambda base: binder(Kind.PRODUCT, exponent, lambda _: base))
+        return each(self, lambda base: binder(Kind.PRODUCT, exponent, lambda _: base, POWER))
 
     def __rpow__(self, base: Any) -> Expr:
         return Expr(lift(base)) ** self
@@ -251,7 +251,7 @@ def function(sorts: Sequence[Sort], body: Callable[..., Any]) -> Term:
         return bind(variables, first_order(lift(body(*map(Expr, variables)))))
 
 
-def binder(kind: Kind, domain: Any, body: Callable[[Expr], Any]) -> Expr:
+def binder(kind: Kind, domain: Any, body: Callable[[Expr], Any], payload: str | None = None) -> Expr:
     over = lift(domain)
     if over.sort not in (INT, INDEX):
         raise DefinitionError(f"expected a count or a shape to range over, but {describe(over)}")
@@ -262,7 +262,7 @@ def binder(kind: Kind, domain: Any, body: Callable[[Expr], Any]) -> Expr:
     if kind is not Kind.SEQ and bound.body.sort not in allowed:
         entry = apply(bound, variable("i", over.sort))
         raise DefinitionError(f"each entry must be {' or '.join(map(str, allowed))}, but {describe(entry)}")
-    return Expr(node(kind, over, bound))
+    return Expr(node(kind, over, bound, payload=payload))
 
 
 def each(whole: Expr, change: Callable[[Expr], Any]) -> Expr:

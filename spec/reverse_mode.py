@@ -69,8 +69,9 @@ def _ties(part: Term, top: Term) -> Expr:
     return words.where(Expr(part) == Expr(top), 1, 0)
 
 
-def _tie_split(mine: Expr, other: Expr) -> Expr:
-    return words.where(mine > other, 1.0, words.where(mine < other, 0.0, 0.5))
+def _tie_split(weight: Expr, mine: Expr, other: Expr) -> Expr:
+    """The loser's share is chosen, not multiplied, since the weight may have no value there: a root's at 0, say."""
+    return words.where(mine < other, 0.0, weight * words.where(mine > other, 1.0, 0.5))
 
 
 # For each function, given the weight w, its value y and its operands: each operand's weight.
@@ -83,8 +84,8 @@ _SLOPES: dict[str, Callable[..., Sequence[Expr]]] = {
     "tanh": lambda w, y, x: [w * (1 - y * y)],
     "erf": lambda w, y, x: [w * (2 * words.exp(-(x * x)) / words.sqrt(words.pi))],
     "abs": lambda w, y, x: [words.where(x > 0, w, words.where(x < 0, -w, 0))],
-    "maximum": lambda w, y, a, b: [w * _tie_split(a, b), w * _tie_split(b, a)],
-    "minimum": lambda w, y, a, b: [w * _tie_split(b, a), w * _tie_split(a, b)],
+    "maximum": lambda w, y, a, b: [_tie_split(w, a, b), _tie_split(w, b, a)],
+    "minimum": lambda w, y, a, b: [_tie_split(w, b, a), _tie_split(w, a, b)],
     "rounded": lambda w, y, x: [w],
     "finite_or_zero": lambda w, y, x: [w],
 }

@@ -59,7 +59,9 @@ def simplify(term: Term, store: bool = False, folded: bool = False) -> Term:
     if term.kind in BINDERS and args[1].sort.parts[:-1] == (INDEX,):
         shape, function = args
         args = shape, lam(INDEX, lambda i: call(function, point_of(i, shape)))
-    return build(term.kind, term.sort, args, (store or None) if term.kind is Kind.TENSOR else term.payload)
+    if term.kind is Kind.TENSOR:
+        return build(term.kind, term.sort, args, store or None)
+    return build(term.kind, term.sort, args, None if term.kind is Kind.PRODUCT else term.payload)
 
 
 def unfold(term: Term, store: bool = False, folded: bool = True) -> Term:

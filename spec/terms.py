@@ -14,6 +14,10 @@ from weakref import WeakValueDictionary
 from zlib import crc32
 
 from opsem.spec.sorts import BOOL, INT, REAL, Sort, function_of, seq_of, tensor_of
+from opsem.spec.work import spend
+
+_MAKING_WORK, _VISITING_WORK = 8, 1
+"""Of making a node and of visiting one, each with what a caller typically does for it."""
 
 
 class Kind(IntEnum):
@@ -55,13 +59,14 @@ class Kind(IntEnum):
     CALL = auto()  # arguments; (a definition's Trace, which of its results)
 
     SUM = auto()  # domain, lambda. The domain is a count, or a shape whose indices are meant.
-    PRODUCT = auto()
+    PRODUCT = auto()  # ; POWER if it was written with **, whose count may not be negative
     MAX = auto()
     ALL = auto()
     EVERY = auto()  # lambda: ∀ over a whole sort
     RECURSE = auto()  # count, start, lambda of the step's number and the previous state
 
 
+POWER = "power"
 FOLDS = frozenset({Kind.SUM, Kind.PRODUCT, Kind.MAX, Kind.ALL})
 BINDERS = FOLDS | {Kind.SEQ, Kind.TENSOR}
 """The kinds whose arguments are a domain and a lambda over it."""
@@ -114,6 +119,7 @@ _interning = RLock()  # a weak dictionary's `setdefault` is not atomic
 
 def make(kind: Kind, sort: Sort, args: tuple[Term, ...] = (), payload: Any = None) -> Term:
     """The node exactly as given."""
+    spend(_MAKING_WORK)
     # 0.0 and -0.0 are equal as keys, and NaN is not equal to itself.
     key = (kind, sort, args, payload.hex() if type(payload) is float else payload)
     term = _interned.get(key)
@@ -259,6 +265,7 @@ def subterms(roots: Iterable[Term], enter: Callable[[Term], bool] = lambda _: Tr
             stack.append((term, True))
             if term.args and enter(term):
                 stack.extend([(arg, False) for arg in reversed(term.args)])
+    spend(_VISITING_WORK * len(seen))
 
 
 def outside_binders(*roots: Term) -> list[Term]:

@@ -31,6 +31,9 @@ class Claim(Definition):
         for term in subterms([*stated, *([trace.measure] if trace.measure else [])]):
             if term.kind is Kind.CALL and term.payload[0] is trace:
                 raise DefinitionError(f"{self.name} can only mention itself inside use(...)")
+        cited = subterms(step.claim for step in trace.steps if step.cited)
+        if trace.measure is None and any(term.kind is Kind.CALL and term.payload[0] is trace for term in cited):
+            raise DefinitionError(f"{trace} uses itself, so it must say what gets smaller: write induction(n)")
 
     def meaning(self, trace: Trace, which: int) -> Term:
         return implication([hypothesis.condition for hypothesis in super().needs(trace)], trace.results[0])

@@ -5,9 +5,10 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, is_place
 from opsem.loading import definitions_in, users_code
 from opsem.proofs import exporting, prove
+from opsem.proofs.efforts import EFFORTS
 from opsem.proofs.proving import collector_paused
 from opsem.spec import Claim, Definition, DefinitionError, Operator
 
@@ -33,8 +35,9 @@ _WORKERS, _NEIGHBOURS = min(os.cpu_count() or 1, 4), 12
     metavar="DIR",
     help="Also write each solver query that a proof rests on, as an SMT-LIB file.",
 )
+@click.option("--effort", type=click.Choice(EFFORTS), default="standard", help="How soon to give up on each.")
 @json_option
-def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> None:
+def command(targets: tuple[str, ...], effort: str, smtlib: Path | None, as_json: bool) -> None:
     """Prove operators, gradients and theorems for every size and rank.
 
     With no names, prove all the built-in ones. A file or module stands for all that it defines.
@@ -46,7 +49,8 @@ def command(targets: tuple[str, ...], smtlib: Path | None, as_json: bool) -> Non
     # A user's file may do anything on import, so only the built-in ones are shared out.
     is_shared_out = not targets and not smtlib and _WORKERS > 1
     with no_collections(), exporting(smtlib) if smtlib else nullcontext(), progress(len(chosen), "Proving") as show:
-        for entry in _in_processes(chosen) if is_shared_out else starmap(_proved, chosen.items()):
+        proved = partial(_proved, effort)
+        for entry in _in_processes(proved, chosen) if is_shared_out else starmap(proved, chosen.items()):
             entries.append(entry)
             show(len(entries), entry["name"])
             if not as_json and len(chosen) > 1:
@@ -88,17 +92,27 @@ def _chosen(targets: tuple[str, ...]) -> dict[str, Definition]:
     return chosen
 
 
-def _in_processes(chosen: Iterable[str]) -> Iterator[dict[str, Any]]:
+def _in_processes(proved: Callable[[str], dict[str, Any]], chosen: Iterable[str]) -> Iterator[dict[str, Any]]:
     """Neighbours need the same lemmas, so they go to one process."""
     with ProcessPoolExecutor(_WORKERS, initializer=gc.disable) as pool:
-        yield from pool.map(_proved, chosen, chunksize=_NEIGHBOURS)
+        yield from pool.map(proved, chosen, chunksize=_NEIGHBOURS)
 
 
-def _proved(name: str, given: Definition | None = None) -> dict[str, Any]:
+def _proved(effort: str, name: str, given: Definition | None = None) -> dict[str, Any]:
     definition = given or names.built_in(name)
     with users_code(definition, only=DefinitionError):
-        proof = prove(definition, raise_exception=False)
-    fields = ("status", "scope", "seconds", "hypotheses", "conclusion", "assumptions", "lemmas", "counterexample")
+        proof = prove(definition, effort=effort, raise_exception=False)
+    fields = (
+        "status",
+        "scope",
+        "seconds",
+        "hypotheses",
+        "conclusion",
+        "assumptions",
+        "lemmas",
+        "tested",
+        "counterexample",
+    )
     return {
         "name": name,
         **{field: _plain(getattr(proof, field)) for field in fields},

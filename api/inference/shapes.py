@@ -11,7 +11,7 @@ from typing import Any
 from opsem.inference.naturals import reduced
 from opsem.inference.reading import Symbols, items
 from opsem.spec import Operator, SpecError
-from opsem.spec.conditions import _OWN, Collector, Condition, Topic
+from opsem.spec.conditions import RULES, Collector, Condition, Topic
 from opsem.spec.display.printing import formula
 from opsem.spec.operators import is_listed
 from opsem.spec.ranked import Ranked, picks_axes
@@ -135,7 +135,7 @@ def _template(trace: Trace, forms: tuple[tuple[Term, Any], ...]) -> _Template:
 def _size_conditions(trace: Trace) -> list[Condition]:
     """An operator that is not proved may have sizes that are not defined."""
     terms = [*[needed.condition for needed in trace.requirements], *trace.results]
-    collector = _OfSizes(_OWN, lambda _: False)
+    collector = _OfSizes(RULES, lambda _: False)
     return [needed for term in terms for needed in collector.of(term) if needed.topic is not Topic.REALS]
 
 

@@ -2,47 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cache, partial
 
 from opsem.proofs.core.chain import Chained, by_chain_rule
 from opsem.proofs.core.derivatives import Derivative
+from opsem.proofs.core.domains import PARTIAL, Sites, domain, limits, may_be_unreal
 from opsem.proofs.core.facts import conjunction, equal, normal
-from opsem.proofs.core.lines import ADJOINT, Library, Line, Role, Unproved, about_reals
+from opsem.proofs.core.infinities import extended, has_infinity
+from opsem.proofs.core.kinks import assumable, kinks, roots
+from opsem.proofs.core.lines import ADJOINT, STEPS, Library, Line, Role, Unproved, law_of
 from opsem.proofs.core.sums import Expander, Loop, nested, total
-from opsem.spec import Claim, Gradient
-from opsem.spec.adjoints import differentiable_inputs, holds_reals
-from opsem.spec.conditions import Collector, Own, Topic, conditions
+from opsem.spec.adjoints import differentiable_inputs, holds_reals, is_tensors
+from opsem.spec.conditions import Condition, Topic
 from opsem.spec.expr import Expr
-from opsem.spec.gradients import DerivedGradient, same_shape
+from opsem.spec.gradients import DerivedGradient, Gradient, same_shape
 from opsem.spec.simplify import implies, length, op
-from opsem.spec.sorts import REAL
-from opsem.spec.terms import FALSE, TRUE, Kind, Term, make, node, substitute, subterms, with_args
+from opsem.spec.terms import Kind, Term, make, node, substitute, subterms, with_args
+from opsem.spec.theorems import Claim
 from opsem.spec.traces import Trace
+from opsem.spec.words import for_all
 
 
 def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[Line]:
-    """grad[j] is the derivative of Σ dy[i]·out[i] by x[j], wherever `out` is defined and has no kink."""
+    """grad[j] is the derivative of Σ dy[i]·out[i] by x[j], wherever `out` has a value and no kink.
+
+    An infinite element of `out` counts as constant.
+    """
     forward, ours = gradient.forward(trace)
     calls = [make(Kind.CALL, r.sort, tuple(ours.values()), (forward, k)) for k, r in enumerate(forward.results)]
     outputs = [call for call in calls if holds_reals(call.sort)]
     inputs = [ours[given] for given in differentiable_inputs(forward)]
-
-    roots = Collector({Kind.MATH: partial(_smooth_root, frozenset(inputs))}, lambda _: False)
-    for found in (*about_reals(outputs, conditions), *about_reals(outputs, roots.of)):
-        yield Line(Role.ASSUMPTION, found.claim, wording=found.wording)
-    for found in about_reals(trace.results, conditions):
-        yield Line(Role.GOAL, found.claim, Topic.REALS.value, found.wording)
-
     pairs = list(zip(trace.variables, outputs, strict=False))
+    is_plain = not any(map(has_infinity, (*outputs, *trace.results)))
+
+    def is_total(call: Term) -> bool:
+        takes_function = any(arg.sort.is_function for arg in call.args)
+        return call.payload[0] is not forward and not takes_function and library.is_total(call.payload[0])
+
+    in_full = Sites(PARTIAL, may_be_unreal, is_simplified=False, is_sound=is_total).of
+    yield from _where_defined(trace, outputs, [found for output in outputs for found in in_full(output)], library)
+    has_flat_roots = yield from _off_roots(outputs, inputs, library)
+    for result in trace.results:
+        goals = in_full(result)
+        if has_infinity(result) or not all(library.shows(found.claim) for found in goals):
+            goals = domain(normal(result))
+        yield from (Line(Role.GOAL, found.claim, Topic.REALS.value, found.wording) for found in goals)
 
     @cache
     def pairing() -> Term:
         parts = []
         for dy, output in pairs:
-            value = normal(_restated(output, library, {}))
+            value = normal(_restated(output, library, {}) if is_plain else output)
             loops, entry = _entry(value)
-            parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), entry(value))))
+            number = extended(entry(value))
+            parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), number.unless_infinite(number.value))))
         return total(parts)
 
     bodies = [(dy, substitute(forward.results[output.payload[1]], ours)) for dy, output in pairs]
@@ -52,36 +66,98 @@ def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[
     for given, result in zip(inputs, trace.results, strict=True):
         shape_label = f"the gradient to {given} has its shape"
         yield Line(Role.GOAL, same_shape(Expr(result), Expr(given)).term, ADJOINT, shape_label.__str__)
-        yield _law(
-            pairing,
-            given,
-            result,
-            by_chain_rule(bodies, given, result, library.smooth_gradient) if is_composed else None,
-        )
+        chained = None
+        if is_composed and is_plain:
+            chained = by_chain_rule(bodies, given, result, library.smooth_gradient, has_flat_roots)
+        yield _law(pairing, given, result, chained, has_flat_roots)
 
 
-def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chained | None) -> Line:
+def has_elements(trace: Trace) -> Term:
+    """That no tensor of reals which a gradient takes is empty."""
+
+    def is_filled(whole: Expr) -> Expr:
+        if whole.term.sort.is_tensor:
+            return whole.shape >= 1
+        return (whole.len >= 1) & for_all(whole.len, lambda k: is_filled(whole[k]))
+
+    tensors = [given for given in trace.variables if is_tensors(given.sort) and holds_reals(given.sort)]
+    return node(Kind.AND, *[is_filled(Expr(given)).term for given in tensors])
+
+
+def _known(found: Condition) -> Line:
+    return Line(Role.STEP, found.claim, "", found.wording, is_kept=True)
+
+
+def _where_defined(trace: Trace, outputs: Sequence[Term], in_full: list[Condition], library: Library) -> Iterator[Line]:
+    """The operator is assumed to have a value, and then what that implies is known.
+
+    `in_full` says that each tensor on the way has a value at every element, which is more if some are never used.
+    """
+    is_plain = not any(map(has_infinity, outputs))
+    unknown = []
+    for found in in_full:
+        if is_plain and library.shows(found.claim):
+            yield _known(found)
+        else:
+            unknown.append(found)
+    if is_plain and not unknown:
+        return
+    used = list(map(normal, outputs))
+    for found in (found for term in used for found in limits(term)):
+        yield Line(Role.STEP, found.claim, STEPS, found.wording)
+    needed, filled = conjunction(assumable(term, trace.variables) for term in used), has_elements(trace)
+    premise = conjunction([normal(filled), needed])
+    if is_plain and all(library.shows(implies(premise, normal(found.claim))) for found in unknown):
+        # Every element is used, unless broadcasting against an empty tensor drops them all.
+        yield from (Line(Role.ASSUMPTION, found.claim, wording=found.wording) for found in unknown)
+        return
+    yield Line(Role.ASSUMPTION, needed, wording="the reals that its results use have values".__str__)
+    for found in unknown if is_plain else ():
+        yield Line(Role.ASSUMPTION, node(Kind.OR, filled, found.claim))
+    for found in (found for term in used for found in domain(term)):
+        yield Line(Role.STEP, found.claim, Topic.REALS.value, found.wording, is_kept=True)
+
+
+def _off_roots(outputs: Sequence[Term], inputs: Sequence[Term], library: Library) -> Generator[Line, None, bool]:
+    """No root is assumed to be just reaching 0. Returns whether one may stay there."""
+    above_zero = roots(outputs, inputs, may_stay=False)
+    if not all(library.shows(found.claim) for found in above_zero):
+        for found in roots(outputs, inputs, may_stay=True):
+            if not library.shows(found.claim):
+                yield Line(Role.ASSUMPTION, found.claim, wording=found.wording)
+    has_flat_roots = False
+    for found in above_zero:
+        if library.shows(found.claim):
+            yield _known(found)
+        else:
+            has_flat_roots = True
+    return has_flat_roots
+
+
+def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chained | None, has_flat_roots: bool) -> Line:
     loops, entry = _entry(given)
-    derivative = Derivative(given, [loop.point for loop in loops])
+    derivative = Derivative(given, [loop.point for loop in loops], has_flat_roots)
     tidy = Expander(defined=True).tidy
 
-    def law(spelt: Callable[[Term], Term]) -> Term:
-        kinks = conjunction(map(normal, derivative.kinks(spelt(pairing()))))
-        slope = spelt(derivative(spelt(pairing())))
-        return nested(Kind.ALL, loops, implies(kinks, equal(spelt(entry(normal(result))), slope)))
-
-    def is_kinked() -> bool:
+    @cache
+    def premises() -> list[Term]:
         # Multiplying out can show that a maximum cancels, as it does in a softmax.
-        return bool(derivative.kinks(pairing()) and derivative.kinks(tidy(pairing())))
+        found = kinks(derivative, pairing())
+        return found if found and kinks(derivative, tidy(pairing())) else []
 
-    has_kinks = chained.has_kinks if chained else is_kinked()
+    def law(spelt: Callable[[Term], Term]) -> Term:
+        claimed = extended(entry(normal(result)))
+        is_right = equal(spelt(claimed.value), spelt(derivative(spelt(pairing()))))
+        smooth = spelt(conjunction(map(normal, premises())))
+        return nested(Kind.ALL, loops, implies(smooth, conjunction([op(Kind.NOT, claimed.infinite), is_right])))
+
+    has_kinks = chained.has_kinks if chained else bool(premises())
 
     def forms() -> Iterator[Term]:
         yield from [chained.claim] if chained else []
-        yield from [law(tidy)] if has_kinks or not is_kinked() else []
+        yield from [law(tidy)] if has_kinks or not premises() else []
 
-    label = f"the gradient to {given} is the derivative of Σ dy·out by {given}"
-    return Line(Role.GOAL, partial(law, lambda term: term), ADJOINT, label.__str__, False, forms, has_kinks)
+    return Line(Role.GOAL, partial(law, lambda term: term), ADJOINT, partial(law_of, given), False, forms, has_kinks)
 
 
 def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
@@ -96,25 +172,6 @@ def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
     while (part := entry(whole)).sort.parts:
         loops.append(Loop.over(length(part) if part.sort.is_seq else op(Kind.SHAPE, part)))
     return loops, entry
-
-
-@lru_cache(maxsize=1 << 12)
-def _varies(term: Term, inputs: frozenset[Term]) -> Term:
-    """A truth that is false only where the inputs' entries play no part in the term."""
-    if term.sort is not REAL or inputs.isdisjoint(term.free):
-        return FALSE
-    if term.kind is Kind.WHERE:
-        a, b = (_varies(branch, inputs) for branch in term.args[1:])
-        return a if a is b else node(Kind.WHERE, term.args[0], a, b)
-    if term.kind in (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST):
-        return op(Kind.OR, FALSE, *[_varies(arg, inputs) for arg in term.args])
-    return TRUE
-
-
-def _smooth_root(inputs: frozenset[Term], term: Term, *operands: Expr) -> Own:
-    if term.payload == "sqrt" and (varies := _varies(term.args[0], inputs)) is not FALSE:
-        claim = operands[0] != 0 if varies is TRUE else ~Expr(varies) | (operands[0] != 0)
-        yield Topic.REALS, lambda: f"{operands[0]} is not 0 where it varies, since sqrt has no slope at 0", claim
 
 
 def _restated(term: Term, library: Library, done: dict[Term, Term]) -> Term:

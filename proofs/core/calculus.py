@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
-from opsem.proofs.core.exact import real
 from opsem.proofs.core.facts import SEAL, Fact, RuleError, conjunction, equal, insist
+from opsem.proofs.core.numbers import real
 from opsem.proofs.core.sums import as_real
 from opsem.spec.simplify import build, implies, op
 from opsem.spec.sorts import REAL
@@ -35,7 +34,7 @@ class Translation:
         self.needs: list[Term] = []
 
     def __call__(self, term: Term) -> Any:
-        if term.kind is Kind.CONST and math.isfinite(term.payload):
+        if term.kind is Kind.CONST:
             return self.sympy.Rational(real(term.payload))
         if term.kind in _ARITHMETIC:
             if term.kind is Kind.DIV:

@@ -11,13 +11,16 @@ from typing import NamedTuple
 
 from opsem.proofs.core.derivatives import Derivative
 from opsem.proofs.core.facts import RuleError, conjunction, normal
-from opsem.spec import Expr, Gradient, tensor
+from opsem.proofs.core.kinks import kinks
 from opsem.spec.adjoints import differentiable_inputs, height, holds_reals
 from opsem.spec.conditions import Topic, conditions
+from opsem.spec.expr import Expr
+from opsem.spec.gradients import Gradient
 from opsem.spec.simplify import op, over
-from opsem.spec.sorts import INDEX, REAL, tensor_of
+from opsem.spec.sorts import REAL, tensor_of
 from opsem.spec.terms import Kind, Term, make, node, rewrite_with, substitute, subterms, variable
 from opsem.spec.traces import Trace, body_of
+from opsem.spec.words import tensor
 
 VALUES = tensor_of(REAL)
 
@@ -46,12 +49,12 @@ def _sum(like: Term, shares: Sequence[Term]) -> Term:
     return tensor(Expr(like).shape, lambda j: sum([Expr(share)[j] for share in shares], 0.0)).term
 
 
-def _slopes(term: Term, by: Term) -> Term:
-    return over(Kind.TENSOR, op(Kind.SHAPE, by), lambda j: Derivative(by, [j])(term))
+def _slopes(term: Term, by: Term, has_flat_roots: bool) -> Term:
+    return over(Kind.TENSOR, op(Kind.SHAPE, by), lambda j: Derivative(by, [j], has_flat_roots)(term))
 
 
 def _has_kinks(term: Term, by: Term) -> bool:
-    return bool(Derivative(by, [variable("j", INDEX)]).kinks(term))
+    return bool(kinks(Derivative(by, None), term))
 
 
 def _named_weights(result: Term, cotangents: Iterable[Term]) -> dict[Term, Term]:
@@ -72,11 +75,13 @@ class Chained(NamedTuple):
     has_kinks: bool
 
 
-def by_chain_rule(bodies: Sequence[tuple[Term, Term]], source: Term, result: Term, smooth: Smooth) -> Chained | None:
+def by_chain_rule(
+    bodies: Sequence[tuple[Term, Term]], source: Term, result: Term, smooth: Smooth, has_flat_roots: bool
+) -> Chained | None:
     """That the result is the derivative of Σ dy·body by the source, given each dy with its body."""
     if any(term.sort is not VALUES for term in (source, *[body for _, body in bodies])):
         return None
-    chain = _Chain(source, smooth)
+    chain = _Chain(source, smooth, has_flat_roots)
     try:
         return Chained(chain.law(bodies, result), chain.has_kinks)
     except RuleError:
@@ -86,8 +91,8 @@ def by_chain_rule(bodies: Sequence[tuple[Term, Term]], source: Term, result: Ter
 class _Chain:
     """Carries a weight for each entry of a tensor back to one input."""
 
-    def __init__(self, source: Term, smooth: Smooth) -> None:
-        self.source, self.smooth = source, smooth
+    def __init__(self, source: Term, smooth: Smooth, has_flat_roots: bool) -> None:
+        self.source, self.smooth, self.has_flat_roots = source, smooth, has_flat_roots
         self.goals: list[Term] = []
         self.has_kinks = False
 
@@ -129,6 +134,8 @@ class _Chain:
         self.goals += [normal(substitute(assumption, values)) for assumption in assumptions]
         tests = [normal(arg) for arg in value.args if arg.sort is not VALUES and self.source in arg.free]
         self.has_kinks |= any(_has_kinks(test, self.source) for test in tests)
+        compared = [given for given in callee.variables if given not in differentiable_inputs(callee)]
+        self.has_kinks |= any(given.sort is VALUES and self.source in arguments[given].free for given in compared)
         for k, given in enumerate(differentiable_inputs(callee)):
             yield arguments[given], make(Kind.CALL, VALUES, (weight, *value.args), (gradient, k))
 
@@ -145,4 +152,4 @@ class _Chain:
         for part, name in names.items():
             if name in used and self.source in part.free:
                 self.has_kinks |= _has_kinks(pairing, name)
-                yield part, substitute(_slopes(pairing, name), values)
+                yield part, substitute(_slopes(pairing, name, self.has_flat_roots), values)

@@ -1,19 +1,16 @@
-"""The partial derivative of a term by one entry of a tensor. It shares no code with `spec.adjoints`."""
+"""The partial derivative of a term by one entry of a tensor. It shares no code with `spec.reverse_mode`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from opsem.proofs.core.calculus import SMOOTH, slope
 from opsem.proofs.core.facts import RuleError, conjunction, equal, root
 from opsem.proofs.core.sums import total
-from opsem.spec.conditions import Collector, Own, Topic
-from opsem.spec.expr import Expr
-from opsem.spec.simplify import call, implies, op, over, unfold
+from opsem.spec.simplify import call, op, over, unfold
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Kind, Term, const
-from opsem.spec.words import IDENTITIES, KINKED
+from opsem.spec.words import IDENTITIES
 
 _ZERO, _HALF, _ONE = const(0.0), const(0.5), const(1.0)
 
@@ -37,11 +34,20 @@ def _reaching(part: Term, top: Term, share: Callable[[Term], Term]) -> Term:
     return _where(op(Kind.EQ, part, top), share(part))
 
 
-class Derivative:
-    """By `source[point]`. The point is an index, after a position if the source is a list of tensors."""
+def place_of(read: Term) -> list[Term]:
+    """The index of a read of a variable, after the position if that is a list of tensors."""
+    source, index = read.args
+    return [index] if source.kind is Kind.VAR else [source.args[1], index]
 
-    def __init__(self, source: Term, point: Sequence[Term]) -> None:
-        self.source, self.point = source, point
+
+class Derivative:
+    """By the source's element at a place. With no place, as all its elements move at one speed.
+
+    `has_flat_roots` allows for a root whose argument stays 0. Without it, none may be at 0.
+    """
+
+    def __init__(self, source: Term, place: Sequence[Term] | None, has_flat_roots: bool = True) -> None:
+        self.source, self.place, self.has_flat_roots = source, place, has_flat_roots
         self.done: dict[Term, Term] = {}
 
     def __call__(self, term: Term) -> Term:
@@ -53,11 +59,10 @@ class Derivative:
 
     def _rule(self, term: Term, *args: Term) -> Term:
         kind, d = term.kind, self
-        if kind is Kind.READ and root(term) is self.source:
-            read = [args[1]] if args[0] is self.source else [args[0].args[1], args[1]]
-            return _where(conjunction(equal(a, b) for a, b in zip(read, self.point, strict=True)), _ONE)
-        if kind is Kind.READ and root(term).kind is Kind.VAR:
-            return _ZERO
+        if kind in (Kind.VAR, Kind.AT, Kind.READ) and root(term).kind is Kind.VAR:
+            if root(term) is not self.source:
+                return _ZERO
+            return _ONE if self.place is None else _where(conjunction(map(equal, place_of(term), self.place)), _ONE)
         if kind is Kind.ADD:
             return total(d(arg) for arg in args if d(arg) is not _ZERO)
         if kind is Kind.NEG:
@@ -85,6 +90,8 @@ class Derivative:
         raise RuleError(f"there is no rule for the derivative of {term}")
 
     def _function(self, name: str, a: Term, *rest: Term) -> Term:
+        if name == "sqrt" and self.has_flat_roots:
+            return _where(op(Kind.EQ, a, _ZERO), _ZERO, _times(self(a), slope(name, a)))
         if name in SMOOTH:
             return _times(self(a), slope(name, a))
         if name == "abs":
@@ -107,23 +114,3 @@ class Derivative:
         if fold.kind is Kind.PRODUCT:
             return _times(change, over(Kind.PRODUCT, domain, lambda m: _where(equal(m, k), _ONE, call(f, m))))
         return change
-
-    def kinks(self, term: Term) -> list[Term]:
-        """That no two reals which the term compares are crossing here. This leaves out a set of measure zero."""
-
-        def apart(a: Term, b: Term) -> Term:
-            return implies(op(Kind.EQ, a, b), equal(self(a), self(b)))
-
-        def compared(term: Term, *_: Expr) -> Own:
-            if (term.kind is not Kind.MATH or term.payload in KINKED) and term.args[0].sort is REAL:
-                a, b = (*term.args, _ZERO)[:2]  # abs compares with 0
-                yield Topic.REALS, str, Expr(apart(a, b))
-
-        def tied(term: Term, *_: Expr) -> Own:
-            domain, f = term.args
-            every = partial(over, Kind.ALL, domain)
-            if term.sort is REAL:
-                yield Topic.REALS, str, Expr(every(lambda k: every(lambda m: apart(call(f, k), call(f, m)))))
-
-        rules = {**dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE, Kind.MATH), compared), Kind.MAX: tied}
-        return [found.claim for found in Collector(rules, lambda _: True).of(term) if found.topic is Topic.REALS]

@@ -1,48 +1,50 @@
-"""Terms in exact numbers, one entry at a time: the meaning that proofs are about.
+"""What a term means: its value in exact numbers, or that it has none.
 
-Integers are Python's and reals are fractions. A function such as `exp` gives an interval that holds the true
-value. Tensors and sequences are lazy, so one entry of a huge tensor is cheap.
+Proofs, `evaluate` and compiled kernels all agree with this wherever it gives a value. It is lazy: an element, a
+branch or an argument is only computed if it is used, so one element of a huge tensor is cheap.
 """
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
-import mpmath
-from mpmath.ctx_iv import MPIntervalContext
-
+from opsem.proofs.core.numbers import Arithmetic, Enclosure, NoValue, TooLarge, Undecided, Undefined, real
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import Kind, Term
+from opsem.spec.terms import POWER, Kind, Term
 from opsem.spec.words import integer_range
+from opsem.spec.work import spend
 
-_intervals = MPIntervalContext()
-_intervals.dps = 40
+__all__ = ["Formula", "Interpreter", "Lazy", "Undecided", "Undefined", "exact", "listed", "points", "size"]
 
+Extent = int | tuple[int, ...]
 
-class Undefined(ArithmeticError):
-    """A read out of bounds, a division by zero, or the like."""
-
-
-class Undecided(ArithmeticError):
-    """Intervals that overlap, a ∀ over a whole type, or more work than was allowed."""
+_STEP_WORK = 5
+_LONG, _MOST_LIKELY = 1_000, 256
+"""A search through more points than the first begins with at most that many likely ones."""
 
 
 @dataclass(frozen=True)
 class Lazy:
     """A sequence, whose extent is its length, or a tensor, whose extent is its shape."""
 
-    extent: int | tuple[int, ...]
+    extent: Extent
     entry: Callable[[Any], Any]
 
     def __getitem__(self, point: Any) -> Any:
-        at, sizes = (point, self.extent) if isinstance(self.extent, tuple) else ((point,), (self.extent,))
-        if len(at) != len(sizes) or not all(0 <= k < size for k, size in zip(at, sizes, strict=True)):
+        if isinstance(self.extent, int):
+            is_inside = 0 <= point < self.extent
+        else:
+            is_inside = len(point) == len(self.extent) and all(map(_is_below, point, self.extent))
+        if not is_inside:
             raise Undefined(f"{point} is outside {self.extent}")
         return self.entry(point)
 
@@ -50,7 +52,19 @@ class Lazy:
         return map(self.entry, points(self.extent))
 
 
-def points(extent: int | tuple[int, ...]) -> Iterator[Any]:
+def _is_below(k: int, count: int) -> bool:
+    return 0 <= k < count
+
+
+def _axes(extent: Extent) -> tuple[int, ...]:
+    return extent if isinstance(extent, tuple) else (extent,)
+
+
+def size(extent: Extent) -> int:
+    return math.prod(max(count, 0) for count in _axes(extent))
+
+
+def points(extent: Extent) -> Iterator[Any]:
     """The positions below a count, or the indices of a shape in row-major order."""
     if isinstance(extent, int):
         yield from range(extent)
@@ -65,132 +79,143 @@ def listed(values: Iterable[Any]) -> Lazy:
     return Lazy(len(kept), kept.__getitem__)
 
 
-def real(number: float) -> Fraction:
-    """A float in a definition means the decimal that was typed."""
-    if not math.isfinite(number):
-        raise Undefined(f"{number} is not a real number")
-    return Fraction(repr(number))
+@dataclass(frozen=True, repr=False)
+class Formula:
+    """A function that is given as a closed lambda. Unlike one of Python's, it can take inexact numbers."""
+
+    term: Term
+
+    def __call__(self, *arguments: Any) -> Any:
+        return exact(self.term, {})(*arguments)
+
+    def __repr__(self) -> str:
+        return repr(self.term)
 
 
-def exact(term: Term, values: Mapping[Term, Any], work: int = 200_000) -> Any:
-    """The value of a term. A variable's value is a bool, int, Fraction, Lazy or Python function."""
-    return _Scope(values, None, [work]).value(term)
+class Interpreter:
+    """`likely` has coordinates at which to look first for a falsehood in a long range. They change no value."""
+
+    def __init__(self, steps: float, arithmetic: Arithmetic | None = None, likely: Collection[int] = ()) -> None:
+        self.steps, self.arithmetic, self.likely = steps, arithmetic or Arithmetic(), likely
+        self.checks_calls = True
+
+    def at(self, values: Mapping[Term, Any]) -> Callable[[Term], Any]:
+        """From a term to its value. A variable's is a bool, int, Fraction, Lazy, Formula or Python function."""
+        scope = _Scope(self, values)
+        scope.known.update({given: scope.value(f.term) for given, f in values.items() if isinstance(f, Formula)})
+        return scope.value
+
+    def step(self) -> None:
+        spend(_STEP_WORK)
+        self.steps -= 1
+        if self.steps < 0:
+            raise TooLarge("too many steps")
+
+    def visit(self, extent: Extent) -> Iterator[Any]:
+        for point in points(extent):
+            self.step()
+            yield point
+
+    def search(self, extent: Extent) -> Iterator[Any]:
+        """Every point, some of them twice."""
+        if size(extent) > _LONG:
+            axes = [[k for k in dict.fromkeys([*self.likely, n - 1, 0]) if 0 <= k < n] for n in _axes(extent)]
+            for index in itertools.islice(itertools.product(*axes), _MOST_LIKELY):
+                yield index if isinstance(extent, tuple) else index[0]
+        yield from self.visit(extent)
+
+
+def exact(term: Term, values: Mapping[Term, Any], steps: int = 200_000) -> Any:
+    return Interpreter(steps).at(values)(term)
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """A value that is not computed until it is used."""
+
+    scope: _Scope
+    term: Term
 
 
 class _Scope:
-    def __init__(self, values: Mapping[Term, Any], outer: _Scope | None, work: list[int]) -> None:
-        self.known, self.bound, self.outer, self.work = dict(values), frozenset(values), outer, work
+    def __init__(self, run: Interpreter, values: Mapping[Term, Any], outer: _Scope | None = None) -> None:
+        self.run, self.known, self.bound, self.outer = run, dict(values), frozenset(values), outer
 
     def value(self, term: Term) -> Any:
-        if self.outer and self.bound.isdisjoint(term.free):
-            return self.outer.value(term)
-        if term not in self.known:
-            self.spend()
-            lazy = _LAZY.get(term.kind)
-            self.known[term] = lazy(self, term) if lazy else _STRICT[term.kind](term, *map(self.value, term.args))
-        return self.known[term]
+        found = self.known.get(term)
+        if found is None:
+            if self.outer and self.bound.isdisjoint(term.free):
+                return self.outer.value(term)
+            self.run.step()
+            found = self.known[term] = _RULES[term.kind](self, term)
+        return found.scope.value(found.term) if type(found) is _Argument else found
 
-    def spend(self) -> None:
-        self.work[0] -= 1
-        if self.work[0] < 0:
-            raise Undecided("too much work")
-
-    def visit(self, extent: int | tuple[int, ...]) -> Iterator[Any]:
-        for point in points(extent):
-            self.spend()
-            yield point
+    def extent(self, domain: Term) -> Extent:
+        value = self.value(domain)
+        return value if domain.sort is INT else tuple(value)
 
 
-def _interval(value: Any) -> Any:
-    is_exact = isinstance(value, int | Fraction)
-    return _intervals.mpf(value.numerator) / value.denominator if is_exact else value
+@dataclass(frozen=True)
+class _Closure:
+    scope: _Scope
+    function: Term
+
+    def __call__(self, *arguments: Any) -> Any:
+        values = dict(zip(self.function.variables, arguments, strict=True))
+        return _Scope(self.scope.run, values, self.scope).value(self.function.body)
 
 
-def _alike(*values: Any) -> tuple[Any, ...]:
-    return values if all(isinstance(v, int | Fraction) for v in values) else tuple(map(_interval, values))
-
-
-def _holds(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
-    a, b = _alike(a, b)
-    if not isinstance(a, int | Fraction) and not (a.b < b.a or b.b < a.a):
-        raise Undecided("the values are too close to tell apart")
-    return bool(relation(a, b))
+@contextmanager
+def _steering(what: str) -> Iterator[None]:
+    """A real with no value may stand in a result, as NaN does. It may not decide where to read."""
+    try:
+        yield
+    except NoValue as error:
+        raise Undefined(f"{what} depends on a real that has no value, since {error}") from None
 
 
 def _each(function: Callable[..., Any], *values: Any) -> Any:
     wholes = [value for value in values if isinstance(value, Lazy)]
     if not wholes:
-        return function(*_alike(*values))
+        return function(*values)
     if any(whole.extent != wholes[0].extent for whole in wholes):
         raise Undefined("the lengths differ")
     return Lazy(wholes[0].extent, lambda k: _each(function, *[v[k] if isinstance(v, Lazy) else v for v in values]))
 
 
-def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def checked(a: Any, b: Any) -> Any:
-        if _holds(operator.eq, b, 0):
-            raise Undefined("a divisor is 0")
-        return divide(a, b)
-
-    return lambda term, a, b: _each(checked, a, b)
+_NAMES = {Kind.ADD: "+", Kind.MUL: "*", Kind.NEG: "neg", Kind.DIV: "/"}
 
 
-def _monotone(function: Callable[..., Any]) -> Callable[..., Any]:
-    def at_both_ends(*values: Any) -> Any:
-        with mpmath.workdps(60):
-            low, high = (function(*[mpmath.mpf(getattr(_interval(v), end)) for v in values]) for end in "ab")
-            slack = mpmath.mpf(10) ** -45
-            return _intervals.mpf([low - abs(low) * slack, high + abs(high) * slack])
-
-    return at_both_ends
+def _arithmetic(scope: _Scope, term: Term) -> Any:
+    apply = partial(scope.run.arithmetic.apply, _NAMES.get(term.kind, term.payload))
+    values = [scope.value(arg) for arg in term.args]
+    if len(values) > 2:
+        return reduce(partial(_each, apply), values)
+    return _each(apply, *values) if term.sort.parts else apply(*values)
 
 
-def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: pick(a, b) if isinstance(a, int | Fraction) else _monotone(pick)(a, b)
+def _integer_division(scope: _Scope, term: Term) -> Any:
+    def divide(a: int, b: int) -> int:
+        if b == 0:
+            raise Undefined("an integer is divided by 0")
+        return a // b if term.kind is Kind.FLOORDIV else a % b
+
+    return _each(divide, *map(scope.value, term.args))
 
 
-def _exp(x: Any) -> Any:
-    if abs(_interval(x)).b > 10**6:
-        raise Undecided("the exponent is too large")
-    return Fraction(1) if isinstance(x, Fraction) and x == 0 else _intervals.exp(_interval(x))
+@lru_cache(maxsize=1 << 10)
+def _constant(term: Term) -> Any:
+    if term.sort is REAL and math.isnan(term.payload):
+        raise NoValue("a constant is NaN")
+    return real(term.payload) if term.sort is REAL and math.isfinite(term.payload) else term.payload
 
 
-def _log(x: Any) -> Any:
-    if _holds(operator.le, x, 0):
-        raise Undefined("the logarithm of a number that is not positive")
-    return _intervals.log(_interval(x))
-
-
-def _sqrt(x: Any) -> Any:
-    if _holds(operator.lt, x, 0):
-        raise Undefined("the square root of a negative number")
-    return _intervals.sqrt(_interval(x))
-
-
-_MATH: dict[str, Callable[..., Any]] = {
-    "exp": _exp,
-    "log": _log,
-    "sqrt": _sqrt,
-    "sin": lambda x: _intervals.sin(_interval(x)),
-    "cos": lambda x: _intervals.cos(_interval(x)),
-    "tanh": _monotone(mpmath.tanh),
-    "erf": _monotone(mpmath.erf),
-    "abs": abs,
-    "maximum": _extreme(max),
-    "minimum": _extreme(min),
-    "rounded": operator.pos,
-    "finite_or_zero": operator.pos,
-    "pi": lambda: +_intervals.pi,
-}
-
-
-def _cast(term: Term, value: Any) -> Any:
+def _cast(scope: _Scope, term: Term) -> Any:
+    value = scope.value(term.args[0])
     if term.sort is REAL:
         return Fraction(value) if isinstance(value, int) else value
-    if not isinstance(value, int | Fraction):
-        raise Undecided("an inexact number is cut to an integer")
     least, most = integer_range(term.payload)
-    return (int(value) - least) % (most - least + 1) + least
+    return (scope.run.arithmetic.truncated(value) - least) % (most - least + 1) + least
 
 
 def _every(truths: Iterable[Callable[[], bool]]) -> bool:
@@ -200,91 +225,140 @@ def _every(truths: Iterable[Callable[[], bool]]) -> bool:
         try:
             if not truth():
                 return False
+        except TooLarge:
+            raise
         except Undecided as error:
             doubt = error
-        except Undefined:
-            raise doubt or Undefined("a part is undefined") from None
+        except Undefined as error:
+            raise doubt or error from None
     if doubt:
         raise doubt
     return True
 
 
-def _compare(scope: _Scope, term: Term) -> bool:
-    relation = {Kind.EQ: operator.eq, Kind.LT: operator.lt, Kind.LE: operator.le}[term.kind]
+_RELATIONS = {Kind.EQ: operator.eq, Kind.LT: operator.lt, Kind.LE: operator.le}
 
+
+def _compare(scope: _Scope, term: Term) -> bool:
     def holds(*values: Any) -> bool:
         extents = {value.extent for value in values if isinstance(value, Lazy)}
         if not extents:
-            return _holds(relation, *values)
+            return bool(_RELATIONS[term.kind](scope.run.arithmetic.sign(*values), 0))
         if len(extents) > 1:
             if term.kind is Kind.EQ:
                 return False
             raise Undefined("the lengths differ")
         return _every(
-            partial(lambda k: holds(*[v[k] if isinstance(v, Lazy) else v for v in values]), k)
-            for k in scope.visit(extents.pop())
+            partial(lambda k: holds(*[v.entry(k) if isinstance(v, Lazy) else v for v in values]), k)
+            for k in scope.run.search(extents.pop())
         )
 
     return holds(*map(scope.value, term.args))
 
 
-def _lambda(scope: _Scope, term: Term) -> Callable[..., Any]:
-    return lambda *values: _Scope(dict(zip(term.variables, values, strict=True)), scope, scope.work).value(term.body)
+def _where(scope: _Scope, term: Term) -> Any:
+    guard, then, otherwise = term.args
+    try:
+        holds = scope.value(guard)
+    except NoValue:
+        # On floats either branch may be taken, so neither may read out of bounds.
+        for truth, branch in ((True, then), (False, otherwise)):
+            inner = copy.copy(scope)
+            inner.known = {**scope.known, guard: truth}
+            with suppress(NoValue):
+                inner.value(branch)
+        raise
+    return scope.value(then if holds else otherwise)
 
 
-def _over(scope: _Scope, term: Term) -> Lazy:
-    """A binder's body at each point of its domain."""
-    domain, function = map(scope.value, term.args)
-    if isinstance(domain, int):
-        return Lazy(domain, cache(function))
-    by_axis = all(bound.sort is INT for bound in term.args[1].variables)
-    return Lazy(tuple(domain), cache(lambda i: function(*i) if by_axis else function(listed(i))))
+def _over(scope: _Scope, term: Term, extent: Extent) -> Callable[[Any], Any]:
+    """A binder's body, as a function of a point of its domain."""
+    function = _Closure(scope, term.args[1])
+    if isinstance(extent, int):
+        return function
+    if all(bound.sort is INT for bound in term.args[1].variables):
+        return lambda i: function(*i)
+    return lambda i: function(listed(i))
+
+
+def _natural_extent(scope: _Scope, domain: Term) -> Extent:
+    with _steering("a size"):
+        extent = scope.extent(domain)
+    if min(_axes(extent), default=0) < 0:
+        raise Undefined("a size is negative")
+    return extent
 
 
 def _sized(scope: _Scope, term: Term) -> Lazy:
-    whole = _over(scope, term)
-    if min(whole.extent if isinstance(whole.extent, tuple) else (whole.extent,), default=0) < 0:
-        raise Undefined("a size is negative")
-    return whole
+    extent = _natural_extent(scope, term.args[0])
+    return Lazy(extent, cache(_over(scope, term, extent)))
 
 
-def _fold(combine: Callable[[Any, Any], Any], *neutral: int) -> Callable[[_Scope, Term], Any]:
+def _reduction(name: str, *neutral: int) -> Callable[[_Scope, Term], Any]:
     def rule(scope: _Scope, term: Term) -> Any:
-        whole = _over(scope, term)
+        extent = _natural_extent(scope, term.args[0]) if term.payload == POWER else scope.extent(term.args[0])
         start = [Fraction(value) if term.sort is REAL else value for value in neutral]
-        values = [*start, *map(whole.entry, scope.visit(whole.extent))]
+        values = [*start, *map(_over(scope, term, extent), scope.run.visit(extent))]
         if not values:
             raise Undefined("the maximum of nothing")
-        return reduce(lambda a, b: combine(*_alike(a, b)), values)
+        return reduce(partial(scope.run.arithmetic.apply, name), values)
 
     return rule
 
 
 def _all(scope: _Scope, term: Term) -> bool:
-    whole = _over(scope, term)
-    return _every(partial(whole.entry, point) for point in scope.visit(whole.extent))
+    extent = scope.extent(term.args[0])
+    holds = _over(scope, term, extent)
+    return _every(partial(holds, point) for point in scope.run.search(extent))
 
 
 def _call(scope: _Scope, term: Term) -> Any:
     trace, which = term.payload
-    inner = _Scope(dict(zip(trace.variables, map(scope.value, term.args), strict=True)), None, scope.work)
-    for needed in trace.definition.needs(trace):
-        if not inner.value(needed.condition):
-            raise Undefined(f"{trace}: {needed.label}")
+    inner = _Scope(scope.run, trace.at([_Argument(scope, arg) for arg in term.args]))
+    for needed in trace.definition.needs(trace) if scope.run.checks_calls else ():
+        with _steering(f"a requirement of {trace}"):
+            if not inner.value(needed.condition):
+                raise Undefined(f"{trace}: {needed.label}")
     return inner.value(trace.meaning(which))
 
 
+def _apply(scope: _Scope, term: Term) -> Any:
+    function = scope.value(term.args[0])
+    if isinstance(function, _Closure):
+        return function(*[_Argument(scope, arg) for arg in term.args[1:]])
+    arguments = [_computed(scope, scope.value(arg)) for arg in term.args[1:]]
+    scalars = [part for argument in arguments for part in (argument if isinstance(argument, Lazy) else [argument])]
+    if any(isinstance(scalar, Enclosure | float) for scalar in scalars):
+        raise Undecided("a function is only known at exact numbers")  # it could tell two intervals of one apart
+    return function(*arguments)
+
+
+def _computed(scope: _Scope, value: Any) -> Any:
+    """A scalar, or a sequence with each of its elements computed."""
+    return listed(map(value.entry, scope.run.visit(value.extent))) if isinstance(value, Lazy) else value
+
+
 def _recurse(scope: _Scope, term: Term) -> Any:
-    count, state, step = map(scope.value, term.args)
-    for k in scope.visit(count):
-        state = step(k, state)
-        if isinstance(state, Lazy):  # or a long chain of steps would overflow the stack
-            state = listed(map(state.entry, scope.visit(state.extent)))
+    count, state, step = _natural_extent(scope, term.args[0]), *map(scope.value, term.args[1:])
+    for k in scope.run.visit(count):
+        state = _computed(scope, step(k, state))
     return state
 
 
-def _slice(term: Term, seq: Lazy, start: int, stop: int) -> Lazy:
-    if not (isinstance(seq.extent, int) and 0 <= start <= stop <= seq.extent):
+def _element(scope: _Scope, term: Term) -> Any:
+    whole = scope.value(term.args[0])
+    try:  # as `_steering` does, which is too slow for the commonest step
+        point = scope.extent(term.args[1])
+    except NoValue as error:
+        raise Undefined(f"an index depends on a real that has no value, since {error}") from None
+    return whole[point]
+
+
+def _slice(scope: _Scope, term: Term) -> Lazy:
+    seq = scope.value(term.args[0])
+    with _steering("a slice"):
+        start, stop = map(scope.value, term.args[1:])
+    if not 0 <= start <= stop <= seq.extent:
         raise Undefined(f"{start}:{stop} is outside {seq.extent}")
     return Lazy(stop - start, lambda k: seq[start + k])
 
@@ -293,38 +367,28 @@ def _unbounded(scope: _Scope, term: Term) -> bool:
     raise Undecided("a ∀ over a whole type cannot be run")
 
 
-_STRICT: dict[Kind, Callable[..., Any]] = {
-    Kind.CONST: lambda term: real(term.payload) if term.sort is REAL else term.payload,
-    Kind.ADD: lambda term, *values: _each(lambda *parts: reduce(operator.add, parts), *values),
-    Kind.MUL: lambda term, *values: _each(lambda *parts: reduce(operator.mul, parts), *values),
-    Kind.NEG: lambda term, value: _each(operator.neg, value),
-    Kind.DIV: _dividing(operator.truediv),
-    Kind.FLOORDIV: _dividing(operator.floordiv),
-    Kind.MOD: _dividing(operator.mod),
-    Kind.MATH: lambda term, *values: _each(_MATH[term.payload], *values),
+_RULES: dict[Kind, Callable[[_Scope, Term], Any]] = {
+    Kind.CONST: lambda scope, term: _constant(term),
+    **dict.fromkeys((*_NAMES, Kind.MATH), _arithmetic),
+    **dict.fromkeys((Kind.FLOORDIV, Kind.MOD), _integer_division),
     Kind.CAST: _cast,
-    Kind.NOT: lambda term, truth: not truth,
-    Kind.LIST: lambda term, *values: listed(values),
-    Kind.SLICE: _slice,
-    Kind.LEN: lambda term, seq: seq.extent,
-    Kind.AT: lambda term, seq, k: seq[k],
-    Kind.SHAPE: lambda term, tensor: listed(tensor.extent),
-    Kind.READ: lambda term, tensor, index: tensor[tuple(index)],
-    Kind.APPLY: lambda term, function, *values: function(*values),
-}
-
-_LAZY: dict[Kind, Callable[[_Scope, Term], Any]] = {
-    **dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE), _compare),
+    **dict.fromkeys(_RELATIONS, _compare),
+    Kind.NOT: lambda scope, term: not scope.value(term.args[0]),
     Kind.AND: lambda scope, term: _every(partial(scope.value, arg) for arg in term.args),
     Kind.OR: lambda scope, term: not _every(partial(lambda a: not scope.value(a), arg) for arg in term.args),
-    Kind.WHERE: lambda scope, term: scope.value(term.args[1 if scope.value(term.args[0]) else 2]),
-    Kind.SEQ: _sized,
-    Kind.TENSOR: _sized,
-    Kind.LAMBDA: _lambda,
+    Kind.WHERE: _where,
+    Kind.LIST: lambda scope, term: Lazy(len(term.args), lambda k: scope.value(term.args[k])),
+    **dict.fromkeys((Kind.SEQ, Kind.TENSOR), _sized),
+    Kind.SLICE: _slice,
+    Kind.LEN: lambda scope, term: scope.value(term.args[0]).extent,
+    Kind.SHAPE: lambda scope, term: listed(scope.value(term.args[0]).extent),
+    **dict.fromkeys((Kind.AT, Kind.READ), _element),
+    Kind.LAMBDA: _Closure,
+    Kind.APPLY: _apply,
     Kind.CALL: _call,
-    Kind.SUM: _fold(operator.add, 0),
-    Kind.PRODUCT: _fold(operator.mul, 1),
-    Kind.MAX: _fold(_MATH["maximum"]),
+    Kind.SUM: _reduction("+", 0),
+    Kind.PRODUCT: _reduction("*", 1),
+    Kind.MAX: _reduction("maximum"),
     Kind.ALL: _all,
     Kind.EVERY: _unbounded,
     Kind.RECURSE: _recurse,

@@ -1,4 +1,4 @@
-"""The lines of an outline: what each assumes or asks, and the library that they may draw on."""
+"""The lines of a proof's obligations: what each assumes or asks, and the library that they may draw on."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from functools import cached_property
 from typing import Protocol
 
 from opsem.proofs.core.facts import RuleError
-from opsem.spec.conditions import Condition, Topic, infinite_constant
 from opsem.spec.terms import Term
 from opsem.spec.traces import Trace
 
 CONCLUSION, STEPS, ADJOINT = "the conclusion holds", "the steps hold", "it is the adjoint of the derivative"
+
+
+def law_of(source: Term) -> str:
+    return f"the gradient to {source} is the derivative of Σ dy·out by {source}"
 
 
 class Role(Enum):
@@ -51,7 +54,15 @@ class Line:
 
 
 class Library(Protocol):
+    """What is known to hold, at the point that a proof has reached."""
+
+    def shows(self, claim: Term) -> bool:
+        """Whether a brief try proves this from the lines so far."""
+
     def is_proved(self, trace: Trace) -> bool: ...
+
+    def is_total(self, trace: Trace) -> bool:
+        """Whether its reals are proved to have values wherever its requirements hold."""
 
     def smooth_gradient(self, trace: Trace) -> tuple[Trace, Sequence[Term]] | None: ...
 
@@ -64,9 +75,3 @@ class Unproved(RuleError):
 
     def __init__(self, lemma: Trace) -> None:
         super().__init__(f"it uses {lemma}, which is not proved")
-
-
-def about_reals(terms: Sequence[Term], collect: Callable[[Term], list[Condition]]) -> list[Condition]:
-    """An infinite constant is let through. It then stands for any real, so the law holds of it as a limit."""
-    found = [condition for term in terms for condition in collect(term) if condition.topic is Topic.REALS]
-    return [condition for condition in found if condition.wording is not infinite_constant]

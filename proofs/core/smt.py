@@ -6,7 +6,6 @@ inside it. That forgets its meaning, so `unsat` holds of the real thing. Facts p
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from functools import lru_cache, reduce
@@ -14,14 +13,18 @@ from itertools import permutations
 
 import z3
 
-from opsem.proofs.core.exact import real
+from opsem.proofs.core.numbers import real
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term
 from opsem.spec.words import IDENTITIES, integer_range
+from opsem.spec.work import spend
 
 # The limit on a query is a count of Z3's steps. This clock only stops the few loops that Z3 does not count.
-_BACKSTOP_MS = 20_000
+_BACKSTOP_MS = 3_000
+_SOLVER_WORK, _LINE_WORK, _CHECK_WORK = 1_000, 25, 300
+"""Of making a solver, of writing and parsing a line of a script, and of a check that takes no step."""
+_LINEAR_STEP_WORK, _NONLINEAR_STEP_WORK = 0.4, 1.5
 _MOST_ORDERED = 4
 
 
@@ -111,12 +114,32 @@ class Script:
     def text(self) -> str:
         return "\n".join(self.lines)
 
-    def solver(self, steps: int) -> z3.Solver:
-        """In a context of its own, so that the answer does not depend on what was asked before."""
-        solver = z3.SimpleSolver(ctx=z3.Context())
-        solver.set("rlimit", steps, "timeout", _BACKSTOP_MS)
-        solver.from_string(self.text)
-        return solver
+
+class Solver:
+    """Z3 on one script, by default in a context of its own, so that the answer does not depend on earlier ones."""
+
+    def __init__(self, script: Script, steps: int, context: z3.Context | None = None) -> None:
+        spend(_SOLVER_WORK * (1 if context else 3) + _LINE_WORK * len(script.lines))
+        self.steps, self.step_work = steps, _LINEAR_STEP_WORK if script.linear else _NONLINEAR_STEP_WORK
+        self.z3 = z3.SimpleSolver(ctx=context or z3.Context())
+        self.z3.set("rlimit", steps, "timeout", _BACKSTOP_MS)
+        self.z3.from_string(script.text)
+
+    def _steps_so_far(self) -> int:
+        """Those of the whole context."""
+        try:
+            return int(self.z3.statistics().get_key_value("rlimit count"))
+        except z3.Z3Exception:
+            return 0  # it has taken none
+
+    def check(self, *assumptions: z3.BoolRef) -> z3.CheckSatResult:
+        before = self._steps_so_far()
+        answer = self.z3.check(*assumptions)
+        steps = self._steps_so_far() - before
+        is_late = answer == z3.unknown and steps < self.steps and self.z3.reason_unknown() in ("canceled", "timeout")
+        spend(_CHECK_WORK + _LINE_WORK * len(assumptions))
+        spend(1_000 * _BACKSTOP_MS if is_late else steps * self.step_work)
+        return answer
 
 
 def _opaque(script: Script, term: Term) -> str:
@@ -133,11 +156,7 @@ def _constant(script: Script, term: Term) -> str:
         return str(term.payload).lower()
     if term.sort is INT:
         return _number(term.payload, INT)
-    return _number(real(term.payload), REAL) if math.isfinite(term.payload) else _opaque(script, term)
-
-
-def _is_number(term: Term) -> bool:
-    return term.kind is Kind.CONST and (term.sort is INT or math.isfinite(term.payload))
+    return _number(real(term.payload), REAL)
 
 
 def _factors(term: Term) -> list[tuple[Term, bool]]:
@@ -159,7 +178,7 @@ def _multiply(script: Script, term: Term) -> str:
     numbers, unknowns = [], []
     for factor, divides in _factors(term):
         name = script.name(factor)
-        if _is_number(factor) and (factor.payload or not divides):
+        if factor.kind is Kind.CONST and (factor.payload or not divides):
             numbers.append(f"(/ 1.0 {name})" if divides else name)
         else:
             unknowns.append(_inverse(script, name) if divides else name)
@@ -235,4 +254,4 @@ _KNOWN: dict[Kind, Callable[[Script, Term, str], None]] = {Kind.MATH: _range, Ki
 
 
 def is_contradictory(script: Script, steps: int) -> bool:
-    return bool(script.solver(steps).check() == z3.unsat)
+    return bool(Solver(script, steps).check() == z3.unsat)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, reduce
 
-from opsem.proofs.core.exact import real
 from opsem.proofs.core.facts import SEAL, Fact, RuleError, conjunction, equal, insist, pruned, tidy_index
+from opsem.proofs.core.numbers import real
 from opsem.spec.simplify import at, build, call, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
@@ -138,7 +138,7 @@ class Expander:
 
     def _parts(self, term: Term) -> list[Monomial]:
         kind, args = term.kind, term.args
-        if kind is Kind.CONST and (term.sort is INT or math.isfinite(term.payload)):
+        if kind is Kind.CONST:
             return [Monomial(Fraction(term.payload) if term.sort is INT else real(term.payload))]
         if kind is Kind.ADD:
             return [m for arg in args for m in self(arg)]

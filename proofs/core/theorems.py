@@ -1,4 +1,4 @@
-"""Theorems: definitions whose whole outline has been shown, and the facts that they give."""
+"""Theorems: definitions whose obligations have all been shown, and the facts that they give."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 
 from opsem.proofs.core.facts import SEAL, Fact, conjunction, equal, insist, normal, pruned
+from opsem.proofs.core.infinities import has_infinity, over_reals
 from opsem.proofs.core.lines import Line, Role
 from opsem.proofs.core.obligations import obligations
 from opsem.proofs.core.sums import Expander, Loop, nested
-from opsem.spec import Claim, Gradient
+from opsem.spec.gradients import Gradient
 from opsem.spec.simplify import call, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, conjuncts, subterms
+from opsem.spec.theorems import Claim
 from opsem.spec.traces import Step, Trace
+from opsem.spec.work import OutOfWork
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +32,18 @@ class Theorem:
     def __post_init__(self, seal: object) -> None:
         insist(seal is SEAL, "only the core makes theorems")
 
+    @property
+    def assumptions(self) -> list[Term]:
+        return [line.claim for line in self.lines if line.role is Role.ASSUMPTION]
+
+    @property
+    def has_kinks(self) -> bool:
+        return any(line.has_kinks for line in self.lines)
+
 
 class Stuck(Exception):
-    def __init__(self, line: Line, shown: Sequence[Line]) -> None:
-        self.line, self.shown = line, shown
+    def __init__(self, line: Line, shown: Sequence[Line], is_out_of_work: bool = False) -> None:
+        self.line, self.shown, self.is_out_of_work = line, shown, is_out_of_work
 
     def __str__(self) -> str:
         return self.line.label
@@ -56,7 +67,7 @@ class _Known:
         self.solved: list[dict[Term, Term]] = []
 
     def form(self, claim: Term) -> Term:
-        claim = normal(claim)
+        claim = over_reals(claim)
         for change in self.solved:
             claim = rewrite(claim, change)
         claim = rewrite(claim, dict(pair for known in self.claims for pair in _settled(known)))
@@ -103,29 +114,43 @@ def _is_unknown(term: Term) -> bool:
     return _is_unknown(term.args[0]) if term.kind in (Kind.LEN, Kind.SHAPE) else term.kind is Kind.VAR
 
 
-class _Library:
+class Theorems:
     """Accepts nothing about another definition but a Theorem, and remembers which were used."""
 
-    def __init__(self, find: Callable[[Trace], Theorem | None], restate: Callable[[Trace], Trace | None]) -> None:
-        self.find, self.restatement = find, restate
+    def __init__(
+        self,
+        find: Callable[[Trace], Theorem | None],
+        restate: Callable[[Trace], Trace | None],
+        shows: Callable[[Term], bool],
+    ) -> None:
+        self.find, self.restatement, self.shows = find, restate, shows
         self.used: dict[Trace, None] = {}
 
-    def is_proved(self, trace: Trace) -> bool:
+    def _theorem(self, trace: Trace) -> Theorem | None:
         theorem = self.find(trace)
-        if isinstance(theorem, Theorem) and theorem.trace is trace:
-            self.used[trace] = None
-            return True
-        return False
+        if not isinstance(theorem, Theorem) or theorem.trace is not trace:
+            return None
+        self.used[trace] = None
+        return theorem
 
-    def smooth_gradient(self, trace: Trace) -> tuple[Trace, Sequence[Term]] | None:
+    def is_proved(self, trace: Trace) -> bool:
+        return self._theorem(trace) is not None
+
+    def _gradient(self, trace: Trace) -> Theorem | None:
+        """The law of an operator's written gradient."""
         written = trace.definition.written_gradient()
         if not isinstance(written, Gradient) or len(trace.results) != 1:
             return None
         ours = written.trace_for(trace, trace.results[0].sort)
-        theorem = self.find(ours) if written.forward(ours)[0] is trace and self.is_proved(ours) else None
-        if theorem is None or theorem.trace is not ours or any(line.has_kinks for line in theorem.lines):
-            return None
-        return ours, [line.claim for line in theorem.lines if line.role is Role.ASSUMPTION]
+        return self._theorem(ours) if written.forward(ours)[0] is trace else None
+
+    def is_total(self, trace: Trace) -> bool:
+        law = self._theorem(trace) if isinstance(trace.definition, Gradient) else self._gradient(trace)
+        return law is not None and not law.assumptions
+
+    def smooth_gradient(self, trace: Trace) -> tuple[Trace, Sequence[Term]] | None:
+        law = self._gradient(trace)
+        return None if law is None or law.has_kinks else (law.trace, law.assumptions)
 
 
 def _forms(line: Line, known: _Known, is_claim: bool, as_written: Preference) -> Iterator[Term]:
@@ -155,6 +180,14 @@ def _premise_and_rest(claim: Term) -> tuple[Term, Term]:
     return TRUE, claim
 
 
+def checked(tactic: Tactic, hypotheses: tuple[Term, ...], goal: Term, is_guess: bool = False) -> Fact | None:
+    fact = tactic(hypotheses, goal, is_guess)
+    if fact is not None:
+        insist(isinstance(fact, Fact) and fact.claim is goal, "the tactic proved something else")
+        insist(set(hypotheses).issuperset(fact.hypotheses), "the tactic assumed more than is known")
+    return fact
+
+
 def establish(
     trace: Trace,
     tactic: Tactic,
@@ -168,23 +201,25 @@ def establish(
         insist(induction[0].sort is INT, "a measure is an integer")
         added = subterms([induction[0], induction[1].claim])
         insist(all(part.kind is not Kind.WITNESS for part in added), "a witness need not be well formed")
-    library, known = _Library(find, restate), _Known()
+    known = _Known()
+    library = Theorems(find, restate, lambda claim: show(known.form(claim), is_guess=True))
     measure, steps = (induction[0], [induction[1], *trace.steps]) if induction else (trace.measure, trace.steps)
     lines: list[Line] = []
     facts: dict[Term, Fact] = {}
 
     def show(goal: Term, is_guess: bool = False) -> bool:
         hypotheses = (*known.claims, *known.sizes)
-        if goal not in facts and (fact := tactic(hypotheses, goal, is_guess)) is not None:
-            insist(isinstance(fact, Fact) and fact.claim is goal, "the tactic proved something else")
-            insist(set(hypotheses).issuperset(fact.hypotheses), "the tactic assumed more than is known")
+        if goal not in facts and (fact := checked(tactic, hypotheses, goal, is_guess)) is not None:
             facts[goal] = fact
         return goal in facts
 
     for line in obligations(trace, library, steps, measure):
         is_goal = line.role in (Role.GOAL, Role.STEP)
-        if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim), as_written))):
-            raise Stuck(line, lines)
+        try:
+            if is_goal and not any(map(show, _forms(line, known, isinstance(trace.definition, Claim), as_written))):
+                raise Stuck(line, lines)
+        except OutOfWork:
+            raise Stuck(line, lines, is_out_of_work=True) from None
         if line.role is Role.DEFINED:
             known.is_defined = True
             for needed in trace.requirements:
@@ -206,6 +241,8 @@ def establish(
 
 def _requirements(theorem: Theorem, values: Mapping[Term, Term]) -> Term:
     insist(isinstance(theorem, Theorem) and set(values) == set(theorem.trace.variables), "each parameter needs a value")
+    stated = [*[needed.condition for needed in theorem.trace.requirements], *theorem.trace.results]
+    insist(not any(map(has_infinity, (*stated, *values.values()))), "facts are about reals")
     for given, value in values.items():
         # A formula for a tensor, or for a function of a sequence, might look out of bounds, as a variable cannot.
         is_plain = not given.sort.is_tensor and all(part.is_scalar for part in given.sort.parts)

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 from zlib import crc32
 
-from opsem.proofs.core.exact import Lazy, Undecided, listed
+from opsem.proofs.core.exact import Lazy, listed
 from opsem.spec.ranked import fixed
 from opsem.spec.simplify import (
     at,
@@ -63,11 +63,42 @@ def place_of(cell: Term) -> tuple[Term, tuple[Term, ...]]:
     return (cell.args[0], cell.args[1:]) if cell.args else (cell, ())
 
 
-def made_up(style: int, whole: Term, sort: Sort, place: Sequence[Any], flat: int) -> Any:
-    return _invented(sort, style, str(whole.digest), flat)
+Fill = Callable[[Term, Sort, Sequence[Any], int], Any]
+"""The value of an element, from the whole that holds it, its sort, its place there and its row-major position."""
 
 
-def value_of(value: Term, entry: Callable[..., Any]) -> Any:
+def _noise(*key: object) -> int:
+    return crc32(repr(key).encode()) >> 3
+
+
+def counting(whole: Term, sort: Sort, place: Sequence[Any], flat: int) -> Any:
+    """The easiest to read: reals count up from 1."""
+    return Fraction(flat + 1) if sort is REAL else True if sort is BOOL else 0
+
+
+def masked(whole: Term, sort: Sort, place: Sequence[Any], flat: int) -> Any:
+    """The same, but a mask starts with False, and integers count too."""
+    return Fraction(flat + 1) if sort is REAL else flat % 2 == 1 if sort is BOOL else flat
+
+
+def drawn(seed: int, reals: Sequence[Fraction | int], integers: Sequence[int] = (0, 1, 2)) -> Fill:
+    def fill(whole: Term, sort: Sort, place: Sequence[Any], flat: int) -> Any:
+        noise = _noise(seed, whole.digest, flat)
+        if sort is REAL:
+            return Fraction(reals[noise % len(reals)])
+        return noise % 3 > 0 if sort is BOOL else integers[noise % len(integers)]
+
+    return fill
+
+
+WHOLE = [k for k in range(-9, 10) if k]
+TIED = (-1, 0, 1)
+POSITIVE = [Fraction(k, 16) for k in range(1, 64, 2)]
+GENERIC = [*POSITIVE, *[-value for value in POSITIVE]]
+"""Seldom equal, never whole, and small enough for their exponentials to matter to each other."""
+
+
+def value_of(value: Term, entry: Fill) -> Any:
     """A ranked and sized argument, as the exact reference takes it."""
     if value.kind is Kind.CONST:
         return value.payload
@@ -87,19 +118,17 @@ def value_of(value: Term, entry: Callable[..., Any]) -> Any:
 class Table:
     """A made-up function, which remembers where it was asked so that it can be shown."""
 
-    def __init__(self, function: Term, entry: Callable[..., Any]) -> None:
+    def __init__(self, function: Term, entry: Fill) -> None:
         self.function, self.entry = function, entry
         self.asked: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         key = tuple(tuple(value) if isinstance(value, Lazy) else value for value in arguments)
-        if any(not isinstance(part, int | Fraction | tuple) for part in key):
-            raise Undecided("a made-up function is asked at an inexact number")
-        noise, sort = crc32(repr(key).encode()) % 97, self.function.sort.element
+        noise, sort = _noise(key) % 97, self.function.sort.element
         if key not in self.asked:
             if sort.is_seq:
                 size = next((len(part) for part in key if isinstance(part, tuple)), 1)
-                self.asked[key] = listed(_invented(sort.element, 1, repr(key), k) for k in range(size))
+                self.asked[key] = listed(drawn(noise, WHOLE)(self.function, sort.element, key, k) for k in range(size))
             else:
                 self.asked[key] = self.entry(self.function, sort, key, noise)
         return self.asked[key]
@@ -110,14 +139,6 @@ class Table:
 
         cases = [f"({', '.join(map(shown, key))}) ↦ {shown(value)}" for key, value in self.asked.items()]
         return "{" + ", ".join(cases) + "}"
-
-
-def _invented(sort: Sort, style: int, name: str, position: int) -> Any:
-    """In style 0 entries count up from 1, and in style 2 they are often equal or 0. In any other they are scattered."""
-    noise = crc32(f"{style}{name}{position}".encode())
-    if sort is REAL:
-        return Fraction({0: position + 1, 2: noise % 3 - 1}.get(style, noise % 19 - 9 or 10))
-    return style == 0 or bool(noise & 4) if sort is BOOL else noise % (style + 1)
 
 
 def _flat(index: Sequence[int], shape: Sequence[int]) -> int:

@@ -32,13 +32,14 @@ from opsem.proofs.theorems.arithmetic import multiple_order
 from opsem.spec.simplify import call, implies, op
 from opsem.spec.sorts import BOOL, REAL
 from opsem.spec.terms import Kind, Term, conjuncts, contains, subterms
+from opsem.spec.work import at_most, work_left
 
 _FIRST_ROUNDS, _LAST_ROUNDS = 2, 3
 _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000
 _MOST_HINTS = 600
 _MOST_NESTING = 3
-# Work is counted in facts handed to Z3, not in seconds, so that an outcome does not depend on the machine.
-_QUERY_WORK, _DOUBTFUL_WORK, _ASIDE_WORK, _MOST_WORK = 20, 2_000, 4_000, 40_000
+_DOUBTFUL_WORK, _ASIDE_SHARE = 700_000, 0.15
+"""The work after which a proof counts as long, and the share of what is left that a plan on the side may take."""
 
 Hypotheses = tuple[Term, ...]
 
@@ -64,13 +65,9 @@ class Auto:
         """How many of the hypotheses came with the goal. The others were taken out of it."""
         self.nesting = 0
         self.may_induct = True
-        self.work = 0
-        self._allow(_MOST_WORK)
+        self.work_at_start: float | None = None
         self.tried: dict[str, None] = {}
         """The means that were used, for the report on a goal that is stuck."""
-
-    def _allow(self, work: int) -> None:
-        self.most_work, self.spare_work = work, work // 2
 
     def __call__(self, hypotheses: Hypotheses, goal: Term, is_guess: bool = False) -> Fact | None:
         self.background = len(hypotheses)
@@ -85,13 +82,11 @@ class Auto:
     def _guess(self, hypotheses: Hypotheses) -> Guess:
         return partial(self._show, hypotheses, is_guess=True)
 
-    def _is_spent(self) -> bool:
-        if self.doubt and self.work > _DOUBTFUL_WORK:
+    def _doubt_if_long(self) -> None:
+        self.work_at_start = self.work_at_start or work_left()
+        if self.doubt and self.work_at_start - work_left() > _DOUBTFUL_WORK:
             doubt, self.doubt = self.doubt, None
             doubt()
-        if self.work > self.most_work:
-            self.tried["more work, up to the limit"] = None
-        return self.work > self.most_work
 
     def _follow(self, hypotheses: Hypotheses, goal: Term, is_guess: bool, plan: Plan | None) -> Fact | None:
         if plan is None:
@@ -109,8 +104,7 @@ class Auto:
         parts = [part for part in conjuncts(goal) if part not in hypotheses]
         if not parts:
             return decide(hypotheses, goal)
-        if self._is_spent():
-            return None
+        self._doubt_if_long()
         if goal.kind is Kind.AND:
             plain = [
                 part for part in parts if not contains(part, Kind.ALL, Kind.SUM, Kind.MAX, Kind.FLOORDIV, Kind.MOD)
@@ -139,11 +133,10 @@ class Auto:
         """A plan that is often a dead end has its own allowance, so that it cannot starve the other means."""
         self.tried[means] = None
         helper = Auto(self.lemmas)
-        helper._allow(min(self.spare_work, _ASIDE_WORK))
         helper.background, helper.may_induct = self.background, False
-        proof = helper._follow(hypotheses, goal, False, plan) if self.spare_work > 0 else None
-        self.spare_work -= helper.work + _QUERY_WORK
-        return proof
+        with at_most(_ASIDE_SHARE * work_left()):
+            return helper._follow(hypotheses, goal, False, plan)
+        return None
 
     def _by_induction(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
         proofs = (
@@ -235,10 +228,7 @@ class Auto:
     def _rounds(self, found: Saturation, goal: Term, rounds: int, eager: bool = False) -> Fact | None:
         hypotheses, was_wide = found.hypotheses, False
         for number in range(rounds):
-            if self._is_spent():
-                break
             is_new, wide = found.step(eager), number >= 1
-            self.work += len(found.terms) // 4
             facts = list(found.facts.values())
             if (is_new or not number) and (proof := self._decide(hypotheses, goal, facts, True)):
                 return proof
@@ -251,7 +241,6 @@ class Auto:
         return None
 
     def _decide(self, hypotheses: Hypotheses, goal: Term, facts: list[Fact], linear: bool) -> Fact | None:
-        self.work += _QUERY_WORK + len(facts) * (1 if linear else 2)
         return decide(hypotheses, goal, facts, linear, _LINEAR_STEPS if linear else _CURVED_STEPS)
 
     def _hints(self, found: Saturation, wide: bool) -> list[Fact]:

@@ -9,6 +9,7 @@ from itertools import product
 
 from opsem.proofs.core import facts as rules
 from opsem.proofs.core.facts import Fact, root
+from opsem.proofs.core.kinks import is_never_negative
 from opsem.proofs.core.sums import expansion
 from opsem.proofs.core.theorems import call_congruence, call_length, specialisation
 from opsem.proofs.tactics.arithmetic import is_product
@@ -196,7 +197,7 @@ class Saturation:
         self.sought.add(conjuncts(rules.extreme(term).claim)[0])
 
     def _sum(self, term: Term) -> None:
-        if _looks_signed(term):
+        if is_never_negative(term):
             self.add(rules.sum_sign(term))
         if _is_count(term):
             every = over(Kind.SUM, term.args[0], lambda _: term.args[1].body.args[1])
@@ -330,16 +331,3 @@ def _is_count(term: Term) -> bool:
         return False
     _, then, otherwise = term.args[1].body.args
     return then.kind is Kind.CONST and otherwise is zero_of(term.sort)
-
-
-def _looks_signed(term: Term) -> bool:
-    """Whether a value is plainly never negative, as a count, a square or an exponential is."""
-    kind, args = term.kind, term.args
-    if kind is Kind.CONST:
-        return bool(term.payload >= 0)
-    if kind is Kind.MATH:
-        return term.payload in ("exp", "abs", "sqrt")
-    if kind in (Kind.SUM, Kind.WHERE):
-        return all(map(_looks_signed, args[1:] if kind is Kind.WHERE else [args[1].body]))
-    is_square = kind is Kind.MUL and len(args) == 2 and args[0] is args[1]
-    return is_square or (kind in (Kind.ADD, Kind.MUL, Kind.DIV, Kind.CAST) and all(map(_looks_signed, args)))

@@ -2,21 +2,18 @@
 
 import contextlib
 
-import pytest
 from core_model import Model, TooLarge
 from core_terms import inputs, seeds, written
 
 from opsem.proofs.attempts import Failure, attempt
-from opsem.proofs.verdicts import verdict
+from opsem.proofs.deciding import decide
 from opsem.spec import exp, for_all, implies, log, max_over, require, sum_over, theorem, where
 from opsem.spec.conditions import conditions
 from opsem.spec.simplify import simplify
+from opsem.spec.work import own_budget
 
-
-@pytest.fixture(autouse=True)
-def give_up_early(monkeypatch):
-    """Most of these claims are false, and the tactic would spend seconds on each."""
-    monkeypatch.setattr("opsem.proofs.tactics.auto._MOST_WORK", 1_500)
+BRIEF = 600_000
+"""Most of these claims are false, and the tactic would spend seconds on each."""
 
 
 def nearly_a_law(w):
@@ -65,7 +62,8 @@ def test_what_a_small_input_breaks_is_not_proved():
     proved = broken = 0
     for seed in seeds(60):
         trace = written(seed, nearly_a_law, theorem).trace()
-        is_proved = not isinstance(attempt(trace), Failure)
+        with own_budget(BRIEF):
+            is_proved = not isinstance(attempt(trace), Failure)
         with contextlib.suppress(TooLarge):
             is_false = any(is_broken(trace, values) for values in inputs(trace, seed, 60))
             assert not (is_proved and is_false), seed
@@ -78,9 +76,12 @@ def test_a_counterexample_breaks_the_claim():
     refuted = 0
     for seed in seeds(20):
         trace = written(seed, nearly_a_law, theorem).trace()
-        found = verdict(trace)
+        with own_budget(BRIEF):
+            found = decide(trace).verdict
         if found.status == "refuted":
             with contextlib.suppress(TooLarge):
-                assert is_broken(trace, found.example) or is_undefined_hypothesis(trace, found.example), seed
+                assert is_broken(trace, found.fault.example) or is_undefined_hypothesis(trace, found.fault.example), (
+                    seed
+                )
                 refuted += 1
     assert refuted > 4

@@ -12,7 +12,7 @@ from core_terms import inputs, seeds, written
 from opsem.proofs.core.calculus import Translation
 from opsem.proofs.core.exact import Undecided, exact
 from opsem.proofs.core.facts import normal
-from opsem.proofs.core.smt import Script
+from opsem.proofs.core.smt import Script, Solver
 from opsem.reference import evaluate
 from opsem.spec import Expr, operator, where
 from opsem.spec.conditions import conditions
@@ -69,7 +69,7 @@ def pinned(term, model):
 
 
 def answer(claims, linear):
-    return Script(claims, linear).solver(100_000).check()
+    return Solver(Script(claims, linear), 100_000).check()
 
 
 @pytest.mark.parametrize("linear", [True, False])

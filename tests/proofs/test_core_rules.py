@@ -12,6 +12,7 @@ from opsem.proofs.core import calculus, facts, sums
 from opsem.proofs.core.derivatives import Derivative
 from opsem.proofs.core.exact import Lazy, points
 from opsem.proofs.core.facts import RuleError, equal, normal, pruned
+from opsem.proofs.core.kinks import kinks
 from opsem.proofs.core.sums import Expander, Loop, Monomial
 from opsem.proofs.core.theorems import call_congruence, call_length
 from opsem.spec import (
@@ -304,7 +305,7 @@ def test_a_derivative_is_the_limit_of_difference_quotients():
 
                 with contextlib.suppress(TooLarge):
                     if all(is_defined(trace.results[0], moved(change)) for change in (0, step, -step)) and all(
-                        model(normal(claim)) for claim in derivative.kinks(term)
+                        model(normal(claim)) for claim in kinks(derivative, term)
                     ):
                         slope = model(derivative(term))
                         for change in (step, -step):

@@ -84,7 +84,8 @@ def test_a_tactic_must_show_the_goal_from_what_is_known(tactic):
 def test_a_constant_that_is_not_a_number_gives_no_contradiction():
     claim = op(Kind.EVERY, lam(REAL, lambda a: op(Kind.EQ, a, a)))
     reflexive = for_all_intro(claim, decide((), call(claim.args[0], witness(claim))))
-    assert decide((), FALSE, [reflexive, for_all_elim(claim, const(math.nan))]) is None
+    with pytest.raises(ValueError, match="not a real number"):
+        decide((), FALSE, [reflexive, for_all_elim(claim, const(math.nan))])
 
 
 def test_an_induction_goes_down_the_integers():
