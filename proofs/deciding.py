@@ -96,6 +96,8 @@ class _Inquiry:
                 if self.trials.fault or (work_left() < least_left and self.trials.agreed >= _ENOUGH_AGREED):
                     break
                 self.sampler.test_one_more()
+        with at_most(usual):
+            self.sampler.test_zeros()
 
     def _prove(self) -> Failure | None:
         found: Theorem | Failure = Failure(None, ())

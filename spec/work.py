@@ -7,10 +7,14 @@ operation is weighted so that a unit is about a microsecond.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+
+_CALL_WORK = 0.6
+"""Of entering or leaving a function, with the counting itself."""
 
 
 @dataclass(eq=False)
@@ -32,6 +36,19 @@ def spend(units: float) -> None:
         budget.left -= units
         if budget.left < 0:
             raise OutOfWork
+
+
+@contextmanager
+def each_call_counted() -> Iterator[None]:
+    """For a library in Python that counts no work itself. Python drops the hook once that has raised `OutOfWork`."""
+    if sys.getprofile() is not None:  # a profiler is at work, and could not be put back
+        yield
+        return
+    sys.setprofile(lambda *_: spend(_CALL_WORK))
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def work_left() -> float:

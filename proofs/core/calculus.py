@@ -13,10 +13,13 @@ from opsem.proofs.core.sums import as_real
 from opsem.spec.simplify import build, implies, op
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Kind, Term, const
+from opsem.spec.work import at_most, each_call_counted
 
 SMOOTH = ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "pi")
 INCREASING = ("exp", "log", "sqrt", "tanh", "erf")
 _ABOVE_ZERO = {"log": Kind.LT, "sqrt": Kind.LE}
+_SYMPY_WORK = 3_000_000
+"""For one identity. SymPy has no limit of its own, and a power with a large exponent can take it minutes."""
 
 
 def _domain(term: Term) -> list[Term]:
@@ -59,11 +62,12 @@ def identity(a: Term, b: Term) -> Fact | None:
     """a == b wherever both are defined, if SymPy reduces their difference to exactly 0."""
     insist(a.sort is REAL and b.sort is REAL, "SymPy is only asked about reals")
     translate = Translation()
-    gap = translate(a) - translate(b)
     sympy = translate.sympy
-    if sympy.count_ops(gap) > 200 or sympy.simplify(gap.rewrite(sympy.tanh, sympy.exp)) is not sympy.S.Zero:
-        return None
-    return Fact(SEAL, equal(a, b), tuple(dict.fromkeys(translate.needs)))
+    with at_most(_SYMPY_WORK), each_call_counted():
+        gap = translate(a) - translate(b)
+        if sympy.count_ops(gap) <= 200 and sympy.simplify(gap.rewrite(sympy.tanh, sympy.exp)) is sympy.S.Zero:
+            return Fact(SEAL, equal(a, b), tuple(dict.fromkeys(translate.needs)))
+    return None
 
 
 def same_order(a: Term, b: Term) -> Fact:

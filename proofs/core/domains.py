@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
-from opsem.proofs.core.facts import conjunction, normal
+from opsem.proofs.core.facts import SEAL, Fact, conjunction, equal, normal
 from opsem.proofs.core.infinities import INDETERMINATE, LIMITS, has_infinity
-from opsem.proofs.core.sums import Loop
+from opsem.proofs.core.sums import Expander, Loop
 from opsem.spec.conditions import RULES, Collector, Condition, Own, Topic
 from opsem.spec.expr import Expr
 from opsem.spec.simplify import call, implies, op, over, unfold
 from opsem.spec.sorts import INT
-from opsem.spec.terms import Kind, Term, apply, bind, node, variable
+from opsem.spec.terms import Kind, Term, apply, bind, conjuncts, node, variable
 from opsem.spec.traces import body_of
 
 Rules = Mapping[Kind, Callable[..., Own]]
@@ -124,3 +124,11 @@ def surely(claim: Term, holds: bool = True) -> Term:
         tested, claim = args[0], over(kind, args[0], lambda k: surely(call(args[1], k), holds))
     defined = conjunction(normal(found.claim) for found in domain(tested))
     return op(Kind.AND, defined, claim) if holds else implies(defined, claim)
+
+
+def multiplied_out(term: Term) -> tuple[Term, Fact]:
+    """A simplified term with each real in it multiplied out and cancelled, which is equal to it where it is defined."""
+    tidied = Expander(defined=True).tidy(term)
+    # A recursion stays whole, so nothing is asked of its steps.
+    needs = Sites(PARTIAL, lambda part: part.kind is not Kind.RECURSE and may_be_unreal(part)).of(term)
+    return tidied, Fact(SEAL, equal(term, tidied), conjuncts(*[normal(found.claim) for found in needs]))

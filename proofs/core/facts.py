@@ -245,6 +245,11 @@ def natural_length(result: Term) -> Fact:
     return Fact(SEAL, op(Kind.LE, ZERO, length(result)))
 
 
+def is_state(term: Term) -> bool:
+    """Whether it is a recursion, or an element or the length of one whose state is a sequence."""
+    return (term.args[0] if term.kind in (Kind.AT, Kind.LEN) else term).kind is Kind.RECURSE
+
+
 def can_unfold(term: Term) -> bool:
     return term.kind in (Kind.RECURSE, Kind.SUM, Kind.PRODUCT) and term.args[0].sort is INT
 
@@ -254,6 +259,8 @@ def unfolded(term: Term) -> Term:
     """A call's body, or a recursion or a fold over a count with its last step taken out."""
     if term.kind is Kind.CALL:
         return unfold(term)
+    if term.kind is not Kind.RECURSE and is_state(term):
+        return op(term.kind, unfolded(term.args[0]), *term.args[1:])
     insist(can_unfold(term), "nothing to unfold")
     last = minus(term.args[0], ONE)
     before = op(term.kind, last, *term.args[1:])

@@ -16,7 +16,7 @@ import z3
 from opsem.proofs.core.numbers import real
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
-from opsem.spec.terms import Kind, Term
+from opsem.spec.terms import Kind, Term, make
 from opsem.spec.words import IDENTITIES, integer_range
 from opsem.spec.work import spend
 
@@ -223,6 +223,9 @@ def _range(script: Script, term: Term, y: str) -> None:
     if term.payload in _RANGES:
         x = script.name(term.args[0]) if term.args else None
         script.assume(_RANGES[term.payload].format(x=x, y=y, square=script.product([y, y], REAL)))
+    if term.payload == "sin":
+        cos = script.name(make(Kind.MATH, REAL, term.args, "cos"))
+        script.assume(f"(= (+ {script.product([y, y], REAL)} {script.product([cos, cos], REAL)}) 1.0)")
 
 
 def _rounds_down(script: Script, term: Term, quotient: str) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, reduce
+from itertools import combinations
 
 from opsem.proofs.core.facts import SEAL, Fact, RuleError, conjunction, equal, insist, pruned, tidy_index
 from opsem.proofs.core.numbers import real
@@ -18,6 +19,8 @@ from opsem.spec.words import IDENTITIES
 
 _MOST_TERMS = 2_000
 _MOST_UNROLLED = 8
+_MOST_ANGLES = 3
+"""The sine of a sum of n angles has 2ⁿ⁻¹ terms."""
 _NOTHING = const(0.0)
 
 
@@ -31,6 +34,11 @@ class Loop:
     def over(domain: Term) -> Loop:
         return Loop(variable("k" if domain.sort is INT else "i", domain.sort), domain)
 
+    @staticmethod
+    def of(binder: Term) -> Loop:
+        """Named after its binder: terms are ordered by digest, and variables of one name have one digest."""
+        return Loop(variable(f"k{binder.digest}", binder.args[0].sort), binder.args[0])
+
     @cached_property
     def point(self) -> Term:
         return point_of(self.variable, self.domain)
@@ -40,6 +48,24 @@ def nested(kind: Kind, loops: Sequence[Loop], body: Term) -> Term:
     for loop in reversed(loops):
         body = op(kind, loop.domain, bind([loop.variable], body, build))
     return body
+
+
+def generalised(fact: Fact, loop: Loop) -> Fact:
+    """A ∀, from its body at a variable of which nothing is assumed but that it is in the domain."""
+    insist(isinstance(fact, Fact) and loop.variable.kind is Kind.VAR, "that is not a fact about a variable")
+    placed = conjuncts(inside(loop.point, loop.domain))
+    kept = tuple(hypothesis for hypothesis in fact.hypotheses if hypothesis not in placed)
+    insist(all(loop.variable not in term.free for term in (*kept, loop.domain)), "more is assumed of the variable")
+    insist(not _has_witness_of([fact.claim, *kept, loop.domain], {loop.variable}), "a witness cannot depend on a loop")
+    return Fact(SEAL, nested(Kind.ALL, [loop], fact.claim), kept, fact.queries, fact.lemmas)
+
+
+def _has_witness_of(terms: Sequence[Term], variables: Set[Term]) -> bool:
+    """A witness's ∀ is its payload, so binding a variable does not reach into it."""
+    chosen = [part.payload for part in subterms(terms) if part.kind is Kind.WITNESS]
+    return any(not claim.free.isdisjoint(variables) for claim in chosen) or (
+        bool(chosen) and _has_witness_of(chosen, variables)
+    )
 
 
 def as_real(term: Term) -> Term:
@@ -158,6 +184,8 @@ class Expander:
             return self(args[0])
         if kind is Kind.MATH and term.payload == "exp":
             return reduce(self._product, map(self._exponential, self(args[0])), [Monomial()])
+        if kind is Kind.MATH and term.payload in ("sin", "cos") and len(self(args[0])) <= _MOST_ANGLES:
+            return self._rotation(self(args[0]))[term.payload]
         if kind is Kind.MATH and term.payload == "log" and self.defined:
             return self._logarithm(args[0])
         return [Monomial(powers=((as_real(self._inside(term)), 1),))]
@@ -176,7 +204,16 @@ class Expander:
     def _product(self, left: list[Monomial], right: list[Monomial]) -> list[Monomial]:
         if len(left) * len(right) > _MOST_TERMS:
             raise RuleError("multiplying out gives too many terms")
-        return [self._joined(a, b.renamed() if a.loops else b) for a in left for b in right]
+        return [self._multiplied(a, b.renamed() if a.loops else b) for a in left for b in right]
+
+    def _multiplied(self, a: Monomial, b: Monomial) -> Monomial:
+        """A sum in one cancels a divisor in the other. One under that very sum is not known to be nonzero."""
+        for ours, theirs in ((a, b), (b, a)) if self.defined else ():
+            divisors = [factor for factor, power in theirs.powers if power < 0 and factor.kind is Kind.SUM]
+            for inner, rest in _sums_in(ours) if divisors else ():
+                if inner.term in divisors:
+                    return self._multiplied(rest, self._joined(theirs, Monomial(powers=((inner.term, 1),))))
+        return self._joined(a, b)
 
     def _sum(self, domain: Term, function: Term) -> list[Monomial]:
         if domain.kind is Kind.CONST and domain.payload <= _MOST_UNROLLED:
@@ -217,14 +254,29 @@ class Expander:
 
     def _exponential(self, m: Monomial) -> list[Monomial]:
         """exp(0) = 1 where a guard fails, exp(log a) = a, and exp(n·a) = exp(a)ⁿ"""
-        if m.guards and not m.loops:
-            holds, fails = Monomial(guards=m.guards), Monomial(guards=conjuncts(op(Kind.NOT, conjunction(m.guards))))
-            return [*self._product([holds], self._exponential(Monomial(m.coefficient, powers=m.powers))), fails]
+        looped = {loop.variable for loop in m.loops}
+        if outer := tuple(guard for guard in m.guards if looped.isdisjoint(guard.free)):
+            holds, fails = Monomial(guards=outer), Monomial(guards=conjuncts(op(Kind.NOT, conjunction(outer))))
+            rest = Monomial(m.coefficient, m.loops, tuple(g for g in m.guards if g not in outer), m.powers)
+            return [*self._product([holds], self._exponential(rest)), fails]
         if self.defined and abs(m.coefficient) == 1 and m.term.kind is Kind.MATH and m.term.payload == "log":
             return self(m.term.args[0]) if m.coefficient == 1 else self._inverse(m.term.args[0])
         power = int(m.coefficient) if m.coefficient.denominator == 1 and abs(m.coefficient) <= 4 else 0
         power = power or (1 if m.coefficient > 0 else -1)
         return [Monomial(powers=((build(Kind.MATH, REAL, (scale(m.coefficient / power, m.term),), "exp"), power),))]
+
+    def _rotation(self, angles: list[Monomial]) -> dict[str, list[Monomial]]:
+        """sin(a + b) = sin a·cos b + cos a·sin b, cos(a + b) = cos a·cos b - sin a·sin b, and sin(-a) = -sin a"""
+        sin: list[Monomial] = []
+        cos = [Monomial()]
+        for m in angles:
+            angle, sign = scale(abs(m.coefficient), m.term), Fraction(1 if m.coefficient > 0 else -1)
+            s, c = (((build(Kind.MATH, REAL, (angle,), name), 1),) for name in ("sin", "cos"))
+            sin, cos = (
+                [*self._product(sin, [Monomial(powers=c)]), *self._product(cos, [Monomial(sign, powers=s)])],
+                [*self._product(cos, [Monomial(powers=c)]), *self._product(sin, [Monomial(-sign, powers=s)])],
+            )
+        return {"sin": sin, "cos": cos}
 
     def _logarithm(self, term: Term) -> list[Monomial]:
         content, rest = self._content(term, wanted=True)
@@ -232,6 +284,19 @@ class Expander:
         if rest is not const(1.0):
             parts.append(Monomial(powers=((build(Kind.MATH, REAL, (rest,), "log"), 1),)))
         return parts
+
+
+def _sums_in(m: Monomial) -> Iterator[tuple[Monomial, Monomial]]:
+    """Each way to write a monomial as a sum over some neighbouring loops, times what none of those moves."""
+    for start, stop in combinations(range(len(m.loops) + 1), 2):
+        ours, theirs = m.loops[start:stop], m.loops[:start] + m.loops[stop:]
+        moving, others = ({loop.variable for loop in loops} for loops in (ours, theirs))
+        guards = tuple(guard for guard in m.guards if not moving.isdisjoint(guard.free))
+        powers = tuple(pair for pair in m.powers if not moving.isdisjoint(pair[0].free))
+        inner = Monomial(Fraction(1), ours, guards, powers)
+        if others.isdisjoint(inner.term.free) and all(moving.isdisjoint(loop.domain.free) for loop in theirs):
+            kept_guards = tuple(guard for guard in m.guards if guard not in guards)
+            yield inner, Monomial(m.coefficient, theirs, kept_guards, tuple(p for p in m.powers if p not in powers))
 
 
 _TRANSPARENT = (Kind.EQ, Kind.LT, Kind.LE, Kind.NOT, Kind.AND, Kind.OR, Kind.MATH)
@@ -291,8 +356,7 @@ def reindexing(
             unbound = others | {later.variable for later in group[k:]}
             insist(unbound.isdisjoint(loop.domain.free), "a domain mentions a loop that is not round it")
     insist(new.isdisjoint(m.body.free) and new.isdisjoint(old), "the new loops are not new")
-    chosen = [part.payload for part in subterms([*forward, *backward]) if part.kind is Kind.WITNESS]
-    insist(all(claim.free.isdisjoint(old | new) for claim in chosen), "a witness cannot depend on a loop")
+    insist(not _has_witness_of([*forward, *backward], old | new), "a witness cannot depend on a loop")
 
     there, lands = _placed(loops, forward, m.loops)
     back, comes_from = _placed(m.loops, backward, loops)

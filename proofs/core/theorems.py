@@ -13,7 +13,7 @@ from opsem.proofs.core.sums import Expander, Loop, nested
 from opsem.spec.gradients import Gradient
 from opsem.spec.simplify import call, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
-from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, conjuncts, subterms
+from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, conjuncts, subterms, variable
 from opsem.spec.theorems import Claim
 from opsem.spec.traces import Step, Trace
 from opsem.spec.work import OutOfWork
@@ -86,8 +86,21 @@ class _Known:
                 return True
         return False
 
+    def _eliminate_multiple(self, remainder: Term, zero: Term) -> bool:
+        """An unknown that a divisor leaves nothing of is that divisor times a new unknown."""
+        if remainder.kind is not Kind.MOD or zero is not ZERO:
+            return False
+        number, divisor = remainder.args
+        if not _is_unknown(number):
+            return False
+        return self.eliminate(number, op(Kind.MUL, divisor, variable(f"({number} // {divisor})", INT)))
+
     def eliminate_integers(self) -> None:
-        while any(c.kind is Kind.EQ and c.args[0].sort is INT and self.eliminate(*c.args) for c in self.claims):
+        def solves(claim: Term) -> bool:
+            is_equation = claim.kind is Kind.EQ and claim.args[0].sort is INT
+            return is_equation and (self.eliminate(*claim.args) or self._eliminate_multiple(*claim.args))
+
+        while any(map(solves, self.claims)):
             pass
 
     def eliminate_sequences(self, hypothesis: Term) -> None:

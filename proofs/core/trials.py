@@ -81,7 +81,7 @@ class Trials:
         self.trace, self.tactic = trace, tactic
         self.requirements = conjuncts(*[needed.condition for needed in trace.requirements])
         self.constants = constants_in(trace)
-        self.fault: Fault | None = None
+        self._fault: Fault | None = None
         self.met = 0
         """The inputs that met the requirements."""
         self.agreed = 0
@@ -89,6 +89,11 @@ class Trials:
         self.too_large = 0
         self.is_inhabited = False
         """Whether at one of them a gradient's law may say something: the operator has elements, and no kink is seen."""
+
+    @property
+    def fault(self) -> Fault | None:
+        """The latest of those that are of the same kind as the first, which lets a search shrink it."""
+        return self._fault
 
     def run(self, example: Example, steps: int, likely: Collection[int] = (), in_full: bool = False) -> Fault | None:
         """With `in_full`, elements that no result uses must be defined too, as `evaluate` demands."""
@@ -104,7 +109,8 @@ class Trials:
             self.too_large += 1
         except Undecided:
             pass
-        self.fault = fault or self.fault
+        if fault and (self._fault is None or fault.title == self._fault.title):
+            self._fault = fault
         return fault
 
     def _meets(self, example: Example, run: Interpreter, in_full: bool) -> bool:

@@ -96,6 +96,8 @@ TIED = (-1, 0, 1)
 POSITIVE = [Fraction(k, 16) for k in range(1, 64, 2)]
 GENERIC = [*POSITIVE, *[-value for value in POSITIVE]]
 """Seldom equal, never whole, and small enough for their exponentials to matter to each other."""
+ON_A_CIRCLE = [Fraction(3, 5), Fraction(-4, 5), Fraction(5, 13), Fraction(-12, 13), Fraction(8, 17)]
+"""Beside one of these, a requirement such as c² + s² == 1 has a rational solution, which can be run."""
 
 
 def value_of(value: Term, entry: Fill) -> Any:

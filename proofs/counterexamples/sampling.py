@@ -11,8 +11,8 @@ from itertools import count, islice, takewhile
 
 from opsem.proofs.core.facts import RuleError
 from opsem.proofs.core.numbers import real
-from opsem.proofs.core.trials import Fault, Trials
-from opsem.proofs.counterexamples.inputs import GENERIC, POSITIVE, TIED, Fill, drawn
+from opsem.proofs.core.trials import Example, Fault, Trials
+from opsem.proofs.counterexamples.inputs import GENERIC, ON_A_CIRCLE, POSITIVE, TIED, Fill, drawn
 from opsem.proofs.counterexamples.models import Wish, magnitude
 from opsem.proofs.counterexamples.search import PLAIN_FILLS
 from opsem.proofs.counterexamples.spaces import Box, Layout, Space, spaces
@@ -64,6 +64,9 @@ class Sampler:
         self.trials = trials
         self.spaces = spaces(trials.trace, trials.requirements)
         self.failing: tuple[Box, Fill] | None = None
+        self.fullest: Example = {}
+        """The first input that met the requirements and had elements, or else the latest that met them."""
+        self.has_elements = False
         self.layouts: dict[object, Layout] = {}
         self.seen: set[object] = set()
         self.rounds = count()
@@ -83,6 +86,12 @@ class Sampler:
             if box and key not in self.seen:
                 self.seen.add(key)
                 self._fault(box, self._fills(seed))
+
+    def test_zeros(self) -> None:
+        """Each number in turn is 0. Z3 would not propose that for a divisor, since it takes x / 0 for 0."""
+        for given in self.trials.trace.variables if self.fullest else ():
+            if given.sort in (INT, REAL) and not self.trials.fault:
+                self.trials.run({**self.fullest, given: 0 if given.sort is INT else Fraction(0)}, _STEPS)
 
     def _drawn(self, seed: int) -> Box | None:
         draw, plan = random.Random(seed), _PLANS[seed % len(_PLANS)]
@@ -115,19 +124,22 @@ class Sampler:
         pools = [GENERIC, self.special if seed % 2 else TIED, rarer[seed % len(rarer)]]
         return [drawn(3 * seed + k, pool, integers) for k, pool in enumerate(pools)]
 
-    def _fault(self, box: Box, fills: Sequence[Fill], like: Fault | None = None) -> Fault | None:
-        """The first that one of the fills shows, and with `like` one of that kind."""
+    def _fault(self, box: Box, fills: Sequence[Fill]) -> Fault | None:
+        """The first that one of the fills shows, and that the trials keep."""
         trials = self.trials
         for fill in fills:
             before = trials.met, trials.too_large
             fault = trials.run(box.example(fill), _STEPS)
-            if (trials.met, trials.too_large) == before and not fault:
-                mended = box.solved(fill, drawn(0, POSITIVE, (0, 1)))
-                fill, fault = (mended, trials.run(box.example(mended), _STEPS)) if mended else (fill, None)
-            if fault and (like is None or fault.title == like.title):
+            for wishes in ([fill, drawn(0, POSITIVE, (0, 1))], [drawn(0, ON_A_CIRCLE), fill]):
+                is_unmet = (trials.met, trials.too_large) == before and not fault
+                if not is_unmet or (mended := box.solved(*wishes)) is None:
+                    break
+                fill, fault = mended, trials.run(box.example(mended), _STEPS)
+            if trials.met > before[0] and not self.has_elements:
+                self.fullest, self.has_elements = box.example(fill), box.count > 0
+            if fault and fault is trials.fault:
                 self.failing = box, fill
                 return fault
-            trials.fault = like
             if trials.too_large > before[1] or not any(given.sort is not INT for given in box.sized):
                 break
         return None
@@ -140,11 +152,11 @@ class Sampler:
         while any(self._is_wrong(box) for box in self._smaller(self.failing[0])):
             pass
         any(map(self._is_wrong, self._with_fewer_elements(self.failing[0])))
-        self._fault(self.failing[0], PLAIN_FILLS, self.trials.fault)
+        self._fault(self.failing[0], PLAIN_FILLS)
 
     def _is_wrong(self, box: Box | None) -> bool:
         fills = [*([self.failing[1]] if self.failing else []), *PLAIN_FILLS, drawn(0, GENERIC)]
-        return box is not None and self._fault(box, fills, self.trials.fault) is not None
+        return box is not None and self._fault(box, fills) is not None
 
     def _lower_ranks(self, failing: Box) -> None:
         space = spaces(self.trials.trace, self.trials.requirements)[self.spaces.index(failing.space)]

@@ -10,7 +10,7 @@ from opsem.proofs.core.smt import remainder
 from opsem.spec import polynomials
 from opsem.spec.polynomials import Polynomial, as_term, divided, polynomial, scaled
 from opsem.spec.sorts import INT
-from opsem.spec.terms import Kind, Term
+from opsem.spec.terms import ONE, ZERO, Kind, Term
 
 _MOST_COFACTORS = 12
 
@@ -36,6 +36,14 @@ def is_product(term: Term) -> bool:
     if term.kind in (Kind.FLOORDIV, Kind.MOD, Kind.DIV):
         return term.args[1].kind is not Kind.CONST
     return term.kind is Kind.MUL and sum(arg.kind is not Kind.CONST for arg in term.args) > 1
+
+
+def bounds_a_factor(hypotheses: Iterable[Term], goal: Term) -> bool:
+    """Whether the goal is the sign of a size, of which a hypothesis bounds a multiple, as 1 ≤ blocks·size does."""
+    if goal.kind is not Kind.LE or goal.args[0] not in (ZERO, ONE):
+        return False
+    products = (side for claim in hypotheses if claim.kind in (Kind.LT, Kind.LE) for side in claim.args)
+    return any(is_product(side) and side.kind is Kind.MUL and goal.args[1] in side.args for side in products)
 
 
 def multiples(terms: Iterable[Term], wide: bool) -> list[tuple[Term, Term]]:

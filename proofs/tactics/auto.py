@@ -12,21 +12,26 @@ from opsem.proofs.core.facts import (
     RuleError,
     conjunction,
     decide,
+    equal,
     for_all_intro,
     within,
     witness,
 )
-from opsem.proofs.tactics.arithmetic import is_product, multiples
+from opsem.proofs.tactics.arithmetic import bounds_a_factor, is_product, multiples
 from opsem.proofs.tactics.comparing import by_clearing, by_terms, orders_in
-from opsem.proofs.tactics.congruence import by_congruence
+from opsem.proofs.tactics.congruence import by_congruence, like_parts
 from opsem.proofs.tactics.cutting import cuts_of
+from opsem.proofs.tactics.digits import by_digits
 from opsem.proofs.tactics.inducting import by_induction
 from opsem.proofs.tactics.maxima import by_maxima
 from opsem.proofs.tactics.opening import by_opening
-from opsem.proofs.tactics.plans import Guess, Lemmas, Plan
+from opsem.proofs.tactics.plans import Guess, Hypotheses, Lemmas, Plan, rewritten
+from opsem.proofs.tactics.reductions import Reductions, needs_normalising
 from opsem.proofs.tactics.regrouping import by_regrouping
 from opsem.proofs.tactics.saturation import Saturation
-from opsem.proofs.tactics.splitting import by_axes, by_digits, by_equal_reads, by_values
+from opsem.proofs.tactics.signs import by_signs
+from opsem.proofs.tactics.solving import intricacy
+from opsem.proofs.tactics.splitting import by_axes, by_equal_reads, by_values
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
 from opsem.spec.simplify import call, implies, op
@@ -38,10 +43,9 @@ _FIRST_ROUNDS, _LAST_ROUNDS = 2, 3
 _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000
 _MOST_HINTS = 600
 _MOST_NESTING = 3
+_NORMALISING_SHARE = 0.8
 _DOUBTFUL_WORK, _ASIDE_SHARE = 700_000, 0.15
 """The work after which a proof counts as long, and the share of what is left that a plan on the side may take."""
-
-Hypotheses = tuple[Term, ...]
 
 
 def _multiplies_out(term: Term) -> bool:
@@ -65,6 +69,9 @@ class Auto:
         """How many of the hypotheses came with the goal. The others were taken out of it."""
         self.nesting = 0
         self.may_induct = True
+        self.reductions = Reductions(lemmas, partial(self._show, is_guess=True), self._show)
+        self.normal_forms: set[Term] = set()
+        """The goals whose reductions have been normalised."""
         self.work_at_start: float | None = None
         self.tried: dict[str, None] = {}
         """The means that were used, for the report on a goal that is stuck."""
@@ -122,12 +129,45 @@ class Auto:
             premises = [op(Kind.NOT, part) for part in goal.args[:-1]]
             last = self._show(conjuncts(conjunction([*hypotheses, *premises])), goal.args[-1], is_guess)
             return last and decide(hypotheses, goal, [last])
+        if proof := self._normalised(hypotheses, goal, is_guess) or self._by_signs(hypotheses, goal):
+            return proof
         if goal.kind is Kind.EQ and goal.args[0].sort is not BOOL:
             proof = self._equation(hypotheses, goal, is_guess)
         else:
             proof = follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
         is_last_resort = self.may_induct and not (proof or is_guess or self.nesting)
         return self._by_induction(hypotheses, goal) if is_last_resort else proof
+
+    def _normalised(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
+        if goal in self.normal_forms or not needs_normalising(goal, is_guess or self.nesting > 0):
+            return None
+        with suppress(RuleError), at_most(_NORMALISING_SHARE * work_left()):
+            if plan := self.reductions.plan(hypotheses, goal):
+                self.tried["writing loops and blocks as plain sums"] = None
+                self.normal_forms.add(plan[0][-1])
+                return self._follow(hypotheses, goal, is_guess, plan)
+        return None
+
+    def _by_signs(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        proofs = (self._follow(hypotheses, goal, True, plan) for plan in by_signs(goal, self.lemmas))
+        return next(filter(None, proofs), None)
+
+    def _by_digits(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
+        plan = by_digits(hypotheses, goal, self.lemmas, partial(self._show, is_guess=True))
+        return self._follow(hypotheses, goal, is_guess, plan)
+
+    def _with_fewer_divisions(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        """Sums are matched by undoing their indices, which digits that only add divisions make harder."""
+        plan = by_digits(hypotheses, goal, self.lemmas, partial(self._show, is_guess=True))
+        is_simpler = plan is not None and sum(map(intricacy, plan[0])) < intricacy(goal)
+        return self._follow(hypotheses, goal, False, plan) if is_simpler else None
+
+    def _by_like_parts(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        for a, b in like_parts(goal):
+            if same := self._aside(hypotheses, equal(a, b), "matching inner sums", ([equal(a, b)], [])):
+                rest, facts = rewritten(goal, [(a, b)])
+                return self._follow(hypotheses, goal, False, ([rest], [same, *facts]))
+        return None
 
     def _aside(self, hypotheses: Hypotheses, goal: Term, means: str, plan: Plan) -> Fact | None:
         """A plan that is often a dead end has its own allowance, so that it cannot starve the other means."""
@@ -156,7 +196,10 @@ class Auto:
         if contains(goal, Kind.SUM, Kind.MAX) and (plan := by_axes(goal)):
             return follow(plan)
         if any(map(_multiplies_out, subterms([goal]))):
-            return self._sums(hypotheses, goal, is_guess)
+            if is_guess or self.nesting:
+                return self._sums(hypotheses, goal, is_guess)
+            proof = self._with_fewer_divisions(hypotheses, goal) or self._by_like_parts(hypotheses, goal)
+            return proof or self._sums(hypotheses, goal, False)
         return follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
 
     def _sums(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
@@ -182,12 +225,15 @@ class Auto:
         if not conjuncts(goal):
             return decide(hypotheses, goal)
         follow, guess = partial(self._follow, hypotheses, goal, is_guess), self._guess(hypotheses)
-        if plan := by_digits(goal, guess):
-            return follow(plan)
+        if proof := self._by_digits(hypotheses, goal, is_guess):
+            return proof
         self.tried["instances of the hypotheses and of the library's lemmas"] = None
         found = Saturation(self.lemmas, hypotheses, goal, self.background)
         cuts = cuts_of(list(found.terms), self.lemmas, guess)
-        if (proof := self._rounds(found, goal, _FIRST_ROUNDS)) or is_guess:
+        proof = self._rounds(found, goal, _FIRST_ROUNDS)
+        if not proof and bounds_a_factor(hypotheses, goal):
+            proof = self._decide(hypotheses, goal, [], False)
+        if proof or is_guess:
             return proof
         if proof := self._by_rearranging(hypotheses, goal):
             return proof

@@ -8,11 +8,13 @@ from functools import lru_cache
 from opsem.proofs.core.calculus import INCREASING
 from opsem.proofs.core.facts import alike, congruence, equal, root
 from opsem.proofs.tactics.plans import Plan
+from opsem.proofs.tactics.reductions import needs_normalising
 from opsem.spec.sorts import REAL
-from opsem.spec.terms import FOLDS, Kind, Term, const, subterms
+from opsem.spec.terms import FOLDS, Kind, Term, const, contains, subterms
 from opsem.spec.words import IDENTITIES
 
 _ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST, Kind.WHERE)
+_MOST_PAIRS = 3
 
 
 @lru_cache(maxsize=1 << 14)
@@ -45,7 +47,7 @@ def is_best_as_written(hypotheses: tuple[Term, ...], goal: Term) -> bool:
     equations = [part for part in parts if part.kind is Kind.EQ and part.args[0].sort is REAL]
     is_about_signs = all(equation.args[1] is const(0.0) for equation in equations)
     is_spoken_of = set(filter(_is_curved, parts)).issubset(subterms(hypotheses))
-    return is_about_signs or is_spoken_of or any(map(_has_like_sides, equations))
+    return needs_normalising(goal, False) or is_about_signs or is_spoken_of or any(map(_has_like_sides, equations))
 
 
 def by_congruence(goal: Term) -> Plan | None:
@@ -65,3 +67,33 @@ def _differences(a: Term, b: Term) -> Iterator[tuple[Term, Term]]:
     elif a is not b:
         for parts in zip(a.args, b.args, strict=True):
             yield from _differences(*parts)
+
+
+def _inner_reductions(side: Term) -> list[Term]:
+    """The closed reals with a reduction that are divided by, or that a function is taken of, and the maxima."""
+    found = []
+    for part in subterms([side]):
+        if part.kind is Kind.MAX:
+            found.append(part)
+        elif _is_curved(part) and part.args and part.payload != "exp":
+            found.append(part.args[-1])
+    return [part for part in dict.fromkeys(found) if part.sort is REAL and not part.level and contains(part, *FOLDS)]
+
+
+def _sources(term: Term) -> set[Term]:
+    return {
+        root(part) for part in subterms([term]) if part.sort is REAL and part.kind in (Kind.READ, Kind.AT, Kind.APPLY)
+    }
+
+
+def like_parts(goal: Term) -> list[tuple[Term, Term]]:
+    """Parts of the two sides that may be equal, innermost first. Sums round them only cancel once they are one term."""
+    left, right = map(_inner_reductions, goal.args)
+    pairs = [
+        (a, b)
+        for a in left
+        for b in right
+        if a not in right and b not in left and (a, b) != goal.args
+        if (a.kind is Kind.MAX) == (b.kind is Kind.MAX) and _sources(a) == _sources(b)
+    ]
+    return pairs[:_MOST_PAIRS]

@@ -10,22 +10,33 @@ from opsem.proofs.core.facts import equal, root
 from opsem.proofs.core.sums import Loop
 from opsem.proofs.tactics.solving import first_point, intricacy, solve
 from opsem.spec.simplify import replace
-from opsem.spec.sorts import INT
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
 
 MOST_PAIRINGS = 4
 
 
 def _reads(terms: Sequence[Term], looped: set[Term]) -> dict[object, list[Term]]:
-    """The reads outside all binders, by what they read."""
+    """By what they read. Those inside a sum, as of a score, count only if no other is of a real that a loop moves."""
     found: dict[object, list[Term]] = defaultdict(list)
-    for term in subterms(terms, lambda term: term.kind not in (Kind.LAMBDA, Kind.AT)):
+    parts = list(subterms(terms, lambda term: term.kind not in (Kind.LAMBDA, Kind.AT)))
+    if not any(_is_moved(part, looped) for part in parts):
+        parts += [part for part in subterms(terms) if part.level and _is_moved(part, looped) and _is_listed(part)]
+    for term in parts:
         if term.sort.is_scalar and term.kind in (Kind.AT, Kind.READ, Kind.APPLY):
             # A size or coordinate that no loop moves says nothing about the loops.
             if term.kind is Kind.AT and term.sort is INT and looped.isdisjoint(term.args[1].free):
                 continue
             found[term.kind, root(term).payload if root(term).kind is Kind.CALL else root(term)].append(term)
     return found
+
+
+def _is_moved(term: Term, looped: set[Term]) -> bool:
+    return term.kind in (Kind.AT, Kind.READ, Kind.APPLY) and term.sort is REAL and not looped.isdisjoint(term.free)
+
+
+def _is_listed(read: Term) -> bool:
+    return read.kind is Kind.READ and read.args[0].kind is Kind.VAR and read.args[1].kind is Kind.LIST
 
 
 def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[Loop]) -> Iterator[list[Term]]:
@@ -38,7 +49,15 @@ def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[Loop]) -> Ite
     ]
     for chosen in islice(product(*options), MOST_PAIRINGS):
         pairs = [pair for group in chosen for pair in group]
-        yield [equal(x, y) for one, other in pairs for x, y in zip(_place(one), _place(other), strict=True)]
+        yield [claim for pair in pairs for claim in _same_place(*pair)]
+
+
+def _same_place(a: Term, b: Term) -> list[Term]:
+    """Coordinates that an inner sum binds are left out."""
+    if not a.level and not b.level:
+        return [equal(x, y) for x, y in zip(_place(a), _place(b), strict=True)]
+    coordinates = zip(a.args[1].args, b.args[1].args, strict=False) if _is_listed(a) and _is_listed(b) else ()
+    return [equal(x, y) for x, y in coordinates if not x.level and not y.level]
 
 
 def _place(read: Term) -> tuple[Term, ...]:

@@ -15,6 +15,9 @@ from opsem.spec.traces import Trace
 Plan = tuple[list[Term], list[Fact]]
 """Smaller goals, and the facts by which they give the goal."""
 
+Hypotheses = tuple[Term, ...]
+Prove = Callable[[Hypotheses, Term], Fact | None]
+
 Guess = Callable[[Term], Fact | None]
 """Tries briefly to prove a claim from the hypotheses at hand."""
 

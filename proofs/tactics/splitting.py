@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from opsem.proofs.core.facts import Fact, alike, congruence, equal, rewriting, root
+from opsem.proofs.core.facts import Fact, alike, congruence, root
 from opsem.proofs.tactics.plans import Guess, Plan, rewritten
-from opsem.spec.polynomials import as_term, divided, polynomial
-from opsem.spec.simplify import implies, inside, minus, op, rewrite
+from opsem.spec.simplify import implies, op, rewrite
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, TRUE, Kind, Term, contains, outside_binders, subterms
+from opsem.spec.terms import FALSE, TRUE, Kind, Term, outside_binders, subterms
 
 _MOST_READS = 16
-_DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
 
 
 def _cases(goal: Term, test: Term, if_true: tuple[Term, Term], if_false: list[Term]) -> Plan:
@@ -57,25 +55,3 @@ def by_equal_reads(goal: Term, guess: Guess) -> Plan | None:
                 facts += [proof, congruence(first, second)]
                 break
     return ([rewrite(goal, same)], facts) if same else None
-
-
-def by_digits(goal: Term, guess: Guess) -> Plan | None:
-    """Divisions of divisions, from the inside out: (v·d + u) // d is v wherever 0 ≤ u < d."""
-    divisions = [part for part in outside_binders(goal) if part.kind in _DIVISIONS]
-    if not any(contains(part.args[0], *_DIVISIONS) for part in divisions):
-        return None
-    facts: list[Fact] = []
-    tried = set()
-    while part := next((p for p in outside_binders(goal) if p.kind in _DIVISIONS and p not in tried), None):
-        tried.add(part)
-        number, divisor = part.args
-        (factors, coefficient), *more = polynomial(divisor).items()
-        if factors and coefficient == 1 and not more:
-            whole = as_term(divided(polynomial(number), factors)[0])
-            left = minus(number, op(Kind.MUL, whole, divisor))
-            value = whole if part.kind is Kind.FLOORDIV else left
-            is_the_goal = equal(part, value) is goal
-            if not is_the_goal and guess(inside(left, divisor)) and (proof := guess(equal(part, value))):
-                facts += [proof, rewriting(part, value, goal)]
-                goal = rewrite(goal, {part: value})
-    return ([goal], facts) if facts else None

@@ -8,6 +8,7 @@ from opsem.spec.operators import defined_in
 
 SUBJECTS = (
     "arithmetic",
+    "loops",
     "counting",
     "positions",
     "permutations",

@@ -13,6 +13,40 @@ def multiple_order(c: Int, d: Int) -> Bool:
 
 
 @theorem
+def multiple_at_least(c: Int, d: Int) -> Bool:
+    """A positive multiple of a natural is no less than it."""
+    require((c >= 1) & (d >= 0))
+    return c * d >= d
+
+
+@theorem
+def quotient_unique(j: Int, d: Int, q: Int) -> Bool:
+    """What leaves a remainder in range is the quotient."""
+    require((0 <= j - q * d) & (j - q * d < d))
+    return (j // d == q) & (j % d == j - q * d)
+
+
+@theorem
+def quotient_inside(j: Int, d: Int, n: Int) -> Bool:
+    """The quotient of a natural is a natural, and is below n if the natural is below n·d."""
+    require((j >= 0) & (d >= 1))
+    return (j // d >= 0) & implies(j < n * d, j // d < n)
+
+
+@theorem
+def product_sign(a: Real, b: Real) -> Bool:
+    """Products and quotients keep a sign."""
+    require((a >= 0) & (b >= 0))
+    return (a * b >= 0) & implies(b > 0, (a / b >= 0) & implies(a > 0, (a * b > 0) & (a / b > 0)))
+
+
+@theorem
+def square_sign(a: Real) -> Bool:
+    """A square is not negative."""
+    return a * a >= 0
+
+
+@theorem
 def remainder_digits(j: Int, n: Int, m: Int) -> Bool:
     """A remainder by m·n has two digits."""
     require((n >= 1) & (m >= 1))
