@@ -21,6 +21,7 @@ from opsem.proofs.core.verdicts import Verdict, judge, says_something
 from opsem.proofs.counterexamples.sampling import Sampler
 from opsem.proofs.counterexamples.search import candidates
 from opsem.proofs.tactics.auto import Auto
+from opsem.spec.conditions import Topic
 from opsem.spec.terms import FALSE, Term, conjuncts
 from opsem.spec.traces import Trace
 from opsem.spec.work import at_most, work_left
@@ -29,6 +30,7 @@ _ENOUGH_AGREED = 3
 _MOST_SAMPLES, _MOST_FURTHER_SAMPLES = 16, 64
 _STEPS = 200_000
 """Of the exact interpreter, for an input that a search has reason to try."""
+_NO_VALUE = "the operator has no value there, though floats may give it one: guard that part with where"
 
 
 @dataclass
@@ -164,7 +166,8 @@ class _Inquiry:
             value = Interpreter(_STEPS, likely=likely).at(example)
             with suppress(ArithmeticError):
                 if all(map(value, hypotheses)) and not value(stuck.line.claim):
-                    self.outcome.against, self.outcome.why = example, ["this step is false"]
+                    why = _NO_VALUE if stuck.line.title == Topic.REALS.value else "this step is false"
+                    self.outcome.against, self.outcome.why = example, [why]
                     return
 
 

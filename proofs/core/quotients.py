@@ -129,6 +129,12 @@ class Quotients:
         self._insist_equal(forward, self.along(direction, -1))
         return forward
 
+    def insist_smooth(self, places: Sequence[Place]) -> None:
+        """Raises Kink if the slopes from the two sides differ, in one of a few directions."""
+        self._two_sided({place: abs(_scattered(place, 0)) for place in places})
+        for seed in range(1, _FURTHER_DIRECTIONS):
+            self._two_sided({place: _scattered(place, seed) for place in places})
+
     def mismatch(self, dy: Sequence[Any], gradient: Mapping[Place, Any]) -> Mismatch | None:
         """An element at which the gradient is not the derivative of Σ dy·out. Raises Kink at a kink."""
         weights = [element(dy, place) for place in self.finite]
@@ -143,8 +149,7 @@ class Quotients:
         quotients = self.along(direction)
         if is_right(direction, quotients):
             return None
-        for seed in range(_FURTHER_DIRECTIONS):
-            self._two_sided({place: _scattered(place, seed) if seed else abs(direction[place]) for place in gradient})
+        self.insist_smooth(list(gradient))
         while len(direction) > 1:
             parts = _parts(direction)
             each = list(map(self._two_sided, parts))

@@ -87,8 +87,13 @@ class Trials:
         self.agreed = 0
         """Those at which the whole claim was seen to hold, as far as the digits go."""
         self.too_large = 0
-        self.is_inhabited = False
-        """Whether at one of them a gradient's law may say something: the operator has elements, and no kink is seen."""
+        self.slopes: set[str] = set()
+        """What was seen of a gradient's operator where it has elements: "smooth", "not smooth" or "too large"."""
+
+    @property
+    def is_inhabited(self) -> bool:
+        """Whether a gradient's law may say something. Of an operator that is too large to run, nothing is known."""
+        return "smooth" in self.slopes or self.slopes == {"too large"}
 
     @property
     def fault(self) -> Fault | None:
@@ -191,12 +196,13 @@ class Trials:
         try:
             return self._differences(example, run, inputs, outputs)
         except (NoValue, Kink):
+            self.slopes.add("not smooth")
             # There is no derivative to compare with, but reads must still be in bounds.
             for term in (*outputs, *self.trace.results):
                 _compute(partial(value, term), run)
             return None
-        except Undecided:
-            self.is_inhabited = True
+        except TooLarge:
+            self.slopes.add("too large")
             raise
 
     def _differences(self, example: Example, run: Interpreter, inputs: list[Term], outputs: list[Term]) -> Fault | None:
@@ -217,8 +223,10 @@ class Trials:
         slopes = {place: value_or_none(results, place) for place in places}
         mismatch = quotients.mismatch([example[dy] for dy in cotangents], slopes)
         if mismatch is None:
+            if places and quotients.finite and "smooth" not in self.slopes:
+                quotients.insist_smooth(places)  # a dy of zeros agrees with any gradient at a kink
+                self.slopes.add("smooth")
             self.agreed += 1
-            self.is_inhabited |= bool(places and quotients.finite)
             return None
         if any(_is_empty(value) for source, value in example.items() if is_tensors(source.sort)):
             # Broadcasting against an empty tensor drops one that was computed, and may have had no value or no slope.

@@ -18,6 +18,7 @@ from opsem.proofs.core.facts import (
     witness,
 )
 from opsem.proofs.tactics.arithmetic import bounds_a_factor, is_product, multiples
+from opsem.proofs.tactics.choices import without_idle_choices
 from opsem.proofs.tactics.comparing import by_clearing, by_terms, orders_in
 from opsem.proofs.tactics.congruence import by_congruence, like_parts
 from opsem.proofs.tactics.cutting import cuts_of
@@ -31,7 +32,7 @@ from opsem.proofs.tactics.regrouping import by_regrouping
 from opsem.proofs.tactics.saturation import Saturation
 from opsem.proofs.tactics.signs import by_signs
 from opsem.proofs.tactics.solving import intricacy
-from opsem.proofs.tactics.splitting import by_axes, by_equal_reads, by_values
+from opsem.proofs.tactics.splitting import by_axes, by_equal_reads, by_guards, by_values
 from opsem.proofs.tactics.summation import Summation
 from opsem.proofs.theorems.arithmetic import multiple_order
 from opsem.spec.simplify import call, implies, op
@@ -56,6 +57,10 @@ def _multiplies_out(term: Term) -> bool:
 
 def _speaks_of_values(claim: Term) -> bool:
     return any(part.sort is REAL for part in subterms([claim]))
+
+
+def _equates_reals(claim: Term) -> bool:
+    return any(part.kind is Kind.EQ and part.args[0].sort is REAL for part in subterms([claim]))
 
 
 class Auto:
@@ -139,10 +144,13 @@ class Auto:
         return self._by_induction(hypotheses, goal) if is_last_resort else proof
 
     def _normalised(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
-        if goal in self.normal_forms or not needs_normalising(goal, is_guess or self.nesting > 0):
+        if goal in self.normal_forms:
             return None
+        is_side_goal = is_guess or self.nesting > 0
         with suppress(RuleError), at_most(_NORMALISING_SHARE * work_left()):
-            if plan := self.reductions.plan(hypotheses, goal):
+            first = None if is_side_goal or goal.kind is not Kind.EQ else without_idle_choices(hypotheses, goal)
+            is_needed = first or needs_normalising(goal, is_side_goal)
+            if is_needed and (plan := self.reductions.plan(hypotheses, goal, first)):
                 self.tried["writing loops and blocks as plain sums"] = None
                 self.normal_forms.add(plan[0][-1])
                 return self._follow(hypotheses, goal, is_guess, plan)
@@ -235,7 +243,7 @@ class Auto:
             proof = self._decide(hypotheses, goal, [], False)
         if proof or is_guess:
             return proof
-        if proof := self._by_rearranging(hypotheses, goal):
+        if proof := self._by_guards(hypotheses, goal) or self._by_rearranging(hypotheses, goal):
             return proof
         if plan := by_values(goal):
             self.tried["cases"] = None
@@ -247,6 +255,15 @@ class Auto:
         found.widen()
         proof = self._rounds(found, goal, _LAST_ROUNDS, eager=True) or self._by_cuts(hypotheses, goal, cuts)
         return proof or self._identity(hypotheses, goal) or self._by_orders(found, goal)
+
+    def _by_guards(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        """Only where more is known of the reals than their algebra, which multiplying out has already used."""
+        is_known = any(part.payload == "sin" for part in subterms([goal])) or any(map(_equates_reals, hypotheses))
+        if not (is_known and goal.kind is Kind.EQ and goal.args[0].sort is REAL):
+            return None
+        with at_most(_ASIDE_SHARE * work_left()):
+            return by_guards(hypotheses, goal, partial(self._show, is_guess=True))
+        return None
 
     def _by_orders(self, met: Saturation, goal: Term) -> Fact | None:
         facts = [fact for fact in orders_in(met.terms, goal) if fact.claim not in met.facts]

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from opsem.proofs.core.calculus import INCREASING
 from opsem.proofs.core.facts import alike, congruence, equal, root
+from opsem.proofs.tactics.choices import without_idle_choices
 from opsem.proofs.tactics.plans import Plan
 from opsem.proofs.tactics.reductions import needs_normalising
 from opsem.spec.sorts import REAL
@@ -47,7 +48,9 @@ def is_best_as_written(hypotheses: tuple[Term, ...], goal: Term) -> bool:
     equations = [part for part in parts if part.kind is Kind.EQ and part.args[0].sort is REAL]
     is_about_signs = all(equation.args[1] is const(0.0) for equation in equations)
     is_spoken_of = set(filter(_is_curved, parts)).issubset(subterms(hypotheses))
-    return needs_normalising(goal, False) or is_about_signs or is_spoken_of or any(map(_has_like_sides, equations))
+    if needs_normalising(goal, False) or is_about_signs or is_spoken_of or any(map(_has_like_sides, equations)):
+        return True
+    return without_idle_choices(hypotheses, goal) is not None
 
 
 def by_congruence(goal: Term) -> Plan | None:

@@ -136,7 +136,7 @@ class Digits:
     def _is_inside(self, value: Polynomial, radix: Radix) -> bool:
         return self._is_natural(value) and self._is_natural(_minus(_minus(dict([radix]), _UNIT), value))
 
-    def _quotient(self, value: Polynomial, radix: Radix, splits: int = _MOST_SPLITS) -> Polynomial | None:
+    def _quotient(self, value: Polynomial, radix: Radix, splits: int) -> Polynomial | None:
         whole, rest = _divided(self._expanded(value), radix)
         if self._is_inside(rest, radix):
             return whole
@@ -213,7 +213,9 @@ class Digits:
         radices = list(self._expanded(divisor).items())
         if len(radices) != 1 or radices[0][1] <= 0 or not self.sizes.issuperset(radices[0][0]):
             return None
-        if division in self.parents or (quotient := self._quotient(number, radices[0])) is None:
+        is_in_a_size = division in self.sizes or division in subterms(self.meanings.values())
+        splits = 0 if is_in_a_size else _MOST_SPLITS
+        if division in self.parents or (quotient := self._quotient(number, radices[0], splits)) is None:
             return None
         quotient = self._expanded(quotient)
         left = _minus(self._expanded(number), product([quotient, dict(radices)]))

@@ -14,9 +14,10 @@ from opsem.proofs.core.sums import Expander, Loop, Monomial, generalised, nested
 from opsem.proofs.tactics.plans import Hypotheses, Lemmas, Plan, Prove, rewritten
 from opsem.proofs.tactics.rewriting import Equation, Rewriter, Rule, assuming, equation
 from opsem.proofs.theorems import loops
+from opsem.proofs.theorems.arithmetic import log_undoes_exp
 from opsem.spec import Claim
 from opsem.spec.polynomials import as_term, difference, scaled
-from opsem.spec.simplify import build, call, inside, op, replace, rewrite
+from opsem.spec.simplify import build, call, implies, inside, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import (
     FALSE,
@@ -37,6 +38,14 @@ _NOTHING = const(0.0)
 
 def _function(body: Term, *variables: Term) -> Term:
     return bind(variables, body, build)
+
+
+def _exp(term: Term) -> Term:
+    return build(Kind.MATH, REAL, (term,), "exp")
+
+
+def _log(term: Term) -> Term:
+    return build(Kind.MATH, REAL, (term,), "log")
 
 
 def _after(state: Term, count: Term) -> Term:
@@ -90,7 +99,7 @@ class _Step:
         following = call(_recursion(state).args[2], self.t, _recursion(self.before))
         return following if state.kind is Kind.RECURSE else op(state.kind, following, *state.args[1:])
 
-    def _change(self, old: Term, new: Term, fact: Fact) -> None:
+    def change(self, old: Term, new: Term, fact: Fact) -> None:
         self.facts += [fact, *rewritten(op(Kind.EQ, self.after, self.value), [(old, new)])[1]]
         self.value = rewrite(self.value, {old: new})
 
@@ -99,7 +108,7 @@ class _Step:
         for test in _tests(self.value) if self.state.kind is Kind.AT else ():
             is_about_place = self.t not in test.free and self.state.args[1].kind is not Kind.CONST
             if is_about_place and (found := settled(self.hypotheses, test, self.guess)):
-                self._change(test, *found)
+                self.change(test, *found)
 
     def _refold(self) -> None:
         """What the step computes for another part, such as the new maximum, is that part one step later."""
@@ -109,7 +118,10 @@ class _Step:
         for value, other in sorted(changes, key=lambda pair: -len(list(subterms(pair[:1])))):
             is_computed = value.args and not is_state(value) and value in subterms([self.value], _is_no_recursion)
             if is_computed and (found := equation(self.hypotheses, value, other, [unfolding(other)])):
-                self._change(value, *found)
+                self.change(value, *found)
+
+    def is_inner_loop(self, term: Term) -> bool:
+        return term.kind is Kind.RECURSE and term.sort is REAL and self.before in subterms(term.args[1:2])
 
     def at(self, term: Term, step: Term) -> Term:
         return replace(term, {self.t: step})
@@ -132,11 +144,10 @@ class Reductions:
         self.under_way: list[Term] = []
         """The parts of states whose steps are being looked at."""
 
-    def plan(self, hypotheses: Hypotheses, goal: Term) -> Plan | None:
-        """Its last goal is the normal form. A running maximum comes last, since it mostly cancels."""
+    def plan(self, hypotheses: Hypotheses, goal: Term, first: Plan | None) -> Plan | None:
+        """From `first` to the normal form, its last goal. A running maximum comes last, since it mostly cancels."""
         sides: list[Term] = []
-        facts: list[Fact] = []
-        claim = goal
+        (claim,), facts = first or ([goal], [])
 
         def apply(is_wanted: Callable[[Term], bool], rule: Rule) -> None:
             nonlocal claim
@@ -173,11 +184,15 @@ class Reductions:
 
     def _summed(self, hypotheses: Hypotheses, state: Term) -> Equation | None:
         step = _Step(state, hypotheses, self.guess)
-        if step.before not in subterms([step.value], _is_no_recursion):
-            return self._last_step(hypotheses, state)
         self.under_way.append(_after(state, ONE))
         try:
-            return self._accumulated(hypotheses, step) or self._rescaled(hypotheses, step)
+            # An inner loop may start from this one's state.
+            if found := Rewriter(step.is_inner_loop, self._summed).converted(step.hypotheses, step.value):
+                step.change(step.value, *found)
+            if step.before not in subterms([step.value], _is_no_recursion):
+                return self._last_step(hypotheses, state)
+            found = self._accumulated(hypotheses, step) or self._rescaled(hypotheses, step)
+            return found or self._logarithmic(hypotheses, step)
         finally:
             self.under_way.pop()
 
@@ -232,11 +247,30 @@ class Reductions:
         first = op(Kind.MUL, step.at(state, ZERO), step.at(scale, ZERO))
         total, last = op(Kind.ADD, first, nested(Kind.SUM, [step.loop], term)), step.at(scale, count)
         new = op(Kind.DIV, _without_zeros(total), last)
-        sides = [op(Kind.LE, ZERO, count), step.at(guard, count), op(Kind.NOT, equal(last, _NOTHING))]
-        facts = [every, self.prove(hypotheses, conjunction(sides))]
-        facts += rewritten(equal(step.state, op(Kind.DIV, total, last)), [(total, new.args[0])])[1]
+        has_begun = step.at(guard, count)
+        sides = [op(Kind.LE, ZERO, count), implies(has_begun, op(Kind.NOT, equal(last, _NOTHING)))]
+        facts = [every, self.prove(hypotheses, conjunction(sides)), self.guess(hypotheses, has_begun)]
+        if facts[-1] is None:
+            facts[-1], new = unfolding(step.state), op(Kind.WHERE, has_begun, new, step.start)
+        facts += rewritten(equal(step.state, op(Kind.DIV, total, last)), [(total, _without_zeros(total))])[1]
         arguments = [*[_function(part, t) for part in (state, scale, term)], count]
         return self._by_lemma(hypotheses, step.state, new, loops.rescaled_accumulation, arguments, facts)
+
+    def _logarithmic(self, hypotheses: Hypotheses, step: _Step) -> Equation | None:
+        """A state that is kept as a logarithm: its exponential accumulates."""
+        if not any(part.payload == "log" for part in subterms([step.value], _is_no_recursion)):
+            return None
+        before, after, count = _exp(step.before), _exp(step.value), step.loop.domain
+        term = written(m for m in Expander(defined=True)(after) if m.term is not before)
+        gap = op(Kind.ADD, after, op(Kind.NEG, op(Kind.ADD, before, term)))
+        if step.before in subterms([term]) or (vanishes := self._vanishes(step.hypotheses, gap)) is None:
+            return None
+        every = step.for_every_step(equal(_exp(step.after), op(Kind.ADD, before, term)), [vanishes])
+        new = _log(op(Kind.ADD, _exp(step.start), nested(Kind.SUM, [step.loop], term)))
+        facts = [every, self.guess(hypotheses, op(Kind.LE, ZERO, count))]
+        facts.append(self.lemmas.instance(log_undoes_exp, step.state))
+        arguments = [_function(before, step.t), _function(term, step.t), count]
+        return self._by_lemma(hypotheses, step.state, new, loops.accumulation_is_sum, arguments, facts)
 
     def _vanishes(self, hypotheses: Hypotheses, gap: Term) -> Fact | None:
         left, tidied = multiplied_out(gap)

@@ -85,8 +85,9 @@ class _Undoing:
         elif kind in (Kind.ADD, Kind.MUL):
             yield from self._linear(term, value, conditions)
         elif kind in (Kind.FLOORDIV, Kind.MOD) and self.is_known(args[1]):
-            digit = args[0] if kind is Kind.MOD else term
-            number, weight = digit.args if digit.kind is Kind.FLOORDIV else (digit, ONE)
+            number, weight = args[0] if kind is Kind.MOD else term, ONE
+            while number.kind is Kind.FLOORDIV:
+                number, weight = number.args[0], op(Kind.MUL, weight, number.args[1])
             if kind is Kind.MOD:
                 self.moduli[number] = args[1]
             self.digits.setdefault(number, {}).setdefault(weight, _Hit(None, value, conditions))
@@ -137,6 +138,8 @@ class _Undoing:
     def _size(self, atom: Term) -> Term | None:
         if atom.kind is Kind.WHERE:
             return next(filter(None, map(self._size, atom.args[1:])), None)
+        if atom.kind is Kind.MOD and self.is_known(atom.args[1]):
+            return atom.args[1]
         domain = self.unknowns.get(atom.args[0] if atom.kind is Kind.AT else atom)
         if domain is None or not self.is_known(domain):
             return None

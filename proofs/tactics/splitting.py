@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from opsem.proofs.core.facts import Fact, alike, congruence, root
-from opsem.proofs.tactics.plans import Guess, Plan, rewritten
+from opsem.proofs.core.facts import Fact, alike, congruence, decide, root
+from opsem.proofs.tactics.plans import Guess, Hypotheses, Plan, Prove, rewritten
+from opsem.proofs.tactics.rewriting import assuming
 from opsem.spec.simplify import implies, op, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, TRUE, Kind, Term, outside_binders, subterms
 
-_MOST_READS = 16
+_MOST_READS, _MOST_SPLITS = 16, 3
 
 
 def _cases(goal: Term, test: Term, if_true: tuple[Term, Term], if_false: list[Term]) -> Plan:
@@ -27,6 +28,27 @@ def by_values(goal: Term) -> Plan | None:
         if a.kind is b.kind is Kind.READ and a.args[0] is b.args[0]:
             return [alike(a, b)], [congruence(a, b)]
     return None
+
+
+def by_guards(hypotheses: Hypotheses, goal: Term, guess: Prove, splits: int = _MOST_SPLITS) -> Fact | None:
+    """An equation of guarded products, by cases on its integers. Z3 is lost among products that have guards."""
+    guards = [part.args[0] for part in outside_binders(goal) if part.kind is Kind.WHERE and part.sort is REAL]
+    parts = subterms(guards, lambda part: part.kind in (Kind.AND, Kind.OR, Kind.NOT))
+    tests = [part for part in parts if part.kind in (Kind.EQ, Kind.LT, Kind.LE) and part.args[0].sort is INT]
+    if not tests:
+        return guess(hypotheses, goal)
+    for test in tests:
+        for truth, claim in ((TRUE, test), (FALSE, op(Kind.NOT, test))):
+            if known := decide(hypotheses, claim):
+                rest, facts = rewritten(goal, [(test, truth)])
+                proof = by_guards(hypotheses, rest, guess, splits)
+                return proof and decide(hypotheses, goal, [known, proof, *facts])
+    proofs = []
+    for case in (tests[0], op(Kind.NOT, tests[0])):
+        if not splits or (proof := by_guards(assuming(hypotheses, case), goal, guess, splits - 1)) is None:
+            return None
+        proofs.append(proof)
+    return decide(hypotheses, goal, proofs)
 
 
 def by_axes(goal: Term) -> Plan | None:

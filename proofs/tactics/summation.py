@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace as change
 from itertools import islice, product
 
 from opsem.proofs.core.facts import Fact, RuleError, conjunction, decide, equal, root
@@ -96,7 +97,7 @@ class Summation:
         monomials = self._expanded(minus(*goal.args))
         monomials = self._settled(monomials)
         if any(m.loops for m in monomials):
-            simpler = [self._constant(self._in_digits(m)) for m in monomials]
+            simpler = [self._without_gaps(m) or self._constant(self._in_digits(m)) for m in monomials]
             if simpler != [[m] for m in monomials]:
                 monomials = self._settled([m for group in simpler for m in group])
         left = total(scale(m.coefficient, self._factored(m)) for m in monomials)
@@ -240,6 +241,18 @@ class Summation:
                 self.facts.append(found[1])
                 return found[0]
         return m
+
+    def _without_gaps(self, m: Monomial) -> list[Monomial]:
+        """A sum that skips single points, as the whole sum less those. Empty if it skips none."""
+        counts = {loop.variable for loop in m.loops if loop.domain.sort is INT}
+        for guard in m.guards:
+            if guard.kind is Kind.NOT and guard.args[0].kind is Kind.EQ and len(counts & set(guard.args[0].args)) == 1:
+                whole = change(m, guards=tuple(other for other in m.guards if other is not guard))
+                point = change(whole, coefficient=-m.coefficient, guards=(*whole.guards, guard.args[0]))
+                if same := self._granted(cancellation([change(m, coefficient=-m.coefficient), whole, point]), True):
+                    self.facts.append(same)
+                    return [*(self._without_gaps(whole) or [whole]), point]
+        return []
 
     def _constant(self, m: Monomial) -> list[Monomial]:
         """A sum whose term is the same at every point of a loop, as a multiple of that term."""

@@ -1,6 +1,6 @@
 """Integers: multiples, digits and partial sums."""
 
-from opsem.spec import Bool, Int, Nat, Real, Shape, implies, induction, require, sum_over, theorem, use, where
+from opsem.spec import Bool, Int, Nat, Real, Shape, exp, implies, induction, log, require, sum_over, theorem, use, where
 
 
 @theorem
@@ -44,6 +44,12 @@ def product_sign(a: Real, b: Real) -> Bool:
 def square_sign(a: Real) -> Bool:
     """A square is not negative."""
     return a * a >= 0
+
+
+@theorem
+def log_undoes_exp(a: Real) -> Bool:
+    """The logarithm undoes the exponential."""
+    return log(exp(a)) == a
 
 
 @theorem

@@ -202,6 +202,20 @@ def test_a_point_that_the_law_leaves_out_is_still_tested():
     assert opsem.prove(guarded_double_grad_by_branch, raise_exception=False).counterexample["x"].tolist() == 0
 
 
+def test_a_law_that_leaves_out_every_input_is_not_proved():
+    @operator
+    def larger_twin(x: Tensor, y: Tensor):
+        require(x == y)
+        return ops.maximum(x, y)
+
+    @gradient(larger_twin)
+    def anything(dy: Tensor, x: Tensor, y: Tensor):
+        return 9 * dy, 9 * dy
+
+    proof = opsem.prove(anything, effort="quick", raise_exception=False)
+    assert (proof.status, proof.finding) == ("unknown", ["no input was found at which the operator is differentiable"])
+
+
 def test_the_report_says_what_a_law_leaves_out():
     assert [line.split(":")[0] for line in opsem.prove(sawtooth_grad).assumptions] == ["no kink"]
     assert opsem.prove(kept_grad).assumptions == ["the reals that its results use have values"]
