@@ -90,8 +90,8 @@ class _Inquiry:
             self.outcome.verdict = judge(self.trials, self.theorem, self.tactic)
 
     def _test(self) -> None:
-        # The built-in definitions are tested at length elsewhere, and are most of what is ever proved.
-        usual = efforts.TESTING * min(work_left(), efforts.STANDARD * (0.2 if is_built_in(self.trace) else 5))
+        most = efforts.TESTING_BUILT_IN if is_built_in(self.trace) else efforts.TESTING_OTHERS
+        usual = min(efforts.TESTING * work_left(), most)
         with at_most(efforts.TESTING_AT_MOST * work_left()):
             least_left = work_left() - usual
             for _ in range(_MOST_SAMPLES):

@@ -3,6 +3,8 @@
 EFFORTS = {"quick": 3_000_000, "standard": 12_000_000, "thorough": 300_000_000}
 """For one call, over all choices of options. With the library's lemmas on top, the standard one stays under 20 s."""
 STANDARD = EFFORTS["standard"]
+TESTING_BUILT_IN, TESTING_OTHERS = 20_000, 1_800_000
+"""The most for the first tests on numbers. The built-in definitions never change, so they get few."""
 
 # Each is a share of the work that is left when its turn comes.
 TESTING = 0.03

@@ -22,6 +22,8 @@ from opsem.spec import Definition
 from opsem.spec.traces import Trace
 from opsem.spec.work import own_budget
 
+_LARGE_BLOCK = 30_000_000
+"""Bytes. glibc ignores a block of more than 32 MiB."""
 _export: ContextVar[tuple[Path, set[Trace]] | None] = ContextVar("export", default=None)
 
 
@@ -48,6 +50,9 @@ def prove(definition: Definition, *, effort: str = "standard", raise_exception: 
 
 @cache
 def _decided(traces: tuple[Trace, ...], work: int) -> list[Outcome]:
+    # Each query has a Z3 context of its own, whose memory glibc would hand back and fault in again, at a fifth of a
+    # proof's time. It keeps up to twice the largest block that it has seen freed, so this makes and frees one.
+    bytes(_LARGE_BLOCK)
     outcomes = []
     with own_budget(work):
         for trace in traces:

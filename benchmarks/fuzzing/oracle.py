@@ -20,7 +20,7 @@ mp = mpmath.mp.clone()
 mp.prec = 500
 _NOISE = mp.mpf(2) ** -400
 """What is this small beside its operands is rounding, and counts as 0."""
-_STEP, _AGREEMENT = mp.mpf(2) ** -160, mp.mpf(2) ** -40
+_STEP, _AGREEMENT = mp.mpf(2) ** -200, mp.mpf(2) ** -80
 _LARGEST_ARGUMENT = {"exp": 60, "tanh": 30, "erf": 8, "sin": 2**60, "cos": 2**60}
 """Past these, a difference would be lost in the rounding."""
 _MOST_STEPS, _MOST_BITS = 100_000, 150

@@ -101,7 +101,7 @@ ON_A_CIRCLE = [Fraction(3, 5), Fraction(-4, 5), Fraction(5, 13), Fraction(-12, 1
 
 
 def value_of(value: Term, entry: Fill) -> Any:
-    """A ranked and sized argument, as the exact reference takes it."""
+    """A ranked and sized argument, as the exact interpreter takes it."""
     if value.kind is Kind.CONST:
         return value.payload
     if value.kind is Kind.LIST:

@@ -162,13 +162,10 @@ class Auto:
 
     def _by_digits(self, hypotheses: Hypotheses, goal: Term, is_guess: bool) -> Fact | None:
         plan = by_digits(hypotheses, goal, self.lemmas, partial(self._show, is_guess=True))
+        if plan and plan[0] and intricacy(plan[0][0]) >= intricacy(goal):
+            # Digits that only respell a division part it from the hypotheses, and from the sum that it indexes.
+            return None if contains(goal, Kind.SUM) else self._follow(hypotheses, goal, True, plan)
         return self._follow(hypotheses, goal, is_guess, plan)
-
-    def _with_fewer_divisions(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
-        """Sums are matched by undoing their indices, which digits that only add divisions make harder."""
-        plan = by_digits(hypotheses, goal, self.lemmas, partial(self._show, is_guess=True))
-        is_simpler = plan is not None and sum(map(intricacy, plan[0])) < intricacy(goal)
-        return self._follow(hypotheses, goal, False, plan) if is_simpler else None
 
     def _by_like_parts(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
         for a, b in like_parts(goal):
@@ -206,7 +203,7 @@ class Auto:
         if any(map(_multiplies_out, subterms([goal]))):
             if is_guess or self.nesting:
                 return self._sums(hypotheses, goal, is_guess)
-            proof = self._with_fewer_divisions(hypotheses, goal) or self._by_like_parts(hypotheses, goal)
+            proof = self._by_digits(hypotheses, goal, False) or self._by_like_parts(hypotheses, goal)
             return proof or self._sums(hypotheses, goal, False)
         return follow(by_maxima(goal)) or self._leaf(hypotheses, goal, is_guess)
 

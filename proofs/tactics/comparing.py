@@ -20,7 +20,7 @@ _ZERO = const(0.0)
 _MOST_DIVISORS, _MOST_ORDERED = 6, 8
 
 
-def _compares_reals(goal: Term) -> bool:
+def compares_reals(goal: Term) -> bool:
     return goal.kind in (Kind.EQ, Kind.LE, Kind.LT) and goal.args[0].sort is REAL
 
 
@@ -37,7 +37,7 @@ def _times(m: Monomial, divisor: Term) -> Monomial:
 
 def by_clearing(goal: Term, lemmas: Lemmas) -> Plan | None:
     """Multiplies both sides by each divisor. A sum among them can then meet its like."""
-    if not _compares_reals(goal) or not contains(goal, Kind.DIV, Kind.MATH):
+    if not compares_reals(goal) or not contains(goal, Kind.DIV, Kind.MATH):
         return None
     monomials, first = expansion(minus(*goal.args[::-1]))
     signs, facts = [], [first]
@@ -75,7 +75,7 @@ def _no_negative_term(whole: Term) -> Term:
 
 def by_terms(goal: Term) -> Plan | None:
     """The gap between the sides, as sums of which no term is negative."""
-    if not _compares_reals(goal) or goal.kind is not Kind.LE:
+    if not compares_reals(goal) or goal.kind is not Kind.LE:
         return None
     monomials, expanded = expansion(minus(*goal.args[::-1]))
     groups: dict[tuple[Term, ...], list[Monomial]] = defaultdict(list)

@@ -36,7 +36,7 @@ def _under(value: Term, maximum: Term) -> Plan:
     for point in chosen:
         if maximum.kind is Kind.MAX:
             goals.append(inside(point, maximum.args[0]))
-            above = conjuncts(extreme(maximum).claim)[0]
-            facts += [extreme(maximum), *([for_all_elim(above, point)] if above.kind is Kind.ALL else [])]
+            above = [part for part in conjuncts(extreme(maximum).claim)[:1] if part.kind is Kind.ALL]
+            facts += [extreme(maximum), *[for_all_elim(part, point) for part in above]]
             maximum = call(maximum.args[1], point)
     return [conjunction(goals), op(Kind.LE, value, maximum)], facts

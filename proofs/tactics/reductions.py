@@ -28,6 +28,7 @@ from opsem.spec.terms import (
     Term,
     bind,
     const,
+    contains,
     subterms,
     with_args,
     zero_of,
@@ -159,7 +160,8 @@ class Reductions:
         apply(_is_guarded, self._unguarded)
         if _NOTHING not in (goal.args[0] if goal.kind is Kind.NOT else goal).args or goal.kind is Kind.EQ:
             apply(_is_blocked, self._joined)
-        if claim is not goal and claim.kind is Kind.EQ and claim.args[0].sort is REAL:
+        is_as_it_was = claim is goal and contains(goal, Kind.RECURSE)  # an induction needs it so
+        if not is_as_it_was and claim.kind is Kind.EQ and claim.args[0].sort is REAL:
             claim, tidied = multiplied_out(claim)
             sides, facts = list(tidied.hypotheses), [*facts, tidied]
         apply(self._is_loop, self._maximum)

@@ -194,7 +194,7 @@ class Saturation:
 
     def _maximum(self, term: Term) -> None:
         self.add(rules.extreme(term))
-        self.sought.add(conjuncts(rules.extreme(term).claim)[0])
+        self.sought.update(conjuncts(rules.extreme(term).claim)[:1])
 
     def _sum(self, term: Term) -> None:
         if is_never_negative(term):

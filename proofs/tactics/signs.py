@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from opsem.proofs.core.facts import for_all_elim, sum_sign
 from opsem.proofs.core.kinks import is_never_negative
+from opsem.proofs.tactics.comparing import compares_reals
 from opsem.proofs.tactics.plans import Lemmas, Plan
 from opsem.proofs.tactics.solving import first_point
 from opsem.proofs.theorems.arithmetic import product_sign, square_sign
 from opsem.spec.simplify import call, implies, inside, minus, op, over
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, contains
+from opsem.spec.terms import FOLDS, ONE, Kind, Term, const, contains, subterms
 
 _ZERO = const(0.0)
 
@@ -57,18 +58,23 @@ def _signed(term: Term, is_strict: bool, lemmas: Lemmas) -> Iterator[Plan]:
     elif kind is Kind.ADD:
         for strict in reversed(args) if is_strict else [None]:
             yield [_positive(arg) if arg is strict else _natural(arg) for arg in args], []
-    elif kind is Kind.SUM and term.sort is REAL and is_never_negative(term):
+    elif kind is Kind.SUM and term.sort is REAL and _may_keep_its_sign(args[1].body):
         yield from _sum(term, is_strict)
 
 
+def _may_keep_its_sign(term: Term) -> bool:
+    """Once it is divided by a size, as a mean square is."""
+    return _may_keep_its_sign(term.args[0]) if term.kind is Kind.DIV else is_never_negative(term)
+
+
 def _sum(term: Term, is_strict: bool) -> Iterator[Plan]:
-    """It is positive if its first or its last term is."""
+    """It is positive if its first or its last term is. That is no guide where values decide which terms count."""
     domain, function = term.args
     signs = over(Kind.ALL, domain, lambda k: _natural(call(function, k)))
     above = over(Kind.ALL, domain, lambda k: op(Kind.LE, call(function, k), term))
     if not is_strict:
         yield [signs], [sum_sign(term)]
-    elif domain.sort is INT and above.kind is Kind.ALL:
+    elif domain.sort is INT and above.kind is Kind.ALL and not any(map(compares_reals, subterms([function]))):
         for point in (first_point(domain), minus(domain, ONE)):
             goals = [inside(point, domain), _positive(call(function, point)), signs]
             yield goals, [sum_sign(term), for_all_elim(above, point)]

@@ -42,7 +42,7 @@ def cited(claim, *arguments):
     return Step(make(Kind.CALL, BOOL, arguments, (claim.trace(), 0)), cited=True)
 
 
-def test_only_the_kernel_names_the_seal():
+def test_only_the_core_names_the_seal():
     layers = ("api", "differential", "kernels", "proofs", "reference", "spec")
     files = [file for layer in layers for file in (ROOT / layer).rglob("*.py")]
     naming = {file.parent for file in files if re.search(r"\bSEAL\b", file.read_text(encoding="utf-8"))}

@@ -1,16 +1,11 @@
 """A short run of the fuzzer, and that it would notice a wrong verdict."""
 
-import importlib
-import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
+import fuzz_prover
 import pytest
 from core_terms import seeds
-
-sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
-fuzz_prover = importlib.import_module("fuzz_prover")
 
 
 def test_no_verdict_is_wrong():
