@@ -15,6 +15,7 @@ from opsem.proofs.core.facts import RuleError, conjunction
 from opsem.proofs.core.infinities import over_reals
 from opsem.proofs.core.lines import ADJOINT, CONCLUSION, Line, Role
 from opsem.proofs.core.obligations import obligations
+from opsem.proofs.core.smt import Overdue
 from opsem.proofs.core.theorems import Stuck, Theorem
 from opsem.proofs.core.trials import Example, Trials
 from opsem.proofs.core.verdicts import Verdict, judge, says_something
@@ -24,7 +25,7 @@ from opsem.proofs.tactics.auto import Auto
 from opsem.spec.conditions import Topic
 from opsem.spec.terms import FALSE, Term, conjuncts
 from opsem.spec.traces import Trace
-from opsem.spec.work import at_most, work_left
+from opsem.spec.work import at_most, spend, work_left
 
 _ENOUGH_AGREED = 3
 _MOST_SAMPLES, _MOST_FURTHER_SAMPLES = 16, 64
@@ -176,7 +177,11 @@ def decide(trace: Trace) -> Outcome:
     inquiry = None
     with suppress(RecursionError), at_most(work_left()):
         inquiry = _Inquiry(trace)
-        inquiry.run()
+        try:
+            inquiry.run()
+        except Overdue:
+            inquiry.outcome.why.append("Z3 did not stop at its limit")
+            spend(work_left())  # or each further choice of options could take as long
     if inquiry is None:
         return Outcome(Verdict(None, trace, "unknown"), why=Failure(None, ()).explanation)
     if inquiry.outcome.verdict.status == "unknown":

@@ -72,3 +72,13 @@ def interleaved(x, angle):
         return where(k % 2 == 0, x[k] * cos(turn) - x[k + 1] * sin(turn), x[k] * cos(turn) + x[k - 1] * sin(turn))
 
     return tensor(x.shape, entry)
+
+
+def transposed(x):
+    return ops.permute(x, [1, 0])
+
+
+def product_sizes(a, b):
+    (m, k), (_, n) = a.dims(2), b.dims(2)
+    require(b.shape[0] == k)
+    return m, k, n

@@ -2,7 +2,18 @@
 
 from kernel_claims.formulas import ceil_div, layout
 from opsem import ops
-from opsem.spec import Bool, Indices, Int, Nat, Tensor, implies, minimum, require, tensor, theorem
+from opsem.spec import (
+    Bool,
+    Indices,
+    Int,
+    Nat,
+    Tensor,
+    implies,
+    minimum,
+    require,
+    tensor,
+    theorem,
+)
 
 
 @theorem
@@ -127,3 +138,25 @@ def row_major_is_injective(i: Nat, j: Nat, k: Nat, a: Nat, b: Nat, c: Nat, m: Na
 def ceil_of_ceil(n: Nat, a: Nat, b: Nat) -> Bool:
     require((a >= 1) & (b >= 1))
     return ceil_div(ceil_div(n, a), b) == ceil_div(n, a * b)
+
+
+@theorem
+def logical_divide(i: Nat, j: Nat, t: Nat, a: Nat, b: Nat, d0: Int, d1: Int) -> Bool:
+    require((t >= 1) & (a >= 1) & (b >= 1) & (i < t) & (j < a * b))
+    k = i + j * t
+    return k % (t * a) * d0 + k // (t * a) * d1 == i * d0 + j % a * (t * d0) + j // a * d1
+
+
+@theorem
+def coalesce_as_tensors(x: Tensor, a: Nat, b: Nat, s: Nat) -> Bool:
+    (n,) = x.dims(1)
+    require((s >= 1) & (a * b * s <= n))
+    return ops.reshape(tensor([a, b], lambda i: x[i[0] * b * s + i[1] * s]), [a * b]) == tensor(
+        [a * b], lambda i: x[i[0] * s]
+    )
+
+
+@theorem
+def contiguous_rank_three(j: Nat, a: Nat, b: Nat, c: Nat, s0: Int, s1: Int, s2: Int) -> Bool:
+    require((j < a * b * c) & (s1 == c * s2) & (s0 == b * s1))
+    return j // (b * c) * s0 + j // c % b * s1 + j % c * s2 == j * s2

@@ -451,3 +451,59 @@ def product_loop(x: Tensor) -> Bool:
     return recurse(n, [1.0, 0.0], lambda k, state: [state[0] * x[k], state[1] + x[k]])[0] == product_over(
         n, lambda k: x[k]
     )
+
+
+@theorem
+def flash_two_with_scale(q: Tensor, k: Tensor, v: Tensor, size: Nat, scale: Real) -> Bool:
+    (m, d), (n, _), (_, e) = q.dims(2), k.dims(2), v.dims(2)
+    require((k.shape[1] == d) & (v.shape[0] == n) & (n >= 1) & (size >= 1))
+    require(n % size == 0)
+
+    def entry(i):
+        def s(t):
+            return scale * sum_over(d, lambda c: q[i[0], c] * k[t, c])
+
+        def step(t, state):
+            top = maximum(state[0], max_over(size, lambda j: s(t * size + j)))
+            alpha = exp(state[0] - top)
+            return [
+                top,
+                alpha * state[1] + sum_over(size, lambda j: exp(s(t * size + j) - top)),
+                alpha * state[2] + sum_over(size, lambda j: exp(s(t * size + j) - top) * v[t * size + j, i[1]]),
+            ]
+
+        state = recurse(n // size, [-math.inf, 0.0, 0.0], step)
+        return state[2] / state[1]
+
+    return tensor([m, e], entry) == ops.attention(q, k, v, False, scale=scale)
+
+
+@theorem
+def flash_mass_starts_at_one(s: Row, v: Row) -> Bool:
+    require((s.len == v.len) & (s.len >= 1))
+
+    def step(k, state):
+        top = maximum(state[0], s[k])
+        a = exp(state[0] - top)
+        p = exp(s[k] - top)
+        return [top, state[1] * a + p, state[2] * a + p * v[k]]
+
+    state = recurse(s.len, [-math.inf, 1.0, 0.0], step)
+    top = max_over(s.len, lambda k: s[k])
+    return state[2] / state[1] == sum_over(s.len, lambda k: exp(s[k] - top) * v[k]) / sum_over(
+        s.len, lambda k: exp(s[k] - top)
+    )
+
+
+@theorem
+def online_normaliser_by_ratio(s: Row, v: Row) -> Bool:
+    require((s.len == v.len) & (s.len >= 1))
+
+    def step(k, state):
+        top = maximum(state[0], s[k])
+        d = state[1] * exp(state[0] - top) + exp(s[k] - top)
+        return [top, d, state[2] * (state[1] * exp(state[0] - top) / d) + exp(s[k] - top) / d * v[k]]
+
+    return recurse(s.len, [s[0], 0.0, 0.0], step)[2] == sum_over(
+        s.len, lambda k: exp(s[k]) / sum_over(s.len, lambda j: exp(s[j])) * v[k]
+    )

@@ -8,6 +8,7 @@ from kernel_claims.formulas import (
     interleaved,
     layout,
     part_of,
+    product_sizes,
     shuffled,
     tiled,
     weighted_mean,
@@ -16,6 +17,7 @@ from opsem import ops
 from opsem.spec import (
     Bool,
     Int,
+    Mask,
     Nat,
     Real,
     Tensor,
@@ -195,3 +197,71 @@ def wrong_mean_of_means(x: Tensor, size: Nat) -> Bool:
         return sum_over(minimum(size, n - t * size), lambda j: x[t * size + j]) / minimum(size, n - t * size)
 
     return sum_over(ceil_div(n, size), mean) / ceil_div(n, size) == ops.mean_axis(x, 0)[()]
+
+
+@theorem
+def wrong_split_k_tail(a: Tensor, b: Tensor, parts: Nat) -> Bool:
+    m, k, n = product_sizes(a, b)
+    require(parts >= 2)
+    require(k >= parts)
+    return tensor(
+        [m, n],
+        lambda i: sum_over(
+            parts,
+            lambda t: sum_over(k // parts, lambda j: a[i[0], t * (k // parts) + j] * b[t * (k // parts) + j, i[1]]),
+        ),
+    ) == ops.matmul(a, b)
+
+
+@theorem
+def wrong_heads_without_permute(x: Tensor, h: Nat) -> Bool:
+    b, s, w = x.dims(3)
+    require(h >= 1)
+    require(w % h == 0)
+    return ops.reshape(x, [b, h, s, w // h]) == ops.permute(ops.reshape(x, [b, s, h, w // h]), [0, 2, 1, 3])
+
+
+@theorem
+def wrong_mask_after_softmax(s: Tensor, m: Mask) -> Bool:
+    (n,) = s.dims(1)
+    require((m.shape == s.shape) & (n >= 1))
+    require(m[0])
+    return ops.softmax(tensor([n], lambda i: where(m[i], s[i], -math.inf)), 0) == tensor(
+        [n], lambda i: where(m[i], ops.softmax(s, 0)[i], 0.0)
+    )
+
+
+@theorem
+def wrong_rms_ignores_scale(x: Tensor, w: Tensor, c: Real, eps: Real) -> Bool:
+    (n,) = x.dims(1)
+    require((w.shape == x.shape) & (eps > 0) & (c > 0) & (n >= 1))
+    return ops.rms_norm(x * c, w, eps) == ops.rms_norm(x, w, eps)
+
+
+@theorem
+def wrong_conv_flips(x: Tensor, w: Tensor) -> Bool:
+    (_n, c, h, wd), (_f, _, p, q) = x.dims(4), w.dims(4)
+    require((w.shape[1] == c) & (1 <= p) & (p <= h) & (1 <= q) & (q <= wd))
+    return ops.conv2d(x, w, [1, 1], [0, 0]) == ops.conv2d(x, ops.flip(w, 3), [1, 1], [0, 0])
+
+
+@theorem
+def wrong_swizzle_without_min(pid: Nat, rows: Nat, cols: Nat, g: Nat) -> Bool:
+    require((g >= 1) & (pid < rows * cols))
+    return pid // (g * cols) * g + pid % g < rows
+
+
+@theorem
+def wrong_causal_blocks_skip_diagonal(s: Tensor, r: Nat, size: Nat) -> Bool:
+    (n,) = s.dims(1)
+    require((r < n) & (size >= 2))
+    return sum_over(
+        ceil_div(r, size), lambda t: sum_over(size, lambda j: where(t * size + j <= r, exp(s[t * size + j]), 0.0))
+    ) == sum_over(r + 1, lambda k: exp(s[k]))
+
+
+@theorem
+def wrong_tiles_of_32(a: Tensor, b: Tensor) -> Bool:
+    m, k, n = product_sizes(a, b)
+    require((m % 32 == 0) & (n % 32 == 0) & (m >= 1) & (n >= 1) & (k >= 32))
+    return tensor([m, n], lambda i: sum_over(k // 32 * 32, lambda t: a[i[0], t] * b[t, i[1]])) == ops.matmul(a, b)

@@ -1,8 +1,18 @@
 """Reshapes with many factors."""
 
-from kernel_claims.formulas import convolved, shuffled, sum_of
+from kernel_claims.formulas import convolved, shuffled, sum_of, transposed
 from opsem import ops
-from opsem.spec import Bool, Nat, Tensor, for_all, require, sum_over, tensor, theorem, where
+from opsem.spec import (
+    Bool,
+    Nat,
+    Tensor,
+    for_all,
+    require,
+    sum_over,
+    tensor,
+    theorem,
+    where,
+)
 
 
 @theorem
@@ -197,3 +207,30 @@ def blocked_layout(x: Tensor, b: Nat) -> Bool:
     require(c % b == 0)
     y = ops.reshape(ops.permute(ops.reshape(x, [n, c // b, b, h, w]), [0, 1, 3, 4, 2]), [n * c * h * w])
     return for_all(x.shape, lambda i: y[(((i[0] * (c // b) + i[1] // b) * h + i[2]) * w + i[3]) * b + i[1] % b] == x[i])
+
+
+@theorem
+def depth_to_space_dcr(x: Tensor, r: Nat) -> Bool:
+    n, c, h, w = x.dims(4)
+    require(r >= 1)
+    require(c % (r * r) == 0)
+    o = c // (r * r)
+    y = ops.reshape(ops.permute(ops.reshape(x, [n, r, r, o, h, w]), [0, 3, 4, 1, 5, 2]), [n, o, h * r, w * r])
+    return y == tensor(y.shape, lambda i: x[i[0], (i[2] % r * r + i[3] % r) * o + i[1], i[2] // r, i[3] // r])
+
+
+@theorem
+def patch_embedding_is_conv(x: Tensor, w: Tensor, gh: Nat, gw: Nat) -> Bool:
+    (n, c, h, wd), (f, _, p, q) = x.dims(4), w.dims(4)
+    require((w.shape[1] == c) & (p >= 1) & (q >= 1) & (gh >= 1) & (gw >= 1) & (h == gh * p) & (wd == gw * q))
+    cols = ops.reshape(ops.permute(ops.reshape(x, [n, c, gh, p, gw, q]), [0, 2, 4, 1, 3, 5]), [n * gh * gw, c * p * q])
+    y = ops.matmul(cols, transposed(ops.reshape(w, [f, c * p * q])))
+    return ops.permute(ops.reshape(y, [n, gh, gw, f]), [0, 3, 1, 2]) == ops.conv2d(x, w, [p, q], [0, 0])
+
+
+@theorem
+def kronecker_mv(a: Tensor, b: Tensor, x: Tensor) -> Bool:
+    (m, n), (p, q) = a.dims(2), b.dims(2)
+    require(x.shape == [n, q])
+    kron = tensor([m * p, n * q], lambda i: a[i[0] // p, i[1] // q] * b[i[0] % p, i[1] % q])
+    return ops.mv(kron, ops.reshape(x, [n * q])) == ops.reshape(ops.matmul(ops.matmul(a, x), transposed(b)), [m * p])

@@ -2,7 +2,21 @@
 
 from kernel_claims.formulas import interleaved
 from opsem import ops
-from opsem.spec import Bool, Nat, Real, Tensor, cos, for_all, require, sin, sqrt, sum_over, tensor, theorem, where
+from opsem.spec import (
+    Bool,
+    Nat,
+    Real,
+    Tensor,
+    cos,
+    for_all,
+    require,
+    sin,
+    sqrt,
+    sum_over,
+    tensor,
+    theorem,
+    where,
+)
 
 
 def squares(x):
@@ -119,3 +133,31 @@ def rope_composes(x: Tensor, a: Tensor, b: Tensor) -> Bool:
         return ops.rope(x, ops.cos(t), ops.sin(t))
 
     return r(r(x, a), b) == r(x, ops.add(a, b))
+
+
+@theorem
+def rotate_half_keeps_norm(x: Tensor, t: Tensor) -> Bool:
+    (m, n), (_, h) = x.dims(2), t.dims(2)
+    require((n == 2 * h) & (t.shape[0] == m))
+    rot = ops.concat(-ops.window(x, [0, h], [m, h]), ops.window(x, [0, 0], [m, h]), 1)
+    tt = ops.concat(t, t, 1)
+    y = ops.add(ops.mul(x, ops.cos(tt)), ops.mul(rot, ops.sin(tt)))
+    return ops.frob(y, y) == ops.frob(x, x)
+
+
+@theorem
+def rope_pair_length(x: Tensor, c: Tensor, s: Tensor, r: Nat, j: Nat) -> Bool:
+    (m, n), (_, h) = x.dims(2), c.dims(2)
+    require((n == 2 * h) & (c.shape[0] == m) & (s.shape == c.shape) & (r < m) & (j < h))
+    require(ops.add(ops.mul(c, c), ops.mul(s, s)) == tensor(c.shape, lambda i: 1.0))
+    y = ops.rope(x, c, s)
+    return y[r, j] ** 2 + y[r, j + h] ** 2 == x[r, j] ** 2 + x[r, j + h] ** 2
+
+
+@theorem
+def butterfly_keeps_norm(x: Tensor) -> Bool:
+    (n,) = x.dims(1)
+    require(n % 2 == 0)
+    h = n // 2
+    y = tensor([n], lambda i: where(i[0] < h, x[i] + x[i[0] + h], x[i[0] - h] - x[i]) / sqrt(2.0))
+    return ops.dot(y, y) == ops.dot(x, x)

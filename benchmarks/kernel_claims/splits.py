@@ -1,8 +1,23 @@
 """Merging the results of keys that were split."""
 
-from kernel_claims.formulas import by_softmax, part_of, weighted_mean
+from kernel_claims.formulas import by_softmax, ceil_div, part_of, sum_of, weighted_mean
 from opsem import ops
-from opsem.spec import Bool, Nat, Real, Tensor, exp, log, max_over, maximum, require, sqrt, sum_over, tensor, theorem
+from opsem.spec import (
+    Bool,
+    Nat,
+    Real,
+    Tensor,
+    exp,
+    log,
+    max_over,
+    maximum,
+    minimum,
+    require,
+    sqrt,
+    sum_over,
+    tensor,
+    theorem,
+)
 
 
 @theorem
@@ -120,3 +135,43 @@ def merge_is_associative(m1: Real, l1: Real, m2: Real, l2: Real, m3: Real, l3: R
 
     x, y = merge(merge((m1, l1), (m2, l2)), (m3, l3)), merge((m1, l1), merge((m2, l2), (m3, l3)))
     return (x[0] == y[0]) & (x[1] == y[1])
+
+
+@theorem
+def cascade_merge(q: Tensor, k1: Tensor, v1: Tensor, k2: Tensor, v2: Tensor) -> Bool:
+    (d,), (n1, _), (n2, _), (_, e) = q.dims(1), k1.dims(2), k2.dims(2), v1.dims(2)
+    require(
+        (k1.shape[1] == d) & (k2.shape[1] == d) & (v1.shape[0] == n1) & (v2.shape == [n2, e]) & (n1 >= 1) & (n2 >= 1)
+    )
+
+    def part(k, v):
+        s = ops.mv(k, q)
+        top = ops.max_axis(s, 0)[()]
+        return top, sum_of(ops.exp(s - top)), ops.mtv(v, ops.softmax(s, 0))
+
+    (m1, l1, o1), (m2, l2, o2) = part(k1, v1), part(k2, v2)
+    w1, w2 = l1 * exp(m1 - maximum(m1, m2)), l2 * exp(m2 - maximum(m1, m2))
+    return (
+        tensor([e], lambda i: (w1 * o1[i] + w2 * o2[i]) / (w1 + w2))
+        == part(ops.concat(k1, k2, 0), ops.concat(v1, v2, 0))[2]
+    )
+
+
+@theorem
+def ragged_splits_merge(s: Tensor, v: Tensor, size: Nat) -> Bool:
+    (n,) = s.dims(1)
+    require((v.shape == s.shape) & (n >= 1) & (size >= 1))
+
+    def w(t):
+        return minimum(size, n - t * size)
+
+    def mass(t):
+        return sum_over(w(t), lambda j: exp(s[t * size + j]))
+
+    def out(t):
+        return sum_over(w(t), lambda j: exp(s[t * size + j]) * v[t * size + j]) / mass(t)
+
+    return (
+        sum_over(ceil_div(n, size), lambda t: mass(t) * out(t)) / sum_over(ceil_div(n, size), mass)
+        == ops.dot(ops.softmax(s, 0), v)[()]
+    )

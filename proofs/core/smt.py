@@ -6,10 +6,12 @@ inside it. That forgets its meaning, so `unsat` holds of the real thing. Facts p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from fractions import Fraction
 from functools import lru_cache, reduce
 from itertools import permutations
+from threading import Thread
 
 import z3
 
@@ -22,6 +24,8 @@ from opsem.spec.work import spend
 
 # The limit on a query is a count of Z3's steps. This clock only stops the few loops that Z3 does not count.
 _BACKSTOP_MS = 3_000
+_OVERDUE_SECONDS = 6
+"""Z3's algebraic numbers heed neither limit, and have taken minutes."""
 _SOLVER_WORK, _LINE_WORK, _CHECK_WORK = 1_000, 25, 300
 """Of making a solver, of writing and parsing a line of a script, and of a check that takes no step."""
 _LINEAR_STEP_WORK, _NONLINEAR_STEP_WORK = 0.4, 1.5
@@ -70,6 +74,8 @@ class Script:
 
     def __init__(self, claims: Iterable[Term], linear: bool) -> None:
         self.linear = linear
+        self.is_curved = False
+        """Whether Z3 is shown a product of unknowns."""
         self.lines: list[str] = []
         self.names: dict[Term, str] = {}
         self.functions: dict[object, str] = {}
@@ -101,6 +107,7 @@ class Script:
 
     def product(self, factors: list[str], sort: Sort) -> str:
         if len(factors) == 1 or not self.linear:
+            self.is_curved |= len(factors) > 1
             return f"(* {' '.join(factors)})" if factors[1:] else factors[0]
         orders = dict.fromkeys(permutations(factors) if len(factors) <= _MOST_ORDERED else [tuple(factors)])
         spellings = [reduce(lambda a, b: self.function(sort, [a, b], sort, sort, sort), order) for order in orders]
@@ -115,12 +122,17 @@ class Script:
         return "\n".join(self.lines)
 
 
+class Overdue(Exception):
+    """Z3 did not stop when told to. It has been left to finish, so its context may not be used again."""
+
+
 class Solver:
     """Z3 on one script, by default in a context of its own, so that the answer does not depend on earlier ones."""
 
     def __init__(self, script: Script, steps: int, context: z3.Context | None = None) -> None:
         spend(_SOLVER_WORK * (1 if context else 3) + _LINE_WORK * len(script.lines))
         self.steps, self.step_work = steps, _LINEAR_STEP_WORK if script.linear else _NONLINEAR_STEP_WORK
+        self.is_curved = script.is_curved
         self.z3 = z3.SimpleSolver(ctx=context or z3.Context())
         self.z3.set("rlimit", steps, "timeout", _BACKSTOP_MS)
         self.z3.from_string(script.text)
@@ -132,9 +144,27 @@ class Solver:
         except z3.Z3Exception:
             return 0  # it has taken none
 
+    def _check_aside(self, assumptions: Sequence[z3.BoolRef]) -> z3.CheckSatResult:
+        """In a thread, which can be left behind."""
+        answer: Future[z3.CheckSatResult] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(self.z3.check(*assumptions))
+            except Exception as error:
+                answer.set_exception(error)
+
+        z3.Z3_enable_concurrent_dec_ref(self.z3.ctx.ref())  # this thread may then free what it has of the context
+        thread = Thread(target=run, daemon=True)
+        thread.start()
+        thread.join(_OVERDUE_SECONDS)
+        if thread.is_alive():
+            raise Overdue
+        return answer.result()
+
     def check(self, *assumptions: z3.BoolRef) -> z3.CheckSatResult:
         before = self._steps_so_far()
-        answer = self.z3.check(*assumptions)
+        answer = self._check_aside(assumptions) if self.is_curved else self.z3.check(*assumptions)
         steps = self._steps_so_far() - before
         is_late = answer == z3.unknown and steps < self.steps and self.z3.reason_unknown() in ("canceled", "timeout")
         spend(_CHECK_WORK + _LINE_WORK * len(assumptions))
@@ -205,7 +235,7 @@ _PIECEWISE = {
 # What Z3 is told of y = f(x).
 _RANGES = {
     "exp": "(and (> {y} 0.0) (>= {y} (+ 1.0 {x})) (= (<= {x} 0.0) (<= {y} 1.0)))",
-    "log": "(=> (> {x} 0.0) (and (<= {y} (- {x} 1.0)) (= (>= {x} 1.0) (>= {y} 0.0))))",
+    "log": "(=> (> {x} 0.0) (and (<= {y} (- {x} 1.0)) (= (>= {x} 1.0) (>= {y} 0.0)) (=> (> {x} 1.0) (> {y} 0.0))))",
     "sqrt": "(=> (>= {x} 0.0) (and (>= {y} 0.0) (= {square} {x}) (= (> {x} 0.0) (> {y} 0.0))))",
     **dict.fromkeys(("sin", "cos"), "(<= (- 1.0) {y} 1.0)"),
     **dict.fromkeys(("tanh", "erf"), "(< (- 1.0) {y} 1.0)"),
@@ -257,4 +287,8 @@ _KNOWN: dict[Kind, Callable[[Script, Term, str], None]] = {Kind.MATH: _range, Ki
 
 
 def is_contradictory(script: Script, steps: int) -> bool:
-    return bool(Solver(script, steps).check() == z3.unsat)
+    try:
+        return bool(Solver(script, steps).check() == z3.unsat)
+    except Overdue:  # the context was this query's alone, so the proof can go on
+        spend(1_000_000 * _OVERDUE_SECONDS)
+        return False

@@ -254,11 +254,9 @@ class Expander:
 
     def _exponential(self, m: Monomial) -> list[Monomial]:
         """exp(0) = 1 where a guard fails, exp(log a) = a, and exp(n·a) = exp(a)ⁿ"""
-        looped = {loop.variable for loop in m.loops}
-        if outer := tuple(guard for guard in m.guards if looped.isdisjoint(guard.free)):
-            holds, fails = Monomial(guards=outer), Monomial(guards=conjuncts(op(Kind.NOT, conjunction(outer))))
-            rest = Monomial(m.coefficient, m.loops, tuple(g for g in m.guards if g not in outer), m.powers)
-            return [*self._product([holds], self._exponential(rest)), fails]
+        holds, fails, rest = _by_outer_guards(m)
+        if holds:
+            return [*self._product([Monomial(guards=holds)], self._exponential(rest)), *fails]
         if self.defined and abs(m.coefficient) == 1 and m.term.kind is Kind.MATH and m.term.payload == "log":
             return self(m.term.args[0]) if m.coefficient == 1 else self._inverse(m.term.args[0])
         power = int(m.coefficient) if m.coefficient.denominator == 1 and abs(m.coefficient) <= 4 else 0
@@ -270,20 +268,33 @@ class Expander:
         sin: list[Monomial] = []
         cos = [Monomial()]
         for m in angles:
-            angle, sign = scale(abs(m.coefficient), m.term), Fraction(1 if m.coefficient > 0 else -1)
+            holds, fails, rest = _by_outer_guards(m)
+            angle, sign = scale(abs(m.coefficient), rest.term), Fraction(1 if m.coefficient > 0 else -1)
             s, c = (((build(Kind.MATH, REAL, (angle,), name), 1),) for name in ("sin", "cos"))
+            plus_sin, minus_sin = ([Monomial(factor, (), holds, s)] for factor in (sign, -sign))
+            plus_cos = [Monomial(guards=holds, powers=c), *fails]  # the angle is 0 where a guard fails
             sin, cos = (
-                [*self._product(sin, [Monomial(powers=c)]), *self._product(cos, [Monomial(sign, powers=s)])],
-                [*self._product(cos, [Monomial(powers=c)]), *self._product(sin, [Monomial(-sign, powers=s)])],
+                [*self._product(sin, plus_cos), *self._product(cos, plus_sin)],
+                [*self._product(cos, plus_cos), *self._product(sin, minus_sin)],
             )
         return {"sin": sin, "cos": cos}
 
     def _logarithm(self, term: Term) -> list[Monomial]:
         content, rest = self._content(term, wanted=True)
         parts = [_times(Fraction(power), m) for factor, power in content.powers for m in self(factor.args[0])]
-        if rest is not const(1.0):
+        if rest.kind is Kind.DIV and rest.args[0] is const(1.0):  # log(1 / a) = -log(a)
+            parts += [_times(Fraction(-1), m) for m in self._logarithm(rest.args[1])]
+        elif rest is not const(1.0):
             parts.append(Monomial(powers=((build(Kind.MATH, REAL, (rest,), "log"), 1),)))
         return parts
+
+
+def _by_outer_guards(m: Monomial) -> tuple[tuple[Term, ...], list[Monomial], Monomial]:
+    """The guards that no loop moves, what is 1 where one of those fails, and the monomial without them."""
+    looped = {loop.variable for loop in m.loops}
+    outer = tuple(guard for guard in m.guards if looped.isdisjoint(guard.free))
+    fails = [Monomial(guards=conjuncts(op(Kind.NOT, conjunction(outer))))] if outer else []
+    return outer, fails, Monomial(m.coefficient, m.loops, tuple(g for g in m.guards if g not in outer), m.powers)
 
 
 def _sums_in(m: Monomial) -> Iterator[tuple[Monomial, Monomial]]:

@@ -162,8 +162,9 @@ class Reductions:
             apply(_is_blocked, self._joined)
         is_as_it_was = claim is goal and contains(goal, Kind.RECURSE)  # an induction needs it so
         if not is_as_it_was and claim.kind is Kind.EQ and claim.args[0].sort is REAL:
-            claim, tidied = multiplied_out(claim)
-            sides, facts = list(tidied.hypotheses), [*facts, tidied]
+            plain, tidied = multiplied_out(claim)
+            if claim is not goal or (plain is not goal and all(self.guess(hypotheses, h) for h in tidied.hypotheses)):
+                claim, sides, facts = plain, list(tidied.hypotheses), [*facts, tidied]
         apply(self._is_loop, self._maximum)
         return None if claim is goal else ([*sides, claim], facts)
 

@@ -1,12 +1,15 @@
 """Every path of `prove` counts its work, and ends when that is spent."""
 
 import json
+import threading
 
 import pytest
+import z3
 from click.testing import CliRunner
 
 import opsem
 from opsem.cli import main
+from opsem.proofs.core import smt
 from opsem.proofs.core.calculus import identity
 from opsem.proofs.core.facts import normal
 from opsem.proofs.theorems import library
@@ -79,6 +82,26 @@ def test_sympy_is_stopped():
     with own_budget(200_000) as budget:
         assert identity(*sides) is None
     assert -100 < budget.left < 0
+
+
+def test_a_query_that_ignores_its_limits_is_left_behind(monkeypatch):
+    @theorem
+    def square_is_large(a: Real, b: Real):
+        require(a * b > 1)
+        return a * a + b * b > 2
+
+    released, check = threading.Event(), z3.Solver.check
+
+    def stuck(solver, *assumptions):
+        if threading.current_thread() is threading.main_thread():
+            return check(solver, *assumptions)
+        return released.wait()
+
+    monkeypatch.setattr(z3.Solver, "check", stuck)
+    monkeypatch.setattr(smt, "_OVERDUE_SECONDS", 0)
+    proof = opsem.prove(square_is_large, raise_exception=False)
+    released.set()
+    assert (proof.status, proof.finding) == ("unknown", ["Z3 did not stop at its limit"])
 
 
 def test_a_part_of_a_budget_is_paid_from_the_whole():

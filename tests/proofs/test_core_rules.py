@@ -17,6 +17,7 @@ from opsem.proofs.core.sums import Expander, Loop, Monomial
 from opsem.proofs.core.theorems import call_congruence, call_length
 from opsem.spec import (
     Expr,
+    cos,
     erf,
     exp,
     flatten,
@@ -34,9 +35,9 @@ from opsem.spec import (
     where,
 )
 from opsem.spec.conditions import conditions
-from opsem.spec.simplify import simplify
+from opsem.spec.simplify import inside, simplify
 from opsem.spec.sorts import INDEX, INT
-from opsem.spec.terms import Kind, const, make, subterms
+from opsem.spec.terms import Kind, apply, conjuncts, const, make, subterms
 
 
 def each_of(kinds, rule):
@@ -182,6 +183,23 @@ def idle_divisors(w):
     return w.random.choice([value, exp(value), exp(value) * part()])
 
 
+def cancelling_sums(w):
+    """A sum that is divided by itself, under its own loop or outside it, and a logarithm of a reciprocal."""
+    n, u, term = w.count(), w.real(0), w.bound(lambda: where(w.truth(0), w.real(0), 0.0))
+    whole = sum_over(n, term)
+
+    def entry(k):
+        return Expr(apply(whole.term.args[1], k.term))
+
+    within, outside = sum_over(n, lambda k: entry(k) / whole), whole * (u / whole)
+    return w.random.choice([within, outside, log(exp(u) / whole)]) * w.random.choice([2.0, u])
+
+
+def angles(w):
+    u, v = w.real(1), where(w.truth(0), w.real(0), w.real(0))
+    return w.random.choice([sin, cos])(w.random.choice([u + v, u - 2 * v, -v]))
+
+
 CHANGES = {
     "pruned": (pruned, False),
     "pruned where defined": (lambda term: pruned(term, True), True),
@@ -193,8 +211,8 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_of_form_keeps_the_value(name):
     (change, only_where_defined), compared = CHANGES[name], 0
-    for seed in seeds(200):
-        write = (lambda w: w.real(3), edges, idle_divisors)[seed % 3]
+    for seed in seeds(330):
+        write = (lambda w: w.real(3), edges, idle_divisors, cancelling_sums, angles)[seed % 5]
         trace = written(seed, write).trace()
         before = normal(trace.results[0])
         with contextlib.suppress(RuleError, TooLarge):
@@ -288,6 +306,20 @@ def test_cancellation_needs_the_terms_to_cancel():
         return sums.cancellation([m, Monomial(-w.random.choice([m.coefficient, 2]), m.loops, guards, m.powers)])
 
     assert sum(uses(*drawn_fact(seed, draw)) for seed in seeds(60)) > 100
+
+
+def test_what_holds_of_any_point_holds_of_all():
+    def draw(w):
+        loop = loop_over(w.count())
+        bound, k = normal(w.integer(1).term), Expr(loop.variable)
+        placed = conjuncts(inside(loop.variable, loop.domain))
+        assumed = w.random.choice([Expr(loop.domain) <= Expr(bound), k < Expr(bound)])
+        fact = facts.decide([*placed, normal(assumed.term)], normal((k < Expr(bound)).term))
+        with contextlib.suppress(RuleError):  # it must refuse the second, which is about the point
+            return sums.generalised(fact, loop)
+
+    drawn = [drawn_fact(seed, lambda w: [draw(w)]) for seed in seeds(40)]
+    assert sum(uses(made[0], trace, seed) for made, trace, seed in drawn if made[0]) > 30
 
 
 def test_a_derivative_is_the_limit_of_difference_quotients():
