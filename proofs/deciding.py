@@ -139,7 +139,7 @@ class _Inquiry:
 
     def _look_for_a_fault(self, failure: Failure) -> None:
         stuck = failure.reason if isinstance(failure.reason, Stuck) else None
-        self.outcome.stuck_at, self.outcome.why = stuck and stuck.line, failure.explanation
+        self.outcome.stuck_at, self.outcome.why = stuck.line if stuck else None, failure.explanation
         with at_most(work_left() / 3):
             for _ in range(_MOST_FURTHER_SAMPLES):
                 if not self.trials.fault:

@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from inspect import CO_GENERATOR
+from types import FrameType
 
-_CALL_WORK = 0.6
-"""Of entering or leaving a function, with the counting itself."""
+_CALL_WORK = 2
+"""Of a call of a small function, with the counting itself."""
 
 
 @dataclass(eq=False)
@@ -38,13 +40,19 @@ def spend(units: float) -> None:
             raise OutOfWork
 
 
+def _count_call(frame: FrameType, event: str, _: object) -> None:
+    # Python would swallow an exception from a generator that is being closed.
+    if event == "call" and not frame.f_code.co_flags & CO_GENERATOR:
+        spend(_CALL_WORK)
+
+
 @contextmanager
 def each_call_counted() -> Iterator[None]:
     """For a library in Python that counts no work itself. Python drops the hook once that has raised `OutOfWork`."""
     if sys.getprofile() is not None:  # a profiler is at work, and could not be put back
         yield
         return
-    sys.setprofile(lambda *_: spend(_CALL_WORK))
+    sys.setprofile(_count_call)
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from opsem.proofs.core.derivatives import Derivative, place_of
-from opsem.proofs.core.domains import HAS_VALUE, Sites, anywhere, may_be_unreal
+from opsem.proofs.core.domains import HAS_VALUE, Rules, Sites, anywhere, may_be_unreal
 from opsem.proofs.core.facts import RuleError, conjunction, equal, normal, root
 from opsem.proofs.core.infinities import extended
 from opsem.proofs.core.sums import Expander, as_real
@@ -97,7 +97,7 @@ def kinks(derivative: Derivative, term: Term) -> list[Term]:
     def opaque(term: Term, *_: Expr) -> Own:
         raise RuleError(f"it is not known where {term} has kinks")
 
-    rules = {
+    rules: Rules = {
         **dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE, Kind.MATH), compared),
         **dict.fromkeys((Kind.EVERY, Kind.APPLY), opaque),
         Kind.CAST: cut,

@@ -87,9 +87,9 @@ class Quotients:
         wholes = list(map(self.run.at(values), self.results))
         return {place: element(wholes, place) for place in places_in(wholes, self.run)}
 
-    def along(self, direction: Direction, sign: int = 1) -> list[Any]:
-        """One-sided: forward, or with a sign of -1 backward."""
-        step = sign * self.step
+    def along(self, direction: Direction, steps: int = 1) -> list[Any]:
+        """One-sided: forward, or with negative steps backward."""
+        step = steps * self.step
 
         def move(place: Place, value: Fraction) -> Fraction:
             return value + step * direction[place] if place in direction else value
@@ -126,7 +126,8 @@ class Quotients:
 
     def _two_sided(self, direction: Direction) -> list[Any]:
         forward = self.along(direction)
-        self._insist_equal(forward, self.along(direction, -1))
+        # Equal steps would give equal quotients in the middle of a jump, as for the sign of 0.
+        self._insist_equal(forward, self.along(direction, -2))
         return forward
 
     def insist_smooth(self, places: Sequence[Place]) -> None:
@@ -145,7 +146,7 @@ class Quotients:
                 return False
             return self.agree(self.dot(list(map(Fraction, direction.values())), slopes), self.dot(weights, quotients))
 
-        direction = {place: _scattered(place, 0) for place in gradient}
+        direction: Direction = {place: _scattered(place, 0) for place in gradient}
         quotients = self.along(direction)
         if is_right(direction, quotients):
             return None

@@ -22,6 +22,10 @@ Wish = tuple[Term, Any, Any]
 """A soft constraint: an unknown, with the least and the greatest value that is wanted of it. Either may be None."""
 
 
+def exactly(values: Mapping[Term, Any]) -> list[Wish]:
+    return [(unknown, value, value) for unknown, value in values.items()]
+
+
 def magnitude(values: Mapping[Term, int]) -> int:
     """Of two values of one size, the negative one comes second."""
     return sum(abs(value) + (value < 0) for value in values.values())

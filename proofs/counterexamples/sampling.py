@@ -13,7 +13,7 @@ from opsem.proofs.core.facts import RuleError
 from opsem.proofs.core.numbers import real
 from opsem.proofs.core.trials import Example, Fault, Trials
 from opsem.proofs.counterexamples.inputs import GENERIC, ON_A_CIRCLE, POSITIVE, TIED, Fill, drawn
-from opsem.proofs.counterexamples.models import Wish, magnitude
+from opsem.proofs.counterexamples.models import Wish, exactly, magnitude
 from opsem.proofs.counterexamples.search import PLAIN_FILLS
 from opsem.proofs.counterexamples.spaces import Box, Layout, Space, spaces
 from opsem.spec.sorts import INT, REAL
@@ -47,15 +47,11 @@ _PLANS = (
 )
 
 
-def _exactly(values: Mapping[Term, int]) -> list[Wish]:
-    return [(unknown, value, value) for unknown, value in values.items()]
-
-
 def _box(layout: Layout, wanted: Mapping[Term, int], least: int, first: Sequence[Wish] = ()) -> Box | None:
     floors = [[(size, floor, None) for size in layout.sizes] for floor in range(1, least + 1)]
     top = max([*wanted.values(), 0])
     ceilings = [[(size, -most, max(most, top)) for size in layout.sizes] for most in _CEILINGS]
-    model = layout.models.near(first, *floors, *ceilings, _exactly(wanted))
+    model = layout.models.near(first, *floors, *ceilings, exactly(wanted))
     return None if model is None else Box(layout, model)
 
 
@@ -103,14 +99,14 @@ class Sampler:
             return _box(layout, wanted, min(plan.sizes))
         # One size just past a constant of the definition, which may be that of a block.
         layout = self._layout(layout.space, 1, draw) or layout
-        long = [(size, *[draw.choice(self.blocks) + 1] * 2) for size in draw.sample(layout.sizes, 1)]
+        long = exactly({size: draw.choice(self.blocks) + 1 for size in draw.sample(layout.sizes, 1)})
         return _box(layout, dict.fromkeys(layout.sizes, 1), 1, long)
 
     def _layout(self, space: Space, rank: int, draw: random.Random) -> Layout | None:
         lengths = [unknown for unknown in space.unknowns if unknown.kind is Kind.LEN]
         wanted = {u: rank if u in lengths else draw.randint(-rank, max(rank - 1, 0)) for u in space.unknowns}
         ceilings = [[(unknown, None, most) for unknown in lengths] for most in range(max(rank, 1), rank + 3)]
-        ranks = space.models.near(*ceilings, _exactly(wanted)) if wanted else {}
+        ranks = space.models.near(*ceilings, exactly(wanted)) if wanted else {}
         if ranks is None:
             return None
         key = space, *ranks.values()
@@ -120,7 +116,7 @@ class Sampler:
 
     def _fills(self, seed: int) -> list[Fill]:
         integers = range(-1, 4) if seed % 2 else range(3)
-        rarer = [(0,), self.beyond, POSITIVE, (0, 0, 1)]
+        rarer: list[Sequence[Fraction | int]] = [(0,), self.beyond, POSITIVE, (0, 0, 1)]
         pools = [GENERIC, self.special if seed % 2 else TIED, rarer[seed % len(rarer)]]
         return [drawn(3 * seed + k, pool, integers) for k, pool in enumerate(pools)]
 
@@ -181,5 +177,5 @@ class Sampler:
             nearer = [0, int(value / 2), value - (1 if value > 0 else -1)] if value else []
             for smaller in dict.fromkeys(nearer):
                 needs = {**no_larger, size: (size, smaller, smaller)}
-                model = box.layout.models.near(_exactly(box.sizes), needs=needs.values())
-                yield model and Box(box.layout, model)
+                model = box.layout.models.near(exactly(box.sizes), needs=needs.values())
+                yield None if model is None else Box(box.layout, model)

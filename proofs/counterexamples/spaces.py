@@ -21,7 +21,7 @@ from opsem.proofs.counterexamples.inputs import (
     with_rank,
     with_sizes,
 )
-from opsem.proofs.counterexamples.models import Models
+from opsem.proofs.counterexamples.models import Models, exactly
 from opsem.spec.expr import Expr, function
 from opsem.spec.ranked import picks_axes
 from opsem.spec.simplify import MOST_AXES, at, build, call, implies, inside, length, op, replace, simplify
@@ -197,7 +197,7 @@ class Box:
             return None
         models, cells = self._cells
         groups = [
-            [(cell, *[fill(cells[cell][0], cell.sort, (), k)] * 2) for k, cell in enumerate(cells)] for fill in wanted
+            exactly({cell: fill(cells[cell][0], cell.sort, (), k) for k, cell in enumerate(cells)}) for fill in wanted
         ]
         model = models.near(*groups) if wanted else models.simple()
         if model is None:

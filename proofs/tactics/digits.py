@@ -179,7 +179,7 @@ class Digits:
             yield from self._range(atom)
         for part in {part: None for n in range(2, len(factors) + 1) for part in combinations(factors, n)}:
             for k, atom in enumerate(part):
-                multiplier = {(atom,): 1} if atom in self.sizes else {(atom,): 1, (): 1}
+                multiplier: Polynomial = {(atom,): 1} if atom in self.sizes else {(atom,): 1, (): 1}
                 yield from self._instance(multiple_at_least, multiplier, {part[:k] + part[k + 1 :]: 1})
 
     def _range(self, atom: Term) -> Iterator[Fact]:

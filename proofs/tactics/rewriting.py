@@ -27,7 +27,7 @@ def assuming(hypotheses: Hypotheses, claim: Term) -> Hypotheses:
 
 def equation(hypotheses: Hypotheses, old: Term, new: Term, facts: list[Fact]) -> Equation | None:
     fact = decide(hypotheses, equal(old, new), facts)
-    return fact and Equation(new, fact)
+    return Equation(new, fact) if fact else None
 
 
 class Rewriter:
@@ -63,7 +63,8 @@ class Rewriter:
             seen.add(term)
 
     def _changes(self, hypotheses: Hypotheses, term: Term) -> tuple[list[tuple[Term, Term]], list[Fact]]:
-        changes, facts = [], []
+        changes: list[tuple[Term, Term]] = []
+        facts: list[Fact] = []
         seen: set[Term] = set()
         opened: set[Term] = set()
         while True:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from opsem.spec import (
     Bool,
+    Expr,
     Int,
     Nat,
     Real,
@@ -19,15 +20,17 @@ from opsem.spec import (
     use,
     where,
 )
+from opsem.spec.terms import ZERO
 
 Reals = Callable[[Int], Real]
 Integers = Callable[[Int], Int]
+_FIRST = Expr(ZERO)
 Tiles = Callable[[Int, Int], Real]
 
 
 def _accumulates(state: Reals, term: Reals, n: Nat) -> Bool:
     require(for_all(n, lambda t: state(t + 1) == state(t) + term(t)))
-    return state(n) == state(0) + sum_over(n, term)
+    return state(n) == state(_FIRST) + sum_over(n, term)
 
 
 @theorem
@@ -51,8 +54,8 @@ def rescaled_accumulation(state: Reals, scale: Reals, term: Reals, n: Nat) -> Bo
     require(for_all(n, lambda t: state(t + 1) * scale(t + 1) == state(t) * scale(t) + term(t)))
     require(scale(n) != 0)
     use(accumulation_is_sum(lambda t: state(t) * scale(t), term, n))
-    have(state(n) * scale(n) == state(0) * scale(0) + sum_over(n, term))
-    return state(n) == (state(0) * scale(0) + sum_over(n, term)) / scale(n)
+    have(state(n) * scale(n) == state(_FIRST) * scale(_FIRST) + sum_over(n, term))
+    return state(n) == (state(_FIRST) * scale(_FIRST) + sum_over(n, term)) / scale(n)
 
 
 @theorem
@@ -64,8 +67,10 @@ def running_maximum(state: Reals, first: Real, term: Reals, n: Nat) -> Bool:
     use(implies(n >= 2, running_maximum(state, first, term, n - 1)))
     have(state(n) == maximum(where(n == 1, first, state(n - 1)), term(n - 1)))
     have(implies(n >= 2, max_over(n, term) == maximum(max_over(n - 1, term), term(n - 1))))
-    have(term(0) <= max_over(n, term))
-    return (state(n) == maximum(first, max_over(n, term))) & implies(first == term(0), state(n) == max_over(n, term))
+    have(term(_FIRST) <= max_over(n, term))
+    return (state(n) == maximum(first, max_over(n, term))) & implies(
+        first == term(_FIRST), state(n) == max_over(n, term)
+    )
 
 
 @theorem

@@ -8,8 +8,12 @@ import pytest
 from core_terms import seeds
 
 
+ONCE_WRONG = (1605, 5005)
+"""A maximum of nothing raised, and a gradient was refuted in the middle of a jump."""
+
+
 def test_no_verdict_is_wrong():
-    results = [fuzz_prover.tried(seed) for seed in seeds(60)]
+    results = [fuzz_prover.tried(seed) for seed in (*seeds(60), *ONCE_WRONG)]
     assert [(result.seed, result.fault) for result in results if result.fault] == []
     counts = Counter((result.kind, result.status) for result in results)
     assert all(counts[kind, status] for kind in ("operator", "gradient", "theorem") for status in ("proved", "refuted"))

@@ -125,6 +125,17 @@ def sawtooth_grad(dy: Tensor, x: Tensor):
     return tensor(x.shape, lambda i: where(x[i] == cast(x[i], "int16"), -5.0, 2 * dy[i]))
 
 
+@operator
+def stepped(x: Tensor):
+    return tensor(x.shape, lambda i: x[i] + where(x[i] > 0, 1.0, where(x[i] < 0, -1.0, 0.0)))
+
+
+@gradient(stepped)
+def stepped_grad(dy: Tensor, x: Tensor):
+    """At 0 the quotients from the two sides are equal, and there is no derivative."""
+    return dy
+
+
 @theorem
 def scaling_is_exact(a: Real):
     return a * 2**-30 * 2**30 == a
@@ -171,7 +182,7 @@ def function_of_a_rebuilt_row(f: Callable[[Row], Real], row: Row):
 
 
 TRUE = [kept_grad, gated_root_grad, sawtooth_grad, scaling_is_exact, tenths_add_up, product_of_nothing]
-TRUE += [infinity_is_a_bound]
+TRUE += [infinity_is_a_bound, stepped_grad]
 FALSE = [every_nth, wrapped, kept_grad_unmasked, scaled_by_floor_grad_seven, gated_root_grad_leaky]
 FALSE += [scaling_gains, infinity_cancels, shares_add_up]
 
