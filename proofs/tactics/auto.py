@@ -153,7 +153,9 @@ class Auto:
             if is_needed and (plan := self.reductions.plan(hypotheses, goal, first)):
                 self.tried["writing loops and blocks as plain sums"] = None
                 self.normal_forms.add(plan[0][-1])
-                return self._follow(hypotheses, goal, is_guess, plan)
+                # With a loop left in it, an induction on the goal as it was may do better.
+                with at_most(work_left() * (0.5 if contains(plan[0][-1], Kind.RECURSE) else 1)):
+                    return self._follow(hypotheses, goal, is_guess, plan)
         return None
 
     def _by_signs(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:

@@ -5,11 +5,12 @@ Each step is an instance of a theorem in `theorems/loops.py`.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import reduce
 
 from opsem.proofs.core.domains import multiplied_out
-from opsem.proofs.core.facts import Fact, conjunction, decide, equal, is_state, unfolded, unfolding
+from opsem.proofs.core.facts import Fact, RuleError, conjunction, decide, equal, is_state, unfolded, unfolding
 from opsem.proofs.core.sums import Expander, Loop, Monomial, generalised, nested, written
 from opsem.proofs.tactics.plans import Hypotheses, Lemmas, Plan, Prove, rewritten
 from opsem.proofs.tactics.rewriting import Equation, Rewriter, Rule, assuming, equation
@@ -35,6 +36,8 @@ from opsem.spec.terms import (
 )
 
 _NOTHING = const(0.0)
+_MOST_REWRITTEN = 12
+"""Parts that feed each other would be written as sums of each other without end."""
 
 
 def _function(body: Term, *variables: Term) -> Term:
@@ -144,9 +147,13 @@ class Reductions:
         self.lemmas, self.guess, self.prove = lemmas, guess, prove
         self.under_way: list[Term] = []
         """The parts of states whose steps are being looked at."""
+        self.rewritten: Counter[Term] = Counter()
+        """How often each part has been met in the present plan."""
 
     def plan(self, hypotheses: Hypotheses, goal: Term, first: Plan | None) -> Plan | None:
         """From `first` to the normal form, its last goal. A running maximum comes last, since it mostly cancels."""
+        if not self.under_way:
+            self.rewritten.clear()
         sides: list[Term] = []
         (claim,), facts = first or ([goal], [])
 
@@ -186,6 +193,9 @@ class Reductions:
         return equation(hypotheses, old, new, list(filter(None, facts))) if all(facts) else None
 
     def _summed(self, hypotheses: Hypotheses, state: Term) -> Equation | None:
+        self.rewritten[_after(state, ONE)] += 1
+        if self.rewritten[_after(state, ONE)] > _MOST_REWRITTEN:
+            raise RuleError("the parts of a state feed each other")
         step = _Step(state, hypotheses, self.guess)
         self.under_way.append(_after(state, ONE))
         try:

@@ -7,7 +7,6 @@ import opsem
 
 BEYOND_REACH = {
     "tiled_layout_is_injective",
-    "kahan_sum",
     "flash_by_branch",
     "welford",
     "gated_scan",

@@ -161,7 +161,7 @@ def test_random_operator_has_its_exact_meaning(seed, thresholds):
         z, c = rng.integers(-1, 5, size=q), int(rng.integers(3))
         values = dict(zip(trace.variables, [lazy(x, Fraction), lazy(y, Fraction), lazy(z, int), c], strict=True))
         try:
-            meaning = exact(trace.results[0], values, work=10**7)
+            meaning = exact(trace.results[0], values, steps=10**7)
             expected = np.array(list(meaning), dtype).reshape(meaning.extent)
         except Undefined:
             with pytest.raises(SpecError, match="undefined"):
