@@ -4,6 +4,7 @@ A theorem's time includes each lemma and definition that it is the first to need
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ def main() -> None:
     times = sorted((theorem["seconds"], theorem["name"]) for theorem in theorems)
     seconds = [each for each, _ in times]
     print(f"opsem prove: {len(times)} operators, gradients and theorems in {wall:.1f} s")
+    print(f"processor time, over all its processes: {os.times().children_user + os.times().children_system:.0f} s")
     print(f"median {statistics.median(seconds):.3f} s, 90th percentile {statistics.quantiles(seconds, n=10)[-1]:.3f} s")
     print("slowest:", ", ".join(f"{name} {each:.2f} s" for each, name in times[:-4:-1]))
     for name in ("tile", "tile_grad", "reshape_concat"):

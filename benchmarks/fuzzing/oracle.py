@@ -116,6 +116,8 @@ class Run:
                 return value(a) or value(b)
             case ast.BinOp(ast.Constant(base), ast.Pow(), b):
                 return mp.mpf(base) ** value(b)
+            case ast.BinOp(a, ast.Pow(), b) if value(b) == 0:  # a product of no factors, so none is computed
+                return 1
             case ast.BinOp(a, sign, b):
                 return self._arithmetic(sign, value(a), value(b))
             case ast.Compare(a, [ast.NotEq()], [b]):
