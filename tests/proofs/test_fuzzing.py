@@ -7,7 +7,6 @@ import fuzz_prover
 import pytest
 from core_terms import seeds
 
-
 ONCE_WRONG = (1605, 5005)
 """A maximum of nothing raised, and a gradient was refuted in the middle of a jump."""
 
