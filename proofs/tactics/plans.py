@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from opsem.proofs.kernel.facts import Fact, decide, rewriting
-from opsem.proofs.kernel.theorems import Theorem
+from opsem.proofs.core.facts import Fact, decide, rewriting
+from opsem.proofs.core.theorems import Theorem
 from opsem.spec import Definition
 from opsem.spec.simplify import build, op, rewrite
 from opsem.spec.terms import Kind, Term
@@ -14,6 +14,9 @@ from opsem.spec.traces import Trace
 
 Plan = tuple[list[Term], list[Fact]]
 """Smaller goals, and the facts by which they give the goal."""
+
+Hypotheses = tuple[Term, ...]
+Prove = Callable[[Hypotheses, Term], Fact | None]
 
 Guess = Callable[[Term], Fact | None]
 """Tries briefly to prove a claim from the hypotheses at hand."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from opsem.proofs.kernel.facts import Fact, alike, congruence, equal, rewriting, root
-from opsem.proofs.tactics.plans import Guess, Plan, rewritten
-from opsem.spec.polynomials import as_term, divided, polynomial
-from opsem.spec.simplify import implies, inside, minus, op, rewrite
+from opsem.proofs.core.facts import Fact, alike, congruence, decide, root
+from opsem.proofs.tactics.plans import Guess, Hypotheses, Plan, Prove, rewritten
+from opsem.proofs.tactics.rewriting import assuming
+from opsem.spec.simplify import implies, op, rewrite
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, TRUE, Kind, Term, contains, outside_binders, subterms
+from opsem.spec.terms import FALSE, TRUE, Kind, Term, outside_binders, subterms
 
-_MOST_READS = 16
-_DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
+_MOST_READS, _MOST_SPLITS = 16, 3
 
 
 def _cases(goal: Term, test: Term, if_true: tuple[Term, Term], if_false: list[Term]) -> Plan:
@@ -29,6 +28,27 @@ def by_values(goal: Term) -> Plan | None:
         if a.kind is b.kind is Kind.READ and a.args[0] is b.args[0]:
             return [alike(a, b)], [congruence(a, b)]
     return None
+
+
+def by_guards(hypotheses: Hypotheses, goal: Term, guess: Prove, splits: int = _MOST_SPLITS) -> Fact | None:
+    """An equation of guarded products, by cases on its integers. Z3 is lost among products that have guards."""
+    guards = [part.args[0] for part in outside_binders(goal) if part.kind is Kind.WHERE and part.sort is REAL]
+    parts = subterms(guards, lambda part: part.kind in (Kind.AND, Kind.OR, Kind.NOT))
+    tests = [part for part in parts if part.kind in (Kind.EQ, Kind.LT, Kind.LE) and part.args[0].sort is INT]
+    if not tests:
+        return guess(hypotheses, goal)
+    for test in tests:
+        for truth, claim in ((TRUE, test), (FALSE, op(Kind.NOT, test))):
+            if known := decide(hypotheses, claim):
+                rest, facts = rewritten(goal, [(test, truth)])
+                proof = by_guards(hypotheses, rest, guess, splits)
+                return proof and decide(hypotheses, goal, [known, proof, *facts])
+    proofs = []
+    for case in (tests[0], op(Kind.NOT, tests[0])):
+        if not splits or (proof := by_guards(assuming(hypotheses, case), goal, guess, splits - 1)) is None:
+            return None
+        proofs.append(proof)
+    return decide(hypotheses, goal, proofs)
 
 
 def by_axes(goal: Term) -> Plan | None:
@@ -57,25 +77,3 @@ def by_equal_reads(goal: Term, guess: Guess) -> Plan | None:
                 facts += [proof, congruence(first, second)]
                 break
     return ([rewrite(goal, same)], facts) if same else None
-
-
-def by_digits(goal: Term, guess: Guess) -> Plan | None:
-    """Divisions of divisions, from the inside out: (v·d + u) // d is v wherever 0 ≤ u < d."""
-    divisions = [part for part in outside_binders(goal) if part.kind in _DIVISIONS]
-    if not any(contains(part.args[0], *_DIVISIONS) for part in divisions):
-        return None
-    facts: list[Fact] = []
-    tried = set()
-    while part := next((p for p in outside_binders(goal) if p.kind in _DIVISIONS and p not in tried), None):
-        tried.add(part)
-        number, divisor = part.args
-        (factors, coefficient), *more = polynomial(divisor).items()
-        if factors and coefficient == 1 and not more:
-            whole = as_term(divided(polynomial(number), factors)[0])
-            left = minus(number, op(Kind.MUL, whole, divisor))
-            value = whole if part.kind is Kind.FLOORDIV else left
-            is_the_goal = equal(part, value) is goal
-            if not is_the_goal and guess(inside(left, divisor)) and (proof := guess(equal(part, value))):
-                facts += [proof, rewriting(part, value, goal)]
-                goal = rewrite(goal, {part: value})
-    return ([goal], facts) if facts else None
