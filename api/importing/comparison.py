@@ -21,6 +21,7 @@ from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
 from opsem.differential.running.libraries import library_named
 from opsem.importing.references import Reference
+from opsem.importing.rules.orders import RANKED
 from opsem.importing.tracing import failure, refusal
 from opsem.importing.widening import Wide, round_to
 from opsem.reference import evaluate
@@ -154,7 +155,7 @@ class Comparison:
         try:
             ours = evaluate(self.translation, *arguments.values())
         except SpecError as error:
-            return str(error)
+            return None if RANKED in str(error) else str(error)  # with ties there is no one answer
         each = zip(ours if type(ours) is tuple else [ours], self.translation.outputs, strict=True)
         return _first_difference([_stored(x, node.meta["val"].dtype) for x, node in each], theirs, self.agreement)
 

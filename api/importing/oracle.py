@@ -22,6 +22,7 @@ from opsem.differential.judging.oracle import Oracle
 from opsem.differential.operators import cotangent_names
 from opsem.differential.running.harness import Slot
 from opsem.importing.references import Reference
+from opsem.importing.translation import name_of_dtype
 from opsem.importing.watching import Findings, Watching
 from opsem.reference.bounds.simulation import Narrowing, Simulation
 from opsem.reference.bounds.units import Units, unit_roundoff, units
@@ -41,6 +42,7 @@ class TorchOracle(Oracle):
         reference: Reference,
         bounding: Operator | None,
         orders: Mapping[int, torch.Tensor] | None = None,
+        format: str | None = None,
     ) -> None:
         super().__init__(case, precision)
         self._reference, self._bounding, self._orders = reference, bounding, orders or {}
@@ -48,6 +50,12 @@ class TorchOracle(Oracle):
         self._formats = formats = formats_of(trace, case.dtype or dtype_named("float32"), case.convention)
         self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
         self._fitted: dict[str, Array] = {}
+        given = {name: x for name, x in reference.translation.examples.items() if x.is_floating_point()}
+        self._is_literal = (
+            formats.coarsest in ("float16", "bfloat16")
+            and all(case.arguments[name].dtype.name == name_of_dtype(x.dtype) for name, x in given.items())
+            and str(case.dtype) == name_of_dtype(reference.translation.dtype)
+        )
         try:
             if case.is_empty:
                 reference.taste(case.arguments)
@@ -58,7 +66,7 @@ class TorchOracle(Oracle):
         if len(self._values) != len(formats.results):
             raise Refused(f"{case.op.name} gives {len(self._values)} results here, not {len(formats.results)}")
         self.case = replace(case, arguments={**case.arguments, **self._fitted}) if self._fitted else case
-        self.format = formats.coarsest
+        self.format = format or formats.coarsest
         slots = [Slot(value.shape, dtype) for value, dtype in zip(self._values, formats.results, strict=True)]
         self.slots = tuple(slots) if trace.is_tuple and (len(slots) != 1 or len(trace.results) == 1) else slots[0]
 
@@ -76,7 +84,9 @@ class TorchOracle(Oracle):
 
     def _run(self, case: Case, simulation: Simulation | None) -> tuple[list[Array], Findings]:
         reference, tensors = self._reference, self._reference.tensors(case.arguments)
-        mode = Watching(self._weights(simulation), reference.translation.dtype, simulation, self._orders)
+        mode = Watching(
+            self._weights(simulation), reference.translation.dtype, simulation, self._orders, self._is_literal
+        )
         if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
             mode.follow([*tensors.values()])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
@@ -154,6 +164,15 @@ class TorchOracle(Oracle):
         """For each of the others, how many elements are equal. Only if the results depend on their order."""
         hidden = [tie.most for number, tie in self._found.ties.items() if number not in self._shown_ties]
         return hidden if self._reference.translation.uses_orders else []
+
+    @cached_property
+    def finer(self) -> Oracle | None:
+        is_wide = self._is_literal and not (self._found.computes_in_half or self.is_gradient)
+        if not is_wide or self.precision not in ("standard", "fused", "fast") or not self.case.is_ordinary:
+            return None
+        if all(array.dtype.name in ("float16", "bfloat16") for array in self.rounded):
+            return None
+        return TorchOracle(self.case, self.precision, self._reference, None, self._orders, "float32")
 
     def following(self, arrays: Sequence[Array]) -> Oracle | None:
         if not self._shown_ties:

@@ -31,6 +31,8 @@ class Tie:
 class Findings:
     rounds: bool = False
     jumps: bool = False
+    computes_in_half: bool = False
+    """A product of matrices counts, as a kernel may round its operands for the tensor cores."""
     spreads_nan: bool = False
     """Whether a NaN has met an operation in which right kernels let it reach other elements."""
     coarsest: str | None = None
@@ -40,7 +42,11 @@ class Findings:
 
 
 class Watching(Widening):  # type: ignore[no-untyped-call]
-    """`orders` has, by the number of a sort, indices to use wherever they are a valid answer."""
+    """`orders` has, by the number of a sort, indices to use wherever they are a valid answer.
+
+    `is_literal` says that the dtypes which the reference sees are those of the case. What it computes in float32 from
+    no half then has to be that accurate, as the angles of a rotary embedding do.
+    """
 
     def __init__(
         self,
@@ -48,10 +54,11 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         example: torch.dtype,
         simulation: Simulation | None,
         orders: Mapping[int, torch.Tensor],
+        is_literal: bool,
     ) -> None:
         super().__init__(weights, example)
         self.simulation, self.orders, self.found = simulation, orders, Findings()
-        self._sorts = 0
+        self._sorts, self._is_literal = 0, is_literal
         self._from_data: dict[int, torch.Tensor] | None = None
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
@@ -60,6 +67,22 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
 
     def turn_back(self) -> None:
         self.simulation = self.simulation and replace(self.simulation, is_backward=True)
+
+    def _widened(self, value: Any) -> Any:
+        wide = super()._widened(value)
+        if self._is_literal and isinstance(value, torch.Tensor) and _is_half(value.dtype):
+            _mark_half(wide)
+        return wide
+
+    def _rounding(self, simulation: Simulation, args: Sequence[Any], dtype: torch.dtype) -> Simulation:
+        """In the format that a kernel may use for this operation."""
+        if self.rounds_to(dtype) or (self._is_literal and _is_half(dtype)):
+            format = max(simulation.format, name_of_dtype(dtype), key=unit_roundoff)
+        elif self._is_literal and not any(map(_comes_from_half, tensors_in(args))):
+            format = min(simulation.format, "float32", key=unit_roundoff)
+        else:
+            format = simulation.format
+        return simulation if format == simulation.format else simulation.in_format(format)
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         family, name, simulation = family_of(function), name_of(function), self.simulation
@@ -73,9 +96,12 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         elif torch.Tag.pointwise in function.tags and name in _COMPARISONS:
             result = function(*[float(simulation.constant(x)) if type(x) is float else x for x in args], **kwargs)
         else:
-            if is_narrower and unit_roundoff(name_of_dtype(dtype)) > unit_roundoff(simulation.format):
-                simulation = simulation.in_format(name_of_dtype(dtype))
-            result = simulated(simulation, function, args, kwargs)
+            rounds_itself = self.rounds_to(dtype) and not is_narrower
+            own = simulation if rounds_itself else self._rounding(simulation, args, dtype)
+            result = simulated(own, function, args, kwargs)
+        if self._is_literal and (_is_half(dtype) or any(map(_comes_from_half, tensors_in(args)))):
+            for x in tensors_in([result]) if has_floats and not _takes_only_a_shape(name) else ():
+                _mark_half(x)
         if is_narrower:
             self.found.coarsest = max(self.found.coarsest or "float32", name_of_dtype(dtype), key=unit_roundoff)
         return self._ordered(function, args, kwargs, result) if name in ("sort", "topk") else result
@@ -86,6 +112,10 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         found, family, made = self.found, family_of(function), tensors_in([result])
         gives_floats = any(x.is_floating_point() for x in made)
         found.rounds |= gives_floats and family is not Family.EXACT
+        is_product = family is Family.PRODUCT or "attention" in name_of(function)
+        found.computes_in_half |= is_product or (
+            _is_half(dtype) and family not in (Family.EXACT, Family.CAST) and gives_floats
+        )
         is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
         is_cast = family is Family.CAST and self.rounds_to(dtype)
         found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made))
@@ -99,8 +129,7 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if name in ("where", "masked_fill") and id(given[name != "where"]) not in self._from_data:
             out = self._widened(result)
             self.found.spreads_nan |= bool(out.is_floating_point() and (out <= _MASKED_OUT).any())
-        takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        if not takes_only_a_shape and any(id(x) in self._from_data for x in given):
+        if not _takes_only_a_shape(name) and any(id(x) in self._from_data for x in given):
             self._from_data |= {id(x): x for x in tensors_in([result])}
         return result
 
@@ -130,6 +159,23 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
 
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "logical_and", "logical_or", "logical_not")
+
+
+def _takes_only_a_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def _is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def _mark_half(x: torch.Tensor) -> None:
+    """On its storage, which its views share."""
+    vars(x.untyped_storage())["comes_from_half"] = True
+
+
+def _comes_from_half(x: torch.Tensor) -> bool:
+    return hasattr(x.untyped_storage(), "comes_from_half")
 
 
 def _comparable(x: torch.Tensor) -> torch.Tensor:

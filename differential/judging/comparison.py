@@ -59,6 +59,10 @@ def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_R
         return bounded(formula, arrays)[0]  # it knows better what right kernels make of extreme values
     if verdict.entries and verdict.entries.get("undecided", 0) <= found.entries.get("undecided", 0):
         found.entries = verdict.entries
+    if not found.flaw and not oracle.is_exact and (finer := oracle.finer):
+        each = zip(arrays.items(), finer.values, strict=True)
+        wide = {name: right if is_float(x.dtype) and x.dtype.itemsize == 2 else x for (name, x), right in each}
+        found.flaw = _by_simulation(finer, wide, most_runs).flaw
     found.worst = verdict.worst
     return found
 

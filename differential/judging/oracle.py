@@ -81,6 +81,11 @@ class Oracle(ABC):
         """Whether an element that jumps may be anything: a gradient at a kink, or what depends on the order of ties."""
         return self.is_gradient
 
+    @property
+    def finer(self) -> Oracle | None:
+        """If halves are only read and written: an oracle in float32, for the results that are not halves."""
+        return None
+
     def following(self, arrays: Sequence[Array]) -> Oracle | None:
         """If the results depend on how ties are ordered: the oracle for the order that a kernel has chosen."""
         return None

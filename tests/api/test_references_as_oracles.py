@@ -145,3 +145,28 @@ def test_the_device_of_the_example_sets_the_library_and_the_device():
     op = opsem.from_torch(torch.sin, torch.randn(4, 8))
     op.device = torch.device("cpu", 0)  # stands in for a GPU
     assert opsem.check(op, torch.sin, effort="quick").device == "cpu:0"
+
+
+def test_a_float32_result_is_judged_in_float32_beside_a_half():
+    def reference(master, step):
+        new = 0.999 * master - 0.001 * step.float()
+        return new, new.bfloat16()
+
+    op = opsem.from_torch(reference, (torch.randn(4, 8), torch.randn(4, 8).bfloat16()))
+    assert check(op, lambda master, step: (new := master.lerp(-step.float(), 0.001), new.bfloat16()), finite=True).ok
+    assert why(check(op, lambda master, step: reference(master / 0.999, step))).startswith("out[0]")
+
+
+def test_angles_that_the_reference_keeps_in_float32_must_be_that_accurate():
+    def rotated(x, kept=torch.float32):
+        angles = torch.arange(len(x))[:, None] * 0.9 ** torch.arange(x.shape[1]).float()
+        return x * angles.to(kept).cos().to(x.dtype)
+
+    op = opsem.from_torch(lambda x: rotated(x), torch.randn(4, 8).bfloat16())
+    assert check(op, lambda x: rotated(x.float()).bfloat16(), "bfloat16").ok
+    assert why(check(op, lambda x: rotated(x, torch.bfloat16), "bfloat16"))
+
+
+def test_an_example_may_have_ties():
+    op = opsem.from_torch(lambda x: x.topk(2).indices, torch.ones(4, 8))
+    assert opsem.evaluate(op, [[1.0, 3.0, 2.0]]).tolist() == [[1, 2]]
