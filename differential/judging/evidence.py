@@ -17,6 +17,7 @@ from opsem.differential.judging.comparison import BY_SIMULATION, compared, named
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.typical import MARGIN, biased, share, sums
 from opsem.differential.running.harness import slots_in
+from opsem.reference.bounds.simulation import typical
 
 _WON, _LOST, _CERTAIN = math.log(1.8), math.log(0.2), math.log(1e7)
 """A sign test, as a bet that each case is biased. A right kernel wins at most half, so its stake cannot be expected to
@@ -107,7 +108,7 @@ class Evidence:
         return next(filter(None, flaws), None)
 
     def _pool(self, oracle: Oracle, name: str, k: int, slope: float) -> Flaw | None:
-        if not oracle.case.is_ordinary or oracle.is_large or oracle.are_discrete[k] or not oracle.centres[k].any():
+        if not oracle.case.is_ordinary or oracle.is_large or oracle.are_discrete[k] or not typical(oracle.centres[k]):
             return None
         low, high = -oracle.bias, oracle.bias
         if abs(slope) > high or not self._is_sharp(name):

@@ -170,3 +170,9 @@ def test_angles_that_the_reference_keeps_in_float32_must_be_that_accurate():
 def test_an_example_may_have_ties():
     op = opsem.from_torch(lambda x: x.topk(2).indices, torch.ones(4, 8))
     assert opsem.evaluate(op, [[1.0, 3.0, 2.0]]).tolist() == [[1, 2]]
+
+
+def test_a_bias_in_one_number_shows_over_many_cases():
+    op = opsem.from_torch(lambda z, y: F.cross_entropy(z, y), (torch.randn(6, 10), torch.arange(6)))
+    report = check(op, lambda z, y: (F.cross_entropy(z.float(), y) * (1 + 2**-6)).to(z.dtype), "bfloat16")
+    assert why(report).startswith("over ") and "too large" in why(report)
