@@ -129,7 +129,7 @@ class _Inquiry:
     def _find_an_input(self, theorem: Theorem) -> None:
         """One of which the theorem speaks. Its assumptions may help to find that, but do not judge it."""
         is_partial = theorem.assumptions or theorem.has_kinks
-        hypotheses = [*_given(theorem.lines), *([has_elements(self.trace)] if is_partial else [])]
+        hypotheses = [*_given(theorem.lines), *([has_elements(self.trace.variables)] if is_partial else [])]
         with at_most(work_left() / 2):
             for example, _ in candidates(self.trace, hypotheses, FALSE):
                 if self.trials.run(example, _STEPS) or says_something(self.trials, theorem):

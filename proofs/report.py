@@ -95,16 +95,24 @@ def _shape(value: Lazy) -> tuple[int, ...]:
     return value.extent if isinstance(value.extent, tuple) else (value.extent,)
 
 
+def _float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return np.inf if value > 0 else -np.inf
+
+
 def _plain(value: Any, sort: Sort) -> Any:
     """An exact value as `evaluate` takes it."""
     if not isinstance(value, Lazy):
-        return float(getattr(value, "mid", value)) if sort is REAL else value
+        return _float(getattr(value, "mid", value)) if sort is REAL else value
     if sort is INDEX or sort.element.parts:
         return (tuple if sort is INDEX else list)(_plain(item, sort.element) for item in value)
     shape = _shape(value)
-    if size(shape) > _MOST_BUILT:
-        return LargeTensor(shape, value)
-    return np.array([_plain(item, sort.element) for item in value], _DTYPES[sort.element]).reshape(shape)
+    if size(shape) <= _MOST_BUILT:
+        with suppress(OverflowError, ValueError):  # an entry or an axis is beyond int64
+            return np.array([_plain(item, sort.element) for item in value], _DTYPES[sort.element]).reshape(shape)
+    return LargeTensor(shape, value)
 
 
 def _shown(value: Any, sort: Sort) -> str:

@@ -22,6 +22,8 @@ _CHUNK = 1 << 15
 """So many elements stay in the cache."""
 _CAST = 0.35
 """The least part of a hidden cast's error that has to reach the result, for it to count."""
+_ALIGNED = 0.08
+"""The least correlation of the errors with those of the casts."""
 _CAST_ELEMENTS = 256
 """Fewer cannot show the direction of their errors."""
 
@@ -122,7 +124,8 @@ class Typical:
             return None
         if self.actual.size < _CAST_ELEMENTS or own.squares[0] <= self._least_cast():
             return None
-        return np.asarray(np.nan_to_num(oracle.cast_errors[self.k], posinf=0, neginf=0))
+        errors, centre = (np.nan_to_num(x[self.k], posinf=0, neginf=0) for x in (oracle.cast_errors, oracle.centres))
+        return np.asarray(errors - centre * (np.sum(errors * centre) / own.sizes[0]))  # a bias has its own test
 
     def _least_cast(self) -> float:
         """The next format down has at least 3 bits fewer, and rounding errs by 0.43 units on average."""
@@ -179,7 +182,9 @@ class Typical:
         # A bias that is allowed is no noise.
         shared = np.clip(own.slopes, -self.oracle.bias, self.oracle.bias)
         noise = np.sqrt(np.maximum(own.squares - shared * (2 * own.products - shared * own.sizes), 0))
-        allowed = floor + MARGIN * doubt * np.sqrt(self._squares)
+        # Formulas for a gradient differ more in what they cancel, and one element may outweigh a small group.
+        margin = (MARGIN + self.oracle.is_gradient) * (1 + _FEWEST / np.maximum(own.counts, _FEWEST))
+        allowed = floor + margin * doubt * np.sqrt(self._squares)
         for group in np.flatnonzero(noise > allowed)[:1].tolist():
             given, explained = (each[group] / math.sqrt(own.counts[group]) for each in (np.sqrt(own.squares), allowed))
             name = _name(result, self.actual.shape, group)
@@ -190,7 +195,8 @@ class Typical:
         if self._direction is None:
             return None
         along = self._along_cast(self.actual.astype(np.float64) - self.oracle.centres[self.k])
-        if along <= self._least_cast() + MARGIN * doubt * self._cast:
+        slight = _ALIGNED * math.sqrt(self.own.squares[0] * np.sum(np.square(self._direction)))
+        if along <= max(slight, self._least_cast() + MARGIN * doubt * self._cast):
             return None
         return f"{result} is off as if a value on the way had been cast to {NARROWER[str(self.oracle.format)]}"
 

@@ -75,7 +75,7 @@ class LastCase:
 
     def _open(self, parent: Path, name: str) -> None:
         self._made = [folder for folder in (parent, *parent.parents) if not folder.exists()]
-        if any(parent.glob("*-crash-*")):  # another check that is running may have made it
+        if parent.name == Settings.save and not self._made:  # another check that is running may have made it
             self._made = [parent]
         parent.mkdir(parents=True, exist_ok=True)
         self._folder = Path(tempfile.mkdtemp(prefix=f"{name}-crash-", dir=parent))

@@ -72,15 +72,15 @@ def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[
         yield _law(pairing, given, result, chained, has_flat_roots)
 
 
-def has_elements(trace: Trace) -> Term:
-    """That no tensor of reals which a gradient takes is empty."""
+def has_elements(variables: Sequence[Term]) -> Term:
+    """That none of these is an empty tensor of reals."""
 
     def is_filled(whole: Expr) -> Expr:
         if whole.term.sort.is_tensor:
             return whole.shape >= 1
         return (whole.len >= 1) & for_all(whole.len, lambda k: is_filled(whole[k]))
 
-    tensors = [given for given in trace.variables if is_tensors(given.sort) and holds_reals(given.sort)]
+    tensors = [given for given in variables if is_tensors(given.sort) and holds_reals(given.sort)]
     return node(Kind.AND, *[is_filled(Expr(given)).term for given in tensors])
 
 
@@ -105,7 +105,8 @@ def _where_defined(trace: Trace, outputs: Sequence[Term], in_full: list[Conditio
     used = list(map(normal, outputs))
     for found in (found for term in used for found in limits(term)):
         yield Line(Role.STEP, found.claim, STEPS, found.wording)
-    needed, filled = conjunction(assumable(term, trace.variables) for term in used), has_elements(trace)
+    needed = conjunction(assumable(term, trace.variables) for term in used)
+    filled = node(Kind.OR, *[has_elements([dy]) for dy in trace.variables[: len(outputs)]])
     premise = conjunction([normal(filled), needed])
     if is_plain and all(library.shows(implies(premise, normal(found.claim))) for found in unknown):
         # Every element is used, unless broadcasting against an empty tensor drops them all.

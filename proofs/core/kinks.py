@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from opsem.proofs.core.derivatives import Derivative, place_of
-from opsem.proofs.core.domains import HAS_VALUE, Rules, Sites, anywhere, may_be_unreal
+from opsem.proofs.core.domains import HAS_VALUE, Rules, Sites, anywhere, may_be_unreal, surely
 from opsem.proofs.core.facts import RuleError, conjunction, equal, normal, root
 from opsem.proofs.core.infinities import extended
 from opsem.proofs.core.sums import Expander, as_real
@@ -91,8 +91,12 @@ def kinks(derivative: Derivative, term: Term) -> list[Term]:
     def tied(term: Term, *_: Expr) -> Own:
         domain, f = term.args
         every = partial(over, Kind.ALL, domain)
+
+        def at_top(a: Term, b: Term) -> Term:
+            return implies(op(Kind.EQ, a, term), apart(a, b))
+
         if term.sort is REAL:
-            yield Topic.REALS, str, Expr(every(lambda k: every(lambda m: apart(call(f, k), call(f, m)))))
+            yield Topic.REALS, str, Expr(every(lambda k: every(lambda m: at_top(call(f, k), call(f, m)))))
 
     def opaque(term: Term, *_: Expr) -> Own:
         raise RuleError(f"it is not known where {term} has kinks")
@@ -191,4 +195,4 @@ def assumable(term: Term, variables: Collection[Term]) -> Term:
     moving = [given for given in variables if holds_reals(given.sort) and not given.sort.is_function]
     peers: list[_Assumable] = []
     peers += [_Assumable(level, moving, peers) for level in (_SPREADS, _ABSORBS_INFINITY, _ABSORBS_ALL)]
-    return conjunction(normal(found.claim) for found in peers[_SPREADS].of(term))
+    return conjunction(surely(normal(found.claim), False) for found in peers[_SPREADS].of(term))

@@ -48,6 +48,8 @@ class _Definedness:
         # A callee is proved of real arguments. The state of a recursion round the call need not be one.
         has_state = any(holds_reals(given.sort) and given not in self.trace.variables for given in call.free)
         may_be_misled = any(map(self.is_suspect, call.args)) or (has_state and self.has_suspects)
+        if any(may_be_unreal(arg) and _is_steered(arg) and not holds_reals(arg.sort) for arg in call.args):
+            return False
         if may_be_misled and _is_steered(make(Kind.CALL, call.sort, callee.variables, call.payload)):
             return False
         # A theorem's use of itself is guarded by the measure, so it is defined by induction.

@@ -31,7 +31,7 @@ from opsem.proofs.core.quotients import (
     value_or_none,
 )
 from opsem.proofs.core.theorems import Tactic, checked
-from opsem.spec.adjoints import differentiable_inputs, float_results, is_tensors
+from opsem.spec.adjoints import differentiable_inputs, float_results
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import Gradient, same_shape
@@ -228,7 +228,7 @@ class Trials:
                 self.slopes.add("smooth")
             self.agreed += 1
             return None
-        if any(_is_empty(value) for source, value in example.items() if is_tensors(source.sort)):
+        if all(_is_empty(example[dy]) for dy in cotangents):
             # Broadcasting against an empty tensor drops one that was computed, and may have had no value or no slope.
             needs = [found for output in outputs for found in conditions(output)]
             if not all(run.at(example)(found.claim) for found in (*needs, *roots(outputs, inputs, may_stay=True))):

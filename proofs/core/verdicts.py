@@ -50,7 +50,7 @@ def judge(trials: Trials, theorem: Theorem | None, tactic: Tactic | None = None)
         return Verdict(SEAL, trace, "proved" if theorem else "unknown", trials.agreed, theorem)
     hypotheses = list(trials.requirements)
     if theorem is not None and trials.met:
-        hypotheses += [*theorem.assumptions, has_elements(trace)]
+        hypotheses += [*theorem.assumptions, has_elements(trace.variables)]
     # Only a theorem has shown that its infinities keep within the limits of their translation.
     known = conjuncts(conjunction(over_reals(claim) for claim in hypotheses if theorem or not has_infinity(claim)))
     is_vacuous = tactic is not None and checked(tactic, known, FALSE) is not None

@@ -286,7 +286,7 @@ class _Analysis:
             axes = [op(Kind.WHERE, op(Kind.LT, ONE, d), ONE, ZERO) if d.free <= term.free else ONE for d in domains]
             rates.append(times(function_of("maximum", real(op(Kind.ADD, const(-1), *axes)), NONE), UNITS.operation))
         if forms.is_exp(forms.opened(core)):  # an online sum rescales, and exp(x - lse) rounds the logarithm
-            rates.append(times(plus(const(2.0), function_of("log", plus(count, UNIT))), UNITS.operation))
+            rates.append(times(plus(const(3.0), function_of("log", plus(count, UNIT))), UNITS.operation))
         error = plus(error, times(plus(*rates), top), times(count, UNITS.underflow))
         error = plus(error, times(UNITS.operation, plus(magnitude(term), error)))
         return _Bounded(

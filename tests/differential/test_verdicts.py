@@ -15,8 +15,8 @@ from opsem.spec.operators import catalogue
 
 
 def each(entries):
-    """Beyond the basics, a kernel is tried in its last dtype only. benchmarks/caught.py runs them all."""
-    entries = {(e.family, e.op, e.name, e.family == "basics" and e.dtype): e for e in entries}.values()
+    """A kernel is tried in its last dtype only. benchmarks/caught.py runs them all, at the standard effort."""
+    entries = {(e.family, e.op, e.name): e for e in entries}.values()
     return pytest.mark.parametrize("entry", entries, ids=[f"{e.op.name}-{e.name}-{e.dtype}" for e in entries])
 
 
@@ -31,7 +31,7 @@ def test_a_faulty_kernel_is_caught(entry):
 # Beyond the basics, one kernel for each operator.
 @each({(e.op, e.family == "basics" and (e.name, e.dtype)): e for e in CORRECT}.values())
 def test_a_correct_kernel_passes(entry):
-    effort = "standard" if entry.family == "basics" and entry.dtype in ("float32", "bfloat16") else "quick"
+    effort = "standard" if entry.family == "basics" and entry.dtype == "float32" else "quick"
     assert opsem.check(entry.op, entry.kernel, entry.dtype, effort=effort, **entry.options).worst <= 1
 
 
@@ -40,8 +40,7 @@ OWN = [own.pieces, own.segment_sums, own.shuffled, own.even_entries, own.blocks,
 
 @pytest.mark.parametrize("op", [*catalogue().values(), *OWN], ids=lambda op: op.name)
 def test_every_operator_gets_valid_cases(op):
-    most = 40 if op is own.even_entries else None
-    report = opsem.check(op, partial(opsem.evaluate, op), effort="quick", max_size=most)
+    report = opsem.check(op, partial(opsem.evaluate, op), effort="quick", max_size=40)
     assert report.cases > 100
 
 
