@@ -77,8 +77,11 @@ class Rule:
         bottom = np.where(low == least, np.maximum(np.minimum(high, 0) - span, least), low)
         top = np.where(high == most, np.minimum(np.maximum(bottom, 0) + span, most), high)
         array = self.fitted(INDEX_STYLES[style](rng, shape, bottom, np.maximum(top, bottom)), evaluate, rng)
-        for value in self.exempt:
-            array = np.where(rng.random(shape) < rng.choice((0, 0.3, 0.3, 1)), evaluate(value), array)
+        for value in dict.fromkeys(self.exempt):
+            is_exempt = np.asarray(rng.random(shape) < rng.choice((0, 1) if style == "equal" else (0, 0.3, 0.3)))
+            if style != "equal":  # with every label ignored, a mean is NaN and shows nothing
+                is_exempt.flat[rng.integers(is_exempt.size)] = False
+            array = np.where(is_exempt, evaluate(value), array)
         return array.astype(dtype)
 
     def fitted(self, array: Array, evaluate: Evaluate, rng: Generator) -> Array:
