@@ -114,7 +114,8 @@ class Pace:
             growth = math.prod([max(1, size / (shapes.sizes.get(dim) or 1)) for dim, size in wanted.items()])
             seconds = min(shapes.charged)
             growing = max(seconds - self._fastest, 0 if is_hopeful else seconds / 4)
-            own = shapes.own if enough else 0.0
+            # With no budget, the effort already limits what a needed case costs us.
+            own = shapes.own if enough and not (is_hopeful and self._budget == math.inf) else 0.0
             if (least := min(least, seconds + (growing + own / 4) * (growth - 1))) <= enough:
                 break
         return least
