@@ -46,8 +46,8 @@ class Simulated:
             self._run(count, count if count > 2 else 0)
             if doubt and self.oracle.may_jump and self._first_flaw(doubt):
                 self._run(count, _BOUNDARY_RUNS)
-            if doubt and self._first_flaw(doubt):
-                return self._first_flaw(doubt)
+            if doubt and (flaw := self._first_flaw(doubt)):
+                return flaw
         return None
 
     @property
