@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future
+from contextlib import suppress
 from multiprocessing import current_process
 from multiprocessing.util import Finalize
 from typing import Any, ParamSpec, TypeVar
@@ -59,8 +60,20 @@ class Child(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """At once, with any process that it has started."""
         pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.shutdown(wait, kill_workers=True)
+        if pool is None:
+            return
+        for pid in list(pool._processes):
+            _kill_with_descendants(pid)
+        pool.shutdown(wait, kill_workers=True)
+
+
+def _kill_with_descendants(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        process.suspend()  # or it would replace the children that it loses, and the new ones would be missed
+        for each in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
 def ending(error: BrokenExecutor) -> str:
