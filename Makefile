@@ -2,7 +2,7 @@
 
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
-SOURCES = api differential kernels proofs reference spec
+SOURCES = api compiler differential frontends manual proofs reference spec
 PYTEST_ARGS ?= -q -n auto --maxprocesses 4
 
 extras-test = [test]

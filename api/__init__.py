@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from opsem.compiling import compile as compile
     from opsem.differential import check as check
     from opsem.differential.strategy import cases as cases
-    from opsem.importing import from_torch as from_torch
+    from opsem.frontends.torch import from_torch as from_torch
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
     from opsem.reference import evaluate as evaluate
@@ -25,7 +25,7 @@ _HOMES = {
     "check": "opsem.differential",
     "compile": "opsem.compiling",
     "evaluate": "opsem.reference",
-    "from_torch": "opsem.importing",
+    "from_torch": "opsem.frontends.torch",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",
 }

@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from opsem.differential import UsageError
+from opsem.differential.bindings import LIBRARIES as BOUND
+from opsem.differential.bindings import Narrowed
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
 from opsem.differential.dtypes import dtype_named, is_float
@@ -18,8 +20,6 @@ from opsem.differential.operators import for_checks, forward_of
 from opsem.differential.running.isolation import Runner
 from opsem.differential.running.named import NamedKernel
 from opsem.differential.settings import DTYPES, Settings, settings_from
-from opsem.kernels.bindings import LIBRARIES as BOUND
-from opsem.kernels.bindings import Narrowed
 from opsem.loading import LoadError, object_at
 from opsem.reference import accepted_dtypes
 from opsem.spec import Gradient, Operator
@@ -43,7 +43,7 @@ def _compiled(op: Operator) -> Callable[..., Any]:
 
 def _on_device(kernel: Callable[..., Any], device: str) -> Callable[..., Any]:
     try:
-        from opsem.kernels.cuda.round_trip import ThroughDevice
+        from opsem.compiler.cuda.round_trip import ThroughDevice
 
         return ThroughDevice(kernel, device)
     except (ImportError, ValueError) as error:
@@ -52,7 +52,7 @@ def _on_device(kernel: Callable[..., Any], device: str) -> Callable[..., Any]:
 
 def _bindings(library: str) -> ModuleType:
     try:
-        return importlib.import_module(f"opsem.kernels.bindings.{library}")
+        return importlib.import_module(f"opsem.differential.bindings.{library}")
     except ModuleNotFoundError as error:
         raise UsageError(not_installed(error.name, library)) from None
 

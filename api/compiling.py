@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from opsem.kernels.compiler.caching import cached, source_digest
+from opsem.compiler.caching import cached, source_digest
 from opsem.spec import Operator, SpecError
 from opsem.spec.errors import not_installed
 from opsem.spec.terms import Kind, Term, subterms
@@ -18,9 +18,9 @@ from opsem.spec.traces import Trace
 if find_spec("llvmlite") is None:
     raise ImportError(not_installed("llvmlite", "compile"))
 
-from opsem.kernels.compiler.cpu import calling
-from opsem.kernels.compiler.cpu.runtime import release_memory, set_threads
-from opsem.kernels.cuda import is_on_gpu
+from opsem.compiler.cpu import calling
+from opsem.compiler.cpu.runtime import release_memory, set_threads
+from opsem.compiler.cuda import is_on_gpu
 
 __all__ = ["Kernel", "compile", "is_proved", "release_memory", "set_threads"]
 
@@ -37,7 +37,7 @@ class _Caller(calling.Caller):
 
     @cached_property
     def _on_gpu(self) -> Any:
-        from opsem.kernels.cuda.calling import Caller
+        from opsem.compiler.cuda.calling import Caller
 
         return Caller(self.op, self.is_proved)
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax, nn
 from kernel_cases import arrays_in, on_arrays
 
-from opsem.kernels.bindings import Narrowed
-from opsem.kernels.bindings.jax import KERNELS as BOUND
+from opsem.differential.bindings import Narrowed
+from opsem.differential.bindings.jax import KERNELS as BOUND
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_platforms", "cpu")

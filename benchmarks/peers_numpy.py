@@ -7,8 +7,8 @@ from kernel_cases import assigned, on_arrays, spaced
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
-from opsem.kernels.bindings import box, ends
-from opsem.kernels.bindings.numpy import KERNELS as BOUND
+from opsem.differential.bindings import box, ends
+from opsem.differential.bindings.numpy import KERNELS as BOUND
 from opsem.reference import accepted_dtypes
 
 

@@ -7,8 +7,8 @@ import torch
 from kernel_cases import assigned, on_arrays, spaced
 from torch.nn import functional
 
-from opsem.kernels.bindings import Narrowed, box, ends
-from opsem.kernels.bindings.torch import KERNELS as BOUND
+from opsem.differential.bindings import Narrowed, box, ends
+from opsem.differential.bindings.torch import KERNELS as BOUND
 
 aten = torch.ops.aten
 torch.backends.cudnn.benchmark = True

@@ -20,12 +20,12 @@ from opsem.differential.checker import Checker
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.judging.typical import share
 from opsem.differential.running.isolation import Runner, Worker
+from opsem.differential.runs import tables
+from opsem.differential.runs.results import Result, note
+from opsem.differential.runs.running import Run
 from opsem.differential.settings import DTYPES
-from opsem.names import catalogue
+from opsem.manual.names import catalogue
 from opsem.reference.bounds.units import PRECISIONS
-from opsem.runs import tables
-from opsem.runs.results import Result, note
-from opsem.runs.running import Run
 from opsem.spec import DefinitionError, Operator, SpecError
 from opsem.spec.errors import did_you_mean
 

@@ -8,12 +8,11 @@ from typing import TypeVar
 
 import click
 
-from opsem import names
 from opsem.cli import WrongCall
 from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.prove import no_collections
 from opsem.loading import definitions_in, users_code
-from opsem.manual import caffe2, contents, folder, pages, site
+from opsem.manual import caffe2, contents, folder, names, pages, site
 from opsem.manual.blocks import Block, Picture, markdown
 from opsem.manual.description import describe
 from opsem.spec import Claim, Definition, DefinitionError, Operator

@@ -2,9 +2,9 @@
 
 import click
 
-from opsem import names
 from opsem.cli.output import echo_json, json_option
 from opsem.loading import definitions_in
+from opsem.manual import names
 from opsem.manual.pages import summary
 from opsem.spec.display.statements import signature
 

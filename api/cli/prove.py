@@ -15,10 +15,10 @@ from typing import Any
 
 import click
 
-from opsem import names
 from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.targets import WrongCall, definition_named, is_place
 from opsem.loading import definitions_in, users_code
+from opsem.manual import names
 from opsem.proofs import exporting, prove
 from opsem.proofs.efforts import EFFORTS
 from opsem.proofs.proving import collector_paused

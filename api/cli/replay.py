@@ -14,9 +14,9 @@ from opsem.cli.targets import WrongCall
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
 from opsem.differential.running.isolation import Worker
+from opsem.differential.runs.results import Result
 from opsem.differential.saving import load
 from opsem.differential.settings import settings_from
-from opsem.runs.results import Result
 from opsem.spec import Gradient
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from opsem.cli import WrongCall
 from opsem.differential import Report
 from opsem.differential.errors import Unloadable
+from opsem.differential.runs.results import Result
 from opsem.loading import LoadError
-from opsem.runs.results import Result
 
 Table = Callable[[Sequence[Result]], bytes]
 

@@ -8,10 +8,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import opsem
-from opsem import names
 from opsem.cli import WrongCall as WrongCall
 from opsem.loading import LoadError, home_of, is_module, is_path, module_at, printing_to_stderr, traced, users_code
 from opsem.loading import object_at as object_at  # reports of failures have printed this import
+from opsem.manual import names
 from opsem.spec import Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
 
@@ -50,7 +50,7 @@ def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
     if importlib.util.find_spec("torch") is None:
         raise WrongCall(not_installed("torch", "torch"))
     with users_code():
-        from opsem.importing.files import constructed, example_args
+        from opsem.frontends.torch.files import constructed, example_args
 
         reference = constructed(found, home_of(target))
         given = example_args(reference, home_of(target), options)

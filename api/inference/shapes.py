@@ -8,8 +8,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from opsem.inference.naturals import reduced
 from opsem.inference.reading import Symbols, items
+from opsem.reference.naturals import reduced
 from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import RULES, Collector, Condition, Topic
 from opsem.spec.display.printing import formula

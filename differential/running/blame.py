@@ -16,7 +16,7 @@ _FRAMEWORKS = ("torch", "triton", "jax", "numpy", "loky")
 
 @cache
 def _ours() -> tuple[str, ...]:
-    packages = ("opsem", "opsem.differential", "opsem.reference", "opsem.spec")
+    packages = ("opsem", "opsem.differential", "opsem.frontends", "opsem.reference", "opsem.spec")
     files = [os.path.realpath(str(import_module(name).__file__)) for name in packages]
     return tuple(os.path.dirname(file) + os.sep for file in files)
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from opsem import names, ops
+from opsem import ops
+from opsem.manual import names
 
 GOOD = """
 @operator

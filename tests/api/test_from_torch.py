@@ -386,7 +386,7 @@ def test_each_example_passes_and_catches_its_fault(file):
 
 
 def test_the_manual_lists_the_supported_operations():
-    from opsem.importing.rules import RULES
+    from opsem.frontends.torch.rules import RULES
 
     names = sorted({name.partition(".")[0] for name in RULES}, key=lambda name: name.lstrip("_"))
     listed = textwrap.fill(", ".join(f"`{name}`" for name in names), 120)

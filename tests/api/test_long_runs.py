@@ -15,9 +15,9 @@ import pytest
 
 from opsem.differential import Report
 from opsem.differential.checker import Checker
-from opsem.runs import pools, tables
-from opsem.runs.results import Result
-from opsem.runs.software import software
+from opsem.differential.runs import pools, tables
+from opsem.differential.runs.results import Result
+from opsem.differential.runs.software import software
 
 # NumPy sums int8 in int64, and float16 in float16, so the run has findings.
 RUN = ("check", "--library", "numpy", "sum_axis", "mv", "dot", "--dtype", "float16,int8", "--effort", "quick")
@@ -132,7 +132,7 @@ def test_nothing_is_reused_after_a_change(checks_run, monkeypatch, change):
     Path("operator.txt.py").write_text("before")
     Path("kernels.so").write_text("before")
     stand_ins = {"opsem.spec": ["operator.txt.py"], "numpy": ["kernels.so"]}
-    monkeypatch.setattr("opsem.runs.software._files", lambda package: stand_ins.get(package, []))
+    monkeypatch.setattr("opsem.differential.runs.software._files", lambda package: stand_ins.get(package, []))
     checks_run(*RUN)
     (journal,) = Path(".opsem-runs").iterdir()
     {
@@ -192,7 +192,8 @@ def scheduler():
 
 def test_a_cluster_finds_the_same_and_sends_the_failing_cases_home(cli, scheduler, in_one_process, monkeypatch):
     monkeypatch.setattr(
-        "opsem.runs.running.os", SimpleNamespace(**vars(os) | {"getcwd": lambda: "/a folder that workers lack"})
+        "opsem.differential.runs.running.os",
+        SimpleNamespace(**vars(os) | {"getcwd": lambda: "/a folder that workers lack"}),
     )
     result = cli(*RUN, "--json", "--scheduler", scheduler)
     assert result.exit_code == 1, result.stderr

@@ -5,7 +5,8 @@ from fractions import Fraction
 import pytest
 from markdown_it import MarkdownIt
 
-from opsem import names, ops
+from opsem import ops
+from opsem.manual import names
 from opsem.manual.description import stated
 from opsem.proofs.core.exact import Lazy, exact, listed, points
 from opsem.spec import Tensor, operator, require, sum_over, tensor, where

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import opsem
-from opsem import names, ops
-from opsem.manual import caffe2, folder, pictures, site, worked
+from opsem import ops
+from opsem.manual import caffe2, folder, names, pictures, site, worked
 from opsem.manual.blocks import markdown
 from opsem.manual.contents import operator_page
 from opsem.manual.costs import cost

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import opsem
-from opsem import names
-from opsem.kernels.bindings import LIBRARIES
-from opsem.manual import spellings, worked
+from opsem.differential.bindings import LIBRARIES
+from opsem.manual import names, spellings, worked
 from opsem.manual.blocks import markdown
 from opsem.manual.contents import _elsewhere
 from opsem.manual.idioms import IDIOMS
@@ -25,7 +24,7 @@ def constant(value):
 
 def scope_of(library):
     """The names that the spellings of a library may use."""
-    binding = pytest.importorskip(f"opsem.kernels.bindings.{library}")
+    binding = pytest.importorskip(f"opsem.differential.bindings.{library}")
     if library != "onnxruntime":
         return {name: each for name, each in vars(binding).items() if inspect.ismodule(each)}
 
@@ -52,7 +51,7 @@ def written_for(*libraries):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_every_binding_has_its_spelling(library):
-    kernels = pytest.importorskip(f"opsem.kernels.bindings.{library}").KERNELS
+    kernels = pytest.importorskip(f"opsem.differential.bindings.{library}").KERNELS
     assert spellings._kernels(library).keys() == kernels.keys()
 
 

@@ -1,0 +1,84 @@
+"""A count of the keys below or above a value, as a binary search in the calls that find the keys sorted."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import NamedTuple
+
+from opsem.compiler.builder import Builder
+from opsem.compiler.facts import add, extent, least, times
+from opsem.compiler.pieces import resized
+from opsem.compiler.steps import STATE, Loop, Mode
+from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis, read, slack
+from opsem.spec.simplify import at, build, minus, op, replace
+from opsem.spec.sorts import INDEX, INT
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, variable
+
+LEAST_KEYS, LEAST_QUERIES = 24, 4
+"""A scan is as quick on a shorter row of keys, or if each row serves fewer queries."""
+_POWERS = make(Kind.LIST, INDEX, tuple(const(1 << k) for k in range(62)))
+
+
+class Bisection(NamedTuple):
+    """If the first `length` keys along the axis ascend, the test holds for some at their start, or else their end."""
+
+    axis: Term
+    length: Term
+    key: Term
+    test: Term
+    is_at_start: bool
+
+
+def bisection(builder: Builder, nest: Nest) -> Bisection | None:
+    """For a count under one comparison and any upper limits, in which several queries meet the same keys."""
+    if nest.kind is not Kind.SUM or nest.body is not ONE or len(nest.axes) != 1 or builder.is_nested:
+        return None
+    (axis,), limits, tests = nest.axes, [], []
+    for guard in filter(nest.is_inner, nest.guards):
+        if (gap := slack(guard)) and not nest.is_inner(limit := add(gap, axis, ONE)):
+            limits.append(limit)
+        else:
+            tests.append(guard)
+    if len(tests) != 1:
+        return None
+    (test,), is_negated = tests, tests[0].kind is Kind.NOT
+    comparison = test.args[0] if is_negated else test
+    if comparison.kind not in (Kind.LT, Kind.LE) or all(map(nest.is_inner, comparison.args)):
+        return None
+    key, query = sorted(comparison.args, key=nest.is_inner, reverse=True)
+    if axes_in(query) <= axes_in(key, *limits):
+        return None
+    length = reduce(least, map(builder.value, limits), builder.size(extent(axis)))
+    return Bisection(axis, length, builder.value(key), builder.value(test), (key is comparison.args[0]) != is_negated)
+
+
+def is_sorted(builder: Builder, found: Bisection, kept: tuple[Term, ...]) -> Term:
+    """A static truth: the keys ascend, none is NaN, and a search is quicker than a scan."""
+    rows, size = tuple(in_order(axes_in(found.key, found.length) - {found.axis})), builder.size(extent(found.axis))
+    queries = builder.size(times(*[extent(axis) for axis in kept if axis not in rows]))
+    pays = op(Kind.AND, op(Kind.LE, const(LEAST_KEYS), size), op(Kind.LE, const(LEAST_QUERIES), queries))
+    pair = resized(found.axis, op(Kind.WHERE, pays, minus(size, ONE), ZERO))
+    this, following = (replace(found.key, {found.axis: point}) for point in (pair, add(pair, ONE)))
+    ascends = op(Kind.OR, op(Kind.LE, found.length, add(pair, ONE)), op(Kind.LE, this, following))
+
+    def compute() -> Term:
+        falls, axes = builder.buffer([*map(extent, rows)], INT), (*rows, pair)
+        stop = (pair, found.length) if axes_in(found.length) else None
+        builder.loop(Loop(Mode.FOLD, axes, ONE, falls, rows, Kind.MAX, (pair,), op(Kind.NOT, ascends), stop=stop))
+        return op(Kind.AND, pays, op(Kind.LT, builder.size(ceiling(read(falls, rows))), ONE))
+
+    return builder.remembered(("sorted", ascends), compute)
+
+
+def searching(builder: Builder, found: Bisection, scan: Loop, is_used: Term) -> Loop:
+    """From a count of 0, each turn adds a power of 2 if the test holds that far. It has no turn unless it `is_used`."""
+    bit = new_axis(const(len(_POWERS.args)), ())
+    is_needed = op(Kind.WHERE, op(Kind.LE, at(_POWERS, bit), builder.size(extent(found.axis))), ONE, ZERO)
+    turns = op(Kind.SUM, op(Kind.WHERE, is_used, extent(bit), ZERO), bind([bit], is_needed, build))
+    steps = builder.constant(turns, lambda k: at(_POWERS, minus(minus(turns, ONE), k)))
+    turn, count = new_axis(turns, scan.index), variable(STATE, INT)
+    more = add(count, read(steps, [turn]))
+    point = minus(more, ONE) if found.is_at_start else minus(found.length, more)
+    holds = op(Kind.AND, op(Kind.LE, more, found.length), replace(found.test, {found.axis: point}))
+    following, axes = op(Kind.WHERE, holds, more, count), (*scan.index, turn)
+    return Loop(Mode.FOLD, axes, following, scan.target, scan.index, Kind.RECURSE, (turn,), TRUE, count, True)

@@ -1,0 +1,186 @@
+"""The oracle of a PyTorch reference is the reference itself, in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opsem.differential.cases import Case
+from opsem.differential.conventions import owners
+from opsem.differential.dtypes import Array, converted, dtype_named
+from opsem.differential.errors import Refused
+from opsem.differential.judging.expectation import Expectation
+from opsem.differential.judging.formats import formats_of
+from opsem.differential.judging.oracle import Oracle
+from opsem.differential.operators import cotangent_names
+from opsem.differential.running.harness import Slot
+from opsem.frontends.torch.references import Reference
+from opsem.frontends.torch.translation import name_of_dtype
+from opsem.frontends.torch.watching import Findings, Watching
+from opsem.reference.bounds.simulation import Narrowing, Simulation
+from opsem.reference.bounds.units import Units, unit_roundoff, units
+from opsem.spec import Operator, SpecError
+
+_MOST_EQUAL = 4
+"""Runs in random orders find every element that depends on a tie of so few."""
+
+
+class TorchOracle(Oracle):
+    """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties."""
+
+    def __init__(
+        self,
+        case: Case,
+        precision: str,
+        reference: Reference,
+        bounding: Operator | None,
+        orders: Mapping[int, torch.Tensor] | None = None,
+        format: str | None = None,
+    ) -> None:
+        super().__init__(case, precision)
+        self._reference, self._bounding, self._orders = reference, bounding, orders or {}
+        trace = case.op.trace(case.op.variant(case.arguments))
+        self._formats = formats = formats_of(trace, case.dtype or dtype_named("float32"), case.convention)
+        self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
+        self._fitted: dict[str, Array] = {}
+        given = {name: x for name, x in reference.translation.examples.items() if x.is_floating_point()}
+        self._is_literal = (
+            formats.coarsest in ("float16", "bfloat16")
+            and all(case.arguments[name].dtype.name == name_of_dtype(x.dtype) for name, x in given.items())
+            and str(case.dtype) == name_of_dtype(reference.translation.dtype)
+        )
+        try:
+            if case.is_empty:
+                reference.taste(case.arguments)
+            self._values, self._found = self._run(case, None)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {array.shape}" for name, array in case.tensors())
+            raise Refused(f"{case.op.name} does not take {shapes}: {str(error).strip():.200}") from error
+        if len(self._values) != len(formats.results):
+            raise Refused(f"{case.op.name} gives {len(self._values)} results here, not {len(formats.results)}")
+        self.case = replace(case, arguments={**case.arguments, **self._fitted}) if self._fitted else case
+        self.format = format or formats.coarsest
+        slots = [Slot(value.shape, dtype) for value, dtype in zip(self._values, formats.results, strict=True)]
+        self.slots = tuple(slots) if trace.is_tuple and (len(slots) != 1 or len(trace.results) == 1) else slots[0]
+
+    def _weights(self, simulation: Simulation | None) -> dict[int, torch.Tensor]:
+        """They take the dtype under test. Where that leaves them wider, a kernel may or may not round them."""
+        case, rounds = self.case, simulation is not None and simulation.is_odd and bool(self._formats.finer)
+        own = {name: case.convention.dtypes.get(name, case.dtype) for name in self._reference.translation.weights}
+
+        def change(name: str, array: Array) -> Array:
+            dtype = own[name]
+            held = array if dtype is None else converted(array, dtype)
+            return converted(held, dtype_named(simulation.format)) if simulation and rounds else held
+
+        return self._reference.weights((*own.values(), rounds), change)
+
+    def _run(self, case: Case, simulation: Simulation | None) -> tuple[list[Array], Findings]:
+        reference, tensors = self._reference, self._reference.tensors(case.arguments)
+        mode = Watching(
+            self._weights(simulation), reference.translation.dtype, simulation, self._orders, self._is_literal
+        )
+        if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
+            mode.follow([*tensors.values()])
+        # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
+        is_stepwise = simulation is not None and (simulation.number or isinstance(simulation, Narrowing))
+        with sdpa_kernel(SDPBackend.MATH) if is_stepwise else nullcontext():
+            if not self.is_gradient:
+                return reference.values(tensors, mode), mode.found
+            found = reference.gradients(tensors, self._inputs, lambda k, shape: self._cotangent(case, k, shape), mode)
+        each = zip(self._inputs, found, strict=True)
+        return [np.zeros(tensors[name].shape) if array is None else array for name, array in each], mode.found
+
+    def _cotangent(self, case: Case, k: int, shape: Any) -> Array:
+        """At sizes that were not traced, a result may have another shape than the formula gives it."""
+        name = cotangent_names(case.op)[k]
+        dy: Array = case.arguments[name]
+        if dy.shape != shape:
+            dy = self._fitted[name] = np.resize(dy if dy.size else np.ones(1, dy.dtype), shape)
+        return dy
+
+    def run(self, case: Case, simulation: Simulation | None) -> list[Array]:
+        try:
+            return self._run(case, simulation)[0]
+        except (RuntimeError, IndexError, AssertionError):  # an error has taken a probability past 1, say
+            return [value.copy() for value in self._values]
+
+    @property
+    def values(self) -> list[Array]:
+        return self._values
+
+    @cached_property
+    def units(self) -> Units[float]:
+        return units(
+            max(self.format or "float32", self._found.coarsest or "float64", key=unit_roundoff), self.precision
+        )
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self._found.rounds or self._formats.is_mixed or self.has_free_choices)
+
+    @property
+    def may_jump(self) -> bool:
+        return self._found.jumps or self.has_free_choices
+
+    @property
+    def has_free_choices(self) -> bool:
+        return self.is_gradient or bool(self._hidden_ties)
+
+    @cached_property
+    def may_spread_nan(self) -> bool:
+        is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast"
+        return is_free and self.case.holds(lambda x: ~np.isfinite(x))
+
+    @cached_property
+    def formula(self) -> Expectation | None:
+        if self._bounding is None or self.precision == "fast" or self._orders:
+            return None
+        try:
+            found = Expectation(replace(self.case, op=self._bounding), self.precision)
+        except SpecError:  # it was traced for other sizes
+            return None
+        return found if found.slots == self.slots else None
+
+    @cached_property
+    def _shown_ties(self) -> dict[int, int]:
+        """For each sort that met a tie and whose indices are a result, which result that is."""
+        found = {}
+        for number, tie in self._found.ties.items():
+            for k, value in enumerate(self._values):
+                if value.dtype.kind in "iu" and np.array_equal(value.ravel(), tie.indices.numpy().ravel()):
+                    found[number] = k
+        return found
+
+    @cached_property
+    def _hidden_ties(self) -> list[int]:
+        """For each of the others, how many elements are equal. Only if the results depend on their order."""
+        hidden = [tie.most for number, tie in self._found.ties.items() if number not in self._shown_ties]
+        return hidden if self._reference.translation.uses_orders else []
+
+    @cached_property
+    def finer(self) -> Oracle | None:
+        is_wide = self._is_literal and not (self._found.computes_in_half or self.is_gradient)
+        if not is_wide or self.precision not in ("standard", "fused", "fast") or not self.case.is_ordinary:
+            return None
+        if all(array.dtype.name in ("float16", "bfloat16") for array in self.rounded):
+            return None
+        return TorchOracle(self.case, self.precision, self._reference, None, self._orders, "float32")
+
+    def following(self, arrays: Sequence[Array]) -> Oracle | None:
+        if not self._shown_ties:
+            return None
+        orders = {number: torch.asarray(arrays[k].astype(np.int64)) for number, k in self._shown_ties.items()}
+        return TorchOracle(self.case, self.precision, self._reference, None, orders)
+
+    def open_elements(self, k: int) -> Array | None:
+        if max(self._hidden_ties, default=0) <= _MOST_EQUAL:
+            return None
+        return np.ones(self._values[k].shape, bool) if self.deviations(0, 1 + 2**-20)[k].any() else None

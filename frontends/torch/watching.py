@@ -1,0 +1,200 @@
+"""A run of a reference that notes what it meets on the way, and rounds as a simulated kernel does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from opsem.frontends.torch.rounding import STEPS, Family, family_of, name_of, simulated
+from opsem.frontends.torch.translation import name_of_dtype
+from opsem.frontends.torch.widening import Widening, tensors_in
+from opsem.reference.bounds.simulation import Simulation
+from opsem.reference.bounds.units import unit_roundoff
+
+_MASKED_OUT = -1e4
+"""A score that is set this low is meant to get no weight."""
+
+
+@dataclass
+class Tie:
+    """A sort or a topk that has met equal elements."""
+
+    indices: torch.Tensor
+    most: int
+    """How many are equal, at most."""
+
+
+@dataclass
+class Findings:
+    rounds: bool = False
+    jumps: bool = False
+    computes_in_half: bool = False
+    """A product of matrices counts, as a kernel may round its operands for the tensor cores."""
+    spreads_nan: bool = False
+    """Whether a NaN has met an operation in which right kernels let it reach other elements."""
+    coarsest: str | None = None
+    """The coarsest of the narrower floats that the reference computes in."""
+    ties: dict[int, Tie] = field(default_factory=dict)
+    """By the number of the sort."""
+
+
+class Watching(Widening):  # type: ignore[no-untyped-call]
+    """`orders` has, by the number of a sort, indices to use wherever they are a valid answer.
+
+    `is_literal` says that the dtypes which the reference sees are those of the case. What it computes in float32 from
+    no half then has to be that accurate, as the angles of a rotary embedding do.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[int, torch.Tensor],
+        example: torch.dtype,
+        simulation: Simulation | None,
+        orders: Mapping[int, torch.Tensor],
+        is_literal: bool,
+    ) -> None:
+        super().__init__(weights, example)
+        self.simulation, self.orders, self.found = simulation, orders, Findings()
+        self._sorts, self._is_literal = 0, is_literal
+        self._from_data: dict[int, torch.Tensor] | None = None
+
+    def follow(self, arguments: Sequence[torch.Tensor]) -> None:
+        """Note which tensors depend on these, as some are not finite."""
+        self._from_data = {id(x): x for x in arguments}
+
+    def turn_back(self) -> None:
+        self.simulation = self.simulation and replace(self.simulation, is_backward=True)
+
+    def _widened(self, value: Any) -> Any:
+        wide = super()._widened(value)
+        if self._is_literal and isinstance(value, torch.Tensor) and _is_half(value.dtype):
+            _mark_half(wide)
+        return wide
+
+    def _rounding(self, simulation: Simulation, args: Sequence[Any], dtype: torch.dtype) -> Simulation:
+        """In the format that a kernel may use for this operation."""
+        if self.rounds_to(dtype) or (self._is_literal and _is_half(dtype)):
+            format = max(simulation.format, name_of_dtype(dtype), key=unit_roundoff)
+        elif self._is_literal and not any(map(_comes_from_half, tensors_in(args))):
+            format = min(simulation.format, "float32", key=unit_roundoff)
+        else:
+            format = simulation.format
+        return simulation if format == simulation.format else simulation.in_format(format)
+
+    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        family, name, simulation = family_of(function), name_of(function), self.simulation
+        is_narrower = family is not Family.EXACT and family is not Family.CAST and self.rounds_to(dtype)
+        has_floats = any(x.is_floating_point() for x in tensors_in(args))
+        if simulation is None:
+            result = function(*args, **kwargs)
+            self._note(function, has_floats, kwargs, result, dtype)
+        elif name == "index_put" and not (*args, False)[3]:  # it does not accumulate
+            result = function(*args, **kwargs)
+        elif torch.Tag.pointwise in function.tags and name in _COMPARISONS:
+            result = function(*[float(simulation.constant(x)) if type(x) is float else x for x in args], **kwargs)
+        else:
+            rounds_itself = self.rounds_to(dtype) and not is_narrower
+            own = simulation if rounds_itself else self._rounding(simulation, args, dtype)
+            result = simulated(own, function, args, kwargs)
+        if self._is_literal and (_is_half(dtype) or any(map(_comes_from_half, tensors_in(args)))):
+            for x in tensors_in([result]) if has_floats and not _takes_only_a_shape(name) else ():
+                _mark_half(x)
+        if is_narrower:
+            self.found.coarsest = max(self.found.coarsest or "float32", name_of_dtype(dtype), key=unit_roundoff)
+        return self._ordered(function, args, kwargs, result) if name in ("sort", "topk") else result
+
+    def _note(
+        self, function: Any, has_floats: bool, kwargs: Mapping[str, Any], result: Any, dtype: torch.dtype
+    ) -> None:
+        found, family, made = self.found, family_of(function), tensors_in([result])
+        gives_floats = any(x.is_floating_point() for x in made)
+        found.rounds |= gives_floats and family is not Family.EXACT
+        is_product = family is Family.PRODUCT or "attention" in name_of(function)
+        found.computes_in_half |= is_product or (
+            _is_half(dtype) and family not in (Family.EXACT, Family.CAST) and gives_floats
+        )
+        is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
+        is_cast = family is Family.CAST and self.rounds_to(dtype)
+        found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made))
+
+    def noted(self, function: Any, given: Sequence[torch.Tensor], result: Any) -> Any:
+        if self._from_data is None:
+            return result
+        name, floats = name_of(function), [self._widened(x) for x in given if x.is_floating_point()]
+        if "attention" in name or name == "convolution":  # their kernels mask, and pad, by adding or multiplying
+            self.found.spreads_nan |= not all(x.isfinite().all() for x in floats[:3])
+        if name in ("where", "masked_fill") and id(given[name != "where"]) not in self._from_data:
+            out = self._widened(result)
+            self.found.spreads_nan |= bool(out.is_floating_point() and (out <= _MASKED_OUT).any())
+        if not _takes_only_a_shape(name) and any(id(x) in self._from_data for x in given):
+            self._from_data |= {id(x): x for x in tensors_in([result])}
+        return result
+
+    def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
+        """Equal elements may come in any order, unless the sort is stable."""
+        schema = function._schema.arguments
+        given = (
+            {each.name: each.default_value for each in schema}
+            | dict(zip([each.name for each in schema], args, strict=False))
+            | dict(kwargs)
+        )
+        (values, indices), x, axis = result, args[0], given["dim"]
+        number, self._sorts = self._sorts, self._sorts + 1
+        if given.get("stable") or not x.ndim or not values.numel():
+            return result
+        if number in self.orders:
+            return values, _followed(x, values, indices, axis, self.orders[number].reshape(indices.shape))
+        descending = bool(given.get("descending", given.get("largest")))
+        if self.simulation is None and (most := _most_equal(x, values, axis)) > 1:
+            self.found.ties[number] = Tie(indices, most)
+        if self.simulation is None or self.simulation.gain == 1:
+            return result
+        random = torch.Generator().manual_seed(1000 * self.simulation.number + number)
+        shuffled = torch.rand(x.shape, generator=random).argsort(axis)
+        order = x.gather(axis, shuffled).argsort(dim=axis, descending=descending, stable=True)
+        return values, shuffled.gather(axis, order).narrow(axis, 0, indices.shape[axis])
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "logical_and", "logical_or", "logical_not")
+
+
+def _takes_only_a_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def _is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def _mark_half(x: torch.Tensor) -> None:
+    """On its storage, which its views share."""
+    vars(x.untyped_storage())["comes_from_half"] = True
+
+
+def _comes_from_half(x: torch.Tensor) -> bool:
+    return hasattr(x.untyped_storage(), "comes_from_half")
+
+
+def _comparable(x: torch.Tensor) -> torch.Tensor:
+    """With each NaN as one number that no other is, as a sort takes them for equal."""
+    return x.nan_to_num(torch.finfo(x.dtype).max, torch.inf, -torch.inf) if x.is_floating_point() else x.long()
+
+
+def _most_equal(x: torch.Tensor, chosen: torch.Tensor, axis: int) -> int:
+    """How many elements of its line the commonest of the chosen ones is equal to."""
+    lines, wanted = (_comparable(each).movedim(axis, -1).contiguous() for each in (x, chosen))
+    lines = lines.sort().values
+    return int((torch.searchsorted(lines, wanted, right=True) - torch.searchsorted(lines, wanted)).max())
+
+
+def _followed(
+    x: torch.Tensor, values: torch.Tensor, own: torch.Tensor, axis: int, theirs: torch.Tensor
+) -> torch.Tensor:
+    """Theirs in each line where they are distinct and give the right values."""
+    inside = theirs.clamp(0, x.shape[axis] - 1)
+    is_right = (inside == theirs) & (_comparable(x.gather(axis, inside)) == _comparable(values))
+    repeats = (inside.sort(axis).values.diff(dim=axis) == 0).any(axis, keepdim=True)
+    return torch.where(is_right.all(axis, keepdim=True) & ~repeats, inside, own)
