@@ -12,7 +12,7 @@ from opsem.compiler.builder import cost, moved_sources, whole_of
 from opsem.compiler.facts import add, static_steps
 from opsem.compiler.steps import Loop, Lowered, Mode, NotCompiled, is_static
 from opsem.reference.dtypes import FLOAT32, FLOATS, INTEGERS, DType
-from opsem.spec.patterns import axes_in, conjuncts
+from opsem.reference.patterns import axes_in, conjuncts
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import build, op
 from opsem.spec.sorts import BOOL, INT, REAL

@@ -27,7 +27,7 @@ from opsem.compiler.steps import (
     reads_data,
 )
 from opsem.reference.dtypes import INT64, INTEGERS, DType
-from opsem.spec.patterns import Axis, axes_in, in_order, new_axis, read, tabulated
+from opsem.reference.patterns import Axis, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL, Sort, tensor_of
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, make, subterms, variable

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from opsem.compiler.steps import is_static
-from opsem.spec.patterns import affine, axes_in, is_equation, nest, slack
+from opsem.reference.patterns import affine, axes_in, is_equation, nest, slack
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import at, minus, op, rewrite
 from opsem.spec.sorts import INT

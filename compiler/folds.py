@@ -11,9 +11,9 @@ from opsem.compiler.builder import Builder
 from opsem.compiler.facts import add, extent, greatest, least, static_steps, times
 from opsem.compiler.pieces import mapped, resized, shortened, varying_parts
 from opsem.compiler.steps import Loop, Mode, Product, is_static, reads_data
+from opsem.reference import patterns
 from opsem.reference.dtypes import FLOATS
-from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, conjuncts, in_order, read
+from opsem.reference.patterns import Nest, axes_in, conjuncts, in_order, read
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, inside, minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL

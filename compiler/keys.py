@@ -9,8 +9,8 @@ from opsem.compiler.builder import Builder, canonical
 from opsem.compiler.facts import add, extent, greatest, least, row_major, times
 from opsem.compiler.pieces import resized
 from opsem.compiler.steps import Loop, Mode, Rank, Sort, is_static, reads_data
-from opsem.spec import patterns
-from opsem.spec.patterns import Grouping, Nest, Selection, axes_in, ceiling, in_order, new_axis, read
+from opsem.reference import patterns
+from opsem.reference.patterns import Grouping, Nest, Selection, axes_in, ceiling, in_order, new_axis, read
 from opsem.spec.simplify import inside, minus, op, replace
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms

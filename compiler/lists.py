@@ -11,9 +11,9 @@ from opsem.compiler.facts import add, extent, greatest, least, row_major, times
 from opsem.compiler.keys import bucket_size
 from opsem.compiler.pieces import resized, varying_parts
 from opsem.compiler.steps import Each, Loop, Mode, Packing, Result, Sort, is_static
+from opsem.reference import patterns
 from opsem.reference.dtypes import DType
-from opsem.spec import patterns
-from opsem.spec.patterns import axes_in, ceiling, new_axis, read
+from opsem.reference.patterns import axes_in, ceiling, new_axis, read
 from opsem.spec.simplify import at, call, length, minus, op, over, replace, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms

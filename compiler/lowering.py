@@ -24,12 +24,11 @@ from opsem.compiler.steps import (
     is_static,
     reads_data,
 )
-from opsem.reference import Call
+from opsem.reference import Call, patterns
 from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, VALUES, DType, dtype_name, follows_values
+from opsem.reference.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
 from opsem.reference.truths import hastened, split
-from opsem.spec import patterns
 from opsem.spec.conditions import definedness
-from opsem.spec.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
 from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, rewrite, sequence, simplify
 from opsem.spec.sorts import INDEX, INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, TRUE, ZERO, Kind, Term, bind, const, substitute, subterms, variable

@@ -7,8 +7,8 @@ from dataclasses import replace as changed
 
 from opsem.compiler.facts import Facts, add, extent, greatest, least, times
 from opsem.compiler.steps import Assume, Loop, Mode, is_static, reads_data
+from opsem.reference.patterns import Axis, Window, axes_in, box, is_equation, new_axis
 from opsem.spec import polynomials
-from opsem.spec.patterns import Axis, Window, axes_in, box, is_equation, new_axis
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, make, subterms

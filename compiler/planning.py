@@ -33,7 +33,7 @@ from opsem.compiler.steps import (
 )
 from opsem.reference import Program
 from opsem.reference.dtypes import VALUES, Array, DType
-from opsem.spec.patterns import axes_in, conjuncts
+from opsem.reference.patterns import axes_in, conjuncts
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import ONE, TRUE, Kind, Term
 

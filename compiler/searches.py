@@ -9,7 +9,7 @@ from opsem.compiler.builder import Builder
 from opsem.compiler.facts import add, extent, least, times
 from opsem.compiler.pieces import resized
 from opsem.compiler.steps import STATE, Loop, Mode
-from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis, read, slack
+from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis, read, slack
 from opsem.spec.simplify import at, build, minus, op, replace
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, variable

@@ -21,7 +21,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from opsem.reference.dtypes import DType
-from opsem.spec.patterns import axes_in
+from opsem.reference.patterns import axes_in
 from opsem.spec.sorts import INDEX
 from opsem.spec.terms import TRUE, Kind, Term
 

@@ -11,12 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opsem.reference import Call
+from opsem.reference import Call, patterns
 from opsem.reference.naturals import possible
-from opsem.spec import patterns
+from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis
 from opsem.spec.display.printing import formula
 from opsem.spec.display.statements import result_names
-from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis
 from opsem.spec.ranked import picks_axes, ranked
 from opsem.spec.simplify import at, call, length, op, rewrite
 from opsem.spec.sorts import INT

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
-from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, ceiling, in_order, new_axis, opened, read, search, slack, tabulated
+from opsem.reference import patterns
+from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis, opened, read, search, slack, tabulated
 from opsem.spec.simplify import build, minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FOLDS, ONE, ZERO, Kind, Term, bind, const, make, subterms, variable, zero_of

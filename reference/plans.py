@@ -7,12 +7,12 @@ from functools import cache, cached_property, lru_cache
 
 from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.factoring import factored
+from opsem.reference.patterns import conjuncts, new_axis, read, tabulated
 from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
 from opsem.spec.conditions import Condition, Topic, conditions, definedness, definedness_apart
 from opsem.spec.gradients import DerivedGradient, Gradient
 from opsem.spec.operators import is_listed
-from opsem.spec.patterns import conjuncts, new_axis, read, tabulated
 from opsem.spec.ranked import Layout, ranked
 from opsem.spec.simplify import at, length, op, rewrite, sequence, simplify
 from opsem.spec.sorts import INT, tensor_of

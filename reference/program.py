@@ -14,9 +14,9 @@ from opsem.reference.codegen.blocks import Blocks, in_blocks
 from opsem.reference.codegen.planner import Planner
 from opsem.reference.codegen.source import listed
 from opsem.reference.dtypes import INTEGERS, VALUES, DType, is_values, scalar_sort
+from opsem.reference.patterns import new_axis, tabulated
 from opsem.reference.runtime import numbers
 from opsem.reference.tapes import Tape
-from opsem.spec.patterns import new_axis, tabulated
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term, subterms

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 
-from opsem.spec.patterns import affine, axes_in, box, ceiling, extremum, is_count, is_data, linear, new_axis, slack
+from opsem.reference.patterns import affine, axes_in, box, ceiling, extremum, is_count, is_data, linear, new_axis, slack
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, call, minus, op, replace
 from opsem.spec.sorts import INT

@@ -14,7 +14,7 @@ from opsem.compiler.cpu.arithmetic import FUNCTIONS
 from opsem.compiler.facts import extent
 from opsem.compiler.pieces import mapped, varying_parts
 from opsem.compiler.steps import Buffer, Loop, Lowered, Mode, Product, Step
-from opsem.spec.patterns import axes_in, read
+from opsem.reference.patterns import axes_in, read
 from opsem.spec.simplify import replace, rewrite
 from opsem.spec.sorts import REAL, tensor_of
 from opsem.spec.terms import Kind, Term, variable

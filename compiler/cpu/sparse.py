@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opsem.compiler.bodies import constants_cast
 from opsem.compiler.facts import extent
 from opsem.compiler.steps import Loop, Lowered, Mode, is_static, reads_data
-from opsem.spec.patterns import conjuncts, is_equation, read
+from opsem.reference.patterns import conjuncts, is_equation, read
 from opsem.spec.simplify import inside, op, replace
 from opsem.spec.terms import FALSE, TRUE, Kind, Term
 

@@ -16,11 +16,11 @@ from opsem.compiler.nests import View, temporary
 from opsem.compiler.steps import NotCompiled, reads_data
 from opsem.reference import Call, Program
 from opsem.reference.dtypes import INT64, Array, DType, is_values
+from opsem.reference.patterns import conjuncts
 from opsem.reference.plans import Plan
 from opsem.reference.truths import hastened, split, surely
 from opsem.spec import Operator
 from opsem.spec.conditions import definedness
-from opsem.spec.patterns import conjuncts
 from opsem.spec.simplify import op
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import FALSE, TRUE, Kind, Term, substitute

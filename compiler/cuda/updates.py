@@ -9,7 +9,7 @@ from opsem.compiler.facts import add, extent, greatest, row_major, static_steps,
 from opsem.compiler.keys import bucket_size
 from opsem.compiler.steps import Assume, Buffer, Each, Loop, Lowered, Mode, Product, Repeat, Sort, Step
 from opsem.reference.dtypes import INT64
-from opsem.spec.patterns import axes_in, conjuncts, in_order, new_axis, read
+from opsem.reference.patterns import axes_in, conjuncts, in_order, new_axis, read
 from opsem.spec.simplify import inside, op, replace
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, variable

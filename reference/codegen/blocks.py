@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from opsem.reference import patterns
 from opsem.reference.codegen import searches
+from opsem.reference.patterns import Nest, axes_in, in_order, new_axis, opened, tabulated
 from opsem.reference.runtime import tensors
-from opsem.spec import patterns
-from opsem.spec.patterns import Nest, axes_in, in_order, new_axis, opened, tabulated
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opsem.spec import patterns
-from opsem.spec.patterns import Window, axes_in, box, conjuncts, in_order, is_equation, new_axis, solutions
+from opsem.reference import patterns
+from opsem.reference.patterns import Window, axes_in, box, conjuncts, in_order, is_equation, new_axis, solutions
 from opsem.spec.simplify import op, replace, rewrite
 from opsem.spec.terms import ONE, TRUE, Kind, Term, const, subterms
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from opsem.reference import patterns
 from opsem.reference.codegen import ragged, searches
+from opsem.reference.patterns import Limit, Nest, axes_in, in_order, new_axis
 from opsem.reference.truths import hastened, surely
-from opsem.spec import patterns, simplify
-from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis
+from opsem.spec import simplify
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from opsem.spec.patterns import axes_in, in_order, new_axis, read, tabulated
+from opsem.reference.patterns import axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import at, call, length, replace, rewrite
 from opsem.spec.sorts import INT, REAL, tensor_of
 from opsem.spec.terms import FOLDS, Kind, Term, subterms, variable

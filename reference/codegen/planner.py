@@ -15,8 +15,8 @@ import numpy as np
 from opsem.reference.codegen import blocks, recursion, rules
 from opsem.reference.codegen.source import Source, listed
 from opsem.reference.dtypes import follows_values, is_values
+from opsem.reference.patterns import Nest, affine, axes_in, in_order, is_count, opened, read, tabulated
 from opsem.spec.errors import SpecError
-from opsem.spec.patterns import Nest, affine, axes_in, in_order, is_count, opened, read, tabulated
 from opsem.spec.simplify import rewrite
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, subterms, variable

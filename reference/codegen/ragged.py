@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opsem.spec import patterns
-from opsem.spec.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
+from opsem.reference import patterns
+from opsem.reference.patterns import Limit, Nest, axes_in, in_order, new_axis, read, tabulated
 from opsem.spec.simplify import minus, op, over, replace
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import Kind, Term

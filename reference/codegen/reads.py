@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opsem.reference.codegen import recursion
 from opsem.reference.codegen.source import listed
-from opsem.spec.patterns import affine, axes_in, flat_position
+from opsem.reference.patterns import affine, axes_in, flat_position
 from opsem.spec.simplify import at, call, length
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind, Term

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from opsem.reference.patterns import axes_in, ceiling, extremum, in_order, new_axis, read, tabulated, visited_recursion
 from opsem.reference.truths import hastened
-from opsem.spec.patterns import axes_in, ceiling, extremum, in_order, new_axis, read, tabulated, visited_recursion
 from opsem.spec.simplify import at, build, call, length, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT, REAL, tensor_of
 from opsem.spec.terms import ZERO, Kind, Term, bind, subterms, variable

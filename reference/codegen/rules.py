@@ -11,8 +11,8 @@ import numpy as np
 from opsem.reference.codegen import choices, folds, reads, recursion
 from opsem.reference.dtypes import is_values
 from opsem.reference.factoring import FINITE
+from opsem.reference.patterns import Axis, axes_in
 from opsem.spec.errors import SpecError
-from opsem.spec.patterns import Axis, axes_in
 from opsem.spec.simplify import call, op, over
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FOLDS, Kind, Term, const

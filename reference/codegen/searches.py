@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from opsem.spec import patterns
-from opsem.spec.patterns import Cut, Grouping, Nest, Search, Selection, axes_in, new_axis, read, tabulated
+from opsem.reference import patterns
+from opsem.reference.patterns import Cut, Grouping, Nest, Search, Selection, axes_in, new_axis, read, tabulated
 from opsem.spec.simplify import minus
 from opsem.spec.sorts import INT, tensor_of
 from opsem.spec.terms import Term

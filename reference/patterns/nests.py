@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opsem.spec.patterns.axes import (
+from opsem.reference.patterns.axes import (
     axes_in,
     ceiling,
     conjuncts,

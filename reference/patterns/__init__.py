@@ -3,7 +3,7 @@
 Every rewrite here holds for floats, up to the order of a sum.
 """
 
-from opsem.spec.patterns.axes import (
+from opsem.reference.patterns.axes import (
     Axis,
     affine,
     axes_in,
@@ -23,8 +23,8 @@ from opsem.spec.patterns.axes import (
     solutions,
     tabulated,
 )
-from opsem.spec.patterns.boxes import Window, box
-from opsem.spec.patterns.keys import (
+from opsem.reference.patterns.boxes import Window, box
+from opsem.reference.patterns.keys import (
     Cut,
     Grouping,
     Place,
@@ -39,7 +39,7 @@ from opsem.spec.patterns.keys import (
     search,
     selection,
 )
-from opsem.spec.patterns.nests import (
+from opsem.reference.patterns.nests import (
     Limit,
     Nest,
     both_ways,
