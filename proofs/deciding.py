@@ -132,9 +132,12 @@ class _Inquiry:
         hypotheses = [*_given(theorem.lines), *([has_elements(self.trace.variables)] if is_partial else [])]
         with at_most(work_left() / 2):
             for example, _ in candidates(self.trace, hypotheses, FALSE):
+                self.trials.seeks_smooth = True
                 if self.trials.run(example, _STEPS) or says_something(self.trials, theorem):
                     return
         wanted = "at which the operator is differentiable" if self.trials.met else "that meets all of the hypotheses"
+        if self.trials.smooth:
+            wanted += " and of which the law speaks: the requirements hold it at what may be a kink"
         self.outcome.why = [f"no input was found {wanted}"]
 
     def _look_for_a_fault(self, failure: Failure) -> None:

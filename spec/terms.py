@@ -13,11 +13,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 from zlib import crc32
 
+from opsem.spec.errors import DefinitionError
 from opsem.spec.sorts import BOOL, INT, REAL, Sort, function_of, seq_of, tensor_of
 from opsem.spec.work import spend
 
 _MAKING_WORK, _VISITING_WORK = 8, 1
 """Of making a node and of visiting one, each with what a caller typically does for it."""
+_MOST_BITS = 14_000
+"""Of an integer constant. Python will not write one of over 4,300 digits."""
 
 
 class Kind(IntEnum):
@@ -139,6 +142,8 @@ def variable(name: str, sort: Sort) -> Term:
 
 
 def const(value: bool | int | float) -> Term:
+    if type(value) is int and value.bit_length() > _MOST_BITS:
+        raise DefinitionError(f"an integer constant has {value.bit_length():,} bits, and the most is {_MOST_BITS:,}")
     return make(Kind.CONST, {bool: BOOL, int: INT, float: REAL}[type(value)], (), value)
 
 

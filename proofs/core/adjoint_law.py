@@ -41,8 +41,10 @@ def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[
         return call.payload[0] is not forward and not takes_function and library.is_total(call.payload[0])
 
     in_full = Sites(PARTIAL, may_be_unreal, is_simplified=False, is_sound=is_total).of
-    yield from _where_defined(trace, outputs, [found for output in outputs for found in in_full(output)], library)
-    has_flat_roots = yield from _off_roots(outputs, inputs, library)
+    filled = node(Kind.OR, *[has_elements([dy]) for dy, _ in pairs])
+    has_values = [found for output in outputs for found in in_full(output)]
+    yield from _where_defined(trace, outputs, has_values, filled, library)
+    has_flat_roots = yield from _off_roots(outputs, inputs, filled, library)
     for result in trace.results:
         goals = in_full(result)
         if has_infinity(result) or not all(library.shows(found.claim) for found in goals):
@@ -88,7 +90,18 @@ def _known(found: Condition) -> Line:
     return Line(Role.STEP, found.claim, "", found.wording, is_kept=True)
 
 
-def _where_defined(trace: Trace, outputs: Sequence[Term], in_full: list[Condition], library: Library) -> Iterator[Line]:
+def _uses_all(needed: Term, in_full: Sequence[Condition], filled: Term, library: Library) -> bool:
+    """Whether to assume something of the elements that are used is to assume it of all.
+
+    `filled` says that a result has an element: broadcasting against an empty tensor drops them all.
+    """
+    premise = conjunction([normal(filled), needed])
+    return all(library.shows(implies(premise, normal(found.claim))) for found in in_full)
+
+
+def _where_defined(
+    trace: Trace, outputs: Sequence[Term], in_full: list[Condition], filled: Term, library: Library
+) -> Iterator[Line]:
     """The operator is assumed to have a value, and then what that implies is known.
 
     `in_full` says that each tensor on the way has a value at every element, which is more if some are never used.
@@ -106,10 +119,7 @@ def _where_defined(trace: Trace, outputs: Sequence[Term], in_full: list[Conditio
     for found in (found for term in used for found in limits(term)):
         yield Line(Role.STEP, found.claim, STEPS, found.wording)
     needed = conjunction(assumable(term, trace.variables) for term in used)
-    filled = node(Kind.OR, *[has_elements([dy]) for dy in trace.variables[: len(outputs)]])
-    premise = conjunction([normal(filled), needed])
-    if is_plain and all(library.shows(implies(premise, normal(found.claim))) for found in unknown):
-        # Every element is used, unless broadcasting against an empty tensor drops them all.
+    if is_plain and _uses_all(needed, unknown, filled, library):
         yield from (Line(Role.ASSUMPTION, found.claim, wording=found.wording) for found in unknown)
         return
     yield Line(Role.ASSUMPTION, needed, wording="the reals that its results use have values".__str__)
@@ -119,13 +129,20 @@ def _where_defined(trace: Trace, outputs: Sequence[Term], in_full: list[Conditio
         yield Line(Role.STEP, found.claim, Topic.REALS.value, found.wording, is_kept=True)
 
 
-def _off_roots(outputs: Sequence[Term], inputs: Sequence[Term], library: Library) -> Generator[Line, None, bool]:
-    """No root is assumed to be just reaching 0. Returns whether one may stay there."""
+def _off_roots(
+    outputs: Sequence[Term], inputs: Sequence[Term], filled: Term, library: Library
+) -> Generator[Line, None, bool]:
+    """No root that a result uses is assumed to be just reaching 0. Returns whether one may stay there."""
     above_zero = roots(outputs, inputs, may_stay=False)
     if not all(library.shows(found.claim) for found in above_zero):
-        for found in roots(outputs, inputs, may_stay=True):
-            if not library.shows(found.claim):
-                yield Line(Role.ASSUMPTION, found.claim, wording=found.wording)
+        in_full = [found for found in roots(outputs, inputs, may_stay=True) if not library.shows(found.claim)]
+        needed = conjunction(normal(found.claim) for found in roots(outputs, inputs, may_stay=True, only_used=True))
+        if _uses_all(needed, in_full, filled, library):
+            yield from (Line(Role.ASSUMPTION, found.claim, wording=found.wording) for found in in_full)
+        else:
+            if not library.shows(needed):
+                yield Line(Role.ASSUMPTION, needed, wording="no root that its results use is just reaching 0".__str__)
+            yield from (Line(Role.ASSUMPTION, node(Kind.OR, filled, found.claim)) for found in in_full)
     has_flat_roots = False
     for found in above_zero:
         if library.shows(found.claim):

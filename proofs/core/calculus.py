@@ -20,6 +20,8 @@ INCREASING = ("exp", "log", "sqrt", "tanh", "erf")
 _ABOVE_ZERO = {"log": Kind.LT, "sqrt": Kind.LE}
 _SYMPY_WORK = 3_000_000
 """For one identity. SymPy has no limit of its own, and a power with a large exponent can take it minutes."""
+_LARGEST_POWER = 1_000
+"""SymPy turns c·log(a) into log(a**c), in one step that no budget can stop."""
 
 
 def _domain(term: Term) -> list[Term]:
@@ -42,12 +44,18 @@ class Translation:
         if term.kind in _ARITHMETIC:
             if term.kind is Kind.DIV:
                 self.needs.append(op(Kind.NOT, op(Kind.EQ, term.args[1], const(0.0))))
-            return _ARITHMETIC[term.kind](*map(self, term.args))
+            value = _ARITHMETIC[term.kind](*map(self, term.args))
+            if not self._has_huge_power(value):
+                return value
         if term.kind is Kind.MATH and term.payload in SMOOTH:
             self.needs += _domain(term)
             function = getattr(self.sympy, term.payload)
             return function(*map(self, term.args)) if term.args else function
         return self.symbols.setdefault(term, self.sympy.Symbol(f"v{len(self.symbols)}", real=True))
+
+    def _has_huge_power(self, value: Any) -> bool:
+        parts = [part.as_coeff_Mul() for part in self.sympy.Add.make_args(value)]
+        return any(c.is_Rational and abs(c.p) > _LARGEST_POWER and rest.has(self.sympy.log) for c, rest in parts)
 
 
 _ARITHMETIC: dict[Kind, Callable[..., Any]] = {

@@ -140,7 +140,7 @@ def _is_no_lone_zero(moving: Collection[Term], value: Expr) -> Expr:
 _has_root = anywhere(lambda term: term.kind is Kind.MATH and term.payload == "sqrt")
 
 
-def roots(terms: Sequence[Term], inputs: Collection[Term], may_stay: bool) -> list[Condition]:
+def roots(terms: Sequence[Term], inputs: Collection[Term], may_stay: bool, only_used: bool = False) -> list[Condition]:
     """That no root which the inputs take part in is at 0. With `may_stay`, unless it is 0 all round."""
 
     def rule(term: Term, *operands: Expr) -> Own:
@@ -148,8 +148,8 @@ def roots(terms: Sequence[Term], inputs: Collection[Term], may_stay: bool) -> li
             claim = each_entry(operands[0], partial(_is_no_lone_zero, inputs) if may_stay else lambda a: a != 0)
             yield Topic.REALS, lambda: f"{operands[0]} is not just reaching 0, where sqrt has no slope", claim
 
-    sites = Sites({Kind.MATH: rule}, _has_root, is_simplified=False)
-    return [found for term in terms for found in sites.of(term)]
+    sites = Sites({Kind.MATH: rule}, _has_root, is_simplified=only_used)
+    return [found for term in terms for found in sites.of(normal(term) if only_used else term)]
 
 
 # What may become, on floats, of a real that has no value. A NaN that reaches a result leaves the operator with no

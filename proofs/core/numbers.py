@@ -19,8 +19,8 @@ from opsem.spec.work import spend
 
 PRECISION = 160
 """Bits of an interval's ends, unless more are asked for: three times those of a float."""
-_TYPED_DIGITS = 15
-"""Every decimal of this many digits survives the trip through a float."""
+_TYPED_DIGITS = 10
+"""Under one float in 100,000 has so short a decimal, so a computed one, as 1 + 45 * 2**-52, has none by chance."""
 _MOST_BITS = 1 << 16
 """A recurrence that squares its state doubles its digits at each step."""
 _LARGEST_ARGUMENT = 2**64

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from opsem.proofs.core.adjoint_law import adjoint_law
-from opsem.proofs.core.domains import anywhere, domain, may_be_unreal, surely
+from opsem.proofs.core.domains import Sites, anywhere, domain, may_be_unreal, surely
 from opsem.proofs.core.facts import RuleError, conjunction, normal
 from opsem.proofs.core.infinities import has_infinity
 from opsem.proofs.core.lines import CONCLUSION, STEPS, Library, Line, Role, Unproved
 from opsem.spec.adjoints import holds_reals
-from opsem.spec.conditions import Topic, conditions
+from opsem.spec.conditions import Condition, Own, Topic, conditions
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import Gradient
@@ -28,6 +28,18 @@ def _is_steering(term: Term) -> bool:
 
 
 _is_steered = anywhere(_is_steering)
+
+
+def _compared_reals(claim: Term) -> list[Condition]:
+    """That the reals which a claim compares have values, though simplifying may drop the comparison, as in p | ~p."""
+
+    def rule(term: Term, *_: Expr) -> Own:
+        for arg in term.args if _is_steering(term) else ():
+            if not arg.sort.is_function:
+                yield from ((Topic.REALS, found.wording, Expr(found.claim)) for found in domain(normal(arg)))
+
+    rules = dict.fromkeys((Kind.EQ, Kind.LT, Kind.LE, Kind.CAST, Kind.APPLY), rule)
+    return Sites(rules, has_infinity, is_simplified=False).of(claim)
 
 
 def _whatever_nan_does(claim: Term) -> Term:
@@ -59,7 +71,9 @@ class _Definedness:
         found = conditions(term, self._is_sound)
         if not self.is_claim:
             found = [replace(c, claim=_whatever_nan_does(c.claim)) for c in found if c.topic is not Topic.REALS]
-        if has_infinity(term) if self.is_claim else is_requirement and may_be_unreal(term):
+        if self.is_claim and has_infinity(term):
+            found += [*domain(normal(term)), *_compared_reals(term)]
+        elif not self.is_claim and is_requirement and may_be_unreal(term):
             found += domain(normal(term))
         return [Line(role, c.claim, c.topic.value if role is Role.GOAL else STEPS, c.wording) for c in found]
 

@@ -9,6 +9,8 @@ from fractions import Fraction
 from typing import Any
 from zlib import crc32
 
+import mpmath
+
 from opsem.proofs.core.exact import Interpreter, Lazy, points, size
 from opsem.proofs.core.numbers import PRECISION, Arithmetic, Enclosure, NoValue, TooLarge, Undecided, Undefined
 from opsem.spec.terms import Term
@@ -19,6 +21,8 @@ Direction = Mapping[Place, int]
 
 _STEP_BITS, _AGREEING_BITS = 96, 64
 """Where numbers are near 1 the step is 2⁻⁹⁶, and a quotient that is within 2⁻⁶⁴ of a slope agrees with it."""
+SPARE_BITS = (_STEP_BITS - _AGREEING_BITS) // 2
+"""A step that is this many bits larger than it should be still serves."""
 _GROUPS = 24
 """The search for a wrong element cuts the inputs into this many parts at a time."""
 _FURTHER_DIRECTIONS = 3
@@ -65,6 +69,27 @@ def changed(whole: Any, place: Place, change: Any) -> Any:
 def scale_bits(numbers: Sequence[Fraction]) -> int:
     """By how many bits the step must be smaller than usual, to be small beside all of these and their products."""
     return 2 * max([abs(x.numerator.bit_length() - x.denominator.bit_length()) for x in numbers if x], default=0)
+
+
+class _Gauge(Arithmetic):
+    """Notes how far from 1 the numbers get."""
+
+    bits = 0
+
+    def apply(self, name: str, *operands: Any) -> Any:
+        value = super().apply(name, *operands)
+        if isinstance(value, Fraction):
+            self.bits = max(self.bits, scale_bits([value]))
+        elif isinstance(value, Enclosure) and 0 not in value.interval:
+            self.bits = max(self.bits, 2 * abs(mpmath.mag(mpmath.mpf(value.interval.a))))
+        return value
+
+
+def computed_scale_bits(run: Interpreter, values: Mapping[Term, Any], results: Sequence[Term]) -> int:
+    """`scale_bits` of all that is computed on the way to the results, such as a clamp's exp(-200)."""
+    gauge = _Gauge(run.arithmetic.intervals.prec)
+    Quotients(Interpreter(run.steps, gauge, run.likely), values, (), results, 0)
+    return gauge.bits
 
 
 def arithmetic_for(bits: int) -> Arithmetic:

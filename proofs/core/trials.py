@@ -19,12 +19,14 @@ from opsem.proofs.core.kinks import roots
 from opsem.proofs.core.lines import ADJOINT, CONCLUSION, law_of
 from opsem.proofs.core.numbers import NoValue, TooLarge, Undecided, Undefined, real
 from opsem.proofs.core.quotients import (
+    SPARE_BITS,
     Kink,
     Mismatch,
     Place,
     Quotients,
     arithmetic_for,
     changed,
+    computed_scale_bits,
     element,
     places_in,
     scale_bits,
@@ -46,6 +48,8 @@ Example = Mapping[Term, Any]
 DEFINED = "it is defined"
 _CONDITIONS_AT_LENGTH = 8
 """How many conditions may use up their steps, for the price of one run."""
+_ASSUMPTION_STEPS = 200_000
+"""As many as the longest run of the operator itself may take."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +91,22 @@ class Trials:
         self.agreed = 0
         """Those at which the whole claim was seen to hold, as far as the digits go."""
         self.too_large = 0
-        self.slopes: set[str] = set()
-        """What was seen of a gradient's operator where it has elements: "smooth", "not smooth" or "too large"."""
+        self.smooth: list[Example] = []
+        """Inputs with elements at which a gradient's operator was seen to be smooth."""
+        self.seeks_smooth = True
+        """To see that takes six more runs, so it is done until one is found, or when another is asked for."""
+        self._obstacles: set[str] = set()
+        """What else was seen of the operator: "not smooth" or "too large"."""
 
-    @property
-    def is_inhabited(self) -> bool:
-        """Whether a gradient's law may say something. Of an operator that is too large to run, nothing is known."""
-        return "smooth" in self.slopes or self.slopes == {"too large"}
+    def inhabits(self, assumptions: Sequence[Term]) -> bool:
+        """Whether a law with these assumptions speaks of a smooth input. If all are too large, nothing is known."""
+        if not self.smooth:
+            return self._obstacles == {"too large"}
+        for example in self.smooth:
+            with suppress(Undefined, Undecided):
+                if all(map(Interpreter(_ASSUMPTION_STEPS).at(example), assumptions)):
+                    return True
+        return False
 
     @property
     def fault(self) -> Fault | None:
@@ -196,21 +209,23 @@ class Trials:
         try:
             return self._differences(example, run, inputs, outputs)
         except (NoValue, Kink):
-            self.slopes.add("not smooth")
+            self._obstacles.add("not smooth")
             # There is no derivative to compare with, but reads must still be in bounds.
             for term in (*outputs, *self.trace.results):
                 _compute(partial(value, term), run)
             return None
         except TooLarge:
-            self.slopes.add("too large")
+            self._obstacles.add("too large")
             raise
 
-    def _differences(self, example: Example, run: Interpreter, inputs: list[Term], outputs: list[Term]) -> Fault | None:
+    def _differences(
+        self, example: Example, run: Interpreter, inputs: list[Term], outputs: list[Term], least_bits: int = 0
+    ) -> Fault | None:
         given = [example[source] for source in inputs]
         places = list(places_in(given, run))
         numbers = [real(constant.payload) for constant in self.constants if constant.sort is REAL]
         numbers += [example[source] for source in self.trace.variables if source.sort is REAL]
-        bits = scale_bits([*numbers, *[element(given, place) for place in places]])
+        bits = max(least_bits, scale_bits([*numbers, *[element(given, place) for place in places]]))
         run.arithmetic = arithmetic_for(bits)
         quotients = Quotients(run, example, inputs, outputs, bits)
 
@@ -223,11 +238,16 @@ class Trials:
         slopes = {place: value_or_none(results, place) for place in places}
         mismatch = quotients.mismatch([example[dy] for dy in cotangents], slopes)
         if mismatch is None:
-            if places and quotients.finite and "smooth" not in self.slopes:
+            if places and quotients.finite and self.seeks_smooth:
                 quotients.insist_smooth(places)  # a dy of zeros agrees with any gradient at a kink
-                self.slopes.add("smooth")
+                self.smooth.append(example)
+                self.seeks_smooth = False
             self.agreed += 1
             return None
+        if not least_bits:
+            needed_bits = computed_scale_bits(run, example, outputs)
+            if needed_bits > bits + SPARE_BITS:
+                return self._differences(example, run, inputs, outputs, needed_bits)
         if all(_is_empty(example[dy]) for dy in cotangents):
             # Broadcasting against an empty tensor drops one that was computed, and may have had no value or no slope.
             needs = [found for output in outputs for found in conditions(output)]

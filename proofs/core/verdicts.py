@@ -35,8 +35,9 @@ class Verdict:
 
 def says_something(trials: Trials, theorem: Theorem | None) -> bool:
     """Whether an input has been seen of which the theorem speaks."""
-    leaves_some_out = theorem is not None and (theorem.assumptions or theorem.has_kinks)
-    return trials.is_inhabited if leaves_some_out else trials.met > 0
+    if theorem is not None and (theorem.assumptions or theorem.has_kinks):
+        return trials.inhabits(theorem.assumptions)
+    return trials.met > 0
 
 
 def judge(trials: Trials, theorem: Theorem | None, tactic: Tactic | None = None) -> Verdict:
@@ -53,7 +54,7 @@ def judge(trials: Trials, theorem: Theorem | None, tactic: Tactic | None = None)
         hypotheses += [*theorem.assumptions, has_elements(trace.variables)]
     # Only a theorem has shown that its infinities keep within the limits of their translation.
     known = conjuncts(conjunction(over_reals(claim) for claim in hypotheses if theorem or not has_infinity(claim)))
-    is_vacuous = tactic is not None and checked(tactic, known, FALSE) is not None
+    is_vacuous = tactic is not None and not trials.smooth and checked(tactic, known, FALSE) is not None
     return Verdict(SEAL, trace, "vacuous" if is_vacuous else "unknown", trials.agreed, theorem)
 
 

@@ -236,6 +236,7 @@ def test_the_report_says_what_a_law_leaves_out():
 def test_a_float_is_the_simpler_of_its_decimal_and_its_bits():
     assert [real(0.1), real(1e-5), real(1e30)] == [Fraction(1, 10), Fraction(1, 10**5), 10**30]
     assert all(real(2.0**k) == Fraction(2) ** k for k in range(-1074, 1024))
+    assert all(real(1 + k * 2**-52) == 1 + Fraction(k, 2**52) for k in range(5_000))
     assert real(1 - 2**-24) == 1 - Fraction(1, 2**24)
 
 
@@ -258,7 +259,7 @@ def takes_a_state_for_a_constant(patch):
 
 
 def leaves_out_every_root_at_zero(patch):
-    patch.setattr(adjoint_law, "roots", lambda terms, inputs, may_stay: kinks.roots(terms, inputs, False))
+    patch.setattr(adjoint_law, "roots", lambda terms, inputs, may_stay, **how: kinks.roots(terms, inputs, False, **how))
 
 
 def reads_the_shortest_spelling(patch, modules=(smt, sums, calculus)):
