@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from opsem.differential import UsageError
-from opsem.differential.bindings import LIBRARIES as BOUND
-from opsem.differential.bindings import Narrowed
+from opsem.differential import UsageError, bindings
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
 from opsem.differential.dtypes import dtype_named, is_float
@@ -23,12 +19,11 @@ from opsem.differential.settings import DTYPES, Settings, settings_from
 from opsem.loading import LoadError, object_at
 from opsem.reference import accepted_dtypes
 from opsem.spec import Gradient, Operator
-from opsem.spec.errors import not_installed
 from opsem.spec.operators import catalogue
 
 OWN = "opsem"
 """As a library, it means the kernels that `compile` makes."""
-LIBRARIES = (*BOUND, OWN)
+LIBRARIES = (*bindings.LIBRARIES, OWN)
 _UNFIT = "^no arguments fit"
 """Options that are given for a whole library, such as a rank, cannot suit each of its operators."""
 
@@ -50,13 +45,6 @@ def _on_device(kernel: Callable[..., Any], device: str) -> Callable[..., Any]:
         raise UsageError(f"device: {error}") from None
 
 
-def _bindings(library: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"opsem.differential.bindings.{library}")
-    except ModuleNotFoundError as error:
-        raise UsageError(not_installed(error.name, library)) from None
-
-
 class Named(NamedKernel):
     """Its target is `module:name`, `path/to/file.py:name`, or `library/operator` for a binding."""
 
@@ -69,14 +57,13 @@ class Named(NamedKernel):
                 raise Unloadable(str(error)) from None
         elif library == OWN and name in catalogue():
             found = _compiled(catalogue()[name])
-        elif library == OWN or (found := _bindings(library).KERNELS.get(name)) is None:
-            raise UsageError(f"{library} has no kernel for {name}")
+        elif name in bindings.own_kernels(library):
+            found = bindings.function_for(name, library)
         else:
-            getattr(_bindings(library), "without_tf32", lambda: None)()
-        kernel = found.kernel if isinstance(found, Narrowed) else found
-        if not callable(kernel):
-            raise Unloadable(f"{self.target} is a {type(kernel).__name__}, not a function")
-        return kernel
+            raise UsageError(f"{library} has no kernel for {name}")
+        if not callable(found):
+            raise Unloadable(f"{self.target} is a {type(found).__name__}, not a function")
+        return cast(Callable[..., Any], found)
 
     @property
     def __name__(self) -> str:
@@ -129,15 +116,15 @@ def library_checks(library: str, only: Sequence[Operator], options: Mapping[str,
 
 
 def _binding(library: str, op: Operator, options: Mapping[str, Any]) -> _Binding | None:
-    module, forward = _bindings(library), forward_of(op)
-    bound = module.KERNELS.get(forward.name) if catalogue().get(forward.name) is forward else None
-    if bound is None or (op is not forward and module.ARRAYS == "numpy"):
+    bindings.imported(library)  # one that is not installed is refused before any check
+    arrays, forward = bindings.LIBRARIES[library].arrays, forward_of(op)
+    bound = bindings.own_kernels(library).get(forward.name) if catalogue().get(forward.name) is forward else None
+    if bound is None or (op is not forward and arrays == "numpy"):
         return None
     kernel: Callable[..., Any] = Named(f"{library}/{forward.name}")
-    kernel = kernel if op is forward else autograd(forward, kernel, Settings(library=module.ARRAYS))
-    narrowed = bound if isinstance(bound, Narrowed) else Narrowed(bound, "")
-    options = {**narrowed.options, **options, "library": module.ARRAYS}
-    return _Binding(kernel, options, [module.UNSUPPORTED], narrowed.reason)
+    kernel = kernel if op is forward else autograd(forward, kernel, Settings(library=arrays))
+    options = {**bound.options, **options, "library": arrays}
+    return _Binding(kernel, options, [bindings.LIBRARIES[library].unsupported], bound.narrowing)
 
 
 def _own_binding(op: Operator, options: Mapping[str, Any]) -> _Binding:

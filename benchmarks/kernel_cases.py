@@ -290,3 +290,12 @@ ARGUMENTS = {
     ),
     "conv2d": _conv2d,
 }
+
+
+def box(start, stop, step=None):
+    """An index that slices every axis. The ellipsis keeps a tensor of rank 0 a tensor."""
+    return (*map(slice, start, stop, step or [1] * len(start)), ...)
+
+
+def ends(start, size):
+    return [a + b for a, b in zip(start, size, strict=True)]

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax, nn
 from kernel_cases import arrays_in, on_arrays
 
-from opsem.differential.bindings import Narrowed
-from opsem.differential.bindings.jax import KERNELS as BOUND
+from opsem.differential.bindings import function_for, own_kernels
+
+BOUND = {name: function_for(name, "jax") for name in own_kernels("jax")}
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_platforms", "cpu")
@@ -23,7 +24,6 @@ def prepared(case, stored):
     kernel = globals().get(case.forward.name) or KERNELS.get(case.forward.name)
     if kernel is None:
         return None
-    kernel = kernel.kernel if isinstance(kernel, Narrowed) else kernel
     kernel = kernel if case.op is case.forward else _gradient(kernel)
     constants = {"lengths"} if case.forward.name in ("split", "batch_bucket_one_hot") else set()
     given = dict(zip([parameter.name for parameter in case.op.parameters], stored, strict=False))

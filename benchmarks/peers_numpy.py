@@ -3,13 +3,14 @@
 import math
 
 import numpy as np
-from kernel_cases import assigned, on_arrays, spaced
+from kernel_cases import assigned, box, ends, on_arrays, spaced
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
-from opsem.differential.bindings import box, ends
-from opsem.differential.bindings.numpy import KERNELS as BOUND
+from opsem.differential.bindings import function_for, own_kernels
 from opsem.reference import accepted_dtypes
+
+BOUND = {name: function_for(name, "numpy") for name in own_kernels("numpy")}
 
 
 def prepared(case, stored):

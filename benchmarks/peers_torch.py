@@ -4,11 +4,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from kernel_cases import assigned, on_arrays, spaced
+from kernel_cases import assigned, box, ends, on_arrays, spaced
 from torch.nn import functional
 
-from opsem.differential.bindings import Narrowed, box, ends
-from opsem.differential.bindings.torch import KERNELS as BOUND
+from opsem.differential.bindings import function_for, own_kernels
+
+BOUND = {name: function_for(name, "torch") for name in own_kernels("torch")}
 
 aten = torch.ops.aten
 torch.backends.cudnn.benchmark = True
@@ -34,7 +35,6 @@ def taken(tensor):
 def prepared(case, stored, device="cpu"):
     """The call to time."""
     kernel, args = globals().get(case.name) or KERNELS.get(case.name), handed(case, stored, device)
-    kernel = kernel.kernel if isinstance(kernel, Narrowed) else kernel
     return lambda: kernel(*args)
 
 

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 
+from opsem.differential.bindings import LIBRARIES
+from opsem.differential.bindings.spellings import SPELLINGS
 from opsem.differential.traits import traits
 from opsem.manual import caffe2, names, pages, pictures, worked
 from opsem.manual.blocks import Block, Heading, Lines, Picture, Table, code, paragraphs
 from opsem.manual.costs import cost
 from opsem.manual.description import Description, proved
-from opsem.manual.spellings import spellings
 from opsem.reference import Takes, accepted_dtypes
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Claim, Definition, Gradient, Operator
@@ -94,12 +95,15 @@ def _rounding(operator: Operator) -> str:
     return rule + exact * all(each.is_polynomial for each in found)
 
 
-def _elsewhere(name: str, operator: Operator) -> Iterator[Block]:
-    positional = [parameter.name for parameter in operator.parameters if not parameter.keyword_only]
+def _elsewhere(name: str) -> Iterator[Block]:
     yield Heading("In other libraries", 2)
-    for spelt in spellings(name, positional):
-        title = spelt.library + f" ({spelt.narrowing})" * bool(spelt.narrowing) + ":"
-        yield Lines(code(spelt.code).rows, title) if spelt.code else f"{spelt.library} has no short way to write it."
+    for key, library in LIBRARIES.items():
+        spelling = SPELLINGS.get((name, key))
+        if spelling is None:
+            yield f"{library.title} has no short way to write it."
+        else:
+            narrowing = f" ({spelling.narrowing})" if spelling.narrowing else ""
+            yield Lines(code(spelling.code.splitlines()).rows, f"{library.title}{narrowing}:")
     yield from caffe2.differences(name)
 
 
