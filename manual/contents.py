@@ -130,7 +130,7 @@ def operator_page(
     if about := [theorem for theorem in theorems if operator in _subjects(theorem)]:
         blocks += [Heading("Theorems", 2), *[block for theorem in about for block in section(theorem)]]
     if is_listed(operator):
-        blocks += _elsewhere(entry.name, operator)
+        blocks += _elsewhere(entry.name)
     blocks += [Heading("Definitions used", 2)] if entry.uses else []
     for helper in entry.uses:
         blocks += pages.in_brief(helper, linked)

@@ -39,7 +39,8 @@ class Failure:
 
 
 def is_built_in(trace: Trace) -> bool:
-    return trace.definition.function.__module__.startswith(("opsem.spec.", "opsem.proofs."))
+    module: str = trace.definition.function.__module__
+    return module.startswith(("opsem.spec.", "opsem.proofs."))
 
 
 @cache

@@ -1,10 +1,12 @@
 """The language that operators, gradients and theorems are written in."""
 
-from opsem.spec.definitions import Definition, Operator, definition, operator
+from opsem.spec.definitions import Definition, definition
+from opsem.spec.display import printing, statements
 from opsem.spec.errors import DefinitionError, SpecError
 from opsem.spec.expr import Expr
-from opsem.spec.gradients import Gradient, gradient
+from opsem.spec.gradients import Gradient, Operator, gradient, operator
 from opsem.spec.parameters import Bool, Index, Indices, Int, Mask, Nat, Real, Row, Shape, Tensor, Tensors
+from opsem.spec.terms import Term
 from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
 from opsem.spec.theory.broadcasting import bc_shape, broadcastable, broadcasting, stretches
 from opsem.spec.theory.segments import entries_of, nth, occurrences, offset, segment_of
@@ -47,6 +49,10 @@ from opsem.spec.words import (
     tensor,
     where,
 )
+
+# Display is built on the language, so the language learns here how it prints.
+Term.__repr__ = printing.formula  # type: ignore[assignment]
+Definition._repr_latex_ = statements.as_latex  # type: ignore[attr-defined]
 
 __all__ = [
     "Bool",

@@ -1,4 +1,4 @@
-"""`@definition` and `@operator`: Python functions that become terms by being run once on symbols."""
+"""`@definition`: a Python function that becomes terms by being run once on symbols."""
 
 from __future__ import annotations
 
@@ -7,19 +7,15 @@ import itertools
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from opsem.spec.errors import DefinitionError
-from opsem.spec.expr import Expr, describe, first_order, lift
+from opsem.spec.expr import Expr, first_order, lift
 from opsem.spec.nesting import MOST_DEPTH, depth, too_deep
 from opsem.spec.parameters import Parameter, parameters_of, well_formed
 from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, current_recorder, record, recording
-from opsem.spec.words import tensor
-
-if TYPE_CHECKING:
-    from opsem.spec.gradients import Gradient
 
 Variant = tuple[Any, ...]
 """For each parameter, its Sort or else the Python value that was chosen for it."""
@@ -32,6 +28,8 @@ class Definition:
     most_depth: float = MOST_DEPTH
     inherits_requirements = True
     """Whether it takes on the requirements of what it calls. Otherwise they are goals."""
+    is_computed_whole = False
+    """Whether a call needs its requirements even under a binder that ranges over nothing."""
 
     def __init__(self, function: Callable[..., Any], opaque: bool = False) -> None:
         self.function = function
@@ -134,7 +132,7 @@ class Definition:
     def _result(self, value: Any) -> Term:
         return first_order(lift(value))
 
-    def written_gradient(self) -> Gradient | None:
+    def written_gradient(self) -> Definition | None:
         return None
 
     def meaning(self, trace: Trace, which: int) -> Term:
@@ -169,8 +167,7 @@ class Definition:
     def _called(self, trace: Trace, arguments: tuple[Term, ...], caller: Recorder) -> Expr:
         if not trace.results:
             raise DefinitionError(f"{self.name} calls itself: write recurse(n, start, lambda k, previous: ...)")
-        # A binder may range over nothing, and then a helper under it needs nothing.
-        if caller.trace.definition.inherits_requirements and (isinstance(self, Operator) or not caller.binders):
+        if caller.trace.definition.inherits_requirements and (self.is_computed_whole or not caller.binders):
             values = trace.at(arguments)
             for needed in trace.requirements:
                 condition = substitute(needed.condition, values)
@@ -185,11 +182,6 @@ class Definition:
     def __repr__(self) -> str:
         return f"<{self.noun} {self.name}>"
 
-    def _repr_latex_(self) -> str:
-        from opsem.spec.display.statements import as_latex
-
-        return as_latex(self)
-
 
 def _argument(value: Any, sort: Sort) -> Term:
     """A Tensor parameter also takes a tensor of integers or truths, which stay what they are."""
@@ -198,50 +190,6 @@ def _argument(value: Any, sort: Sort) -> Term:
     if sort.is_seq and isinstance(value, list | tuple) and not value and sort.element.is_scalar:
         return make(Kind.LIST, sort)
     return lift(value, sort)
-
-
-class Operator(Definition):
-    """A definition whose results are tensors, or lists of them."""
-
-    noun = "operator"
-    _gradient: Gradient | None = None
-    _is_written = False
-
-    @property
-    def gradient(self) -> Gradient:
-        """The first gradient that was written for this operator, or else the one derived from its term."""
-        if self._gradient is None:
-            from opsem.spec.gradients import DerivedGradient
-
-            self._gradient = DerivedGradient(self)
-        return self._gradient
-
-    def adopt(self, gradient: Gradient) -> None:
-        if self._gradient is None:
-            self._gradient, self._is_written = gradient, True
-
-    def written_gradient(self) -> Gradient | None:
-        return self._gradient if self._is_written else None
-
-    def _result(self, value: Any) -> Term:
-        term = lift(value)
-        if term.sort.is_scalar:
-            return tensor([], lambda _: value).term
-        if not (term.sort.is_tensor or (term.sort.is_seq and term.sort.element.is_tensor)):
-            raise DefinitionError(f"{self.name} must return tensors, but {describe(term)}")
-        return term
-
-
-def operator(function: Callable[..., Any]) -> Operator:
-    """Define a tensor operator."""
-    return Operator(function)
-
-
-def self_contained(function: Callable[..., Any]) -> Operator:
-    """An operator that states all of its requirements itself. Those of what it calls are then goals."""
-    made = Operator(function)
-    made.inherits_requirements = False
-    return made
 
 
 def definition(function: Callable[..., Any]) -> Definition:

@@ -1,4 +1,4 @@
-"""Gradients: written with `@gradient`, or derived from the operator's term."""
+"""Operators, and their gradients: written with `@gradient`, or derived from the term. Each refers to the other."""
 
 from __future__ import annotations
 
@@ -8,15 +8,58 @@ from functools import cached_property
 from typing import Any
 
 from opsem.spec.adjoints import differentiable_inputs, float_results
-from opsem.spec.definitions import Operator
+from opsem.spec.definitions import Definition
 from opsem.spec.errors import DefinitionError
-from opsem.spec.expr import Expr
+from opsem.spec.expr import Expr, describe, lift
 from opsem.spec.parameters import Parameter, Tensor, Tensors, parameters_of, type_of
 from opsem.spec.reverse_mode import adjoints
 from opsem.spec.sorts import Sort
 from opsem.spec.terms import Kind, Term, make, substitute
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
-from opsem.spec.words import for_all
+from opsem.spec.words import for_all, tensor
+
+
+class Operator(Definition):
+    """A definition whose results are tensors, or lists of them."""
+
+    noun = "operator"
+    is_computed_whole = True
+    _gradient: Gradient | None = None
+    _is_written = False
+
+    @property
+    def gradient(self) -> Gradient:
+        """The first gradient that was written for this operator, or else the one derived from its term."""
+        if self._gradient is None:
+            self._gradient = DerivedGradient(self)
+        return self._gradient
+
+    def adopt(self, gradient: Gradient) -> None:
+        if self._gradient is None:
+            self._gradient, self._is_written = gradient, True
+
+    def written_gradient(self) -> Gradient | None:
+        return self._gradient if self._is_written else None
+
+    def _result(self, value: Any) -> Term:
+        term = lift(value)
+        if term.sort.is_scalar:
+            return tensor([], lambda _: value).term
+        if not (term.sort.is_tensor or (term.sort.is_seq and term.sort.element.is_tensor)):
+            raise DefinitionError(f"{self.name} must return tensors, but {describe(term)}")
+        return term
+
+
+def operator(function: Callable[..., Any]) -> Operator:
+    """Define a tensor operator."""
+    return Operator(function)
+
+
+def self_contained(function: Callable[..., Any]) -> Operator:
+    """An operator that states all of its requirements itself. Those of what it calls are then goals."""
+    made = Operator(function)
+    made.inherits_requirements = False
+    return made
 
 
 class Gradient(Operator):

@@ -104,11 +104,6 @@ class Term:
     def body(self) -> Term:
         return self.args[-1]
 
-    def __repr__(self) -> str:
-        from opsem.spec.display.printing import formula
-
-        return formula(self)
-
 
 def _digest(payload: Any) -> int:
     if payload is None:

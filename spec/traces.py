@@ -6,13 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.terms import Kind, Term, node, substitute
-
-if TYPE_CHECKING:
-    from opsem.spec.definitions import Definition
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,8 @@ class Step:
 class Trace:
     """A definition as terms, for one choice of its options."""
 
-    definition: Definition
+    definition: Any
+    """The `Definition` that made it."""
     options: Mapping[str, Any]
     """The parameters that are Python values while the definition runs: None, a flag, one of some strings."""
     variables: tuple[Term, ...]
@@ -54,23 +52,24 @@ class Trace:
     """The natural number that goes down when a theorem's proof uses the theorem itself."""
     triggers: list[tuple[Term, ...]] = field(default_factory=list)
     """Groups of calls. The prover tries the theorem wherever it meets every call of one group."""
-    unfolded: list[Definition] = field(default_factory=list)
+    unfolded: list[Any] = field(default_factory=list)
     """The abstractions whose bodies a theorem's proof needs."""
 
     @property
     def opaque(self) -> bool:
-        return self.definition.opaque
+        return bool(self.definition.opaque)
 
     def meaning(self, which: int) -> Term:
         """What a call stands for."""
-        return self.definition.meaning(self, which)
+        found: Term = self.definition.meaning(self, which)
+        return found
 
     def at(self, arguments: Iterable[Term]) -> dict[Term, Term]:
         """Each variable with its argument."""
         return dict(zip(self.variables, arguments, strict=True))
 
     def __repr__(self) -> str:
-        return self.definition.name
+        return str(self.definition.name)
 
 
 def body_of(call: Term) -> Term:

@@ -72,8 +72,8 @@ class Variant:
 
 def unnarrowed(trace: Trace) -> Trace:
     """The operator's own trace for the options of a variant's."""
-    parameters = trace.definition.parameters
-    return trace.definition.trace(tuple(trace.options.get(p.name, p.type and p.type.sort) for p in parameters))
+    op: Operator = trace.definition
+    return op.trace(tuple(trace.options.get(p.name, p.type and p.type.sort) for p in op.parameters))
 
 
 def is_tensor(parameter: Parameter) -> bool:

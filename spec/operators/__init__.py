@@ -6,7 +6,8 @@ from functools import cache
 from types import ModuleType
 from typing import TypeVar
 
-from opsem.spec.definitions import Definition, Operator
+from opsem.spec.definitions import Definition
+from opsem.spec.gradients import Operator
 
 D = TypeVar("D", bound=Definition)
 

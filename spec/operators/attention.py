@@ -17,7 +17,7 @@ from opsem.spec import (
     tensor,
     where,
 )
-from opsem.spec.definitions import self_contained
+from opsem.spec.gradients import self_contained
 from opsem.spec.operators.softmax import softmax
 from opsem.spec.theory.batches import bmm, causal_softmax, repeat_each, transposed
 from opsem.spec.theory.broadcasting import bc_index

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from opsem.spec.definitions import operator
-from opsem.spec.gradients import gradient
+from opsem.spec.gradients import gradient, operator
 from opsem.spec.parameters import Index, Int, Nat, Real, Shape, Tensor
 from opsem.spec.theory.shapes import setd
 from opsem.spec.words import exp, max_over, require, sum_over, tensor, where

@@ -34,8 +34,8 @@ from opsem.spec import (
     where,
 )
 from opsem.spec.conditions import conditions
-from opsem.spec.definitions import self_contained
 from opsem.spec.expr import lift
+from opsem.spec.gradients import self_contained
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import Kind, subterms, variable

@@ -21,7 +21,7 @@ from opsem.spec import (
     tensor,
     where,
 )
-from opsem.spec.definitions import self_contained
+from opsem.spec.gradients import self_contained
 
 WRONG = []
 
