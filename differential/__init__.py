@@ -13,12 +13,14 @@ from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.running.libraries import Autograd, laid_out
 from opsem.differential.settings import settings_from
 from opsem.spec import Operator
+from opsem.spec.nesting import recursing
 
 __all__ = ["Autograd", "Failure", "Report", "UsageError", "check", "laid_out"]
 
 _UNNAMED = ("float32",)
 
 
+@recursing
 def check(
     op: Operator,
     kernel: Callable[..., Any],

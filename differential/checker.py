@@ -36,6 +36,7 @@ from opsem.differential.running.libraries import Autograd
 from opsem.differential.running.pacing import Pace
 from opsem.differential.settings import Settings
 from opsem.spec import Operator, SpecError
+from opsem.spec.nesting import recursing
 
 
 class Checker:
@@ -63,6 +64,7 @@ class Checker:
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision, device, gaps=gaps_of(op))
         self._excludes_example = False
 
+    @recursing
     def run(self, advises: bool = True) -> Report:
         settings = self.settings
         with self._running():

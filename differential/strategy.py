@@ -16,6 +16,7 @@ from opsem.differential.generating.frames import Recipe
 from opsem.differential.generating.space import Space
 from opsem.differential.settings import settings_from
 from opsem.spec import Operator
+from opsem.spec.nesting import recursing
 
 _SIZES = (1, 2, 0, 3, 4, 5, 7, 8, 16, 17, 33)
 """Hypothesis shrinks each choice toward the first."""
@@ -31,6 +32,7 @@ class Arguments(tuple[Any, ...]):
         return tuple(self)
 
 
+@recursing
 def cases(op: Operator, dtypes: Any = ("float32",), **narrowing: Any) -> strategies.SearchStrategy[Arguments]:
     """Valid arguments for an operator, as NumPy values. It takes the options of `check` that narrow the domain."""
     if not isinstance(op, Operator):
@@ -41,6 +43,7 @@ def cases(op: Operator, dtypes: Any = ("float32",), **narrowing: Any) -> strateg
         spaces[0].require_dtype(name)
 
     @strategies.composite
+    @recursing
     def arguments(draw: strategies.DrawFn) -> Arguments:
         random = draw(strategies.randoms())
         space, dtype = random.choice(spaces), dtype_named(random.choice(settings.dtypes))

@@ -19,6 +19,7 @@ from opsem.proofs.deciding import Outcome, decide
 from opsem.proofs.efforts import REPORTING, work_for
 from opsem.proofs.report import Proof, report
 from opsem.spec import Definition
+from opsem.spec.nesting import recursing
 from opsem.spec.traces import Trace
 from opsem.spec.work import own_budget
 
@@ -27,6 +28,7 @@ _LARGE_BLOCK = 30_000_000
 _export: ContextVar[tuple[Path, set[Trace]] | None] = ContextVar("export", default=None)
 
 
+@recursing
 def prove(definition: Definition, *, effort: str = "standard", raise_exception: bool = True) -> Proof:
     """Prove an operator, a gradient or a theorem for every rank and size.
 

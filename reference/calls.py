@@ -22,6 +22,7 @@ from opsem.reference.signatures import bound
 from opsem.reference.tapes import Tape
 from opsem.spec.definitions import Definition
 from opsem.spec.errors import SpecError
+from opsem.spec.nesting import recursing
 from opsem.spec.simplify import MOST_AXES
 from opsem.spec.sorts import INDEX
 
@@ -37,6 +38,7 @@ class Call:
     `values` has one value for each of `trace.variables`, and `dtype` is that of the value tensors.
     """
 
+    @recursing
     def __init__(self, definition: Definition, /, *args: Any, **options: Any) -> None:
         if not isinstance(definition, Definition):
             raise SpecError(f"the first argument must be a definition, such as ops.tile, not {definition!r:.60}")
@@ -68,6 +70,7 @@ class Call:
                 raise
             raise TooLarge(f"{self.trace}: its result and its sums need over {MOST_AXES} axes: merge some") from None
 
+    @recursing
     def evaluate(self) -> Any:
         program = self.fitted()
         try:
@@ -108,11 +111,13 @@ class Call:
             program, tuple([blocks_for(result, shape, volume, parts, by_column) for result, shape in pairs])
         )
 
+    @recursing
     def shapes(self) -> tuple[Any, ...]:
         """For each result its shape, or a list of shapes. No entry is computed."""
         self._check_defined()
         return self.run(self.plan.shapes)
 
+    @recursing
     def entries(self, points: Any, which: int = 0, position: int = 0) -> Array:
         """Result number `which` at each index in `points`, without the rest. `position` picks from a list."""
         shape = self.shapes()[which]

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from opsem.spec.adjoints import holds_reals
+from opsem.spec.nesting import recursing
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
@@ -98,6 +99,7 @@ def takes(terms: Iterable[Term]) -> Takes:
 
 
 @lru_cache(maxsize=1 << 10)
+@recursing
 def accepted_dtypes(trace: Trace) -> Takes:
     return takes(simplify(term, True) for term in (*trace.results, *[r.condition for r in trace.requirements]))
 
@@ -121,6 +123,7 @@ def default_dtype(trace: Trace) -> DType:
     return FLOAT32 if any(sort.is_tensor for sort in sorts) else FLOAT64
 
 
+@recursing
 def result_dtypes(trace: Trace, dtype: Any = None) -> tuple[DType, ...]:
     """The dtype of each result, when the value tensors have `dtype`."""
     own = np.dtype(dtype) if dtype is not None and any(map(is_values, trace.variables)) else default_dtype(trace)

@@ -17,6 +17,7 @@ from opsem.reference.dtypes import INTEGERS, VALUES, DType, is_values, scalar_so
 from opsem.reference.patterns import new_axis, tabulated
 from opsem.reference.runtime import numbers
 from opsem.reference.tapes import Tape
+from opsem.spec.nesting import recursing
 from opsem.spec.simplify import at, length
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
@@ -46,6 +47,7 @@ class Program:
         """Empty unless the program is for large arguments."""
         self._functions: dict[bool, Callable[..., tuple[Any, ...]]] = {}
 
+    @recursing
     def __call__(self, *values: Any, dtype: Any = None) -> tuple[Any, ...]:
         """Each term's value. `dtype` is what `rounded` rounds to: by default that of the value tensors."""
         given = list(values)

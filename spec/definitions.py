@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr, first_order, lift
-from opsem.spec.nesting import MOST_DEPTH, depth, too_deep
+from opsem.spec.nesting import MOST_DEPTH, depth, recursing, too_deep
 from opsem.spec.parameters import Parameter, parameters_of, well_formed
 from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, variable
@@ -86,7 +86,7 @@ class Definition:
             variables = tuple(variable(name, sort) for name, sort in chosen if isinstance(sort, Sort))
             trace = self._unfinished[key] = Trace(self, options, variables)
             try:
-                self._fill(trace)
+                recursing(self._fill)(trace)
             except RecursionError:
                 raise too_deep(self.name) from None
             finally:

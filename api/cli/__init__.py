@@ -52,9 +52,10 @@ class _Verbs(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         from opsem.loading import LoadError
+        from opsem.spec.nesting import recursing
 
         try:
-            return super().invoke(ctx)
+            return recursing(super().invoke)(ctx)
         except LoadError as error:
             raise WrongCall(str(error)) from None
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):

@@ -13,6 +13,7 @@ from opsem.reference.naturals import reduced
 from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import RULES, Collector, Condition, Topic
 from opsem.spec.display.printing import formula
+from opsem.spec.nesting import recursing
 from opsem.spec.operators import is_listed
 from opsem.spec.ranked import Ranked, picks_axes
 from opsem.spec.simplify import at, length, op, over, replace, sequence
@@ -60,6 +61,7 @@ class Each:
     count: str
 
 
+@recursing
 def shape(operator: Operator, /, *arguments: Any, **options: Any) -> Inferred:
     """Give a shape in place of each tensor. A name, such as "n", stands for any natural number.
 

@@ -24,6 +24,7 @@ from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.running.processes import Child, ending
 from opsem.differential.runs.results import Result
 from opsem.differential.runs.software import THREAD_COUNTS, Software, digest, kernels_files, software, users_files
+from opsem.spec.nesting import recursing
 
 _IDLE = 60.0
 """After these seconds a child leaves, as the run that it served may have been killed."""
@@ -116,6 +117,7 @@ def _prepare_child(scratch: str) -> None:
     _worker = Worker()
 
 
+@recursing
 def _check(pickled: bytes, number: int) -> tuple[Result, dict[Path, bytes]]:
     if number not in _waiting:
         _waiting.update(enumerate(_checkers(pickle.loads(pickled))))

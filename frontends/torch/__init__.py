@@ -7,8 +7,10 @@ from typing import Any
 
 from opsem.differential.operators import ImportedOperator
 from opsem.differential.running.libraries import imported
+from opsem.spec.nesting import recursing
 
 
+@recursing
 def from_torch(
     fn: Callable[..., Any], example_args: Any, also: Mapping[str, Sequence[Any]] | None = None
 ) -> ImportedOperator:

@@ -32,6 +32,7 @@ from opsem.frontends.torch.translation import Translation, name_of_dtype, parame
 from opsem.reference.dtypes import Array
 from opsem.spec import DefinitionError, Expr, Gradient
 from opsem.spec.expr import lift
+from opsem.spec.nesting import recursing
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import rewrite, simplify
 from opsem.spec.sorts import INT
@@ -313,6 +314,7 @@ class Imported(ImportedOperator):
     def domain(self) -> str:
         return self._described(self._first.requirements, [])
 
+    @recursing
     def _described(self, requirements: Sequence[Requirement], freed: Sequence[Sequence[Term]]) -> str:
         """The arguments in a line. Sizes that have to agree have one letter."""
         translation, letters = self._first.translation, iter(string.ascii_letters)

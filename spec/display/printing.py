@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, count
 
+from opsem.spec.nesting import recursing
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable, zero_of
 
@@ -19,6 +20,7 @@ _MOST_PRINTED = 5_000
 """A shared part is printed wherever it is used, so a small term can have a formula of astronomical length."""
 
 
+@recursing
 def formula(term: Term, taken: Iterable[str] = (), rules: Rules | None = None) -> str:
     """No bound variable gets a name that is `taken`."""
     return Printer(term, taken, rules).text(term)

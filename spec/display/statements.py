@@ -12,6 +12,7 @@ from opsem.spec.display.abbreviations import abbreviated
 from opsem.spec.display.tidying import Tidier
 from opsem.spec.display.typesetting import Formula, equations, formula
 from opsem.spec.gradients import Gradient
+from opsem.spec.nesting import recursing
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import simplify
 from opsem.spec.terms import TRUE, Kind, Term, conjuncts, node, substitute, subterms
@@ -124,6 +125,7 @@ def statement(definition: Definition, with_requirements: bool = True) -> tuple[C
     return common, cases, called
 
 
+@recursing
 def as_latex(definition: Definition) -> str:
     """For a notebook. Of several choices of options, it shows the default."""
     common, cases, _ = statement(definition)

@@ -142,6 +142,25 @@ def test_a_hundred_operators_that_each_read_their_input_thrice():
     assert opsem.shape(long, "n,3") == ("n", 3)
 
 
+def test_opsem_leaves_the_interpreter_as_it_found_it():
+    script = """
+import gc, sys, threading, warnings
+import numpy as np
+
+def state():
+    return sys.getrecursionlimit(), gc.isenabled(), gc.get_threshold(), np.geterr(), threading.active_count()
+
+before, filters = state(), warnings.filters[:]
+import opsem.spec
+from opsem import check, evaluate, ops, prove
+assert (state(), warnings.filters) == (before, filters)
+evaluate(ops.softmax, np.zeros((300, 300)), 0)
+prove(ops.tile)
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_formula_of_astronomical_length_is_cut_short():
     long = chain(lambda x: ops.add(x, x), 100)
     assert "…" in repr(long.trace().results[0])
