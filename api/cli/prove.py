@@ -5,11 +5,10 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +48,8 @@ def command(targets: tuple[str, ...], effort: str, smtlib: Path | None, as_json:
     # A user's file may do anything on import, so only the built-in ones are shared out.
     is_shared_out = not targets and not smtlib and _WORKERS > 1
     with no_collections(), exporting(smtlib) if smtlib else nullcontext(), progress(len(chosen), "Proving") as show:
-        proved = partial(_proved, effort)
-        for entry in _in_processes(proved, chosen) if is_shared_out else starmap(proved, chosen.items()):
+        in_turn = starmap(partial(_proved, effort), chosen.items())
+        for entry in _in_processes(effort, list(chosen)) if is_shared_out else in_turn:
             entries.append(entry)
             show(len(entries), entry["name"])
             if not as_json and len(chosen) > 1:
@@ -92,10 +91,17 @@ def _chosen(targets: tuple[str, ...]) -> dict[str, Definition]:
     return chosen
 
 
-def _in_processes(proved: Callable[[str], dict[str, Any]], chosen: Iterable[str]) -> Iterator[dict[str, Any]]:
+def _in_processes(effort: str, chosen: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Neighbours need the same lemmas, so they go to one process."""
-    with ProcessPoolExecutor(_WORKERS, initializer=gc.disable) as pool:
-        yield from pool.map(proved, chosen, chunksize=_NEIGHBOURS)
+    from opsem.differential.running.processes import Child
+
+    batches = [chosen[start : start + _NEIGHBOURS] for start in range(0, len(chosen), _NEIGHBOURS)]
+    with Child(gc.disable, count=_WORKERS) as pool:
+        yield from chain.from_iterable(pool.map(partial(_each_proved, effort), batches))
+
+
+def _each_proved(effort: str, batch: Sequence[str]) -> list[dict[str, Any]]:
+    return [_proved(effort, name) for name in batch]
 
 
 def _proved(effort: str, name: str, given: Definition | None = None) -> dict[str, Any]:

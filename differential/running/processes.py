@@ -1,4 +1,4 @@
-"""A process that can be lost. Isolated kernels, `--jobs` and a cluster's workers all run their calls in one."""
+"""The one process pool: for isolated kernels, `--jobs`, a cluster's workers and the library's proofs."""
 
 from __future__ import annotations
 
@@ -30,11 +30,18 @@ class Child(Executor):
     """Runs calls in turn. Its death fails the futures that are open, and the next call starts it anew."""
 
     def __init__(
-        self, prepare: Callable[[], None], env: Mapping[str, str] | None = None, idle: float | None = None
+        self,
+        prepare: Callable[[], None],
+        env: Mapping[str, str] | None = None,
+        idle: float | None = None,
+        count: int = 1,
     ) -> None:
-        """`env` holds defaults for its environment, and after `idle` seconds with no call it leaves."""
+        """`env` holds defaults for its environment, and after `idle` seconds with no call it leaves.
+
+        With a `count`, that many share the calls.
+        """
         self._env = {name: os.environ.get(name, value) for name, value in (_NO_RECYCLING | {**(env or {})}).items()}
-        self._prepare, self._idle = prepare, idle
+        self._prepare, self._idle, self._count = prepare, idle, count
         self._pool: Any = None
         if idle is not None:  # at its end, a process of `multiprocessing` would wait that long for this one
             Finalize(None, self.shutdown, exitpriority=100)
@@ -48,7 +55,7 @@ class Child(Executor):
             current_process().daemon = False
             start = self._prepare, os.getpid()
             self._pool = loky.ProcessPoolExecutor(
-                1, initializer=_begin, initargs=start, env=self._env, timeout=self._idle
+                self._count, initializer=_begin, initargs=start, env=self._env, timeout=self._idle
             )
         try:
             future: Future[T] = self._pool.submit(fn, *args, **kwargs)
