@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from opsem.frontends.torch import from_torch as from_torch
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
-    from opsem.reference import evaluate as evaluate
+    from opsem.reference.replays import evaluate as evaluate
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 
@@ -24,7 +24,7 @@ _HOMES = {
     "cases": "opsem.differential.strategy",
     "check": "opsem.differential",
     "compile": "opsem.compiling",
-    "evaluate": "opsem.reference",
+    "evaluate": "opsem.reference.replays",
     "from_torch": "opsem.frontends.torch",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",

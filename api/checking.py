@@ -17,7 +17,7 @@ from opsem.differential.running.isolation import Runner
 from opsem.differential.running.named import NamedKernel
 from opsem.differential.settings import DTYPES, Settings, settings_from
 from opsem.loading import LoadError, object_at
-from opsem.reference import accepted_dtypes
+from opsem.reference.dtypes import accepted_dtypes
 from opsem.spec import Gradient, Operator
 from opsem.spec.operators import catalogue
 

@@ -29,7 +29,7 @@ def kernel_tests(
     from opsem import check, ops
     from opsem.differential import UsageError
     from opsem.differential.settings import settings_from
-    from opsem.reference import accepted_dtypes
+    from opsem.reference.dtypes import accepted_dtypes
 
     def name_of(key: Any) -> Any:
         if type(key) is tuple:

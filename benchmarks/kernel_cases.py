@@ -8,7 +8,8 @@ from functools import cache
 import numpy as np
 
 from opsem import ops
-from opsem.reference import Call, accepted_dtypes
+from opsem.reference.calls import Call
+from opsem.reference.dtypes import accepted_dtypes
 from opsem.spec import Gradient
 from opsem.spec.adjoints import float_results
 

@@ -18,7 +18,7 @@ import numpy as np
 from kernel_cases import CONTRACTIONS, arrays_in, on_arrays
 
 import opsem
-from opsem.reference import accepted_dtypes
+from opsem.reference.dtypes import accepted_dtypes
 from opsem.reference.replays import PATIENCE
 from opsem.spec.simplify import simplify
 from opsem.spec.terms import Kind, subterms

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 from opsem.differential.bindings import function_for, own_kernels
-from opsem.reference import accepted_dtypes
+from opsem.reference.dtypes import accepted_dtypes
 
 BOUND = {name: function_for(name, "numpy") for name in own_kernels("numpy")}
 

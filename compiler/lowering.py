@@ -24,7 +24,8 @@ from opsem.compiler.steps import (
     is_static,
     reads_data,
 )
-from opsem.reference import Call, patterns
+from opsem.reference import patterns
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, VALUES, DType, dtype_name, follows_values
 from opsem.reference.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
 from opsem.reference.truths import hastened, split

@@ -31,9 +31,9 @@ from opsem.compiler.steps import (
     Step,
     every_step,
 )
-from opsem.reference import Program
 from opsem.reference.dtypes import VALUES, Array, DType
 from opsem.reference.patterns import axes_in, conjuncts
+from opsem.reference.program import Program
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import ONE, TRUE, Kind, Term
 

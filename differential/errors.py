@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from opsem.reference import TooLarge
 from opsem.spec import Operator, SpecError
+from opsem.spec.errors import TooLarge
 
 
 class UsageError(ValueError):

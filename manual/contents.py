@@ -13,8 +13,7 @@ from opsem.manual import caffe2, names, pages, pictures, worked
 from opsem.manual.blocks import Block, Heading, Lines, Picture, Table, code, paragraphs
 from opsem.manual.costs import cost
 from opsem.manual.description import Description, proved
-from opsem.reference import Takes, accepted_dtypes
-from opsem.reference.dtypes import VALUES, dtype_name
+from opsem.reference.dtypes import VALUES, Takes, accepted_dtypes, dtype_name
 from opsem.spec import Claim, Definition, Gradient, Operator
 from opsem.spec.operators import is_listed
 from opsem.spec.parameters import Parameter

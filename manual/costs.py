@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from opsem.reference import Call, patterns
+from opsem.reference import patterns
+from opsem.reference.calls import Call
 from opsem.reference.naturals import possible
 from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis
 from opsem.spec.display.printing import formula

@@ -16,7 +16,7 @@ from opsem.differential.errors import UsageError
 from opsem.differential.generating.frames import Recipe
 from opsem.differential.generating.space import Space
 from opsem.differential.settings import settings_from
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import Operator, SpecError
 from opsem.spec.display.statements import result_names

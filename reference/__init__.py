@@ -1,9 +1,5 @@
-"""Terms on NumPy values."""
+"""Terms on NumPy values. NumPy is not imported here, so that shape inference can use the analyses without it."""
 
-from opsem.reference.calls import Call
-from opsem.reference.dtypes import Takes, accepted_dtypes, result_dtypes
-from opsem.reference.program import Program
-from opsem.reference.replays import evaluate
-from opsem.reference.runtime.tensors import TooLarge
+from opsem.spec.errors import TooLarge
 
-__all__ = ["Call", "Program", "Takes", "TooLarge", "accepted_dtypes", "evaluate", "result_dtypes"]
+__all__ = ["TooLarge"]

@@ -17,11 +17,10 @@ from opsem.reference.plans import plan
 from opsem.reference.program import Program
 from opsem.reference.runtime import tensors
 from opsem.reference.runtime.numbers import NotFinite, integers
-from opsem.reference.runtime.tensors import TooLarge
 from opsem.reference.signatures import bound
 from opsem.reference.tapes import Tape
 from opsem.spec.definitions import Definition
-from opsem.spec.errors import SpecError
+from opsem.spec.errors import SpecError, TooLarge
 from opsem.spec.nesting import recursing
 from opsem.spec.simplify import MOST_AXES
 from opsem.spec.sorts import INDEX

@@ -1,4 +1,4 @@
-"""The two ways to misuse a definition, and the wording that messages share."""
+"""The ways to misuse a definition, and the wording that messages share."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class SpecError(ValueError):
     """Concrete arguments that a definition does not accept."""
+
+
+class TooLarge(SpecError):
+    """A tensor that this machine cannot hold."""
 
 
 class DefinitionError(TypeError):

@@ -13,7 +13,7 @@ from opsem.compiler.cpu.planner import Compiled, Planner
 from opsem.compiler.cpu.plans import arrays_in
 from opsem.compiler.lowering import lower
 from opsem.compiler.steps import NotCompiled
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import Array, DType
 from opsem.spec import Operator, SpecError
 from opsem.spec.sorts import INT, tensor_of

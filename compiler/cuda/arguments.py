@@ -14,10 +14,11 @@ from opsem.compiler.cuda.devices import Allocation, Device
 from opsem.compiler.cuda.launches import Memory
 from opsem.compiler.nests import View, temporary
 from opsem.compiler.steps import NotCompiled, reads_data
-from opsem.reference import Call, Program
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import INT64, Array, DType, is_values
 from opsem.reference.patterns import conjuncts
 from opsem.reference.plans import Plan
+from opsem.reference.program import Program
 from opsem.reference.truths import hastened, split, surely
 from opsem.spec import Operator
 from opsem.spec.conditions import definedness

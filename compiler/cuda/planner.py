@@ -20,7 +20,7 @@ from opsem.compiler.cuda.schedule import Job, launches
 from opsem.compiler.facts import extent
 from opsem.compiler.nests import Nest, View, temporary
 from opsem.compiler.steps import Constant, Fetch, Loop, NotCompiled, Packing, Product, Rank, Result, Sort
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import INT64, Array
 from opsem.reference.runtime.tensors import room
 from opsem.spec.terms import Term

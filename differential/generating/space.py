@@ -16,7 +16,7 @@ from opsem.differential.generating.frames import Frame, is_axis, ranks_of
 from opsem.differential.generating.solver import Values
 from opsem.differential.operators import parameter_name
 from opsem.differential.traits import traits
-from opsem.reference import accepted_dtypes
+from opsem.reference.dtypes import accepted_dtypes
 from opsem.spec import Expr, Operator
 from opsem.spec.ranked import Layout
 from opsem.spec.sorts import REAL, tensor_of

@@ -13,7 +13,7 @@ from opsem.differential.cases import Case, built
 from opsem.differential.dtypes import DType, is_float
 from opsem.differential.generating.frames import Recipe
 from opsem.differential.generating.space import Space
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.spec import SpecError
 
 _EACH = 24

@@ -17,12 +17,13 @@ from opsem.differential.operators import ImportedOperator, cotangent_names, forw
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.differential.running.libraries import flattened
 from opsem.differential.traits import traits
-from opsem.reference import Call, Program
 from opsem.reference.bounds import perturbing
 from opsem.reference.bounds.analysis import Freedoms, bound
 from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import UNITS, Units, on_integers, units
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import is_values
+from opsem.reference.program import Program
 from opsem.spec import Operator
 from opsem.spec.sorts import REAL, seq_of
 from opsem.spec.terms import Term

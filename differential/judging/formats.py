@@ -10,8 +10,7 @@ import numpy as np
 from opsem.differential.conventions import Convention
 from opsem.differential.dtypes import Array, DType, converted, is_float, is_float8, limits
 from opsem.differential.errors import UsageError
-from opsem.reference import result_dtypes
-from opsem.reference.dtypes import is_values
+from opsem.reference.dtypes import is_values, result_dtypes
 from opsem.spec.adjoints import holds_reals
 from opsem.spec.terms import Term
 from opsem.spec.traces import Trace

@@ -26,8 +26,8 @@ from opsem.differential.running.harness import Harness, Outcome, Request
 from opsem.differential.running.isolation import Runner
 from opsem.differential.running.named import NamedKernel
 from opsem.differential.settings import Settings
-from opsem.reference import TooLarge
 from opsem.spec import Gradient, Operator, SpecError
+from opsem.spec.errors import TooLarge
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import is_listed
 from opsem.spec.sorts import INT, tensor_of

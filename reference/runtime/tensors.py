@@ -13,7 +13,7 @@ import numpy as np
 
 from opsem.reference.dtypes import INT64, Array, DType
 from opsem.reference.runtime.numbers import LIMIT, clipped, magnitude, narrow
-from opsem.spec.errors import SpecError
+from opsem.spec.errors import TooLarge
 
 Walk = tuple[int, tuple[tuple[int, int, int], ...], int]
 """An affine coordinate: its start; for each axis a position, a step and an extent; and a modulus, or 0."""
@@ -29,10 +29,6 @@ MANY = 4
 
 _ARRAY_BYTES = 160
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
-
-
-class TooLarge(SpecError):
-    """A tensor that this machine cannot hold."""
 
 
 def room(shape: tuple[int, ...], dtype: DType) -> None:

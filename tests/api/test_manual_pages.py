@@ -17,7 +17,7 @@ from opsem.manual.blocks import markdown
 from opsem.manual.contents import operator_page
 from opsem.manual.costs import cost
 from opsem.manual.description import describe
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.spec import Indices, Tensor, count, operator, recurse, require, sum_over, tensor
 from opsem.spec.display.statements import statement
 from opsem.spec.theory import trees

@@ -9,7 +9,7 @@ from opsem import ops
 from opsem.differential.generating.schedule import Schedule
 from opsem.differential.generating.space import Space
 from opsem.differential.settings import Settings
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.spec import Indices, Tensor, count, for_all, operator, require, sum_over, tensor
 
 

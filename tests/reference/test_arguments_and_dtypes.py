@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from opsem import SpecError, evaluate, ops
-from opsem.reference import Takes, accepted_dtypes
+from opsem.reference.dtypes import Takes, accepted_dtypes
 from opsem.spec import Int, Tensor, operator, recurse, sequence, tensor, where
 
 pytestmark = pytest.mark.filterwarnings("error")

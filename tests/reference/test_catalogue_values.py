@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from opsem import ops
-from opsem.reference import Call, accepted_dtypes, evaluate, result_dtypes
+from opsem.reference.calls import Call
+from opsem.reference.dtypes import accepted_dtypes, result_dtypes
+from opsem.reference.replays import evaluate
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

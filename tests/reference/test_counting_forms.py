@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 
 from opsem import evaluate, ops
 from opsem.proofs.core.exact import Lazy, exact
-from opsem.reference import TooLarge
 from opsem.reference.runtime import reductions
 from opsem.spec import (
     Indices,
@@ -28,6 +27,7 @@ from opsem.spec import (
     tensor,
     where,
 )
+from opsem.spec.errors import TooLarge
 
 
 class Data:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opsem import evaluate, ops
-from opsem.reference import Call
+from opsem.reference.calls import Call
 from opsem.reference.runtime import reductions, tensors
 from opsem.spec import (
     Indices,

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opsem import evaluate, ops
-from opsem.reference import Call, Program, TooLarge
+from opsem.reference.calls import Call
+from opsem.reference.program import Program
 from opsem.reference.runtime import functions
 from opsem.spec import (
     Index,
@@ -39,6 +40,7 @@ from opsem.spec import (
     theorem,
     where,
 )
+from opsem.spec.errors import TooLarge
 from opsem.spec.theory import broadcasting, shapes, trees
 
 rng = np.random.default_rng(0)

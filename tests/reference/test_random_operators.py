@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opsem.proofs.core.exact import Lazy, Undefined, exact
-from opsem.reference import evaluate
+from opsem.reference.replays import evaluate
 from opsem.spec import (
     Indices,
     Int,

@@ -9,7 +9,8 @@ import test_counting_forms as forms
 from test_random_operators import random_operator
 
 from opsem import SpecError, evaluate, ops
-from opsem.reference import Call, replays
+from opsem.reference import replays
+from opsem.reference.calls import Call
 from opsem.reference.codegen import source
 from opsem.spec import Mask, Tensor, for_all, operator, tensor, where
 from opsem.spec.terms import const

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from opsem import SpecError, evaluate, names
+from opsem import SpecError, evaluate
 from opsem.cli import main
+from opsem.manual import names
 from opsem.spec import Indices, Nat, Row, definition, exists, for_all, implies, max_over, sequence, where
 from opsem.spec.theory import flat_kernels, layers
 from opsem.spec.theory.flat_kernels import applied
