@@ -1,5 +1,21 @@
-"""Terms on NumPy values. NumPy is not imported here, so that shape inference can use the analyses without it."""
+"""Terms on NumPy values."""
 
-from opsem.spec.errors import TooLarge
+import importlib
+from typing import Any
 
-__all__ = ["TooLarge"]
+# Imported on first use, so that shape inference can use the analyses of this package without loading NumPy.
+_HOMES = {
+    "Call": "opsem.reference.calls",
+    "Program": "opsem.reference.program",
+    "TooLarge": "opsem.spec.errors",
+    "accepted_dtypes": "opsem.reference.dtypes",
+    "result_dtypes": "opsem.reference.dtypes",
+}
+
+__all__ = [*_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"opsem.reference has no {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
