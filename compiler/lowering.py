@@ -28,7 +28,8 @@ from opsem.reference import patterns
 from opsem.reference.calls import Call
 from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, VALUES, DType, dtype_name, follows_values
 from opsem.reference.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
-from opsem.reference.truths import hastened, split
+from opsem.reference.quantifiers import hastened
+from opsem.reference.quantifiers import miniscoped as split
 from opsem.spec.conditions import definedness
 from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, rewrite, sequence, simplify
 from opsem.spec.sorts import INDEX, INT, REAL

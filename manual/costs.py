@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from opsem.reference import patterns
 from opsem.reference.calls import Call
-from opsem.reference.naturals import possible
 from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis
+from opsem.reference.ranges import equal_sizes, possible
 from opsem.spec.display.printing import formula
 from opsem.spec.display.statements import result_names
 from opsem.spec.ranked import picks_axes, ranked
@@ -139,14 +139,17 @@ class _Sizes:
     def __init__(self, requirements: Iterable[Term], wholes: Mapping[str, Sequence[Term]]) -> None:
         facts = [fact for needed in requirements for fact in conjuncts(needed)]
         self.facts = [fact for fact in facts if not _has_loop(fact)]
-        self.equal: dict[Term, Term] = {}
         order = [size for sizes in wholes.values() for size in sizes if size.kind is Kind.AT]
-        for fact in facts:
-            if fact.kind is Kind.EQ and fact.args[0].sort is INT:
-                sides = [rewrite(side, self.equal) for side in fact.args]
-                a, b = sorted(sides, key=lambda side: order.index(side) if side in order else len(order))
-                if a is not b and a.kind is Kind.AT and b.kind in (Kind.AT, Kind.SUM):
-                    self.equal = {**{old: rewrite(new, {b: a}) for old, new in self.equal.items()}, b: a}
+
+        def place(size: Term) -> int:
+            return order.index(size) if size in order else len(order)
+
+        def is_better_name(old: Term, new: Term) -> bool:
+            return (
+                old.sort is INT and old.kind in (Kind.AT, Kind.SUM) and new.kind is Kind.AT and place(new) <= place(old)
+            )
+
+        self.equal = equal_sizes(facts, is_better_name)
         self.wholes = {name: self.grid(extents) for name, extents in wholes.items()}
 
     def grid(self, extents: Iterable[Term]) -> _Grid:

@@ -9,7 +9,8 @@ from opsem.reference.dtypes import Takes, accepted_dtypes, dtype_name, takes
 from opsem.reference.factoring import factored
 from opsem.reference.patterns import conjuncts, new_axis, read, tabulated
 from opsem.reference.program import Program
-from opsem.reference.truths import hastened, split, surely
+from opsem.reference.quantifiers import hastened, miniscoped, surely
+from opsem.reference.ranges import equal_sizes, is_size
 from opsem.spec.conditions import Condition, Topic, conditions, definedness, definedness_apart
 from opsem.spec.gradients import DerivedGradient, Gradient
 from opsem.spec.operators import is_listed
@@ -39,12 +40,12 @@ class Plan:
 
     @cached_property
     def _required(self) -> Term:
-        return op(Kind.AND, *[split(term) for _, term in self.requirements])
+        return op(Kind.AND, *[miniscoped(term) for _, term in self.requirements])
 
     @cached_property
     def is_valid(self) -> Program | None:
         """None if all arguments of these ranks are."""
-        needed = op(Kind.AND, *[split(term) for needed, term in self.requirements if not needed.inherent])
+        needed = op(Kind.AND, *[miniscoped(term) for needed, term in self.requirements if not needed.inherent])
         return None if needed is TRUE else Program(self.trace.variables, [needed])
 
     @cached_property
@@ -66,8 +67,8 @@ class Plan:
         return [(condition, self.ranked.fix(condition.claim)) for condition in found]
 
     def _defined(self, claim: Term) -> Term:
-        known = frozenset(conjuncts(split(self._with_equal_sizes(self._required))))
-        return split(self._with_equal_sizes(self.ranked.fix(claim)), known)
+        known = frozenset(conjuncts(miniscoped(self._with_equal_sizes(self._required))))
+        return miniscoped(self._with_equal_sizes(self.ranked.fix(claim)), known)
 
     @cached_property
     def is_defined(self) -> Program:
@@ -99,12 +100,7 @@ class Plan:
 
     @cached_property
     def _equal_sizes(self) -> dict[Term, Term]:
-        names: dict[Term, Term] = {}
-        for part in conjuncts(self._required):
-            if part.kind is Kind.EQ and all(map(_is_size, part.args)):
-                old, new = (names.get(size, size) for size in part.args)
-                names = {size: new if name is old else name for size, name in {**names, old: old}.items()}
-        return names
+        return equal_sizes(conjuncts(self._required), lambda old, new: is_size(old) and is_size(new))
 
     @cached_property
     def shapes(self) -> Program:
@@ -129,11 +125,6 @@ def _deciding(trace: Trace) -> Sequence[Term]:
         return trace.results
     forward, ours = trace.definition.forward(trace)
     return [substitute(result, ours) for result in forward.results]
-
-
-def _is_size(term: Term) -> bool:
-    shape, dim = term.args if term.kind is Kind.AT else (term, term)
-    return shape.kind is Kind.SHAPE and shape.args[0].kind is Kind.VAR and dim.kind is Kind.CONST
 
 
 def _shape(result: Term) -> Term:

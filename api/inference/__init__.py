@@ -1,4 +1,4 @@
-"""Shape inference: shapes.py infers, reading.py reads sizes as users type them, and naturals.py reasons about them."""
+"""Shape inference: shapes.py infers, and reading.py reads sizes as users type them."""
 
 from opsem.inference.shapes import Each, Inferred, Mismatch, shape, written
 

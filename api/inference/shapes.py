@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from opsem.inference.reading import Symbols, items
-from opsem.reference.naturals import reduced
+from opsem.reference.ranges import reduced
 from opsem.spec import Operator, SpecError
 from opsem.spec.conditions import RULES, Collector, Condition, Topic
 from opsem.spec.display.printing import formula

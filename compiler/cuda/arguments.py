@@ -19,7 +19,8 @@ from opsem.reference.dtypes import INT64, Array, DType, is_values
 from opsem.reference.patterns import conjuncts
 from opsem.reference.plans import Plan
 from opsem.reference.program import Program
-from opsem.reference.truths import hastened, split, surely
+from opsem.reference.quantifiers import hastened, surely
+from opsem.reference.quantifiers import miniscoped as split
 from opsem.spec import Operator
 from opsem.spec.conditions import definedness
 from opsem.spec.simplify import op

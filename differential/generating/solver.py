@@ -12,6 +12,7 @@ from functools import lru_cache
 from random import Random
 from typing import Any
 
+from opsem.reference.ranges import equal_sizes
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
 
@@ -75,12 +76,10 @@ def _divisors(number: int) -> list[int]:
 
 class Solver:
     def __init__(self, constraints: Sequence[Term], unknowns: Sequence[Term]) -> None:
-        self.leader = {unknown: unknown for unknown in unknowns}
+        equations = [constraint for constraint in constraints if set(constraint.args) <= set(unknowns)]
+        names = equal_sizes(equations, lambda old, new: unknowns.index(new) < unknowns.index(old))
+        self.leader = {unknown: names.get(unknown, unknown) for unknown in unknowns}
         """Unknowns that must be equal are led by the first of them."""
-        for constraint in constraints:
-            if constraint.kind is Kind.EQ and all(side in self.leader for side in constraint.args):
-                first, second = sorted((self.leader[side] for side in constraint.args), key=unknowns.index)
-                self.leader = {key: first if lead is second else lead for key, lead in self.leader.items()}
         self.unknowns = list(dict.fromkeys(self.leader.values()))
         self._followers = {lead: [key for key in unknowns if self.leader[key] is lead] for lead in self.unknowns}
         self.constraints = list(constraints)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from opsem.reference import patterns
 from opsem.reference.codegen import ragged, searches
 from opsem.reference.patterns import Limit, Nest, axes_in, in_order, new_axis
-from opsem.reference.truths import hastened, surely
+from opsem.reference.quantifiers import hastened, surely
 from opsem.spec import simplify
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL

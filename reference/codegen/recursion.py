@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from opsem.reference.patterns import axes_in, ceiling, extremum, in_order, new_axis, read, tabulated, visited_recursion
-from opsem.reference.truths import hastened
+from opsem.reference.quantifiers import hastened
 from opsem.spec.simplify import at, build, call, length, op, replace, rewrite, sequence
 from opsem.spec.sorts import INT, REAL, tensor_of
 from opsem.spec.terms import ZERO, Kind, Term, bind, subterms, variable

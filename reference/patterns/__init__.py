@@ -3,11 +3,10 @@
 Every rewrite here holds for floats, up to the order of a sum.
 """
 
-from opsem.reference.patterns.axes import (
+from opsem.reference.axes import (
     Axis,
     affine,
     axes_in,
-    ceiling,
     conjuncts,
     extremum,
     flat_position,
@@ -53,6 +52,7 @@ from opsem.reference.patterns.nests import (
     stepped,
     visited_recursion,
 )
+from opsem.reference.ranges import ceiling
 
 __all__ = [
     "Axis",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opsem.reference.patterns.axes import Axis, affine, axes_in, conjuncts, extremum, in_order, is_equation, slack
+from opsem.reference.axes import Axis, affine, axes_in, conjuncts, extremum, in_order, is_equation, slack
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, make

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from opsem.reference.patterns.axes import axes_in, ceiling, conjuncts, in_order, is_equation, slack
+from opsem.reference.axes import axes_in, conjuncts, in_order, is_equation, slack
 from opsem.reference.patterns.nests import Nest, both_ways, is_data, nest, running, stepped
+from opsem.reference.ranges import ceiling
 from opsem.spec import simplify
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import minus, op, rewrite

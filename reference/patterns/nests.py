@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opsem.reference.patterns.axes import (
+from opsem.reference.axes import (
     axes_in,
-    ceiling,
     conjuncts,
     extremum,
     in_order,
@@ -18,6 +17,7 @@ from opsem.reference.patterns.axes import (
     slack,
     solutions,
 )
+from opsem.reference.ranges import ceiling
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, call, inside, minus, op, replace
 from opsem.spec.sorts import INT, REAL

@@ -13,7 +13,7 @@ from itertools import count
 
 from opsem.spec import polynomials, terms
 from opsem.spec.polynomials import Polynomial, as_term, difference, polynomial
-from opsem.spec.simplify import at, build, call, minus, op, replace
+from opsem.spec.simplify import at, build, call, minus, op
 from opsem.spec.sorts import INDEX, INT, REAL
 from opsem.spec.terms import ONE, ZERO, Kind, Term, bind, const, make, subterms
 
@@ -59,17 +59,6 @@ def opened(tensor: Term) -> tuple[list[Term], Term]:
 
 def read(tensor: Term, index: Sequence[Term]) -> Term:
     return op(Kind.READ, tensor, make(Kind.LIST, INDEX, tuple(index)))
-
-
-def ceiling(term: Term) -> Term:
-    """An integer's greatest value along its axes, if none is empty."""
-    for axis in reversed(in_order(axes_in(term))):
-        slope = polynomial(term).get((axis,), 0)
-        if axis in minus(term, op(Kind.MUL, const(slope), axis)).free:
-            term = op(Kind.MAX, axis.payload.extent, bind([axis], term, build))
-        else:
-            term = replace(term, {axis: minus(axis.payload.extent, ONE) if slope > 0 else ZERO})
-    return term
 
 
 @lru_cache(maxsize=1 << 12)
