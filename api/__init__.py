@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from opsem.differential import check as check
     from opsem.differential.strategy import cases as cases
     from opsem.frontends.torch import from_torch as from_torch
+    from opsem.frontends.triton.emulation import emulate as emulate
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
     from opsem.reference.replays import evaluate as evaluate
@@ -24,6 +25,7 @@ _HOMES = {
     "cases": "opsem.differential.strategy",
     "check": "opsem.differential",
     "compile": "opsem.compiling",
+    "emulate": "opsem.frontends.triton.emulation",
     "evaluate": "opsem.reference.replays",
     "from_torch": "opsem.frontends.torch",
     "prove": "opsem.proofs",

@@ -1,0 +1,13 @@
+"""The two ways in which running a kernel stops early."""
+
+
+class Finding(Exception):
+    """Something that a kernel must not do, whatever its result."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Unsupported(Exception):
+    """Something that is not modelled. It says nothing against the kernel."""
