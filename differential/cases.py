@@ -121,7 +121,8 @@ def built(op: Operator, frame: Frame, sizes: Values, recipe: Recipe, values: Val
 class Flaw:
     kind: str
     """wrong value, wrong shape, wrong dtype, wrong structure, input changed, stray write, state kept, exception,
-    crash, hang or missing validation."""
+    crash, hang or missing validation. Of a Triton kernel also: out of bounds, undefined value, race, overflow, launch
+    or endless loop."""
     message: str
     result: str = "out"
     index: tuple[int, ...] | None = None
@@ -130,6 +131,8 @@ class Flaw:
     bound: float | None = None
     is_typical: bool = False
     """Whether it is in the errors of many elements, and not in any one."""
+    emulation: str | None = None
+    """If Triton's kernels were run on NumPy, the arguments with which `opsem.emulate` does so again."""
 
     @property
     def symptom(self) -> str:
@@ -150,6 +153,8 @@ class Verdict:
     """Whether the same results have been judged before, in another layout."""
     slopes: Sequence[float] = ()
     """On ordinary values: for each tensor of the result, the relative error that its elements share."""
+    other_slopes: dict[str, Sequence[float]] = field(default_factory=dict)
+    """The same for each other way in which the call may go."""
 
     def count(self, how: str, entries: int) -> None:
         self.entries[how] = self.entries.get(how, 0) + entries

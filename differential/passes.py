@@ -15,7 +15,8 @@ from opsem.differential.judging.trials import Job, Trials, is_sound, jobs
 from opsem.differential.reporting.investigation import investigate
 from opsem.differential.reporting.keeping import keep
 from opsem.differential.reporting.report import Failure
-from opsem.differential.running.harness import Outcome, Request
+from opsem.differential.running.harness import Request
+from opsem.differential.running.outcomes import Outcome
 from opsem.differential.running.pacing import Pace
 
 _ROUNDS, _ROUND = 5, 40
@@ -189,7 +190,7 @@ class Pass:
     def _sum_up(self) -> None:
         report, pace, dtype, main = self.report, self.pace, self.dtype, self.schedules[0]
         subject = f"{main.space.op.name} in {dtype}"
-        if len(report.failures) == self._known and report.is_supported:
+        if len(report.failures) == self._known and report.is_supported and not report.unmodelled:
             report.weigh(self._evidence, subject)
             report.undecided += [f"{reason} for {subject}" for reason in self._unmet()]
         if main.example_shapes and "the example's shapes" in self._tried:

@@ -104,10 +104,14 @@ class Evidence:
             own = [k for k, each in enumerate(names) if each == name and slots_in(oracle.slots)[k].shape.count(0) == 0]
             if own:
                 self._test(oracle, name, own)
-        flaws = [self._pool(oracle, name, k, slope) for k, (name, slope) in enumerate(zip(names, verdict.slopes))]  # noqa: B905
+        flaws = [
+            self._pool(oracle, name, k, slope, way)
+            for way, slopes in {"": verdict.slopes, **verdict.other_slopes}.items()
+            for k, (name, slope) in enumerate(zip(names, slopes, strict=False))
+        ]
         return next(filter(None, flaws), None)
 
-    def _pool(self, oracle: Oracle, name: str, k: int, slope: float) -> Flaw | None:
+    def _pool(self, oracle: Oracle, name: str, k: int, slope: float, way: str) -> Flaw | None:
         if not oracle.case.is_ordinary or oracle.is_large or oracle.are_discrete[k] or not typical(oracle.centres[k]):
             return None
         low, high = -oracle.bias, oracle.bias
@@ -120,14 +124,15 @@ class Evidence:
             ):
                 return None  # chance would decide this bet
             low, high = low + min(0, *runs, sum(runs)), high + max(0, *runs, sum(runs))
-        pool = self._pools[name]
+        pool = self._pools[way + name]
         pool.bets.append(_Bet(None if low <= slope <= high else oracle.case, slope, low, high))
         if low <= slope <= high or not (bets := pool.run()):
             return None
         self.pooled, pool.bets = [bet.case for bet in bets if bet.case and bet.slope * slope > 0], []
         allowed = float(np.median([bet.high if slope > 0 else -bet.low for bet in bets]))
         message = biased(name, float(np.median([bet.slope for bet in bets])), allowed)
-        return Flaw("wrong value", f"over {len(bets)} cases, {message}", name, is_typical=True)
+        message = ", ".join(filter(None, [way, f"over {len(bets)} cases", message]))
+        return Flaw("wrong value", message, name, is_typical=True)
 
     def _test(self, oracle: Oracle, name: str, own: Sequence[int]) -> None:
         """Hand the judges the right results, with this one spoilt."""

@@ -11,8 +11,9 @@ from opsem.differential.cases import Case, Flaw
 from opsem.differential.judging.comparison import judge
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.operators import ImportedOperator
-from opsem.differential.running.harness import Harness, Outcome
+from opsem.differential.running.harness import Harness
 from opsem.differential.running.libraries import flattened
+from opsem.differential.running.outcomes import Outcome
 
 
 def is_excused(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:

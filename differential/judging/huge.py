@@ -24,10 +24,11 @@ from opsem.differential.generating.solver import Values, formula, leaves
 from opsem.differential.generating.space import Space
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.running.blame import described
-from opsem.differential.running.harness import Harness, Outcome, Request, Slot, slots_in
+from opsem.differential.running.harness import Harness, Request, Slot, slots_in
 from opsem.differential.running.layouts import Placed
 from opsem.differential.running.libraries import flattened, library_named
 from opsem.differential.running.memory import free_memory
+from opsem.differential.running.outcomes import Outcome
 from opsem.spec.sorts import REAL
 
 LIMIT = 2**31

@@ -22,9 +22,11 @@ from opsem.differential.operators import ImportedOperator
 from opsem.differential.reporting.keeping import LastCase
 from opsem.differential.reporting.report import Report
 from opsem.differential.reporting.snippets import name_of
-from opsem.differential.running.harness import Harness, Outcome, Request
+from opsem.differential.running.harness import Harness, Request
 from opsem.differential.running.isolation import Runner
+from opsem.differential.running.libraries import flattened
 from opsem.differential.running.named import NamedKernel
+from opsem.differential.running.outcomes import UNSUPPORTED, Outcome
 from opsem.differential.settings import Settings
 from opsem.spec import Gradient, Operator, SpecError
 from opsem.spec.errors import TooLarge
@@ -118,11 +120,16 @@ class Trials:
 
     @property
     def is_done(self) -> bool:
-        return self.runner.is_lost or len(self.report.failures) + self.repeats >= self.settings.max_failures
+        if self.runner.is_lost or self.report.unmodelled:
+            return True
+        return len(self.report.failures) + self.repeats >= self.settings.max_failures
 
     def count(self, outcome: Outcome) -> None:
         self.report.cases += 1
         self.report.kernel_seconds += outcome.seconds
+        for each in (outcome, *outcome.others):
+            if each.emulated:
+                self.report.note_emulated(each.emulated)
 
     def call(self, case: Case, request: Request) -> Outcome:
         self.last_case.write(case)
@@ -130,9 +137,23 @@ class Trials:
         return outcome
 
     def verdict(self, oracle: Oracle, outcome: Outcome, skips_values: bool = False) -> Verdict:
-        if outcome.flaw:
-            return Verdict(outcome.flaw)
-        return judge(oracle, outcome.results, self.settings.library == "jax", skips_values)
+        """The first that fails, of all the ways in which the call has gone."""
+        first = self._verdict(oracle, outcome, skips_values)
+        for other in () if first.flaw else outcome.others:
+            is_same = not other.flaw and _bytes_of(other.results) == _bytes_of(outcome.results)
+            verdict = first if is_same else self._verdict(oracle, other, skips_values)
+            if verdict.flaw:
+                return verdict
+            first.other_slopes[other.emulated.way if other.emulated else ""] = verdict.slopes
+        return first
+
+    def _verdict(self, oracle: Oracle, outcome: Outcome, skips_values: bool) -> Verdict:
+        if outcome.flaw and outcome.flaw.kind == UNSUPPORTED:
+            self.report.cannot_run(outcome.flaw.message)
+            return Verdict(entries={"undecided": oracle.size})
+        is_jax = self.settings.library == "jax"
+        verdict = Verdict(outcome.flaw) if outcome.flaw else judge(oracle, outcome.results, is_jax, skips_values)
+        return Verdict(outcome.emulated.explained(verdict.flaw)) if verdict.flaw and outcome.emulated else verdict
 
     def flaw_of(self, case: Case, primed: bool = False) -> Flaw | None:
         """If `primed`, after a call with other values, which shows a kernel that keeps state."""
@@ -153,6 +174,10 @@ class Trials:
             return None if flaw.kind == "exception" else flaw
         broken = " ".join(breach.split())
         return Flaw("missing validation", f"the kernel raised no error, although these arguments break {broken}")
+
+
+def _bytes_of(results: Any) -> list[Any]:
+    return [(part.shape, part.dtype, part.tobytes()) for part in map(np.asarray, flattened(results))]
 
 
 def _require_signature(kernel: Callable[..., Any], name: str, positional: list[str], keywords: list[str]) -> None:

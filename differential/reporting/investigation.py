@@ -16,8 +16,8 @@ from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.reporting.causes import Cause, causes
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.shrinking import OutOfTries, Shrinker
-from opsem.differential.running.harness import Outcome
 from opsem.differential.running.libraries import flattened
+from opsem.differential.running.outcomes import Outcome
 from opsem.spec import SpecError
 
 _USUAL_TRIES, _TRIES = 900, {"crash": 24, "hang": 6}

@@ -57,7 +57,7 @@ def keep(failure: Failure, harness: Harness, settings: Settings) -> None:
             failure.saved = saving.save(Path(settings.save), case.op.name, header, entries)
         except OSError as error:
             failure.unsaved = f"{error}; choose another folder with save="
-    failure.snippet = snippet(case, harness, oracle and oracle.slots, failure.saved)
+    failure.snippet = snippet(case, harness, oracle and oracle.slots, failure.saved, failure.flaw.emulation)
 
 
 class LastCase:

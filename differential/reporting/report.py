@@ -15,6 +15,7 @@ from opsem.differential.cases import Case, Flaw, Verdict
 from opsem.differential.judging.evidence import Evidence
 from opsem.differential.judging.typical import share
 from opsem.differential.reporting.causes import Cause
+from opsem.differential.running.outcomes import Emulated
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Failure:
             "kind": flaw.kind,
             "dtype": self.dtype,
             "message": flaw.message,
-            **(entry if flaw.kind == "wrong value" else {}),
+            **(entry if flaw.kind == "wrong value" or flaw.index is not None else {}),
             "arguments": self.arguments(),
             "depends_on": [cause.text for cause in self.causes],
             "narrow_with": self.advice,
@@ -135,6 +136,12 @@ class Report:
     """What was tried for the shapes of a reference's example."""
     gaps: list[str] = field(default_factory=list)
     """What was not covered, and why."""
+    emulated: dict[str, None] = field(default_factory=dict)
+    """The Triton kernels that were run on NumPy."""
+    ways: set[str] = field(default_factory=set)
+    """In which their calls have gone: configurations, and orders of atomics."""
+    unmodelled: str | None = None
+    """What one of them does that cannot be run so."""
     interrupted: bool = False
     is_supported: bool = True
     seconds: float = 0.0
@@ -168,6 +175,16 @@ class Report:
             self.entries[how] += count
             self.dtypes[dtype] += count * (how != "undecided")
 
+    def note_emulated(self, emulated: Emulated) -> None:
+        self.emulated |= dict.fromkeys(emulated.kernels)
+        self.ways.add(emulated.options)
+        self.gaps += [gap for gap in emulated.gaps if gap not in self.gaps]
+
+    def cannot_run(self, what: str) -> None:
+        if self.unmodelled is None:
+            self.unmodelled = what
+            self.undecided.append(f"this needs a GPU: {what}")
+
     def weigh(self, evidence: Evidence, subject: str) -> None:
         """Take in what the passing cases of one operator and dtype have shown."""
         self.resolution = max(self.resolution or 0.0, evidence.resolution)
@@ -195,6 +212,9 @@ class Report:
             f"layouts: {', '.join(sorted(self.layouts)) or 'none'}",
             f"entries: {', '.join(sorted(compared, key=lambda text: 'undecided' in text)) or 'none'}",
         ]
+        if self.emulated:
+            ways = f", in {len(self.ways)} ways (configurations, tuning, orders of atomics)" * (len(self.ways) > 1)
+            lines.append(f"Triton kernels run on NumPy{ways}: {', '.join(self.emulated)}")
         if self.entries["within a bound"]:
             fused = {None: "", True: '; it also meets precision="fused"', False: '; it does not meet precision="fused"'}
             lines.append(f"worst passing entry: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
@@ -215,6 +235,7 @@ class Report:
             "resolution": _plain(self.resolution),
             "largest_shape": self.largest and [*self.largest[1]],
             "example": self.example,
+            "emulated_kernels": [*self.emulated],
             "undecided": self.undecided if self.status == "undecided" else [],
             "failures": [failure.as_json() for failure in self.failures],
             "entries": dict(self.entries),

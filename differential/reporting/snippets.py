@@ -97,14 +97,17 @@ def _array(name: str, array: Array, stored: str) -> list[str]:
     return [f"{name} = np.array({_nested(array)}, {dtype})" if array.size <= _WRITTEN_OUT else f"{name} = {stored}"]
 
 
-def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None) -> str:
-    """`slots` is None for arguments that the operator refuses."""
+def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None, emulation: str | None = None) -> str:
+    """`slots` is None for arguments that the operator refuses, and `emulation` unless Triton was run on NumPy."""
     writer = _Writer(case, harness, folder)
     lines = [*writer.arguments(), *writer.function("kernel", unwrapped(harness.kernel))]
     if slots is None:
         lines.append(f"kernel({writer.call(writer.handed)})  # should raise")
     else:
-        lines += [*writer.expected(), *writer.actual(slots), r'print(expected, actual, sep="\n")']
+        actual = [*writer.actual(slots)]
+        if emulation is not None:
+            actual = [f"with opsem.emulate({emulation}):", *[f"    {line}" for line in actual]]
+        lines += [*writer.expected(), *actual, r'print(expected, actual, sep="\n")']
     text = "\n".join(lines)
     return "\n".join([*dict.fromkeys(line for word, line in _IMPORTS.items() if word in text), text])
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from opsem.differential.errors import UsageError
 from opsem.differential.running.blame import described
 from opsem.differential.running.layouts import Placed, poison
 from opsem.differential.running.libraries import Library, collected, flattened, library_named
+from opsem.differential.running.outcomes import Outcome
+from opsem.differential.running.variants import TritonCalls
 
 _AROUND_RESULT = 0x3C
 """An ordinary number in every float format, so that adding to a guard cell changes it."""
@@ -35,15 +39,6 @@ class Request(NamedTuple):
     """A Slot, or a tuple or list of them, as the operator's results are."""
 
 
-class Outcome(NamedTuple):
-    results: Any = None
-    """As the kernel gave them, with NumPy's arrays for its own and a description for anything else."""
-    flaw: Flaw | None = None
-    seconds: float = 0.0
-    is_fatal: bool = False
-    """Whether the device is lost to this process."""
-
-
 @dataclass
 class Harness:
     kernel: Callable[..., Any]
@@ -59,6 +54,7 @@ class Harness:
     """Whether None may stand for a gradient that is not asked for."""
     _last: list[tuple[Any, bytes]] = field(default_factory=list)
     """Small results of the call before, with the bytes that they held."""
+    _triton: TritonCalls = field(default_factory=TritonCalls)
 
     def prepare(self) -> None:
         """In the process that is to call the kernel."""
@@ -68,6 +64,11 @@ class Harness:
         library.prepare()
 
     def __call__(self, request: Request) -> Outcome:
+        if library_named(self.library, self.device).emulates_triton:
+            return self._triton(partial(self._call, request))
+        return self._call(request, operator.call)
+
+    def _call(self, request: Request, run: Callable[[Callable[[], Any]], Any]) -> Outcome:
         library = library_named(self.library, self.device)
         placed: list[tuple[str, Placed]] = []
         wanted = {**request.arguments, OUT: request.results} if self.out else request.arguments
@@ -82,7 +83,7 @@ class Harness:
                 library.dirty(math.prod(slot.shape) * slot.dtype.itemsize, poison(slot.dtype))
             began = time.perf_counter()
             try:
-                returned = self.kernel(*args, **options)
+                returned = run(partial(self.kernel, *args, **options))
                 returned = given[OUT] if self.out else self._results(returned, given, request.results)
                 results = _taken(library, returned)  # a library that runs ahead reports its errors here
                 seconds = time.perf_counter() - began

@@ -21,8 +21,9 @@ import numpy as np
 from opsem.differential.cases import Flaw
 from opsem.differential.errors import Unloadable, UsageError
 from opsem.differential.running.blame import at_line
-from opsem.differential.running.harness import Harness, Outcome, Request
+from opsem.differential.running.harness import Harness, Request
 from opsem.differential.running.libraries import flattened
+from opsem.differential.running.outcomes import Outcome
 from opsem.differential.running.pickling import pickled
 from opsem.differential.running.processes import Child, ending
 

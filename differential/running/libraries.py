@@ -39,6 +39,7 @@ class Library:
 
     layouts: Sequence[str] = tuple(LAYOUTS)
     is_mutable = True
+    emulates_triton = False
 
     def __init__(self, device: str | None) -> None:
         if device not in (None, "cpu"):
@@ -97,6 +98,7 @@ class Torch(Library):
             self.device = self.torch.empty(0, device=device or "cpu").device
         except (RuntimeError, AssertionError) as error:
             raise UsageError(f"device: PyTorch cannot use {device!r}: {str(error).splitlines()[0]}") from None
+        self.emulates_triton = self.device.type == "cpu" and not self.torch.cuda.is_available()
         if self.device.type == "meta":
             raise UsageError('device: tensors on "meta" have no values to check: name another, as in device="cpu"')
 

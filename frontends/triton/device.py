@@ -107,7 +107,7 @@ class OnCpu(TorchFunctionMode):
             options["device"] = "cpu" if type(options["device"]) is int else _on_cpu(options["device"])
         if function in _CALLING_BACK or isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
             with self:  # PyTorch has set the mode aside, and the user's code inside needs it
-                return redispatch_function(function, types, args, options)
+                return redispatch_function(function, types, args, options)  # type: ignore[no-untyped-call]
         result = function(*args, **options)
         self._observe(function, args, result)
         return result

@@ -151,7 +151,9 @@ def _dot(a, b, out, PRECISION: tl.constexpr):
     tl.store(out + at, tl.dot(tl.load(a + at), tl.load(b + at), input_precision=PRECISION))
 
 
-@pytest.mark.parametrize(("precision", "kept"), [(None, 10), ("tf32", 10), ("bf16x3", 15), ("tf32x3", 23), ("ieee", 23)])
+@pytest.mark.parametrize(
+    ("precision", "kept"), [(None, 10), ("tf32", 10), ("bf16x3", 15), ("tf32x3", 23), ("ieee", 23)]
+)
 def test_a_product_keeps_the_bits_of_its_precision(precision, kept):
     a, out = torch.full((32, 32), 2 - 2.0**-23) / 3, torch.empty(32, 32)
     _dot[(1,)](a, torch.eye(32), out, precision)
@@ -197,7 +199,12 @@ def _by_key(x, keys, sums, tops, counts, tickets):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_atomics_on_one_cell_take_turns(reverse):
     x, keys = torch.randn(64) - 1, torch.randint(5, (64,))
-    sums, tops, counts, tickets = torch.zeros(5), torch.full((5,), -torch.inf), torch.zeros(5).int(), torch.empty(64).int()
+    sums, tops, counts, tickets = (
+        torch.zeros(5),
+        torch.full((5,), -torch.inf),
+        torch.zeros(5).int(),
+        torch.empty(64).int(),
+    )
     with opsem.emulate(reverse=reverse):
         _by_key[(4,)](x, keys, sums, tops, counts, tickets)
     for key in range(5):

@@ -20,8 +20,9 @@ def _as_unsigned(function: Callable[[Array, Array], Array]) -> Callable[[Array, 
     return lambda old, new: function(unsigned(old), unsigned(new)).view(old.dtype)
 
 
-_EXCHANGE = 10
+_COMPARE_AND_SWAP, _EXCHANGE = 0, 10
 _UPDATES: dict[int, Callable[..., Array]] = {
+    _COMPARE_AND_SWAP: lambda old, expected, new: np.where(unsigned(old) == unsigned(expected), new, old),
     1: np.bitwise_and,
     2: np.bitwise_or,
     3: np.bitwise_xor,
@@ -217,14 +218,17 @@ class _Access:
             return None
         memory, place = self.launch.memory, int(np.argmax(marks != 0))
         reason = memory.reasons[marks[place]].partition(", stored by ")[0]
-        return (marks != 0) * np.uint8(memory.reason(f"{reason}, stored by {self.lane(place)} (at {self.op.location})"))
+        memory.last_stored_undefined = f"{reason}, stored by {self.lane(place)} (at {self.op.location})"
+        return (marks != 0) * np.uint8(memory.reason(memory.last_stored_undefined))
 
 
 def _marks_at(buffer: Buffer, size: int, cells: Array) -> Array | None:
     if buffer.storage.undefined is None:
         return None
     marks = buffer.storage.marks(size).take(cells)
-    return marks.view(np.uint8).reshape(-1, size).max(1) if marks.any() else None
+    if not marks.any():
+        return None
+    return np.asarray(marks.view(np.uint8).reshape(-1, size).max(1))
 
 
 def _joined(length: int, known: Array | None, lanes: Array | slice, more: Array | None) -> Array | None:
@@ -292,12 +296,8 @@ def _turns(cells: Array) -> list[Array]:
 
 def atomic(launch: Launch, programs: Array, op: Op, *tiles: Tile) -> Tile:
     access, dtype = _Access(launch, programs, op, tiles), dtype_of(op.operands[1].type)
-    if op.name == "tt.atomic_cas":
-        kind, update = 0, lambda old, expected, new: np.where(unsigned(old) == unsigned(expected), new, old)
-        given = tiles[1:3]
-    else:
-        kind = op.number("atomic_rmw_op")
-        update, given = _UPDATES[kind], tiles[1:2]  # type: ignore[assignment]
+    kind = op.number("atomic_rmw_op") if op.name == "tt.atomic_rmw" else _COMPARE_AND_SWAP
+    update, given = _UPDATES[kind], tiles[1:3] if kind == _COMPARE_AND_SWAP else tiles[1:2]
     operands = [access.active(tile.data) for tile in given]
     marks = access.stored_marks(given[-1].undefined)
     olds, old_marks = np.empty(len(access.addresses), dtype), None

@@ -6,9 +6,9 @@ import ast
 import re
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
+from opsem.differential.dtypes import limits
 from opsem.frontends.triton.ir import Op
 from opsem.frontends.triton.running.libdevice import FUNCTIONS, high_product, library_function, to_integer
 from opsem.frontends.triton.running.tiles import UNSIGNED, Array, DType, dtype_of, unsigned, widened
@@ -96,13 +96,13 @@ def _convert_floats(op: Op) -> Function:
     def convert(array: Array) -> Array:
         wide = widened(array)
         if dtype.itemsize == 1:  # float8 saturates, even from an infinity
-            largest = float(ml_dtypes.finfo(dtype).max)
+            largest = float(limits(dtype).max)
             wide = np.clip(wide, -largest, largest)
         nearest = wide.astype(dtype)
         if not is_truncated:
             return nearest
         is_beyond = np.abs(widened(nearest)) > np.abs(wide)
-        return (unsigned(nearest) - is_beyond).view(dtype)  # type: ignore[no-any-return]
+        return (unsigned(nearest) - is_beyond).view(dtype)
 
     return convert
 

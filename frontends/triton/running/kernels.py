@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from opsem.frontends.triton.running.tiles import Array, Tile, dtype_of, select, 
 
 _LANES = 1 << 16
 """A batch has as many programs as keep its largest tile this small, and so in the processor's cache."""
+_REVERSED_BATCHES = 4
 _IGNORED = frozenset({"ttg.barrier", "gpu.barrier", "llvm.intr.assume", "tt.print"})
 _IGNORED |= {"tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"}
 _DIVISIONS = frozenset({"arith.divsi", "arith.divui", "arith.remsi", "arith.remui"})
@@ -45,13 +47,20 @@ class Kernel:
     ) -> Launch:
         launch = Launch(self.name, self.flow, arguments, grid, memory, is_reversed)
         tiles = [_passed(value, own) for (_, value), own in zip(arguments, self._entry.arguments, strict=True)]
-        starts = range(0, math.prod(grid), self._batch)
         with np.errstate(all="ignore"):
-            for start in reversed(starts) if is_reversed else starts:
+            for start, end in self._batches(math.prod(grid), is_reversed):
                 launch.is_synchronised = False
-                numbers = np.arange(start + 1, min(start + self._batch, starts.stop) + 1, dtype=np.int32)
+                numbers = np.arange(start + 1, end + 1, dtype=np.int32)
                 Batch(self._plan, launch, numbers, {}).run(self._entry, tiles)
         return launch
+
+    def _batches(self, count: int, is_reversed: bool) -> list[tuple[int, int]]:
+        if not is_reversed:
+            return [*pairwise([*range(0, count, self._batch), count])]
+        # In step, one line's atomics all come before the next line's. So the first program here starts when all the
+        # others have ended, as it may on a GPU.
+        size = min(self._batch, math.ceil(count / _REVERSED_BATCHES))
+        return [*pairwise([0, *range(1, count, size), count])][::-1]
 
     def _steps(self, block: Block) -> list[tuple[Op, Step, list[Value]]]:
         """A value is dropped after its last use, unless a block that this one branches to may need it."""

@@ -22,11 +22,7 @@ class Storage:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._storage = tensor, tensor.untyped_storage()
         self.address, size = self._storage.data_ptr(), self._storage.nbytes()
-        self.bytes: Array = (
-            np.frombuffer((ctypes.c_char * size).from_address(self.address), np.uint8)
-            if size
-            else np.zeros(0, np.uint8)
-        )
+        self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
         self.undefined: Array | None = None
         """For each byte, 0 or the number of the reason why it has no value. Such a byte holds `self.poison`."""
         self.poison = poison(
@@ -117,6 +113,7 @@ class Memory:
         """Tensors whose address the launcher has asked for, as for a table of pointers."""
         self.reasons: list[str] = [""]
         """Why a lane or a byte may have no value, by number."""
+        self.last_stored_undefined: str | None = None
 
     def reason(self, text: str) -> int:
         if text not in self.reasons and len(self.reasons) <= _MOST_REASONS:

@@ -88,7 +88,8 @@ def _branch(op: Op, batch: Batch, *tiles: Tile) -> Sequence[Tile]:
 
 def _repeat(op: Op, batch: Batch, carried: Sequence[Tile], test: Step, body: Step) -> Sequence[Tile]:
     """`test` gives whether to go on, and then what `body` is given, or else what the loop ends with."""
-    places, finished = np.arange(len(batch.programs)), []
+    places = np.arange(len(batch.programs))
+    finished: list[tuple[Array, Sequence[Tile]]] = []
     while True:
         verdict, *carried = test(batch, carried)
         goes_on = batch.decides(op, verdict)

@@ -87,7 +87,7 @@ def _accumulated(op: Op, left: Array, right: Array, tiles: Sequence[Tile]) -> Ti
     else:
         product = left @ right
     total = (product + widened(tiles[2].data)).astype(dtype_of(op.type), copy=False)
-    axes = [-1, -2, (), (-1, -2), (-1, -2)]
+    axes: list[int | tuple[int, ...]] = [-1, -2, (), (-1, -2), (-1, -2)]
     marks = [
         tile.undefined.max(axis, keepdims=True)
         for tile, axis in zip(tiles, axes, strict=False)
@@ -114,7 +114,7 @@ def _decoded(array: Array, encoding: int, scales: Array | None) -> Array:
     """A factor of `tl.dot_scaled`, whose last axis is the one that is summed over."""
     if encoding == _E2M1:  # two in a byte, the low half first
         halves = np.stack([unsigned(array) & 15, unsigned(array) >> 4], -1)
-        values = halves.view(ml_dtypes.float4_e2m1fn).reshape(*array.shape[:-1], -1).astype(np.float32)
+        values: Array = halves.view(ml_dtypes.float4_e2m1fn).reshape(*array.shape[:-1], -1).astype(np.float32)
     else:
         values = array.view(_SCALED_FORMATS[encoding]).astype(np.float32)
     if scales is None:

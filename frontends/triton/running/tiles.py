@@ -15,7 +15,7 @@ from opsem.frontends.triton.ir import Type
 Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
 
-_DTYPES = {
+_DTYPES: dict[str, type[np.generic]] = {
     "i1": np.bool_,
     "i8": np.int8,
     "i16": np.int16,
