@@ -20,9 +20,13 @@ def _as_unsigned(function: Callable[[Array, Array], Array]) -> Callable[[Array, 
     return lambda old, new: function(unsigned(old), unsigned(new)).view(old.dtype)
 
 
+def _swapped(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(unsigned(old) == unsigned(expected), new, old)
+
+
 _COMPARE_AND_SWAP, _EXCHANGE = 0, 10
 _UPDATES: dict[int, Callable[..., Array]] = {
-    _COMPARE_AND_SWAP: lambda old, expected, new: np.where(unsigned(old) == unsigned(expected), new, old),
+    _COMPARE_AND_SWAP: _swapped,
     1: np.bitwise_and,
     2: np.bitwise_or,
     3: np.bitwise_xor,
@@ -219,7 +223,7 @@ class _Access:
         memory, place = self.launch.memory, int(np.argmax(marks != 0))
         reason = memory.reasons[marks[place]].partition(", stored by ")[0]
         memory.last_stored_undefined = f"{reason}, stored by {self.lane(place)} (at {self.op.location})"
-        return (marks != 0) * np.uint8(memory.reason(memory.last_stored_undefined))
+        return np.where(marks, np.uint8(memory.reason(memory.last_stored_undefined)), marks)
 
 
 def _marks_at(buffer: Buffer, size: int, cells: Array) -> Array | None:

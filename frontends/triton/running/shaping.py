@@ -120,7 +120,7 @@ def _decoded(array: Array, encoding: int, scales: Array | None) -> Array:
     if scales is None:
         return values
     factors = scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype.kind == "i" else scales
-    return values * np.repeat(factors.astype(np.float32), values.shape[-1] // scales.shape[-1], -1)  # type: ignore[no-any-return]
+    return values * np.repeat(factors.astype(np.float32), values.shape[-1] // scales.shape[-1], -1)
 
 
 def _scaled_dot(op: Op, *tiles: Tile) -> Tile:
