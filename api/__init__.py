@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from opsem.frontends.triton.emulation import emulate as emulate
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
-    from opsem.reference.replays import evaluate as evaluate
+    from opsem.reference.calls import evaluate as evaluate
     from opsem.spec import DefinitionError as DefinitionError
     from opsem.spec import SpecError as SpecError
 
@@ -26,7 +26,7 @@ _HOMES = {
     "check": "opsem.differential",
     "compile": "opsem.compiling",
     "emulate": "opsem.frontends.triton.emulation",
-    "evaluate": "opsem.reference.replays",
+    "evaluate": "opsem.reference.calls",
     "from_torch": "opsem.frontends.torch",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",

@@ -19,7 +19,6 @@ from kernel_cases import CONTRACTIONS, arrays_in, on_arrays
 
 import opsem
 from opsem.reference.dtypes import accepted_dtypes
-from opsem.reference.replays import PATIENCE
 from opsem.spec.simplify import simplify
 from opsem.spec.terms import Kind, subterms
 
@@ -71,8 +70,6 @@ class Timer:
                 expected = expected or [*map(_sampled, found)]
                 _compare([*map(_sampled, found)], expected)
                 del result, found
-                if name == "evaluate" and case.size <= 10**5 and not self.is_hasty:
-                    self._once(call, PATIENCE)  # or recording could use up the time before any call is replayed
                 row["seconds"][name] = first if self.is_hasty else min(first, self.seconds(call))
                 self.smaller[variant] = case.size, row["seconds"][name]
             except Exception as error:

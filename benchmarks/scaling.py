@@ -1,4 +1,4 @@
-"""Time and peak memory of opsem.evaluate where the definition, as written, is quadratic.
+"""Time and peak memory of opsem.evaluate on large arguments. Most of these definitions are quadratic as written.
 
 python benchmarks/scaling.py
 """
@@ -15,6 +15,19 @@ from opsem import evaluate, ops
 def partition(keys, values, shards):
     ids = keys % shards
     return np.split(values[ids.astype(np.uint16).argsort(kind="stable")], np.bincount(ids).cumsum()[:-1])
+
+
+def cumsum(x, axis):
+    return x.cumsum(axis)
+
+
+def softmax(x, axis):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def matmul(a, b):
+    return a @ b
 
 
 def seconds(function, *args):
@@ -46,6 +59,12 @@ def main():
     row("the same with 90% in one shard", partition, keys, values, 1000)
     x = rng.random((10**6, 16), np.float32)
     row("10⁶ rows of 16", gather_rows_grad, x.copy(), x, rng.integers(len(x), size=len(x)))
+    row("10⁷ elements", cumsum, values, 0)
+    row("10⁴ rows of 1,000", softmax, values.reshape(-1, 1000), 1)
+    row("2,000 by 2,000", matmul, *rng.random((2, 2000, 2000), np.float32))
+    small = [rng.random((4, columns), np.float32) for columns in range(1, 51)]
+    each = seconds(lambda: [evaluate(ops.softmax, x, 1) for x in small * 10]) / 500
+    print(f"\nA small softmax takes {each * 1e6:.0f} µs.")
 
 
 if __name__ == "__main__":

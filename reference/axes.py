@@ -29,6 +29,16 @@ class Axis:
         return f"axis{self.position}:{self.extent.digest}"
 
 
+@dataclass(frozen=True, repr=False)
+class Table:
+    """The payload of a variable that stands for a tensor without axes, so that a read of it stays a read."""
+
+    tensor: Term
+
+    def __repr__(self) -> str:
+        return f"table:{self.tensor.digest}"
+
+
 def axes_in(*terms: Term) -> frozenset[Term]:
     return frozenset([free for term in terms for free in term.free if type(free.payload) is Axis])
 
@@ -59,6 +69,13 @@ def opened(tensor: Term) -> tuple[list[Term], Term]:
 
 def read(tensor: Term, index: Sequence[Term]) -> Term:
     return op(Kind.READ, tensor, make(Kind.LIST, INDEX, tuple(index)))
+
+
+def looked_up(term: Term) -> Term:
+    """The same term as a read of the table of its values, which is computed once whatever the axes become."""
+    axes = in_order(axes_in(term))
+    tensor = tabulated(axes, term)
+    return read(make(Kind.VAR, tensor.sort, (), Table(tensor)), axes)
 
 
 @lru_cache(maxsize=1 << 12)

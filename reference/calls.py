@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import copy
-from functools import lru_cache
 from typing import Any, NoReturn
-
-import numpy as np
 
 from opsem.reference import arguments
 from opsem.reference.blame import Blame
-from opsem.reference.codegen.blocks import Blocks, blocks_for, possible_blocks
 from opsem.reference.dtypes import FLOATS, Array
 from opsem.reference.plans import plan
 from opsem.reference.program import Program
-from opsem.reference.runtime import tensors
 from opsem.reference.runtime.numbers import NotFinite, integers
 from opsem.reference.signatures import bound
-from opsem.reference.tapes import Tape
 from opsem.spec.definitions import Definition
 from opsem.spec.errors import SpecError, TooLarge
 from opsem.spec.nesting import recursing
@@ -26,9 +19,12 @@ from opsem.spec.simplify import MOST_AXES
 from opsem.spec.sorts import INDEX
 
 
-@lru_cache(maxsize=1 << 10)
-def _for_large(program: Program, blocks: tuple[Blocks | None, ...]) -> Program:
-    return Program(program.variables, program.terms, program.dtypes, blocks)
+def evaluate(definition: Definition, /, *args: Any, **options: Any) -> Any:
+    """Run an operator, a gradient, a theorem or any other definition on NumPy values.
+
+    Raises SpecError if the arguments break a requirement or have the wrong type.
+    """
+    return Call(definition, *args, **options).evaluate()
 
 
 class Call:
@@ -49,19 +45,13 @@ class Call:
         except SpecError as error:
             raise SpecError(f"{definition.name}: {error}") from error.__cause__
         self.plan = plan(self.trace, self.layout)
-        self._kept: dict[Any, Any] = {}
-        self._check_valid()
-
-    def _check_valid(self) -> None:
         if self.plan.is_valid and not self.run(self.plan.is_valid)[0]:
             self._blame([(f"requirement not met: {r.label}", r.condition, term) for r, term in self.plan.requirements])
 
     def run(self, program: Program, *more: Any) -> tuple[Any, ...]:
         """A program over the trace's variables, and then over any others that have `more` for their values."""
         try:
-            if more:
-                return program.run(self.dtype, [*self.values, *more])
-            return program.run(self.dtype, self.values, self._kept)
+            return program.run(self.dtype, [*self.values, *more])
         except (TooLarge, MemoryError, OverflowError) as error:
             raise TooLarge(f"{self.trace}: {error}") from None
         except ValueError as error:
@@ -71,7 +61,7 @@ class Call:
 
     @recursing
     def evaluate(self) -> Any:
-        program = self.fitted()
+        program = self.plan.factored if self.dtype in FLOATS else self.plan.results
         try:
             results = self.run(program)
         except (NotFinite, TooLarge):  # a rearranged term may need a table that the written one does not
@@ -79,36 +69,7 @@ class Call:
                 raise
             results = self.run(self.plan.results)
         self._check_defined()
-        self._kept = {}  # a result may be one of these arrays
         return results if self.trace.is_tuple else results[0]
-
-    def recorded(self, tape: Tape, values: list[Any]) -> Any:
-        """The checks and the result once more, on stand-ins for the values."""
-        again = copy(self)
-        again.values, again._kept = values, tape
-        again._check_valid()
-        return again.evaluate()
-
-    def fitted(self, program: Program | None = None) -> Program:
-        """Larger arguments are worth a program that takes longer to plan. One that is given has the results' shapes."""
-        volume, parts = 0, 0
-        for value in self.values:
-            if isinstance(value, np.ndarray):
-                volume = max(volume, value.size)
-            elif type(value) is list:
-                volume, parts = max(volume, sum([part.size for part in value])), max(parts, len(value))
-        if volume < tensors.BLOCK // 256:
-            return program or self.plan.results
-        program = program or (self.plan.factored if self.dtype in FLOATS else self.plan.results)
-        if volume < 2 * tensors.BLOCK:
-            return program
-        if not any(map(possible_blocks, program.terms)):
-            return _for_large(program, (None,))
-        by_column = any(isinstance(x, np.ndarray) and x.size == volume and x.flags.fnc for x in self.values)
-        pairs = zip(program.terms, self.run(self.plan.shapes), strict=True)
-        return _for_large(
-            program, tuple([blocks_for(result, shape, volume, parts, by_column) for result, shape in pairs])
-        )
 
     @recursing
     def shapes(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from opsem.reference.axes import Table
 from opsem.spec.adjoints import holds_reals
 from opsem.spec.nesting import recursing
 from opsem.spec.simplify import simplify
@@ -56,6 +57,8 @@ def _sources(term: Term) -> frozenset[str]:
     """What decides a term's dtype: the values, casts, and a mark for what is no integer. Constants adapt."""
     kind, sort = term.kind, scalar_sort(term.sort)
     if kind is Kind.VAR:
+        if type(term.payload) is Table:
+            return _sources(term.payload.tensor)
         return frozenset([VALUES] if is_values(term) else [])
     if kind is Kind.CAST:
         return frozenset([term.payload] if term.payload else [])

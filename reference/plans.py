@@ -21,7 +21,7 @@ from opsem.spec.terms import FALSE, TRUE, ZERO, Kind, Term, const, substitute, s
 from opsem.spec.traces import Requirement, Trace
 
 
-class Plan:
+class Programs:
     def __init__(self, trace: Trace, layout: Layout) -> None:
         self.trace, self.ranked = trace, ranked(trace, layout)
         self._functions = {given: f for given, f in zip(trace.variables, layout, strict=True) if isinstance(f, Term)}
@@ -47,12 +47,6 @@ class Plan:
         """None if all arguments of these ranks are."""
         needed = op(Kind.AND, *[miniscoped(term) for needed, term in self.requirements if not needed.inherent])
         return None if needed is TRUE else Program(self.trace.variables, [needed])
-
-    @cached_property
-    def lengths(self) -> frozenset[Term]:
-        """The integer tensors that a requirement or a result's shape adds up."""
-        bodies = [part.args[1].body for part in subterms([self._required, *self.shapes.terms]) if part.kind is Kind.SUM]
-        return frozenset(body.args[0] for body in bodies if body.kind is Kind.READ and body.sort is INT)
 
     @cached_property
     def deciding(self) -> tuple[Term, ...]:
@@ -135,7 +129,7 @@ def _shape(result: Term) -> Term:
     return op(Kind.LIST, length(result)) if result.sort.is_seq else op(Kind.LIST)
 
 
-plan = lru_cache(maxsize=1 << 12)(Plan)
+plan = lru_cache(maxsize=1 << 12)(Programs)
 
 
 @lru_cache(maxsize=1 << 10)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opsem.reference import arguments
-from opsem.reference.dtypes import FLOATS, VALUES, Array, DType, accepted_dtypes, default_dtype, dtype_name, is_values
+from opsem.reference.dtypes import VALUES, Array, DType, accepted_dtypes, default_dtype, dtype_name, is_values
 from opsem.reference.plans import takes_with
 from opsem.spec.adjoints import float_results
 from opsem.spec.definitions import Definition
@@ -25,9 +25,9 @@ from opsem.spec.traces import Trace
 
 def bound(definition: Definition, args: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Signature, list[Any]]:
     """The signature of the trace that the options choose, and the arguments in the order of its variables."""
-    only = _only_signature(definition)
-    if only and not options and len(args) == len(only.trace.variables):
-        return only, list(args)
+    plain = _without_options(definition)
+    if plain and not options and len(args) == len(plain.trace.variables):
+        return plain, list(args)
     try:
         given = definition.signature.bind(*args, **options)
         given.apply_defaults()
@@ -42,7 +42,7 @@ def bound(definition: Definition, args: tuple[Any, ...], options: Mapping[str, A
 
 
 @lru_cache(maxsize=1 << 10)
-def _only_signature(definition: Definition) -> Signature | None:
+def _without_options(definition: Definition) -> Signature | None:
     has_options = any(parameter.choices or parameter.keyword_only for parameter in definition.parameters)
     return None if has_options else _signature(definition.trace())
 
@@ -66,21 +66,10 @@ class Signature:
             values[k] = converter(name, values[k])
         for k, given in self._functions:
             values[k] = arguments.function(self.trace, given, values[k])
-        dtype = self._shared_dtype(values)
-        if dtype is None:
-            dtype = self._convert_tensors(values)
+        dtype = self._convert_tensors(values)
         for k, name in self._reals:
             values[k] = arguments.real(name, values[k], dtype)
         return dtype
-
-    def _shared_dtype(self, values: list[Any]) -> DType | None:
-        """That of the value tensors, if they are float arrays that need no conversion."""
-        dtype = None
-        for k, _ in self._tensors:
-            if type(values[k]) is not np.ndarray or (dtype is not None and values[k].dtype is not dtype):
-                return None
-            dtype = values[k].dtype
-        return dtype if dtype in FLOATS else None
 
     def _convert_tensors(self, values: list[Any]) -> DType:
         lists = {k for k, _ in self._tensors if self.trace.variables[k].sort.element.is_tensor}

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from opsem import ops
+from opsem.reference.calls import evaluate
 from opsem.reference.dtypes import Array
-from opsem.reference.replays import evaluate
 from opsem.spec import Indices, Int, SpecError, operator, require, tensor
 from opsem.workspace import devices
 from opsem.workspace.devices import Blob, OnDevice, device_of, moved

@@ -17,7 +17,7 @@ from opsem.compiler.steps import NotCompiled, reads_data
 from opsem.reference.calls import Call
 from opsem.reference.dtypes import INT64, Array, DType, is_values
 from opsem.reference.patterns import conjuncts
-from opsem.reference.plans import Plan
+from opsem.reference.plans import Programs
 from opsem.reference.program import Program
 from opsem.reference.quantifiers import hastened, surely
 from opsem.reference.quantifiers import miniscoped as split
@@ -41,7 +41,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 @cache
-def _static_truths(plan: Plan, functions: tuple[tuple[Term, Term], ...]) -> list[Program]:
+def _static_truths(plan: Programs, functions: tuple[tuple[Term, Term], ...]) -> list[Program]:
     """The requirements on sizes; a quick reason why the results are defined; and the whole of that question."""
     required = [part for _, term in plan.requirements for part in conjuncts(split(term))]
 

@@ -16,8 +16,7 @@ from opsem.compiler.cuda.updates import without_updates
 from opsem.compiler.lowering import lower
 from opsem.compiler.planning import Compiled
 from opsem.compiler.steps import NotCompiled
-from opsem.reference.calls import Call
-from opsem.reference.replays import evaluate
+from opsem.reference.calls import Call, evaluate
 from opsem.spec import Operator, SpecError
 from opsem.spec.traces import Trace
 

@@ -117,7 +117,8 @@ class Solver:
         found = nearest(constraints, wishes)
         self._impossible = found is False
         if isinstance(found, dict):
-            values.update(found)
+            for lead, value in found.items():
+                self._set(values, lead, value)
         return isinstance(found, dict) and all(formula(c)(values) for c in constraints)
 
     def _set(self, values: Values, lead: Term, value: Any) -> None:

@@ -100,8 +100,9 @@ class Evidence:
         self._expected.update(_results(oracle))
         if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_large and self._caught):
             return None
+        slots = slots_in(oracle.slots)
         for name in dict.fromkeys(names):
-            own = [k for k, each in enumerate(names) if each == name and slots_in(oracle.slots)[k].shape.count(0) == 0]
+            own = [k for k, each in enumerate(names) if each == name and 0 not in slots[k].shape]
             if own:
                 self._test(oracle, name, own)
         flaws = [

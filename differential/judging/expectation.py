@@ -97,10 +97,6 @@ class Expectation(Oracle):
     def may_jump(self) -> bool:
         return self.traits.jumps
 
-    def _fitted(self, program: Program) -> Program:
-        is_whole = len(program.terms) == len(self.call.trace.results) and not self.extra_arguments
-        return self.call.fitted(program) if self.is_large and is_whole else program
-
     @cached_property
     def rounded(self) -> list[Array]:
         found = flattened(self.call.run(self.program, *self.extra_arguments))
@@ -121,9 +117,9 @@ class Expectation(Oracle):
     def run(self, case: Case, simulation: Simulation | None) -> list[Array]:
         given = [*self._given(case), *self.extra_arguments]
         if simulation is None:
-            return flattened(self._fitted(_unrounded(self.program)).run(self.call.dtype, given))
+            return flattened(_unrounded(self.program).run(self.call.dtype, given))
         longest = max([size for _, array in case.tensors() for size in array.shape], default=1)
-        program = self._fitted(_simulating(self.program, self._formats.finer, case.op))
+        program = _simulating(self.program, self._formats.finer, case.op)
         return flattened(program.run(self.call.dtype, [*given, *perturbing.arguments(simulation, longest)]))
 
     def bounded(self, given: Units[float], kinks: bool) -> tuple[list[Array], list[Array]]:

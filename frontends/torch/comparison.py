@@ -24,8 +24,8 @@ from opsem.frontends.torch.references import Reference
 from opsem.frontends.torch.rules.orders import RANKED
 from opsem.frontends.torch.tracing import failure, refusal
 from opsem.frontends.torch.widening import Wide, round_to
+from opsem.reference.calls import evaluate
 from opsem.reference.dtypes import FLOAT64, Array
-from opsem.reference.replays import evaluate
 from opsem.spec import SpecError
 from opsem.spec.polynomials import difference
 from opsem.spec.simplify import op

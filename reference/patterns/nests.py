@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from opsem.reference.axes import (
     axes_in,
@@ -74,6 +75,7 @@ class Nest:
 _NEUTRAL = {Kind.SUM: 0, Kind.PRODUCT: 1, Kind.MAX: -math.inf}
 
 
+@lru_cache(maxsize=1 << 14)
 def nest(fold: Term, with_premises: bool = False) -> Nest:
     """A fold and those directly inside it, opened. Axes that a guard fixes are gone, and windows are cut out."""
     found = Nest(fold.kind, (), (), fold)

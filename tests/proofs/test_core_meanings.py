@@ -13,7 +13,7 @@ from opsem.proofs.core.calculus import Translation
 from opsem.proofs.core.exact import Undecided, exact
 from opsem.proofs.core.facts import normal
 from opsem.proofs.core.smt import Script, Solver
-from opsem.reference.replays import evaluate
+from opsem.reference.calls import evaluate
 from opsem.spec import Expr, operator, where
 from opsem.spec.conditions import conditions
 from opsem.spec.expr import lift

@@ -1,18 +1,16 @@
 import pytest
 
-from opsem.reference.codegen.source import RUNTIME
-from opsem.reference.runtime import groups, numbers, reductions, scatters, segments, tensors
+from opsem.reference.interpreter import reductions, results
 
 
 @pytest.fixture
-def thresholds(monkeypatch):
-    """Lowers some of the runtime's thresholds, so that small arguments take the paths that are meant for large ones."""
+def as_if_large(monkeypatch):
+    """After a call of it, small arguments take the ways that are meant for large ones."""
 
-    def lower(**values):
-        for name, value in values.items():
-            monkeypatch.setitem(RUNTIME, name, value)  # a recording reads them there
-            for module in (groups, numbers, reductions, scatters, segments, tensors):
-                if hasattr(module, name):
-                    monkeypatch.setattr(module, name, value)
+    def lower(piece=3):
+        monkeypatch.setattr(reductions, "PIECE", piece)
+        monkeypatch.setattr(reductions, "MATRIX", 2 * piece)
+        monkeypatch.setattr(reductions, "FREE_PADDING", -(10**9))
+        monkeypatch.setattr(results, "SMALL_PART", 0)
 
     return lower

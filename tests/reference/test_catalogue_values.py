@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from opsem import ops
-from opsem.reference.calls import Call
+from opsem.reference.calls import Call, evaluate
 from opsem.reference.dtypes import accepted_dtypes, result_dtypes
-from opsem.reference.replays import evaluate
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -382,11 +381,11 @@ def assert_agrees(name, function, args, draw, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_operator_and_gradient_agree_with_pytorch(name, thresholds):
+def test_operator_and_gradient_agree_with_pytorch(name, as_if_large):
     function, arguments = CASES[name]
     for seed in range(10):
         if seed == 8:
-            thresholds(SMALL=8, _FEW=0, BLOCK=16)
+            as_if_large(piece=4096)
         draw = Draw(seed, large=seed >= 7)
         assert_agrees(name, function, arguments(draw), draw)
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from opsem import evaluate, ops
 from opsem.proofs.core.exact import Lazy, exact
-from opsem.reference.runtime import reductions
+from opsem.reference.interpreter import reductions
 from opsem.spec import (
     Indices,
     Tensor,
@@ -178,11 +178,11 @@ def spelt_out(value):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_form_has_its_exact_meaning(form, thresholds):
+def test_a_form_has_its_exact_meaning(form, as_if_large):
     formed, rng = defined(form), np.random.default_rng(len(form))
     for turn, n in enumerate([0, 1, 5, 9, 7, 6, 5] * int(os.environ.get("OPSEM_RANDOM_OPERATORS", "1"))):
         if turn >= 4:
-            thresholds(SMALL=0, MANY=[0, 0, 8][turn % 3], _LONG=[99, 0][turn % 2])
+            as_if_large()
         args = drawn(rng, n, keys=[2, 5][turn % 2])
         lazy = map(as_lazy, args)
         meaning = exact(formed.trace().results[0], dict(zip(formed.trace().variables, lazy, strict=True)), 10**7)
@@ -197,7 +197,7 @@ def test_a_form_builds_no_quadratic_grid(form, monkeypatch):
     z[::2], w[0] = 1, n  # one long shard, and one long segment
     formed = defined(form)
     evaluate(formed, x[:3], z[:3], w[:3] % 2, m[:, :3])
-    monkeypatch.setattr(reductions, "_CHUNK", n * n)
+    monkeypatch.setattr(reductions, "PIECE", n * n)
     tracemalloc.start()
     try:
         evaluate(formed, x, z, w, m)
@@ -219,15 +219,13 @@ def test_nan_is_neither_below_nor_above_nor_equal(dtype):
 
 
 @pytest.mark.parametrize("own", [0, 1])
-def test_nan_is_no_repeat_of_itself_or_of_another(own, thresholds):
+def test_nan_is_no_repeat_of_itself_or_of_another(own):
     @operator
     def repeats(x: Tensor):
         return tensor(x.dims(1), lambda i: count(i[0] + own, lambda j: x[j] == x[i[0]]))
 
     x = np.array([np.nan, 1, np.nan, 1, 0, -0.0, np.nan])
-    for small in (2048, 0):
-        thresholds(SMALL=small)
-        assert_array_equal(evaluate(repeats, x), np.tril(x[:, None] == x, own - 1).sum(1))
+    assert_array_equal(evaluate(repeats, x), np.tril(x[:, None] == x, own - 1).sum(1))
 
 
 def test_a_sum_by_key_keeps_one_keys_infinity_from_the_others():

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opsem import evaluate, ops
 from opsem.reference.calls import Call
-from opsem.reference.runtime import reductions, tensors
+from opsem.reference.interpreter import reductions
 from opsem.spec import (
     Indices,
     SpecError,
@@ -134,12 +134,11 @@ def flat(results):
 
 @every_case
 @pytest.mark.parametrize("odd", [0.5, np.inf])
-def test_rearranging_keeps_the_values(op, odd, monkeypatch):
+def test_rearranging_keeps_the_values(op, odd):
     args = CASES[op](120)
     next(arg for arg in args if arg.dtype == float).flat[-1] = odd
     (y,) = as_written(op, *args)
     dy = [real(*part.shape) for part in y] if isinstance(y, list) else real(*y.shape)
-    monkeypatch.setattr(tensors, "BLOCK", 16)
     assert_allclose(flat(evaluate(op, *args)), flat(y), atol=1e-12)
     assert_allclose(flat(evaluate(op.gradient, dy, *args)), flat(as_written(op.gradient, dy, *args)), atol=1e-11)
 
@@ -149,21 +148,13 @@ def test_no_grid_is_quadratic(op, monkeypatch):
     n = 6000
     small, args = CASES[op](300), CASES[op](n)
     evaluate(op.gradient, evaluate(op, *small), *small)
-    monkeypatch.setattr(reductions, "_CHUNK", n * n)
+    monkeypatch.setattr(reductions, "PIECE", n * n)
     tracemalloc.start()
     try:
         evaluate(op.gradient, evaluate(op, *args), *args)
         assert tracemalloc.get_traced_memory()[1] < n * n // 2
     finally:
         tracemalloc.stop()
-
-
-def test_blocks_do_not_repeat_a_sum_that_they_share(monkeypatch):
-    x, sizes, fold = real(40, 600), [], reductions._matrix_product
-    monkeypatch.setattr(tensors, "BLOCK", 256)
-    monkeypatch.setattr(reductions, "_matrix_product", lambda a, *rest: sizes.append(a.size) or fold(a, *rest))
-    evaluate(ops.rms_norm_grad, x, x, x[0], 1e-5)
-    assert 0 < sum(sizes) <= 4 * x.size
 
 
 def test_a_huge_integer_beside_a_ragged_sum_gets_no_table():

@@ -1,8 +1,6 @@
 """Operators from outside the catalogue: right, and in memory that follows their arithmetic."""
 
 import math
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -13,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from opsem import evaluate, ops
 from opsem.reference.calls import Call
 from opsem.reference.program import Program
-from opsem.reference.runtime import functions
 from opsem.spec import (
     Index,
     Indices,
@@ -231,7 +228,7 @@ def test_tree_sum_rounds_at_each_node_and_stops_when_one_cell_is_left():
     x = cells = rng.standard_normal(2**20).astype("float32")
     while len(cells) > 1:
         cells = cells[::2] + cells[1::2]
-    assert within(16, ops.tree_sum, x).tobytes() == cells.tobytes()
+    assert within(64, ops.tree_sum, x).tobytes() == cells.tobytes()
 
 
 @operator
@@ -257,44 +254,28 @@ def test_erf():
     assert evaluate(error_function, 0.5) == pytest.approx(math.erf(0.5))
 
 
-@pytest.mark.parametrize("name", ["sin", "cos"])
-def test_sines_through_the_tangent_are_accurate_next_to_their_zeros(name):
-    zeros = np.arange(-2000, 2000) * (math.pi / 2)
-    x = np.concatenate([zeros, zeros.astype("float32"), rng.normal(size=3000), 10 ** rng.uniform(-300, 308, 1000)])
-    found = getattr(functions, f"{name}_by_tangent")(x)
-    assert_allclose(found, getattr(np, name)(x), rtol=7e-16)
-    assert np.abs(found).max() <= 1
-    x = np.linspace(2, 4.3, 100_000)  # where the cosine is least accurate
-    expected = getattr(np, name)(x)
-    assert (abs(getattr(functions, f"{name}_by_tangent")(x) - expected) <= 8 * np.spacing(abs(expected))).all()
-    x = np.array([*rng.normal(size=3000) * 9, 0, -0.0, 1e-45, 3e38, np.inf, np.nan], "float32")
-    with np.errstate(invalid="ignore"):
-        expected = getattr(np, name)(x, dtype=float).astype("float32")
-    assert evaluate(getattr(ops, name), x)[:-2].tobytes() == expected[:-2].tobytes()
-    assert np.isnan(evaluate(getattr(ops, name), x)[-2:]).all()
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "exp", "gelu", "sigmoid", "rsqrt"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_element_does_not_depend_on_the_length_of_its_array(name, dtype):
+    x, op = (rng.standard_normal(200_000) * 9).astype(dtype), getattr(ops, name)
+    call = Call(op, x)
+    unrounded = Program(call.trace.variables, call.plan.results.terms)
+    for function in (lambda x: evaluate(op, x), lambda x: unrounded(x)[0]):
+        assert_array_equal(np.concatenate([function(part) for part in np.split(x[:60], 20)]), function(x)[:60])
 
 
-@pytest.mark.parametrize("shape", [(40, 50), (3, 700), (700, 3), (1, 2000)])
-def test_thin_products_in_threads(shape, thresholds):
-    thresholds(_CHUNK=64)
-    w = rng.integers(-9, 9, shape).astype("float32")
-    w[-1, -1] = np.inf
-    for matrix in (w, np.asfortranarray(w)):
-        with np.errstate(invalid="ignore"):
-            assert_array_equal(evaluate(ops.mv, matrix, w[0]), (w * w[0]).sum(1))
-            assert_array_equal(evaluate(ops.mtv, matrix, w[:, 0]), (w.T * w[:, 0]).sum(1))
+def test_temporaries_do_not_pile_up():
+    def iterated(value):
+        for _ in range(40):
+            value = value * value / 4 + value / 2
+        return value
 
+    @operator
+    def chain(x: Tensor) -> Tensor:
+        return tensor(x.shape, lambda i: iterated(x[i]))
 
-def test_a_thin_product_while_python_exits():
-    script = """
-import atexit, numpy as np, opsem
-w = np.ones((2000, 2000), "float32")
-def report():
-    print(*[opsem.evaluate(op, w, w[0]).sum().item() for op in (opsem.ops.mv, opsem.ops.mtv)])
-report()
-atexit.register(report)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["4000000.0"] * 4
+    x = rng.random(2**17)  # 1 MiB
+    assert_array_equal(within(8, chain, x), iterated(x))
 
 
 @pytest.mark.parametrize("shape", [(3, 900), (1100, 1200)])

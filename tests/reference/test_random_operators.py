@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opsem.proofs.core.exact import Lazy, Undefined, exact
-from opsem.reference.replays import evaluate
+from opsem.reference.calls import evaluate
 from opsem.spec import (
     Indices,
     Int,
@@ -149,9 +149,9 @@ def lazy(array, number):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OPSEM_RANDOM_OPERATORS", "40"))))
-def test_random_operator_has_its_exact_meaning(seed, thresholds):
+def test_random_operator_has_its_exact_meaning(seed, as_if_large):
     if seed % 4 < 2:
-        thresholds(SMALL=0, _FEW=0, _CHUNK=3, BLOCK=2, _LONG=[0, 99][seed % 8 // 4])
+        as_if_large()
     drawn, rng = random_operator(seed), np.random.default_rng(seed)
     trace = drawn.trace()
     for turn in range(4):
