@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,17 +15,27 @@ from opsem.spec.errors import not_installed
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
 
-if find_spec("llvmlite") is None:
-    raise ImportError(not_installed("llvmlite", "compile"))
+if find_spec("numba") is None:
+    raise ImportError(not_installed("numba", "compile"))
 
 from opsem.compiler.cpu import calling
-from opsem.compiler.cpu.runtime import release_memory, set_threads
+from opsem.compiler.cpu.segments import set_threads
 from opsem.compiler.cuda import is_on_gpu
 
-__all__ = ["Kernel", "compile", "is_proved", "release_memory", "set_threads"]
+__all__ = ["Kernel", "compile", "is_proved", "set_threads"]
 
 
-class Kernel(calling.Kernel):
+class Kernel(partial[Any]):
+    """It is a `partial` because that adds least to a call."""
+
+    op: Operator
+    why_not: Callable[..., str | None]
+    """Why a call with these arguments is left to `evaluate`, or None if it runs as compiled loops."""
+    __name__: str
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.op.name}>"
+
     def __reduce__(self) -> Any:
         from opsem.spec.operators import catalogue
 
@@ -33,17 +43,18 @@ class Kernel(calling.Kernel):
 
 
 class _Caller(calling.Caller):
-    """A call goes where its arrays are. The CPU's warm calls never come through here."""
+    """A call goes where its arrays are. One on NumPy's arrays only comes through here the first time."""
 
     @cached_property
     def _on_gpu(self) -> Any:
         from opsem.compiler.cuda.calling import Caller
 
-        return Caller(self.op, self.is_proved)
+        return Caller(self.op, is_proved)
 
-    def _call(self, /, *args: Any, **options: Any) -> Any:
-        call: Callable[..., Any] = self._on_gpu if is_on_gpu([args, *options.values()]) else super()._call
-        return call(*args, **options)
+    def converting(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
+        if is_on_gpu([args, *options.values(), out]):
+            return self._on_gpu.call(args, options, out)
+        return super().converting(args, options, out)
 
     def why_not(self, /, *args: Any, **options: Any) -> str | None:
         ask: Callable[..., str | None] = (
@@ -61,7 +72,7 @@ def _listed(name: str) -> Kernel:
 def compile(op: Operator) -> Kernel:
     """A fast kernel for an operator or a gradient, with the arguments, results and errors of `evaluate`.
 
-    It also takes `out=`. Its code is made at the first call with some ranks and dtypes, and serves every size.
+    It also takes `out=`. Its code is made at the first call with some ranks and dtypes.
     """
     if not isinstance(op, Operator):
         raise SpecError(f"compile takes an operator or a gradient, such as ops.tile, not {op!r:.60}")
@@ -71,7 +82,7 @@ def compile(op: Operator) -> Kernel:
 @cache
 def _kernel(op: Operator) -> Kernel:
     caller = _Caller(op, is_proved)
-    kernel = Kernel(caller.function)
+    kernel = Kernel(caller.call)
     kernel.op, kernel.why_not, kernel.__name__, kernel.__doc__ = op, caller.why_not, op.name, op.doc
     return kernel
 

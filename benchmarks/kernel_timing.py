@@ -130,7 +130,7 @@ class Timer:
             hardware = f"{CORES} core{'s' * (CORES > 1)} of {_processor()}"
         libraries = [
             *self.peers,
-            *["numba-cuda" if self.device == "cuda" else "llvmlite"] * ("compile" in self.interfaces),
+            *["numba-cuda" if self.device == "cuda" else "numba"] * ("compile" in self.interfaces),
         ]
         versions = {name: importlib.metadata.version(name) for name in libraries}
         return {"hardware": hardware, "versions": versions, "reading": reading, "writing": writing}

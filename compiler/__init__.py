@@ -1,1 +1,1 @@
-"""Kernels compiled from terms. This package lowers terms to `steps`, and `cpu` schedules and emits them."""
+"""Kernels compiled from terms: lowered to `steps`, run by a `host`, and written as Python for Numba."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opsem.compiler.facts import Facts, add, extent, row_major, static_steps, times
+from opsem.compiler.integers import add, extent, least, row_major, static_steps, times
 from opsem.compiler.pieces import Cutter, mapped, shortened, varying_parts
 from opsem.compiler.steps import (
     FETCHED,
@@ -22,12 +22,15 @@ from opsem.compiler.steps import (
     Fetch,
     Loop,
     Mode,
+    Packing,
+    Result,
     Step,
     is_static,
     reads_data,
 )
 from opsem.reference.dtypes import INT64, INTEGERS, DType
-from opsem.reference.patterns import Axis, axes_in, in_order, new_axis, read, tabulated
+from opsem.reference.patterns import Axis, axes_in, conjuncts, in_order, new_axis, read, tabulated
+from opsem.reference.ranges import Ranges
 from opsem.spec.simplify import minus, op, replace, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL, Sort, tensor_of
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, make, subterms, variable
@@ -75,11 +78,21 @@ def canonical(axes: Sequence[Term]) -> list[Term]:
     return [make(Kind.VAR, INT, (), Axis(k, extent(axis))) for k, axis in enumerate(axes)]
 
 
+def neutral(kind: Kind | None, sort: Sort, work: DType) -> Term:
+    if kind is not Kind.MAX:
+        number = 0 if kind is Kind.SUM else 1
+        return TRUE if sort is BOOL else const(number if sort is INT else float(number))
+    if sort is INT:
+        return const(-(2**63))
+    return const(float(np.iinfo(work).min) if work in INTEGERS else -math.inf)
+
+
 class Builder:
-    def __init__(self, facts: Facts, dtypes: Mapping[Term, DType], dtype: DType, work: DType) -> None:
-        self.facts, self.dtypes, self.dtype, self.work = facts, dict(dtypes), dtype, work
+    def __init__(self, ranges: Ranges, dtypes: Mapping[Term, DType], dtype: DType, work: DType) -> None:
+        self.ranges, self.dtypes, self.dtype, self.work = ranges, dict(dtypes), dtype, work
         self.buffers: dict[Term, Buffer] = {}
         self.steps: list[Step] = []
+        self.results: list[Result] = []
         self.foreign: set[Term] = set()
         """Buffers whose memory may not be ours to hand out."""
         self.positions: set[Term] = set()
@@ -116,12 +129,7 @@ class Builder:
         return {BOOL: np.dtype(bool), INT: INT64, REAL: self.work}[sort]
 
     def neutral(self, kind: Kind | None, sort: Sort) -> Term:
-        if kind is not Kind.MAX:
-            number = 0 if kind is Kind.SUM else 1
-            return TRUE if sort is BOOL else const(number if sort is INT else float(number))
-        if sort is INT:
-            return const(-(2**63))
-        return const(float(np.iinfo(self.work).min) if self.work in INTEGERS else -math.inf)
+        return neutral(kind, sort, self.work)
 
     def buffer(self, shape: Sequence[Term], sort: Sort, dtype: DType | None = None) -> Term:
         made = Buffer(tuple(map(self.size, shape)), self.dtype_for(sort) if dtype is None else dtype)
@@ -168,7 +176,7 @@ class Builder:
     def table(self, axes: Sequence[Term], value: Term, dtype: DType | None = None, is_own: bool = False) -> Term:
         """A buffer with a lowered scalar's values along some axes. Unless it is to be `is_own`, it may be an input."""
         own = canonical(axes)
-        value = self.facts.pruned(replace(value, dict(zip(axes, own, strict=True))))
+        value = self.ranges.pruned(replace(value, dict(zip(axes, own, strict=True))))
         if dtype is None:
             moved = {self.dtypes[source] for source in moved_sources(value) or ()} if value.sort is REAL else set()
             dtype = moved.pop() if len(moved) == 1 else self.dtype_for(value.sort)
@@ -195,8 +203,20 @@ class Builder:
         for axis in [axis for axis in loop.axes if reads_data(extent(axis))]:
             loop = shortened(loop, axis, self.size(extent(axis)))
         loop = mapped(loop, self.unflattened)
-        for piece in Cutter(self.facts, lambda each: self.neutral(each.combine, each.value.sort)).pieces(loop):
-            self.steps.append(self._hoisted(piece) if isinstance(piece, Loop) else piece)
+        for piece in Cutter(self.ranges, lambda each: self.neutral(each.combine, each.value.sort)).pieces(loop):
+            self.steps.append(self._hoisted(self._trimmed(piece)) if isinstance(piece, Loop) else piece)
+
+    def _trimmed(self, loop: Loop) -> Loop:
+        """A fold under a mask `k <= i + c` ends at the last k that any i sees."""
+        for axis in loop.over if loop.mode is Mode.FOLD else ():
+            ends = [self.ranges.reach(test, axis) for test in conjuncts(loop.guard)]
+            value = loop.value
+            if loop.combine is Kind.MAX and value.kind is Kind.WHERE and axis not in axes_in(value.args[2], loop.guard):
+                end = self.ranges.reach(value.args[0], axis)
+                ends.append(end and add(end, ONE))  # the points from there on are alike, and a maximum needs only one
+            if end := next(filter(None, ends), None):
+                loop = shortened(loop, axis, least(extent(axis), end))
+        return loop
 
     def _hoisted(self, loop: Loop) -> Loop:
         tables = self.invariants([loop.value, loop.guard, *loop.index], loop.axes)
@@ -219,12 +239,12 @@ class Builder:
             if part.kind in _DIVISIONS and is_static(part.args[1]) and len(axes_in(part)) > 1:
                 steps = static_steps(part.args[0]) or {}
                 is_sparse = any(step.kind is Kind.CONST and abs(step.payload) > 1 << 12 for step in steps.values())
-                if steps and not is_sparse and (found := self._along(term, part.args[0], steps)) is not term:
+                ends = self.ranges.ends(part.args[0]) if steps and not is_sparse else None
+                if ends and (found := self._along(term, part.args[0], *ends)) is not term:
                     return self.unflattened(found)
         return term
 
-    def _along(self, term: Term, position: Term, steps: dict[Term, Term]) -> Term:
-        low, high = self.facts.ends(steps)
+    def _along(self, term: Term, position: Term, low: Term, high: Term) -> Term:
         line = new_axis(add(minus(high, low), ONE), axes_in(term))
         first, digits = in_order(axes_in(position))[0], axes_in(position)
 
@@ -246,7 +266,15 @@ class Builder:
                 tables[part] = read(table, [minus(position, low) if axis is first else axis for axis in kept])
         return rewrite(term, tables)
 
-    def is_flat_copy(self, value: Term, axes: Sequence[Term]) -> bool:
+    def kept(self, axes: Sequence[Term], value: Term, dtype: DType, packing: Packing = Packing.WHOLE) -> Result:
+        """A result with a lowered scalar's values. A buffer that already holds them becomes that result."""
+        value = self.unflattened(self.ranges.pruned(value))
+        is_free = value.kind is Kind.READ and all(value.args[0] is not result.buffer for result in self.results)
+        is_there = is_free and self._is_flat_copy(value, axes) and self.dtypes[value.args[0]] == dtype
+        buffer = value.args[0] if is_there and value.args[0] not in self.foreign else self.filled(axes, value, dtype)
+        return Result(buffer, tuple(self.size(extent(axis)) for axis in axes), packing)
+
+    def _is_flat_copy(self, value: Term, axes: Sequence[Term]) -> bool:
         """Whether a scalar reads all of a buffer of ours, in row-major order."""
         if value.kind is not Kind.READ or value.args[0] not in self.buffers:
             return False

@@ -23,18 +23,28 @@ def source_digest(*folders: Path) -> str:
     return sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
 
 
+def digest(key: str) -> str:
+    return sha256(key.encode()).hexdigest()[:40]
+
+
+def write(path: Path, contents: bytes) -> None:
+    """Other processes see all of the file or none."""
+    folder().mkdir(0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(contents)
+    os.replace(file.name, path)
+
+
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """The key must hold all that the bytes depend on. A damaged file is made again."""
-    name = sha256(key.encode()).hexdigest()
-    path = folder() / name[:40]
+    name = digest(key)
+    path = folder() / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == sha256(name.encode() + stored[32:]).digest():
             return stored[32:]
     made = make()
     with contextlib.suppress(OSError):  # a folder that cannot be written only costs time
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(sha256(name.encode() + made).digest() + made)
-        os.replace(file.name, path)
+        write(path, sha256(name.encode() + made).digest() + made)
     return made

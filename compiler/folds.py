@@ -8,9 +8,9 @@ from itertools import product, takewhile
 
 from opsem.compiler import keys, searches
 from opsem.compiler.builder import Builder
-from opsem.compiler.facts import add, extent, greatest, least, static_steps, times
+from opsem.compiler.integers import add, extent, greatest, least, static_steps, times
 from opsem.compiler.pieces import mapped, resized, shortened, varying_parts
-from opsem.compiler.steps import Loop, Mode, Product, is_static, reads_data
+from opsem.compiler.steps import Loop, Mode, is_static, reads_data
 from opsem.reference import patterns
 from opsem.reference.dtypes import FLOATS
 from opsem.reference.patterns import Nest, axes_in, conjuncts, in_order, read
@@ -22,7 +22,7 @@ from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
 
 def opened(builder: Builder, fold: Term) -> Nest:
     nest = patterns.nest(fold)
-    return changed(nest, guards=tuple(guard for guard in nest.guards if not builder.facts.holds(guard)))
+    return changed(nest, guards=tuple(guard for guard in nest.guards if not builder.ranges.holds(guard)))
 
 
 def folded(builder: Builder, nest: Nest) -> Term:
@@ -73,8 +73,8 @@ def _bisected(builder: Builder, nest: Nest) -> Term | None:
     is_sorted, target = searches.is_sorted(builder, found, kept), builder.buffer([*map(extent, kept)], INT)
     scanned = op(Kind.WHERE, is_sorted, ZERO, builder.size(extent(found.axis)))
     _assume_small(builder, nest, times(scanned, *map(extent, kept)))
-    builder.loop(scan := shortened(_into(builder, nest, target, kept), found.axis, scanned))
-    builder.loop(searches.searching(builder, found, scan, is_sorted))
+    builder.loop(shortened(_into(builder, nest, target, kept), found.axis, scanned))
+    searches.search(builder, found, read(target, kept), is_sorted)
     outer = [builder.value(guard) for guard in nest.guards if not nest.is_inner(guard)]
     return op(Kind.WHERE, op(Kind.AND, TRUE, *outer), read(target, kept), ZERO)
 
@@ -123,7 +123,7 @@ def _running(builder: Builder, nest: Nest) -> Term | None:
     else:
         has_terms, point = op(Kind.LT, greatest(bound, ZERO), size), greatest(bound, ZERO)
     found = op(Kind.WHERE, has_terms, replace(table, {axis: point}), _neutral(builder, nest))
-    return builder.facts.pruned(builder.facts.pruned(found))
+    return builder.ranges.pruned(builder.ranges.pruned(found))
 
 
 def _claim(builder: Builder, nest: Nest) -> Term | None:
@@ -205,41 +205,38 @@ def _contraction(builder: Builder, nest: Nest) -> Term | None:
 def _product(
     builder: Builder, nest: Nest, factors: list[Term], masks: list[Term], groups: tuple[tuple[Term, ...], ...]
 ) -> Term:
+    """A sum of the products of two affine reads, which the back ends know as a matrix product."""
     batch, rows, columns = groups
     kept = (*batch, *rows, *columns)
     sized = {axis: resized(axis, builder.size(extent(axis))) for axis in (*kept, *nest.axes)}
     target = builder.buffer([*map(extent, kept)], REAL)
-    with builder.scope() as (loops, _):
-        builder.loop(_into(builder, nest, target, kept))
-    with builder.scope() as (before, _):
-        operands = []
-        for factor, mask, other, own in zip(
-            factors, masks, masks[::-1], (rows + nest.axes, nest.axes + columns), strict=True
-        ):
-            factor = builder.unflattened(op(Kind.WHERE, mask, factor, const(0.0)))
-            if not _is_view(builder, factor):
-                axes = [axis for axis in batch if axis in factor.free] + list(own)
-                factor = read(builder.table(axes, factor, builder.work), axes)
-            if other is not TRUE:  # the zeros that stand for a guard must not meet an infinity
-                is_finite = op(Kind.LT, build(Kind.MATH, REAL, (factor,), "abs"), const(math.inf))
-                builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(factor))), is_finite))
-            operands.append(replace(factor, sized))
-        whole = times(*[extent(sized[axis]) for axis in (*rows, *columns, *nest.axes)])
-        for k, axis in product(range(2), (*nest.axes, rows[0], columns[0])):
-            masked = replace(op(Kind.WHERE, masks[k], factors[k], const(0.0)), sized)
-            entry = read(target, [sized[each] for each in kept])
-            if short := _without_zeros(builder, sized[axis], masked, entry, operands[1 - k]):
-                operands, sized[axis] = [replace(each, {sized[axis]: short}) for each in operands], short
-                break
-    batch, rows, columns, inner = (tuple(sized[axis] for axis in group) for group in (*groups, nest.axes))
-    builder.steps.append(Product(target, operands[0], operands[1], batch, rows, columns, inner, before, loops, whole))
+    operands = []
+    for factor, mask, other, own in zip(
+        factors, masks, masks[::-1], (rows + nest.axes, nest.axes + columns), strict=True
+    ):
+        factor = builder.unflattened(op(Kind.WHERE, mask, factor, const(0.0)))
+        if not _is_view(builder, factor):
+            axes = [axis for axis in batch if axis in factor.free] + list(own)
+            factor = read(builder.table(axes, factor, builder.work), axes)
+        if other is not TRUE:  # the zeros that stand for a guard must not meet an infinity
+            is_finite = op(Kind.LT, build(Kind.MATH, REAL, (factor,), "abs"), const(math.inf))
+            builder.loop(Loop(Mode.CHECK, tuple(in_order(axes_in(factor))), is_finite))
+        operands.append(replace(factor, sized))
+    for k, axis in product(range(2), (*nest.axes, rows[0], columns[0])):
+        masked = replace(op(Kind.WHERE, masks[k], factors[k], const(0.0)), sized)
+        entry = read(target, [sized[each] for each in kept])
+        if short := _without_zeros(builder, sized[axis], masked, entry, operands[1 - k]):
+            operands, sized[axis] = [replace(each, {sized[axis]: short}) for each in operands], short
+            break
+    index, over = (tuple(sized[axis] for axis in group) for group in (kept, nest.axes))
+    builder.steps.append(Loop(Mode.FOLD, index + over, op(Kind.MUL, *operands), target, index, Kind.SUM, over))
     return read(target, kept)
 
 
 def _without_zeros(builder: Builder, axis: Term, factor: Term, entry: Term, other: Term) -> Term | None:
     """An axis of a product, less its end if a mask makes one factor 0 there. That 0 must not meet an infinity."""
     for test in varying_parts(factor):
-        if (reach := builder.facts.reach(test, axis)) is None:
+        if (reach := builder.ranges.reach(test, axis)) is None:
             continue
         zero, end = rewrite(factor, {test: FALSE}), least(reach, extent(axis))
         if not (is_static(zero) and const(0.0) in (zero.args if zero.kind is Kind.MUL else [zero])):

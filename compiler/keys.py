@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opsem.compiler.builder import Builder, canonical
-from opsem.compiler.facts import add, extent, greatest, least, row_major, times
+from opsem.compiler.integers import add, extent, greatest, least, row_major, times
 from opsem.compiler.pieces import resized
-from opsem.compiler.steps import Loop, Mode, Rank, Sort, is_static, reads_data
+from opsem.compiler.searches import Bisection, search
+from opsem.compiler.steps import Loop, Mode, Sort, is_static, reads_data
 from opsem.reference import patterns
 from opsem.reference.patterns import Grouping, Nest, Selection, axes_in, ceiling, in_order, new_axis, read
 from opsem.spec.simplify import inside, minus, op, replace
@@ -33,28 +34,28 @@ class _Cells:
         doubted = [
             (k, n) for k, n in zip(digits, self.sizes, strict=True) if k.kind is not Kind.MOD or k.args[1] is not n
         ]
-        fits = builder.facts.pruned(op(Kind.AND, TRUE, *[inside(k, n) for k, n in doubted]))
+        fits = builder.ranges.pruned(op(Kind.AND, TRUE, *[inside(k, n) for k, n in doubted]))
         return fits, row_major(digits, self.sizes)
 
 
 def _cells(builder: Builder, grouping: Grouping, wanted: Sequence[Term]) -> _Cells:
-    ranges = []
+    spans = []
     for key, sought in zip(grouping.keys, wanted, strict=True):
         if key.kind is Kind.MOD and is_static(key.args[1]):
             builder.assume(op(Kind.LT, ZERO, key.args[1]), "a divisor is not positive")
-            ranges.append((ZERO, key.args[1]))
+            spans.append((ZERO, key.args[1]))
         elif axis := next((side for side in (sought, key) if side in axes_in(side)), None):
-            ranges.append((ZERO, greatest(builder.size(extent(axis)), ZERO)))
-        elif bound := builder.facts.bound(key):
-            ranges.append((ZERO, greatest(bound, ZERO)))
+            spans.append((ZERO, greatest(builder.size(extent(axis)), ZERO)))
+        elif bound := builder.ranges.bound(key):
+            spans.append((ZERO, greatest(bound, ZERO)))
         elif not axes_in(sought):
-            ranges.append((builder.size(sought), ONE))
+            spans.append((builder.size(sought), ONE))
         else:
             is_empty = op(Kind.OR, *[op(Kind.LE, extent(axis), ZERO) for axis in grouping.axes])
             high, low = (builder.size(op(Kind.WHERE, is_empty, ZERO, ceiling(k))) for k in (key, op(Kind.NEG, key)))
-            ranges.append((op(Kind.NEG, low), add(high, low, ONE)))
-    sizes = [size.args[2] if _is_clamped(builder, size) else size for _, size in ranges]
-    cells = _Cells(tuple(low for low, _ in ranges), tuple(sizes))
+            spans.append((op(Kind.NEG, low), add(high, low, ONE)))
+    sizes = [size.args[2] if _is_clamped(builder, size) else size for _, size in spans]
+    cells = _Cells(tuple(low for low, _ in spans), tuple(sizes))
     points = add(times(*map(extent, grouping.axes)), times(*map(extent, axes_in(*wanted))))
     builder.assume_within(cells.count, times(const(8), points), "the keys are too far apart for a table")
     return cells
@@ -62,7 +63,7 @@ def _cells(builder: Builder, grouping: Grouping, wanted: Sequence[Term]) -> _Cel
 
 def _is_clamped(builder: Builder, size: Term) -> bool:
     """Whether this is the greater of 0 and a number that is known not to be less."""
-    return size.kind is Kind.WHERE and size is greatest(size.args[2], ZERO) and builder.facts.is_natural(size.args[2])
+    return size.kind is Kind.WHERE and size is greatest(size.args[2], ZERO) and builder.ranges.is_natural(size.args[2])
 
 
 def _sorted(builder: Builder, grouping: Grouping, wanted: Sequence[Term]) -> tuple[Sort, Term]:
@@ -126,10 +127,11 @@ def counted(builder: Builder, nest: Nest) -> Term | None:
         return bucket_size(sort, bucket)
     bound = builder.value(found.cut.bound)
     axes = in_order(axes_in(bucket, bound))
-    buckets, bounds = (builder.table(axes, term, is_own=True) for term in (bucket, bound))
-    _order(builder, sort)
-    builder.steps.append(Rank(sort, buckets, bounds, target := builder.buffer([*map(extent, axes)], INT)))
-    return read(target, axes)
+    place = new_axis(times(*builder.shape_of(sort.keys)), axes)
+    position = read(_order(builder, sort), [add(read(sort.starts, [bucket]), place)])
+    counts = read(builder.filled(axes, ZERO), axes)
+    search(builder, Bisection(place, bucket_size(sort, bucket), position, op(Kind.LT, position, bound), True), counts)
+    return counts
 
 
 def _selected(builder: Builder, found: Selection) -> Term:
@@ -141,7 +143,7 @@ def _selected(builder: Builder, found: Selection) -> Term:
     if found.shift or most is not length:
         point = least(greatest(add(point, const(found.shift)), ZERO), greatest(most, ZERO))
     chosen = op(Kind.WHERE, op(Kind.LT, number, bucket_size(sort, bucket)), point, greatest(most, ZERO))
-    return builder.facts.pruned(op(Kind.WHERE, op(Kind.LT, number, ZERO), ZERO, chosen))
+    return builder.ranges.pruned(op(Kind.WHERE, op(Kind.LT, number, ZERO), ZERO, chosen))
 
 
 def joined(builder: Builder, nest: Nest) -> Term | None:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace as changed
-from typing import TYPE_CHECKING
 
 from opsem.compiler.builder import Builder
-from opsem.compiler.facts import add, extent, greatest, least, row_major, times
+from opsem.compiler.integers import add, extent, greatest, least, row_major, times
 from opsem.compiler.keys import bucket_size
 from opsem.compiler.pieces import resized, varying_parts
 from opsem.compiler.steps import Each, Loop, Mode, Packing, Result, Sort, is_static
@@ -17,9 +16,6 @@ from opsem.reference.patterns import axes_in, ceiling, new_axis, read
 from opsem.spec.simplify import at, call, length, minus, op, over, replace, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms
-
-if TYPE_CHECKING:
-    from opsem.compiler.lowering import Lowering
 
 
 def _part_size(parts: Term, position: Term, dim: Term) -> Term:
@@ -75,7 +71,7 @@ def _on_host(builder: Builder, terms: Sequence[Term], position: Term, turn: Term
     return [replace(rewrite(term, known), {position: turn}) for term in terms]
 
 
-def result(builder: Lowering, parts: Term, dtype: DType) -> Result:
+def result(builder: Builder, parts: Term, dtype: DType) -> Result:
     position = new_axis(length(parts), ())
     tensor, axes = at(parts, position), list[Term]()
     sizes = op(Kind.SHAPE, tensor).args
@@ -97,7 +93,7 @@ def result(builder: Lowering, parts: Term, dtype: DType) -> Result:
 
 
 def _buckets(
-    builder: Lowering, position: Term, axes: Sequence[Term], sizes: Sequence[Term], value: Term, dtype: DType
+    builder: Builder, position: Term, axes: Sequence[Term], sizes: Sequence[Term], value: Term, dtype: DType
 ) -> Result | None:
     """The buckets of a sort are made as one tensor in the stable order, whatever their sizes."""
     for sort in [step for step in builder.steps if isinstance(step, Sort)]:
@@ -132,7 +128,7 @@ def _spans(builder: Builder, which: Term, axis: Term, beside: Sequence[Term]) ->
     return position, begin, op(Kind.WHERE, op(Kind.LT, position, count), least(read(table, [position]), total), total)
 
 
-def joined(builder: Lowering, axes: Sequence[Term], body: Term, dtype: DType) -> Result | None:
+def joined(builder: Builder, axes: Sequence[Term], body: Term, dtype: DType) -> Result | None:
     """A tensor that takes consecutive spans of one axis from the tensors of a list, made a span at a time."""
     reads = [part for part in varying_parts(body) if part.kind is Kind.READ and part.args[0].kind is Kind.AT]
     chosen = {part.args[0].args[1] for part in reads if not part.level}

@@ -9,7 +9,6 @@ import numpy as np
 
 from opsem.compiler import folds, lists
 from opsem.compiler.builder import Builder, canonical, cost, has_state
-from opsem.compiler.facts import Facts, extent
 from opsem.compiler.pieces import varying_parts
 from opsem.compiler.steps import (
     STATE,
@@ -18,7 +17,6 @@ from opsem.compiler.steps import (
     Lowered,
     Mode,
     NotCompiled,
-    Packing,
     Repeat,
     Result,
     is_static,
@@ -30,6 +28,7 @@ from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, VALUES, DType, dtyp
 from opsem.reference.patterns import axes_in, ceiling, conjuncts, in_order, new_axis, read
 from opsem.reference.quantifiers import hastened
 from opsem.reference.quantifiers import miniscoped as split
+from opsem.reference.ranges import Ranges
 from opsem.spec.conditions import definedness
 from opsem.spec.simplify import at, build, call, implies, length, minus, op, replace, rewrite, sequence, simplify
 from opsem.spec.sorts import INDEX, INT, REAL
@@ -43,13 +42,13 @@ _EXACT = Kind.READ, Kind.AT, Kind.WHERE, Kind.NEG, Kind.MAX
 def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool]) -> Lowered:
     """The steps for every call with these ranks, and these dtypes of its tensor arguments.
 
-    They check each condition that depends on data. The rest is for the host, as `Call` and `Call.shapes` check it.
+    They check each condition that depends on data. The rest is for the host, which checks the sizes.
     `is_proved` says whether the reads are in bounds for all valid arguments, and is only asked if data could decide.
     """
     functions = {given: f for given, f in zip(call.trace.variables, call.layout, strict=True) if isinstance(f, Term)}
     ranked = call.plan.ranked
     required = [part for _, term in call.plan.requirements for part in conjuncts(split(term))]
-    facts = Facts(required)
+    ranges = Ranges(required)
     claims = [part for part in required if reads_data(part)]
     assumed = TRUE
     if _is_steered([*map(ranked.fix, call.plan.deciding)]):
@@ -62,9 +61,9 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
         has_reals = not call.plan.is_proved and any(part.sort is REAL for part in subterms([*stronger, *claims]))
         if not doubts or functions or has_reals or not is_proved():
             claims, assumed = claims + doubts, hastened(op(Kind.AND, TRUE, *filter(is_static, parts)))
-    results, claims = ([*map(facts.named, each)] for each in (ranked.results, claims))
+    results, claims = ([*map(ranges.named, each)] for each in (ranked.results, claims))
     work = _work(call.dtype, dtypes, results, claims)
-    lowering = Lowering(facts, dtypes, call.dtype, work)
+    lowering = Lowering(ranges, dtypes, call.dtype, work)
     lowering.ranks = dict(zip(call.trace.variables, call.layout, strict=True))
     lowering.assume(assumed, "a read is only in bounds for some values")
     lowering.check(claims)
@@ -72,9 +71,7 @@ def lower(call: Call, dtypes: Mapping[Term, DType], is_proved: Callable[[], bool
         dtype = call.dtype if (name := dtype_name(simplify(substitute(whole, functions)))) == VALUES else np.dtype(name)
         is_list = term.sort.is_seq
         lowering.results.append(lists.result(lowering, term, dtype) if is_list else lowering.result(term, dtype))
-    return Lowered(
-        call.trace.variables, lowering.dtypes, lowering.buffers, call.dtype, work, lowering.steps, lowering.results
-    )
+    return Lowered(lowering.dtypes, lowering.buffers, call.dtype, work, lowering.steps, lowering.results)
 
 
 def _is_steered(terms: Sequence[Term]) -> bool:
@@ -122,9 +119,8 @@ def axes_of(tensor: Term, beside: Sequence[Term] = ()) -> list[Term]:
 
 
 class Lowering(Builder):
-    def __init__(self, facts: Facts, dtypes: Mapping[Term, DType], dtype: DType, work: DType) -> None:
-        super().__init__(facts, dtypes, dtype, work)
-        self.results: list[Result] = []
+    def __init__(self, ranges: Ranges, dtypes: Mapping[Term, DType], dtype: DType, work: DType) -> None:
+        super().__init__(ranges, dtypes, dtype, work)
         self.ranks: Mapping[Term, int] = {}
 
     def shape_of(self, buffer: Term) -> tuple[Term, ...]:
@@ -132,7 +128,7 @@ class Lowering(Builder):
             return super().shape_of(buffer)
         if buffer.sort.is_seq:
             return (length(buffer),)
-        return tuple(self.facts.named(at(op(Kind.SHAPE, buffer), const(k))) for k in range(self.ranks[buffer]))
+        return tuple(self.ranges.named(at(op(Kind.SHAPE, buffer), const(k))) for k in range(self.ranks[buffer]))
 
     def check(self, claims: Sequence[Term]) -> None:
         """In order, with neighbours over the same axes in one pass."""
@@ -150,14 +146,6 @@ class Lowering(Builder):
         axes = axes_of(tensor)
         body = read(tensor, axes) if tensor.kind is not Kind.TENSOR else call(tensor.args[1], *axes)
         return lists.joined(self, axes, body, dtype) or self.kept(axes, self.value(body), dtype)
-
-    def kept(self, axes: Sequence[Term], value: Term, dtype: DType, packing: Packing = Packing.WHOLE) -> Result:
-        """A result with a lowered scalar's values. A buffer that already holds them becomes that result."""
-        value = self.unflattened(self.facts.pruned(value))
-        is_free = value.kind is Kind.READ and all(value.args[0] is not result.buffer for result in self.results)
-        is_there = is_free and self.is_flat_copy(value, axes) and self.dtypes[value.args[0]] == dtype
-        buffer = value.args[0] if is_there and value.args[0] not in self.foreign else self.filled(axes, value, dtype)
-        return Result(buffer, tuple(self.size(extent(axis)) for axis in axes), packing)
 
     def value(self, term: Term) -> Term:
         return term if is_static(term) or not term.args else self.remembered(term, lambda: self._value(term))
@@ -207,7 +195,7 @@ class Lowering(Builder):
         if source.kind is not Kind.TENSOR:
             return read(source, index)
         axes = axes_of(source)
-        entry = self.unflattened(self.facts.pruned(self.value(call(source.args[1], *axes))))
+        entry = self.unflattened(self.ranges.pruned(self.value(call(source.args[1], *axes))))
         divides = any(part.kind in (Kind.FLOORDIV, Kind.MOD) for part in varying_parts(entry))
         if is_gathered := any(map(reads_data, index)):
             entry = rewrite(entry, self.invariants([entry], axes))
@@ -237,7 +225,7 @@ class Lowering(Builder):
             target = self.filled(axes, first := self.value(start))
             self.loop(Loop(Mode.SCAN, axes, following, target, axes, Kind.RECURSE, (turn,), TRUE, state, True))
             later = read(target, [*axes[:-1], minus(steps, ONE)])
-            return self.facts.pruned(op(Kind.WHERE, op(Kind.LT, ZERO, steps), later, first))
+            return self.ranges.pruned(op(Kind.WHERE, op(Kind.LT, ZERO, steps), later, first))
         guard = self.value(op(Kind.LT, turn, count)) if axes_in(count) else TRUE
         target = self.filled(kept, self.value(start))
         self.loop(Loop(Mode.FOLD, (*kept, turn), following, target, kept, Kind.RECURSE, (turn,), guard, state, True))

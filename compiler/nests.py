@@ -1,210 +1,225 @@
-"""A loop at known sizes and strides, for any target."""
+"""Loops at known sizes and strides, which the host hands to a back end as records of 64-bit words.
+
+A record is a header, each operand's array and first offset, the body's words, and for each level, from the innermost
+outwards, its extent and each operand's step. Offsets and steps count an array's `word_size`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from opsem.compiler.bodies import TARGET
+import numpy as np
+
+from opsem.compiler.bodies import TARGET, Body, reading, word_size
 from opsem.compiler.steps import Mode
-from opsem.reference.dtypes import DType
+from opsem.reference.dtypes import Array, DType
+from opsem.spec.nesting import recursing
+
+HEADER = 5
+"""The numbers of operands, words, levels, levels that the kernel runs itself, and cuts."""
+_MOST_PLANS = 1 << 10
 
 
-def row_major_strides(shape: Sequence[int], size: int) -> list[int]:
-    strides = []
-    for count in reversed(shape):
-        strides.append(size)
-        size *= count
-    return strides[::-1]
+class Role(NamedTuple):
+    """What is known of a level before its extent is."""
+
+    is_over: bool = False
+    stops: bool = False
+    alone: frozenset[int] = frozenset()
+    """The operands in whose index it is a coordinate all by itself."""
+    moves: frozenset[int] = frozenset()
+    """The operands whose step may be other than 0."""
 
 
-@dataclass(eq=False, slots=True)
-class View:
-    """A buffer. Its first entry is `offset` bytes into the memory of a slot."""
-
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: DType
-    slot: int | None = 0
-    """None for a temporary that has no place yet."""
-    offset: int = 0
-    users: int = 0
-    is_read: bool = False
-    thread_step: int = 0
-    """If each thread has a copy of its own, the bytes from one to the next."""
-    copies: int = 1
-    bounds: Sequence[int] = ()
-    """If it only holds one task's share, the shape of the whole."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def lay_out(self, order: Sequence[int]) -> None:
-        """Row-major, with the dimensions in this order. Those that are left out have one entry."""
-        strides = dict(zip(order, row_major_strides([self.shape[k] for k in order], self.dtype.itemsize), strict=True))
-        self.strides = [strides.get(dim, 0) for dim in range(len(self.shape))]
-
-    def reach(self) -> tuple[int, int]:
-        """The lowest byte, from the first entry, and how many there are from that to the end."""
-        if 0 in self.shape:
-            return 0, 0
-        low = high = 0
-        for count, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += stride * (count - 1)
-            else:
-                high += stride * (count - 1)
-        return low, high - low + self.dtype.itemsize
-
-
-def temporary(shape: Sequence[int], dtype: DType) -> View:
-    return View(shape, row_major_strides(shape, dtype.itemsize), dtype, None)
-
-
-class Coordinate(NamedTuple):
-    start: int
-    steps: dict[int, int]
-    """For the number of each axis that moves it."""
-    is_whole: bool = True
-
-    def ends(self, extents: Sequence[int]) -> tuple[int, int]:
-        """The least and the greatest value of its affine part, if no axis is empty."""
-        low = high = self.start
-        for axis, step in self.steps.items():
-            if step < 0:
-                low += step * (extents[axis] - 1)
-            else:
-                high += step * (extents[axis] - 1)
-        return low, high
-
-
-@dataclass(slots=True)
-class Place:
-    """A form: an index into a view, or with no view one integer."""
-
-    view: View | None
-    index: Sequence[Coordinate]
-    word_axis: int | None = None
-    """The axis over the words of an entry that is wider than the kernel's."""
-
-    def flat(self, axes: int, size: int) -> tuple[int, list[int]]:
-        start, steps = 0, [0] * axes
-        for coordinate, stride in zip(self.index, self.view.strides if self.view else (1,), strict=False):
-            start += coordinate.start * stride
-            for axis, step in coordinate.steps.items():
-                steps[axis] += step * stride
-        if self.word_axis is not None:
-            steps[self.word_axis] = size
-        return start, steps
-
-    def is_inside(self, extents: Sequence[int]) -> bool:
-        """Whether it is affine, and in bounds at every point."""
-        if not self.view or 0 in self.view.shape:
-            return False
-        for coordinate, size in zip(self.index, self.view.bounds or self.view.shape, strict=True):
-            low, high = coordinate.ends(extents)
-            if not coordinate.is_whole or low < 0 or high >= size:
-                return False
-        return True
-
-    def dimension_of(self, axis: int, shift: int) -> int | None:
-        """The dimension whose coordinate is this axis plus the shift, and nothing else."""
-        return next((k for k, each in enumerate(self.index) if each == (shift, {axis: 1}, True)), None)
-
-
-@dataclass(eq=False, slots=True)
-class Nest:
-    mode: Mode | None
-    """None for a kernel that runs all its loops itself."""
-    kernel: int
-    extents: list[int]
-    places: list[Place]
-    sizes: Sequence[int]
-    parameters: list[Any] = field(default_factory=list)
-    """Words, or pairs of a view and a dimension whose stride is meant."""
-    lanes: int = 1
-    over: frozenset[int] = frozenset()
-    cost: int = 0
-    merger: int | None = None
-    """For a fold that may be taken in any order, the kernel that folds a buffer of partial results."""
-    resumes: bool = False
-    stop: tuple[int, frozenset[int]] | None = None
-    """The axis that may end early, and the axes that say where."""
-    is_transposition: bool = False
-    is_product: bool = False
-    """It is the sum of the product of two reads, all in one dtype."""
-    steered: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    """For each form whose offset depends on data, the forms that it depends on."""
-
-    @property
-    def volume(self) -> int:
-        return math.prod(self.extents)
-
-    def without(self, *axes: int) -> list[int]:
-        """Its extents, with one point along these axes."""
-        return [1 if axis in axes else extent for axis, extent in enumerate(self.extents)]
-
-    def shift(self, axis: int) -> int:
-        """Where along its target a box begins."""
-        starts = [each.start for each in self.places[TARGET].index if each.steps == {axis: 1}]
-        return starts[0] if starts and self.mode is Mode.ASSIGN else 0
-
-    def flat(self) -> list[tuple[int, list[int]]]:
-        return [place.flat(len(self.extents), size) for place, size in zip(self.places, self.sizes, strict=True)]
+class Outline(NamedTuple):
+    body: Body
+    roles: Sequence[Role]
+    is_start: bool = False
+    """Whether it only fills the target of the next, a fold, with the neutral element."""
 
 
 @dataclass(eq=False, slots=True)
 class Level:
-    """Axes that have been merged into one."""
-
     extent: int
     steps: list[int]
-    is_over: bool = False
-    axes: tuple[int, ...] = ()
+    role: Role = field(default_factory=Role)
     chunk: int = 0
     """How much of it one task takes, if it is cut."""
-    weight: int = 0
+    cut: Sequence[int] = ()
+    """Then the other words of that cut."""
+
+
+@dataclass(eq=False, slots=True)
+class Nest:
+    body: Body
+    slots: list[int]
+    """For each operand, the number of its array, or -1."""
+    starts: list[int]
+    words: list[int]
+    levels: list[Level]
+    resumes: bool = False
 
     @property
-    def share(self) -> int:
-        return self.chunk or self.extent
+    def volume(self) -> int:
+        return points(self.levels)
+
+    def weight(self, level: Level) -> int:
+        """How far a step along it goes in memory."""
+        return sum([abs(step) for step, slot in zip(level.steps, self.slots, strict=True) if slot >= 0])
+
+    def merged(self) -> list[Level]:
+        """The levels from the innermost in memory outwards, with neighbours merged."""
+        found: list[Level] = []
+        for level in sorted(self.levels, key=self.weight):
+            for inner in found:
+                is_next = not inner.chunk and level.steps == [step * inner.extent for step in inner.steps]
+                if is_next and inner.role.is_over == level.role.is_over and not (inner.role.stops or level.role.stops):
+                    inner.chunk, inner.extent = level.chunk * inner.extent, level.extent * inner.extent
+                    inner.cut = level.cut
+                    break
+            else:
+                found.append(replace(level))
+        return found
+
+    def is_inside(self, operand: int, reach: tuple[int, int]) -> bool:
+        """Whether the offsets of an operand stay within the `reach` of its array, whatever the data."""
+        clamps = self.body.operands[operand].clamps
+        if clamps is None:
+            return False
+        sides = [(level.extent, level.steps[operand]) for level in self.levels]
+        low, length = reach_of([*sides, *[(self.words[k], self.words[k + 1]) for k in clamps]])
+        low += self.starts[operand]
+        return length > 0 and reach[0] <= low and low + length <= sum(reach)
 
 
-def levels(nest: Nest, flat: Sequence[tuple[int, list[int]]], cut: int | None = None, chunk: int = 0) -> list[Level]:
-    """From the innermost in memory outwards, with neighbours merged."""
-    found: list[Level] = []
-    buffers = [k for k, place in enumerate(nest.places) if place.view]
-    for axis, extent in enumerate(nest.extents):
-        if extent != 1:
-            steps = [steps[axis] for _, steps in flat]
-            weight = sum([abs(steps[k]) for k in buffers])
-            found.append(Level(extent, steps, axis in nest.over, (axis,), chunk if axis == cut else 0, weight))
-    found.sort(key=lambda level: level.weight)
-    merged: list[Level] = []
-    for level in found:
-        for inner in merged:
-            is_next = level.steps == [step * inner.extent for step in inner.steps]
-            if is_next and inner.is_over == level.is_over and not inner.chunk and not nest.stop:
-                inner.chunk = level.chunk * inner.extent
-                inner.extent, inner.axes = inner.extent * level.extent, inner.axes + level.axes
-                break
-        else:
-            merged.append(level)
-    return merged
+def share(level: Level) -> int:
+    return level.chunk or level.extent
 
 
-def is_fill(nest: Nest) -> bool:
-    return nest.mode is Mode.ASSIGN and len(nest.places) == 2 and nest.cost == 0
+def points(levels: Iterable[Level]) -> int:
+    return math.prod([level.extent for level in levels])
 
 
-def is_zeros(nest: Nest) -> bool:
-    return is_fill(nest) and nest.parameters == [0]
+def reach_of(sides: Iterable[tuple[int, int]], size: int = 1) -> tuple[int, int]:
+    """For some extents with their steps: the lowest offset, and the length from there to the end."""
+    low = high = 0
+    for extent, step in sides:
+        if extent <= 0:
+            return 0, 0
+        low, high = low + min(step, 0) * (extent - 1), high + max(step, 0) * (extent - 1)
+    return low, high - low + size
 
 
-def is_copy(nest: Nest) -> bool:
-    is_plain = nest.mode is Mode.ASSIGN and len(nest.places) == 3 and nest.cost == 1 and not nest.parameters
-    views = [place.view for place in nest.places if place.view]
-    return is_plain and len(views) == 2 and views[0].dtype == views[1].dtype
+def reach(array: Any) -> tuple[int, int]:
+    low, length = reach_of(zip(array.shape, array.strides, strict=True), array.dtype.itemsize)
+    return low // word_size(array.dtype), length // word_size(array.dtype)
+
+
+def lay_out(levels: Iterable[Level], operand: int) -> int:
+    """Gives an operand the steps of a new, dense array with the first level innermost. Returns its length."""
+    length = 1
+    for level in levels:
+        level.steps[operand], length = length, length * level.extent
+    return length
+
+
+def merging(fold: Nest, levels: Sequence[Level], parts: Sequence[Level], slot: int) -> Nest:
+    """Sends a fold's totals to a new array, which is laid out along some levels. Those that are `parts` are its own.
+
+    Gives the nest that folds the parts into the old target.
+    """
+    own = [Level(level.extent, [level.steps[TARGET], 0], Role(level in parts)) for level in levels]
+    lay_out(levels, TARGET)
+    lay_out(own, 1)
+    body = reading(Mode.FOLD, fold.body.combine, fold.body.kind)
+    found = Nest(body, [fold.slots[TARGET], slot], [fold.starts[TARGET], 0], [], own, fold.resumes)
+    fold.slots[TARGET], fold.starts[TARGET], fold.resumes = slot, 0, False
+    return found
+
+
+def viewed(address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType, owner: Any) -> Array:
+    """Memory of the host's, which `owner` keeps alive."""
+    interface = {"data": (address, False), "shape": tuple(shape), "strides": tuple(strides), "version": 3}
+    raw = SimpleNamespace(__array_interface__={**interface, "typestr": f"|V{dtype.itemsize}"}, owner=owner)
+    return np.asarray(raw).view(dtype)
+
+
+class Matrices(NamedTuple):
+    """A product's levels. The operands `left` and `right` do not move along the columns and the rows."""
+
+    left: int
+    right: int
+    columns: Level
+    rows: Level
+    terms: Level
+    rest: list[Level]
+
+    def views(self, nest: Nest) -> Iterator[tuple[int, int, list[int], list[int]]]:
+        """For the two factors and the target, the slot, start, shape and steps of a batch of matrices."""
+        columns, rows, terms = self[2:5]
+        for operand, sides in (self.left, (rows, terms)), (self.right, (terms, columns)), (TARGET, (rows, columns)):
+            levels = [*self.rest, *sides]
+            steps = [level.steps[operand] for level in levels]
+            yield nest.slots[operand], nest.starts[operand], [level.extent for level in levels], steps
+
+
+def matrices(nest: Nest, levels: Sequence[Level]) -> Matrices | None:
+    kept = [level for level in levels if not level.role.is_over]
+    over = [level for level in levels if level.role.is_over]
+    if not (nest.body.is_product and kept and over):
+        return None
+    columns = min(kept, key=lambda level: abs(level.steps[TARGET]))
+    left, right = (2, 1) if columns.steps[1] else (1, 2)
+    rows = [level for level in kept if level is not columns and not level.steps[right]]
+    if columns.steps[left] or not rows:
+        return None
+    sides = columns, max(rows, key=share), max(over, key=share)
+    return Matrices(left, right, *sides, [level for level in levels if level not in sides])
+
+
+Plan = Callable[[tuple[Any, ...]], Any]
+"""Runs some nests on the arrays of a call, and says whether one failed."""
+
+
+class Segment(ABC):
+    """Consecutive loops, which the host starts with one call. Its last arrays are temporaries that only they use."""
+
+    def __init__(self, outlines: Sequence[Outline], temporaries: Sequence[DType]) -> None:
+        self.outlines, self.temporaries = outlines, temporaries
+        self._plans: dict[Any, Plan] = {}
+
+    @abstractmethod
+    def plan(self, nests: list[Nest], arrays: Sequence[Any], sizes: Sequence[int], has_out: bool) -> Plan:
+        """`sizes` are those of the temporaries. If it `has_out`, each check must end before the next nest starts."""
+
+    def run(self, records: bytes, arrays: tuple[Any, ...], sizes: tuple[int, ...], has_out: bool) -> Any:
+        key = records, sizes, has_out, *[(array.shape, array.strides) for array in arrays]
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = recursing(self.plan)(self._nests(records), arrays, sizes, has_out)
+        return plan(arrays)
+
+    def _nests(self, records: bytes) -> list[Nest]:
+        """Those that have points, without their levels of one point. A fold stands for the fill before it too."""
+        words, nests, start = iter(memoryview(records).cast("q")), list[Nest](), None
+
+        def taken(count: int) -> list[int]:
+            return [next(words) for _ in range(count)]
+
+        for body, roles, is_start in self.outlines:
+            count = taken(HEADER)[0]
+            nest = Nest(body, taken(count), taken(count), taken(body.words), [], body.resumes)
+            levels = [Level(next(words), taken(count), role) for role in roles]
+            nest.levels = [level for level in levels if level.extent != 1]
+            is_empty = any(level.extent <= 0 for level in levels)
+            if not is_empty:
+                nests[len(nests) - bool(start) :] = [nest]
+            start = is_start and not is_empty
+        return nests

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace as changed
 
-from opsem.compiler.facts import Facts, add, extent, greatest, least, times
+from opsem.compiler.integers import add, extent, greatest, least, times
 from opsem.compiler.steps import Assume, Loop, Mode, is_static, reads_data
 from opsem.reference.patterns import Axis, Window, axes_in, box, is_equation, new_axis
+from opsem.reference.ranges import Ranges
 from opsem.spec import polynomials
 from opsem.spec.polynomials import as_term, polynomial
 from opsem.spec.simplify import minus, op, replace, rewrite
@@ -62,12 +63,12 @@ def _quotient(whole: Term, divisor: Term) -> Term | None:
 
 
 class Cutter:
-    def __init__(self, facts: Facts, neutral: Callable[[Loop], Term]) -> None:
-        self.facts, self.neutral, self.cuts = facts, neutral, 0
+    def __init__(self, ranges: Ranges, neutral: Callable[[Loop], Term]) -> None:
+        self.ranges, self.neutral, self.cuts = ranges, neutral, 0
 
     def pieces(self, loop: Loop) -> Iterator[Loop | Assume]:
         """In order: a later piece may overwrite an earlier one."""
-        loop = mapped(loop, self.facts.pruned)
+        loop = mapped(loop, self.ranges.pruned)
         if loop.guard is FALSE and loop.mode is not Mode.SCAN:
             if loop.mode is Mode.FOLD and not loop.resumes:
                 kept = tuple(axis for axis in loop.axes if axis not in loop.over)

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from opsem.compiler.builder import Builder
-from opsem.compiler.facts import add, extent, least, times
+from opsem.compiler.integers import add, extent, least, times
 from opsem.compiler.pieces import resized
 from opsem.compiler.steps import STATE, Loop, Mode
 from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis, read, slack
@@ -70,15 +70,16 @@ def is_sorted(builder: Builder, found: Bisection, kept: tuple[Term, ...]) -> Ter
     return builder.remembered(("sorted", ascends), compute)
 
 
-def searching(builder: Builder, found: Bisection, scan: Loop, is_used: Term) -> Loop:
-    """From a count of 0, each turn adds a power of 2 if the test holds that far. It has no turn unless it `is_used`."""
+def search(builder: Builder, found: Bisection, counts: Term, is_used: Term = TRUE) -> None:
+    """From `counts` of 0, each turn adds a power of 2 if the test holds that far. None runs unless it `is_used`."""
+    target, index = counts.args[0], counts.args[1].args
     bit = new_axis(const(len(_POWERS.args)), ())
     is_needed = op(Kind.WHERE, op(Kind.LE, at(_POWERS, bit), builder.size(extent(found.axis))), ONE, ZERO)
     turns = op(Kind.SUM, op(Kind.WHERE, is_used, extent(bit), ZERO), bind([bit], is_needed, build))
     steps = builder.constant(turns, lambda k: at(_POWERS, minus(minus(turns, ONE), k)))
-    turn, count = new_axis(turns, scan.index), variable(STATE, INT)
+    turn, count = new_axis(turns, index), variable(STATE, INT)
     more = add(count, read(steps, [turn]))
     point = minus(more, ONE) if found.is_at_start else minus(found.length, more)
     holds = op(Kind.AND, op(Kind.LE, more, found.length), replace(found.test, {found.axis: point}))
-    following, axes = op(Kind.WHERE, holds, more, count), (*scan.index, turn)
-    return Loop(Mode.FOLD, axes, following, scan.target, scan.index, Kind.RECURSE, (turn,), TRUE, count, True)
+    following, axes = op(Kind.WHERE, holds, more, count), (*index, turn)
+    builder.loop(Loop(Mode.FOLD, axes, following, target, index, Kind.RECURSE, (turn,), TRUE, count, True))

@@ -3,8 +3,8 @@
 A buffer is a tensor variable. Those of the trace are the arguments, in any layout. The others are row-major, and are
 allocated when a step first writes them. Scalars are terms with no binder, over axes and reads of buffers.
 
-A term is *static* if it has no axis and reads only what was fetched. The host computes it, exactly, with
-`reference.Program`; it may hold binders. Every extent and size is static, and one below 0 counts as 0.
+A term is *static* if it has no axis and reads only what was fetched. The host computes it, exactly, and
+it may hold binders. Every extent and size is static, and one below 0 counts as 0.
 
 A back end must keep three promises, and hand the call to `evaluate` when it cannot:
 
@@ -69,26 +69,6 @@ class Loop:
     """A hint: an axis in `over`, and a bound without such axes from which on the guard is false."""
 
 
-@dataclass(frozen=True, eq=False)
-class Product:
-    """target[batch, rows, columns] = Σ(inner) left · right, where each factor is an affine read of a buffer.
-
-    `before` comes first. `loops` does the work of both without a matrix library, which is quicker for small sizes.
-    """
-
-    target: Term
-    left: Term
-    right: Term
-    batch: tuple[Term, ...]
-    rows: tuple[Term, ...]
-    columns: tuple[Term, ...]
-    inner: tuple[Term, ...]
-    before: Sequence[Step]
-    loops: Sequence[Step]
-    points: Term
-    """Those of `loops`, for each of the batch. The axes above may have fewer, as they end where a mask does."""
-
-
 @dataclass(eq=False)
 class Sort:
     """A counting sort of the entries of `keys`, which is a vector or row-major. All its buffers hold int64.
@@ -104,16 +84,6 @@ class Sort:
     """The flat positions of the keys, in the stable order."""
     places: Term | None = None
     """For each key, how many equal ones come before it."""
-
-
-@dataclass(frozen=True, eq=False)
-class Rank:
-    """At each entry of three row-major buffers of one shape: how many positions in a bucket are below a bound."""
-
-    sort: Sort
-    buckets: Term
-    bounds: Term
-    target: Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,8 +125,8 @@ class Each:
 class Repeat:
     """A recursion on a vector. `state` names `first`, and after each turn what the turn left in `following`.
 
-    `length` is the static length of the state. If the steps ignore `turns.position`, a turn that only copies the state
-    is the last that matters.
+    `length` is the static length of the state. If the steps ignore `turns.position`, a turn that leaves the state as
+    it was is the last that matters.
     """
 
     turns: Each
@@ -167,7 +137,7 @@ class Repeat:
     settles: bool
 
 
-Step = Loop | Product | Sort | Rank | Constant | Fetch | Assume | Each | Repeat
+Step = Loop | Sort | Constant | Fetch | Assume | Each | Repeat
 
 
 class Packing(Enum):
@@ -191,7 +161,6 @@ class Result:
 
 @dataclass(frozen=True)
 class Lowered:
-    variables: tuple[Term, ...]
     dtypes: Mapping[Term, DType]
     """Of every buffer, and every list of tensors."""
     buffers: Mapping[Term, Buffer]
@@ -205,9 +174,7 @@ class Lowered:
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        if isinstance(step, Product):
-            yield from every_step([*step.before, *step.loops])
-        elif isinstance(step, Each | Repeat):
+        if isinstance(step, Each | Repeat):
             yield from every_step(step.steps if isinstance(step, Each) else [step.turns])
 
 

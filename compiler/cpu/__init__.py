@@ -1,1 +1,1 @@
-"""Steps on the CPU: vector loops through llvmlite, Numba's code generator, scheduled anew for each size."""
+"""Loops on the CPU, through Numba."""

@@ -1,143 +1,132 @@
-"""The choice of the axes that a nest's kernel runs along."""
+"""Which kernel runs a nest, and in which order its levels come.
+
+LLVM vectorises one loop. It is best along memory, and long. So short levels that lie further in are unrolled inside it,
+with their extents and steps written into the kernel, and LLVM then loads whole vectors and shuffles them apart.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from opsem.compiler.bodies import DEPTH, TARGET
-from opsem.compiler.cpu.records import FAR_BYTES, LEFT, RIGHT, access, is_apart
-from opsem.compiler.nests import Level, Nest, levels
+import numpy as np
+
+from opsem.compiler.bodies import TARGET, reading
+from opsem.compiler.cpu import kernels
+from opsem.compiler.loops import For, Variant
+from opsem.compiler.nests import Level, Nest, matrices, points, share
 from opsem.compiler.steps import Mode
 
-_MISS_CYCLES = 25
-"""For each row that a vector gathers from a far buffer. Rows that are taken one at a time are prefetched."""
+SHORT = 16
+"""An extent or a step up to this is written into the kernel."""
+MOST_UNROLLED = 8
+"""LLVM shuffles no more neighbours apart."""
+LEAST_SQUARE = 4
+"""The side of the smallest square that is worth transposing in registers."""
+_COSTLY = 12
+"""A body of this cost is worth masks, where a cheaper one ends its row with single elements."""
 
 
 class Arrangement(NamedTuple):
-    """The columns fill a vector's lanes. A short level may be packed into each column."""
-
-    columns: Level
-    packed: Level | None
-
-    def shape(self, nest: Nest, form: int) -> tuple[int, int, int, int, int]:
-        """The arguments of `access` and `pattern`."""
-        count, inner = (self.packed.extent, self.packed.steps[form]) if self.packed else (1, 0)
-        return nest.lanes, nest.sizes[form], self.columns.steps[form], count, inner
-
-    def step(self, nest: Nest) -> int:
-        return nest.lanes // self.packed.extent if self.packed else nest.lanes
+    kernel: int
+    levels: list[Level]
+    own: int
+    """How many of them the kernel runs itself."""
+    resumes: bool
 
 
-class Order(NamedTuple):
-    """A kernel runs its columns, rows and terms itself, and the driver runs the outer levels."""
-
-    way: Arrangement
-    rows: Level
-    terms: Level
-    outer: list[Level]
+def _least_share(level: Level) -> int:
+    return level.extent % share(level) or share(level)
 
 
-def _arrangements(nest: Nest, found: Sequence[Level]) -> Iterator[Arrangement]:
-    for columns in found:
-        if columns.is_over and (nest.merger is None if nest.mode is Mode.FOLD else nest.resumes):  # a recursion
-            continue
-        if nest.stop and not nest.stop[1].isdisjoint(columns.axes):
-            continue
-        yield Arrangement(columns, None)
-        for packed in found[:3] if not nest.stop else ():
-            fits = packed.extent <= nest.lanes and not packed.chunk and packed is not columns
-            if fits and packed.is_over <= columns.is_over and not (columns.is_over and nest.mode is Mode.SCAN):
-                yield Arrangement(columns, packed)
+def _rest(levels: Iterable[Level], *taken: Level) -> list[Level]:
+    return sorted([level for level in levels if level not in taken], key=lambda level: share(level) == 1)
 
 
-def _cycles(nest: Nest, found: Sequence[Level], way: Arrangement) -> float:
-    """An estimate for each point, from what a vector costs and what a row does."""
-    columns, packed = way
-    count, terms = packed.extent if packed else 1, 1
-    for level in found if nest.over else ():
-        terms = max(terms, level.share) if level.is_over and level not in way else terms
-    vector, row = 1.5 + nest.cost / 3, 6.0
-    for form, place in enumerate(nest.places):
-        if not place.view:
-            continue
-        step, inner_step = columns.steps[form], packed.steps[form] if packed else 0
-        each, once = _loading(nest.lanes, nest.sizes[form], step, count, inner_step)
-        if form in nest.steered and any(any(way.shape(nest, k)[2::2]) for k in nest.steered[form]):
-            rows = nest.lanes // (1 if any(way.shape(nest, k)[4] for k in nest.steered[form]) else count)
-            each, once = 1.2 * nest.lanes + _MISS_CYCLES * rows * (place.view.size >= FAR_BYTES), 2
-        if form != TARGET:
-            each = each if step or form in nest.steered else 0.5
-        elif nest.mode is Mode.UPDATE:
-            each = min(2 * each, 2 * nest.lanes) if is_apart(step, count, inner_step) else 2 * nest.lanes
-        elif nest.mode is Mode.SCAN:
-            each = 1.5 * each + 6 * columns.is_over
-        elif columns.is_over:
-            each, once = 0.5, (5 * nest.lanes if packed and not packed.is_over else 10) / terms
-        elif nest.mode is Mode.FOLD:
-            each, once = 1 + each / terms, 2 + (20 + once) / terms
-        else:
-            each *= 1.5
-        vector, row = vector + each, row + once
-    return (-(-columns.share // (nest.lanes // count)) * vector + row) / (columns.share * count)
+def arranged(nest: Nest, checked: frozenset[int]) -> Arrangement:
+    levels = _rest(nest.merged())
+    return (not checked and (_product(nest, levels) or _transposition(nest, levels))) or _loops(nest, levels, checked)
 
 
-@lru_cache(maxsize=1 << 12)
-def _loading(lanes: int, *shape: int) -> tuple[float, float]:
-    """The cycles for each vector of a form, and for each row."""
-    how, windows = access(lanes, *shape)
-    return ((0.5, 2), (0.5, 2), (1 + 2 * windows, 15 + 10 * windows), (1.4 * lanes, 20))[how]
+def _product(nest: Nest, levels: list[Level]) -> Arrangement | None:
+    sides = matrices(nest, levels)
+    if not sides or (sides.columns.steps[TARGET], sides.columns.steps[sides.right]) != (1, 1):
+        return None
+    size, rest = np.dtype(nest.body.kind).itemsize, _rest(sides.rest)
+    lanes = min(max(1 << (share(sides.columns) - 1).bit_length(), 32 // size), kernels.TILE_BYTES // size)
+    height = kernels.TILE_ROWS if share(sides.rows) > 8 else 4
+    resumes = nest.resumes or any(level.role.is_over for level in rest)
+    kernel = kernels.product(nest.body, sides.left, sides.right, lanes, height, resumes)
+    return Arrangement(kernel, [sides.columns, sides.rows, sides.terms, *rest], 3, resumes)
 
 
-def estimate(nest: Nest, found: Sequence[Level]) -> float:
-    return min([_cycles(nest, found, way) for way in _arrangements(nest, found)], default=math.inf)
+def is_copy(nest: Nest) -> bool:
+    kind = nest.body.kind
+    return len(nest.body.statements) == 1 and nest.body.operands == reading(Mode.ASSIGN, "", kind).operands
 
 
-def _arranged(nest: Nest, found: Sequence[Level]) -> Arrangement:
-    ways = list(_arrangements(nest, found))
-    if len(ways) > 1:
-        return min(ways, key=lambda way: _cycles(nest, found, way))
-    steps = [0] * len(nest.places)
-    steps[TARGET], steps[DEPTH] = nest.sizes[TARGET], 0
-    return ways[0] if ways else Arrangement(Level(1, steps), None)
+def _transposition(nest: Nest, levels: list[Level]) -> Arrangement | None:
+    if nest.body.mode is not Mode.ASSIGN or not is_copy(nest):
+        return None
+    sides = [next((level for level in levels if level.steps[operand] == 1), None) for operand in (TARGET, 1)]
+    if not (sides[0] and sides[1]) or sides[0] is sides[1] or sides[0].extent <= MOST_UNROLLED:
+        return None
+    shortest = min(_least_share(sides[0]), _least_share(sides[1]), 64 // np.dtype(nest.body.kind).itemsize, 16)
+    if shortest < LEAST_SQUARE:
+        return None
+    kernel = kernels.transposition(nest.body, 1 << shortest.bit_length() - 1)
+    return Arrangement(kernel, [sides[0], sides[1], *_rest(levels, sides[0], sides[1])], 2, False)
 
 
-def _taken(candidates: list[Level], idle: Level, points: int) -> Level:
-    """The next level in memory, unless the kernel would then have too little to do."""
-    if not candidates:
-        return idle
-    return candidates[0] if points * candidates[0].share >= 512 else max(candidates, key=lambda each: each.share)
+def _short(levels: Iterable[Level], most: int) -> list[Level]:
+    """The first of the levels, up to so many points in all."""
+    found: list[Level] = []
+    for level in levels:
+        if level.chunk or level.extent * points(found) > most:
+            break
+        found.append(level)
+    return found
 
 
-def ordered(nest: Nest, found: list[Level]) -> Order:
-    idle, size = Level(1, [0] * len(nest.places)), nest.sizes[TARGET]
-    over, kept = ([level for level in found if level.is_over == side] for side in (True, False))
-    if nest.is_transposition:
-        way = Arrangement(next((level for level in kept if level.steps[TARGET] == size), idle), None)
-        rows = next((level for level in kept if level.steps[2] == size and level not in way), idle)
-        terms = _taken([level for level in kept if level is not rows and level not in way], idle, 512)
-    elif nest.is_product:
-        way = Arrangement(next((level for level in kept if level.steps == [size, 0, 0, size]), idle), None)
-        rows = _taken([level for level in kept if not level.steps[RIGHT] and level.steps[LEFT]], idle, 0)
-        terms = _taken(over, idle, 0)
-    elif 0 in nest.extents:  # a fold of no terms
-        found, way, terms = kept, _arranged(nest, kept), Level(0, idle.steps)
-        rows = _taken([level for level in kept if level not in way], idle, 0)
-    else:
-        way = _arranged(nest, found)
-        over = [level for level in over if level not in way]
-        if stop := nest.stop:
-            over.sort(key=lambda level: stop[0] not in level.axes)
-        terms = _taken(over, idle, 512 if stop else way.columns.share)
-        rows = _taken([level for level in kept if level not in way], idle, way.columns.share * terms.share)
-    return Order(way, rows, terms, [level for level in found if level not in (*way, rows, terms)])
+def _inner(nest: Nest, levels: list[Level]) -> tuple[list[Level], list[Level]]:
+    """The levels that are unrolled, and the others from the vectorised one outwards."""
+    body = nest.body
+    if ragged := [level for level in levels if level.role.stops]:
+        return [], [*ragged, *_rest(levels, *ragged)]
+    if body.mode is Mode.SCAN:  # the kernel itself must run the level that is scanned
+        over = [level for level in levels[1:] if level.role.is_over]
+        return [], [*levels[:1], *over, *_rest(levels[1:], *over)]
+    is_indirect = any(operand.shift for operand in body.operands)
+    unrolled = [] if is_indirect and levels and levels[0].extent > 2 else _short(levels, MOST_UNROLLED)
+    rest = _rest(levels, *unrolled)
+    if not rest or share(rest[0]) <= SHORT:
+        longest = max(rest, key=share, default=None)
+        if not (unrolled and longest and share(longest) > SHORT):
+            return [], levels
+        rest = [longest, *_rest(rest, longest)]
+    if not rest[0].role.is_over and all(level.role.is_over for level in unrolled):  # the totals stay in registers
+        unrolled += _short([level for level in rest if level.role.is_over], SHORT // points(unrolled))
+    return unrolled, _rest(rest, *unrolled)
 
 
-def tiled_estimate(nest: Nest) -> float:
-    """The cycles for each point of a product. A tile has 8 rows, and two of its multiplications take a cycle."""
-    order = ordered(nest, levels(nest, nest.flat()))
-    columns, rows, terms = order.way.columns.extent, order.rows.extent, order.terms.extent
-    vectors = -(-columns // nest.lanes) * -(-rows // 8) * 8
-    return (vectors * (0.55 * terms + 3) + 40) / (columns * rows * terms)
+def _loops(nest: Nest, levels: list[Level], checked: frozenset[int]) -> Arrangement:
+    unrolled, rest = _inner(nest, levels)
+    is_short = bool(rest) and not rest[0].chunk and rest[0].extent <= SHORT
+    loops = [For(_steps(level, SHORT), level.role.is_over, level.extent, hints="unroll.full") for level in unrolled]
+    for depth, level in enumerate(rest[: 3 if is_short else 2]):
+        loop = For(_steps(level, 0), level.role.is_over, stops=level.role.stops, hints="unroll.disable")
+        if depth == 0:
+            hints = "vectorize.predicate.enable=1" if is_short or nest.body.cost >= _COSTLY else ""
+            count = 1 if unrolled or share(level) < 128 else 2
+            hints += f" interleave.count={count} unroll.disable"
+            loop = loop._replace(steps=_steps(level, SHORT), extent=level.extent if is_short else None, hints=hints)
+        loops.append(loop)
+    levels = unrolled + rest
+    overs = [level.role.is_over for level in levels]
+    is_in_registers = not any(overs[len(loops) :]) and overs == sorted(overs, reverse=True)
+    resumes = nest.resumes or (nest.body.mode is Mode.FOLD and not is_in_registers)
+    return Arrangement(kernels.loops(Variant(nest.body, tuple(loops), checked, resumes)), levels, len(loops), resumes)
+
+
+def _steps(level: Level, most: int) -> tuple[int | None, ...]:
+    return tuple([step if abs(step) <= most else None for step in level.steps])

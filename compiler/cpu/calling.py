@@ -1,178 +1,159 @@
-"""A compiled operator. Only the first call with some shapes, strides and scalars comes through here."""
+"""A compiled operator on NumPy's arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from opsem.compiler.cpu import jit, runtime
-from opsem.compiler.cpu.planner import Compiled, Planner
-from opsem.compiler.cpu.plans import arrays_in
-from opsem.compiler.lowering import lower
-from opsem.compiler.steps import NotCompiled
+from opsem.compiler.calling import DECLINED, Compiler, Unchecked, in_order, leaves, reason_of
+from opsem.compiler.cpu.segments import CPU
+from opsem.compiler.cpu.sparse import with_scatters
 from opsem.reference.calls import Call
-from opsem.reference.dtypes import Array, DType
 from opsem.spec import Operator, SpecError
-from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.terms import Term
+from opsem.spec.parameters import Parameter
+from opsem.spec.ranked import picks_axes
+from opsem.spec.sorts import INDEX, INT, tensor_of
 from opsem.spec.traces import Trace
 
-_MOST_PLANS = 1 << 10
+_NO_KEY = KeyError, AttributeError, TypeError
+"""From arguments of a kind that has not been seen, or that must be converted."""
 
 
-def _is_plain(dtype: DType) -> bool:
-    """Whether its number and size say all there is to say of it."""
-    return dtype.kind in "biufcSU" or dtype.isbuiltin == 2
+def _key_part(parameter: Parameter, name: str, picks_axes: bool) -> str:
+    """An expression for all that decides how an argument is taken."""
+    sort = parameter.type and parameter.type.sort
+    if sort is INDEX:
+        part = f"tuple(map(type, {name})), {name if picks_axes else None}"
+    elif sort and sort.is_seq and sort.element.is_tensor:
+        part = f"frozenset([(type(part), part.dtype, part.ndim) for part in {name}])"
+    elif sort and sort.parts:
+        part = f"{name}.dtype, {name}.ndim"
+    else:
+        part = name if picks_axes or not sort else "None"
+    if sort and parameter.choices:
+        part = f"{name} if type({name}) in choice_types and {name} in choices else ({part})"
+    return f"type({name}), {part}"
 
 
-def _remember(plans: dict[Any, Any], key: Any, plan: Any) -> None:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    plans[key] = plan
+def _is_same(given: Any, value: Any) -> bool:
+    """Whether an argument needed no conversion, and no other with its key will."""
+    if type(given) in (list, tuple):
+        return type(given) is type(value) and all(map(_is_same, given, value))
+    return given is value and type(given) in (np.ndarray, int, float, bool)
 
 
-class Caller:
-    """`is_proved` says whether a trace reads in bounds on every valid input."""
-
-    def __init__(self, op: Operator, is_proved: Callable[[Trace], bool]) -> None:
-        self.op, self.is_proved = op, is_proved
-        self.takes_out = all(parameter.name != "out" for parameter in op.parameters)
-        self._as_given: dict[bytes, Any] = {}
-        self._with_out: dict[bytes, Any] = {}
-        self._as_converted: dict[Any, Any] = {}
-        self._compiled: dict[Any, tuple[Compiled, bool] | NotCompiled] = {}
-        self.function = runtime.dispatcher(self._as_given, self._call)
-
-    def _call(self, /, *args: Any, **options: Any) -> Any:
-        if self.takes_out and "out" in options:
-            out = options.pop("out")
-            return self.function(*args, **options) if out is None else self._into(out, args, options)
-        return self._planned(self._as_given, runtime.key(*args, **options), args, options)
-
-    def _planned(self, plans: dict[bytes, Any], key: bytes | None, args: Any, options: Any, *out: Array) -> Any:
-        call = Call(self.op, *args, **options)
-        values = self._values(call, args)
-        try:
-            plan = self._plan(call, values, *out)
-        except runtime.DECLINED:
-            return call.evaluate()
-        given, used = list(arrays_in(args)), list(arrays_in(values))
-        is_direct = len(given) == len(used) and all(
-            a is b and _is_plain(a.dtype) for a, b in zip(given, used, strict=True)
-        )
-        if key and is_direct and not any(True for _ in arrays_in([*options.values()])):
-            plan.kept += [*options, *[each for each in (*args, *options.values()) if type(each) is str]]
-            _remember(plans, key, plan)
-        result = runtime.run(plan, *values, *out)
-        return call.evaluate() if result is None else result
-
-    def _values(self, call: Call, args: tuple[Any, ...]) -> list[Any]:
-        """Narrow indices are read as they are."""
-        given, values = dict(zip(self.op.signature.parameters, args, strict=False)), list(call.values)
-        for k, variable in enumerate(call.trace.variables):
-            array = given.get(variable.payload)
-            is_indices = variable.sort is tensor_of(INT) and type(array) is np.ndarray
-            if is_indices and array.dtype.kind in "iu" and array.dtype.isnative:  # type: ignore[union-attr]
-                values[k] = array
-        return values
-
-    @np.errstate(all="ignore")
-    def _plan(self, call: Call, values: list[Any], *out: Array) -> Any:
-        dtypes = tuple(array.dtype for array in arrays_in(values))
-        texts = tuple(value for value in values if type(value) is str)  # kept, as the rest only has their addresses
-        rest = runtime.key(*[None if type(value) is Term else value for value in values], *out)
-        key = call.trace, call.layout, dtypes, texts, rest
-        if (plan := self._as_converted.get(key)) is None:
-            with jit.LOCK:
-                compiled, is_proved = self._code(call, values)
-                if not is_proved:
-                    call.shapes()  # which checks that the result is defined
-                plan = Planner(compiled, values, call.trace.is_tuple, *out).plan()
-            if rest:
-                _remember(self._as_converted, key, plan)
-        return plan
-
-    def _code(self, call: Call, values: list[Any]) -> tuple[Compiled, bool]:
-        dtypes = {
-            given: value.dtype if type(value) is np.ndarray else value[0].dtype if value else call.dtype
-            for given, value in zip(call.trace.variables, values, strict=True)
-            if type(value) in (np.ndarray, list)
-        }
-        key = call.trace, call.layout, call.dtype, *dtypes.values()
-        if key not in self._compiled:
-            verdicts: list[bool] = []
-
-            def is_proved() -> bool:
-                verdicts.append(self.is_proved(call.trace))
-                return verdicts[0]
-
-            try:
-                if any(dtype.hasobject or not dtype.itemsize for dtype in dtypes.values()):
-                    raise NotCompiled("the entries are Python objects")
-                self._compiled[key] = Compiled(lower(call, dtypes, is_proved)), any(verdicts)
-            except (NotCompiled, RecursionError) as reason:
-                self._compiled[key] = NotCompiled(*reason.args)
-        if isinstance(found := self._compiled[key], NotCompiled):
-            raise NotCompiled(*found.args)
-        return found
-
-    def _into(self, out: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        is_open = type(out) is np.ndarray and out.flags.carray and _is_plain(out.dtype)
-        if is_open and all(_is_apart(out, each) for each in (*args, *options.values())):
-            key = runtime.key(*args, out, **options)
-            result = runtime.run(plan, *args, out) if (plan := self._with_out.get(key)) else None
-            result = self._planned(self._with_out, key, args, options, out) if result is None else result
-        else:
-            result = self.function(*args, **options)
-        if result is not out:
-            for place, array in list(self._paired(out, result)):
-                place[...] = array
-        return out
-
-    def _paired(self, out: Any, result: Any) -> Any:
-        if isinstance(result, list | tuple):
-            if not isinstance(out, list | tuple) or len(out) != len(result):
-                raise SpecError(f"{self.op.name}: out must be a {type(result).__name__} of {len(result)} arrays")
-            yield from (pair for parts in zip(out, result, strict=True) for pair in self._paired(*parts))
-        elif (
-            isinstance(out, np.ndarray)
-            and out.flags.writeable
-            and (out.shape, out.dtype) == (result.shape, result.dtype)
-        ):
-            yield out, result
-        else:
-            raise SpecError(
-                f"{self.op.name}: out must be a writable NumPy array of {result.dtype} with shape {result.shape}"
-            )
-
-    def why_not(self, /, *args: Any, **options: Any) -> str | None:
-        call = Call(self.op, *args, **options)
-        values = self._values(call, args)
-        try:
-            result = runtime.run(self._plan(call, values), *values)
-        except runtime.DECLINED as reason:
-            return str(reason)
-        return None if result is not None else "the data is beyond 64-bit integers, or beyond what the loops assume"
-
-
-def _is_apart(out: Array, value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(_is_apart(out, item) for item in value)
+def _is_apart(out: Any, value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not np.may_share_memory(out, value)
     return isinstance(value, int | float | str | None) or callable(value)
 
 
-class Kernel(partial[Any]):
-    """It is a `partial` so that a call goes straight to machine code."""
+class Caller:
+    """`call` is the operator. If its arguments need no conversion, it finds their host by one look-up."""
 
-    op: Operator
-    why_not: Callable[..., str | None]
-    """Why a call with these arguments is left to `evaluate`, or None if it runs as compiled loops."""
-    __name__: str
+    def __init__(self, op: Operator, is_proved: Callable[[Trace], bool]) -> None:
+        self.op, self.compiler = op, Compiler(is_proved, with_scatters)
+        self.takes_out = "out" not in op.signature.parameters
+        self._positional = sum(not parameter.keyword_only for parameter in op.parameters)
+        self._count = self._positional if self._positional == len(op.parameters) else None
+        self._known = self._keyed(frozenset())
 
-    def __repr__(self) -> str:
-        return f"<compiled {self.op.name}>"
+    def _keyed(self, picking: frozenset[str]) -> tuple[Callable[..., Any], dict[Any, Any], frozenset[str]]:
+        """The function that gives a call's key, and an empty table of hosts, if these parameters pick axes."""
+        names = {f"a{k}": parameter for k, parameter in enumerate(self.op.parameters)}
+        parts = [_key_part(parameter, name, parameter.name in picking) for name, parameter in names.items()]
+        choices = [choice for parameter in self.op.parameters for choice in parameter.choices]
+        scope = {"choices": choices, "choice_types": set(map(type, choices))}
+        return eval(f"lambda {', '.join(names)}: ({', '.join(parts)})", scope), {}, picking
+
+    def call(self, /, *args: Any, **options: Any) -> Any:
+        if options or len(args) != self._count:
+            return self._with_options(args, options)
+        key, hosts, _ = self._known
+        try:
+            host = hosts[key(*args)]
+        except _NO_KEY:
+            host = None
+        if host is None:
+            return self.converting(args, options, None)
+        try:
+            return host(*args)
+        except DECLINED:
+            pass
+        return Call(self.op, *args).evaluate()
+
+    def _bound(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+        """One argument for each parameter, or none if they do not match."""
+        named = dict(options)
+        rest = [named.pop(parameter.name, parameter.default) for parameter in self.op.parameters[len(args) :]]
+        return [] if named or len(args) > self._positional else [*args, *rest]
+
+    def _with_options(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        out = options.pop("out", None) if self.takes_out else None
+        given, (key, hosts, _) = self._bound(args, options), self._known
+        try:
+            host = hosts[key(*given)] if out is None or type(out) is np.ndarray else None
+        except _NO_KEY:
+            host = None
+        return self._run(host, given, args, options, out) if host else self.converting(args, options, out)
+
+    def converting(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
+        call = Unchecked(self.op, *args, **options)
+        try:
+            host, values = self._host(call, self._bound(args, options))
+        except DECLINED:
+            host, values = None, []
+        return self._run(host, values, args, options, out)
+
+    def _host(self, call: Call, given: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
+        named, values = dict(zip(self.op.signature.parameters, given, strict=True)), list(call.values)
+        for k, variable in enumerate(call.trace.variables):
+            array = named[variable.payload]
+            if variable.sort is tensor_of(INT) and type(array) is np.ndarray and array.dtype.isnative:
+                values[k] = array if array.dtype.kind in "iu" else values[k]  # narrow indices are read as they are
+        host = self.compiler.host(call, values, CPU)
+        if all(_is_same(named[each.payload], value) for each, value in zip(call.trace.variables, values, strict=True)):
+            key, hosts, picking = self._known
+            if not picking >= (more := {each.payload for each in picks_axes(call.trace)}):
+                key, hosts, _ = self._known = self._keyed(picking | more)
+            if all(type(named[name]) is type(choice) for name, choice in call.trace.options.items()):
+                hosts[key(*given)] = host
+        return host, in_order(call, values)
+
+    def _run(self, host: Any, values: list[Any], args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
+        is_open = type(out) is np.ndarray and out.flags.carray
+        is_direct = is_open and all(_is_apart(out, each) for each in leaves([args, *options.values()]))
+        try:
+            result = host and host(*values, out if is_direct else None)
+        except DECLINED:
+            result = None
+        if result is None:
+            result = Call(self.op, *args, **options).evaluate()
+        if out is None or result is out:
+            return result
+        for place, array in list(self._paired(out, result)):
+            place[...] = array
+        return out
+
+    def _paired(self, out: Any, result: Any) -> Iterator[tuple[Any, Any]]:
+        if isinstance(result, list | tuple):
+            if not isinstance(out, list | tuple) or len(out) != len(result):
+                raise SpecError(f"{self.op.name}: out must be a {type(result).__name__} of {len(result)} arrays")
+            yield from (pair for parts in zip(out, result, strict=True) for pair in self._paired(*parts))
+            return
+        is_writable = isinstance(out, np.ndarray) and out.flags.writeable
+        if not is_writable or (out.shape, out.dtype) != (result.shape, result.dtype):
+            wanted = f"a writable NumPy array of {result.dtype} with shape {result.shape}"
+            raise SpecError(f"{self.op.name}: out must be {wanted}")
+        yield out, result
+
+    def why_not(self, /, *args: Any, **options: Any) -> str | None:
+        call = Call(self.op, *args, **options)
+        try:
+            host, values = self._host(call, self._bound(args, options))
+            host(*values)
+        except DECLINED as error:
+            return reason_of(error)
+        return None

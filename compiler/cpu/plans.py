@@ -1,227 +1,205 @@
-"""Steps at the sizes of one call. A plan is made once for those sizes, and then runs without looking at a term."""
+"""The plan for large nests at known sizes: their stages as programs, and a place for each temporary."""
 
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.compiler.bodies import TARGET
-from opsem.compiler.cpu import jit, launches, runtime, schedule
-from opsem.compiler.cpu.records import FIRST_SLOT, SCRATCH_SLOT, Gives, Group, Record, Text
-from opsem.compiler.cpu.staging import along
-from opsem.compiler.nests import Nest, View, is_fill, is_zeros
-from opsem.compiler.steps import Mode
-from opsem.reference.dtypes import Array, DType
-from opsem.reference.runtime.tensors import room
+from opsem.compiler.bodies import TARGET, Statement, reading, word_size
+from opsem.compiler.cpu import runtime
+from opsem.compiler.cpu.arrangements import LEAST_SQUARE, MOST_UNROLLED, arranged, is_copy
+from opsem.compiler.cpu.stages import Stage, stages
+from opsem.compiler.nests import Level, Nest, Role, lay_out, matrices, merging, points, reach, share
+from opsem.compiler.scalars import neutral
+from opsem.compiler.steps import Mode, NotCompiled
+from opsem.reference.dtypes import DType
 
-Action = Callable[[list[Array]], Any]
-"""Something that Python does with the arrays of a call, in the order of their slots."""
+SHARED_WORK = 1 << 16
+"""Points times their cost. Less than this takes about as long as waking the other threads."""
+BLAS_SIDE = 512
+"""With so many rows, columns and terms, the library's copies of the factors pay."""
+_ALIGNMENT = 64
+_MOST_POINTS = 1 << 56
 
-_MOST_BRANCHES = 64
-FRESH_BYTES, _PAGE_BYTES = 1 << 24, 1 << 21
-"""The C library often takes an array this large straight from the system, and NumPy asks for pages of this size."""
+
+class Program(NamedTuple):
+    """One stage."""
+
+    words: list[int]
+    kernels: list[int]
+    tasks: int
+    is_shared: bool
 
 
-class Stage:
-    """The work up to the next size that depends on data, as it is collected."""
+class Product(NamedTuple):
+    """One that is left to the BLAS."""
 
-    def __init__(self, slots: int) -> None:
-        self.slots, self.first_slot = slots, slots
-        self.made: list[tuple[tuple[int, ...], DType]] = []
-        self.work: list[list[Nest] | Action] = [[]]
-        self.temporaries: list[View] = []
-        self.kept: list[object] = []
-        self.zeros: set[int | None] = set()
-        """The slots of the arrays that are made full of zeros."""
+    dtype: DType
+    views: list[tuple[int, int, list[int], list[int]]]
 
-    def make(self, shape: Sequence[int], dtype: DType) -> int:
-        room(tuple(shape), dtype)
-        self.made.append((tuple(shape), dtype))
-        self.slots += 1
-        return self.slots - 1
 
-    def add(self, work: Nest | Action) -> None:
-        if not isinstance(work, Nest):
-            self.work += [work, []]
-        elif isinstance(nests := self.work[-1], list):
-            nests.append(work)
+class Planner:
+    """The temporaries go into two more arrays. The second has a part for each worker, for a task's own."""
 
-    def finished(self, keeps_checks_apart: bool, ending: Action | tuple[Gives, int]) -> Text:
-        """The first record, which leads to the rest. The results come from a function, or are the first arrays made."""
-        is_last = not isinstance(ending, Branch)
-        if is_last and len(self.work) == 1 and isinstance(nests := self.work[0], list):
-            _drop_unread(nests)
-            self._join_fills(nests)
-            self._leave_zeros_to_the_system(nests)
-        runs = [schedule.grouped(work, keeps_checks_apart) if isinstance(work, list) else work for work in self.work]
-        groups = [group for run in runs if isinstance(run, list) for group in run]
-        for group in groups if is_last else ():
-            schedule.shrink(group)
-        used = [place.view for group in groups for nest in group.nests for place in nest.places if place.view]
-        needed = [view for view in self.temporaries if view.users or not is_last]
-        views, size = [view for view in dict.fromkeys([*needed, *used]) if view.slot is None], 0
-        for view in views:
-            view.offset, size = size, size + -(-view.size // 64) * 64 * view.copies
-        is_brief = isinstance(ending, tuple) and size < runtime.LARGE
-        slot = SCRATCH_SLOT if is_brief or not views else self.make([size], np.dtype(np.uint8))
-        for view in views:
-            view.slot = slot
-        for k, run in reversed(list(enumerate(runs))):
-            if not isinstance(run, list):
-                ending = _after(run, ending)
-            elif k and (run[0].nests or isinstance(ending, Branch)):
-                ending = partial(runtime.run, self._record(run, [], 0, ending))
-        return self._record(runs[0], self.made, size if is_brief else 0, ending)  # type: ignore[arg-type]
+    def __init__(self, arrays: Sequence[Any], sizes: Sequence[int], dtypes: Sequence[DType], has_out: bool) -> None:
+        self.scratch, self.has_out = len(arrays), has_out
+        self.reaches = [*map(reach, arrays)]
+        self.units = [word_size(array.dtype) for array in arrays]
+        for size, dtype in zip(sizes, dtypes, strict=True):
+            self._temporary(size * dtype.itemsize // word_size(dtype), word_size(dtype))
+        self.shared_bytes = self.worker_bytes = 0
+        self._offsets: dict[int, int] = {}
+        self._private: dict[int, int] = {}
+        """For each temporary that only the current stage uses, its offset in a worker's part."""
+        self._users = Counter[int]()
 
-    def _join_fills(self, nests: list[Nest]) -> None:
-        """Boxes of one constant that add up to all of an array become one pass over it, which has no gaps to skip."""
-        writers: dict[View | None, list[Nest]] = {}
-        for nest in nests:
-            writers.setdefault(nest.places[TARGET].view, []).append(nest)
-        for view, (first, *later) in writers.items():
-            is_new = view and (view.slot is None or view.slot >= self.first_slot)
-            if not (view and is_new and is_fill(first) and first.places[TARGET].word_axis is None):
+    def _temporary(self, length: int, unit: int) -> int:
+        self.reaches.append((0, length))
+        self.units.append(unit)
+        return len(self.units) - 1
+
+    def _bytes(self, *slots: int) -> int:
+        return sum(-(-self.reaches[slot][1] * self.units[slot] // _ALIGNMENT) * _ALIGNMENT for slot in slots)
+
+    def _place(self, slot: int, start: int) -> tuple[int, int]:
+        """For an offset into an array or a temporary, the same in the array that the kernels see."""
+        if slot < self.scratch:
+            return slot, start
+        if slot in self._private:
+            return self.scratch + 1, start + self._private[slot] // self.units[slot]
+        if slot not in self._offsets:
+            self._offsets[slot] = self.shared_bytes
+            self.shared_bytes += self._bytes(slot)
+        return self.scratch, start + self._offsets[slot] // self.units[slot]
+
+    def planned(self, nests: Sequence[Nest]) -> Iterator[Program | Product]:
+        if any(nest.volume >= _MOST_POINTS for nest in nests):
+            raise NotCompiled("a loop would never end")
+        nests = [each for nest in nests for each in ([nest] if self._is_for_blas(nest) else self._with_copies(nest))]
+        self._users.update(slot for nest in nests for slot in nest.slots)
+        for is_for_blas, group in groupby(nests, self._is_for_blas):
+            members = list(group)
+            yield from map(self._product, members) if is_for_blas else self._programs(members)
+
+    def _checked(self, nest: Nest) -> frozenset[int]:
+        arrays = [(k, slot) for k, slot in enumerate(nest.slots) if slot >= 0]
+        return frozenset(k for k, slot in arrays if not nest.is_inside(k, self.reaches[slot]))
+
+    def _is_for_blas(self, nest: Nest) -> bool:
+        sides = nest.body.is_product and matrices(nest, nest.merged())
+        if not sides or nest.resumes or any(level.role.is_over for level in sides.rest) or self._checked(nest):
+            return False
+        return min(sides.rows.extent, sides.columns.extent, sides.terms.extent) >= BLAS_SIDE
+
+    def _product(self, nest: Nest) -> Product:
+        sides = matrices(nest, nest.merged())
+        assert sides
+        views = [(*self._place(slot, start), shape, steps) for slot, start, shape, steps in sides.views(nest)]
+        return Product(np.dtype(nest.body.kind), views)
+
+    def _with_copies(self, nest: Nest) -> Iterator[Nest]:
+        """An operand that lies across the target is first transposed, so that both are contiguous along one level."""
+        sides, inner = matrices(nest, nest.levels), [level for level in nest.levels if level.steps[TARGET] == 1]
+        for operand in range(1, len(nest.slots)) if inner else ():
+            slot, moving = nest.slots[operand], [level for level in nest.levels if level.steps[operand]]
+            if slot < 0 or nest.body.operands[operand].shift or inner[0].steps[operand] in (0, 1):
                 continue
-            fills, others = list[Nest](), list[Nest]()
-            for nest in later:
-                is_alike = is_fill(nest) and (nest.kernel, nest.parameters) == (first.kernel, first.parameters)
-                (fills if is_alike and all(_are_apart(nest, other) for other in others) else others).append(nest)
-            if fills and sum([nest.volume for nest in (first, *fills)]) >= math.prod(view.shape):
-                first.extents, first.places[TARGET] = list(view.shape), along(view, range(len(view.shape)))
-                nests[:] = [nest for nest in nests if nest not in fills]
+            is_map = nest.body.mode is Mode.ASSIGN and not is_copy(nest) and inner[0].extent > MOST_UNROLLED
+            is_across = any(level.steps[operand] == 1 and level.extent >= LEAST_SQUARE for level in moving)
+            if (sides or (is_map and is_across)) and nest.is_inside(operand, self.reaches[slot]):
+                moving.sort(key=lambda level: (level not in inner, abs(level.steps[TARGET])))
+                yield self._copied(nest, operand, moving)
+        yield nest
 
-    def _leave_zeros_to_the_system(self, nests: list[Nest]) -> None:
-        """Fresh pages are zeros at no cost until they are touched, which pays if few of them will be."""
-        for fill in list(filter(is_zeros, nests)):
-            view = fill.places[TARGET].view
-            if view and view.size >= FRESH_BYTES and (view.slot or 0) >= self.first_slot:
-                writers = [nest for nest in nests if nest.places[TARGET].view is view]
-                if writers[0] is fill and sum(map(_runs, writers[1:])) * _PAGE_BYTES <= view.size // 2:
-                    nests.remove(fill)
-                    self.zeros.add(view.slot)
+    def _copied(self, nest: Nest, operand: int, moving: Sequence[Level]) -> Nest:
+        """The nest that copies an operand to where the given one now reads it."""
+        slot, levels = nest.slots[operand], []
+        for level in moving:
+            alone = frozenset([TARGET, 1] if operand in level.role.alone else [TARGET])
+            levels.append(Level(level.extent, [0, level.steps[operand]], Role(alone=alone)))
+            level.role = level.role._replace(alone=level.role.alone | {operand})
+        lay_out(levels, TARGET)
+        copy = self._temporary(lay_out(moving, operand), self.units[slot])
+        body = reading(Mode.ASSIGN, "", f"uint{8 * self.units[slot]}")
+        found = Nest(body, [copy, slot], [0, nest.starts[operand]], [], levels)
+        nest.slots[operand], nest.starts[operand] = copy, 0
+        return found
 
-    def _record(self, groups: list[schedule.Group], made: list[Any], scratch: int, ending: Any) -> Text:
-        words = [0] * Record.WORDS
-        words[Record.SLOTS], words[Record.SCRATCH], words[Record.ARRAYS] = self.slots, scratch, len(made)
-        cycles = sum(schedule.cycles(nest) for group in groups for nest in group.nests)
-        words[Record.GROUPS], words[Record.IS_LONG] = len(groups), cycles >= schedule.SHARED_CYCLES
-        kept: list[object] = [ending, *self.kept]
-        if isinstance(ending, tuple):
-            words[Record.GIVES], words[Record.RESULTS] = ending
-        else:
-            words[Record.THEN] = id(ending)
-        if isinstance(ending, Branch):
-            words[Record.BRANCHES], words[Record.FETCHES] = id(ending.plans), len(ending.views)
-            words += [word for view in ending.views for word in (view.slot or 0, view.offset, view.size)]
-        for slot, (shape, dtype) in enumerate(made, self.first_slot):
-            is_large = math.prod(shape) * dtype.itemsize >= runtime.LARGE
-            allocator = partial(np.zeros if slot in self.zeros else runtime.large_array, shape, dtype)
-            kept += [dtype, allocator]
-            words += [id(allocator) if is_large or slot in self.zeros else 0, id(dtype), len(shape), *shape]
-        for group in groups:
-            words += _group(group, kept)
-        text = Text(struct.pack(f"{len(words)}q", *words))
-        text.kept = kept
-        return text
+    def _programs(self, nests: list[Nest]) -> Iterator[Program]:
+        for stage in stages(nests, not self.has_out):
+            checked, merges = [*map(self._checked, stage.nests)], list[Nest]()
+            self._shrink(stage, checked)
+            work = sum(nest.volume * (nest.body.cost + 1) for nest in stage.nests)
+            program = Program([], [], stage.tasks, stage.tasks > 1 and work >= SHARED_WORK)
+            for k, nest in enumerate(stage.nests):
+                merges += self._cut(nest, [cut.row[k] for cut in stage.cuts], [cut.chunks for cut in stage.cuts])
+                self._add(program, nest, checked[k])
+            yield program
+            yield from self._programs(merges)
 
+    def _shrink(self, stage: Stage, checked: Sequence[frozenset[int]]) -> None:
+        """A temporary that only this stage uses need only hold one task's part, which then stays in the cache."""
+        self._private, uses = {}, defaultdict(list)
+        for cut in stage.cuts:
+            for level in cut.row:
+                level.chunk = cut.chunk
+        for nest, doubted in zip(stage.nests, checked, strict=True):
+            for k, slot in enumerate(nest.slots):
+                if slot >= self.scratch and not (nest.starts[k] or nest.body.operands[k].shift or k in doubted):
+                    uses[slot].append([(level, k) for level in nest.levels if level.steps[k]])
+        for slot in dict.fromkeys(nest.slots[TARGET] for nest in stage.nests):
+            moves = [move for use in uses[slot] for move in use]
+            if len(uses[slot]) == self._users[slot] > 1 and all(k in level.role.alone for level, k in moves):
+                extents = Counter[int]()
+                for level, k in moves:
+                    extents[level.steps[k]] = max(extents[level.steps[k]], share(level))
+                for level, k in moves:
+                    level.steps[k] = math.prod(extent for step, extent in extents.items() if step < level.steps[k])
+                self.reaches[slot] = 0, math.prod(extents.values())
+                self._private[slot] = self._bytes(*self._private)
+        self.worker_bytes = max(self.worker_bytes, self._bytes(*self._private))
 
-def _drop_unread(nests: list[Nest]) -> None:
-    """A temporary is only computed as far as it is read: a mask may have shortened its readers, or left them empty."""
-    needed: dict[View, list[int]] = {}
-    for nest in reversed(list(nests)):
-        target = nest.places[TARGET]
-        if nest.mode and (view := target.view) and _is_private(view):
-            if view not in needed:
-                nests.remove(nest)
-                continue
-            for axis in range(len(nest.extents)) if nest.mode in (Mode.ASSIGN, Mode.FOLD) else ():
-                if (dim := target.dimension_of(axis, 0)) is not None:
-                    nest.extents[axis] = min(nest.extents[axis], max(needed[view][dim], 2))  # no axis has one point
-        for place in nest.places:
-            if (view := place.view) and _is_private(view):
-                ends = [each.ends(nest.extents)[1] + 1 if each.is_whole else 1 << 62 for each in place.index]
-                ends = ends if nest.mode else list(view.shape)
-                needed[view] = [*map(max, ends, needed.get(view, [1] * len(ends)))]
-    for view, ends in needed.items():
-        view.shape = [*map(min, view.shape, ends)]
-        view.lay_out(range(len(ends)))
+    def _cut(self, nest: Nest, levels: Sequence[Level], counts: Sequence[int]) -> Iterator[Nest]:
+        """Writes the cuts of some levels. A fold that is cut leaves partial totals, and a nest to merge those."""
+        parts = {level: Level(n, [0]) for level, n in zip(levels, counts, strict=True) if level.role.is_over}
+        if parts:
+            kept = sorted([level for level in nest.levels if level.steps[TARGET]], key=nest.weight)
+            slot = self._temporary(points(kept) * points(parts.values()), self.units[nest.slots[TARGET]])
+            yield merging(nest, [*kept, *parts.values()], [*parts.values()], slot)
+        for k, level in enumerate(levels):
+            moves = zip(nest.slots, level.steps, strict=True)
+            steps = [0 if slot in self._private else step * level.chunk for slot, step in moves]
+            steps[TARGET] = parts[level].steps[TARGET] if level in parts else steps[TARGET]
+            level.cut = [math.prod(counts[k + 1 :]), counts[k], *steps]
 
-
-def _is_private(view: View) -> bool:
-    return view.slot is None and not view.users
-
-
-def _are_apart(a: Nest, b: Nest) -> bool:
-    """Whether some dimension parts what two nests write to one target."""
-    for mine, other in zip(a.places[TARGET].index, b.places[TARGET].index, strict=False):
-        (low, high), (other_low, other_high) = mine.ends(a.extents), other.ends(b.extents)
-        if mine.is_whole and other.is_whole and (high < other_low or other_high < low):
-            return True
-    return False
-
-
-def _runs(nest: Nest) -> int:
-    """About how many pages of its target a nest writes to."""
-    size, steps = nest.sizes[TARGET], nest.flat()[TARGET][1]
-    run = max([extent for extent, step in zip(nest.extents, steps, strict=True) if step == size], default=1)
-    return nest.volume // min(max(run, 1), _PAGE_BYTES // size)
+    def _add(self, program: Program, nest: Nest, checked: frozenset[int]) -> None:
+        kernel, levels, own, resumes = arranged(nest, checked)
+        if resumes and not nest.resumes:
+            self._add(program, _filling(nest), checked & {TARGET})
+        cuts = [[k, level.chunk, *level.cut] for k, level in enumerate(levels) if level.chunk]
+        if not self._private.keys().isdisjoint(nest.slots):
+            steps = [self._bytes(*self._private) // self.units[k] if k in self._private else 0 for k in nest.slots]
+            cuts.append([0, 0, runtime.BY_WORKER, 0, *steps])
+        slots, starts = zip(*map(self._place, nest.slots, nest.starts), strict=True)
+        program.kernels.append(kernel)
+        program.words.extend([len(slots), len(nest.words), len(levels), own, len(cuts), *slots, *starts, *nest.words])
+        for words in *[[level.extent, *level.steps] for level in levels], *cuts:
+            program.words.extend(words)
 
 
-def _group(group: schedule.Group, kept: list[object]) -> list[int]:
-    words = [0] * Group.WORDS
-    views = {place.view for nest in group.nests for place in nest.places if place.view} if group.axes else ()
-    traffic = sum([view.reach()[1] for view in views])
-    for k, nest in enumerate(group.nests):
-        words += launches.launch(nest, group.cuts(k), traffic, kept)
-    words[Group.SIZE], words[Group.LAUNCHES] = len(words), len(group.nests)
-    words[Group.TASKS], words[Group.TASKS_OF_SLICE] = math.prod([each.tasks for each in group.nested]), group.tasks
-    return words
-
-
-def arrays_in(values: Sequence[Any]) -> Iterator[Array]:
-    for value in values:
-        if type(value) is np.ndarray:
-            yield value
-        elif type(value) in (list, tuple):
-            yield from (item for item in value if type(item) is np.ndarray)
-
-
-def _after(action: Action, following: Any) -> Action:
-    def both(arrays: list[Array]) -> Any:
-        action(arrays)
-        return following(arrays)
-
-    return both
-
-
-class Branch:
-    """Goes on by the plan for the sizes that some buffers hold. Only sizes that have no plan yet come through here."""
-
-    def __init__(self, views: Sequence[View], planned: Callable[[list[Array]], Text]) -> None:
-        self.views, self.planned = views, planned
-        self.sources = [opened(view, view.shape, view.strides) for view in views]
-        self.plans: dict[bytes, Text] = {}
-
-    def __call__(self, arrays: list[Array]) -> Any:
-        sizes = [source(arrays).copy() for source in self.sources]
-        key = b"".join([each.tobytes() for each in sizes])
-        with jit.LOCK, np.errstate(all="ignore"):
-            if len(self.plans) >= _MOST_BRANCHES or len(key) > 1 << 12:
-                self.plans.clear()
-            try:
-                plan = self.plans[key] = self.planned(sizes)
-            except runtime.DECLINED:
-                return None
-        return runtime.run(plan, arrays)
-
-
-def opened(view: View, shape: Sequence[int], strides: Sequence[int], start: int = 0) -> Action:
-    """Entries of a view whose slot is a contiguous array, for NumPy."""
-    shape, strides, dtype = tuple(shape), tuple(strides), view.dtype
-    view.users += 1
-    return lambda arrays: np.ndarray(shape, dtype, arrays[view.slot - FIRST_SLOT], view.offset + start, strides)  # type: ignore[operator]
+def _filling(fold: Nest) -> Nest:
+    """Fills with the neutral element what one task of a fold writes."""
+    value = Statement("value", neutral(fold.body.combine, fold.body.kind), frozenset())
+    body = reading(Mode.ASSIGN, "", fold.body.kind)._replace(operands=fold.body.operands[:1], statements=(value,))
+    levels = []
+    for level in fold.levels:
+        if not level.role.is_over:
+            levels.append(Level(level.extent, level.steps[:1], chunk=level.chunk, cut=level.cut[:3]))
+        elif level.chunk:
+            levels.append(Level(level.cut[1], [0], chunk=1, cut=level.cut[:3]))
+    return Nest(body, fold.slots[:1], fold.starts[:1], [], levels)

@@ -1,154 +1,160 @@
-"""The machine code that every kernel shares, as Python functions; the count of threads; and memory for large arrays."""
+"""The functions that walk over records and call their kernels, and the counting sort. Numba compiles each at first use.
+
+A *program* is the records of some nests. Apart from it come their number and their kernels' addresses. A *table*
+has three words for each array: its lowest address, the bytes from there to its first element, and the bytes in all.
+After a record's levels come its *cuts*, each of which gives a task one chunk of a level: the level, the chunk, the
+divisor and the modulus that get the chunk's number from the task's, and each operand's step from one chunk to the next.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import math
-import os
-import struct
+import inspect
 import sys
-import threading
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import llvmlite.binding as llvm
-import numpy as np
+import numba
+from numba import prange, types
+from numpy import int64, uint64
 
+from opsem.compiler.caching import digest
 from opsem.compiler.cpu import jit
-from opsem.compiler.cpu.records import MOST_THREADS, Pool
-from opsem.compiler.steps import NotCompiled
-from opsem.reference.dtypes import Array, DType
-from opsem.spec.errors import SpecError
+from opsem.compiler.cpu.intrinsics import OBJECT, address_of, call_kernel, moved, pointer, stack, unboxed
+from opsem.compiler.nests import HEADER
 
-DECLINED = NotCompiled, SpecError, OverflowError, RecursionError, struct.error
-"""What making a plan raises if the call is for `evaluate`, as one whose sizes do not fit a word is."""
-
-_FASTCALL, _KEYWORDS = 0x80, 0x02
-_NEW_FROM_DESCR = 94
-"""Its place in the table of NumPy's C interface."""
+BY_WORKER = 0
+"""As a cut's divisor: it is the worker's number that moves the operands, and no level is cut."""
+_FRAME_WORDS = 1024
+"""Room for the offsets of the most operands, twice, and for the extents of any nest."""
 
 
-def _forever(thing: Any) -> Any:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-    return thing
+def _locate(arrays: Any, ranks_at: Any, table_at: Any) -> Any:
+    """`ranks` has the number of arrays, and the rank of each."""
+    ranks, table = pointer(ranks_at, int64), pointer(table_at, int64)
+    for k in range(ranks[0]):
+        length, address, sides_at = unboxed(arrays, k)
+        sides, rank, first, is_empty = pointer(sides_at, int64), ranks[k + 1], 0, False
+        for axis in range(rank):
+            reach = (sides[axis] - 1) * sides[rank + axis]
+            first, length, is_empty = first - min(reach, 0), length + abs(reach), is_empty or sides[axis] == 0
+        table[3 * k], table[3 * k + 1], table[3 * k + 2] = address - first, first, 0 if is_empty else length
 
 
-_pool = _forever(np.zeros((Pool.WORDS + MOST_THREADS, 8), np.int64))
-os.register_at_fork(after_in_child=lambda: _pool[Pool.BUSY :].fill(0))
+def _run_task(program: Any, kernels: Any, table: Any, task: Any, worker: Any) -> Any:
+    """Whether a nest failed. A kernel's frame has its operands' offsets, and then the extents."""
+    address, place = stack(_FRAME_WORDS), program
+    frame = pointer(address, int64)
+    for nest in range(pointer(kernels, int64)[0]):
+        record = pointer(place, int64)
+        operands, levels, own = record[0], record[2], record[3]
+        first, corner = HEADER + 2 * operands + record[1], operands + levels
+        for k in range(operands):
+            frame[corner + k] = record[HEADER + operands + k]
+        for level in range(levels):
+            frame[operands + level] = record[first + level * (operands + 1)]
+        cut = first + levels * (operands + 1)
+        for _ in range(record[4]):
+            number = worker
+            if record[cut + 2] != BY_WORKER:
+                number = int64(uint64(task) // uint64(record[cut + 2]) % uint64(record[cut + 3]))
+                extent = operands + record[cut]
+                frame[extent] = min(record[cut + 1], frame[extent] - number * record[cut + 1])
+            for k in range(operands):
+                frame[corner + k] = moved(frame[corner + k], number, record[cut + 4 + k])
+            cut += 4 + operands
+        blocks = 1
+        for level in range(levels):
+            blocks *= 0 if frame[operands + level] <= 0 else 1 if level < own else frame[operands + level]
+        target = pointer(table, int64)[3 * max(record[HEADER], 0)]
+        for block in range(blocks):
+            for k in range(operands):
+                frame[k] = frame[corner + k]
+            rest = uint64(block)
+            for level in range(own, levels):
+                rest, digit = divmod(rest, uint64(frame[operands + level]))
+                for k in range(operands):
+                    frame[k] = moved(frame[k], digit, record[first + level * (operands + 1) + 1 + k])
+            if call_kernel(pointer(kernels, int64)[nest + 1], target, place, table, address):
+                return True
+        place += 8 * cut
+    return False
 
 
-def set_threads(count: int) -> None:
-    """How many threads a large call may use, its caller's included."""
-    if type(count) is not int or count < 1:
-        raise ValueError(f"the number of threads must be a positive integer, not {count!r}")
-    _pool[Pool.WANTED, 0] = min(count, MOST_THREADS)
+def _run_small(kernels: Any, ranks: Any, program: Any, arrays: Any) -> Any:
+    table = stack(3 * pointer(address_of(ranks), int64)[0] + 1)
+    _locate(arrays, address_of(ranks), table)
+    return _run_task(address_of(program), address_of(kernels), table, 0, 0)
 
 
-def _default_threads() -> int:
-    for name in ("OPSEM_NUM_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
-        if (text := os.environ.get(name, "").strip()).isdecimal() and int(text):
-            return int(text)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _fill_table(ranks: Any, arrays: Any, table: Any) -> Any:
+    """Its last word is set once a task has failed."""
+    _locate(arrays, address_of(ranks), int64(table.ctypes.data))
+    table[-1] = 0
 
 
-set_threads(_default_threads())
-
-
-def _source() -> str:
-    from opsem.compiler.cpu import driver, entry, ir, stock
-
-    code = ir.Code()
-    for part in (driver, entry, stock):
-        part.define(code)
-    return str(code)
-
-
-def _python(name: str, gives: Any, *takes: Any) -> Any:
-    return ctypes.PYFUNCTYPE(gives, *takes)((name, ctypes.pythonapi))
-
-
-@cache
-def address(name: str) -> int:
-    _load()
-    return jit.address(name)
-
-
-@cache
-def _load() -> None:
-    opened = _python("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    llvm.add_symbol(
-        "opsem_new_array", opened(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)[_NEW_FROM_DESCR]
-    )
-    llvm.add_symbol("opsem_ndarray", id(np.ndarray))
-    llvm.add_symbol("opsem_pool", _pool.ctypes.data)
-    jit.load(f"runtime {sys.version_info[:2]} {sys.abiflags}", _source)
-
-
-@cache
-def _method(name: str, flags: int) -> Any:
-    return _forever(
-        (ctypes.c_size_t * 4)(
-            ctypes.addressof(_forever(ctypes.create_string_buffer(name.encode()))), address(name), flags, 0
-        )
-    )
-
-
-def _function(name: str, flags: int, own: Any = None) -> Callable[..., Any]:
-    make = _python("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    with jit.LOCK:
-        made: Callable[..., Any] = make(_method(name, flags), own, None)
-    return made
-
-
-def dispatcher(plans: dict[bytes, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    return _function("dispatch", _FASTCALL | _KEYWORDS, (plans, otherwise))
-
-
-key = _function("key", _FASTCALL | _KEYWORDS)
-"""What `dispatcher` looks a call up by, or None."""
-run = _function("run", _FASTCALL)
-"""Runs a record on some arguments."""
-
-LARGE = 1 << 20
-_MOST_KEPT = 1 << 29
-_blocks: list[Array] = []
-_allocating = threading.RLock()
-os.register_at_fork(before=_allocating.acquire, after_in_parent=_allocating.release, after_in_child=_allocating.release)
-
-
-def large_array(shape: tuple[int, ...], dtype: DType) -> Array:
-    """In the memory of an earlier one that nothing refers to any more, if there is one.
-
-    Fresh pages cost more than most kernels do, since the system must fault them in and zero them.
-    """
-    size = math.prod(shape) * dtype.itemsize + 64
-    with _allocating:
-        for k in reversed(range(len(_blocks))):
-            block = _blocks[k]
-            # Every view of an array holds the block: here only the list, the name and the argument do.
-            if size <= block.size <= size + size // 4 and sys.getrefcount(block) == _UNUSED:
-                del _blocks[k]
-                break
+def _run_stages(address: Any, table: Any, workers: Any) -> Any:
+    """There lie their number, and for each its program, its kernels, its tasks and whether they are worth sharing."""
+    stages = pointer(address, int64)
+    for stage in range(stages[0]):
+        program, kernels, tasks = stages[4 * stage + 1], stages[4 * stage + 2], stages[4 * stage + 3]
+        if workers > 1 and stages[4 * stage + 4]:
+            for worker in prange(workers):
+                _run_share(program, kernels, table, tasks, int64(worker), workers)
         else:
-            block = np.empty(size, np.uint8)
-        if block.size <= _MOST_KEPT:
-            _blocks.append(block)
-        while len(_blocks) > 256 or sum(map(len, _blocks)) > _MOST_KEPT:
-            del _blocks[0]
-        return np.ndarray(shape, dtype, block, -block.__array_interface__["data"][0] % 64)
+            _run_share(program, kernels, table, tasks, 0, 1)
+        if table[-1]:
+            break
+    return table[-1]
 
 
-def _count_references() -> int:
-    blocks = [np.empty(1)]
-    block = blocks[0]
-    return sys.getrefcount(block)
+def _run_share(program: Any, kernels: Any, table: Any, tasks: Any, worker: Any, workers: Any) -> Any:
+    for task in range(tasks * worker // workers, tasks * (worker + 1) // workers):
+        if _run_task(program, kernels, int64(table.ctypes.data), task, worker):
+            table[-1] = 1
 
 
-_UNUSED = _count_references()
+def _sort(keys: Any, buckets: Any, starts: Any, order: Any, places: Any) -> Any:
+    """As `steps.Sort` says. An `order` or `places` that is not wanted is empty."""
+    starts[:] = 0
+    for k in range(len(keys)):
+        counter = min(uint64(keys[k]), uint64(buckets)) + uint64(1)
+        if len(places):
+            places[k] = starts[counter]
+        starts[counter] += 1
+    # To fill the order, each start waits one cell ahead, and runs on to become the next start.
+    total = 0
+    for k in range(1, len(starts)):
+        total, before = total + starts[k], total
+        starts[k] = before if len(order) else total
+    for k in range(len(order)):
+        counter = min(uint64(keys[k]), uint64(buckets)) + uint64(1)
+        order[min(uint64(starts[counter]), uint64(len(order) - 1))] = k
+        starts[counter] += 1
 
 
-def release_memory() -> None:
-    """Give back the memory that is kept for later results."""
-    with _allocating:
-        _blocks.clear()
+_WORD, _VECTOR = types.int64, types.int64[::1]
+_SIGNATURES = {
+    "locate": (OBJECT, _WORD, _WORD),
+    "fill_table": (OBJECT, OBJECT, _VECTOR),
+    "run_task": (_WORD,) * 5,
+    "run_small": (OBJECT,) * 4,
+    "run_share": (_WORD, _WORD, _VECTOR, _WORD, _WORD, _WORD),
+    "run_stages": (_WORD, _VECTOR, _WORD),
+    "sort": (types.Array(_WORD, 1, "A", readonly=True), _WORD, _VECTOR, _VECTOR, _VECTOR),
+}
+
+
+@cache
+def _compiled(name: str, **options: bool) -> Any:
+    python = globals()[f"_{name}"]
+    used = {each: globals()[each] for each in python.__code__.co_names if each in globals()}
+    used |= {each: _compiled(each[1:], no_cpython_wrapper=True) for each in used if each[1:] in _SIGNATURES}
+    # The cache must tell when anything that it uses has changed.
+    source = f"{inspect.getsource(python)}# {options} {HEADER} {digest(inspect.getsource(sys.modules[__name__]))}\n"
+    return jit.compiled(source, partial(numba.njit, [_SIGNATURES[name]], no_cfunc_wrapper=True, **options), **used)
+
+
+@cache
+def entry(name: str, **options: bool) -> Any:
+    """One of the functions above, without the dispatch on its arguments' types."""
+    return _compiled(name, **options).get_overload(_SIGNATURES[name])

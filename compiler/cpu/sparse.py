@@ -6,30 +6,25 @@ The exceptions are written by an UPDATE with no `combine`, which replaces what t
 from __future__ import annotations
 
 from dataclasses import replace as changed
-from typing import NamedTuple
 
 from opsem.compiler.bodies import constants_cast
-from opsem.compiler.facts import extent
+from opsem.compiler.integers import extent
 from opsem.compiler.steps import Loop, Lowered, Mode, is_static, reads_data
 from opsem.reference.patterns import conjuncts, is_equation, read
 from opsem.spec.simplify import inside, op, replace
-from opsem.spec.terms import FALSE, TRUE, Kind, Term
-
-LEAST_EXTENT = 48
-"""Along a shorter axis, testing each point is as quick."""
+from opsem.spec.terms import FALSE, TRUE, Kind
 
 
-class Sparse(NamedTuple):
-    axis: Term
-    """Along it, at most one point is an exception."""
-    loops: tuple[Loop, Loop]
+def with_scatters(lowered: Lowered) -> Lowered:
+    steps = [each for step in lowered.steps for each in (_keyed(step) if isinstance(step, Loop) else [step])]
+    return _without_marks(changed(lowered, steps=steps))
 
 
-def keyed(loop: Loop) -> Sparse | None:
+def _keyed(loop: Loop) -> list[Loop]:
     """For a map `where(key == axis, value, constant)`."""
     choice = constants_cast(loop.value)
     if loop.mode is not Mode.ASSIGN or choice.kind is not Kind.WHERE or not is_static(choice.args[2]):
-        return None
+        return [loop]
     tests = list(conjuncts(choice.args[0]))
     for test in filter(is_equation, tests):
         for axis, key in (test.args, test.args[::-1]):
@@ -38,11 +33,11 @@ def keyed(loop: Loop) -> Sparse | None:
                 value, guard, *index = (replace(term, {axis: key}) for term in (choice.args[1], guard, *loop.index))
                 axes = tuple(each for each in loop.axes if each is not axis)
                 exceptions = Loop(Mode.UPDATE, axes, value, loop.target, tuple(index), guard=guard)
-                return Sparse(axis, (changed(loop, value=choice.args[2]), exceptions))
-    return None
+                return [changed(loop, value=choice.args[2]), exceptions]
+    return [loop]
 
 
-def without_marks(lowered: Lowered) -> Lowered:
+def _without_marks(lowered: Lowered) -> Lowered:
     """A last step that picks one of two constants by a scattered ∃ needs no table of truths."""
     loops = [step for step in lowered.steps[-3:] if isinstance(step, Loop)]
     if len(loops) < 3 or len(lowered.results) > 1:

@@ -2,36 +2,61 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from opsem.compiler.cuda.jit import IS_SIMULATED, core, cuda
-from opsem.compiler.nests import View, row_major_strides
+from opsem.compiler.nests import reach_of, viewed
 from opsem.reference.dtypes import Array, DType
+from opsem.reference.runtime.tensors import room
 from opsem.spec import SpecError
 
 _BYTE = np.dtype(np.uint8)
 
 
-class Allocation(NamedTuple):
-    """The address of a view's first entry, and what keeps its memory alive."""
+def _strides(shape: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    return tuple(math.prod([size or 1 for size in shape[k + 1 :]]) * dtype.itemsize for k in range(len(shape)))
 
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array on the device, as the host function sees one. It lies `offset` bytes into the array `owner`."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
     address: int
     owner: Any
+    offset: int = 0
 
+    def view(self, offset: int, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Buffer:
+        return Buffer(tuple(shape), tuple(strides), dtype, self.address + offset, self.owner, self.offset + offset)
 
-def _strides(shape: Sequence[int], dtype: DType) -> list[int]:
-    return row_major_strides([size or 1 for size in shape], dtype.itemsize)
+    def __getitem__(self, index: Any) -> Buffer:
+        """x[a:b] or x[k, ...], for the parts of a list."""
+        if isinstance(index, slice):
+            shape = index.stop - index.start, *self.shape[1:]
+            return self.view(index.start * self.strides[0], shape, self.strides, self.dtype)
+        return self.view(index[0] * self.strides[0], self.shape[1:], self.strides[1:], self.dtype)
+
+    def memory(self) -> Buffer:
+        """The bytes from its lowest to its highest."""
+        low, length = reach_of(zip(self.shape, self.strides, strict=True), self.dtype.itemsize)
+        return self.view(low, [length], [1], _BYTE)
 
 
 class Device:
     """The current GPU. It takes any array with the CUDA array interface, and gives Numba's."""
+
+    library: Any = np
+    """What sorts. NumPy does so on the host."""
 
     def __init__(self, stream: int = 0, has_blas: bool = False) -> None:
         self.has_blas = has_blas
@@ -46,109 +71,124 @@ class Device:
         finally:
             cuda.synchronize()  # and the results name none
 
-    def opened(self, array: Any) -> tuple[View, Allocation]:
+    def opened(self, array: Any) -> Buffer:
         found = array.__array_interface__ if IS_SIMULATED else array.__cuda_array_interface__
         if found.get("mask") is not None:
             raise SpecError("an array on the GPU has a mask")
         # The interface has no name for bfloat16, and Numba's calls an array contiguous even if it repeats on an axis.
         dtype = array.dtype if isinstance(getattr(array, "dtype", None), np.dtype) else np.dtype(found["typestr"])
         strides = array.strides if hasattr(array, "__cuda_ndarray__") else found.get("strides")
-        view = View(tuple(found["shape"]), tuple(strides or _strides(found["shape"], dtype)), dtype)
-        return view, Allocation(found["data"][0], array)
+        return Buffer(
+            tuple(found["shape"]), tuple(strides or _strides(found["shape"], dtype)), dtype, found["data"][0], array
+        )
 
-    def allocated(self, size: int) -> Allocation:
-        return self.opened(cuda.device_array(max(size, 1), _BYTE))[1]
+    def _allocated(self, size: int) -> Any:
+        return cuda.device_array(max(size, 1), _BYTE)
 
-    def array(
-        self, memory: Allocation, offset: int, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
-    ) -> Any:
-        """Some of an allocation, as one of the caller's arrays."""
-        shape, strides = tuple(shape), tuple(strides or _strides(shape, dtype))
-        interface = {"data": (memory.address + offset, False), "shape": shape, "strides": strides, "version": 3}
-        if not IS_SIMULATED:
-            return cuda.from_cuda_array_interface({**interface, "typestr": dtype}, memory.owner, sync=False)
-        host = SimpleNamespace(__array_interface__={**interface, "typestr": f"|V{dtype.itemsize}"}, owner=memory.owner)
-        return cuda.devicearray.FakeCUDAArray(np.asarray(host).view(dtype))
+    def empty(self, shape: Sequence[int], dtype: DType) -> Buffer:
+        room(tuple(shape), dtype)
+        memory = self.opened(self._allocated(math.prod(shape) * dtype.itemsize))
+        return memory.view(0, shape, _strides(shape, dtype), dtype)
 
-    def _bytes(self, memory: Allocation, offset: int, size: int) -> Any:
-        return Device.array(self, memory, offset, [size], _BYTE)
+    def array(self, buffer: Buffer) -> Any:
+        """As one of the caller's arrays."""
+        if IS_SIMULATED:
+            return cuda.devicearray.FakeCUDAArray(
+                viewed(buffer.address, buffer.shape, buffer.strides, buffer.dtype, buffer)
+            )
+        interface = {"data": (buffer.address, False), "shape": buffer.shape, "strides": buffer.strides, "version": 3}
+        return cuda.from_cuda_array_interface({**interface, "typestr": buffer.dtype}, buffer.owner, sync=False)
 
-    def uploaded(self, array: Array) -> Allocation:
+    def uploaded(self, array: Array) -> Buffer:
         """In row-major order."""
-        memory, text = self.allocated(array.nbytes), np.ascontiguousarray(array).reshape(-1).view(_BYTE)
-        if text.size:
-            self._bytes(memory, 0, text.size).copy_to_device(text, stream=self._copy_stream)
-            self._wait()
-        return memory
+        buffer = self.empty(array.shape, array.dtype)
+        Device.receive(self, buffer, array)
+        return buffer
 
-    def downloaded(self, view: View, memory: Allocation) -> Array:
-        low, size = view.reach()
-        if not size:
-            return np.empty(view.shape, view.dtype)
-        text = self._bytes(memory, low, size).copy_to_host(stream=self._copy_stream)
+    def downloaded(self, buffer: Buffer) -> Array:
+        memory = buffer.memory()
+        if not memory.shape[0]:
+            return np.empty(buffer.shape, buffer.dtype)
+        text = Device.array(self, memory).copy_to_host(stream=self._copy_stream)
         self._wait()
-        return np.ndarray(view.shape, view.dtype, text, -low, view.strides)
+        return np.ndarray(buffer.shape, buffer.dtype, text, buffer.address - memory.address, buffer.strides)
 
     def _wait(self) -> None:
         if self._copy_stream:  # a copy on the default stream waits by itself
             self._copy_stream.synchronize()
 
-    def can_receive(self, view: View) -> bool:
-        wanted = _strides(view.shape, view.dtype)
-        return not view.size or all(n == 1 or a == b for n, a, b in zip(view.shape, view.strides, wanted, strict=True))
+    def lent(self, buffer: Buffer) -> Any:
+        """As an array of the `library`."""
+        return self.downloaded(buffer)
 
-    def copy(self, result: Any, target: Any) -> None:
+    def receive(self, buffer: Buffer, array: Any) -> None:
+        """Fills a row-major buffer from an array of the `library`."""
+        if array.size:
+            text = np.ascontiguousarray(array).reshape(-1).view(_BYTE)
+            Device.array(self, buffer.memory()).copy_to_device(text, stream=self._copy_stream)
+            self._wait()
+
+    def can_receive(self, buffer: Buffer) -> bool:
+        sides = zip(buffer.shape, buffer.strides, _strides(buffer.shape, buffer.dtype), strict=True)
+        return 0 in buffer.shape or all(size == 1 or stride == wanted for size, stride, wanted in sides)
+
+    def copy(self, result: Buffer, target: Buffer) -> None:
         """To an array of the same shape and dtype, which `can_receive` it."""
-        (view, source), (_, memory) = self.opened(result), self.opened(target)
-        if view.size:
-            self._bytes(memory, 0, view.size).copy_to_device(self._bytes(source, 0, view.size))
+        if 0 not in result.shape:
+            self.array(target.memory()).copy_to_device(self.array(result.memory()))
+
+    def sort(self, keys: Buffer, buckets: int, starts: Buffer, order: Buffer | None, places: Buffer | None) -> None:
+        """As `steps.Sort` says."""
+        library, cells = self.library, self.lent(keys).reshape(-1)
+        cells = library.where((cells < 0) | (cells > buckets), buckets, cells)
+        stable = library.argsort(cells, stable=True)
+        firsts = library.searchsorted(cells[stable], library.arange(buckets + 3, device=cells.device))
+        self.receive(starts, firsts)
+        if order:
+            self.receive(order, stable)
+        if places:
+            self.receive(places, library.argsort(stable) - firsts[cells])
 
 
 class TorchDevice(Device):
     """One of PyTorch's GPUs and a stream on it. Its allocator reuses memory in the order of that stream."""
 
     def __init__(self, place: Any, stream: int, has_blas: bool) -> None:
-        self.torch, self.place, self._context = sys.modules["torch"], place, cuda.gpus[place.index or 0]
+        self.library, self.place, self._context = sys.modules["torch"], place, cuda.gpus[place.index or 0]
         with self._context:
             super().__init__(stream, has_blas)
 
     def entered(self) -> Any:
         return self._context
 
-    def opened(self, array: Any) -> tuple[View, Allocation]:
-        if array.is_conj() or array.is_neg():
-            array = array.detach().resolve_conj().resolve_neg()
-        dtype = _numpy_dtype(array.dtype)
+    def opened(self, array: Any) -> Buffer:
+        array = array.detach().resolve_conj().resolve_neg()
+        dtype = np.dtype(str(array.dtype).removeprefix("torch."))
         strides = tuple([stride * dtype.itemsize for stride in array.stride()])
-        return View(tuple(array.shape), strides, dtype), Allocation(array.data_ptr(), array)
+        return Buffer(tuple(array.shape), strides, dtype, array.data_ptr(), array)
 
-    def allocated(self, size: int) -> Allocation:
+    def _allocated(self, size: int) -> Any:
         """The size is rounded up, so that the bytes can be viewed as any dtype."""
-        owner = self.torch.empty(size // 16 * 16 + 16, dtype=self.torch.uint8, device=self.place)
-        return Allocation(owner.data_ptr(), owner)
+        return self.library.empty(size // 16 * 16 + 16, dtype=self.library.uint8, device=self.place)
 
-    def array(
-        self, memory: Allocation, offset: int, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
-    ) -> Any:
-        entries = memory.owner.detach().view(_torch_dtype(dtype))
-        steps = [stride // dtype.itemsize for stride in strides or _strides(shape, dtype)]
-        return entries.as_strided(shape, steps, entries.storage_offset() + offset // dtype.itemsize)
+    def array(self, buffer: Buffer) -> Any:
+        elements, size = buffer.owner.view(getattr(self.library, buffer.dtype.name)), buffer.dtype.itemsize
+        steps = [stride // size for stride in buffer.strides]
+        return elements.as_strided(buffer.shape, steps, elements.storage_offset() + buffer.offset // size)
 
-    def can_receive(self, view: View) -> bool:
-        return all(stride or size < 2 for size, stride in zip(view.shape, view.strides, strict=True)) or not view.size
+    def lent(self, buffer: Buffer) -> Any:
+        return self.array(buffer)
 
-    def copy(self, result: Any, target: Any) -> None:
-        target.detach().copy_(result)
+    def receive(self, buffer: Buffer, array: Any) -> None:
+        self.array(buffer).copy_(array.reshape(buffer.shape))
 
+    def can_receive(self, buffer: Buffer) -> bool:
+        return 0 in buffer.shape or all(
+            stride or size < 2 for size, stride in zip(buffer.shape, buffer.strides, strict=True)
+        )
 
-@cache
-def _numpy_dtype(dtype: Any) -> DType:
-    return np.dtype(str(dtype).removeprefix("torch."))
-
-
-@cache
-def _torch_dtype(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
+    def copy(self, result: Buffer, target: Buffer) -> None:
+        target.owner.copy_(self.array(result))
 
 
 _torch_device = lru_cache(maxsize=256)(TorchDevice)

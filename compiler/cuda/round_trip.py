@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from opsem.compiler.cuda import is_on_gpu
-from opsem.compiler.cuda.arguments import mapped
-from opsem.compiler.cuda.devices import Allocation, device_of
+from opsem.compiler.cuda.calling import mapped
+from opsem.compiler.cuda.devices import Buffer, device_of
 from opsem.compiler.cuda.jit import cuda
-from opsem.compiler.nests import temporary
 
 
 class ThroughDevice:
@@ -26,7 +25,7 @@ class ThroughDevice:
             raise ValueError(f"this machine has no GPU {device!r}; with NUMBA_ENABLE_CUDASIM=1, Numba simulates one")
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        roots: dict[int, tuple[Any, Allocation]] = {}
+        roots: dict[int, tuple[Any, Buffer]] = {}
 
         def there(array: Any) -> Any:
             if type(array) is not np.ndarray or array.dtype.hasobject:
@@ -37,12 +36,12 @@ class ThroughDevice:
             if id(root) not in roots:
                 roots[id(root)] = root, device.uploaded(root)
             offset = array.ctypes.data - root.ctypes.data
-            return device.array(roots[id(root)][1], offset, array.shape, array.dtype, array.strides)
+            return device.array(roots[id(root)][1].view(offset, array.shape, array.strides, array.dtype))
 
         with cuda.gpus[self.number]:
             device = device_of([])
             result = self.kernel(*mapped(there, args), **{name: mapped(there, each) for name, each in options.items()})
             for root, memory in roots.values():
                 if root.flags.writeable:
-                    root[...] = device.downloaded(temporary(root.shape, root.dtype), memory)
-            return mapped(lambda each: device.downloaded(*device.opened(each)) if is_on_gpu(each) else each, result)
+                    root[...] = device.downloaded(memory)
+            return mapped(lambda each: device.downloaded(device.opened(each)) if is_on_gpu(each) else each, result)

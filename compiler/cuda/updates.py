@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as changed
 
-from opsem.compiler.facts import add, extent, greatest, row_major, static_steps, times
+from opsem.compiler.integers import add, extent, greatest, row_major, static_steps, times
 from opsem.compiler.keys import bucket_size
-from opsem.compiler.steps import Assume, Buffer, Each, Loop, Lowered, Mode, Product, Repeat, Sort, Step
+from opsem.compiler.steps import Assume, Buffer, Each, Loop, Lowered, Mode, Repeat, Sort, Step
 from opsem.reference.dtypes import INT64
 from opsem.reference.patterns import axes_in, conjuncts, in_order, new_axis, read
 from opsem.spec.simplify import inside, op, replace
@@ -48,8 +48,6 @@ class _Rewriter:
         for step in steps:
             if isinstance(step, Loop) and step.mode is Mode.UPDATE:
                 yield from _one_to_one(step) or self._gathered(step)
-            elif isinstance(step, Product):
-                yield changed(step, before=list(self.steps(step.before)), loops=list(self.steps(step.loops)))
             elif isinstance(step, Repeat):
                 yield changed(step, turns=self._each(step.turns))
             else:

@@ -44,7 +44,7 @@ def test_examples_run(page, tmp_path):
     for library in re.findall(r"^\s*(?:import|from) (torch|jax|numba|onnx\w*|dask)\b", script, re.MULTILINE):
         pytest.importorskip(library)
     if "opsem.compile(" in script:
-        pytest.importorskip("llvmlite")
+        pytest.importorskip("numba")
     (tmp_path / "page.py").write_text(script, "utf-8")
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -99,7 +99,7 @@ def test_an_option_of_the_wrong_type_is_named(options):
 
 
 def test_without_an_extra_only_the_call_fails():
-    script = "import sys; sys.modules['llvmlite'] = None; from opsem import *; print('imported'); compile(ops.tile)"
+    script = "import sys; sys.modules['numba'] = None; from opsem import *; print('imported'); compile(ops.tile)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "imported\n"
     assert result.stderr.endswith('run pip install ".[compile]"\n')

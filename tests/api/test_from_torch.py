@@ -189,7 +189,7 @@ def test_an_import_is_an_ordinary_operator(norm):
     x, weight = randn(3, 7), randn(7)
     for op in (norm, pickle.loads(pickle.dumps(norm))):
         np.testing.assert_allclose(opsem.evaluate(op, x, weight, 2), rms_norm(x, weight, 2), rtol=1e-5)
-    pytest.importorskip("llvmlite")
+    pytest.importorskip("numba")
     compiled = opsem.compile(norm)(x.numpy(), weight.numpy(), 0.25)
     np.testing.assert_allclose(compiled, rms_norm(x, weight, 0.25), rtol=1e-5)
 

@@ -153,7 +153,7 @@ def test_a_run_with_a_function_of_the_users_resumes_only_on_request(checks_run, 
 
 @pytest.mark.parametrize("targets", [("mine.py:twice", "mine.py:kernel"), ("--library", "opsem", "mine.py:twice")])
 def test_nothing_is_reused_after_a_change_to_the_users_file(checks_run, write, targets):
-    pytest.importorskip("llvmlite")
+    pytest.importorskip("numba")
 
     def started_after(factor, *more):
         source = "@operator\ndef twice(x: Tensor) -> Tensor:\n    return tensor(x.shape, lambda i: x[i] * {})\n"

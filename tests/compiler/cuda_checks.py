@@ -12,7 +12,7 @@ from numba import cuda
 import opsem
 from opsem import ops
 from opsem.checking import library_checks
-from opsem.compiler.cuda import calling, jit, kernels, schedule
+from opsem.compiler.cuda import calling, jit, kernels, segments
 from opsem.compiler.cuda.round_trip import ThroughDevice
 from opsem.differential.running.isolation import Runner
 from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, require, rounded, sum_over, tensor
@@ -39,7 +39,7 @@ def leaves(value):
 def on_device(op, *args, **options):
     """It fails if the call is left to evaluate."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calling, "evaluate", lambda *_, **__: pytest.fail(f"{op.name} was run on the host"))
+        patch.setattr(calling, "Call", lambda *_, **__: pytest.fail(f"{op.name} was run on the host"))
         return ThroughDevice(opsem.compile(op), "cuda")(*args, **options)
 
 
@@ -56,9 +56,9 @@ def assert_agree(found, expected):
 @pytest.fixture(autouse=True, scope="module")
 def _list_the_kernels():
     """For the test that compiles them to PTX."""
-    made, maker = {}, schedule.kernel
+    made, maker = {}, kernels.kernel
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "kernel", lambda stages: made.setdefault(stages, maker(stages)))
+        patch.setattr(kernels, "kernel", lambda *key: made.setdefault(key, maker(*key)))
         yield
     if path := os.environ.get("KERNELS_FILE"):
         with open(path, "wb") as file:
@@ -149,42 +149,30 @@ def test_each_kind_of_step_agrees_with_the_reference(case):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The grid, the block and the number of stages of each launch that is planned for a real GPU. None is run."""
+    """The threads of each launch that is planned for a real GPU. None is run."""
     found = []
 
-    def starter(kernel, grid, block, sizes):
-        found.append((grid, block, kernel.source.count("Stage(")))
-        return lambda stream, words: None
+    def starter(kernel, blocks, sizes):
+        return lambda stream, words: found.append(words[0])
 
-    for name, size in {"WARP": 32, "THREADS": 256, "BLOCKS": 2048}.items():
-        monkeypatch.setattr(jit, name, size)
+    for name, size in {"BUSY": 1 << 19, "WARP": 32, "LEAST_TERMS": 16}.items():
+        monkeypatch.setattr(segments, name, size)
     monkeypatch.setattr(jit.Kernel, "starter", starter)
-    monkeypatch.setattr(schedule, "kernel", kernels.kernel.__wrapped__)
 
     def launches(op, *args):
         found.clear()
-        ThroughDevice(calling.Caller(op, lambda trace: True), "cuda")(*args)
+        caller = calling.Caller(op, lambda trace: True)
+        ThroughDevice(lambda *args: caller.call(args, {}, None), "cuda")(*args)
         return found
 
     return launches
 
 
-def test_rows_go_through_all_their_steps_in_one_launch(launched):
-    x, weight = np.zeros((600, 1024), "float32"), np.zeros(1024, "float32")
-    assert [launch[:2] for launch in launched(ops.softmax, x, -1)] == [((150, 1, 1), (64, 4))]
-    assert len(launched(ops.layer_norm, x, weight, weight, 1e-5)) == 1
-
-
-def test_a_long_fold_fills_the_gpu_and_takes_two_launches(launched):
-    (grid, block, _), (last, _, stages) = launched(ops.mean_axis, np.zeros(1 << 21, "float32"), 0)
-    assert (grid, block, last, stages) == ((1, 512, 1), (256, 1), (1, 1, 1), 2)
-
-
-def test_a_warp_lies_along_memory(launched):
-    x = np.zeros((1024, 1024), "float32")
-    assert launched(ops.sum_axis, x, 0)[0][1] == (32, 8)  # 32 columns, with 8 lanes each
-    assert launched(ops.permute, x, (1, 0))[0][1] == (8, 32)  # a tile of 32 by 32
-    assert launched(ops.add, x.reshape(-1, 4), x[0, :4])[0][1] == (4, 64)
+def test_a_long_fold_or_scan_is_shared_among_many_threads(launched):
+    x = np.zeros(1 << 21, "float32")
+    assert launched(ops.sum_axis, x, 0) == [1 << 17, 1 << 13, 1 << 9, 1 << 5, 2, 1]
+    assert launched(ops.cumsum, x, 0)[:2] == [1 << 17, 1 << 13]
+    assert launched(ops.sum_axis, x.reshape(4, -1), 0) == [1 << 19]
 
 
 def test_a_scatter_whose_points_cannot_meet_is_not_sorted(launched):
@@ -200,17 +188,9 @@ def less_other_rows(x: Tensor) -> Tensor:
     return tensor([n, n], lambda i: x[i] * totals[i[0]] - totals[n - 1 - i[0]] + totals[i[1]])
 
 
-def test_rows_that_need_each_other_are_not_fused():
+def test_rows_may_need_each_other():
     x = real(9, 9)
     assert_agree(on_device(less_other_rows, x), opsem.evaluate(less_other_rows, x))
-
-
-def test_a_reciprocal_divides_exactly():
-    for divisor in (1, 2, 3, 7, 641, 2**31, 2**32 + 1, 2**62 - 1):
-        multiplier, shift = kernels.reciprocal(divisor)
-        last = (2**63 - 1) // divisor * divisor
-        for n in (0, divisor - 1, divisor, last - 1, last, 2**63 - 1):
-            assert multiplier < 2**64 and 2 * n * multiplier >> 64 >> shift == n // divisor
 
 
 @pytest.mark.parametrize("op", [ops.tile, ops.softmax, ops.gather_rows_grad], ids=lambda op: op.name)
@@ -289,13 +269,11 @@ def test_integers_beyond_64_bits_are_left_to_the_reference():
     assert "64-bit" in kernel.why_not(cuda.to_device(counts))
 
 
-def test_a_new_size_or_layout_compiles_nothing():
-    before = schedule.kernel
-    seen = set()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "kernel", lambda *key: seen.add(key) or before(*key))
-        for x in (real(5, 2, 3), real(1, 7, 1), real(2, 9, 4).T):
-            on_device(ops.sum_axis, x, 1)
+def test_a_new_size_or_layout_compiles_nothing(monkeypatch):
+    seen, maker = set(), kernels.kernel
+    monkeypatch.setattr(kernels, "kernel", lambda *key: seen.add(key) or maker(*key))
+    for x in (real(5, 2, 3), real(4, 7, 2), real(2, 3, 4).T):
+        on_device(ops.sum_axis, x, 1)
     assert len(seen) == 1
 
 

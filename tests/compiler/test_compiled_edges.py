@@ -10,7 +10,7 @@ import opsem
 from opsem import SpecError, evaluate, ops
 from opsem.spec import Real, Tensor, Tensors, count, for_all, operator, recurse, require, sum_over, tensor, where
 
-pytest.importorskip("llvmlite")
+pytest.importorskip("numba")
 
 
 def agrees(op, *args):
