@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from opsem.differential import UsageError, bindings
 from opsem.differential.checker import Checker
-from opsem.differential.conventions import autograd
+from opsem.differential.conventions import Convention, autograd
 from opsem.differential.dtypes import dtype_named, is_float
 from opsem.differential.errors import Unloadable
 from opsem.differential.generating.schedule import schedules
@@ -122,7 +122,7 @@ def _binding(library: str, op: Operator, options: Mapping[str, Any]) -> _Binding
     if bound is None or (op is not forward and arrays == "numpy"):
         return None
     kernel: Callable[..., Any] = Named(f"{library}/{forward.name}")
-    kernel = kernel if op is forward else autograd(forward, kernel, Settings(library=arrays))
+    kernel = kernel if op is forward else autograd(forward, kernel, Convention(library=arrays))
     options = {**bound.options, **options, "library": arrays}
     return _Binding(kernel, options, [bindings.LIBRARIES[library].unsupported], bound.narrowing)
 

@@ -32,7 +32,8 @@ def outcomes(make, options):
         more = {"gradients": options.gradients, "effort": options.effort, "save": None, "raise_exception": False}
         try:
             report = opsem.check(op, kernel, dtype, "torch", **more)
-            status = report.status + " with excuses" * any("the reference itself" in gap for gap in report.gaps)
+            errs_too = any("the reference itself" in gap for gap in report.gaps)
+            status = f"{report.status} where the reference errs too" if errs_too else report.status
             status = "not in PyTorch" if "not implemented for" in str(report) else status
             yield dtype, status, str(report).partition("to reproduce")[0] if status.startswith("failed") else None
         except (ValueError, opsem.DefinitionError) as error:

@@ -102,6 +102,10 @@ class Case:
         """Whether some tensor is empty, or holds a NaN or an infinity."""
         return self.is_empty or self.holds(lambda x: ~np.isfinite(x))
 
+    def magnitudes(self) -> list[float]:
+        """The greatest finite one in each float tensor, and at least 1."""
+        return [float(np.abs(x[np.isfinite(x)]).max(initial=1)) for _, x in self.tensors() if is_float(x.dtype)]
+
     def holds(self, test: Callable[[Array], Any]) -> bool:
         """Whether some float entry passes the test."""
         return any(is_float(array.dtype) and test(array).any() for _, array in self.tensors())

@@ -12,7 +12,7 @@ from random import Random
 from typing import Any
 
 from opsem.differential.cases import Case, Flaw
-from opsem.differential.conventions import autograd, convention
+from opsem.differential.conventions import autograd, resolved
 from opsem.differential.dtypes import dtype_named, is_float
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.errors import UsageError, generated_cases
@@ -20,16 +20,16 @@ from opsem.differential.generating.schedule import schedules
 from opsem.differential.generating.space import Space
 from opsem.differential.generating.validation import breaches
 from opsem.differential.judging import huge
+from opsem.differential.judging.agreement import agrees_with_reference
 from opsem.differential.judging.evidence import Evidence
-from opsem.differential.judging.excuses import is_excused
-from opsem.differential.judging.expectation import oracle_for
+from opsem.differential.judging.references import oracle_for
 from opsem.differential.judging.trials import Trials, with_other_values
 from opsem.differential.operators import ImportedOperator, for_checks, forward_of, gaps_of
 from opsem.differential.passes import Pass
 from opsem.differential.reporting.advice import advice
 from opsem.differential.reporting.causes import Cause
-from opsem.differential.reporting.keeping import keep
 from opsem.differential.reporting.report import Failure, Report
+from opsem.differential.reporting.reproducers import keep
 from opsem.differential.reporting.snippets import name_of
 from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.running.libraries import Autograd
@@ -73,7 +73,7 @@ class Checker:
                 floats = [name for name in settings.dtypes if is_float(dtype_named(name))]
                 if not floats:
                     self.report.gaps.append("the backward pass, which needs a float dtype")
-                self._check(self.op.gradient, autograd(self.op, self.kernel, settings), floats)
+                self._check(self.op.gradient, autograd(self.op, self.kernel, settings.convention), floats)
             if advises and self.report.failures and not self._runner.is_lost:
                 self._advise(self.report.failures[0])
         return self.report
@@ -82,7 +82,7 @@ class Checker:
         """Each case after a call with other values, which shows a kernel that keeps state."""
         settings, report, evidence = self.settings, self.report, Evidence()
         with self._running():
-            called = convention(self.op, settings, isinstance(self.kernel, Autograd))
+            called = resolved(settings.convention, self.op, settings.gradients, isinstance(self.kernel, Autograd))
             dtype = dtype_named(settings.dtypes[0])
             cases = [replace(case, op=self.op, convention=called, dtype=dtype) for case in cases]
             trials = Trials(self.kernel, cases[0], replace(settings, save=None), self._runner, report)
@@ -104,7 +104,7 @@ class Checker:
         verdict = trials.verdict(oracle, outcome := trials.call(case, oracle.request(case)))
         self.report.note(case, dtype, verdict, oracle.size)
         flaw = verdict.flaw or evidence.note(oracle, verdict)
-        return None if flaw and is_excused(trials.harness, case, oracle, outcome, flaw) else flaw
+        return None if flaw and agrees_with_reference(trials.harness, case, oracle, outcome, flaw) else flaw
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

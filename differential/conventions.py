@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from opsem.differential.dtypes import DType, converted, dtype_named, is_float
+from opsem.differential.dtypes import DType, converted, is_float
 from opsem.differential.errors import UsageError, known_names
 from opsem.differential.operators import cotangent_names, forward_of
 from opsem.differential.running.libraries import Autograd, laid_out, library_named
@@ -20,9 +20,6 @@ from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.traces import Trace
-
-if TYPE_CHECKING:
-    from opsem.differential.settings import Settings
 
 RESULT = "out"
 """Names the results in `dtype_of`, as `out[1]` names one of them."""
@@ -114,23 +111,19 @@ def owners(trace: Trace) -> list[str | None]:
     return [ours[given].payload for given in differentiable_inputs(forward)]
 
 
-def convention(op: Operator, settings: Settings, is_autograd: bool = False) -> Convention:
-    """With `is_autograd`, `op` is a gradient and the settings speak of the kernel of its operator."""
+def resolved(asked: Convention, op: Operator, with_gradients: bool, is_autograd: bool = False) -> Convention:
+    """With `is_autograd`, `op` is a gradient and `asked` speaks of the kernel of its operator."""
     called = forward_of(op) if is_autograd else op
-    widest = op.gradient if settings.gradients and not is_autograd else op
+    widest = op.gradient if with_gradients and not is_autograd else op
 
     def spelt_out(name: str) -> list[str]:
         is_alias = name == "dy" and name not in [parameter.name for parameter in called.parameters]
         return (cotangent_names(widest) if is_alias else []) or [name]
 
-    found = Convention(
-        dtypes={each: dtype_named(dtype) for name, dtype in settings.dtype_of.items() for each in spelt_out(name)},
-        inplace=settings.inplace,
-        overwrites=[each for name in settings.overwrites for each in spelt_out(name)],
-        no_grad=settings.no_grad,
-        build={None: settings.build} if callable(settings.build) else dict(settings.build.items()),
-        library=settings.library,
-        device=settings.device,
+    found = replace(
+        asked,
+        dtypes={each: dtype for name, dtype in asked.dtypes.items() for each in spelt_out(name)},
+        overwrites=[each for name in asked.overwrites for each in spelt_out(name)],
     )
     _require_fit(found, called, widest)
     if called is not op:
@@ -178,14 +171,14 @@ def _float_results(op: Operator) -> tuple[int, ...]:
     return tuple(k for k, result in enumerate(op.trace().results) if holds_reals(result.sort))
 
 
-def autograd(op: Operator, kernel: Callable[..., Any], settings: Settings) -> Autograd:
-    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)} - {*settings.no_grad}
+def autograd(op: Operator, kernel: Callable[..., Any], asked: Convention) -> Autograd:
+    names = {given.payload for trace in op.traces() for given in differentiable_inputs(trace)} - {*asked.no_grad}
     if not names:
         raise UsageError(f"gradients: {op.name} has none, as its results vary with no float input")
     keys: dict[str | None, Any] = {p.name: p.name if p.keyword_only else k for k, p in enumerate(op.parameters)}
     inputs = tuple(key for name, key in keys.items() if name in names)
-    written = tuple(key for name, key in keys.items() if name in (*settings.inplace, *settings.overwrites))
-    count = len(op.trace().results) if settings.inplace else 0
-    receivers = (*map(keys.get, settings.inplace), *[None] * count)[:count]
+    written = tuple(key for name, key in keys.items() if name in asked.written)
+    count = len(op.trace().results) if asked.inplace else 0
+    receivers = (*map(keys.get, asked.inplace), *[None] * count)[:count]
     floats = _float_results(op) if op.trace().is_tuple else None
-    return Autograd(kernel, settings.library, inputs, floats, written, receivers)
+    return Autograd(kernel, asked.library, inputs, floats, written, receivers)

@@ -34,6 +34,12 @@ def limits(dtype: DType) -> Any:
     return finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
 
 
+@cache
+def is_half(dtype: object) -> bool:
+    """For a dtype of NumPy or of PyTorch, or its name."""
+    return str(dtype).removeprefix("torch.") in ("float16", "bfloat16")
+
+
 def is_float8(dtype: DType) -> bool:
     return dtype.itemsize == 1 and is_float(dtype)
 

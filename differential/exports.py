@@ -14,15 +14,15 @@ import numpy as np
 
 from opsem.differential import saving
 from opsem.differential.cases import Case, Flaw, Verdict
-from opsem.differential.conventions import convention
+from opsem.differential.conventions import resolved
 from opsem.differential.dtypes import dtype_named
 from opsem.differential.errors import UsageError, generated_cases
 from opsem.differential.generating.schedule import schedules
 from opsem.differential.judging.comparison import judge
 from opsem.differential.judging.elements import as_saved
 from opsem.differential.judging.evidence import Evidence
-from opsem.differential.judging.expectation import oracle_for
 from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import oracle_for
 from opsem.differential.judging.trials import jobs
 from opsem.differential.operators import for_checks, gaps_of
 from opsem.differential.reporting.causes import Cause
@@ -45,7 +45,7 @@ def _collected(op: Operator, settings: Settings) -> tuple[list[dict[str, Any]], 
             for case, oracle, *_ in jobs(schedule, itertools.chain(schedule, more)):
                 began = time.thread_time()
                 parts = {name: [*map(np.asarray, arrays)] for name, arrays in as_saved(oracle).items()}
-                schedule.took(case, time.thread_time() - began)
+                schedule.builder.took(case, time.thread_time() - began)
                 entries.append({"dtype": dtype, **saving.entry_of(case), **parts})
             gaps += schedule.gaps()
     return entries, gaps
@@ -88,7 +88,7 @@ def judge_results(op: Operator, path: Path, most: int, precision: str | None = N
     report = Report(op.name, str(file), settings.seed, settings.precision, cases=len(cases))
     report.gaps = [*saved.field("not_covered", list)]
     failing: dict[tuple[str, str], list[tuple[int, int, Flaw]]] = {}
-    called = convention(op, settings)
+    called = resolved(settings.convention, op, settings.gradients)
     evidence: dict[str, Evidence] = defaultdict(Evidence)
     for number, (case, entry) in enumerate(zip(cases, saved.field("cases", list), strict=True)):
         case = replace(case, convention=called, dtype=dtype_named(entry["dtype"]))

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opsem.spec import Gradient, Operator
 from opsem.spec.definitions import Definition
 from opsem.spec.terms import Term
-
-if TYPE_CHECKING:
-    from opsem.differential.cases import Case
-    from opsem.differential.judging.oracle import Oracle
 
 
 class ImportedOperator(Operator, ABC):
@@ -45,10 +41,6 @@ class ImportedOperator(Operator, ABC):
     @property
     @abstractmethod
     def multiplies_matrices(self) -> bool: ...
-
-    @abstractmethod
-    def oracle(self, case: Case, precision: str) -> Oracle:
-        """For a case of this operator or of its gradient. Raises `Refused` if the reference does not take it."""
 
     @abstractmethod
     def as_kernel(self, *args: Any) -> Any:

@@ -7,14 +7,16 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
-from opsem.differential.generating.schedule import Batch, Schedule
+from opsem.differential.dtypes import is_half
+from opsem.differential.generating.builder import Batch
+from opsem.differential.generating.schedule import Schedule
+from opsem.differential.judging.agreement import agrees_with_reference
 from opsem.differential.judging.evidence import Evidence, is_telling
-from opsem.differential.judging.excuses import is_excused
-from opsem.differential.judging.expectation import oracle_for
+from opsem.differential.judging.references import formula_of, oracle_for
 from opsem.differential.judging.trials import Job, Trials, is_sound, jobs
 from opsem.differential.reporting.investigation import investigate
-from opsem.differential.reporting.keeping import keep
 from opsem.differential.reporting.report import Failure
+from opsem.differential.reporting.reproducers import keep
 from opsem.differential.running.harness import Request
 from opsem.differential.running.outcomes import Outcome
 from opsem.differential.running.pacing import Pace
@@ -39,7 +41,7 @@ class Pass:
         self._met: set[str | None] = set()
         self._deferred: dict[bool, tuple[Failure, Schedule]] = {}
         """A failure on an empty tensor, and one on values that are not finite. They wait for any on ordinary input."""
-        self._excused = self._deaths = 0
+        self._agreed = self._deaths = 0
         self._was_late = self._is_incomplete = False
 
     @property
@@ -50,7 +52,7 @@ class Pass:
         main, pace = self.schedules[0], self.pace
         pace.start_pass()
         for schedule in self.schedules:
-            schedule.allows, schedule.reuses_shapes = pace.allows, pace.reuses_shapes
+            schedule.builder.allows, schedule.builder.reuses_shapes = pace.allows, pace.reuses_shapes
         try:
             for schedule in self.schedules:
                 self._follow(schedule, schedule.first(), is_needed=True)
@@ -121,17 +123,15 @@ class Pass:
     def _verdict(self, schedule: Schedule, job: Job, outcome: Outcome) -> Verdict:
         """It also tells the schedule if the definition is too slow for cases of this size."""
         trials, (case, oracle, *_), began = self.trials, job, time.thread_time()
-        if "wrong value" in self._known_symptoms(
-            case
-        ):  # one more would not be reported, and takes the longest to judge
+        if "wrong value" in self._known_symptoms(case):  # one more would not be reported, and is slow to judge
             return trials.verdict(oracle, outcome, skips_values=True)
         verdict = trials.verdict(oracle, outcome)
-        if not verdict.flaw and schedule.is_too_slow(case, time.thread_time() - began):
+        if not verdict.flaw and schedule.builder.is_too_slow(case, time.thread_time() - began):
             began = time.thread_time()  # again, without the planning or a pause of the garbage collector
             trials.verdict(oracle_for(case, oracle.precision), outcome)
-            schedule.took(case, time.thread_time() - began)
-        if verdict.flaw and is_excused(trials.harness, case, oracle, outcome, verdict.flaw):
-            self._excused += 1
+            schedule.builder.took(case, time.thread_time() - began)
+        if verdict.flaw and agrees_with_reference(trials.harness, case, oracle, outcome, verdict.flaw):
+            self._agreed += 1
             self._met.add(job.need)  # a kernel cannot do better than to give what its reference gives
             return Verdict(entries={"undecided": oracle.size})
         return verdict
@@ -145,15 +145,15 @@ class Pass:
         flaw = self._evidence.note(job.oracle, verdict)
         if flaw is None:
             self._try_fused(job, outcome, verdict)
-        elif not is_excused(self.trials.harness, job.case, job.oracle, outcome, flaw):
+        elif not agrees_with_reference(self.trials.harness, job.case, job.oracle, outcome, flaw):
             self._add(Failure(job.case, flaw, self.dtype, pooled=self._evidence.pooled), schedule)
 
     def _try_fused(self, job: Job, outcome: Outcome, verdict: Verdict) -> None:
         """On the small cases, and for a long formula on a share of them: it doubles their cost."""
         if self.report.fused is False or verdict.is_repeat or "within a bound" not in verdict.entries:
             return
-        case, formula = job.case, job.oracle.formula
-        if formula is None or formula.format not in ("float16", "bfloat16") or formula.precision != "standard":
+        case, formula = job.case, formula_of(job.oracle)
+        if formula is None or not is_half(formula.format) or formula.precision != "standard":
             return
         is_small = all(array.size <= 1 << 13 for _, array in case.tensors())
         if is_small and self.report.cases % (1 + formula.traits.operations // 12 * 2) == 0:
@@ -196,9 +196,9 @@ class Pass:
         if main.example_shapes and "the example's shapes" in self._tried:
             report.example = main.example_text()
         gaps = [f"the cases that did not fit in {pace.limit:g} s"] * self._was_late
-        if self._excused:
+        if self._agreed:
             alike = "the reference itself is beyond the bound or raises, and the kernel does the same"
-            gaps.append(f"{self._excused} {dtype} cases in which {alike}")
+            gaps.append(f"{self._agreed} {dtype} cases in which {alike}")
         if pace.skipped:
             gaps.append(f"{pace.skipped} large {dtype} shapes, on which a call might take too long: raise seconds=")
         if pace.reuses_shapes():
@@ -207,7 +207,7 @@ class Pass:
         report.gaps += [gap for gap in dict.fromkeys(gaps) if gap not in report.gaps]
 
     def _unmet(self) -> Iterator[str]:
-        needs = [need for schedule in self.schedules for need in schedule.needs if need not in self._met]
+        needs = [need for schedule in self.schedules for need in schedule.builder.needs if need not in self._met]
         if self._is_incomplete:
             yield "seconds= ran out before every axis had been long"
         elif untried := [need for need in needs if need not in self._tried]:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.conventions import convention
-from opsem.differential.dtypes import FLOAT8
+from opsem.differential.conventions import Convention, resolved
+from opsem.differential.dtypes import FLOAT8, dtype_named
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.errors import UsageError, known_names
 from opsem.differential.generating.domain import Domain, is_tensor
@@ -125,10 +125,23 @@ class Settings:
             if rank not in range(MOST_AXES + 1):
                 raise UsageError(f"ranks: a rank is a whole number from 0 to {MOST_AXES}, not {rank!r}")
 
+    @property
+    def convention(self) -> Convention:
+        """As it was asked for, before its names are held against an operator's."""
+        return Convention(
+            dtypes={name: dtype_named(dtype) for name, dtype in self.dtype_of.items()},
+            inplace=self.inplace,
+            overwrites=self.overwrites,
+            no_grad=self.no_grad,
+            build={None: self.build} if callable(self.build) else dict(self.build.items()),
+            library=self.library,
+            device=self.device,
+        )
+
     def domains(self, op: Operator, is_autograd: bool = False) -> list[Domain]:
         """The one that cases are drawn from, and then one for each of the user's own shapes."""
         narrowed = self.ranks, self.fixed, self.vary, self.min_size, self.max_size, self.requires, self.sizes
-        found = [Domain(convention(op, self, is_autograd), *narrowed)]
+        found = [Domain(resolved(self.convention, op, self.gradients, is_autograd), *narrowed)]
         own = forward_of(op)
         tensors = [parameter.name for parameter in op.parameters if is_tensor(parameter)]
         for given in self.shapes:

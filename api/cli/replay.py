@@ -45,7 +45,7 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
         settings = settings_from({**saved.field("settings", dict), "timeout": timeout})
         function: Callable[..., Any] = Named(kernel)
         if saved.field("autograd", bool) and isinstance(op, Gradient):
-            function = autograd(op.of, function, settings)
+            function = autograd(op.of, function, settings.convention)
         report = Checker(op, function, settings, worker).replay(saved.cases(op))
     if not as_json:
         click.echo(str(report))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opsem.differential.dtypes import Array, DType, Shape, bits, converted, is_float, is_float8, limits
+from opsem.differential.dtypes import Array, DType, Shape, bits, converted, is_float, is_float8, is_half, limits
 
 
 @dataclass(frozen=True)
@@ -201,6 +201,11 @@ def _flat(b: Blank) -> Array:
     return np.asarray(b.rng.uniform(least, 2 * least, across) * (1 + steps * float(limits(b.dtype).eps)))
 
 
+def _tiny(b: Blank) -> Array:
+    """Their squares underflow, or nearly do."""
+    return b.normal(math.sqrt(limits(b.dtype).tiny) * b.pick(1e-2, 1, 1e6 if b.dtype.itemsize > 2 else 1))
+
+
 def _huge(b: Blank) -> Array:
     """Their squares overflow."""
     return b.normal(8 * math.sqrt(limits(b.dtype).max))
@@ -249,7 +254,7 @@ FILLS: dict[str, Fill] = {
     "spread": Fill(lambda b: b.normal(b.pick(15, 30)), _normal),
     "large": Fill(lambda b: b.normal(b.pick(100, 1000)), _normal),
     "far below": Fill(lambda b: b.normal(3, -b.pick(120, 1200)), _normal),
-    "very far below": Fill(lambda b: b.normal(3, -1.1e4 if b.dtype.itemsize == 2 else -b.pick(3e4, 2e5)), _normal),
+    "very far below": Fill(lambda b: b.normal(3, -1.1e4 if is_half(b.dtype) else -b.pick(3e4, 2e5)), _normal),
     "far above": Fill(lambda b: b.normal(3, b.pick(100, 1000)), _normal),
     "ramp": Fill(lambda b: _ramp(b, -(end := b.pick(-120, -8, 8, 120)), end), _normal),
     # Nothing cancels in these two, so an error stands out even beside the bound of half precision.
@@ -259,9 +264,7 @@ FILLS: dict[str, Fill] = {
     "offset": Fill(_offset),
     "offset alone": Fill(_offset, _normal),
     "small": Fill(lambda b: b.normal(b.pick(3e-2, 3e-3, 1e-4)), _normal),
-    "tiny": Fill(
-        lambda b: b.normal(math.sqrt(limits(b.dtype).tiny) * b.pick(1e-2, 1, 1e6 ** (b.dtype.itemsize > 2))), _normal
-    ),
+    "tiny": Fill(_tiny, _normal),
     "wide": Fill(_wide, _normal),
     "huge": Fill(_huge, _normal),
     "all huge": Fill(_huge),

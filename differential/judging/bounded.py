@@ -10,10 +10,9 @@ import numpy as np
 
 from opsem.differential.cases import Verdict
 from opsem.differential.dtypes import Array, DType, bits, converted, is_float, is_float8, limits
-from opsem.differential.judging.expectation import Expectation
+from opsem.differential.judging.expectation import FLOAT16_MAX, Expectation
 from opsem.differential.judging.flaws import first_wrong
 from opsem.differential.judging.ties import unshared
-from opsem.reference.bounds.units import units
 
 
 def bounded(expectation: Expectation, arrays: Mapping[str, Array]) -> tuple[Verdict, list[Array] | None]:
@@ -56,7 +55,7 @@ def _differing(expectation: Expectation, actual: Array, expected: Array) -> Arra
 @cache
 def _extremes(dtype: DType) -> tuple[float, float]:
     """The greatest number, and one below which a bound is as good as none."""
-    return float(limits(dtype).max), min(math.sqrt(limits(dtype).tiny), 2.0**-14)
+    return float(limits(dtype).max), min(math.sqrt(limits(dtype).tiny), float(np.finfo(np.float16).tiny))
 
 
 def _beyond(
@@ -110,9 +109,8 @@ def _is_fixed(expectation: Expectation, k: int, given: Array, value: Array, allo
         fixed &= ~np.isfinite(value)  # a row that has no answer may have weights even under its mask
     is_narrow = expectation.format == "float16" and expectation.precision != "fused"
     if found.is_gradient and not (found.is_single or found.is_polynomial):  # autograd orders the factors its way
-        sizes = [np.abs(x[np.isfinite(x)]).max(initial=1) for _, x in expectation.case.tensors() if is_float(x.dtype)]
-        limit = 65504 if is_narrow else units(str(expectation.format), expectation.precision).sum_limit
-        fixed &= np.isfinite(given) | (math.prod(map(float, sizes)) <= limit)
+        limit = FLOAT16_MAX if is_narrow else expectation.units.sum_limit
+        fixed &= np.isfinite(given) | (math.prod(expectation.case.magnitudes()) <= limit)
     if is_narrow and not np.isfinite(given).all():
         # A product may be rounded to float16, and so overflow. That is excused where the result shows it.
         fixed &= np.isfinite(given) | ~(expectation.may_overflow[k] & ~np.isnan(allowed))

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Flaw, Verdict
-from opsem.differential.dtypes import Array, is_float
+from opsem.differential.dtypes import Array, is_float, is_half
 from opsem.differential.judging.bounded import bounded
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.flaws import first_wrong
 from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import formula_of
 from opsem.differential.judging.simulated import ALL_RUNS, Simulated
 from opsem.differential.running.harness import Slot
 
@@ -49,8 +50,8 @@ def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_R
     """With fewer runs, an error that is close to the limit passes."""
     oracle = oracle.following([*arrays.values()]) or oracle
     formula = oracle.formula if isinstance(oracle, Expectation) else None
-    if formula is oracle and (oracle.is_exact or not oracle.is_large):
-        return _by_own_formula(oracle, arrays, most_runs)
+    if formula and (oracle.is_exact or not oracle.is_large):
+        return _by_own_formula(formula, arrays, most_runs)
     verdict = Verdict() if oracle.is_large else _by_bound(oracle, arrays)
     if verdict.flaw:
         return verdict
@@ -61,7 +62,7 @@ def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_R
         found.entries = verdict.entries
     if not found.flaw and not oracle.is_exact and (finer := oracle.finer):
         each = zip(arrays.items(), finer.values, strict=True)
-        wide = {name: right if is_float(x.dtype) and x.dtype.itemsize == 2 else x for (name, x), right in each}
+        wide = {name: right if is_half(x.dtype) else x for (name, x), right in each}
         found.flaw = _by_simulation(finer, wide, most_runs).flaw
     found.worst = verdict.worst
     return found
@@ -69,17 +70,17 @@ def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_R
 
 def _by_bound(oracle: Oracle, arrays: Mapping[str, Array]) -> Verdict:
     """An imported formula only counts where the reference itself is within its bound."""
-    if (formula := oracle.formula) is None:
+    formula = formula_of(oracle)
+    if formula is None:
         return Verdict()
     verdict = bounded(formula, arrays)[0]
     is_unfit = verdict.flaw and formula is not oracle and bounded(formula, named(oracle, oracle.rounded))[0].flaw
     return Verdict() if is_unfit else verdict
 
 
-def _by_own_formula(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int) -> Verdict:
+def _by_own_formula(oracle: Expectation, arrays: Mapping[str, Array], most_runs: int) -> Verdict:
     """The bound judges each element, and simulation the typical error and what the bound leaves open."""
-    assert oracle.formula is not None
-    verdict, undecided = bounded(oracle.formula, arrays)
+    verdict, undecided = bounded(oracle, arrays)
     if verdict.flaw or undecided is None:
         return verdict
     is_ordinary = oracle.case.is_ordinary

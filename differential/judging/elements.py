@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opsem.differential.dtypes import Array, is_float, is_float8, limits
+from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.oracle import Oracle
 from opsem.reference.bounds.simulation import typical
 
@@ -115,17 +116,17 @@ class Outliers:
         )
         return np.asarray(noise * np.fmax(1, np.nan_to_num(np.abs(centre) / size, posinf=0)))
 
-    def allowed(self, doubt: float = 1.0) -> Array:
-        """An integer may take another value only if some run does. `doubt` allows for runs that are yet to come."""
+    def allowed(self, leeway: float = 1.0) -> Array:
+        """An integer may take another value only if some run does. `leeway` allows for runs that are yet to come."""
         if self.oracle.are_discrete[self.k]:
             return np.asarray(np.maximum(self._natural, self._amplified))
-        return np.asarray(self._floor + doubt * np.maximum(GAIN * self._natural, self._amplified))
+        return np.asarray(self._floor + leeway * np.maximum(GAIN * self._natural, self._amplified))
 
-    def left(self, among: Array | None, doubt: float = 1.0) -> Array:
+    def left(self, among: Array | None, leeway: float = 1.0) -> Array:
         """Which of `places` are still not explained. `among` has a truth for each element of the result."""
         if not len(self.places):
             return np.zeros(0, bool)
-        found = ~self._is_open & (self._error > self.allowed(doubt))
+        found = ~self._is_open & (self._error > self.allowed(leeway))
         return np.asarray(found if among is None else found & self._at(among))
 
     def jumps(self) -> Array:
@@ -152,8 +153,8 @@ def as_saved(oracle: Oracle) -> dict[str, list[Array]]:
     """Each tensor of the result, in order. A bound is on the distance from the exact value."""
     if oracle.is_exact:
         return {"expected": oracle.rounded}
-    if oracle.formula is oracle:
-        bounds = oracle.formula.usual_bounds[1]
+    if isinstance(oracle, Expectation) and oracle.formula:
+        bounds = oracle.usual_bounds[1]
     else:
         bounds = [GAIN * (oracle.bias * np.abs(centre) + oracle.units.underflow) for centre in oracle.centres]
         for number in range(_SAVED_RUNS):

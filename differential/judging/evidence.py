@@ -18,6 +18,7 @@ from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.typical import MARGIN, biased, share, sums
 from opsem.differential.running.harness import slots_in
 from opsem.reference.bounds.simulation import typical
+from opsem.reference.bounds.units import unit_roundoff
 
 _WON, _LOST, _CERTAIN = math.log(1.8), math.log(0.2), math.log(1e7)
 """A sign test, as a bet that each case is biased. A right kernel wins at most half, so its stake cannot be expected to
@@ -28,8 +29,14 @@ _COARSEST, _COARSEST_UNITS = 0.01, 16
 """A resolution beyond both 1% and 16 units of rounding is no evidence."""
 _SPOILT_RUNS = 16
 """The most runs for a spoilt result. So a resolution errs on the coarse side."""
-_EVERY_TRY, _MOST_TRIES = 6, 24
+_FIRST_TRIES, _STRIDE, _LAST_TRY = 6, 8, 192
 """A way to spoil a result is tried on the first cases, and then on one in eight."""
+_GROWTH = 3
+"""A resolution is measured again once a result has this many times the elements."""
+_GREATEST_FACTOR = 0.9
+"""A result that is scaled down by more than this would vanish, or change its sign."""
+_ORACLE_NOISE = 1000
+"""A change has to be this many times the oracle's own rounding error."""
 _NOTHING = 1e-9
 """A value below this share of the rounding error is 0 but for float64's own rounding."""
 
@@ -119,10 +126,8 @@ class Evidence:
         if abs(slope) > high or not self._is_sharp(name):
             centre = oracle.centres[k]
             runs = [sums(run[k], centre, are_errors=True).slopes[0] for run in oracle.leanings]
-            if (
-                not abs(runs[0] - runs[1]) <= oracle.bias
-                or np.nanmax(np.abs(centre)) * oracle.bias < oracle.units.underflow
-            ):
+            is_noisy = not abs(runs[0] - runs[1]) <= oracle.bias
+            if is_noisy or np.nanmax(np.abs(centre)) * oracle.bias < oracle.units.underflow:
                 return None  # chance would decide this bet
             low, high = low + min(0, *runs, sum(runs)), high + max(0, *runs, sum(runs))
         pool = self._pools[way + name]
@@ -141,20 +146,22 @@ class Evidence:
         def is_caught(spoil: Callable[[Array], Array]) -> bool:
             arrays = [*oracle.rounded]
             for k in own:
-                arrays[k] = converted(spoil(oracle.values[k] if _is_real(arrays[k]) else arrays[k]), arrays[k].dtype)
+                arrays[k] = converted(
+                    spoil(oracle.values[k] if is_float(arrays[k].dtype) else arrays[k]), arrays[k].dtype
+                )
             return compared(oracle, named(oracle, arrays), _SPOILT_RUNS).flaw is not None
 
         for way, spoil in _SPOILS.items():
-            if way in self._caught[name] or (way == "ones" and self._caught[name]):
-                continue
-            if self._tries[name, way] >= _MOST_TRIES * 8 or not any(_is_changed(oracle, k, spoil) for k in own):
+            is_settled = way in self._caught[name] or (way == "ones" and self._caught[name])
+            if is_settled or self._tries[name, way] >= _LAST_TRY or not any(_is_changed(oracle, k, spoil) for k in own):
                 continue
             self._tries[name, way] += 1
-            if (self._tries[name, way] <= _EVERY_TRY or self._tries[name, way] % 8 == 0) and is_caught(spoil):
+            is_due = self._tries[name, way] <= _FIRST_TRIES or self._tries[name, way] % _STRIDE == 0
+            if is_due and is_caught(spoil):
                 self._caught[name].add(way)
         size = sum(oracle.rounded[k].size for k in own)
         dtype = oracle.rounded[own[0]].dtype
-        if not is_float(dtype) or self._is_sharp(name) or size <= 3 * self._tested_on[name]:
+        if not is_float(dtype) or self._is_sharp(name) or size <= _GROWTH * self._tested_on[name]:
             return
         is_usable = oracle.case.is_ordinary or not self._tested_on[name]
         if is_usable and any(_is_changed(oracle, k, np.zeros_like) for k in own):
@@ -162,12 +169,8 @@ class Evidence:
             coarsest = max(_COARSEST, _COARSEST_UNITS * max(unit, oracle.bias / 2, oracle.units.accumulator))
             self._limits[name], self._tested_on[name] = (_SHARP * oracle.bias, coarsest), size
             known = self._resolutions.get(name, math.inf)
-            found = _least(
-                lambda error: is_caught(lambda x: x * (1 + error)),
-                min(unit, oracle.bias) / 2,
-                min(known, coarsest, 0.9),
-            )
-            self._resolutions[name] = min(known, found)
+            low, high = min(unit, oracle.bias) / 2, min(known, coarsest, _GREATEST_FACTOR)
+            self._resolutions[name] = min(known, _least(lambda error: is_caught(lambda x: x * (1 + error)), low, high))
 
     def _is_sharp(self, name: str) -> bool:
         return name in self._limits and self._resolutions[name] <= self._limits[name][0]
@@ -175,7 +178,7 @@ class Evidence:
     def _resolution(self, name: str) -> float:
         pool, (sharp, coarsest) = self._pools[name], self._limits[name]
         if not self._is_sharp(name):
-            pooled = _least(lambda error: bool(pool.run(error)), sharp / _SHARP, min(coarsest, 0.9))
+            pooled = _least(lambda error: bool(pool.run(error)), sharp / _SHARP, min(coarsest, _GREATEST_FACTOR))
             self._resolutions[name] = min(self._resolutions[name], pooled)
         return self._resolutions[name]
 
@@ -203,7 +206,7 @@ class Evidence:
 
 
 def _rolled(axis: int) -> Callable[[Array], Array]:
-    return lambda x: np.roll(x, 1, axis) if x.ndim > abs(axis + 0.5) else x
+    return lambda x: np.roll(x, 1, axis) if x.ndim else x
 
 
 _SPOILS: dict[str, Callable[[Array], Array]] = {
@@ -214,30 +217,24 @@ _SPOILS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _is_real(array: Array) -> bool:
-    return is_float(array.dtype)
-
-
 def _is_changed(oracle: Oracle, k: int, spoil: Callable[[Array], Array]) -> bool:
     """Whether it gives another result, and not only the same one with other rounding."""
     right = oracle.rounded[k]
-    if oracle.is_exact or not _is_real(right):
+    if oracle.is_exact or not is_float(right.dtype):
         return bool(((spoil(right) != right) & (right == right)).any())
     centre = oracle.centres[k]
     change = np.abs(spoil(centre) - centre)
     greatest = float(np.max(change, initial=0, where=np.isfinite(change)))
     if greatest <= oracle.units.underflow / oracle.bias:
         return False
-    scale = max(
-        [1.0, *[float(np.abs(x[np.isfinite(x)]).max(initial=0)) for _, x in oracle.case.tensors() if _is_real(x)]]
-    )
+    scale = max(oracle.case.magnitudes(), default=1.0)
     return greatest > _NOTHING * scale or (oracle.case.is_ordinary and greatest > _float64_noise(oracle, k))
 
 
 def _float64_noise(oracle: Oracle, k: int) -> float:
     """What the oracle's own rounding may come to."""
     noise = float(np.nan_to_num(np.abs(oracle.deviations(0)[k]), posinf=0).max())
-    return 1000 * noise * 2.0**-53 / oracle.units.function
+    return _ORACLE_NOISE * noise * unit_roundoff("float64") / oracle.units.function
 
 
 def _is_decided(verdict: Verdict) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 from opsem.differential.cases import Case
 from opsem.differential.dtypes import Array
 from opsem.differential.judging.formats import after_rounding, formats_of
-from opsem.differential.judging.oracle import Oracle
-from opsem.differential.operators import ImportedOperator, cotangent_names, forward_of, parameter_name
+from opsem.differential.judging.oracle import TAME, Oracle
+from opsem.differential.operators import cotangent_names, parameter_name
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.differential.running.libraries import flattened
 from opsem.differential.traits import traits
@@ -27,6 +27,10 @@ from opsem.reference.program import Program
 from opsem.spec import Operator
 from opsem.spec.sorts import REAL, seq_of
 from opsem.spec.terms import Term
+
+FLOAT16_MAX = 65504.0
+_NEAR_FLOAT16_MAX = 2.0**13
+"""An equal formula may pass through values eight times as great as its result."""
 
 
 @lru_cache(maxsize=1 << 12)
@@ -53,12 +57,6 @@ def _chosen(results: Program, kept: tuple[int, ...], is_mixed: bool) -> Program:
         return results
     names = None if is_mixed or results.dtypes is None else [results.dtypes[k] for k in kept]
     return Program(results.variables, [results.terms[k] for k in kept], names)
-
-
-def oracle_for(case: Case, precision: str) -> Oracle:
-    """Raises SpecError if the arguments are not valid."""
-    forward = forward_of(case.op)
-    return forward.oracle(case, precision) if isinstance(forward, ImportedOperator) else Expectation(case, precision)
 
 
 class Expectation(Oracle):
@@ -136,8 +134,6 @@ class Expectation(Oracle):
         assert self.format is not None
         usual = units(self.format, precision)
         usual = usual._replace(result=0.0) if self._formats.is_mixed else usual
-        if self.traits.reuses_folds and usual.accumulator <= usual.function:  # a kernel may sum shifted terms
-            usual = usual._replace(accumulator=2 * usual.accumulator)
         values, found = self.bounded(usual, self.traits.has_kinks)
         for tighter in on_integers(usual) if self.is_probe else ():
             found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1]))
@@ -173,7 +169,9 @@ class Expectation(Oracle):
     @cached_property
     def may_overflow(self) -> list[Array]:
         """Where a product is beyond float16, or a long formula ends near that. A slope may not have met dy yet."""
-        narrow_products = units("float16", self.precision)._replace(product_limit=65504.0, result_limit=2.0**13)
+        narrow_products = units("float16", self.precision)._replace(
+            product_limit=FLOAT16_MAX, result_limit=_NEAR_FLOAT16_MAX
+        )
         near = math.inf if self.traits.is_single or self.traits.is_polynomial else narrow_products.result_limit
         pairs = zip(*self.bounded(narrow_products, self.traits.has_kinks), strict=True)
         found = [np.isnan(allowed) | (np.abs(value) > near) for value, allowed in pairs]
@@ -203,4 +201,4 @@ class Expectation(Oracle):
         """Where the result is NaN however tame the input, and so not by way of an overflow or an infinity."""
         if self.traits.masks or self.traits.is_gradient:
             return self.counted_nan
-        return [np.isnan(array) for array in self.values_with(lambda x: np.clip(x, -4, 4))]
+        return [np.isnan(array) for array in self.values_with(lambda x: np.clip(x, -TAME, TAME))]

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from opsem.reference.bounds.simulation import NUDGE, Leaning, Narrowing, Simulat
 from opsem.reference.bounds.units import Units, units
 from opsem.spec import Gradient
 
-if TYPE_CHECKING:
-    from opsem.differential.judging.expectation import Expectation
-
 _LARGE = 1 << 19
 """The elements of a tensor from which on a case is judged with as few runs, and as little memory, as will do."""
 _BIAS_STEPS, _BIAS_FUNCTIONS = 2, 32
@@ -28,6 +25,8 @@ _BIAS_STEPS, _BIAS_FUNCTIONS = 2, 32
 
 A kernel may round two constants that the formula does not have, and a polynomial errs to one side over a range.
 """
+TAME = 4.0
+"""No usual formula overflows on values within this, so a NaN in its result comes from one in its arguments."""
 _HAIR = 2.0**-40
 """Far below any rounding but float64's, and enough to settle a tie."""
 
@@ -70,11 +69,6 @@ class Oracle(ABC):
     @abstractmethod
     def may_spread_nan(self) -> bool:
         """Whether a right kernel may give NaN in any element."""
-
-    @property
-    @abstractmethod
-    def formula(self) -> Expectation | None:
-        """What bounds each element's error, if there is such a thing and it comes quickly."""
 
     @property
     def has_free_choices(self) -> bool:
@@ -197,9 +191,10 @@ class Oracle(ABC):
         """Where the result is NaN because an argument is, at a place that really counts."""
 
         def with_nan_as(number: float) -> list[Array]:
-            return self.values_with(lambda x: np.where(np.isnan(x), number, np.clip(x, -4, 4)))
+            return self.values_with(lambda x: np.where(np.isnan(x), number, np.clip(x, -TAME, TAME)))
 
-        each = zip(with_nan_as(np.nan), with_nan_as(0.75), with_nan_as(4.5), strict=True)
+        # A place counts if its value matters: one among the others, or one that would win any maximum.
+        each = zip(with_nan_as(np.nan), with_nan_as(0.75), with_nan_as(TAME + 0.5), strict=True)
         return [np.isnan(nan) & (a != b) & ~np.isnan(a) for nan, a, b in each]
 
 

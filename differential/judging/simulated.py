@@ -17,12 +17,12 @@ from opsem.differential.judging.flaws import wrong_element
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.typical import Typical
 
-_DOUBT = {1: None, 2: None, 4: 64.0, 8: 7.0, 16: 2.5, 32: 1.4, 64: 1.0}
+_LEEWAY = {1: None, 2: None, 4: 64.0, 8: 7.0, 16: 2.5, 32: 1.4, 64: 1.0}
 """After so many runs, how much further an error has to be to fail at once.
 
 With these, a normal error of the simulated size fails about once in 10⁹ times at each stage.
 """
-ALL_RUNS = max(_DOUBT)
+ALL_RUNS = max(_LEEWAY)
 _BOUNDARY_RUNS = 32
 """The runs with a gain that an element gets to cross a boundary. One that is near it crosses in about half of them."""
 
@@ -40,13 +40,13 @@ class Simulated:
         self._natural = self._amplified = self._shaken = 0
 
     def flaw(self, most_runs: int = ALL_RUNS) -> Flaw | None:
-        for count, doubt in _DOUBT.items():
+        for count, leeway in _LEEWAY.items():
             if count > most_runs or self.is_explained:
                 break
             self._run(count, count if count > 2 else 0)
-            if doubt and self.oracle.may_jump and self._first_flaw(doubt):
+            if leeway and self.oracle.may_jump and self._first_flaw(leeway):
                 self._run(count, _BOUNDARY_RUNS)
-            if doubt and (flaw := self._first_flaw(doubt)):
+            if leeway and (flaw := self._first_flaw(leeway)):
                 return flaw
         return None
 
@@ -83,14 +83,15 @@ class Simulated:
             if typical:
                 typical.leave_out(jumps)
 
-    def _first_flaw(self, doubt: float) -> Flaw | None:
+    def _first_flaw(self, leeway: float) -> Flaw | None:
         for k, (name, actual) in enumerate(self.arrays.items()):
             outliers, typical, value = self.outliers[k], self.typical[k], self.oracle.values[k]
-            if (left := outliers.left(self.among[k], doubt)).any():
+            if (left := outliers.left(self.among[k], leeway)).any():
                 first, count = int(np.argmax(left)), int(outliers.left(self.among[k]).sum())
                 return wrong_element(name, value, actual, outliers.places[first], count, outliers.allowed()[first])
-            if typical and typical.complaint(name, doubt):
-                return Flaw("wrong value", str(typical.complaint(name)), name, is_typical=True)
+            complaint = typical.complaint(name, leeway) if typical else None
+            if complaint:
+                return Flaw("wrong value", complaint, name, is_typical=True)
         return None
 
     def slopes(self) -> list[float]:

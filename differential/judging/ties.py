@@ -7,18 +7,20 @@ import numpy as np
 from opsem.differential.cases import Flaw
 from opsem.differential.dtypes import Array
 from opsem.differential.judging.expectation import Expectation
-from opsem.reference.bounds.units import units
+from opsem.reference.bounds.units import unit_roundoff
 from opsem.spec.terms import Kind
+
+_STEPS = 4
+"""The roundings that sharing may add: a count, its reciprocal, a product and a cast."""
 
 
 def unshared(expectation: Expectation, arrays: list[Array], values: list[Array], bounds: list[Array]) -> Flaw | None:
     """Entries that tie may share their gradient in any way, but moving them together has one derivative."""
-    assert expectation.format is not None
     inputs = [expectation.case.arguments[name] for name in expectation.traits.tied]
     together = np.concatenate([x.astype(np.float64).ravel() for x in inputs])
     if expectation.case.holds(lambda x: ~np.isfinite(x)) or len(np.unique(together)) == len(together):
         return None
-    usual = units(expectation.format, expectation.precision)
+    usual = expectation.units
     sure = expectation.bounded(usual, False)[1]
     given = dict(zip(expectation.call.trace.variables, expectation.call.values, strict=True))
     thresholds = [t.payload if t.kind is Kind.CONST else given[t] for t in expectation.traits.thresholds]
@@ -32,8 +34,8 @@ def unshared(expectation: Expectation, arrays: list[Array], values: list[Array],
 
     levels, which = np.unique(gathered(inputs), return_inverse=True)
     actual, expected = gathered(arrays), gathered(values)
-    unit = 4 * (usual.operation + usual.result) + len(which) * 2.0**-53  # the sums below round too
-    slack = 4 * gathered(sure) + unit * (np.abs(actual) + np.abs(expected))
+    unit = _STEPS * (usual.operation + usual.result) + len(which) * unit_roundoff("float64")  # the sums below round too
+    slack = _STEPS * gathered(sure) + unit * (np.abs(actual) + np.abs(expected))
     actual, expected, slack = (np.bincount(which, part) for part in (actual, expected, slack))
     for level in np.flatnonzero((np.abs(actual - expected) > slack) | (np.isnan(actual) & (slack < 1e30)))[:1]:
         message = (

@@ -13,14 +13,15 @@ import numpy as np
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
 from opsem.differential.dtypes import Array
 from opsem.differential.errors import Refused, UsageError
-from opsem.differential.generating.schedule import Batch, Schedule
+from opsem.differential.generating.builder import Batch
+from opsem.differential.generating.schedule import Schedule
+from opsem.differential.judging.agreement import agrees_with_reference
 from opsem.differential.judging.comparison import judge
-from opsem.differential.judging.excuses import is_excused
-from opsem.differential.judging.expectation import oracle_for
 from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import oracle_for
 from opsem.differential.operators import ImportedOperator
-from opsem.differential.reporting.keeping import LastCase
 from opsem.differential.reporting.report import Report
+from opsem.differential.reporting.reproducers import LastCase
 from opsem.differential.reporting.snippets import name_of
 from opsem.differential.running.harness import Harness, Request
 from opsem.differential.running.isolation import Runner
@@ -61,13 +62,13 @@ def jobs(schedule: Schedule, batches: Iterable[Batch]) -> Iterator[Job]:
             if is_watched and all(x.ndim <= low_rank and x.size < 256 for _, x in cases[0].tensors()):
                 oracle.check_defined()
         except TooLarge:
-            schedule.unheld += 1
+            schedule.builder.unheld += 1
             continue
         except Refused as error:
             if space.domain.shapes and need:
                 raise UsageError(f"shapes: {error}") from None
-            schedule.refused += 1
-            schedule.needs.pop(need or "", None)
+            schedule.builder.refused += 1
+            schedule.builder.needs.pop(need or "", None)
             continue
         except SpecError as error:
             if settings.build and "requirement not met" in str(error):
@@ -165,7 +166,7 @@ class Trials:
         if primed:
             self.call(other := with_other_values(case), oracle.request(other))
         flaw = self.verdict(oracle, outcome := self.call(case, oracle.request(case))).flaw
-        return None if flaw and is_excused(self.harness, case, oracle, outcome, flaw) else flaw
+        return None if flaw and agrees_with_reference(self.harness, case, oracle, outcome, flaw) else flaw
 
     def unrefused(self, case: Case, breach: str) -> Flaw | None:
         """For arguments that are not valid: what is wrong, unless the kernel raises an error."""

@@ -14,6 +14,8 @@ from opsem.reference.bounds.simulation import NARROWER
 
 MARGIN = 3.0
 """A kernel may err this many times as much as the worst simulated one. Its formula may have nine times the steps."""
+_GRADIENT_MARGIN = 4.0
+"""Formulas for a gradient differ more in what they cancel."""
 _FEWEST = 8
 """A group of fewer elements is left to the test of single elements."""
 _BLOCK = 32
@@ -26,6 +28,10 @@ _ALIGNED = 0.08
 """The least correlation of the errors with those of the casts."""
 _CAST_ELEMENTS = 256
 """Fewer cannot show the direction of their errors."""
+_CAST_UNITS = 8 * 0.43
+"""The next format down has at least 3 bits fewer, and rounding errs by 0.43 units on average."""
+_UNDERFLOWS = 4
+"""So many of an element's last operations may each underflow."""
 
 
 class Sums(NamedTuple):
@@ -71,11 +77,13 @@ def _place(shape: Shape, group: int) -> tuple[int | slice, ...]:
 
 
 def _name(result: str, shape: Shape, group: int) -> str:
-    parts = [
-        str(part) if isinstance(part, int) else ":" if part.stop is None else f"{part.start}:{part.stop}"
-        for part in _place(shape, group)
-    ]
-    return f"{result}[{', '.join(parts)}]" if parts else result
+    def shown(part: int | slice) -> str:
+        if isinstance(part, int):
+            return str(part)
+        return ":" if part.stop is None else f"{part.start}:{part.stop}"
+
+    place = _place(shape, group)
+    return f"{result}[{', '.join(map(shown, place))}]" if place else result
 
 
 def sums(values: Array, centre: Array, are_errors: bool) -> Sums:
@@ -128,9 +136,8 @@ class Typical:
         return np.asarray(errors - centre * (np.sum(errors * centre) / own.sizes[0]))  # a bias has its own test
 
     def _least_cast(self) -> float:
-        """The next format down has at least 3 bits fewer, and rounding errs by 0.43 units on average."""
         unit = max(self.oracle.units.operation, self.oracle.units.result)
-        return float((_CAST * 8 * 0.43 * unit) ** 2 * self.own.sizes[0])
+        return float((_CAST * _CAST_UNITS * unit) ** 2 * self.own.sizes[0])
 
     def _along_cast(self, errors: Array) -> float:
         return float(np.sum(np.nan_to_num(errors, posinf=0, neginf=0) * self._direction))
@@ -150,24 +157,24 @@ class Typical:
         if self._direction is not None:
             self._cast = max(self._cast, abs(self._along_cast(deviations)))
 
-    def complaint(self, result: str, doubt: float = 1.0) -> str | None:
-        """What the runs do not explain. `doubt` allows for runs that are yet to come."""
-        return self._biased(result, doubt) or self._noisy(result, doubt) or self._narrowed(result, doubt)
+    def complaint(self, result: str, leeway: float = 1.0) -> str | None:
+        """What the runs do not explain. `leeway` allows for runs that are yet to come."""
+        return self._biased(result, leeway) or self._noisy(result, leeway) or self._narrowed(result, leeway)
 
     def _underflow(self) -> Array:
-        return np.asarray(4 * self.oracle.units.underflow * np.sqrt(self.own.counts))
+        return np.asarray(_UNDERFLOWS * self.oracle.units.underflow * np.sqrt(self.own.counts))
 
-    def _biased(self, result: str, doubt: float) -> str | None:
+    def _biased(self, result: str, leeway: float) -> str | None:
         own, runs = self.own, np.array(self._slopes or [0 * self._squares])
         mean = runs.mean(0)
         spread = np.abs(runs - mean).max(0)
         if self.oracle.is_large and len(runs) == 1:  # a slope is at most the relative error
             spread = np.sqrt(self._squares / own.sizes) / MARGIN
-        slack = self.oracle.bias + MARGIN * doubt * spread + self._underflow() / np.sqrt(own.sizes)
+        slack = self.oracle.bias + MARGIN * spread + self._underflow() / np.sqrt(own.sizes)
         # What runs share, such as truncation, a kernel may have twice over or not at all.
         allowed = slack + 2 * np.maximum(mean * np.sign(own.slopes), 0)
-        for group in np.flatnonzero(np.abs(own.slopes) > allowed).tolist():
-            if abs(own.slopes[group]) > MARGIN * doubt * self._unaveraged(group):
+        for group in np.flatnonzero(np.abs(own.slopes) > allowed + (leeway - 1) * MARGIN * spread).tolist():
+            if abs(own.slopes[group]) > MARGIN * leeway * self._unaveraged(group):
                 return biased(_name(result, self.actual.shape, group), own.slopes[group], allowed[group])
         return None
 
@@ -176,39 +183,36 @@ class Typical:
         some = np.ravel(self.oracle.centres[self.k][_place(self.actual.shape, group)])[:_CHUNK]
         return math.sqrt(self._squares[group] / self.own.sizes[group] / len(np.unique(some.astype(np.float32))))
 
-    def _noisy(self, result: str, doubt: float) -> str | None:
+    def _noisy(self, result: str, leeway: float) -> str | None:
         own = self.own
         floor = self.oracle.bias / 2 * np.sqrt(own.sizes) + self._underflow()
         # A bias that is allowed is no noise.
         shared = np.clip(own.slopes, -self.oracle.bias, self.oracle.bias)
         noise = np.sqrt(np.maximum(own.squares - shared * (2 * own.products - shared * own.sizes), 0))
-        # Formulas for a gradient differ more in what they cancel, and one element may outweigh a small group.
-        margin = (MARGIN + self.oracle.is_gradient) * (1 + _FEWEST / np.maximum(own.counts, _FEWEST))
-        allowed = floor + margin * doubt * np.sqrt(self._squares)
-        for group in np.flatnonzero(noise > allowed)[:1].tolist():
-            given, explained = (each[group] / math.sqrt(own.counts[group]) for each in (np.sqrt(own.squares), allowed))
+        margin = _GRADIENT_MARGIN if self.oracle.is_gradient else MARGIN
+        smallness = _FEWEST / np.maximum(own.counts, _FEWEST)  # one element may outweigh a small group
+        simulated = margin * (1 + smallness) * np.sqrt(self._squares)
+        for group in np.flatnonzero(noise > floor + leeway * simulated)[:1].tolist():
+            given = math.sqrt(own.squares[group] / own.counts[group])
+            explained = (floor + simulated)[group] / math.sqrt(own.counts[group])
             name = _name(result, self.actual.shape, group)
             return f"{name} is typically off by {given:.3g}, where rounding explains {explained:.3g}"
         return None
 
-    def _narrowed(self, result: str, doubt: float) -> str | None:
+    def _narrowed(self, result: str, leeway: float) -> str | None:
         if self._direction is None:
             return None
         along = self._along_cast(self.actual.astype(np.float64) - self.oracle.centres[self.k])
         slight = _ALIGNED * math.sqrt(self.own.squares[0] * np.sum(np.square(self._direction)))
-        if along <= max(slight, self._least_cast() + MARGIN * doubt * self._cast):
+        if along <= max(slight, self._least_cast() + MARGIN * leeway * self._cast):
             return None
         return f"{result} is off as if a value on the way had been cast to {NARROWER[str(self.oracle.format)]}"
 
 
 def share(fraction: float) -> str:
-    return (
-        f"{100 * fraction:.2g}%"
-        if 1e-3 <= fraction < 0.995
-        else f"{fraction:.0%}"
-        if fraction > 0.9
-        else f"{fraction:.2g}"
-    )
+    if fraction >= 0.995:
+        return f"{fraction:.0%}"
+    return f"{100 * fraction:.2g}%" if fraction >= 1e-3 else f"{fraction:.2g}"
 
 
 def biased(name: str, slope: float, allowed: float) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 
 from opsem.differential.cases import DEATHS, Case, Flaw
 from opsem.differential.generating.space import Space
-from opsem.differential.judging.expectation import oracle_for
 from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import oracle_for
 from opsem.differential.judging.trials import Trials, with_other_values
 from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.reporting.causes import Cause, causes

@@ -81,7 +81,7 @@ def breaches(claim: Term) -> Iterator[Term]:
 
 
 class Comparison:
-    """`kept` has the claims about sizes that are known to be needed, each with its label, and `doubtful` the rest."""
+    """`kept` has the claims about sizes that are known to be needed, each with its label, and `unstable` the rest."""
 
     def __init__(self, reference: Reference) -> None:
         self.reference, self.random = reference, Random(0)
@@ -97,10 +97,10 @@ class Comparison:
         choices = [self._meant(claim) for claim in translation.guards if claim.kind is Kind.OR]
         self.kept |= {claim: "the sizes agree" for claim in choices if claim.kind is Kind.EQ}
         # If two sizes need not agree after all, the weaker claim that export made of them may still be needed.
-        self.doubtful = [claim for claim in {**guards, **translation.guards} if claim not in self.kept]
+        self.unstable = [claim for claim in {**guards, **translation.guards} if claim not in self.kept]
         self.floors = [op(Kind.LE, const(least), axis) for axis, least in translation.least.items()]
         self.base: Values = {axis: 2 + k % 4 for k, axis in enumerate(self.example)}
-        self.base = self.sizes([*self.doubtful, *self.floors]) or self.example
+        self.base = self.sizes([*self.unstable, *self.floors]) or self.example
         self.fill = "normal"
         self.agreement = _AGREEMENT if not translation.rounds else 2.0**-4
 
@@ -131,7 +131,7 @@ class Comparison:
         return {name: arguments[name] for name in self.translation.examples}
 
     def theirs(self, arguments: Mapping[str, Array], layout: str = "contiguous") -> list[Array]:
-        self.reference.taste(arguments)
+        self.reference.dry_run(arguments)
         tensors = self.reference.tensors(self._own(arguments))
         for name, x in tensors.items() if layout != "contiguous" else ():
             view = laid_out(arguments[name], layout, "torch")
@@ -186,9 +186,9 @@ class Comparison:
         if self._require_agreement(self.arguments(self.base)):
             self.fill = "positive"
             self._require_agreement(self.arguments(self.base))
-        self._keep_needed([claim for claim in self.doubtful if len(leaves(claim)) > 1], self.floors)
+        self._keep_needed([claim for claim in self.unstable if len(leaves(claim)) > 1], self.floors)
         self._try_short_axes()
-        self._keep_needed(self.doubtful, [])
+        self._keep_needed(self.unstable, [])
         for size in (1, 0):
             while (sizes := self._corner(size)) and not self._holds_at(sizes):
                 self.kept[self._excluding(sizes)] = OTHERWISE

@@ -16,17 +16,18 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsem.differential.cases import Case
+from opsem.differential.dtypes import is_half
 from opsem.differential.generating.solver import formula
-from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import HasReference
 from opsem.differential.operators import ImportedOperator
-from opsem.frontends.torch import outlines, trying
+from opsem.frontends.torch import dry_runs, surrogates
 from opsem.frontends.torch.comparison import Comparison, as_array
 from opsem.frontends.torch.domains import Widened, widened
-from opsem.frontends.torch.holdings import Holdings
 from opsem.frontends.torch.modules import Following, buffers_kept, is_neutral
 from opsem.frontends.torch.oracle import TorchOracle
 from opsem.frontends.torch.references import Reference
 from opsem.frontends.torch.rules.orders import RANKED
+from opsem.frontends.torch.state import State
 from opsem.frontends.torch.tracing import Wrapped, exported, quietly, refusal
 from opsem.frontends.torch.translation import Translation, name_of_dtype, parameter_for
 from opsem.reference.dtypes import Array
@@ -122,16 +123,16 @@ def _with_a_batch(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]] | No
     return shapes | {name: (_BATCH, *shapes[name][1:]) for name in batched} if first in batched else None
 
 
-class Imported(ImportedOperator):
+class Imported(ImportedOperator, HasReference):
     def __init__(self, reference: Callable[..., Any], given: Any, also: Mapping[str, Sequence[Any]]) -> None:
         if isinstance(reference, type) or not callable(reference):
             raise DefinitionError(f"from_torch takes a function or a module that is constructed, not {reference!r:.60}")
         super().__init__(self._run)
-        trying.start()
-        self.reference, self.also, self._holdings = reference, also, Holdings(reference)
+        dry_runs.start()
+        self.reference, self.also, self._state = reference, also, State(reference)
         given = given if isinstance(given, list | tuple) else [given]
         places = [x.device for x in given if isinstance(x, torch.Tensor) and x.device.type not in ("cpu", "meta")]
-        self.device = next(iter(places), self._holdings.device)
+        self.device = next(iter(places), self._state.device)
         """Where the example or the weights are, unless that is the CPU."""
         self.name = getattr(reference, "__name__", type(reference).__name__).replace("<lambda>", "reference")
         self.examples = _named(self.name, reference, given)
@@ -194,11 +195,11 @@ class Imported(ImportedOperator):
         tensors = {name: arguments[name] for name in shapes}
         with FakeTensorMode():  # the example may not fit in memory
             blanks = [torch.empty(shapes[name], dtype=x.dtype) for name, x in tensors.items()]
-        with self._holdings.in_place():
+        with self._state.in_place():
             translation = Translation(self.name, exported(self.name, module, blanks), tensors, self.dtype)
             translation.casts = self._casts(module, translation)
-        taster = trying.Taster(self.reference, [*arguments.values()])
-        comparison = Comparison(Reference(module, self._holdings, translation, taster))
+        dry_runner = dry_runs.DryRunner(self.reference, [*arguments.values()])
+        comparison = Comparison(Reference(module, self._state, translation, dry_runner))
         requirements = comparison.requirements(tensors)
         claims = [*comparison.frame.solver.constraints, *[needed.condition for needed in requirements]]
         if not all(formula(claim)(comparison.example) for claim in claims):
@@ -251,7 +252,7 @@ class Imported(ImportedOperator):
 
     @property
     def multiplies_matrices(self) -> bool:
-        return outlines.multiplies_matrices(self._first.translation)
+        return surrogates.multiplies_matrices(self._first.translation)
 
     @property
     def gaps(self) -> list[str]:
@@ -261,7 +262,7 @@ class Imported(ImportedOperator):
             unseen = [f"a kernel that leaves out weights of all ones or zeros ({listed}): give them other values first"]
         return [f"other arguments than {self.for_checks.domain}", *(unseen if neutral else [])]
 
-    def oracle(self, case: Case, precision: str) -> Oracle:
+    def oracle(self, case: Case, precision: str) -> TorchOracle:
         options = {name: case.arguments[name] for name in self.examples}
         variant = self._variant({name: value for name, value in options.items() if not isinstance(value, np.ndarray)})
         is_gradient = isinstance(case.op, Gradient)
@@ -269,7 +270,7 @@ class Imported(ImportedOperator):
         is_long_sort = variant.translation.sorts and any(
             max(x.shape, default=0) > _LONGEST_SORT for _, x in case.tensors()
         )
-        if outlines.is_short(variant.translation, is_gradient) and not is_long_sort:
+        if surrogates.is_short(variant.translation, is_gradient) and not is_long_sort:
             bounding = self._whole.gradient if is_gradient else self._whole
         return TorchOracle(case, precision, variant.comparison.reference, bounding)
 
@@ -368,8 +369,7 @@ class Imported(ImportedOperator):
         main, weights = name_of_dtype(self.dtype), self._first.translation.weights
         given = {name: name_of_dtype(x.dtype) for name, x in self.tensors.items()}
         own = {name: dtype for name, dtype in given.items() if dtype not in (main, "int64", "bool")}
-        is_half = any(dtype.endswith("float16") for dtype in asked.get("dtypes", [main]))
-        if is_half:  # the kernel may or may not have rounded its weights
+        if any(map(is_half, asked.get("dtypes", [main]))):  # the kernel may or may not have rounded its weights
             own |= {name: "float32" for name, weight in weights.items() if weight.dtype is torch.float32}
         return {} if "index_dtypes" in asked and all("int" in dtype for dtype in own.values()) else own
 
@@ -383,7 +383,7 @@ class Imported(ImportedOperator):
 
 
 class _Checked(Imported):
-    """An import as checks see it: for every size that its reference takes, and with an outline of a long formula."""
+    """An import as checks see it: for every size that its reference takes, and with a surrogate for a long formula."""
 
     def __init__(self, whole: Imported) -> None:
         vars(self).update(vars(whole))
@@ -409,5 +409,5 @@ class _Checked(Imported):
 
     def _results(self, variant: _Variant) -> Sequence[Term]:
         translation = variant.translation
-        is_whole = outlines.is_short(translation, is_gradient=True) and not translation.sorts
-        return translation.trace().results if is_whole else outlines.outline(translation)
+        is_whole = surrogates.is_short(translation, is_gradient=True) and not translation.sorts
+        return translation.trace().results if is_whole else surrogates.surrogate(translation)

@@ -14,11 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opsem.differential.cases import Case
 from opsem.differential.conventions import owners
-from opsem.differential.dtypes import Array, converted, dtype_named
+from opsem.differential.dtypes import Array, converted, dtype_named, is_half
 from opsem.differential.errors import Refused
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.formats import formats_of
 from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import ReferenceOracle
 from opsem.differential.operators import cotangent_names
 from opsem.differential.running.harness import Slot
 from opsem.frontends.torch.references import Reference
@@ -32,7 +33,7 @@ _MOST_EQUAL = 4
 """Runs in random orders find every element that depends on a tie of so few."""
 
 
-class TorchOracle(Oracle):
+class TorchOracle(ReferenceOracle):
     """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties."""
 
     def __init__(
@@ -52,13 +53,13 @@ class TorchOracle(Oracle):
         self._fitted: dict[str, Array] = {}
         given = {name: x for name, x in reference.translation.examples.items() if x.is_floating_point()}
         self._is_literal = (
-            formats.coarsest in ("float16", "bfloat16")
+            is_half(formats.coarsest)
             and all(case.arguments[name].dtype.name == name_of_dtype(x.dtype) for name, x in given.items())
             and str(case.dtype) == name_of_dtype(reference.translation.dtype)
         )
         try:
             if case.is_empty:
-                reference.taste(case.arguments)
+                reference.dry_run(case.arguments)
             self._values, self._found = self._run(case, None)
         except Exception as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in case.tensors())
@@ -170,7 +171,7 @@ class TorchOracle(Oracle):
         is_wide = self._is_literal and not (self._found.computes_in_half or self.is_gradient)
         if not is_wide or self.precision not in ("standard", "fused", "fast") or not self.case.is_ordinary:
             return None
-        if all(array.dtype.name in ("float16", "bfloat16") for array in self.rounded):
+        if all(is_half(array.dtype) for array in self.rounded):
             return None
         return TorchOracle(self.case, self.precision, self._reference, None, self._orders, "float32")
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from opsem.frontends.torch.holdings import Holdings
+from opsem.frontends.torch.dry_runs import DryRunner
+from opsem.frontends.torch.state import State
 from opsem.frontends.torch.tracing import Wrapped
 from opsem.frontends.torch.translation import Translation
-from opsem.frontends.torch.trying import Taster
 from opsem.frontends.torch.widening import Widening, handed, taken
 from opsem.reference.dtypes import Array
 
@@ -21,8 +21,8 @@ class Fatal(Exception):
 
 
 class Reference:
-    def __init__(self, module: Wrapped, holdings: Holdings, translation: Translation, taster: Taster) -> None:
-        self.module, self.holdings, self.translation, self._taster = module, holdings, translation, taster
+    def __init__(self, module: Wrapped, state: State, translation: Translation, dry_runner: DryRunner) -> None:
+        self.module, self.state, self.translation, self._dry_runner = module, state, translation, dry_runner
         self._weights: dict[Any, dict[int, torch.Tensor]] = {}
 
     def weights(self, key: Any = None, change: Callable[[str, Array], Array] | None = None) -> dict[int, torch.Tensor]:
@@ -38,8 +38,8 @@ class Reference:
             }
         return self._weights[key]
 
-    def taste(self, arguments: Mapping[str, Array]) -> None:
-        if not self._taster.survives([arguments[name] for name in self.translation.examples]):
+    def dry_run(self, arguments: Mapping[str, Array]) -> None:
+        if not self._dry_runner.survives([arguments[name] for name in self.translation.examples]):
             raise Fatal("it ends its process, or never returns")
 
     def tensors(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -51,7 +51,7 @@ class Reference:
         """Under a `Widening`."""
         translation = self.translation
         weights = {id(x): tensors[name] for name, x in translation.held_as.items() if name in tensors}
-        with self.holdings.in_place(weights):
+        with self.state.in_place(weights):
             # PyTorch lets nothing write to a leaf of its graph.
             own = {
                 name: tensors[name].clone() if name in translation.changed else tensors[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import cache
 from typing import Any
@@ -68,6 +68,12 @@ _LIKE = {"exp2": "exp", "pow": "exp", "sinh": "exp", "cosh": "exp", "log2": "log
 
 def name_of(function: Any) -> str:
     return str(function.overloadpacket.__name__).removesuffix("_")
+
+
+def by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each argument of an ATen call, with the defaults of those that are left out."""
+    defaults = {each.name: each.default_value for each in function._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 @cache
@@ -239,7 +245,7 @@ def _convolved(args: Sequence[Any], name: str) -> int:
 
 def _terms(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     """The terms of a sum: along the axes that the operation names, or else as many as there could be."""
-    given = dict(zip([each.name for each in function._schema.arguments], args, strict=False)) | kwargs
+    given = by_name(function, args, kwargs)
     tensors = [x for x in tensors_in(args) if x.ndim]
     if not tensors:
         return 1

@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from opsem.differential.dtypes import is_half
 from opsem.frontends.torch.rules import rule_for
 from opsem.frontends.torch.rules.values import (
     Result,
@@ -215,7 +216,7 @@ class Translation(Operator):
                 assert isinstance(source, Node)
                 reason = f"{name_of(source)} {error}".strip()
                 raise refusal(self.name, f"the operation {reason} is not supported", line_of(source)) from None
-        self.rounds |= not {"float16", "bfloat16"}.isdisjoint(self.casts)
+        self.rounds |= any(map(is_half, self.casts))
         outputs = zip(self.outputs, self.casts, strict=True)
         return [typed(values[node], node.meta["val"].dtype, fixed) for node, fixed in outputs]
 

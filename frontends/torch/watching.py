@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from opsem.frontends.torch.rounding import STEPS, Family, family_of, name_of, simulated
+from opsem.differential.dtypes import is_half
+from opsem.frontends.torch.rounding import STEPS, Family, by_name, family_of, name_of, simulated
 from opsem.frontends.torch.translation import name_of_dtype
 from opsem.frontends.torch.widening import Widening, tensors_in
 from opsem.reference.bounds.simulation import Simulation
@@ -59,26 +61,28 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         super().__init__(weights, example)
         self.simulation, self.orders, self.found = simulation, orders, Findings()
         self._sorts, self._is_literal = 0, is_literal
-        self._from_data: dict[int, torch.Tensor] | None = None
+        self._follows_data = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
         """Note which tensors depend on these, as some are not finite."""
-        self._from_data = {id(x): x for x in arguments}
+        self._follows_data = True
+        for x in arguments:
+            _sources(self._widened(x)).add(_Source.DATA)
 
     def turn_back(self) -> None:
         self.simulation = self.simulation and replace(self.simulation, is_backward=True)
 
     def _widened(self, value: Any) -> Any:
         wide = super()._widened(value)
-        if self._is_literal and isinstance(value, torch.Tensor) and _is_half(value.dtype):
-            _mark_half(wide)
+        if self._is_literal and isinstance(value, torch.Tensor) and is_half(value.dtype):
+            _sources(wide).add(_Source.HALF)
         return wide
 
     def _rounding(self, simulation: Simulation, args: Sequence[Any], dtype: torch.dtype) -> Simulation:
         """In the format that a kernel may use for this operation."""
-        if self.rounds_to(dtype) or (self._is_literal and _is_half(dtype)):
+        if self.rounds_to(dtype) or (self._is_literal and is_half(dtype)):
             format = max(simulation.format, name_of_dtype(dtype), key=unit_roundoff)
-        elif self._is_literal and not any(map(_comes_from_half, tensors_in(args))):
+        elif self._is_literal and not any(_Source.HALF in _sources(x) for x in tensors_in(args)):
             format = min(simulation.format, "float32", key=unit_roundoff)
         else:
             format = simulation.format
@@ -87,10 +91,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         family, name, simulation = family_of(function), name_of(function), self.simulation
         is_narrower = family is not Family.EXACT and family is not Family.CAST and self.rounds_to(dtype)
-        has_floats = any(x.is_floating_point() for x in tensors_in(args))
         if simulation is None:
             result = function(*args, **kwargs)
-            self._note(function, has_floats, kwargs, result, dtype)
+            self._note(function, args, kwargs, result, dtype)
         elif name == "index_put" and not (*args, False)[3]:  # it does not accumulate
             result = function(*args, **kwargs)
         elif torch.Tag.pointwise in function.tags and name in _COMPARISONS:
@@ -99,48 +102,31 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
             rounds_itself = self.rounds_to(dtype) and not is_narrower
             own = simulation if rounds_itself else self._rounding(simulation, args, dtype)
             result = simulated(own, function, args, kwargs)
-        if self._is_literal and (_is_half(dtype) or any(map(_comes_from_half, tensors_in(args)))):
-            for x in tensors_in([result]) if has_floats and not _takes_only_a_shape(name) else ():
-                _mark_half(x)
+        if self._is_literal or self._follows_data:
+            _pass_on(name, args, result)
         if is_narrower:
             self.found.coarsest = max(self.found.coarsest or "float32", name_of_dtype(dtype), key=unit_roundoff)
         return self._ordered(function, args, kwargs, result) if name in ("sort", "topk") else result
 
     def _note(
-        self, function: Any, has_floats: bool, kwargs: Mapping[str, Any], result: Any, dtype: torch.dtype
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, dtype: torch.dtype
     ) -> None:
         found, family, made = self.found, family_of(function), tensors_in([result])
         gives_floats = any(x.is_floating_point() for x in made)
         found.rounds |= gives_floats and family is not Family.EXACT
         is_product = family is Family.PRODUCT or "attention" in name_of(function)
         found.computes_in_half |= is_product or (
-            _is_half(dtype) and family not in (Family.EXACT, Family.CAST) and gives_floats
+            is_half(dtype) and family not in (Family.EXACT, Family.CAST) and gives_floats
         )
         is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
         is_cast = family is Family.CAST and self.rounds_to(dtype)
+        has_floats = any(x.is_floating_point() for x in tensors_in(args))
         found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made))
-
-    def noted(self, function: Any, given: Sequence[torch.Tensor], result: Any) -> Any:
-        if self._from_data is None:
-            return result
-        name, floats = name_of(function), [self._widened(x) for x in given if x.is_floating_point()]
-        if "attention" in name or name == "convolution":  # their kernels mask, and pad, by adding or multiplying
-            self.found.spreads_nan |= not all(x.isfinite().all() for x in floats[:3])
-        if name in ("where", "masked_fill") and id(given[name != "where"]) not in self._from_data:
-            out = self._widened(result)
-            self.found.spreads_nan |= bool(out.is_floating_point() and (out <= _MASKED_OUT).any())
-        if not _takes_only_a_shape(name) and any(id(x) in self._from_data for x in given):
-            self._from_data |= {id(x): x for x in tensors_in([result])}
-        return result
+        found.spreads_nan |= self._follows_data and _spreads_nan(name_of(function), tensors_in(args), result)
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Equal elements may come in any order, unless the sort is stable."""
-        schema = function._schema.arguments
-        given = (
-            {each.name: each.default_value for each in schema}
-            | dict(zip([each.name for each in schema], args, strict=False))
-            | dict(kwargs)
-        )
+        given = by_name(function, args, kwargs)
         (values, indices), x, axis = result, args[0], given["dim"]
         number, self._sorts = self._sorts, self._sorts + 1
         if given.get("stable") or not x.ndim or not values.numel():
@@ -161,21 +147,35 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "logical_and", "logical_or", "logical_not")
 
 
-def _takes_only_a_shape(name: str) -> bool:
-    return name.endswith("_like") or name.startswith("new_")
+class _Source(Enum):
+    """What a tensor may have been computed from."""
+
+    DATA = auto()
+    HALF = auto()
 
 
-def _is_half(dtype: torch.dtype) -> bool:
-    return dtype in (torch.float16, torch.bfloat16)
+def _sources(x: torch.Tensor) -> set[_Source]:
+    """They are kept on its storage, which its views share."""
+    found: set[_Source] = vars(x.untyped_storage()).setdefault("sources", set())
+    return found
 
 
-def _mark_half(x: torch.Tensor) -> None:
-    """On its storage, which its views share."""
-    vars(x.untyped_storage())["comes_from_half"] = True
+def _pass_on(name: str, args: Sequence[Any], result: Any) -> None:
+    takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
+    if not takes_only_a_shape:
+        for x in tensors_in([result]):
+            _sources(x).update(*map(_sources, tensors_in(args)))
 
 
-def _comes_from_half(x: torch.Tensor) -> bool:
-    return hasattr(x.untyped_storage(), "comes_from_half")
+def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:
+    """Kernels may mask by position, and pad, by adding or multiplying."""
+    if "attention" in name or name == "convolution":
+        floats = [x for x in given if x.is_floating_point()]
+        return not all(x.isfinite().all() for x in floats[:3])
+    if name not in ("where", "masked_fill"):
+        return False
+    mask = given[0] if name == "where" else given[1]
+    return _Source.DATA not in _sources(mask) and result.is_floating_point() and bool((result <= _MASKED_OUT).any())
 
 
 def _comparable(x: torch.Tensor) -> torch.Tensor:

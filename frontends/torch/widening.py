@@ -92,8 +92,7 @@ class Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = tensors_in((*args, *kwargs.values()))
-        floats = [x for x in given if x.is_floating_point()]
+        floats = [x for x in tensors_in((*args, *kwargs.values())) if x.is_floating_point()]
         named = [each for each in (*args, *kwargs.values()) if type(each) is torch.dtype and each.is_floating_point]
         written = kwargs.get("out", args[0] if function._schema.is_mutable else None)
         is_written = isinstance(written, torch.Tensor)
@@ -107,11 +106,8 @@ class Widening(TorchDispatchMode):
         if torch.Tag.inplace_view in function.tags and isinstance(written, Wide):
             return return_and_correct_aliasing(function, args, kwargs, written)  # type: ignore[no-untyped-call]
         if is_written:
-            return self.noted(function, given, written)
-        wrapped = mapped(
-            lambda x: Wide(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, result
-        )
-        return self.noted(function, given, wrapped)
+            return written
+        return mapped(lambda x: Wide(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, result)
 
     def rounds_to(self, dtype: torch.dtype) -> bool:
         return dtype.is_floating_point and torch.finfo(dtype).eps > self.finest_cast
@@ -119,10 +115,6 @@ class Widening(TorchDispatchMode):
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
         """One operation in float64. `dtype` is the one that the reference asks for."""
         return function(*args, **kwargs)
-
-    def noted(self, function: Any, given: Sequence[torch.Tensor], result: Any) -> Any:
-        """The tensors of an operation as the reference sees them."""
-        return result
 
     @contextmanager
     def running(self) -> Iterator[None]:

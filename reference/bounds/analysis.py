@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache, reduce
 from typing import NamedTuple
 
 from opsem.reference.bounds import forms
-from opsem.reference.bounds.doubts import Doubts
+from opsem.reference.bounds.instability import Instability
 from opsem.reference.bounds.recursions import with_errors
 from opsem.reference.bounds.terms import (
     ANY_FINITE,
@@ -38,6 +38,15 @@ from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, apply, bind, const, node, subterms, variable
 
 _WHOLE_SHARE = const(1.25)
+"""The most that a weight of a softmax can be off by: all of it, and a quarter for a sum that has rounded down."""
+_TAME_SHIFT = 8
+"""Up to this many units of error in a logit's scaling by log₂e, a shift by the maximum still balances it."""
+_EXACT_BITS = 8
+"""A constant of so few bits is the same in every format, down to bfloat16."""
+_IDENTITY_STEPS, _IDENTITY_FUNCTIONS = 2, 12
+"""What another formula for a function costs, as 1 - tanh² is also 1 / cosh²: two operations and one more function."""
+_SLOPE, _DECAY = 1.2, 0.8
+"""tanh'(x) is at most 1.2·exp(-0.8·|x|), and erf'(x) at most 1.2·exp(-0.8·x²)."""
 
 
 class Freedoms(NamedTuple):
@@ -79,7 +88,7 @@ class _Analysis:
         self.may, self.has_logistic = freedoms, any(map(forms.is_logistic, parts))
         self.has_functions = any(part.kind is Kind.MATH and part.payload in FUNCTIONS for part in parts)
         self.known: dict[Term, _Bounded] = {}
-        self.doubt = Doubts(self.error, freedoms.kinks)
+        self.is_unstable = Instability(self.error, freedoms.kinks)
         self.carried: dict[Term, Term] = {}
         """For the state of a recursion, the variable that holds its error."""
         self.exponent: Callable[[Term], Term] = self.error
@@ -104,13 +113,12 @@ class _Analysis:
             function = whole.args[1]
             return node(whole.kind, whole.args[0], bind(function.variables, self.each(function.body)))
         if whole.sort is not REAL:
-            return choice(self.doubt(whole), UNDECIDED, NONE)
+            return choice(self.is_unstable(whole), UNDECIDED, NONE)
         is_last = self.of(whole).limit is UNITS.product_limit and self.of(whole).count is NONE
         error = self.error(whole, UNITS.result_limit if is_last else None)
-        if self.has_functions and whole.kind is not Kind.MATH:  # 1 - tanh² is also 1 / cosh², say
-            error = plus(
-                error, times(plus(times(2, UNITS.operation), times(12, UNITS.function)), finite_part(magnitude(whole)))
-            )
+        if self.has_functions and whole.kind is not Kind.MATH:
+            rate = plus(times(_IDENTITY_STEPS, UNITS.operation), times(_IDENTITY_FUNCTIONS, UNITS.function))
+            error = plus(error, times(rate, finite_part(magnitude(whole))))
         return error if error is NONE else plus(error, times(UNITS.result, finite_part(plus(magnitude(whole), error))))
 
     def of(self, term: Term) -> _Bounded:
@@ -128,7 +136,7 @@ class _Analysis:
         """A constant or a parameter is rounded to the kernel's format."""
         if term in self.carried:
             return self.carried[term]
-        if term.kind is Kind.CONST and (not math.isfinite(term.payload) or math.frexp(term.payload)[0] * 256 % 1 == 0):
+        if term.kind is Kind.CONST and _is_exact(term.payload):
             return NONE
         return plus(times(UNITS.operation, magnitude(term)), UNITS.underflow)
 
@@ -148,7 +156,7 @@ class _Analysis:
                 error = node(Kind.READ, stored, index)
             if (count := self.of(function.body).count) is not NONE:  # a bias may be what its sum starts from
                 count = apply(bind(function.variables, count), *index.args)
-        return _Bounded(choice(self.doubt(index), UNDECIDED, error), magnitude(term), count)
+        return _Bounded(choice(self.is_unstable(index), UNDECIDED, error), magnitude(term), count)
 
     def item(self, term: Term, row: Term, position: Term) -> Term:
         if row.kind is Kind.RECURSE:
@@ -171,14 +179,14 @@ class _Analysis:
 
     def where(self, term: Term, condition: Term, a: Term, b: Term) -> _Bounded:
         either = plus(magnitude(minus(a, b)), self.error(a), self.error(b))
-        error = choice(self.doubt(condition), either, choice(condition, self.error(a), self.error(b)))
+        error = choice(self.is_unstable(condition), either, choice(condition, self.error(a), self.error(b)))
         left, right = self.of(a), self.of(b)
         return _Bounded(error, choice(condition, left.mass, right.mass), choice(condition, left.count, right.count))
 
     def cast(self, term: Term, a: Term) -> Term:
         if a.sort is not REAL:
             own = times(UNITS.operation, magnitude(term)) if term.payload is None else NONE
-            return choice(self.doubt(a), UNDECIDED, own)
+            return choice(self.is_unstable(a), UNDECIDED, own)
         # Two values that are close may round to neighbours.
         unit = const(unit_roundoff(term.payload)) if term.kind is Kind.CAST else plus(UNITS.operation, UNITS.result)
         error = self.error(a)
@@ -238,7 +246,7 @@ class _Analysis:
         error = choice(less(below, UNITS.least_divisor), UNDECIDED, _away_from_zero(b, error_b, least, error))
         if exponent and not self.may.recomputes:
             # However far off its logits are, a share is between 0 and 1, unless log₂e unbalances a huge shift.
-            is_tame = less(times(self.error(exponent), UNITS.function), times(8, UNITS.operation))
+            is_tame = less(times(self.error(exponent), UNITS.function), times(_TAME_SHIFT, UNITS.operation))
             is_tame = node(Kind.AND, is_tame, node(Kind.LE, quotient, UNIT))
             error = choice(node(Kind.LE, error, _WHOLE_SHARE), error, choice(is_tame, _WHOLE_SHARE, error))
         return _Bounded(error, magnitude(term), peak=quotient, limit=UNITS.product_limit)
@@ -300,7 +308,7 @@ class _Analysis:
     def _peeled(self, term: Term) -> tuple[list[forms.Layer], Term]:
         """The sums and the sure guards round a summand, outermost first, so that the bound keeps their pattern."""
         layers: list[forms.Layer] = []
-        doubtful = []
+        unstable = []
         while True:
             if term.kind is Kind.SUM:
                 k = variable("k", INT)
@@ -310,12 +318,12 @@ class _Analysis:
                 condition, a, b = term.args
                 guard, term = (condition, a) if b is NONE else (op(Kind.NOT, condition), b)
                 for part in guard.args if guard.kind is Kind.AND else [guard]:
-                    if self.doubt(part) is FALSE:
+                    if self.is_unstable(part) is FALSE:
                         layers.append((part, None))
                     else:
-                        doubtful.append(part)
+                        unstable.append(part)
             else:
-                return layers, reduce(lambda inner, guard: choice(guard, inner, NONE), reversed(doubtful), term)
+                return layers, reduce(lambda inner, guard: choice(guard, inner, NONE), reversed(unstable), term)
 
     def product(self, term: Term, domain: Term, function: Term) -> _Bounded:
         def fold(kind: Kind, body: Term) -> Term:
@@ -364,10 +372,14 @@ class _Analysis:
         if term.payload in ("tanh", "erf") and error is not NONE:
             nearest = function_of("maximum", minus(magnitude(a), error), NONE)
             fall = times(nearest, nearest) if term.payload == "erf" else nearest
-            error = times(1.2, error, function_of("exp", node(Kind.NEG, times(0.8, fall))))
+            error = times(_SLOPE, error, function_of("exp", node(Kind.NEG, times(_DECAY, fall))))
         return plus(
             error, times(UNITS.operation, magnitude(term)), times(FUNCTIONS[term.payload].absolute, UNITS.function)
         )
+
+
+def _is_exact(constant: float) -> bool:
+    return not math.isfinite(constant) or math.ldexp(math.frexp(constant)[0], _EXACT_BITS).is_integer()
 
 
 def _away_from_zero(value: Term, error: Term, least: Term, result: Term) -> Term:

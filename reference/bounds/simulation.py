@@ -37,6 +37,10 @@ _ALIKE = 1 / 8
 """Even on random data, this share of a sum's errors may add up: its terms may saturate, or come from a short table."""
 _RECOMPUTED = 16
 """What two ways to a sum of products differ by, in the accumulator's unit and of the typical such sum."""
+_FEW = 16
+"""Fewer elements than this may all be small by chance, and so understate what is typical."""
+_MOST_LOST = 0.5
+"""However long a sum, its relative error stays below this, so that it keeps its sign."""
 _CHUNK = 1 << 14
 """So many elements stay in the cache."""
 
@@ -98,7 +102,7 @@ class Simulation:
 
     def adjoint(self, x: Any, position: int) -> Any:
         """An addend of a backward pass. A kernel may take it from saved results, so equal ones need not cancel."""
-        few = 1 + (16 / max(np.size(x), 1)) ** 2  # a few may all be small by chance
+        few = 1 + (_FEW / max(np.size(x), 1)) ** 2
         unit = math.hypot(self.units.operation, _RECOMPUTED * few * self.units.function)
         return np.where(x == 0, x, self.rounded(x, f"addend {position}", self.units.operation, unit * typical(x)))
 
@@ -140,7 +144,7 @@ class Simulation:
     def running(self, x: Any, count: Any) -> Any:
         """Partial sums, each of which inherits the error of those before it."""
         shared = self.units.accumulator * math.sqrt(float(np.max(count, initial=0)) / 8)
-        return x * (1 + self.gain * min(0.5, shared) * (1 if self.is_odd else -1))
+        return x * (1 + self.gain * min(_MOST_LOST, shared) * (1 if self.is_odd else -1))
 
     def mass(self, x: Any, peak: Any) -> Any:
         """A sum of exponentials less their peak, which a kernel may keep as its logarithm with the peak added."""
@@ -156,7 +160,7 @@ class Simulation:
     def _accumulated(self, count: Any) -> float:
         half = float(np.max(count, initial=0)) / 2  # the mean partial sum has half of the terms
         growth = math.hypot(math.sqrt(half), _ALIKE * half) if self.is_ordinary else half
-        return min(0.5, self.units.accumulator * growth)
+        return min(_MOST_LOST, self.units.accumulator * growth)
 
     def _transformed(self, x: Any, is_product: bool) -> float:
         return FAST_TRANSFORM * self.units.function * typical(x) if self.precision == "fast" and is_product else 0.0

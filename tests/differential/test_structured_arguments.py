@@ -44,7 +44,7 @@ def arguments_of(op, dtype="float32"):
     schedule = Schedule(Space(op, settings.domains(op)[0], 0, 6, 3), settings, np.dtype(dtype), Random(0))
     with np.errstate(all="ignore"):
         found = [batch.cases[0].args for batch in schedule]
-    assert not schedule.unbuilt and all(Call(op, *args) for args in found)
+    assert not schedule.builder.unbuilt and all(Call(op, *args) for args in found)
     return found
 
 

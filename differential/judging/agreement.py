@@ -16,7 +16,7 @@ from opsem.differential.running.libraries import flattened
 from opsem.differential.running.outcomes import Outcome
 
 
-def is_excused(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
+def agrees_with_reference(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
     """Whether the reference gives the very same value at each entry that is wrong. A like fault is still a fault."""
     if not isinstance(case.op, ImportedOperator) or flaw.kind not in ("wrong value", "exception"):
         return False

@@ -15,8 +15,8 @@ import safetensors.numpy
 from opsem.differential import saving
 from opsem.differential.cases import Case
 from opsem.differential.judging.elements import as_saved
-from opsem.differential.judging.expectation import oracle_for
 from opsem.differential.judging.oracle import Oracle
+from opsem.differential.judging.references import oracle_for
 from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.snippets import snippet, target_of

@@ -73,7 +73,7 @@ def _sizes(translation: Translation, node: Node) -> Iterator[Any]:
         yield size * shape(node.args[0])[-1] // _PRODUCTS_AN_ENTRY
 
 
-def outline(translation: Translation) -> list[Term]:
+def surrogate(translation: Translation) -> list[Term]:
     """For each result, over the variables of the translation's trace."""
     read = {name for node, name in translation.inputs.items() if node in translation.needed}
     floats = [given for given in translation.trace().variables if given.payload in read and given.sort.element is REAL]

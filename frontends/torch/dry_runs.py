@@ -56,7 +56,7 @@ def _tensor(values: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Te
     return made.reshape(shape) if made.ndim else made.expand(shape)
 
 
-class Taster:
+class DryRunner:
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._function, self._arguments = function, arguments
         self._known: dict[tuple[tuple[int, ...], ...], bool] = {}

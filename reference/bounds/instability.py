@@ -11,7 +11,7 @@ from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, bind, make, node, variable
 
 
-class Doubts:
+class Instability:
     def __init__(self, error: Callable[[Term], Term], at_kinks: bool) -> None:
         """`error` gives the bound of a real. With `at_kinks`, an exact tie is in doubt as well."""
         self.error, self.at_kinks = error, at_kinks
@@ -19,10 +19,10 @@ class Doubts:
 
     def __call__(self, term: Term) -> Term:
         if term not in self._known:
-            self._known[term] = self._doubt(opened(term))
+            self._known[term] = self._is_unstable(opened(term))
         return self._known[term]
 
-    def _doubt(self, term: Term) -> Term:
+    def _is_unstable(self, term: Term) -> Term:
         kind, args = term.kind, term.args
         if kind in (Kind.SHAPE, Kind.LEN) or not args:
             return FALSE

@@ -53,7 +53,7 @@ def _made_up(owner: torch.nn.Module) -> dict[int, torch.Tensor]:
     return {id(old): new for old, new in pairs}
 
 
-class Holdings:
+class State:
     """Those of its modules, and those that a function closes over."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
