@@ -135,7 +135,9 @@ class Outliers:
             return self._jumps
         is_beyond = self._error > self._floor + GAIN * self._natural
         has_jumped = is_beyond & (self._amplified > _JUMP * self._natural) & self.oracle.may_jump
-        if self.oracle.has_free_choices:
+        if self.oracle.has_free_choices and self.actual.dtype == np.int64:  # no position is nearer than another
+            self._is_open |= np.maximum(self._natural, self._amplified) > 0
+        elif self.oracle.has_free_choices:
             self._is_open |= has_jumped & (self._amplified > self._floor)
         found = self._jumps.copy()
         found.flat[self.places[self._is_open | has_jumped]] = True

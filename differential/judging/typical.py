@@ -24,8 +24,8 @@ _CHUNK = 1 << 15
 """So many elements stay in the cache."""
 _CAST = 0.35
 """The least part of a hidden cast's error that has to reach the result, for it to count."""
-_ALIGNED = 0.08
-"""The least correlation of the errors with those of the casts."""
+_ALIGNED = 0.6
+"""The share of a right kernel's squared error that may lie along a cast's: an addition drops low bits too."""
 _CAST_ELEMENTS = 256
 """Fewer cannot show the direction of their errors."""
 _CAST_UNITS = 8 * 0.43
@@ -203,7 +203,7 @@ class Typical:
         if self._direction is None:
             return None
         along = self._along_cast(self.actual.astype(np.float64) - self.oracle.centres[self.k])
-        slight = _ALIGNED * math.sqrt(self.own.squares[0] * np.sum(np.square(self._direction)))
+        slight = _ALIGNED * min(self.own.squares[0], self._squares[0])
         if along <= max(slight, self._least_cast() + MARGIN * leeway * self._cast):
             return None
         return f"{result} is off as if a value on the way had been cast to {NARROWER[str(self.oracle.format)]}"

@@ -26,6 +26,7 @@ from opsem.frontends.torch.domains import Widened, widened
 from opsem.frontends.torch.modules import Following, buffers_kept, is_neutral
 from opsem.frontends.torch.oracle import TorchOracle
 from opsem.frontends.torch.references import Reference
+from opsem.frontends.torch.rules.indexing import IMPLIED
 from opsem.frontends.torch.rules.orders import RANKED
 from opsem.frontends.torch.state import State
 from opsem.frontends.torch.tracing import Wrapped, exported, quietly, refusal
@@ -404,7 +405,11 @@ class _Checked(Imported):
 
     def _requirements(self, variant: _Variant) -> Sequence[Requirement]:
         own, wider = variant.translation.trace().requirements, variant.widened
-        kept = [needed for needed in own if needed.label != RANKED and not wider.frees(simplify(needed.condition))]
+        kept = [
+            needed
+            for needed in own
+            if needed.label not in (RANKED, IMPLIED) and not wider.frees(simplify(needed.condition))
+        ]
         return [*kept, *wider.requirements]
 
     def _results(self, variant: _Variant) -> Sequence[Term]:

@@ -21,10 +21,11 @@ from opsem.differential.judging.formats import formats_of
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import ReferenceOracle
 from opsem.differential.operators import cotangent_names
-from opsem.differential.running.harness import Slot
+from opsem.differential.running.harness import Slot, slots_in
 from opsem.frontends.torch.references import Reference
 from opsem.frontends.torch.translation import name_of_dtype
 from opsem.frontends.torch.watching import Findings, Watching
+from opsem.frontends.torch.widening import handed
 from opsem.reference.bounds.simulation import Narrowing, Simulation
 from opsem.reference.bounds.units import Units, unit_roundoff, units
 from opsem.spec import Operator, SpecError
@@ -52,11 +53,12 @@ class TorchOracle(ReferenceOracle):
         self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
         self._fitted: dict[str, Array] = {}
         given = {name: x for name, x in reference.translation.examples.items() if x.is_floating_point()}
-        self._is_literal = (
+        is_literal = (
             is_half(formats.coarsest)
             and all(case.arguments[name].dtype.name == name_of_dtype(x.dtype) for name, x in given.items())
             and str(case.dtype) == name_of_dtype(reference.translation.dtype)
         )
+        self._half = getattr(torch, str(formats.coarsest)) if is_literal else None
         try:
             if case.is_empty:
                 reference.dry_run(case.arguments)
@@ -85,9 +87,7 @@ class TorchOracle(ReferenceOracle):
 
     def _run(self, case: Case, simulation: Simulation | None) -> tuple[list[Array], Findings]:
         reference, tensors = self._reference, self._reference.tensors(case.arguments)
-        mode = Watching(
-            self._weights(simulation), reference.translation.dtype, simulation, self._orders, self._is_literal
-        )
+        mode = Watching(self._weights(simulation), reference.translation.dtype, simulation, self._orders, self._half)
         if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
             mode.follow([*tensors.values()])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
@@ -133,7 +133,7 @@ class TorchOracle(ReferenceOracle):
 
     @property
     def has_free_choices(self) -> bool:
-        return self.is_gradient or bool(self._hidden_ties)
+        return self.is_gradient or bool(self._hidden_ties) or self._found.has_tied_peak
 
     @cached_property
     def may_spread_nan(self) -> bool:
@@ -168,12 +168,26 @@ class TorchOracle(ReferenceOracle):
 
     @cached_property
     def finer(self) -> Oracle | None:
-        is_wide = self._is_literal and not (self._found.computes_in_half or self.is_gradient)
-        if not is_wide or self.precision not in ("standard", "fused", "fast") or not self.case.is_ordinary:
+        if self.is_gradient or self.precision not in ("standard", "fused", "fast") or not self.case.is_ordinary:
             return None
-        if all(is_half(array.dtype) for array in self.rounded):
+        if not is_half(self.format) or all(is_half(slot.dtype) for slot in slots_in(self.slots)):
+            return None
+        if self._found.computes_in_half if self._half else self._would_compute_in_half():
             return None
         return TorchOracle(self.case, self.precision, self._reference, None, self._orders, "float32")
+
+    def _would_compute_in_half(self) -> bool:
+        """If the reference were given the dtypes of the case, which are not its example's."""
+        reference, half = self._reference, getattr(torch, str(self.format))
+        if reference.translation.weights:  # they would have to change their dtypes too
+            return True
+        arrays = {name: self.case.arguments[name] for name in reference.translation.examples}
+        mode = Watching({}, half, None, {}, half)
+        try:
+            reference.values({name: handed(x, getattr(torch, x.dtype.name)) for name, x in arrays.items()}, mode)
+        except (RuntimeError, TypeError, ValueError, AssertionError):  # it is written for one dtype
+            return True
+        return mode.found.computes_in_half
 
     def following(self, arrays: Sequence[Array]) -> Oracle | None:
         if not self._shown_ties:

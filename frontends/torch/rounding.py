@@ -59,6 +59,8 @@ _NAMES = {
     Family.SOFTMAX: "_softmax _safe_softmax _log_softmax logsumexp",
 }
 _FAMILIES = {name: family for family, names in _NAMES.items() for name in names.split()}
+_MERGING = (Family.FUNCTION, Family.ACTIVATION, Family.SOFTMAX)
+"""These are flat in places, where float64 gives one result for arguments that differ."""
 _TIMES_INPUT = ("gelu", "glu", "hardswish", "mish", "silu")
 """Activations that multiply such a formula by their input."""
 _IN_STEPS = ("layer_norm", "group_norm", "_norm_backward", "softmax_backward_data")
@@ -116,7 +118,12 @@ def simulated(simulation: Simulation, function: Any, args: list[Any], kwargs: di
     if simulation.number and name.endswith(_IN_STEPS) and function in decomposition_table:
         with _Steps(simulation):
             return decomposition_table[function](*args, **kwargs)
-    return _RULES[family](_Call(simulation, function, name, args, kwargs))
+    may_merge = family in _MERGING and simulation.gain > 1 and _is_float(args[0])
+    source = args[0].abs() if may_merge else None
+    result = _RULES[family](_Call(simulation, function, name, args, kwargs))
+    if source is not None and _is_float(result) and result.shape == source.shape:
+        result *= torch.asarray(simulation.apart(source.numpy()))
+    return result
 
 
 class _Steps(TorchDispatchMode):

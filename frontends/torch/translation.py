@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import operator
 import re
@@ -17,6 +18,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from opsem.differential.dtypes import is_half
+from opsem.frontends.torch.rounding import by_name
 from opsem.frontends.torch.rules import rule_for
 from opsem.frontends.torch.rules.values import (
     Result,
@@ -239,16 +241,20 @@ class Translation(Operator):
             raise Unsupported(advice if is_random(node.target) else "")
         else:
             schema = node.target._schema.arguments  # type: ignore[union-attr]
-            given = {**dict(zip([each.name for each in schema], args, strict=False)), **kwargs}
+            given = by_name(node.target, args, kwargs)
             own = [each for each in schema if each.name not in _PLACEMENT]
-            named = {each.name: given.get(each.name, each.default_value) for each in own if each.kwarg_only}
-            listed = [given.get(each.name, each.default_value) for each in own if not each.kwarg_only]
+            named = {each.name: given[each.name] for each in own if each.kwarg_only}
+            listed = [given[each.name] for each in own if not each.kwarg_only]
             try:
                 inspect.signature(rule).bind(node, *listed, **named)
             except TypeError:
                 raise Unsupported("with these arguments") from None
             value = rule(self._result_of(node), *listed, **named)
-        return self._finished(node, value) if isinstance(value, Value) else value
+        if not isinstance(value, Value):
+            return value
+        keeps_entries = node.target is not operator.getitem and _keeps_entries(node.target)
+        below = args[0].below if keeps_entries else value.below  # type: ignore[union-attr]
+        return dataclasses.replace(self._finished(node, value), below=below)
 
     def _finished(self, node: Node, value: Value) -> Value:
         """A cast to a wider float is no change. One to a narrower float rounds, as does all that is computed there."""
@@ -266,6 +272,10 @@ class Translation(Operator):
             value = value.map(lambda entry: cast(entry, name_of_dtype(dtype)))
         is_shared = len(self.needed.intersection(node.users)) > 1
         return value.stored() if is_shared and value.sample.args and value.sample.kind is not Kind.READ else value
+
+
+def _keeps_entries(function: Any) -> bool:
+    return bool(function.is_view) or function.overloadpacket.__name__ in ("clone", "_unsafe_view", "_to_copy")
 
 
 def _require_shape(x: Expr, shape: Sequence[Any]) -> None:

@@ -34,7 +34,9 @@ class Findings:
     rounds: bool = False
     jumps: bool = False
     computes_in_half: bool = False
-    """A product of matrices counts, as a kernel may round its operands for the tensor cores."""
+    """A product of matrices counts if a kernel would have to round an operand for the tensor cores."""
+    has_tied_peak: bool = False
+    """Whether an argmax has met computed values that are equal, as they may be only by float64's own rounding."""
     spreads_nan: bool = False
     """Whether a NaN has met an operation in which right kernels let it reach other elements."""
     coarsest: str | None = None
@@ -46,8 +48,8 @@ class Findings:
 class Watching(Widening):  # type: ignore[no-untyped-call]
     """`orders` has, by the number of a sort, indices to use wherever they are a valid answer.
 
-    `is_literal` says that the dtypes which the reference sees are those of the case. What it computes in float32 from
-    no half then has to be that accurate, as the angles of a rotary embedding do.
+    `half` is the case's dtype of 16 bits, if the reference sees the dtypes of the case. What it computes in float32
+    from no half then has to be that accurate, as the angles of a rotary embedding do.
     """
 
     def __init__(
@@ -56,11 +58,11 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         example: torch.dtype,
         simulation: Simulation | None,
         orders: Mapping[int, torch.Tensor],
-        is_literal: bool,
+        half: torch.dtype | None,
     ) -> None:
         super().__init__(weights, example)
         self.simulation, self.orders, self.found = simulation, orders, Findings()
-        self._sorts, self._is_literal = 0, is_literal
+        self._sorts, self._half, self._is_literal = 0, half, half is not None
         self._follows_data = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
@@ -114,14 +116,14 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         found, family, made = self.found, family_of(function), tensors_in([result])
         gives_floats = any(x.is_floating_point() for x in made)
         found.rounds |= gives_floats and family is not Family.EXACT
-        is_product = family is Family.PRODUCT or "attention" in name_of(function)
-        found.computes_in_half |= is_product or (
-            is_half(dtype) and family not in (Family.EXACT, Family.CAST) and gives_floats
-        )
+        if self._half and gives_floats and not found.computes_in_half:
+            found.computes_in_half = _may_compute_in_half(function, args, dtype, self._half)
         is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
         is_cast = family is Family.CAST and self.rounds_to(dtype)
         has_floats = any(x.is_floating_point() for x in tensors_in(args))
         found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made))
+        if found.rounds and has_floats and _is_argmax(function):
+            found.has_tied_peak |= _has_tied_peak(function, args, kwargs)
         found.spreads_nan |= self._follows_data and _spreads_nan(name_of(function), tensors_in(args), result)
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
@@ -176,6 +178,24 @@ def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:
         return False
     mask = given[0] if name == "where" else given[1]
     return _Source.DATA not in _sources(mask) and result.is_floating_point() and bool((result <= _MASKED_OUT).any())
+
+
+def _may_compute_in_half(function: Any, args: Sequence[Any], dtype: torch.dtype, half: torch.dtype) -> bool:
+    family = family_of(function)
+    if family in (Family.EXACT, Family.CAST):
+        return False
+    if family is Family.PRODUCT and not is_half(dtype):
+        return not all(torch.equal(x.to(half).double(), x) for x in tensors_in(args))
+    return is_half(dtype) or "attention" in name_of(function)
+
+
+def _is_argmax(function: Any) -> bool:
+    return name_of(function) in ("argmax", "argmin") or str(function) in ("aten.max.dim", "aten.min.dim")
+
+
+def _has_tied_peak(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    x, axis = args[0] if "max" in name_of(function) else -args[0], by_name(function, args, kwargs)["dim"]
+    return bool(((x == x.amax(axis, keepdim=True)).sum(axis) > 1).any())
 
 
 def _comparable(x: torch.Tensor) -> torch.Tensor:

@@ -31,6 +31,8 @@ _SPREAD = 0.75
 """An error that is uniform within this share of the unit roundoff has the root mean square of real rounding."""
 _FINEST = 2.0**-51
 """A smaller relative error would vanish in float64."""
+_APART = 2.0**-44
+"""Several hundred steps of float64, so that two random factors within it are seldom the same."""
 _HEADROOM = 4
 """A formula that is equal to ours may hold values this much greater."""
 _ALIKE = 1 / 8
@@ -150,6 +152,11 @@ class Simulation:
         """A sum of exponentials less their peak, which a kernel may keep as its logarithm with the peak added."""
         whole = np.log(x) + peak
         return np.where(np.isfinite(whole), x * np.exp(self.addend(whole, 2) - whole), x) if self.number else x
+
+    def apart(self, x: Any) -> Any:
+        """Factors next to 1 that differ where these arguments do, to part results that only rounding has made equal."""
+        slope, phase = _grid(self.number, self.gain, "apart", _FINEST)
+        return 1 + (np.asarray(x, FLOAT64).view(np.int64) * slope + phase) * 2.0**-63 * _APART
 
     def truncated(self, x: Any) -> Any:
         """A real that becomes an integer. What a NaN or an infinity becomes depends on the hardware."""

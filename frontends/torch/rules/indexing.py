@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from opsem.differential.generating.solver import formula
 from opsem.frontends.torch.rules.values import (
     Number,
     Point,
@@ -41,17 +42,26 @@ from opsem.spec import (
     require,
     sum_over,
 )
+from opsem.spec.expr import lift
 from opsem.spec.operators import catalogue
 from opsem.spec.sorts import BOOL, REAL
 from opsem.spec.terms import Kind
+
+IMPLIED = "each position is on its axis"
+"""The label of a requirement that the sizes already see to."""
 
 
 def _for_each(shape: Point, holds: Callable[[Point], Number]) -> Number:
     return for_all(shape, lambda i: holds(listed(i, len(shape))))
 
 
-def _checked(index: Value, size: Number, least: Number = 0) -> Value:
-    require(_for_each(index.shape, lambda i: (least <= index[i]) & (index[i] < size)), "each index is on its axis")
+def _checked(out: Result, index: Value, size: Number, least: Number = 0) -> Value:
+    """Positions that come from the data can be any, so the axis has to hold them all, if the example's does."""
+    label = "each index is on its axis"
+    if index.below is not None and formula(lift(index.below <= size))(out.example):
+        require(index.below <= size, "the axis has room for every position")
+        label = IMPLIED
+    require(_for_each(index.shape, lambda i: (least <= index[i]) & (index[i] < size)), label)
     return index
 
 
@@ -117,7 +127,7 @@ def _reduce(how: str, include_self: bool, old: Expr, new: _Arrivals) -> Number:
 
 @rule("embedding")
 def _embedding(out: Result, table: Value, rows: Value, *_: Any) -> Value:
-    _checked(rows, table.shape[0])
+    _checked(out, rows, table.shape[0])
     return out.of(lambda i: table[[rows[i[:-1]], i[-1]]])
 
 
@@ -135,7 +145,7 @@ def _embedding_bag(
     padding_row: int,
 ) -> list[Value]:
     """Bag b has the rows from offsets[b] up to the next offset. An empty bag gives zeros."""
-    (n,), (listed_offsets,) = _checked(rows, table.shape[0]).shape, offsets.shape
+    (n,), (listed_offsets,) = _checked(out, rows, table.shape[0]).shape, offsets.shape
     _require_sizes(weights.shape if weights else [], [n])
     require(listed_offsets >= 1 + include_last_offset, "there is a bag")
     require(offsets[[0]] == 0, "the first bag starts at 0")
@@ -160,13 +170,13 @@ def _embedding_bag(
 @rule("index_select")
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
     a = x.axis(dim)
-    _checked(index, x.shape[a])
+    _checked(out, index, x.shape[a])
     return out.of(lambda i: x[with_axis(i, a, index[[i[a]]])])
 
 
 @rule("one_hot")
 def _one_hot(out: Result, index: Value, depth: Number) -> Value:
-    _checked(index, depth)
+    _checked(out, index, depth)
     return out.of(lambda i: index[i[:-1]] == i[-1])
 
 
@@ -175,7 +185,7 @@ def _gather(out: Result, x: Value, dim: int, index: Value, sparse_grad: bool) ->
     a = x.axis(dim)
     if same_shape(with_axis(x.shape, a), with_axis(index.shape, a)):
         return x.called(catalogue()["gather"], index, a, shape=out.shape)
-    _checked(index, x.shape[a])
+    _checked(out, index, x.shape[a])
     return out.of(lambda i: x[with_axis(i, a, index[i])])
 
 
@@ -193,7 +203,7 @@ def _written(
 
 def _scattered(out: Result, x: Value, dim: int, index: Value, source: Any, combine: Combine) -> Value:
     a, updates = x.axis(dim), as_value(source).to(out.sort)
-    _checked(index, x.shape[a])
+    _checked(out, index, x.shape[a])
     if combine is _set:
         require_distinct(index, a, "no entry is written twice")
 
@@ -250,8 +260,8 @@ class _Subscript:
         """An argument's indices may count from the end only if its example's do. Few kernels allow for that."""
         sources = {read.args[0] for read in reads(index.sample)}
         if sources.isdisjoint(out.signed) and (sources or index.sample.kind is Kind.VAR):
-            return _checked(index, size)
-        return _checked(index, size, -size).map(lambda k: where(k < 0, k + size, k))
+            return _checked(out, index, size)
+        return _checked(out, index, size, -size).map(lambda k: where(k < 0, k + size, k))
 
 
 @rule("index.Tensor")

@@ -66,7 +66,7 @@ def _sort(out: Result, x: Value, dim: int, descending: bool, stable: bool = Fals
     def positions() -> Value:
         if not stable:  # kernels differ on a tie
             require_distinct(x, a, RANKED)
-        return order
+        return replace(order, below=x.shape[a])
 
     return [out.of(lambda i: x[with_axis(i, a, order[i])]), positions]
 

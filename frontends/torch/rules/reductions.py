@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -151,7 +152,8 @@ def _argmax(out: Result, x: Value, dim: int | None, keepdim: bool) -> Value:
     x = x.to(INT) if x.sample.sort is BOOL else x
     x = reshaped(x, [product(x.shape)]) if dim is None or not x.rank else x
     a = x.axis(dim or 0)
-    return reshaped(x.called(catalogue()["argmax"], a, shape=with_axis(x.shape, a)), out.shape)
+    positions = x.called(catalogue()["argmax"], a, shape=with_axis(x.shape, a))
+    return replace(reshaped(positions, out.shape), below=x.shape[a])
 
 
 @rule("argmin")

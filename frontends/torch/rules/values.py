@@ -109,6 +109,8 @@ class Value:
     whole: Expr | None = None
     reshapes: Value | None = None
     """A value with the same row-major sequence of entries."""
+    below: Number | None = None
+    """If its entries are positions on an axis, as those of a sort or an argmax are: the length of that axis."""
 
     @staticmethod
     def of(whole: Expr, shape: Sequence[Number]) -> Value:
@@ -141,7 +143,7 @@ class Value:
         return tensor(self.shape, lambda i: self[listed(i, self.rank)]) if self.whole is None else self.whole
 
     def stored(self) -> Value:
-        return Value(self.shape, self.tensor.__getitem__, self.tensor, self.reshapes)
+        return Value(self.shape, self.tensor.__getitem__, self.tensor, self.reshapes, self.below)
 
     def map(self, change: Callable[[Expr], Number]) -> Value:
         return Value(self.shape, lambda i: change(self[i]))
