@@ -64,9 +64,9 @@ def _integer(name: str, value: Any) -> int:
     return int(number)
 
 
-def _truth(name: str, value: Any) -> bool:
-    truth = _scalar(value)
-    return truth if isinstance(truth, bool) else _refuse(name, "True or False", value)
+def _boolean(name: str, value: Any) -> bool:
+    flag = _scalar(value)
+    return flag if isinstance(flag, bool) else _refuse(name, "True or False", value)
 
 
 def _index(name: str, value: Any) -> tuple[int, ...]:
@@ -95,7 +95,7 @@ def _tensors(name: str, value: Any) -> list[Any]:
 
 CONVERTERS: dict[Sort, Callable[[str, Any], Any]] = {
     INT: _integer,
-    BOOL: _truth,
+    BOOL: _boolean,
     INDEX: _index,
     tensor_of(INT): _indices,
     tensor_of(BOOL): _mask,

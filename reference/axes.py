@@ -1,4 +1,4 @@
-"""Binders opened onto axes, and what can be read off an integer or a truth along them.
+"""Binders opened onto axes, and what can be read off an integer or a predicate along them.
 
 An `Axis` is a variable that knows its extent. An opened term means the same wherever it stands, so equal terms can
 share one value.
@@ -124,22 +124,22 @@ def flat_position(tensor: Term, index: Sequence[Term]) -> Term | None:
     return op(Kind.MOD, position, inner)
 
 
-def conjuncts(truth: Term) -> tuple[Term, ...]:
+def conjuncts(predicate: Term) -> tuple[Term, ...]:
     """Those of a negated disjunction too, which the prover leaves whole."""
-    if truth.kind is Kind.NOT and truth.args[0].kind is Kind.OR:
-        return tuple(part for arg in truth.args[0].args for part in conjuncts(op(Kind.NOT, arg)))
-    return terms.conjuncts(truth)
+    if predicate.kind is Kind.NOT and predicate.args[0].kind is Kind.OR:
+        return tuple(part for arg in predicate.args[0].args for part in conjuncts(op(Kind.NOT, arg)))
+    return terms.conjuncts(predicate)
 
 
 @lru_cache(maxsize=1 << 12)
-def slack(truth: Term) -> Term | None:
+def slack(predicate: Term) -> Term | None:
     """For an inequality of integers, the integer that is not negative exactly where it holds."""
-    if truth.kind is Kind.NOT:
-        opposite = slack(truth.args[0])
+    if predicate.kind is Kind.NOT:
+        opposite = slack(predicate.args[0])
         return opposite and minus(const(-1), opposite)
-    if truth.kind not in (Kind.LT, Kind.LE) or truth.args[0].sort is not INT:
+    if predicate.kind not in (Kind.LT, Kind.LE) or predicate.args[0].sort is not INT:
         return None
-    return minus(minus(truth.args[1], truth.args[0]), ONE if truth.kind is Kind.LT else ZERO)
+    return minus(minus(predicate.args[1], predicate.args[0]), ONE if predicate.kind is Kind.LT else ZERO)
 
 
 def root_of(gap: Polynomial, axis: Term) -> Term | None:

@@ -1,4 +1,4 @@
-"""Why a truth is false of some values, in words."""
+"""Why a predicate is false of some values, in words."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Blame:
         return _program(tuple(self.known), term).run(self.dtype, list(self.known.values()))[0]
 
     def explain(self, stated: Term, ranked: Term) -> str:
-        """The arguments that a false truth speaks of, and the first entries at which it fails."""
+        """The arguments that a false predicate speaks of, and the first entries at which it fails."""
         given = [_shown(symbol, value) for symbol, value in self.known.items() if symbol in stated.free]
         count = len(self.known)
         part = self._culprit(ranked)
@@ -38,18 +38,18 @@ class Blame:
         first = [f"it first fails at [{', '.join(points)}]"] if points and not entries else []
         return ", ".join(dict.fromkeys([*entries, *filter(None, given), *first]))
 
-    def _culprit(self, truth: Term) -> Term:
-        if truth.kind is Kind.AND:
-            return self._culprit(next(part for part in truth.args if not self.value(part)))
-        if truth.kind is Kind.OR:
-            return op(Kind.OR, *truth.args[:-1], self._culprit(truth.args[-1]))
-        if truth.kind is not Kind.ALL:
-            return truth
+    def _culprit(self, predicate: Term) -> Term:
+        if predicate.kind is Kind.AND:
+            return self._culprit(next(part for part in predicate.args if not self.value(part)))
+        if predicate.kind is Kind.OR:
+            return op(Kind.OR, *predicate.args[:-1], self._culprit(predicate.args[-1]))
+        if predicate.kind is not Kind.ALL:
+            return predicate
         # Halve the range, so that a long one is never held whole.
-        domain, function = truth.args
+        domain, function = predicate.args
         point = make(Kind.VAR, INT, (), f"point {len(self.known)}")
         low, high = 0, self.value(domain)
-        prefix = make(Kind.ALL, truth.sort, (point, function))
+        prefix = make(Kind.ALL, predicate.sort, (point, function))
         while high - low > 1:
             self.known[point] = middle = (low + high) // 2
             low, high = (middle, high) if self.value(prefix) else (low, middle)

@@ -11,13 +11,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
 from opsem.reference import patterns
-from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis, opened, read, search, slack, tabulated
+from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis, opened, read, search, tabulated
+from opsem.reference.ranges import Ranges
 from opsem.spec.simplify import build, minus, op, rewrite
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FOLDS, ONE, ZERO, Kind, Term, bind, const, make, subterms, variable, zero_of
 
 FINITE = "finite"
 _UNIT = const(1.0)
+_always_holds = Ranges().holds
 
 
 @lru_cache(maxsize=1 << 12)
@@ -51,17 +53,12 @@ def _rearranged(term: Term) -> Term:
 def _sum(nest: Nest) -> Term:
     """The guards that mention none of its axes stand outside it, where they may mark out a box."""
     outer = [guard for guard in nest.guards if not nest.is_inner(guard)]
-    rest = nest.without(*outer, *filter(_is_in_range, nest.guards))
+    rest = nest.without(*outer, *filter(_always_holds, nest.guards))
     cheaper = _cheaper(rest)
     total = _guarded(
-        [guard for guard in outer if not _is_in_range(guard)], cheaper or _closed(rest, _rearranged(rest.body))
+        [guard for guard in outer if not _always_holds(guard)], cheaper or _closed(rest, _rearranged(rest.body))
     )
     return make(Kind.MATH, REAL, (total,), FINITE) if cheaper else total
-
-
-def _is_in_range(guard: Term) -> bool:
-    """Whether it says only that an axis is within its extent."""
-    return any(slack(guard) in (axis, minus(minus(axis.payload.extent, ONE), axis)) for axis in axes_in(guard))
 
 
 def _guarded(guards: Iterable[Term], value: Term) -> Term:

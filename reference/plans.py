@@ -1,4 +1,4 @@
-"""The programs of a definition at fixed ranks. Each is planned when it is first needed, and kept."""
+"""The programs of a definition at fixed ranks. Each is made when it is first needed, and kept."""
 
 from __future__ import annotations
 

@@ -65,10 +65,10 @@ def _confined(start: Term, stop: Term, slope: Term, offset: Term) -> tuple[Term,
     )
 
 
-def _exact_division(truth: Term, axis: Term) -> tuple[Term, ...] | None:
+def _exact_division(predicate: Term, axis: Term) -> tuple[Term, ...] | None:
     """a and b, if this says that b divides a, which is the axis plus a constant."""
-    if is_equation(truth) and truth.args[0].kind is Kind.MOD and truth.args[1] is ZERO:
-        a, b = truth.args[0].args
+    if is_equation(predicate) and predicate.args[0].kind is Kind.MOD and predicate.args[1] is ZERO:
+        a, b = predicate.args[0].args
         if not axes_in(minus(a, axis), b):
             return a, b
     return None

@@ -201,7 +201,7 @@ def _is_cheap(whole: Nest) -> bool:
 
 
 def _cases(guard: Term) -> tuple[Term, ...] | None:
-    """Two truths, never both true, whose disjunction is the guard: `a != b`, a choice, or an order with a tie-break."""
+    """Two exclusive cases whose disjunction is the guard: `a != b`, a choice, or an order with a tie-break."""
     for side in guard.args if guard.kind is Kind.EQ else ():
         if side.kind is Kind.WHERE and side.sort is REAL and is_equation(side.args[0]):
             other = guard.args[guard.args[0] is side]

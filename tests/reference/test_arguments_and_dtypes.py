@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from opsem import SpecError, evaluate, ops
 from opsem.reference.dtypes import Takes, accepted_dtypes
-from opsem.spec import Int, Tensor, operator, recurse, sequence, tensor, where
+from opsem.spec import Int, Tensor, cast, operator, recurse, sequence, tensor, where
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = np.arange(6.0).reshape(2, 3)
@@ -176,3 +176,13 @@ def test_an_undefined_operator_gives_no_value(body, message):
     assert evaluate(faulty, [1.0, 2.0, 3.0], 0).shape == (3,)
     with pytest.raises(SpecError, match=message):
         evaluate(faulty, [1.0, 2.0, 3.0], 1)
+
+
+def test_constants_beside_integers_take_the_dtype_of_what_they_meet():
+    @operator
+    def scaled(x: Tensor, c: float):
+        return tensor(x.shape, lambda i: x[i] * (c * c)), tensor(x.shape, lambda i: cast(x[i], "float64") * (c * c))
+
+    wrapped, wide = evaluate(scaled, np.int8([1, 2]), 2**40 + 3)
+    assert_array_equal(wrapped, np.int8([9, 18]), strict=True)
+    assert wide.tolist() == [float((2**40 + 3) ** 2), float(2 * (2**40 + 3) ** 2)]
