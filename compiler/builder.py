@@ -38,7 +38,7 @@ from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, make, subterms,
 T = TypeVar("T")
 
 _DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
-_PLAIN_FUNCTIONS = ("abs", "maximum", "minimum", "finite_or_zero", "rounded")
+_PLAIN_FUNCTIONS = ("abs", "maximum", "minimum", "finite_or_zero", "rounded", "bit_and")
 _WORTH_HOISTING = 4
 
 

@@ -43,6 +43,7 @@ _INTEGERS = {
     "ADD": "{T}(U({a}) + U({b}))",
     "MUL": "{T}(U({a}) * U({b}))",
     "NEG": "{T}(U(0) - U({a}))",
+    "bit_and": "{T}({a} & {b})",
     "FLOORDIV": "{a} // {b} if {b} != 0 and {a} != LEAST else {T}(0)",
     "MOD": "{a} if {b} == 0 else {T}(0) if {b} == -1 else {a} % {b}",
     "abs": "select({a} < {T}(0), {T}(U(0) - U({a})), {a})",

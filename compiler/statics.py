@@ -29,6 +29,7 @@ _TEMPLATES: dict[Any, str] = {
     Kind.FLOORDIV: "{0} // {1} if {1} else 0",
     Kind.MOD: "{0} % {1} if {1} else {0}",
     "abs": "abs({0})",
+    "bit_and": "{0} & {1}",
     "maximum": "{0} if {0} > {1} or {0} != {0} else {1}",
     "minimum": "{0} if {0} < {1} or {0} != {0} else {1}",
 }

@@ -17,7 +17,7 @@ from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
-from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
+from opsem.spec.words import FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED
 
 Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
@@ -70,7 +70,7 @@ def _sources(term: Term) -> frozenset[str]:
     found = frozenset().union(*[_sources(part) for part in parts if scalar_sort(part.sort) is sort])
     fractional = (
         kind is Kind.DIV
-        or (kind is Kind.MATH and term.payload not in ("abs", "maximum", "minimum", "rounded", "finite_or_zero"))
+        or (kind is Kind.MATH and sort is REAL and term.payload not in (*KINKED, *IDENTITIES))
         or (kind is Kind.CONST and sort is REAL and not term.payload.is_integer())
     )
     return found | {_FRACTION} if fractional else found

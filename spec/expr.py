@@ -151,6 +151,24 @@ class Expr:
     def __ror__(self, other: Any) -> Expr:
         return _connect(Kind.OR, other, self)
 
+    def __xor__(self, other: Any) -> Expr:
+        return self != other if self.term.sort is BOOL else arithmetic(Kind.MATH, self, other, of=INT, payload="xor")
+
+    def __rxor__(self, other: Any) -> Expr:
+        return Expr(lift(other)) ^ self
+
+    def __lshift__(self, places: Any) -> Expr:
+        return arithmetic(Kind.MUL, self, _power_of_two(places), of=INT)
+
+    def __rlshift__(self, number: Any) -> Expr:
+        return Expr(lift(number)) << self
+
+    def __rshift__(self, places: Any) -> Expr:
+        return self // _power_of_two(places)
+
+    def __rrshift__(self, number: Any) -> Expr:
+        return Expr(lift(number)) >> self
+
     def __invert__(self) -> Expr:
         return _connect(Kind.NOT, self)
 
@@ -283,7 +301,7 @@ def _numbers(operands: Sequence[Any], of: Sort | None = None) -> list[Term]:
             hint = ": write where(condition, 1, 0)" if element is BOOL else ""
             raise DefinitionError(f"expected a number, but {describe(term)}{hint}")
         if of is INT and element is REAL:
-            raise DefinitionError(f"// and % take integers, but {describe(term)}")
+            raise DefinitionError(f"//, %, ^ and shifts take integers, but {describe(term)}")
     element = of or (REAL if REAL in elements else INT)
     if element is INT:
         return terms
@@ -321,14 +339,24 @@ def _compare(kind: Kind, left: Any, right: Any) -> Expr:
     return Expr(node(kind, a, b))
 
 
+def _power_of_two(places: Any) -> Expr:
+    if isinstance(places, int) and places >= 0:
+        return Expr(const(1 << places))
+    return each(Expr(lift(places)), Expr(const(2)).__pow__)
+
+
 def _connect(kind: Kind, *operands: Any) -> Expr:
     terms = [lift(operand) for operand in operands]
     if kind is Kind.NOT and terms[0].sort in (seq_of(BOOL), tensor_of(BOOL)):
         return each(operands[0], Expr.__invert__)
+    if all(INT in (term.sort, *term.sort.parts[-1:]) for term in terms):  # bit by bit, in two's complement
+        if kind is Kind.NOT:
+            return -Expr(terms[0]) - 1
+        return arithmetic(Kind.MATH, *operands, payload="bit_and" if kind is Kind.AND else "bit_or")
     for term in terms:
         if term.sort is not BOOL:
             raise DefinitionError(
-                f"&, | and ~ take truths, but {describe(term)}: put each comparison in brackets, "
-                "as in (a < b) & (b < c)"
+                f"&, | and ~ take booleans, or else only integers, but {describe(term)}: "
+                "put each comparison in brackets, as in (a < b) & (b < c)"
             )
     return Expr(node(kind, *terms))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache, reduce
 from typing import Any
@@ -38,6 +39,9 @@ from opsem.spec.terms import (
     variable,
     zero_of,
 )
+
+BITWISE = {"bit_and": operator.and_, "bit_or": operator.or_, "xor": operator.xor}
+"""On integers in two's complement, with as many bits as it takes."""
 
 MOST_AXES = 64
 """Folds of integers and truths over at most this many positions are written out."""
@@ -166,6 +170,8 @@ def _arithmetic(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) ->
         return _entrywise(kind, sort, args, payload)
     if sort is not INT:
         return None
+    if kind is Kind.MATH and payload in BITWISE:
+        return _bitwise(payload, *args)
     if kind is Kind.MATH:
         a, b = (args[0], op(Kind.NEG, args[0])) if payload == "abs" else args
         return op(Kind.WHERE, op(Kind.LE, a, b), *((a, b) if payload == "minimum" else (b, a)))
@@ -173,6 +179,19 @@ def _arithmetic(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) ->
     if kind is Kind.NEG:
         return as_term(polynomials.scaled(parts[0], -1))
     return as_term(polynomials.total(parts) if kind is Kind.ADD else polynomials.product(parts))
+
+
+def _bitwise(name: str, a: Term, b: Term) -> Term:
+    """All in terms of `&`. With a number that is arithmetic, on each run of its ones."""
+    if name != "bit_and":  # a + b counts the bits that they share twice
+        return op(Kind.ADD, a, b, op(Kind.MUL, const(-1 if name == "bit_or" else -2), _bitwise("bit_and", a, b)))
+    a, b = sorted((a, b), key=lambda term: (term.kind is Kind.CONST, term.digest))
+    if b.kind is not Kind.CONST:
+        return a if a is b else make(Kind.MATH, INT, (a, b), name)
+    if b.payload < 0:
+        return minus(a, _bitwise(name, a, const(~b.payload)))
+    runs = [(const(1 << run.start()), const(1 << len(run[0]))) for run in re.finditer("1+", f"{b.payload:b}"[::-1])]
+    return op(Kind.ADD, ZERO, *[op(Kind.MUL, low, op(Kind.MOD, op(Kind.FLOORDIV, a, low), size)) for low, size in runs])
 
 
 def _division(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term | None:

@@ -21,7 +21,7 @@ Formula = Callable[[Mapping[Term, Any]], Any]
 
 _STEPS = 300
 _COMPARISONS = (Kind.EQ, Kind.LT, Kind.LE)
-_MATH: dict[str, Callable[..., Any]] = {"abs": abs, "maximum": max, "minimum": min}
+_MATH: dict[str, Callable[..., Any]] = {"abs": abs, "maximum": max, "minimum": min, "bit_and": operator.and_}
 _CASTS: dict[str | None, Callable[..., Any]] = {None: float, "int64": lambda a: int(a) if math.isfinite(a) else 0}
 _OPERATIONS: dict[Kind, Callable[..., Any]] = {
     Kind.ADD: lambda *parts: sum(parts),

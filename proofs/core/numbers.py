@@ -14,6 +14,7 @@ from typing import Any
 import mpmath
 from mpmath.ctx_iv import MPIntervalContext
 
+from opsem.spec.simplify import BITWISE
 from opsem.spec.words import IDENTITIES
 from opsem.spec.work import spend
 
@@ -127,6 +128,8 @@ class Arithmetic:
         """One of `_OPERATORS`, or a real function of the language."""
         if name in IDENTITIES:
             return Fraction(0) if name == "finite_or_zero" and isinstance(operands[0], float) else operands[0]
+        if name in BITWISE:
+            return BITWISE[name](*operands)
         if name in ("maximum", "minimum"):
             return self._extreme(name, *operands)
         self._check_domain(name, operands)

@@ -30,6 +30,8 @@ _SOLVER_WORK, _LINE_WORK, _CHECK_WORK = 1_000, 25, 300
 """Of making a solver, of writing and parsing a line of a script, and of a check that takes no step."""
 _LINEAR_STEP_WORK, _NONLINEAR_STEP_WORK = 0.4, 1.5
 _MOST_ORDERED = 4
+_LOW_BITS = 6
+"""Enough for a swizzle within a row of 64."""
 
 
 def remainder(a: Term, b: Term) -> Term:
@@ -253,9 +255,26 @@ def _range(script: Script, term: Term, y: str) -> None:
     if term.payload in _RANGES:
         x = script.name(term.args[0]) if term.args else None
         script.assume(_RANGES[term.payload].format(x=x, y=y, square=script.product([y, y], REAL)))
+    if term.payload == "bit_and":
+        _bit_by_bit(script, *map(script.name, term.args), y)
     if term.payload == "sin":
         cos = script.name(make(Kind.MATH, REAL, term.args, "cos"))
         script.assume(f"(= (+ {script.product([y, y], REAL)} {script.product([cos, cos], REAL)}) 1.0)")
+
+
+def _bit_by_bit(script: Script, a: str, b: str, y: str) -> None:
+    """The low bits of y = a & b exactly. Of the others, what follows from the signs."""
+
+    def bit(x: str, k: int) -> str:
+        return f"(= 1 (mod (div {x} {1 << k}) 2))"
+
+    low = " ".join(f"(ite (and {bit(a, k)} {bit(b, k)}) {1 << k} 0)" for k in range(_LOW_BITS))
+    script.assume(f"(= (mod {y} {1 << _LOW_BITS}) (+ {low}))")
+    a, b, y = (f"(div {x} {1 << _LOW_BITS})" for x in (a, b, y))
+    for x in (a, b):
+        script.assume(f"(=> (>= {x} 0) (<= 0 {y} {x}))")
+    script.assume(f"(=> (and (< {a} 0) (< {b} 0)) (and (<= {y} {a}) (<= {y} {b})))")
+    script.assume(f"(=> (or (< {a} 0) (< {b} 0)) (< (+ {a} {b}) {y}))")
 
 
 def _rounds_down(script: Script, term: Term, quotient: str) -> None:

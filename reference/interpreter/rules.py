@@ -38,7 +38,8 @@ _REAL_OPERATIONS: dict[Kind | str, Callable[..., Any]] = {
     FINITE: numbers.finite,
 }
 
-_INTEGER_OPERATIONS: dict[Kind, tuple[Callable[[Any, Any], Any], Callable[[Iterable[int]], int]]] = {
+_INTEGER_OPERATIONS: dict[Kind | str, tuple[Callable[[Any, Any], Any], Callable[[Iterable[int]], int]]] = {
+    "bit_and": (operator.and_, sum),
     Kind.ADD: (operator.add, sum),
     Kind.MUL: (operator.mul, math.prod),
     Kind.FLOORDIV: (numbers.quotient, max),
@@ -105,7 +106,7 @@ def _constant(scope: Scope, term: Term) -> Any:
 def _arithmetic(scope: Scope, term: Term) -> Any:
     operands = [*map(scope.__getitem__, term.args)]
     if term.sort is not REAL:
-        operation, bound = _INTEGER_OPERATIONS[term.kind]
+        operation, bound = _INTEGER_OPERATIONS[term.payload or term.kind]
         if {*map(type, operands)} == {int}:
             return reduce(operation, operands)
         return native(reduce(operation, numbers.without_overflow(operands, bound)))

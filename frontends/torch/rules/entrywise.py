@@ -12,7 +12,6 @@ from opsem.frontends.torch.rules.values import (
     RULES,
     Number,
     Result,
-    Unsupported,
     Value,
     converted,
     pointwise,
@@ -22,7 +21,7 @@ from opsem.frontends.torch.rules.values import (
 )
 from opsem.spec import Expr, cast, cos, erf, exp, log, maximum, minimum, sin, sqrt, tanh
 from opsem.spec.operators import catalogue
-from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind
 
 _WHOLE_FROM = 2.0**52
@@ -95,15 +94,10 @@ def _scaled(b: Expr, alpha: Number) -> Expr:
 
 
 def _bitwise(function: Callable[..., Number]) -> Callable[..., Value]:
-    def on_truths(out: Result, *operands: Any) -> Value:
-        if out.sort is not BOOL:
-            mask = operands[-1]
-            if function is not operator.and_ or not isinstance(mask, int) or mask < 0 or mask & (mask + 1):
-                raise Unsupported("on integers, other than to keep the lowest bits,")
-            return pointwise(lambda a: a % (mask + 1), operands[0])
-        return pointwise(lambda *entries: function(*[converted(entry, BOOL) for entry in entries]), *operands)
+    def in_the_results_sort(out: Result, *operands: Any) -> Value:
+        return pointwise(lambda *entries: function(*[converted(entry, out.sort) for entry in entries]), *operands)
 
-    return on_truths
+    return in_the_results_sort
 
 
 def _numeric(function: Callable[..., Number]) -> Callable[..., Value]:
@@ -163,7 +157,7 @@ _NUMERIC: dict[str, Callable[..., Number]] = {
 _LOGICAL: dict[str, Callable[..., Number]] = {
     "and": operator.and_,
     "or": operator.or_,
-    "xor": operator.ne,
+    "xor": operator.xor,
     "not": operator.invert,
 }
 RULES.update({name: _numeric(function) for name, function in _NUMERIC.items()})
