@@ -15,6 +15,7 @@ from opsem.manual.costs import cost
 from opsem.manual.description import Description, proved
 from opsem.reference.dtypes import VALUES, Takes, accepted_dtypes, dtype_name
 from opsem.spec import Claim, Definition, Gradient, Operator
+from opsem.spec.display.docstrings import docstring
 from opsem.spec.operators import is_listed
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import simplify
@@ -123,7 +124,8 @@ def operator_page(
     entry: Description, operator: Operator, theorems: Sequence[Claim], linked: Collection[str]
 ) -> list[Block]:
     """`linked` names the operators that have pages beside this one."""
-    blocks: list[Block] = [Heading(entry.name, 1), code([entry.signature]), *paragraphs(entry.doc), *_inputs(operator)]
+    blocks: list[Block] = [Heading(entry.name, 1), code([entry.signature]), *paragraphs(docstring(operator).prose)]
+    blocks += _inputs(operator)
     blocks += [*pages.statement(entry, 2), *_example(entry.name, operator), Heading("Rounding", 2), _rounding(operator)]
     blocks += [*pages.proof(entry, 2), *pages.gradient(entry)]
     if about := [theorem for theorem in theorems if operator in _subjects(theorem)]:

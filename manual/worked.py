@@ -18,8 +18,10 @@ from opsem.differential.generating.space import Space
 from opsem.differential.settings import settings_from
 from opsem.reference.calls import Call
 from opsem.reference.dtypes import FLOAT64, Array
-from opsem.spec import Operator, SpecError
+from opsem.spec import Definition, DefinitionError, Operator, SpecError
+from opsem.spec.display.docstrings import docstring
 from opsem.spec.display.statements import result_names
+from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Term
 
 Cell = tuple[str, tuple[int, ...]]
@@ -113,12 +115,39 @@ def _dullness(example: Example) -> float:
     return float(sum(faults.values()))
 
 
+def _typed(literal: Any, sort: Any) -> Any:
+    """A literal as the kind of value that its parameter takes. `sort` is the value itself, for an option."""
+    if not (isinstance(sort, Sort) and sort.parts):
+        return literal
+    if not sort.is_tensor:
+        items = [_typed(item, sort.element) for item in literal]
+        return items if sort.element.parts else tuple(items)
+    array = np.array(literal)
+    return array.astype(FLOAT64) if sort.element is REAL else array
+
+
+def declared(definition: Definition) -> tuple[dict[str, Any], Any] | None:
+    """The arguments of the call in the docstring, and its result."""
+    literals = docstring(definition).example
+    if literals is None:
+        return None
+    try:
+        sorts = dict(zip(definition.signature.parameters, definition.variant(literals), strict=True))
+        arguments = {name: _typed(literal, sorts[name]) for name, literal in literals.items()}
+        return arguments, Call(definition, **arguments).evaluate()
+    except (ValueError, TypeError) as error:
+        raise DefinitionError(f"the example in the docstring of {definition.name} is no valid call: {error}") from None
+
+
 @np.errstate(all="ignore")
 def example(operator: Operator) -> Example | None:
-    """The least dull of the tester's small cases: some at random, then variations on the best so far.
+    """That of the docstring, or else one that is searched for. None if the operator is defined at no small case."""
+    given = declared(operator)
+    return _run(operator, given[0]) if given else least_dull(operator)
 
-    None if there is none at which the operator is defined.
-    """
+
+def least_dull(operator: Operator) -> Example | None:
+    """Among the tester's small cases: some at random, then variations on the best so far."""
     try:
         space = Space(operator, settings_from({}).domains(operator)[0], 0, 3 * _FRAMES, 4)
     except UsageError:

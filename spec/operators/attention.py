@@ -41,6 +41,22 @@ def attention(
 
     Each query takes a weighted mean of the values. If causal, query i sees the keys up to i. With align="end" the
     last query sees the last key instead, as when decoding with a cache, and a query that sees no key gives zeros.
+
+    Args:
+        q: the queries, as [..., queries, width]. The leading axes are batches and heads.
+        k: the keys, as [..., keys, width].
+        v: the values, as [..., keys, value width].
+        causal: whether a query is kept from seeing later keys.
+        scale: the factor of each score. None means 1/√width.
+        align: under a causal mask, whether the first query and key line up, or the last.
+
+    Returns:
+        out: for each query, the weighted mean of the values that it sees.
+
+    Example:
+        attention(q=[[[1, 2], [2, 1], [1, 1]], [[2, 1], [1, -1], [1, 2]]],
+                  k=[[[1, -1], [-1, 1], [2, 2]], [[1, 1], [2, -1], [-1, 2]]],
+                  v=[[[1], [2], [3]], [[10], [20], [30]]], causal=True)
     """
     _require_matching(q, k, v, 2)
     scores = bmm(q, transposed(k)) * (1 / sqrt(maximum(q.shape[-1], 1)) if scale is None else scale)
@@ -55,6 +71,22 @@ def grouped_attention(
     """Attention in which each head of k and v serves a group of consecutive heads of q. Axis -3 counts the heads.
 
     It makes the cache of keys and values smaller.
+
+    Args:
+        q: the queries, as [..., heads, queries, width].
+        k: the keys, as [..., groups, keys, width].
+        v: the values, as [..., groups, keys, value width].
+        causal: whether a query is kept from seeing later keys.
+        scale: the factor of each score. None means 1/√width.
+        align: under a causal mask, whether the first query and key line up, or the last.
+
+    Returns:
+        out: for each head and query, the weighted mean of its group's values.
+
+    Example:
+        grouped_attention(q=[[[1, 2]], [[2, 1]], [[1, 1]], [[2, -1]]],
+                          k=[[[1, -1], [-1, 1]], [[1, 1], [2, -1]]],
+                          v=[[[1], [2]], [[10], [20]]], causal=False)
     """
     _require_matching(q, k, v, 3)
     heads, groups = q.shape[-3], k.shape[-3]
@@ -67,10 +99,21 @@ def grouped_attention(
 
 @operator
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Each entry in the first half of the last axis, and its partner in the second, rotated as a pair.
+    """Each element in the first half of the last axis, and its partner in the second, rotated as a pair.
 
     It is the rotary position embedding of queries and keys. The tables are half as wide as x, and their other
     axes broadcast to those of x.
+
+    Args:
+        x: the queries or keys, with the features on the last axis.
+        cos: the cosine of each pair's angle.
+        sin: the sine of each pair's angle.
+
+    Returns:
+        out: x, rotated.
+
+    Example:
+        rope(x=[[1, 2, 3, 4], [5, 6, 7, 8]], cos=[[0.6, 0.8], [-0.28, 0.28]], sin=[[0.8, 0.6], [0.96, 0.96]])
     """
     require((x.rank >= 1) & (cos.rank >= 1), "x and the tables have a last axis")
     require(sin.shape == cos.shape, "the tables have one shape")

@@ -22,6 +22,19 @@ def conv2d(x: Tensor, w: Tensor, stride: Shape, padding: Shape) -> Tensor:
     """For each filter in w, its dot product with each window of x, which is padded with zeros on both sides.
 
     It is the layer of a convolutional network. The filters are not flipped.
+
+    Args:
+        x: the images, as [batch, channels, height, width].
+        w: the filters, as [filters, channels, height, width].
+        stride: the step from one window to the next, down and across.
+        padding: the rows of zeros above and below, and the columns of zeros on each side.
+
+    Returns:
+        out: each filter's response at each window, as [batch, filters, height, width].
+
+    Example:
+        conv2d(x=[[[[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]]], w=[[[[1, 2], [3, -1]]]],
+               stride=[2, 2], padding=[1, 1])
     """
     (_, channels, _, _), (filters, taken, *size) = x.dims(4), w.dims(4)
     require(taken == channels, "a filter has the channels of x")
@@ -51,6 +64,17 @@ def max_pool2d(x: Tensor, size: Shape, stride: Shape) -> Tensor:
     """The maximum of each window. A NaN wins, and equal maxima share the gradient.
 
     It shrinks an image and keeps its strongest responses.
+
+    Args:
+        x: the images, as [batch, channels, height, width].
+        size: the height and width of a window.
+        stride: the step from one window to the next, down and across.
+
+    Returns:
+        out: the maximum of each window of each channel.
+
+    Example:
+        max_pool2d(x=[[[[1, 5, 2, 0], [3, 4, 8, 6], [7, 0, 1, 2], [2, 3, 4, 9]]]], size=[2, 2], stride=[2, 2])
     """
     return _pooled(x, size, stride, max_over)
 
@@ -60,6 +84,17 @@ def avg_pool2d(x: Tensor, size: Shape, stride: Shape) -> Tensor:
     """The mean of each window.
 
     It shrinks and smooths an image.
+
+    Args:
+        x: the images, as [batch, channels, height, width].
+        size: the height and width of a window.
+        stride: the step from one window to the next, down and across.
+
+    Returns:
+        out: the mean of each window of each channel.
+
+    Example:
+        avg_pool2d(x=[[[[1, 5, 2, 0], [3, 4, 8, 6], [7, 0, 1, 2], [2, 3, 4, 9]]]], size=[2, 2], stride=[2, 2])
     """
     return _pooled(x, size, stride, sum_over) / (size[0] * size[1])
 

@@ -30,9 +30,20 @@ def _arriving(updates: Tensor, indices: Indices, a: Int, j: Index) -> Real:
 
 @operator
 def gather(x: Tensor, indices: Indices, axis: Int) -> Tensor:
-    """From each line along the axis, the entries that its line of indices lists.
+    """From each line along the axis, the elements that its line of indices lists.
 
     It picks the scores of chosen classes, or applies the order that a sort gave.
+
+    Args:
+        x: the tensor to read.
+        indices: for each element of the result, its position along the axis of x.
+        axis: the axis to index. A negative one counts from the last.
+
+    Returns:
+        out: the elements that were read.
+
+    Example:
+        gather(x=[[1, 2, 3], [4, 5, 6]], indices=[[2, 0], [1, 1]], axis=1)
     """
     a = _indexed_axis(x, indices, axis)
     return tensor(indices.shape, lambda i: x[setd(i, a, indices[i])])
@@ -40,7 +51,7 @@ def gather(x: Tensor, indices: Indices, axis: Int) -> Tensor:
 
 @gradient(gather)
 def gather_grad(dy: Tensor, x: Tensor, indices: Indices, axis: Int) -> Tensor:
-    """Each entry gets the sum of dy over the places that read it."""
+    """Each element gets the sum of dy over the places that read it."""
     a = axis_of(x, axis)
     return tensor(x.shape, lambda j: _arriving(dy, indices, a, j))
 
@@ -50,6 +61,18 @@ def scatter_add(x: Tensor, indices: Indices, updates: Tensor, axis: Int) -> Tens
     """x with each update added at its index along the axis. Updates with one index add up.
 
     It makes histograms, and sums the messages that reach each node of a graph.
+
+    Args:
+        x: the values to start from.
+        indices: for each update, its position along the axis of x.
+        updates: the values to add.
+        axis: the axis to index. A negative one counts from the last.
+
+    Returns:
+        out: x plus the updates that arrive at each element.
+
+    Example:
+        scatter_add(x=[[1, 2, 3], [4, 5, 6]], indices=[[2, 0], [1, 1]], updates=[[10, 20], [30, 40]], axis=1)
     """
     require(updates.shape == indices.shape, "one update for each index")
     a = _indexed_axis(x, indices, axis)

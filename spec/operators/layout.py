@@ -1,4 +1,4 @@
-"""The same entries in another arrangement."""
+"""The same elements in another arrangement."""
 
 from opsem.spec import (
     Int,
@@ -21,9 +21,19 @@ from opsem.spec.theory.shapes import compose, inverse
 
 @operator
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """The same row-major sequence of entries, in another shape.
+    """The same row-major sequence of elements, in another shape.
 
     It splits or merges axes, as when features become heads.
+
+    Args:
+        x: the tensor to rearrange.
+        shape: the new shape. Each size is given: there is no -1.
+
+    Returns:
+        out: the elements of x, in the new shape.
+
+    Example:
+        reshape(x=[[1, 2, 3], [4, 5, 6]], shape=[3, 2])
     """
     require(numel(shape) == numel(x.shape), "the element counts are equal")
     return tensor(shape, lambda i: x[unflatten(x.shape, flatten(shape, i))])
@@ -40,6 +50,16 @@ def permute(x: Tensor, perm: Shape) -> Tensor:
     """x with its axes reordered: axis k of the result is axis perm[k] of x.
 
     It transposes matrices, and changes a layout such as NCHW to NHWC.
+
+    Args:
+        x: the tensor to rearrange.
+        perm: for each axis of the result, the axis of x that it is.
+
+    Returns:
+        out: x, with its axes in the new order.
+
+    Example:
+        permute(x=[[[1, 2, 3], [4, 5, 6]], [[7, 8, 9], [10, 11, 12]]], perm=[2, 0, 1])
     """
     require(perm.len == x.rank, "one entry for each axis")
     require(is_permutation(perm), "each axis is listed once")
@@ -57,6 +77,16 @@ def flip(x: Tensor, axis: Int) -> Tensor:
     """x with one axis reversed.
 
     It runs a sequence backward, or mirrors an image or a filter.
+
+    Args:
+        x: the tensor to reverse.
+        axis: the axis to reverse. A negative one counts from the last.
+
+    Returns:
+        out: x, reversed.
+
+    Example:
+        flip(x=[[1, 2, 3], [4, 5, 6]], axis=1)
     """
     a = axis_of(x, axis)
     return tensor(x.shape, lambda i: x[setd(i, a, x.shape[a] - 1 - i[a])])

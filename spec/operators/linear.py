@@ -9,6 +9,16 @@ def mv(w: Tensor, x: Tensor) -> Tensor:
     """The matrix w applied to the vector x.
 
     It is a linear layer on one example.
+
+    Args:
+        w: the matrix, as [rows, columns].
+        x: a vector with an element for each column.
+
+    Returns:
+        out: w · x.
+
+    Example:
+        mv(w=[[1, 2, 3], [4, 5, 6]], x=[1, 2, -1])
     """
     m, n = w.dims(2)
     require(x.shape == [n], "one entry for each column")
@@ -20,6 +30,16 @@ def mtv(w: Tensor, g: Tensor) -> Tensor:
     """The transpose of the matrix w applied to the vector g.
 
     It takes a gradient back through a linear layer, to its input.
+
+    Args:
+        w: the matrix, as [rows, columns].
+        g: a vector with an element for each row.
+
+    Returns:
+        out: wᵀ · g.
+
+    Example:
+        mtv(w=[[1, 2, 3], [4, 5, 6]], g=[2, -1])
     """
     m, n = w.dims(2)
     require(g.shape == [m], "one entry for each row")
@@ -28,9 +48,19 @@ def mtv(w: Tensor, g: Tensor) -> Tensor:
 
 @operator
 def outer(g: Tensor, x: Tensor) -> Tensor:
-    """The matrix of the products of an entry of g with an entry of x.
+    """The matrix of the products of an element of g with an element of x.
 
     It is the gradient to the weights of a linear layer, for one example.
+
+    Args:
+        g: a vector with a factor for each row.
+        x: a vector with a factor for each column.
+
+    Returns:
+        out: g ⊗ x.
+
+    Example:
+        outer(g=[1, -2], x=[1, 2, 3])
     """
     (m,), (n,) = g.dims(1), x.dims(1)
     return tensor([m, n], lambda i: g[i[0]] * x[i[1]])
@@ -41,6 +71,15 @@ def dot(x: Tensor, y: Tensor) -> Tensor:
     """The dot product of two vectors.
 
     It measures how far two vectors agree, as a score or a similarity.
+
+    Args:
+        x, y: a vector.
+
+    Returns:
+        out: the sum of the products, as a tensor of rank 0.
+
+    Example:
+        dot(x=[1, 2, 3], y=[4, 2, -1])
     """
     (n,) = x.dims(1)
     require(y.shape == [n], "the vectors have one length")
@@ -49,9 +88,18 @@ def dot(x: Tensor, y: Tensor) -> Tensor:
 
 @operator
 def frob(a: Tensor, b: Tensor) -> Tensor:
-    """The sum of the products of two matrices' matching entries.
+    """The sum of the products of two matrices' matching elements.
 
     It is the dot product of matrices, in which the adjoint law of a layer's weights is stated.
+
+    Args:
+        a, b: a matrix.
+
+    Returns:
+        out: the sum of the products, as a tensor of rank 0.
+
+    Example:
+        frob(a=[[1, 2, 3], [4, 5, 6]], b=[[1, 2, -1], [2, 1, -2]])
     """
     m, n = a.dims(2)
     require(b.shape == [m, n], "the matrices have one shape")
@@ -63,6 +111,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The matrix product over the last two axes. The axes before them broadcast.
 
     It is a linear layer on a batch, and most of the arithmetic in a transformer.
+
+    Args:
+        a: the left matrices, as [..., rows, inner].
+        b: the right matrices, as [..., inner, columns].
+
+    Returns:
+        out: the products, as [..., rows, columns].
+
+    Example:
+        matmul(a=[[[1, 2, 3], [4, 5, 6]], [[1, 1, 1], [2, -1, 2]]], b=[[1, 2], [-1, 1], [2, -1]])
     """
     require((a.rank >= 2) & (b.rank >= 2), "both have at least two axes")
     require(a.shape[-1] == b.shape[-2], "a has a column for each row of b")

@@ -26,6 +26,16 @@ def mse(x: Tensor, target: Tensor) -> Tensor:
     """The mean of the squared differences.
 
     It is the usual loss for regression.
+
+    Args:
+        x: the predictions.
+        target: the values that they should have.
+
+    Returns:
+        out: the loss, as a tensor of rank 0.
+
+    Example:
+        mse(x=[[1, 2], [3, 4]], target=[[1, 0], [4, 5]])
     """
     require(x.shape == target.shape, "the shapes are equal")
     return sum_over(x.shape, lambda i: (x[i] - target[i]) ** 2) / numel(x.shape)
@@ -42,6 +52,18 @@ def cross_entropy(
     """logsumexp(row) - row[label] for each row. A row whose label is ignore_index has no loss and is not counted.
 
     It is the usual loss for classifiers and language models.
+
+    Args:
+        logits: the scores before any softmax, as [rows, classes].
+        labels: the right class of each row.
+        ignore_index: the label of rows to leave out, such as padding.
+        reduction: whether to average the losses of the rows that count, add them up, or give each.
+
+    Returns:
+        out: the loss, or with reduction="none" the loss of each row.
+
+    Example:
+        cross_entropy(logits=[[2, 0, -1], [1, 1, 1], [0, 3, 1]], labels=[0, -100, 2], ignore_index=-100)
     """
     n, classes = logits.dims(2)
     require(classes >= 1, "there is a class")

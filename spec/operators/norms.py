@@ -32,6 +32,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: Real) -> Tensor:
     """Each row over its root mean square, times a weight. eps is added under the root.
 
     It keeps the activations of a transformer at one scale.
+
+    Args:
+        x: the activations. A row is a line along the last axis.
+        weight: a factor for each element of a row.
+        eps: what is added to the mean square.
+
+    Returns:
+        out: the normalised rows.
+
+    Example:
+        rms_norm(x=[[1, 2, 2], [30, 0, -40]], weight=[1, 1, 2], eps=1e-6)
     """
     _require_rows(x, weight, eps)
     return tensor(x.shape, lambda i: x[i] / _spread(x, i, eps) * weight[i[-1]])
@@ -54,6 +65,18 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: Real) -> Tensor:
 
     It keeps the activations of a transformer centred and at one scale. The variance is the biased one, and eps
     is added to it under the root.
+
+    Args:
+        x: the activations. A row is a line along the last axis.
+        weight: a factor for each element of a row.
+        bias: a term for each element of a row.
+        eps: what is added to the variance.
+
+    Returns:
+        out: the normalised rows.
+
+    Example:
+        layer_norm(x=[[1, 2, 3], [10, 40, 10]], weight=[1, 1, 2], bias=[0, 5, 0], eps=1e-5)
     """
     _require_rows(x, weight, eps)
     require(bias.shape == weight.shape, "one bias for each weight")

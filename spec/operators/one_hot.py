@@ -36,6 +36,16 @@ def one_hot(indices: Indices, depth: Int) -> Tensor:
     """A new last axis of float32 zeros, with a 1 at each index.
 
     It turns labels or categories into numbers that a linear layer or a loss can take.
+
+    Args:
+        indices: the classes to encode.
+        depth: the number of classes.
+
+    Returns:
+        out: a one-hot row for each index.
+
+    Example:
+        one_hot(indices=[2, 0, 2], depth=4)
     """
     _require_classes(indices, depth)
     return tensor(join(indices.shape, depth), lambda i: cast(indices[i[:-1]] == i[-1], "float32"))
@@ -46,6 +56,17 @@ def weighted_one_hot(indices: Indices, weights: Tensor, depth: Int) -> Tensor:
     """A new last axis of zeros, with each index's weight at that index.
 
     It makes a sparse feature with a value dense, such as the gate of a chosen expert.
+
+    Args:
+        indices: the classes to encode.
+        weights: for each index, the value that takes the place of 1.
+        depth: the number of classes.
+
+    Returns:
+        out: a row for each index.
+
+    Example:
+        weighted_one_hot(indices=[2, 0, 2], weights=[0.5, 3, -1], depth=4)
     """
     require(weights.shape == indices.shape, "one weight for each index")
     _require_classes(indices, depth)
@@ -70,6 +91,17 @@ def batch_one_hot(x: Tensor, lengths: Indices, values: Tensor) -> Tensor:
     """Each column of x compared with its own dictionary. The lengths cut the values into the dictionaries.
 
     It encodes a table of categorical features at once. A value that its dictionary lacks gives only zeros.
+
+    Args:
+        x: the features, as [rows, columns].
+        lengths: the size of each column's dictionary.
+        values: the dictionaries, end to end.
+
+    Returns:
+        out: for each row, the encodings of its columns, side by side.
+
+    Example:
+        batch_one_hot(x=[[1, 20], [2, 30], [7, 10]], lengths=[2, 3], values=[1, 2, 10, 20, 30])
     """
     rows, cuts = _columns(x, lengths, values, "values")
     return tensor([rows, values.shape[0]], lambda i: where(x[i[0], segment_of(cuts, i[1])] == values[i[1]], 1.0, 0.0))
@@ -81,6 +113,17 @@ def batch_bucket_one_hot(x: Tensor, lengths: Indices, boundaries: Tensor) -> Ten
 
     It makes continuous features categorical. A value on a boundary takes the lower bucket, and on a repeated
     boundary the middle one. NaN takes the middle bucket of all.
+
+    Args:
+        x: the features, as [rows, columns].
+        lengths: the number of each column's boundaries.
+        boundaries: the sorted boundaries of all columns, end to end.
+
+    Returns:
+        out: for each row, the encodings of its columns, side by side. A column has one more bucket than boundaries.
+
+    Example:
+        batch_bucket_one_hot(x=[[0, 15], [2, 10], [3, 25]], lengths=[1, 2], boundaries=[2, 10, 20])
     """
     rows, cuts = _columns(x, lengths, boundaries, "boundaries")
     require(lengths >= 1, "each column has a boundary")
@@ -114,6 +157,17 @@ def segment_one_hot(lengths: Indices, indices: Indices, depth: Int) -> Tensor:
     """For each segment of the indices, a float32 row with a 1 at every index that the segment holds.
 
     It encodes sets, such as the words of a document or the tags of an image.
+
+    Args:
+        lengths: the number of indices in each segment.
+        indices: the classes of all segments, end to end.
+        depth: the number of classes.
+
+    Returns:
+        out: a row for each segment.
+
+    Example:
+        segment_one_hot(lengths=[2, 0, 3], indices=[0, 2, 1, 3, 1], depth=4)
     """
     cuts = _sequences(indices, lengths)
     _require_classes(indices, depth)
@@ -130,6 +184,17 @@ def sequence_one_hot(indices: Indices, lengths: Indices, depth: Int) -> Tensor:
     """The one-hot rows of sequences that lie end to end, stacked in the same order.
 
     It encodes a batch of sequences of different lengths with no padding.
+
+    Args:
+        indices: the classes of all sequences, end to end.
+        lengths: the length of each sequence.
+        depth: the number of classes.
+
+    Returns:
+        out: a one-hot row for each index.
+
+    Example:
+        sequence_one_hot(indices=[0, 2, 1, 2], lengths=[1, 3], depth=3)
     """
     _sequences(indices, lengths)
     return one_hot(indices, depth)
@@ -140,6 +205,17 @@ def padded_segment_one_hot(indices: Indices, segment_ids: Indices, depth: Int) -
     """For each segment, the float32 one-hot rows of its indices, padded with zeros to the longest segment.
 
     It turns sequences that lie end to end into a padded batch.
+
+    Args:
+        indices: the classes of all segments, end to end.
+        segment_ids: for each index, the number of its segment.
+        depth: the number of classes.
+
+    Returns:
+        out: the one-hot rows, as [segments, longest segment, depth].
+
+    Example:
+        padded_segment_one_hot(indices=[2, 0, 1, 2], segment_ids=[0, 1, 1, 1], depth=3)
     """
     (n,), ids = indices.dims(1), entries_of(segment_ids)
     require(segment_ids.shape[0] == n, "one segment id for each index")

@@ -44,6 +44,17 @@ def partition_by(shard_ids: Indices, values: Tensor, shards: Int) -> Tensors:
     """For each shard, the rows of values that have its id, in their order.
 
     Any rule can supply the ids: a hash, a range of keys, or the router of a mixture of experts.
+
+    Args:
+        shard_ids: the shard of each row.
+        values: the rows to send.
+        shards: the number of shards.
+
+    Returns:
+        parts: for each shard, its rows.
+
+    Example:
+        partition_by(shard_ids=[1, 0, 2, 1, 0], values=[[1, 2], [3, 4], [5, 6], [7, 8], [9, 10]], shards=3)
     """
     parts = _dealt(shard_ids, entries_of(shard_ids), values, shards)
     require((0 <= shard_ids) & (shard_ids < shards), "each id is a shard")
@@ -61,6 +72,17 @@ def partition(keys: Indices, values: Tensor, shards: Int) -> Tensors:
     """For each shard, the rows of values whose key leaves that remainder, in their order. Keys may be negative.
 
     It sends sparse lookups and updates to the servers that each hold a shard of a table.
+
+    Args:
+        keys: a key for each row. Its shard is key mod shards, which is never negative.
+        values: a row for each key.
+        shards: the number of shards.
+
+    Returns:
+        parts: for each shard, its rows.
+
+    Example:
+        partition(keys=[4, 3, -1, 7, 0], values=[[1, 2], [3, 4], [5, 6], [7, 8], [9, 10]], shards=3)
     """
     return _dealt(keys, entries_of(keys) % shards, values, shards)
 
@@ -76,6 +98,19 @@ def lengths_partition(lengths: Indices, keys: Indices, values: Tensor, shards: I
     """For each shard, how many keys of each segment go to it; and the partition itself.
 
     It shards a batch in which each example has its own number of keys, so that each shard can pool its own.
+
+    Args:
+        lengths: the number of keys in each segment. A segment is one example of the batch.
+        keys: the keys of all segments, end to end. The shard of a key is key mod shards, which is never negative.
+        values: a row for each key.
+        shards: the number of shards.
+
+    Returns:
+        counts: for each shard, how many keys of each segment go to it.
+        parts: for each shard, the rows of values whose keys go to it, in their order.
+
+    Example:
+        lengths_partition(lengths=[2, 3], keys=[4, 3, -1, 7, 0], values=[10, 20, 30, 40, 50], shards=2)
     """
     ids = entries_of(keys) % shards
     parts = _dealt(keys, ids, values, shards)
@@ -98,6 +133,16 @@ def gather_by_key(keys: Indices, parts: Tensors) -> Tensor:
     """The rows of the parts, back in the order of the keys: it undoes partition.
 
     It puts the answers of a table's shards back in the order in which they were asked for.
+
+    Args:
+        keys: the keys that were partitioned. The shard of a key is key mod parts.len, which is never negative.
+        parts: for each shard, a row for each of its keys.
+
+    Returns:
+        out: a row for each key.
+
+    Example:
+        gather_by_key(keys=[4, 3, -1, 7, 0], parts=[[[1, 2], [9, 10]], [[3, 4], [5, 6], [7, 8]]])
     """
     ids = entries_of(keys) % parts.len
     require(parts.len >= 1, "there is a part")

@@ -8,6 +8,15 @@ def identity(x: Tensor) -> Tensor:
     """A copy of x.
 
     It is the meaning of a copy between layouts, buffers or devices: every bit arrives.
+
+    Args:
+        x: the tensor to copy.
+
+    Returns:
+        out: the copy.
+
+    Example:
+        identity(x=[[1, 2, 3], [4, 5, 6]])
     """
     return tensor(x.shape, lambda i: x[i])
 
@@ -30,6 +39,16 @@ def gather_rows(x: Tensor, rows: Indices) -> Tensor:
     """The listed rows of x, in that order. A row may be listed twice, and its gradients then add up.
 
     It is the lookup in an embedding table.
+
+    Args:
+        x: the table. A row is a slice along the first axis.
+        rows: the numbers of the rows to read.
+
+    Returns:
+        out: a row for each listed number.
+
+    Example:
+        gather_rows(x=[[1, 2], [3, 4], [5, 6], [7, 8]], rows=[2, 0, 2])
     """
     return tensor(setd(x.shape, 0, _require_rows(x, rows)), lambda i: x[setd(i, 0, rows[i[0]])])
 
@@ -45,7 +64,18 @@ def _is_listed(rows: Indices, r: Int) -> Bool:
 def copy_rows_to_tensor(x: Tensor, rows: Indices, row: Tensor) -> Tensor:
     """A copy of the matrix x in which each listed row is the vector row.
 
-    It resets chosen entries of an embedding table to one starting value.
+    It resets chosen elements of an embedding table to one starting value.
+
+    Args:
+        x: the matrix to start from.
+        rows: the numbers of the rows to overwrite.
+        row: the vector to write in each.
+
+    Returns:
+        out: x, with those rows overwritten.
+
+    Example:
+        copy_rows_to_tensor(x=[[1, 2], [3, 4], [5, 6]], rows=[2, 0], row=[10, 20])
     """
     _, width = x.dims(2)
     _require_rows(x, rows)

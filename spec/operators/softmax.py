@@ -33,9 +33,19 @@ def _mass(x: Tensor, a: Int, i: Index, shift: Expr) -> Real:
 
 @operator
 def softmax(x: Tensor, axis: Int) -> Tensor:
-    """exp(x), scaled so that each line along the axis sums to 1. An entry of -inf is masked out.
+    """exp(x), scaled so that each line along the axis sums to 1. An element of -inf is masked out.
 
     It turns scores into probabilities, in a classifier or in attention.
+
+    Args:
+        x: the scores.
+        axis: the axis to normalise along. A negative one counts from the last.
+
+    Returns:
+        out: the probabilities.
+
+    Example:
+        softmax(x=[[1, 2, 3], [0, -inf, 0]], axis=-1)
     """
     a = nonempty_axis(x, axis)
     return tensor(x.shape, lambda i: exp(x[i] - _peak(x, a, i)) / _mass(x, a, i, _peak(x, a, i)))
@@ -55,6 +65,16 @@ def log_softmax(x: Tensor, axis: Int) -> Tensor:
     """The logarithm of the softmax.
 
     It gives log-probabilities for a loss, even where the probabilities themselves would underflow.
+
+    Args:
+        x: the scores.
+        axis: the axis to normalise along. A negative one counts from the last.
+
+    Returns:
+        out: the logarithms of the probabilities.
+
+    Example:
+        log_softmax(x=[[1, 2, 3], [0, -1000, 0]], axis=-1)
     """
     a = nonempty_axis(x, axis)
     return tensor(x.shape, lambda i: x[i] - _peak(x, a, i) - log(_mass(x, a, i, _peak(x, a, i))))
@@ -72,6 +92,16 @@ def logsumexp(x: Tensor, axis: Int) -> Tensor:
     """log Σ exp(x) over one axis, which is dropped. A line that is all -inf gives -inf.
 
     It adds probabilities that are held as logarithms, and is the normaliser of a softmax.
+
+    Args:
+        x: the logarithms of the terms.
+        axis: the axis to sum over. A negative one counts from the last.
+
+    Returns:
+        out: the logarithms of the sums.
+
+    Example:
+        logsumexp(x=[[1, 2, 3], [0, -inf, 0]], axis=-1)
     """
     a = nonempty_axis(x, axis)
 
@@ -94,6 +124,17 @@ def tempered_softmax(x: Tensor, temperature: Real, axis: Int) -> Tensor:
     """The softmax of x / temperature.
 
     It is the smooth stand-in for a one-hot row, which it nears as the temperature falls.
+
+    Args:
+        x: the scores.
+        temperature: what the scores are divided by.
+        axis: the axis to normalise along. A negative one counts from the last.
+
+    Returns:
+        out: the probabilities.
+
+    Example:
+        tempered_softmax(x=[[1, 2, 3], [0, 0, 1]], temperature=0.5, axis=-1)
     """
     require(temperature > 0, "the temperature is positive")
     return softmax(x / temperature, axis)

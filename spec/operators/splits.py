@@ -36,6 +36,17 @@ def split(x: Tensor, lengths: Indices, axis: Int) -> Tensors:
     """x cut along one axis into pieces of the given lengths.
 
     It undoes a concatenation, as when one projection gives queries, keys and values.
+
+    Args:
+        x: the tensor to cut.
+        lengths: the size of each piece along the axis.
+        axis: the axis to cut. A negative one counts from the last.
+
+    Returns:
+        pieces: the pieces, in order.
+
+    Example:
+        split(x=[[1, 2, 3, 4], [5, 6, 7, 8]], lengths=[1, 3], axis=1)
     """
     a = axis_of(x, axis)
     cuts = segments_of(lengths, x.shape[a], "the lengths add up to the size of the axis")
@@ -54,6 +65,17 @@ def split_equal(x: Tensor, parts: Int, axis: Int) -> Tensors:
     """x cut along one axis into that many equal pieces.
 
     It shares a batch or a weight out among devices.
+
+    Args:
+        x: the tensor to cut.
+        parts: the number of pieces.
+        axis: the axis to cut. A negative one counts from the last.
+
+    Returns:
+        pieces: the pieces, in order.
+
+    Example:
+        split_equal(x=[[1, 2, 3, 4], [5, 6, 7, 8]], parts=2, axis=1)
     """
     a = axis_of(x, axis)
     require(parts >= 1, "there is a part")
@@ -74,6 +96,17 @@ def split_every(x: Tensor, length: Int, axis: Int) -> Tensors:
     """x cut along one axis into pieces of one length. The last may be shorter, and an empty axis gives none.
 
     It makes minibatches, or blocks that fit a cache.
+
+    Args:
+        x: the tensor to cut.
+        length: the size of a piece along the axis.
+        axis: the axis to cut. A negative one counts from the last.
+
+    Returns:
+        pieces: the pieces, in order.
+
+    Example:
+        split_every(x=[[1, 2, 3, 4, 5], [6, 7, 8, 9, 10]], length=2, axis=1)
     """
     a = axis_of(x, axis)
     require(length >= 1, "the length is positive")
@@ -92,6 +125,16 @@ def split_padded(x: Tensor, lengths: Indices) -> Tensor:
     """Each row of x cut by its own row of lengths. The pieces are padded with zeros to the longest of all.
 
     It turns packed sequences into a padded batch.
+
+    Args:
+        x: the packed rows, as [rows, width].
+        lengths: the length of each piece of each row, as [rows, pieces].
+
+    Returns:
+        out: the pieces, as [rows, pieces, longest piece].
+
+    Example:
+        split_padded(x=[[1, 2, 3, 4], [5, 6, 7, 8]], lengths=[[1, 3], [2, 1]])
     """
     (rows, n), (listed, pieces) = x.dims(2), lengths.dims(2)
     require(listed == rows, "one row of lengths for each row of x")

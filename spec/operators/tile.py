@@ -8,6 +8,16 @@ def tile(x: Tensor, reps: Shape) -> Tensor:
     """Repeat x along every axis.
 
     It makes a copy for each beam or sample, or lays a pattern out over a larger grid.
+
+    Args:
+        x: the tensor to repeat.
+        reps: the number of copies along each axis.
+
+    Returns:
+        out: the copies, side by side.
+
+    Example:
+        tile(x=[[1, 2], [3, 4]], reps=[2, 3])
     """
     require(reps.len == x.rank, "one count for each axis")
     return tensor(x.shape * reps, lambda i: x[i % x.shape])
@@ -15,5 +25,5 @@ def tile(x: Tensor, reps: Shape) -> Tensor:
 
 @gradient(tile)
 def tile_grad(dy: Tensor, x: Tensor, reps: Shape) -> Tensor:
-    """Each entry of x gets the sum over its copies."""
+    """Each element of x gets the sum over its copies."""
     return tensor(x.shape, lambda j: sum_over(reps, lambda t: dy[t * x.shape + j]))

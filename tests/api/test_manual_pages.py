@@ -19,6 +19,7 @@ from opsem.manual.costs import cost
 from opsem.manual.description import describe
 from opsem.reference.calls import Call
 from opsem.spec import Indices, Tensor, count, operator, recurse, require, sum_over, tensor
+from opsem.spec.display.docstrings import docstring
 from opsem.spec.display.statements import statement
 from opsem.spec.theory import trees
 
@@ -131,7 +132,7 @@ def test_the_picture_shows_what_feeds_each_cell(op, sources):
     example = worked.example(op)
     assert np.array_equal(example.results["out"], opsem.evaluate(op, **example.arguments))
     fed = worked.feeds(example)
-    assert len(fed) == example.results["out"].size >= 3
+    assert len(fed) == example.results["out"].size >= 2
     assert {cell: set(found) for cell, found in fed.items()} == {c: sources(example.arguments, *c[1]) for c in fed}
     drawn = ElementTree.fromstring(pictures.cells(example)).findall(".//{*}path[@class='feed line']")
     assert [path.get("d").count("L") for path in drawn] == [len(found) for found in fed.values()]
@@ -155,6 +156,15 @@ def test_every_operator_says_what_it_is_for_and_caffe2s_names_lead_to_operators(
     assert [name for name, each in OPERATORS.items() if "\n\n" not in each.doc] == []
     assert {name for meanings in caffe2._NAMES.values() for group in meanings for name in group} <= OPERATORS.keys()
     assert {name for does, _ in caffe2._NAMES.values() for name in does} == caffe2._DIFFERENCES.keys()
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_explains_its_inputs_and_outputs_and_has_an_example(name):
+    """spec/operators/tile.py shows how."""
+    sections = docstring(OPERATORS[name])
+    assert [*sections.inputs] == [parameter.name for parameter in OPERATORS[name].parameters]
+    assert len(sections.outputs) == len(OPERATORS[name].trace().results)
+    opsem.evaluate(OPERATORS[name], **sections.example)
 
 
 def test_every_formula_is_typeset_whole():

@@ -1,5 +1,7 @@
 """The spellings that are no library's own kernel. tests/differential/test_libraries.py checks those that are."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,8 @@ def test_a_jax_idiom_gives_the_example_on_its_page(name, library):
     """JAX compiles each step for each shape, so a check would take seconds for every idiom."""
     jax = pytest.importorskip("jax")
     example = worked.example(OPERATORS[name])
+    if not example.arguments.keys() <= inspect.signature(as_shown(name, library)).parameters.keys():
+        example = worked.least_dull(OPERATORS[name])  # which leaves the options at their defaults
     arguments = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, example.arguments)
     results = jax.tree.leaves(as_shown(name, library)(**arguments))
     for actual, expected in zip(results, example.results.values(), strict=True):
