@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from opsem.differential.strategy import cases as cases
     from opsem.frontends.torch import from_torch as from_torch
     from opsem.frontends.triton.emulation import emulate as emulate
+    from opsem.frontends.triton.proving.verify import verify as verify
     from opsem.inference import shape as shape
     from opsem.proofs import prove as prove
     from opsem.reference.calls import evaluate as evaluate
@@ -30,6 +31,7 @@ _HOMES = {
     "from_torch": "opsem.frontends.torch",
     "prove": "opsem.proofs",
     "shape": "opsem.inference",
+    "verify": "opsem.frontends.triton.proving.verify",
 }
 
 __all__ = ["ops", "workspace", *_HOMES]

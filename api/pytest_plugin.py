@@ -61,3 +61,25 @@ def kernel_tests(
 
     made: Callable[..., None] = test_kernel
     return made
+
+
+def kernel_proofs(table: Mapping[Callable[..., Any], Any], **options: Any) -> Callable[..., None]:
+    """One test for each launcher of Triton kernels, which passes if `verify` proves it. See `kernel_tests`.
+
+    A key is a launcher. A value is a dict of its `reference`, its `example` and its own options for `verify`.
+    """
+    tests = [pytest.param((kernel, own), id=getattr(kernel, "__name__", None)) for kernel, own in table.items()]
+
+    @pytest.mark.parametrize("kernel_proof", tests)
+    def test_proof(kernel_proof: Any, request: pytest.FixtureRequest) -> None:
+        from opsem import verify
+
+        __tracebackhide__ = True
+        kernel, own = kernel_proof
+        chosen = {**options, **own}
+        if effort := request.config.getoption("opsem_effort", None):
+            chosen["effort"] = effort
+        print(verify(chosen.pop("reference", None), kernel, **chosen))
+
+    made: Callable[..., None] = test_proof
+    return made

@@ -155,19 +155,23 @@ class Saved:
     def tensors(self) -> dict[str, Array]:
         return read_tensors(self.path.with_name(TENSORS_FILE))[0]
 
+    def decoded(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(self.decoded, value)]
+        if not isinstance(value, dict):
+            return value
+        if isinstance(value.get("tensor"), str):
+            return self.tensors[value["tensor"]]
+        if isinstance(value.get("real"), str):
+            return float(value["real"])
+        return {name: self.decoded(part) for name, part in value.items()}
+
     def cases(self, op: Operator) -> list[Case]:
-        tensors = self.tensors
         sequences = {p.name for p in op.parameters if p.type and p.type.sort is INDEX}
-
-        def decoded(value: Any) -> Any:
-            if isinstance(value, dict):
-                return tensors[value["tensor"]] if "tensor" in value else float(value["real"])
-            return [*map(decoded, value)] if isinstance(value, list) else value
-
         found = []
         for entry in self.field("cases", list):
             try:
-                given = {name: decoded(value) for name, value in entry["arguments"].items()}
+                given = {name: self.decoded(value) for name, value in entry["arguments"].items()}
                 given |= {name: tuple(given[name]) for name in sequences if given.get(name) is not None}
                 arguments = {p.name: given.pop(p.name) for p in op.parameters if p.name in given or not p.keyword_only}
                 layouts = {**entry["layouts"]}

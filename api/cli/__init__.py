@@ -14,6 +14,7 @@ _VERBS = {
     "shape": "Infer the shape of a result, on numbers or symbols.",
     "prove": "Prove operators, gradients and theorems for every size and rank.",
     "check": "Test a kernel against an operator's definition.",
+    "verify": "Prove a launcher of Triton kernels for all sizes.",
     "replay": "Run a saved case again.",
     "export": "Write the tester's cases for a kernel in another language.",
     "docs": "Write the manual: a site, and a Markdown page for each operator.",

@@ -1,22 +1,25 @@
 """`opsem replay`."""
 
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from opsem.checking import Named
 from opsem.cli.check import finish, operator_named, wrong_calls
-from opsem.cli.output import json_option
-from opsem.cli.targets import WrongCall
+from opsem.cli.output import echo_json, json_option
+from opsem.cli.targets import WrongCall, object_at
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import autograd
 from opsem.differential.running.isolation import Worker
+from opsem.differential.running.libraries import imported
 from opsem.differential.runs.results import Result
 from opsem.differential.saving import load
 from opsem.differential.settings import settings_from
+from opsem.loading import printing_to_stderr
 from opsem.spec import Gradient
 
 
@@ -33,6 +36,8 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
     """
     with wrong_calls(), closing(Worker()) as worker:
         saved = load(case)
+        if "goal" in saved.index:
+            _replay_refutation(case, kernel or saved.field("kernel", str | None), worker, as_json)
         operator = operator or saved.field("operator", str | None)
         if operator and kernel and "<-" in operator:  # a module gets the weights of the reference
             kernel = f"{operator.partition('<-')[2]}->{kernel}"
@@ -40,7 +45,7 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
         if operator is None:
             raise WrongCall("the case's operator has no name that can be imported: add --operator file.py:name")
         if kernel is None:
-            raise WrongCall(f"the case's kernel has no name that can be imported: run opsem replay {case} file.py:name")
+            raise _no_kernel(case)
         op = operator_named(operator, saved.field("example", dict | None))
         settings = settings_from({**saved.field("settings", dict), "timeout": timeout})
         function: Callable[..., Any] = Named(kernel)
@@ -50,3 +55,27 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
     if not as_json:
         click.echo(str(report))
     finish([Result.of(report)], as_json)
+
+
+def _no_kernel(case: Path) -> WrongCall:
+    return WrongCall(f"the case's kernel has no name that can be imported: run opsem replay {case} file.py:name")
+
+
+def _replay_refutation(case: Path, kernel: str | None, worker: Worker, as_json: bool) -> NoReturn:
+    """One that `verify` saved."""
+    if kernel is None:
+        raise _no_kernel(case)
+    fault = worker.ask(_fault, case, kernel)
+    if as_json:
+        echo_json({"ok": fault is None, "kernel": kernel, "message": fault})
+    else:
+        click.echo(f"{kernel}: failed\n  {fault}" if fault else f"{kernel}: passed this case")
+    sys.exit(1 if fault else 0)
+
+
+def _fault(case: Path, kernel: str) -> str | None:
+    imported("triton", "triton")
+    from opsem.frontends.triton.proving.saving import replayed
+
+    with printing_to_stderr():
+        return replayed(load(case), object_at(kernel))

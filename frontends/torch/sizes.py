@@ -39,6 +39,23 @@ _FUNCTIONS: dict[str, Callable[..., Number]] = {
 }
 
 
+def term_of(given: Any, symbols: Mapping[Any, Expr]) -> Expr:
+    """Of one of SymPy's expressions."""
+    name = type(given).__name__
+    if given in symbols:
+        return symbols[given]
+    if given.is_number or given in (sympy.true, sympy.false):
+        return Expr(lift(int(given) if given.is_Integer else float(given) if given.is_number else bool(given)))
+    if given.is_Symbol:
+        raise Unsupported("with a size that depends on values")
+    if name not in _FUNCTIONS:
+        raise Unsupported(f"with the size {given}")
+    if name in ("CeilToInt", "FloorToInt") and type(given.args[0]).__name__ == "IntTrueDiv":  # math.ceil(a / b)
+        a, b = (term_of(part, symbols) for part in given.args[0].args)
+        return a // b if name == "FloorToInt" else -(-a // b)
+    return Expr(lift(_FUNCTIONS[name](*[term_of(part, symbols) for part in given.args])))
+
+
 def _is_tangled(part: Any) -> bool:
     """An equation with such a part is seldom the agreement of two sizes, and often always true."""
     function = _FUNCTIONS.get(type(part).__name__)
@@ -57,18 +74,7 @@ class Sizes:
 
     def of(self, size: Any) -> Number:
         is_symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
-        return tidy(self._term(size.node.expr)) if is_symbolic else size
-
-    def _term(self, given: Any) -> Expr:
-        if given in self.symbols:
-            return self.symbols[given]
-        if given.is_number or given in (sympy.true, sympy.false):
-            return Expr(lift(int(given) if given.is_Integer else float(given) if given.is_number else bool(given)))
-        if given.is_Symbol:
-            raise Unsupported("with a size that depends on values")
-        if type(given).__name__ not in _FUNCTIONS:
-            raise Unsupported(f"with the size {given}")
-        return Expr(lift(_FUNCTIONS[type(given).__name__](*map(self._term, given.args))))
+        return tidy(term_of(size.node.expr, self.symbols)) if is_symbolic else size
 
     def least(self) -> dict[Any, int]:
         """The value below which tracing says nothing of each size."""
@@ -82,7 +88,7 @@ class Sizes:
                 claim = self.environment.replace(guard.expr)
                 is_equation = isinstance(claim, sympy.Eq) and not any(map(_is_tangled, sympy.preorder_traversal(claim)))
                 is_needed = is_equation or is_users(getattr(guard.sloc.framework_loc, "filename", torch.__file__))
-                yield from ((self._term(part), is_needed) for part in self._by_factors(claim))
+                yield from ((term_of(part, self.symbols), is_needed) for part in self._by_factors(claim))
 
     def _by_factors(self, claim: Any) -> list[Any]:
         """Two tensors that are flattened and then meet are meant to agree on each axis, if the examples do."""

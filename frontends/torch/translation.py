@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from opsem.differential.dtypes import is_half
-from opsem.frontends.torch.rounding import by_name
-from opsem.frontends.torch.rules import rule_for
+from opsem.frontends.torch.rules import applied_rule, rule_for
 from opsem.frontends.torch.rules.values import (
     Result,
     Unsupported,
@@ -42,8 +40,6 @@ from opsem.spec.traces import Recorder, Requirement, Trace, recording
 from opsem.spec.words import FLOAT_DTYPES, integer_range
 
 ASSUMED = "the reference assumes it"
-_PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
-"""Arguments whose effect is all in the dtype of a node."""
 
 
 def name_of_dtype(dtype: Any) -> str:
@@ -240,16 +236,7 @@ class Translation(Operator):
             advice = "(it is random: for dropout, call .eval() on the module)"
             raise Unsupported(advice if is_random(node.target) else "")
         else:
-            schema = node.target._schema.arguments  # type: ignore[union-attr]
-            given = by_name(node.target, args, kwargs)
-            own = [each for each in schema if each.name not in _PLACEMENT]
-            named = {each.name: given[each.name] for each in own if each.kwarg_only}
-            listed = [given[each.name] for each in own if not each.kwarg_only]
-            try:
-                inspect.signature(rule).bind(node, *listed, **named)
-            except TypeError:
-                raise Unsupported("with these arguments") from None
-            value = rule(self._result_of(node), *listed, **named)
+            value = applied_rule(rule, node.target, self._result_of(node), args, kwargs)
         if not isinstance(value, Value):
             return value
         keeps_entries = node.target is not operator.getitem and _keeps_entries(node.target)

@@ -19,18 +19,25 @@ _WITHIN_A_PROGRAM = "races between the warps of one program, which is run as one
 
 
 def outcomes(call: Call) -> Outcome:
-    emulation = Emulation(Variant())
-    first = _outcome(call, emulation)
-    others: list[Outcome] = []
-    for variant in _variants(emulation):
-        if first.flaw or (others and others[-1].flaw):
-            break
-        other = _outcome(call, later := Emulation(variant))
-        emulation.configs = max(emulation.configs, later.configs)
+    first, *others = [outcome for _, outcome in ways(call)]
+    return first._replace(others=tuple(others), seconds=first.seconds + sum(other.seconds for other in others))
+
+
+def ways(call: Call) -> Iterator[tuple[Emulation, Outcome]]:
+    """Up to the first that stops with a flaw."""
+    first = Emulation(Variant())
+    outcome = _outcome(call, first)
+    yield first, outcome
+    for variant in _variants(first):
+        if outcome.flaw:
+            return
+        later = Emulation(variant)
+        other = _outcome(call, later)
+        first.configs = max(first.configs, later.configs)
         # A program may wait for those before it, as a GPU starts them in order.
         if not (variant.is_reversed and isinstance(later.stop, Unsupported)):
-            others.append(other)
-    return first._replace(others=tuple(others), seconds=first.seconds + sum(other.seconds for other in others))
+            outcome = other
+            yield later, outcome
 
 
 def _variants(first: Emulation) -> Iterator[Variant]:

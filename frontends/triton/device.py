@@ -19,6 +19,7 @@ _PROCESSORS = 4
 _CAPABILITY = divmod(TARGET.arch, 10)
 _SHARED_BYTES, _REGISTERS, _THREADS = 232448, 65536, 2048
 _NAME = "NVIDIA H100"
+DESCRIPTION = f"an {_NAME} with {_PROCESSORS} multiprocessors"
 _PROPERTIES = SimpleNamespace(
     name=_NAME,
     major=_CAPABILITY[0],

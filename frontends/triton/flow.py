@@ -10,19 +10,25 @@ from opsem.frontends.triton.ir import Op, Value
 ATOMICS = frozenset({"tt.atomic_rmw", "tt.atomic_cas"})
 WRITES = frozenset({"tt.store", *ATOMICS})
 ACCESSES = frozenset({"tt.load", *WRITES})
+IGNORED = frozenset(
+    {"ttg.barrier", "gpu.barrier", "llvm.intr.assume", "tt.print"}
+    | {"tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"}
+)
+"""They change no value of a program that runs as one thread."""
 _JOINING = frozenset({"scf.for", "scf.while", "scf.if", "tt.call"})
 _KEEPS_AN_OFFSET = frozenset(
     {"arith.addi", "arith.subi", "arith.muli", "arith.shli", "arith.extsi", "arith.trunci", "arith.select"}
     | {"tt.splat", "tt.broadcast", "tt.reshape", "tt.expand_dims", "tt.trans", *_JOINING}
 )
 """After any other operation, such as `%` or `&`, a wrap may be meant, as in a hash."""
+_ALSO_PROMOTES = frozenset({"arith.divsi", "arith.remsi", "arith.maxsi", "arith.minsi"})
 
 
 def _links(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
     """Lists of values that are handed on, one for one, each after the list that receives them."""
     if op.name == "scf.for":
         counter, *carried = op.body().arguments
-        yield [counter, counter], [op.operands[0], op.operands[2]]
+        yield [counter] * 3, op.operands[:3]
         for receivers in (carried, op.results):
             yield receivers, op.operands[3:]
             yield receivers, op.body().ops[-1].operands
@@ -85,6 +91,16 @@ class Flow:
     def _shared_reads(self, tests: list[Value]) -> set[Op]:
         ops = {value.op for value in self._behind(tests) if value.op}
         return {op for op in ops if op.name in ATOMICS or op.properties.get("isVolatile") == "true"}
+
+    def widening(self, value: Value) -> list[int]:
+        """The places of the parameters that would make this int32 an int64, if one of them were that."""
+
+        def promotes(own: Value) -> bool:
+            is_arithmetic = not own.op or own.op.name in _KEEPS_AN_OFFSET | _ALSO_PROMOTES
+            return is_arithmetic and own.type.element == "i32" and not (own.op and own.op.name == "arith.trunci")
+
+        behind = self._behind([value], promotes)
+        return [k for k, own in enumerate(self._parameters) if own in behind and not own.type.is_pointer]
 
     def _targets(self, access: Op) -> list[int] | None:
         behind = self._behind(access.operands[:1], lambda value: value.type.is_pointer)

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 _NAME = r"%[\w.$-]+"
 _HEAD = re.compile(r'(?:(?P<results>%[^=]*) = )?"(?P<name>[\w.]+)"\((?P<operands>[^)]*)\)(?:\[(?P<successors>[^]]*)])?')
 _TYPE = r"(?:tensor<(?:\d+x)+)?(?:!tt\.ptr<)*\w+(?:, \d+)?>*"
-_PROPERTY = re.compile(r'(\w+) = (@?"[^"]*"|\w+<[^>]*>|[^ ,}]+)')
+_PROPERTY = re.compile(r'(?:{|, )(\w+)(?: = (@?"[^"]*"|\w+<[^>]*>|[^ ,}]+))?')
 _OWN_FILES = (os.path.join("triton", "language", ""), os.path.join("triton", "runtime", ""))
 """A line in these is part of `tl`, and the user wants the line that calls it."""
 
@@ -55,7 +55,7 @@ class Op:
     name: str
     operands: list[Value]
     properties: dict[str, str]
-    """Each as it is written, without its type."""
+    """Each as it is written, without its type. A flag is empty."""
     results: list[Value] = field(default_factory=list)
     regions: list[list[Block]] = field(default_factory=list)
     """The blocks of each, its entry first. A call has its function's body as its one region."""

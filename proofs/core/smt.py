@@ -256,7 +256,7 @@ def _range(script: Script, term: Term, y: str) -> None:
         x = script.name(term.args[0]) if term.args else None
         script.assume(_RANGES[term.payload].format(x=x, y=y, square=script.product([y, y], REAL)))
     if term.payload == "bit_and":
-        _bit_by_bit(script, *map(script.name, term.args), y)
+        _bit_by_bit(script, script.name(term.args[0]), script.name(term.args[1]), y)
     if term.payload == "sin":
         cos = script.name(make(Kind.MATH, REAL, term.args, "cos"))
         script.assume(f"(= (+ {script.product([y, y], REAL)} {script.product([cos, cos], REAL)}) 1.0)")

@@ -18,6 +18,7 @@ from opsem.proofs.core.facts import (
     witness,
 )
 from opsem.proofs.tactics.arithmetic import bounds_a_factor, is_product, multiples
+from opsem.proofs.tactics.bounding import by_bounds
 from opsem.proofs.tactics.choices import without_idle_choices
 from opsem.proofs.tactics.comparing import by_clearing, by_terms, orders_in
 from opsem.proofs.tactics.congruence import by_congruence, like_parts
@@ -45,6 +46,7 @@ _LINEAR_STEPS, _CURVED_STEPS = 2_000_000, 100_000
 _MOST_HINTS = 600
 _MOST_NESTING = 3
 _NORMALISING_SHARE = 0.8
+_BOUNDING_WORK = 200_000
 _DOUBTFUL_WORK, _ASIDE_SHARE = 700_000, 0.15
 """The work after which a proof counts as long, and the share of what is left that a plan on the side may take."""
 
@@ -234,6 +236,8 @@ class Auto:
         follow, guess = partial(self._follow, hypotheses, goal, is_guess), self._guess(hypotheses)
         if proof := self._by_digits(hypotheses, goal, is_guess):
             return proof
+        if not is_guess and (proof := self._by_bounds(hypotheses, goal)):
+            return proof
         self.tried["instances of the hypotheses and of the library's lemmas"] = None
         found = Saturation(self.lemmas, hypotheses, goal, self.background)
         cuts = cuts_of(list(found.terms), self.lemmas, guess)
@@ -254,6 +258,11 @@ class Auto:
         found.widen()
         proof = self._rounds(found, goal, _LAST_ROUNDS, eager=True) or self._by_cuts(hypotheses, goal, cuts)
         return proof or self._identity(hypotheses, goal) or self._by_orders(found, goal)
+
+    def _by_bounds(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
+        with at_most(min(_BOUNDING_WORK, work_left() / 2)):
+            return by_bounds(hypotheses, goal, self.lemmas)
+        return None
 
     def _by_guards(self, hypotheses: Hypotheses, goal: Term) -> Fact | None:
         """Only where more is known of the reals than their algebra, which multiplying out has already used."""

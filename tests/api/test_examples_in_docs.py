@@ -41,7 +41,7 @@ def test_examples_run(page, tmp_path):
     text, script = page.read_text("utf-8"), ""
     for block in BLOCK.finditer(text):  # each on the lines that it has in the page
         script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
-    for library in re.findall(r"^\s*(?:import|from) (torch|jax|numba|onnx\w*|dask)\b", script, re.MULTILINE):
+    for library in re.findall(r"^\s*(?:import|from) (torch|triton|jax|numba|onnx\w*|dask)\b", script, re.MULTILINE):
         pytest.importorskip(library)
     if "opsem.compile(" in script:
         pytest.importorskip("numba")

@@ -1,6 +1,7 @@
 """Right Triton kernels in the usual styles, each with its launcher."""
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -190,7 +191,27 @@ def _attention(q, k, v, out, length, scale, DEPTH: tl.constexpr, BLOCK: tl.const
 def causal_attention(q, k, v):
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     heads, length, depth = q.shape
-    assert depth == 16
+    assert depth == 16 and q.shape == k.shape == v.shape
     out = torch.empty_like(q)
     _attention[(triton.cdiv(length, 16), heads)](q, k, v, out, length, 0.25, DEPTH=16, BLOCK=16)
     return out
+
+
+def _attention_reference(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.25)
+
+
+def references():
+    """For the name of each launcher, what it should compute and an example."""
+    torch.manual_seed(0)
+    x, row, heads = torch.randn(5, 40), torch.randn(40), torch.randn(2, 20, 16)
+    return {
+        "add": (lambda x, y: x + y, (row, -row)),
+        "softmax": (lambda x: x.softmax(-1), (x,)),
+        "online_softmax": (lambda x: x.softmax(-1), (x,)),
+        "rms_norm": (lambda x, w: x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-5) * w, (x, row)),
+        "layer_norm": (lambda x, w, b: F.layer_norm(x, w.shape, w, b), (x, row, -row)),
+        "cross_entropy": (lambda x, labels: x.logsumexp(-1) - x.gather(1, labels[:, None])[:, 0], (x, torch.arange(5))),
+        "matmul": (lambda a, b: a @ b, (x, torch.randn(40, 7))),
+        "causal_attention": (_attention_reference, (heads, -heads, 2 * heads)),
+    }

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
+from opsem.differential.dtypes import limits
 from opsem.frontends.triton.findings import Unsupported
-from opsem.frontends.triton.flow import ATOMICS, Flow
+from opsem.frontends.triton.flow import ATOMICS, IGNORED, Flow
 from opsem.frontends.triton.ir import Block, Op, Value
 from opsem.frontends.triton.running import accesses, arithmetic, programs, shaping
 from opsem.frontends.triton.running.accesses import Launch
@@ -23,17 +24,16 @@ from opsem.frontends.triton.running.tiles import Array, Tile, dtype_of, select, 
 _LANES = 1 << 16
 """A batch has as many programs as keep its largest tile this small, and so in the processor's cache."""
 _REVERSED_BATCHES = 4
-_IGNORED = frozenset({"ttg.barrier", "gpu.barrier", "llvm.intr.assume", "tt.print"})
-_IGNORED |= {"tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"}
 _DIVISIONS = frozenset({"arith.divsi", "arith.divui", "arith.remsi", "arith.remui"})
-_MAY_WRAP = frozenset({"arith.addi", "arith.subi", "arith.muli", "arith.shli"})
+_MAY_WRAP = frozenset({"arith.addi", "arith.subi", "arith.muli", "arith.shli", "arith.trunci"})
 _ABSORBING = {"arith.andi": 0, "arith.muli": 0, "arith.ori": -1}
 """With this for one operand, the other need not have a value."""
 _SPELLINGS = {"tt.elementwise_inline_asm": "inline assembly"}
 
 
 class Kernel:
-    def __init__(self, function: Op) -> None:
+    def __init__(self, function: Op, access_rules: Mapping[str, Step] = accesses.RULES) -> None:
+        self._access_rules = access_rules
         self.name, self._entry, self.flow = function.text("sym_name"), function.body(), Flow(function)
         blocks = [block for op in [function, *self.flow.ops] for region in op.regions for block in region]
         self._plan: Plan = {block: self._steps(block) for block in blocks}
@@ -46,13 +46,23 @@ class Kernel:
         self, arguments: Sequence[tuple[str, Any]], grid: Sequence[int], memory: Memory, is_reversed: bool
     ) -> Launch:
         launch = Launch(self.name, self.flow, arguments, grid, memory, is_reversed)
+        ranges = self._batches(math.prod(grid), is_reversed)
+        self.run(launch, arguments, (np.arange(start + 1, end + 1, dtype=np.int32) for start, end in ranges))
+        return launch
+
+    def run(self, launch: Launch, arguments: Sequence[tuple[str, Any]], batches: Iterable[Array]) -> None:
         tiles = [_passed(value, own) for (_, value), own in zip(arguments, self._entry.arguments, strict=True)]
         with np.errstate(all="ignore"):
-            for start, end in self._batches(math.prod(grid), is_reversed):
+            for numbers in batches:
                 launch.is_synchronised = False
-                numbers = np.arange(start + 1, end + 1, dtype=np.int32)
                 Batch(self._plan, launch, numbers, {}).run(self._entry, tiles)
-        return launch
+
+    @cached_property
+    def unit(self) -> float:
+        """Of rounding, in the coarsest float format that it uses."""
+        dtypes = {dtype_of(value.type) for op in self.flow.ops for value in op.results if value.type.is_float}
+        is_tf32 = any(op.name == "tt.dot" and op.properties.get("inputPrecision") in ("0", "3") for op in self.flow.ops)
+        return max([float(limits(dtype).eps) / 2 for dtype in dtypes] + [2.0**-10 * is_tf32])
 
     def _batches(self, count: int, is_reversed: bool) -> list[tuple[int, int]]:
         if not is_reversed:
@@ -94,9 +104,9 @@ class Kernel:
             return partial(programs.RULES[name], op)
         if name in shaping.RULES:
             return lambda _, *tiles: shaping.RULES[name](op, *tiles)
-        if name in accesses.RULES:
-            return lambda batch, *tiles: accesses.RULES[name](batch.launch, batch.programs, op, *tiles)
-        if name in _IGNORED:
+        if name in self._access_rules:
+            return lambda batch, *tiles: self._access_rules[name](batch.launch, batch.programs, op, *tiles)
+        if name in IGNORED:
             return lambda *_: ()
         if name in _OTHERS:
             return partial(_OTHERS[name], op)
@@ -113,7 +123,7 @@ class Kernel:
         if op.name in _DIVISIONS:
             return partial(_divide, op, plain)
         if op.name in _MAY_WRAP and op.type.element == "i32" and op.results[0] in self.flow.offsets:
-            return partial(_watch_for_a_wrap, op, plain, function)
+            return partial(_watch_for_a_wrap, op, plain, np.asarray if op.name == "arith.trunci" else function)
         return plain
 
 
@@ -152,11 +162,13 @@ def _divide(op: Op, plain: Step, batch: Batch, dividend: Tile, divisor: Tile) ->
     return Tile(result.data, undefined_in([Tile(result.data, (divisor.data == 0) * np.uint8(reason)), result]))
 
 
-def _watch_for_a_wrap(op: Op, plain: Step, function: arithmetic.Function, batch: Batch, a: Tile, b: Tile) -> Tile:
+def _watch_for_a_wrap(op: Op, plain: Step, function: arithmetic.Function, batch: Batch, a: Tile, *b: Tile) -> Tile:
     """It may be in a lane that is masked, so it is only told if something goes wrong."""
-    result: Tile = plain(batch, a, b)
+    result: Tile = plain(batch, a, *b)
     launch = batch.launch
-    if launch.wrap is None and (wraps := (true := function(a.data.astype(np.int64), b.data)) != result.data).any():
+    true = function(a.data.astype(np.int64), *[tile.data for tile in b])
+    wraps = true != result.data
+    if launch.wrap is None and wraps.any():
         place = int(np.argmax(wraps))
         where = launch.lane(batch.programs[: len(wraps)], wraps.shape[1:], place)
         change = f"from {true.flat[place]} to {result.data.flat[place]}"
@@ -180,7 +192,7 @@ def _reduce_at_once(op: Op, combine: np.ufunc, _: Batch, tile: Tile) -> Tile:
 
 def _program_id(op: Op, batch: Batch) -> Tile:
     grid, axis = batch.launch.grid, op.number("axis")
-    ids = (batch.programs - 1) // math.prod(grid[:axis]) % grid[axis]
+    ids = ((batch.programs - 1) // math.prod(grid[:axis]) % grid[axis]).astype(np.int32, copy=False)
     return Tile(ids if ids.min() < ids.max() else ids[:1])
 
 

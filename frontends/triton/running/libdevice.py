@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import reduce
 
 import numpy as np
@@ -103,12 +103,14 @@ _ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 _INTEGERS = {"int": np.int32, "uint": np.uint32, "ll": np.int64, "ull": np.uint64}
 
 
+def base_name(symbol: str, known: Container[str]) -> str:
+    name = symbol.removeprefix("__nv_").removeprefix("fast_").removesuffix("_rn")
+    return name if name in known else name.removesuffix("f")  # the float32 form of most has that letter
+
+
 def library_function(symbol: str) -> Function:
-    name = symbol.removeprefix("__nv_").removeprefix("fast_")
-    if conversion := re.fullmatch(r"(?:float|double)2(u?int|u?ll)_(r.)", name):
+    if conversion := re.fullmatch(r"__nv_(?:float|double)2(u?int|u?ll)_(r.)", symbol):
         return lambda x: to_integer(_ROUNDINGS[conversion[2]](x), np.dtype(_INTEGERS[conversion[1]]))
-    name = name.removesuffix("_rn")
-    for known in (name, name.removesuffix("f")):  # the float32 form of most has that letter
-        if known in FUNCTIONS:
-            return FUNCTIONS[known]
-    raise Unsupported(f"the library function {symbol}")
+    if (name := base_name(symbol, FUNCTIONS)) not in FUNCTIONS:
+        raise Unsupported(f"the library function {symbol}")
+    return FUNCTIONS[name]

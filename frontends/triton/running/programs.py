@@ -104,7 +104,7 @@ def _repeat(op: Op, batch: Batch, carried: Sequence[Tile], test: Step, body: Ste
 def _for(op: Op, batch: Batch, *tiles: Tile) -> Sequence[Tile]:
     for tile in tiles[:3]:
         batch.decides(op, tile)
-    read = unsigned if op.properties.get("unsignedCmp") else np.asarray
+    read = unsigned if "unsignedCmp" in op.properties else np.asarray
     if ((tiles[2].data <= 0) & (tiles[0].data < tiles[1].data)).any():
         raise Finding(
             "endless loop", f"a loop of {batch.launch.name} has a step that is not positive (at {op.location})"

@@ -1,0 +1,55 @@
+"""The five goals, and the reasons why each is not proved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opsem.frontends.triton.findings import Unsupported
+from opsem.spec.terms import Term
+
+SAFETY = ("bounds", "races", "coverage", "overflow")
+GOALS = (*SAFETY, "value")
+
+
+class Doubt(NamedTuple):
+    """Why a goal is not proved."""
+
+    reason: str
+    facts: Sequence[Term] = ()
+    """These hold of any counterexample to the claim."""
+    programs: Sequence[Term] = ()
+    launch: int = 0
+    config: int = 0
+    block: int = 1
+    elements: Sequence[Term] = ()
+    """How many each tensor has."""
+
+
+@dataclass
+class Findings:
+    """Of all the paths so far."""
+
+    wanted: set[str]
+    doubts: dict[str, list[Doubt]] = field(default_factory=dict)
+    assumptions: dict[str, None] = field(default_factory=dict)
+
+    def is_open(self, goal: str) -> bool:
+        """Overflow is followed to the end, to find the smallest case."""
+        return goal in self.wanted and (goal not in self.doubts or goal == "overflow")
+
+    def doubt(self, goal: str, doubt: Doubt) -> None:
+        self.doubts.setdefault(goal, []).append(doubt)
+
+    def assume(self, what: str) -> None:
+        self.assumptions[what] = None
+
+    @contextmanager
+    def modelling(self, *goals: str) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as error:
+            for goal in goals:
+                self.doubt(goal, Doubt(f"not modelled: {error}"))

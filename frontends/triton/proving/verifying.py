@@ -1,0 +1,260 @@
+"""The order of work: follow the launcher's paths, run it on samples, prove what no run has refuted, and look again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, count, product
+from pathlib import Path as Folder
+from typing import Any
+
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
+
+from opsem.differential.running.blame import described
+from opsem.frontends.triton.device import DESCRIPTION
+from opsem.frontends.triton.findings import Unsupported
+from opsem.frontends.triton.proving import saving
+from opsem.frontends.triton.proving.domain import Domain, Sizes
+from opsem.frontends.triton.proving.elements import Constants
+from opsem.frontends.triton.proving.events import Launched, Path, lowered
+from opsem.frontends.triton.proving.goals import Doubt, Findings
+from opsem.frontends.triton.proving.launching import Launch
+from opsem.frontends.triton.proving.obligations import Obligations
+from opsem.frontends.triton.proving.overflow import Wrap, smallest_wrap
+from opsem.frontends.triton.proving.paths import Paths, TakenApart, explored
+from opsem.frontends.triton.proving.proving import BRIEF, Prover, Theorems, is_particular
+from opsem.frontends.triton.proving.references import Reference
+from opsem.frontends.triton.proving.report import Goal, Verification
+from opsem.frontends.triton.proving.runs import Run
+from opsem.frontends.triton.proving.sampling import Sampler
+from opsem.frontends.triton.proving.symbols import at_least
+from opsem.frontends.triton.proving.values import require_values
+from opsem.proofs.core.facts import conjunction, equal
+from opsem.proofs.core.theorems import Theorem
+from opsem.spec.simplify import op, replace
+from opsem.spec.terms import FALSE, Kind, Term, const
+from opsem.spec.work import at_most, spend
+
+_POWERS = [1 << k for k in range(21)]
+"""Triton compiles no tile of more elements."""
+_MOST_BLOCK_CHOICES = 48
+_PATHS_SHARE = 0.4
+_CASE_WORK, _SEARCH_WORK = 30_000, 2_000_000
+_ALWAYS_ASSUMED = (
+    "no two arguments share memory, nor two elements of a tensor that is written",
+    "the lanes of one program finish each operation before they start the next",
+    "64-bit integers do not wrap, and the grid is one that CUDA launches",
+    f"a launcher that asks about its GPU is told of {DESCRIPTION}",
+)
+
+
+@dataclass
+class Verifier:
+    launcher: Callable[..., Any]
+    reference: Reference
+    domain: Domain
+    report: Verification
+    goals: Sequence[str]
+    save: Folder | None
+    _theorems: Theorems = field(default_factory=dict)
+    _specialised: list[Term] = field(default_factory=list)
+    """The sizes that the launcher's Python needs as numbers, as in `int(n)` or `range(n)`."""
+
+    def run(self, work: float) -> None:
+        findings, paths, whole = Findings({*self.goals}), Paths(), self.domain
+        with self._within(_PATHS_SHARE * work, findings), findings.modelling(*self.goals):
+            paths = self._paths()
+        taken = [*paths.unknowns.facts(), op(Kind.OR, FALSE, *[conjunction(path.guards) for path in paths.taken])]
+        self._sampler = Sampler(self.launcher, self.domain, self.reference, taken if paths.taken else ())
+        if self.reference.why_no_formula:
+            findings.doubt("value", Doubt(self.reference.why_no_formula))
+        blocks, hints = _blocks(paths), [path.hints for path in paths.taken]
+        self._try(self._sampler, self._sampler.samples(blocks, hints), findings)
+        if self.domain.pinned:  # what the proof leaves out is still tested
+            wider = Sampler(self.launcher, whole, self.reference)
+            self._try(wider, chain(wider.around(self.domain.pinned), wider.samples(blocks, ())), findings)
+        with self._within((1 - _PATHS_SHARE) * work, findings):
+            self._prove(paths, findings)
+        self._look_again(findings)
+        self._sum_up(paths, whole, findings)
+
+    @contextmanager
+    def _within(self, work: float, findings: Findings) -> Iterator[None]:
+        """No goal is proved by a block that does not run to its end."""
+        with at_most(work):
+            yield
+            return
+        for goal in self.goals:
+            findings.doubt(goal, Doubt('the work that is allowed ran out: effort="thorough" allows more'))
+
+    def _paths(self) -> Paths:
+        while True:
+            try:
+                return explored(self.launcher, self.domain, Sampler(self.launcher, self.domain, self.reference).raises)
+            except TakenApart as error:
+                if not error.is_compiled:
+                    self._specialised += error.sizes
+                self.domain = self.domain.with_pinned(error.sizes)
+
+    def _prove(self, paths: Paths, findings: Findings) -> None:
+        for path in paths.taken:
+            with findings.modelling(*self.goals):
+                for powers, prover in self._cases(path, paths, findings):
+                    if not any(map(findings.is_open, self.goals)):
+                        return
+                    spend(_CASE_WORK)
+                    constants = Constants(self.domain.results(prover.general) if findings.is_open("value") else ())
+                    self._prove_case(Obligations(path, powers, self.domain, prover, findings, constants), findings)
+
+    def _prove_case(self, obligations: Obligations, findings: Findings) -> None:
+        for event in obligations.path.events:
+            if isinstance(event, Launched) and (refusal := _refusal(event, obligations.powers)):
+                self._refused(refusal, conjunction(equal(k, const(v)) for k, v in obligations.powers.items()))
+                return
+        numbers = count()
+        for event in obligations.path.events:
+            if isinstance(event, Launched):
+                Launch(obligations, event, next(numbers)).follow()
+            else:
+                obligations.operation(event)
+        obligations.finish()
+        if findings.is_open("value"):
+            with findings.modelling("value"):
+                require_values(obligations, self.domain, self.reference)
+                findings.assumptions |= obligations.constants.readings
+
+    def _cases(self, path: Path, paths: Paths, findings: Findings) -> Iterator[tuple[Sizes, Prover]]:
+        """A kernel is compiled for each block size, so each has its own IR."""
+        guards = path.guards
+        general = [*self.domain.facts, *paths.unknowns.facts(), *[g for g in guards if not is_particular(g)]]
+        particular = [*filter(is_particular, guards), *paths.unknowns.further_facts(are_listed=False)]
+        prover = Prover(general, particular, self._theorems)
+        constants = [term for event in path.events if isinstance(event, Launched) for term in event.constants()]
+        choices: dict[Term, list[int]] = {}
+        for power in [power for power in paths.unknowns.powers if any(power in term.free for term in constants)]:
+            choices[power] = [
+                value for value in _POWERS if replace(conjunction(guards), {power: const(value)}) is not FALSE
+            ]
+            if not prover.shows((), at_least(const(_POWERS[-1]), power), BRIEF):
+                findings.assume(f"{power} is at most 2²⁰, as a tile is")
+        for power in choices:
+            if math.prod(map(len, choices.values())) > _MOST_BLOCK_CHOICES:
+                value = paths.taken[0].hints.get(power, 1)
+                choices[power] = [value]
+                findings.assume(f"{power} is {value}, as in the example: there are too many kernels to compile")
+        for values in product(*[own[::-1] for own in choices.values()]):
+            powers = dict(zip(choices, values, strict=True))
+            own = Prover(general, [*particular, *[equal(k, const(v)) for k, v in powers.items()]], self._theorems)
+            if not own.is_impossible():
+                # A tile of one lane has no variable for it, so its claims only hold with this.
+                ones = [equal(paths.unknowns.powers[power], const(1)) for power in powers if powers[power] == 1]
+                own.general = [*general, *[claim for claim in ones if own.shows((), claim)]]
+                yield powers, own
+
+    def _try(self, sampler: Sampler, inputs: Iterable[tuple[Sizes, str]], findings: Findings) -> None:
+        for number, (sizes, layout) in enumerate(inputs):
+            found = sampler.refutation(sizes, layout, 3 * number)
+            if found is None or found.fault.goal in self.report.goals:
+                continue
+            if found.fault.goal in self.goals:
+                fault, run = sampler.shrunk(found, sizes, layout, 3 * number)
+                shapes = {name: run.arguments[name].shape for name in self.domain.inputs}
+                layouts = {name: own for name, own in run.layouts.items() if own != "contiguous"}
+                self._refuted(Goal(fault.goal, "refuted", fault.message, shapes, layouts), run, findings)
+            elif found.fault.goal in ("exception", "launch"):
+                self._refused(found.fault.message, sampler.domain.shapes_at(sizes))
+
+    def _refuted(self, goal: Goal, case: Run | Wrap, findings: Findings) -> None:
+        self.report.goals[goal.name] = goal
+        findings.wanted.discard(goal.name)
+        if goal.name != "overflow" and "value" in findings.wanted:  # it rests on the others
+            findings.doubt("value", Doubt(f"{goal.name} is refuted"))
+        if self.save is not None:
+            try:
+                goal.saved = saving.save(self.save, self.launcher, goal.name, goal.reason, case)
+            except OSError as error:
+                goal.reason += f" (not saved: {error})"
+
+    def _refused(self, message: str, where: Any) -> None:
+        """One line for each place that raises."""
+        first = " ".join(message.split())
+        place = first.rpartition(" (at ")[2] if " (at " in first else first[-40:]
+        if not any(place in known for known in self.report.refusals):
+            self.report.refusals.append(f"{first}, as for {where}")
+
+    def _look_again(self, findings: Findings) -> None:
+        """Where a claim was stuck."""
+        for goal in [goal for goal in self.goals if goal != "overflow" and goal in findings.wanted]:
+            for doubt in findings.doubts.get(goal, [])[:2]:
+                with at_most(_SEARCH_WORK / 2):
+                    self._try(self._sampler, self._sampler.suspects(doubt.facts), findings)
+        doubts = [doubt for doubt in findings.doubts.get("overflow", []) if doubt.facts]
+        if "overflow" in findings.wanted and (found := smallest_wrap(self.launcher, self.domain, doubts)):
+            wrap, message = found
+            tensors = {k: x for k, x in zip(self.domain.example, wrap.arguments, strict=True) if isinstance(x, dict)}
+            layouts = {k: f"strides {tuple(x['strides'])}" for k, x in tensors.items() if not _is_packed(x)}
+            shapes = {name: tuple(x["shape"]) for name, x in tensors.items()}
+            self._refuted(Goal("overflow", "refuted", message, shapes, layouts), wrap, findings)
+
+    def _sum_up(self, paths: Paths, whole: Domain, findings: Findings) -> None:
+        report, goals = self.report, self.report.goals
+        for path in paths.refused:
+            assert path.error is not None
+            self._refused(described(path.error), self.domain.shapes_at(path.hints))
+        for name in [name for name in self.goals if name not in goals]:
+            for size in self._specialised:
+                reason = f"it is proved only with {size} as in the example, which the launcher turns into a Python int"
+                findings.doubt(name, Doubt(f"{reason}: if that is enough, state it with sizes="))
+            doubts = findings.doubts.get(name)
+            goals[name] = Goal(name, "unknown", doubts[0].reason) if doubts else Goal(name, "proved")
+        if "value" in goals and goals["value"].status == "proved" and not self._sampler.agreed:
+            goals["value"] = Goal("value", "unknown", "no input could be run, to compare the proof with")
+        report.goals = {name: goals[name] for name in self.goals}
+        report.domain, report.paths, report.runs = self.domain.described(), len(paths.taken), self._sampler.agreed
+        report.fixed = {str(size): whole.sizes[size] for size in self.domain.pinned}
+        report.theorems = sum(isinstance(found, Theorem) for found in self._theorems.values())
+        report.assumptions = [*_ALWAYS_ASSUMED, *findings.assumptions]
+        if goals["overflow"].status != "proved":
+            report.assumptions.append("for the other goals, that no index wraps")
+        if "value" in goals:
+            report.assumptions.append(
+                "for value, that floats are reals, integers have no bounds, and the reference is defined"
+            )
+        if len(paths.tuned) > 1:
+            report.assumptions.append(
+                "the choices of several autotuners are independent: not every combination is followed"
+            )
+
+
+def _is_packed(tensor: dict[str, Any]) -> bool:
+    return all(stride == math.prod(tensor["shape"][k + 1 :]) for k, stride in enumerate(tensor["strides"]))
+
+
+def _refusal(launch: Launched, powers: Sizes) -> str | None:
+    """Why Triton does not compile it with these block sizes, if it does not."""
+    try:
+        lowered(launch, powers)
+    except CompilationError as error:
+        is_about_constants = isinstance(error, CompileTimeAssertionFailure) or "maximum tensor numel" in str(error)
+        if not is_about_constants and any(not term.free <= powers.keys() for term in launch.constants()):
+            raise Unsupported(f"{launch.function.__name__} with a size for a constexpr") from None
+        return f"{launch.function.__name__} does not compile: {str(error).strip().splitlines()[-1]}"
+    return None
+
+
+def _blocks(paths: Paths) -> set[int]:
+    """The lengths of tiles in the example's launches."""
+    found: set[int] = set()
+    for path in {path.config: path for path in reversed(paths.taken)}.values():
+        for event in [event for event in path.events if isinstance(event, Launched)]:
+            powers = {power: path.hints.get(power, 1) for power in paths.unknowns.powers}
+            if not _refusal(event, powers):
+                found |= {
+                    size
+                    for op in lowered(event, powers).function.walk()
+                    for value in op.results
+                    for size in value.type.shape
+                }
+    return found
