@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from opsem import ops as ops
     from opsem import workspace as workspace
+    from opsem.checking import check as check
     from opsem.compiling import compile as compile
-    from opsem.differential import check as check
     from opsem.differential.strategy import cases as cases
     from opsem.frontends.torch import from_torch as from_torch
     from opsem.frontends.triton.emulation import emulate as emulate
@@ -24,7 +24,7 @@ _HOMES = {
     "DefinitionError": "opsem.spec",
     "SpecError": "opsem.spec",
     "cases": "opsem.differential.strategy",
-    "check": "opsem.differential",
+    "check": "opsem.checking",
     "compile": "opsem.compiling",
     "emulate": "opsem.frontends.triton.emulation",
     "evaluate": "opsem.reference.calls",

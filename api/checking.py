@@ -1,4 +1,4 @@
-"""Checks of kernels that are known by name: a library's own, or one that the command line was given."""
+"""`opsem.check`, and checks of kernels that are known by name: a library's own, or one from the command line."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from opsem.differential import UsageError, bindings
+from opsem import differential
+from opsem.differential import Report, UsageError, bindings
 from opsem.differential.checker import Checker
 from opsem.differential.conventions import Convention, autograd
 from opsem.differential.dtypes import dtype_named, is_float
@@ -16,6 +17,7 @@ from opsem.differential.operators import for_checks, forward_of
 from opsem.differential.running.isolation import Runner
 from opsem.differential.running.named import NamedKernel
 from opsem.differential.settings import DTYPES, Settings, settings_from
+from opsem.frontends.torch import from_example
 from opsem.loading import LoadError, object_at
 from opsem.reference.dtypes import accepted_dtypes
 from opsem.spec import Gradient, Operator
@@ -26,6 +28,29 @@ OWN = "opsem"
 LIBRARIES = (*bindings.LIBRARIES, OWN)
 _UNFIT = "^no arguments fit"
 """Options that are given for a whole library, such as a rank, cannot suit each of its operators."""
+
+
+def check(op: Any, kernel: Callable[..., Any], *args: Any, example: Any = None, **options: Any) -> Report:
+    """Test a kernel against a PyTorch function or module and an example of its arguments, or against an operator.
+
+        check(reference, kernel, example=(x, weight))
+        check(ops.softmax, kernel, dtypes=["float32"], library="numpy", effort="standard", seed=0)
+
+    Raises AssertionError, with the whole report, unless the kernel passes. With `raise_exception=False` the report
+    is returned instead. The options are described in docs/checking.md:
+
+    how it is called:  device, precision, dtype_of, out, inplace, overwrites, gradients, no_grad, build
+    what it is for:    ranks, sizes, fixed, vary, layouts, index_dtypes, min_size, max_size, finite, requires,
+                       shapes, keep_equal, also
+    how it is run:     validation, isolate, timeout, seconds, max_failures, save
+    """
+    __tracebackhide__ = True
+    if example is not None:
+        if isinstance(op, Operator):
+            raise UsageError(f"example: it goes with a PyTorch function or module, and {op.name} is an operator")
+        op = from_example(op, example, options, kernel)
+        options.pop("also", None)
+    return differential.check(op, kernel, *args, **options)
 
 
 def _compiled(op: Operator) -> Callable[..., Any]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from opsem.differential.checker import Checker
 from opsem.differential.errors import UsageError
-from opsem.differential.operators import device_of
+from opsem.differential.operators import ImportedOperator, forward_of, probed_of
 from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.running.libraries import Autograd, laid_out
-from opsem.differential.settings import settings_from
+from opsem.differential.settings import Settings, settings_from
 from opsem.spec import Operator
 from opsem.spec.nesting import recursing
 
@@ -31,21 +31,20 @@ def check(
     raise_exception: bool = True,
     **options: Any,
 ) -> Report:
-    """Test a kernel against an operator or a gradient, on cases that are built from its requirements.
-
-    Raises AssertionError, with the whole report, unless the kernel passes. With `raise_exception=False` the report
-    is returned instead. The options are described in docs/checking.md:
-
-    how it is called:  device, precision, dtype_of, out, inplace, overwrites, gradients, no_grad, build
-    what it is for:    ranks, sizes, fixed, vary, layouts, index_dtypes, min_size, max_size, finite, requires,
-                       shapes
-    how it is run:     validation, isolate, timeout, seconds, max_failures, save
-    """
+    """As `opsem.check`, for an operator or a gradient."""
     __tracebackhide__ = True
     options |= {} if dtypes is _UNNAMED else {"dtypes": dtypes}
-    library = library or ("torch" if device_of(op) else "numpy")
-    settings = settings_from({"library": library, "effort": effort, "seed": seed, **options}, op)
-    checker = Checker(op, kernel, settings)
+    asked = {"library": library} if library else {}
+    forward, probed = forward_of(op), probed_of(op)
+    is_torch = isinstance(forward, ImportedOperator) and probed and (forward.device or not probed.is_strict)
+    usual = {"library": "torch" if is_torch else "numpy", "effort": effort, "seed": seed}
+    checker = Checker(op, kernel, settings_from({**usual, **asked, **options}, op))
+    if probed and not probed.is_strict:
+        checker.asked = (
+            asked
+            | options
+            | {name: usual[name] for name in ("effort", "seed") if usual[name] != getattr(Settings, name)}
+        )
     try:
         report = checker.run()
     except KeyboardInterrupt:

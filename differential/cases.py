@@ -13,6 +13,7 @@ from opsem.differential.conventions import PLAIN, Convention
 from opsem.differential.dtypes import Array, DType, converted, is_float
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values
+from opsem.differential.operators import ProbedOperator
 from opsem.differential.running.layouts import Placed, poison
 from opsem.spec import Operator
 from opsem.spec.adjoints import holds_reals
@@ -118,7 +119,10 @@ def built(op: Operator, frame: Frame, sizes: Values, recipe: Recipe, values: Val
     if values is None:
         return None
     origin = Origin(frame, sizes, recipe, values)
-    return Case(op, frame.variant.arguments(values), {}, origin, frame.variant.convention, recipe.dtype, is_ordinary)
+    arguments = frame.variant.arguments(values)
+    if isinstance(op, ProbedOperator):
+        arguments = op.completed(arguments, recipe.fill)
+    return Case(op, arguments, {}, origin, frame.variant.convention, recipe.dtype, is_ordinary)
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,8 @@ class Flaw:
     bound: float | None = None
     is_typical: bool = False
     """Whether it is in the errors of many elements, and not in any one."""
+    is_refusal: bool = False
+    """Whether it is an exception that the kernel's own code has raised on purpose."""
     emulation: str | None = None
     """If Triton's kernels were run on NumPy, the arguments with which `opsem.emulate` does so again."""
 

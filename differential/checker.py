@@ -6,14 +6,16 @@ import contextlib
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
 
+import numpy as np
+
 from opsem.differential.cases import Case, Flaw
 from opsem.differential.conventions import autograd, resolved
-from opsem.differential.dtypes import dtype_named, is_float
+from opsem.differential.dtypes import converted, dtype_named, is_float
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.errors import UsageError, generated_cases
 from opsem.differential.generating.schedule import schedules
@@ -24,9 +26,9 @@ from opsem.differential.judging.agreement import agrees_with_reference
 from opsem.differential.judging.evidence import Evidence
 from opsem.differential.judging.references import oracle_for
 from opsem.differential.judging.trials import Trials, with_other_values
-from opsem.differential.operators import ImportedOperator, for_checks, forward_of, gaps_of
-from opsem.differential.passes import Pass
-from opsem.differential.reporting.advice import advice
+from opsem.differential.operators import ProbedOperator, for_checks, gaps_of, probed_of
+from opsem.differential.passes import Pass, Refusing
+from opsem.differential.reporting.advice import advice, whole_call
 from opsem.differential.reporting.causes import Cause
 from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.reporting.reproducers import keep
@@ -55,20 +57,27 @@ class Checker:
         `unsupported` has patterns for the errors that are no finding, as when a library has no kernel for a dtype.
         """
         if not isinstance(op, Operator):
-            raise UsageError(f"the first argument must be an operator or a gradient, such as ops.tile, not {op!r:.60}")
+            raise UsageError(
+                f"the first argument must be an operator or a gradient, such as ops.tile, not {op!r:.60}"
+                + ". A PyTorch reference needs example=" * callable(op)
+            )
         if not callable(kernel):
             raise UsageError(f"the kernel must be a function, not {kernel!r:.60}")
         self.op, self.kernel, self.settings = for_checks(op), kernel, settings
+        if isinstance(self.op, ProbedOperator):
+            self.kernel = self.op.adapted(kernel)
+        self.asked: Mapping[str, Any] | None = None
+        """The options of a check with an example, as the user wrote them."""
         self._given_runner, self._unsupported = runner, unsupported
         device = settings.device or "cpu"
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision, device, gaps=gaps_of(op))
-        self._excludes_example = False
+        self._excludes_example = self._has_narrowed = False
 
     @recursing
     def run(self, advises: bool = True) -> Report:
         settings = self.settings
         with self._running():
-            self._check(self.op, self.kernel, settings.dtypes)
+            self._check_forward()
             if settings.gradients and len(self.report.failures) < settings.max_failures and not self._runner.is_lost:
                 floats = [name for name in settings.dtypes if is_float(dtype_named(name))]
                 if not floats:
@@ -108,7 +117,7 @@ class Checker:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        self._pace = Pace(self.settings, is_patient=not isinstance(forward_of(self.op), ImportedOperator))
+        self._pace = Pace(self.settings, is_patient=probed_of(self.op) is None)
         self._runner = self._given_runner or (Worker() if self.settings.isolate else Runner())
         try:
             with generated_cases():
@@ -126,6 +135,44 @@ class Checker:
                 self._runner.close()
             self.report.seconds = time.perf_counter() - self._pace.began
 
+    def _check_forward(self) -> None:
+        probed = probed_of(self.op)
+        self.report.domain = probed.account() if probed else []
+        try:
+            self._check(self.op, self.kernel, self.settings.dtypes)
+        except Refusing:
+            self._has_narrowed = True
+            self._check_forward()
+
+    def _narrow(self, op: ProbedOperator, trials: Trials, example: Case) -> None:
+        """Probe the domain again, now with the kernel. Only whether it refuses counts here."""
+
+        def refusal(arguments: Mapping[str, Any]) -> str | None:
+            usual = {**self.settings.fixed, **arguments}
+            case = replace(
+                example, arguments={name: usual[name] for name in example.arguments}, layouts=op.layouts_for("")
+            )
+            case = case.with_tensors(lambda name, x: converted(x, dtype_of(name, x)))
+            try:
+                flaw = trials.call(case, oracle_for(case, self.settings.precision).request(case)).flaw
+            except SpecError:
+                return None
+            return flaw.message if flaw and flaw.is_refusal else None
+
+        def dtype_of(name: str, x: Any) -> Any:
+            usual = (
+                x.dtype
+                if x.dtype.kind == "b"
+                else example.dtype
+                if is_float(x.dtype)
+                else self.settings.index_dtypes[0]
+            )
+            return example.convention.dtypes.get(name, np.dtype(usual))
+
+        began = time.perf_counter()
+        self.op = op.within(refusal) or op
+        self._pace.leave_out(time.perf_counter() - began)
+
     def _check(self, op: Operator, kernel: Callable[..., Any], dtypes: Sequence[str]) -> None:
         settings, trials = self.settings, None
         with contextlib.ExitStack() as stack:
@@ -135,7 +182,14 @@ class Checker:
                     trials = Trials(kernel, own[0].example(), settings, self._runner, self.report)
                     self._pace.leave_out(time.perf_counter() - began)  # a worker has started, and loaded the kernel
                     stack.callback(trials.last_case.close)
-                Pass(own, dtype, trials, self._pace, self._unsupported).run()
+                may_narrow = op is self.op and isinstance(op, ProbedOperator) and not self._has_narrowed
+                try:
+                    Pass(own, dtype, trials, self._pace, self._unsupported, may_narrow).run()
+                except Refusing:
+                    assert isinstance(op, ProbedOperator)
+                    self._narrow(op, trials, replace(own[0].example(), dtype=dtype_named(dtype)))
+                    self._pace.give_back()
+                    raise
                 self._excludes_example |= own[0].excludes_example
                 if settings.validation and op is self.op:
                     self._validate(own[0].space, trials, dtype)
@@ -155,6 +209,7 @@ class Checker:
             again = Checker(
                 self.op, self.kernel, replace(settings, seconds=seconds, max_failures=1, save=None), self._runner
             )
+            again._has_narrowed = self._has_narrowed
             report = again.run(advises=False)
             self.report.cases += report.cases
             self.report.kernel_seconds += report.kernel_seconds
@@ -162,10 +217,14 @@ class Checker:
             return None if again._excludes_example and not self._excludes_example else report
 
         failure.advice = advice(failure, self.settings, check)
+        if failure.advice and self.asked is not None:
+            failure.call = whole_call(self.op.name, self.report.kernel, self.asked, failure.advice)
 
     def _validate(self, space: Space, trials: Trials, dtype: str) -> None:
         for cases in breaches(space, dtype_named(dtype), Random(self.settings.seed)):
             for case, breach in cases:
+                if space.probed and _is_taken(replace(case, dtype=dtype_named(dtype))):
+                    continue
                 if not trials.is_done and (flaw := trials.unrefused(case, breach)):
                     self.report.failures.append(Failure(case, flaw, dtype))
                     keep(self.report.failures[-1], trials.harness, self.settings)
@@ -173,6 +232,9 @@ class Checker:
 
     def _try_huge(self, space: Space, trials: Trials, dtype: str) -> None:
         settings, harness, gap = self.settings, trials.harness, "the domain or the free memory allows no such case"
+        if space.probed:
+            self.report.gaps.append(f"more than 2³¹ {dtype} entries: a reference cannot compute only some")
+            return
         if settings.out or settings.inplace or settings.dtype_of or settings.build:
             self.report.gaps.append(f"more than 2³¹ {dtype} entries: not with out, inplace, dtype_of or build")
             return
@@ -193,3 +255,12 @@ class Checker:
         if gap:
             self.report.gaps.append(f"more than 2³¹ {dtype} entries: {gap}")
         self._runner.use(harness, settings.timeout)
+
+
+def _is_taken(case: Case) -> bool:
+    """A reference may take more than the domain that was found for it."""
+    try:
+        oracle_for(case, "standard")
+    except SpecError:
+        return False
+    return True

@@ -3,35 +3,55 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from opsem.differential.probing.description import Description
 from opsem.spec import Gradient, Operator
 from opsem.spec.definitions import Definition
 from opsem.spec.terms import Term
 
 
 class ImportedOperator(Operator, ABC):
-    """An operator that was traced from a user's PyTorch reference. `opsem.from_torch` makes them."""
+    """An operator that stands for a user's PyTorch reference."""
 
     reference: Callable[..., Any]
     target: str | None = None
     """What the command line imported it from."""
     device: Any = None
+    """Where the example or the weights are, unless that is the CPU."""
 
     @property
     @abstractmethod
     def domain(self) -> str:
-        """The arguments that the trace holds for, in a line."""
+        """Its arguments, in a line."""
 
     @property
     @abstractmethod
-    def for_checks(self) -> ImportedOperator:
-        """The same reference, for all the arguments that it takes, and with no formula that takes long to plan."""
+    def for_checks(self) -> ProbedOperator: ...
+
+
+class ProbedOperator(ImportedOperator):
+    """A reference as checks see it: its requirements are what probing found, and its results only stand in."""
+
+    is_strict = False
+    """Whether it is checked as an operator is: its kernel may refuse nothing, and takes flat arguments."""
+    example: Mapping[str, Any]
+    """With NumPy's arrays."""
+    has_values: bool
+    """Whether those hold the example's values, and not only its shapes."""
+
+    @property
+    def for_checks(self) -> ProbedOperator:
+        return self
 
     @property
     @abstractmethod
-    def example_shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    def account(self) -> list[str]:
+        """What is varied and what is not, in plain words."""
 
     @property
     @abstractmethod
@@ -40,15 +60,48 @@ class ImportedOperator(Operator, ABC):
 
     @property
     @abstractmethod
+    def operations(self) -> int: ...
+
+    @property
+    @abstractmethod
     def multiplies_matrices(self) -> bool: ...
 
+    @property
     @abstractmethod
-    def as_kernel(self, *args: Any) -> Any:
+    def left(self) -> Sequence[str]:
+        """The arguments in which the reference leaves its last results."""
+
+    @property
+    @abstractmethod
+    def fills(self) -> Sequence[str]:
+        """Those that it has to complete."""
+
+    @abstractmethod
+    def completed(self, arguments: dict[str, Any], fill: str) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def layouts_for(self, fill: str) -> Mapping[str, str]:
+        """For the tensors that are not contiguous even in the plain layout."""
+
+    @abstractmethod
+    def cost(self, shapes: Mapping[str, Any]) -> float:
+        """In elements, for these shapes of tensors and values of integers."""
+
+    @abstractmethod
+    def within(self, refusal: Callable[[Mapping[str, Any]], str | None]) -> ProbedOperator | None:
+        """For those of its arguments that a kernel accepts. None if that has been done, or leaves none."""
+
+    @abstractmethod
+    def adapted(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """A kernel that is called as the reference is, as one of our flat parameters and results."""
+
+    @abstractmethod
+    def as_kernel(self, *args: Any, **weights: Any) -> Any:
         """Call the reference, which here returns every result and changes no argument."""
 
     @abstractmethod
     def example_for(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The options with which the command line can import the reference again, to replay these arguments."""
+        """The options with which the command line can load the reference again, to replay these arguments."""
 
     @abstractmethod
     def usual_options(self, asked: Mapping[str, Any], is_gradient: bool) -> dict[str, Any]:
@@ -66,15 +119,15 @@ def for_checks(op: Operator) -> Operator:
     return forward.for_checks if op is forward else forward.for_checks.gradient
 
 
+def probed_of(op: Operator) -> ProbedOperator | None:
+    """If it is a reference, or the gradient of one."""
+    forward = forward_of(op)
+    return forward.for_checks if isinstance(forward, ImportedOperator) else None
+
+
 def gaps_of(op: Operator) -> list[str]:
-    forward = forward_of(op)
-    return forward.gaps if isinstance(forward, ImportedOperator) else []
-
-
-def device_of(op: Operator) -> Any:
-    """Where a reference's example or weights are, unless that is the CPU."""
-    forward = forward_of(op)
-    return forward.device if isinstance(forward, ImportedOperator) else None
+    probed = probed_of(op)
+    return probed.gaps if probed else []
 
 
 def cotangent_names(op: Definition) -> list[str]:

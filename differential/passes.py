@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
 from opsem.differential.dtypes import is_half
 from opsem.differential.generating.builder import Batch
-from opsem.differential.generating.schedule import Schedule
+from opsem.differential.generating.schedule import EXAMPLE, EXAMPLE_SHAPES, Schedule
 from opsem.differential.judging.agreement import agrees_with_reference
 from opsem.differential.judging.evidence import Evidence, is_telling
 from opsem.differential.judging.references import formula_of, oracle_for
@@ -24,14 +25,27 @@ from opsem.differential.running.pacing import Pace
 _ROUNDS, _ROUND = 5, 40
 """While the resolution is coarse, there are up to 5 rounds of 40 further ordinary cases."""
 _MOST_DEATHS = 4
+_ABOUT_DTYPES = re.compile(r"dtype|type|[Ll]ong|[Ii]nt\d|[Bb]yte|Short|Char")
+"""A kernel need not take narrower indices than its example's, however it says so."""
+
+
+class Refusing(Exception):
+    """The kernel refuses sizes that a pass needs, so the domain has to be narrowed to what it accepts."""
 
 
 class Pass:
     """`schedules` has one for the whole domain, and then one for each of the user's own shapes."""
 
     def __init__(
-        self, schedules: Sequence[Schedule], dtype: str, trials: Trials, pace: Pace, unsupported: Sequence[str]
+        self,
+        schedules: Sequence[Schedule],
+        dtype: str,
+        trials: Trials,
+        pace: Pace,
+        unsupported: Sequence[str],
+        may_narrow: bool,
     ) -> None:
+        self._may_narrow = may_narrow
         self.schedules, self.dtype, self.trials, self.pace = schedules, dtype, trials, pace
         self.report, self._unsupported = trials.report, unsupported
         self._evidence = Evidence()
@@ -76,6 +90,11 @@ class Pass:
         runner = self.trials.runner
         for job, outcome in runner.each(self._requests(schedule, batches), self._is_wanted, self.pace.batch):
             self.trials.count(outcome)
+            if outcome.flaw and self._is_refusal(job.case, outcome.flaw):
+                self._refused(schedule, job, outcome.flaw)
+                if self.is_over or self._is_late(is_needed):
+                    break
+                continue
             began = time.perf_counter()
             verdict = self._verdict(schedule, job, outcome)
             if outcome.seconds:  # a call that ended its process is not timed
@@ -88,6 +107,30 @@ class Pass:
             del job, outcome, verdict  # they may be large
             if self.is_over or self._is_late(is_needed):
                 break
+
+    def _is_refusal(self, case: Case, flaw: Flaw) -> bool:
+        probed = self.schedules[0].space.probed
+        if probed is None or probed.is_strict or flaw.kind != "exception" or case.origin is None:
+            return False
+        is_narrower = case.origin.recipe.index_dtype.name != self.trials.settings.index_dtypes[0]
+        return flaw.is_refusal or (is_narrower and bool(_ABOUT_DTYPES.search(flaw.message)))
+
+    def _refused(self, schedule: Schedule, job: Job, flaw: Flaw) -> None:
+        """It is listed, and no failure, unless it is the example."""
+        is_example = job.need == EXAMPLE or (job.need == EXAMPLE_SHAPES and EXAMPLE not in self._tried)
+        if is_example and not schedule.excludes_example and schedule.is_example_whole:
+            failure = Failure(
+                job.case, replace(flaw, message=f"the kernel refuses the example: {flaw.message}"), self.dtype
+            )
+            if flaw.symptom not in [other.flaw.symptom for other in self.report.failures] and job.need not in self._met:
+                self.report.failures.append(failure)
+                keep(failure, self.trials.harness, self.trials.settings)
+            self._tried.add(EXAMPLE)
+            return
+        self.report.note_refusal(job.case, flaw)
+        if job.need and self._may_narrow:
+            raise Refusing
+        schedule.builder.needs.pop(job.need or "", None)
 
     def _requests(self, schedule: Schedule, batches: Iterable[Batch]) -> Iterator[tuple[Job, Request]]:
         for job in jobs(schedule, batches):
@@ -193,7 +236,7 @@ class Pass:
         if len(report.failures) == self._known and report.is_supported and not report.unmodelled:
             report.weigh(self._evidence, subject)
             report.undecided += [f"{reason} for {subject}" for reason in self._unmet()]
-        if main.example_shapes and "the example's shapes" in self._tried:
+        if main.example_shapes and not self._tried.isdisjoint([EXAMPLE, EXAMPLE_SHAPES]):
             report.example = main.example_text()
         gaps = [f"the cases that did not fit in {pace.limit:g} s"] * self._was_late
         if self._agreed:
@@ -208,6 +251,7 @@ class Pass:
 
     def _unmet(self) -> Iterator[str]:
         needs = [need for schedule in self.schedules for need in schedule.builder.needs if need not in self._met]
+        needs = [need for need in needs if need != EXAMPLE and not (need == EXAMPLE_SHAPES and EXAMPLE in self._met)]
         if self._is_incomplete:
             yield "seconds= ran out before every axis had been long"
         elif untried := [need for need in needs if need not in self._tried]:

@@ -16,7 +16,7 @@ from opsem.differential.dtypes import FLOAT8, dtype_named
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.errors import UsageError, known_names
 from opsem.differential.generating.domain import Domain, is_tensor
-from opsem.differential.operators import ImportedOperator, forward_of
+from opsem.differential.operators import forward_of, probed_of
 from opsem.differential.running.layouts import LAYOUTS
 from opsem.differential.running.libraries import LIBRARIES
 from opsem.reference.bounds.units import PRECISIONS
@@ -62,6 +62,7 @@ class Settings:
     finite: bool = False
     requires: Callable[..., Any] | None = None
     shapes: Sequence[Any] = ()
+    keep_equal: bool = False
     validation: bool = False
 
     isolate: bool = False
@@ -141,7 +142,9 @@ class Settings:
     def domains(self, op: Operator, is_autograd: bool = False) -> list[Domain]:
         """The one that cases are drawn from, and then one for each of the user's own shapes."""
         narrowed = self.ranks, self.fixed, self.vary, self.min_size, self.max_size, self.requires, self.sizes
-        found = [Domain(resolved(self.convention, op, self.gradients, is_autograd), *narrowed)]
+        if self.keep_equal and not probed_of(op):
+            raise UsageError("keep_equal: it keeps the equal axes of an example equal, so it needs example=")
+        found = [Domain(resolved(self.convention, op, self.gradients, is_autograd), *narrowed, self.keep_equal)]
         own = forward_of(op)
         tensors = [parameter.name for parameter in op.parameters if is_tensor(parameter)]
         for given in self.shapes:
@@ -156,7 +159,9 @@ class Settings:
             known_names(op, "shapes", given)
             shapes = {name: tuple(value) for name, value in given.items() if name in tensors and value is not None}
             fixed = {**self.fixed, **{name: value for name, value in given.items() if name not in shapes}}
-            found.append(replace(found[0], ranks=None, fixed=fixed, min_size=0, max_size=None, shapes=shapes))
+            found.append(
+                replace(found[0], ranks=None, fixed=fixed, min_size=0, max_size=None, shapes=shapes, keep_equal=False)
+            )
         return found
 
 
@@ -165,9 +170,10 @@ def settings_from(options: Mapping[str, Any], op: Operator | None = None) -> Set
     for name in options:
         _one_of("an option", name, [each.name for each in fields(Settings)])
     settings = Settings(**options)
-    if op is None or not isinstance(imported := forward_of(op), ImportedOperator):
+    if op is None or not (probed := probed_of(op)):
         return settings
-    return Settings(**imported.usual_options({name: getattr(settings, name) for name in options}, imported is not op))
+    asked = {name: getattr(settings, name) for name in options}
+    return Settings(**probed.usual_options(asked, forward_of(op) is not op))
 
 
 def _several(value: Any) -> list[Any]:

@@ -12,12 +12,11 @@ from typing import NamedTuple
 from opsem.differential.cases import OUT, Case, built
 from opsem.differential.dtypes import DType, dtype_named
 from opsem.differential.efforts import EFFORTS
-from opsem.differential.generating.fills import INDEX_STYLES
+from opsem.differential.generating.fills import INDEX_STYLES, OVERLAPPING
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import Space
 from opsem.differential.generating.steps import BESIDE, Step
-from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.settings import Settings
 
 _SMALL_STEP = 6000
@@ -54,7 +53,7 @@ class CaseBuilder:
         self.refused = 0
         """How many were dropped because the reference does not take them."""
         self._plain = "contiguous" if "contiguous" in settings.layouts else settings.layouts[0]
-        self._layouts = [layout for layout in settings.layouts if layout not in (self._plain, "broadcast")]
+        self._layouts = [layout for layout in settings.layouts if layout not in (self._plain, "broadcast", OVERLAPPING)]
         self._layout_turns = itertools.cycle(self._layouts)
         self._style_turns = itertools.cycle(("uniform", *INDEX_STYLES))
         self._visited: set[Frame] = set()
@@ -72,6 +71,8 @@ class CaseBuilder:
         longest = [max((0, *frame.shape(slot, sizes))) for slot in frame.values]
         leads = [k for k, length in enumerate(longest) if is_small or length == max(longest)] or [0]
         for k, fill in enumerate(step.fills):
+            if fill == OVERLAPPING and fill not in self.settings.layouts:
+                continue
             if not self.allows(frame, sizes, step.need is not None):
                 return
             style = "ends" if k == 0 and not is_small else next(self._style_turns)
@@ -85,11 +86,11 @@ class CaseBuilder:
                 random.getrandbits(60),
                 random.choice(leads) if step.lead is None else step.lead,
                 style,
-                dtype_named(random.choice(self.settings.index_dtypes)),
+                dtype_named(random.choice(self.settings.index_dtypes[: 1 if step.need else None])),
                 repeats=may_repeat and fill in ("normal", "counting") and random.random() < 0.2,
                 turn=k,
             )
-            case = built(self.space.op, frame, sizes, recipe)
+            case = built(self.space.op, frame, sizes, recipe, step.values)
             if case is None:
                 self.unbuilt += 1
                 continue
@@ -104,7 +105,7 @@ class CaseBuilder:
             return frame, step.sizes
         if self.reuses_shapes() and self._reusable:
             return self._reused(max(step.focus.values(), default=0))
-        least_share = 0.25 if frame.variant.given else 0.02  # weights make every case large
+        least_share = 0.25 if frame.variant.given or self.space.probed else 0.02  # weights make every case large
         if frame in self._visited and random.random() > max(_CHEAP_FRAME / frame.least_cost, least_share):
             return frame, None
         self._visited.add(frame)
@@ -134,19 +135,22 @@ class CaseBuilder:
 
     def _laid_out(self, case: Case, layout: str) -> Case:
         """With the layout for all the tensors, or for one."""
-        if layout == "contiguous":
-            return case
+        own = self.space.probed.layouts_for(case.origin.recipe.fill) if self.space.probed and case.origin else {}
+        if layout == "contiguous" or OVERLAPPING in own.values():
+            return replace(case, layouts=own) if own else case
         names = [*dict.fromkeys(name for name, _ in case.tensors()), *[OUT] * self.settings.out]
         chosen = names if len(names) < 2 or self.random.random() < 0.5 else [self.random.choice(names)]
         written = (OUT, *case.convention.written) if layout == "broadcast" else ()
-        layouts = {name: layout if name in chosen and name not in written else self._plain for name in names}
+        layouts = {
+            name: layout if name in chosen and name not in written else own.get(name, self._plain) for name in names
+        }
         return replace(case, layouts={name: each for name, each in layouts.items() if each != "contiguous"})
 
     def is_too_slow(self, case: Case, seconds: float) -> bool:
         """A definition may cost far more than its sizes suggest. Larger cases would then take hours."""
         if seconds < _SLOW_CASE or case.origin is None or self.space.domain.shapes:
             return False
-        if isinstance(forward_of(case.op), ImportedOperator):  # a reference's cost is known, and a clock ends its cases
+        if self.space.probed:  # a reference's cost is known, and a clock ends its cases
             return False
         cost = case.origin.frame.cost(case.origin.sizes)
         return cost > _CHEAP_FRAME and seconds > _SLOW_ELEMENT * cost

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opsem.differential.errors import UsageError, known_names
+from opsem.differential.operators import probed_of
 from opsem.spec import DefinitionError, Expr, Operator, sequence, tensor
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.expr import lift
@@ -38,6 +39,8 @@ class Domain:
     requires: Callable[..., Any] | None = None
     sizes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """Shapes in which None is any size, and a first `...` any number of axes."""
+    keep_equal: bool = False
+    """Whether the axes that are equal in a reference's example stay so."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The exact shapes of some tensors."""
 
@@ -142,10 +145,16 @@ def _variant(trace: Trace, values: Mapping[str, Any], lengths: Mapping[Term, int
                 given[symbol] = np.asarray(values[name])
     claims += [Expr(symbol).shape == list(array.shape) for symbol, array in given.items()]
     claims += _narrowing(trace, domain, slots)
+    recorded: list[Requirement] = []
+    if domain.requires is not None:
+        claims += _predicate(trace, domain.requires, recorded)
+    # A structure that the user has named replaces the one that was guessed.
+    restated = {needed.label for needed in recorded} if probed_of(trace.definition) else ()
+    kept = [needed for needed in trace.requirements if needed.label not in restated]
     ordered = {parameter.name: sources[parameter.name] for parameter in trace.definition.parameters}
     if not stand_ins and not claims:
         return Variant(trace, ordered, given, domain.convention)
-    needed = [*trace.requirements, *[Requirement(claim.term, "narrowed") for claim in claims]]
+    needed = [*kept, *[Requirement(claim.term, "narrowed") for claim in claims]]
     narrowed = replace(
         trace,
         variables=tuple(slots),
@@ -179,8 +188,19 @@ def _narrowing(trace: Trace, domain: Domain, slots: list[Term]) -> Iterator[Expr
                 yield whole.shape >= domain.min_size
                 if domain.max_size is not None:
                     yield whole.shape <= domain.max_size
-    if domain.requires is not None:
-        yield from _predicate(trace, domain.requires, {**symbols, **trace.options})
+    if domain.keep_equal and (probed := probed_of(trace.definition)):
+        for axes in probed.description.equal_axes():
+            sizes = [
+                size
+                for axis in axes
+                if axis.name in symbols and (size := probed.description.size(axis, symbols)) is not None
+            ]
+            yield from (
+                symbols[axis.name].rank == probed.description.ranks[axis.name]
+                for axis in axes
+                if axis.position == 0 and axis.name in symbols
+            )
+            yield from (a == b for a, b in itertools.pairwise(sizes))
 
 
 def _matching(given: Expr, pattern: Any) -> Iterator[Expr]:
@@ -192,11 +212,11 @@ def _matching(given: Expr, pattern: Any) -> Iterator[Expr]:
     yield from (given.shape[k - len(sizes)] == size for k, size in enumerate(sizes) if size is not None)
 
 
-def _predicate(trace: Trace, requires: Callable[..., Any], symbols: Mapping[str, Any]) -> Iterator[Expr]:
+def _predicate(trace: Trace, requires: Callable[..., Any], recorded: list[Requirement]) -> Iterator[Expr]:
+    symbols = {**{symbol.payload: Expr(symbol) for symbol in trace.variables}, **trace.options}
     names = list(inspect.signature(requires).parameters)
     assert isinstance(trace.definition, Operator)
     known_names(trace.definition, "requires", names)
-    recorded: list[Requirement] = []
     with recording(Recorder(trace, recorded)):
         result = requires(*[symbols[name] for name in names])
     for claim in (*[needed.condition for needed in recorded], *([] if result is None else [lift(result, BOOL)])):

@@ -49,6 +49,10 @@ class Rule:
     direction: int = 0
     """1 for ascending, -1 for descending, 0 for any order."""
     distinct: bool = False
+    is_flat: bool = False
+    """Whether that holds of all its entries together, and not only along the axis."""
+    floor: Term | None = None
+    """A sorted vector, if this one has to rise at least as much at each step."""
     links: Term | None = None
     """If a vector is only sorted within segments: at each position, how often it is compared with the next."""
 
@@ -98,8 +102,8 @@ class Rule:
         array = np.asarray(np.clip(array, low, high))
         for value in map(evaluate, self.excluded):
             array = np.where(array == value, np.where(value + 1 <= high, value + 1, value - 1), array)
-        for value in self.exempt:
-            array = np.where(given == evaluate(value), given, array)
+        if self.floor is not None and (np.diff(array - (floor := evaluate(self.floor))) < 0).any():
+            array = floor + np.sort(array) * (np.min(high) - floor[-1]) // max(np.min(high), 1)
         for limit, axes in self.totals:
             least = np.max(low) if np.max(low) > -(2**62) else None
             array = _totalled(array, least, evaluate(limit.value), limit, axes)
@@ -114,11 +118,14 @@ class Rule:
                 if any(limit.region):
                     region = limit.where(evaluate)
                     array[region] = (np.maximum if limit.is_lower else np.minimum)(array[region], evaluate(limit.value))
+        for value in self.exempt:
+            array = np.where(given == evaluate(value), given, array)
         return array.astype(dtype)
 
     def _arranged(self, array: Array, high: Any, dtype: DType) -> Array:
         assert self.axis is not None
-        lines = np.moveaxis(array, self.axis, -1)
+        array = np.ascontiguousarray(array)
+        lines = array.reshape(-1) if self.is_flat else np.moveaxis(array, self.axis, -1)
         order = np.argsort(lines, kind="stable")
         ascending = np.take_along_axis(lines, order, -1)
         if self.distinct and is_float(dtype):

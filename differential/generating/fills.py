@@ -211,6 +211,12 @@ def _huge(b: Blank) -> Array:
     return b.normal(8 * math.sqrt(limits(b.dtype).max))
 
 
+def _extremes(b: Blank) -> Array:
+    """An infinity beside the finite values that kernels put in its place."""
+    greatest, sign = float(limits(b.dtype).max), b.pick(-1, -1, 1)
+    return b.among(*[sign * value for value in (np.inf, greatest, greatest / 64, greatest / 128)])
+
+
 @dataclass(frozen=True)
 class Fill:
     lead: Filler
@@ -229,6 +235,9 @@ class Fill:
     is_shared: bool = False
     """Whether the tensors that have the shape of the one that it is about are filled like that one."""
 
+
+UNREAD, OVERLAPPING, HUGE_INTEGERS, EXTREMES = "unread", "overlapping", "huge integers", "extremes"
+"""Only references get these, and complete the first three themselves."""
 
 FILLS: dict[str, Fill] = {
     "normal": Fill(_rescaled(_normal), kinds="fi", is_ordinary=True),
@@ -280,6 +289,9 @@ FILLS: dict[str, Fill] = {
     "several nan": Fill(
         lambda b: b.marked(b.normal(), b.edges()[1:], np.nan), lambda b: b.among(0, 0, 1), is_finite=False
     ),
+    EXTREMES: Fill(_extremes, _normal, is_finite=False, is_reserved=True),
+    UNREAD: Fill(_normal, is_finite=False, is_reserved=True),
+    **dict.fromkeys((OVERLAPPING, HUGE_INTEGERS), Fill(_normal, is_reserved=True)),
     "any bits": Fill(_any_bits, kinds="fi", is_finite=False),
     "specials": Fill(_specials, is_finite=False),
     "limits": Fill(_integer_limits, kinds="i"),

@@ -21,7 +21,7 @@ from opsem.differential.generating.entries import Evaluate, evaluator
 from opsem.differential.generating.fills import FILLS, Blank, filled
 from opsem.differential.generating.rules import Rules
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
-from opsem.differential.operators import cotangent_names, parameter_name
+from opsem.differential.operators import cotangent_names, parameter_name, probed_of
 from opsem.spec.ranked import Layout, picks_axes, ranked
 from opsem.spec.simplify import MOST_AXES, at, length, op, replace, rewrite, simplify
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL
@@ -174,8 +174,17 @@ class Frame:
         """The sizes and counts that can be chosen."""
 
     @cached_property
-    def cost(self) -> Cost:
-        return Cost([self.sizes[tensor] for tensor in self.tensors], [*self.ranked.results, *self.rules.constraints])
+    def cost(self) -> Callable[[Values], float]:
+        own = Cost([self.sizes[tensor] for tensor in self.tensors], [*self.ranked.results, *self.rules.constraints])
+        probed = probed_of(self.variant.trace.definition)
+        if probed is None:
+            return own
+
+        def cost(sizes: Values) -> float:
+            shapes = {slot.payload: self.shape(slot, sizes) for slot in self.tensors}
+            return max(own(sizes), probed.cost(shapes | {slot.payload: sizes[slot] for slot in self.scalars}))
+
+        return cost
 
     @cached_property
     def least_cost(self) -> float:

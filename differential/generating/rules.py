@@ -16,7 +16,21 @@ from opsem.differential.generating.solver import Solver, Values, leaves
 from opsem.spec.polynomials import as_term, difference, scaled
 from opsem.spec.simplify import at, build, op, over, replace, rewrite
 from opsem.spec.sorts import INDEX, INT, REAL
-from opsem.spec.terms import ONE, ZERO, Kind, Term, apply, bind, conjuncts, const, make, node, subterms, variable
+from opsem.spec.terms import (
+    ONE,
+    ZERO,
+    Kind,
+    Term,
+    apply,
+    bind,
+    conjuncts,
+    const,
+    contains,
+    make,
+    node,
+    subterms,
+    variable,
+)
 
 _MOST_SOLVED = 48
 """The solver is given at most this many entries of one tensor."""
@@ -42,7 +56,7 @@ class Rules:
         """For the variable of each ∀, its count."""
         self._follows: list[tuple[Term, Limit, list[Term]]] = []
         """Each limit on a tensor that is read from others, at the variables of the ∀s round it."""
-        for constraint in constraints:
+        for constraint in sorted(constraints, key=lambda claim: contains(claim, Kind.OR)):  # see `_exempt`
             self._learn(constraint, [])
         for tensor, limit, loops in self._follows[::-1]:  # the others have to leave it room
             for end in [each for each in self.of[tensor].limits if each.is_lower != limit.is_lower]:
@@ -59,8 +73,12 @@ class Rules:
 
         def visit(tensor: Term, waiting: frozenset[Term]) -> None:
             rule = self.of[tensor]
-            for term in (*[limit.value for limit in rule.limits], *filter(None, [rule.links])):
-                for other in (read.args[0] for read in _reads_in(term) if read.args[0] not in waiting):
+            for term in (*[limit.value for limit in rule.limits], *filter(None, [rule.links, rule.floor])):
+                for other in (
+                    each
+                    for each in self.tensors
+                    if each in term.free and each not in waiting and not self._is_scalar(term)
+                ):
                     visit(other, waiting | {other})
             found[tensor] = None
 
@@ -98,8 +116,12 @@ class Rules:
                 yield self.of[read.args[0]], value
 
     def _exempt(self, claim: Term) -> None:
-        if claim.kind is Kind.EQ:
-            for rule, value in self._against_scalar(*claim.args):
+        """A value that is let off one claim is not let off those that have no exception."""
+        for rule, value in self._against_scalar(*claim.args) if claim.kind is Kind.EQ else ():
+            floors = [
+                each.value for each in rule.limits if each.is_lower and each.value.kind is value.kind is Kind.CONST
+            ]
+            if all(floor.payload <= value.payload for floor in floors):
                 rule.exempt.append(value)
 
     def _unequal(self, a: Term, b: Term) -> None:
@@ -114,6 +136,7 @@ class Rules:
         rule = self.of[a.args[0]]
         for axis, (earlier, later) in enumerate(zip(a.args[1].args, b.args[1].args, strict=True)):
             if earlier is not later:
+                rule.is_flat |= rule.axis not in (None, axis) and distinct and not sorts
                 rule.axis, rule.distinct = axis, rule.distinct or distinct
                 rule.direction = sorts * (-1 if difference(later, earlier).get((), 0) < 0 else 1) or rule.direction
         return True
@@ -135,9 +158,11 @@ class Rules:
             self._linked(a, b, loops)
             return
         found = list(_isolated(kind, a, b))
+        if self._outgrows(found):
+            return
         owned = [each for each in found if _summand(each[0])[0].args[0] in self.of]
         # The later tensor gives way, unless only the earlier has an entry for each instance of the claim.
-        owned.sort(key=lambda each: (len(each[0].free & {*loops}), self.tensors.index(_summand(each[0])[0].args[0])))
+        owned.sort(key=lambda each: self._aptness(each[0], each[1], loops))
         for target, value, is_lower in (each for each in owned if each[0] is owned[-1][0]):
             read, summed = _summand(target)
             rule, index = self.of[read.args[0]], read.args[1].args
@@ -157,6 +182,22 @@ class Rules:
         if not owned and kind is Kind.EQ:
             self._defines(a, b)
 
+    def _aptness(self, target: Term, value: Term, loops: list[Term]) -> tuple[int, bool, int]:
+        tensor = _summand(target)[0].args[0]
+        is_plain = target.kind is Kind.READ and all(read.args[0] is not tensor for read in _reads_in(value))
+        return len(target.free & {*loops}), is_plain, self.tensors.index(tensor)
+
+    def _outgrows(self, found: Sequence[tuple[Term, Term, bool]]) -> bool:
+        """Note that each step of one vector is at least that of another, and say whether that is the claim."""
+        reads = [(read.args[0], read.args[1].args, is_lower) for read, _, is_lower in found if read.kind is Kind.READ]
+        reads = [read for read in reads if len(read[1]) == 1]
+        pairs = [(a, i[0], j[0]) for a, i, is_lower in reads for b, j, other in reads if a is b and is_lower > other]
+        if len(found) != 4 or len(pairs) != 2 or not all(tensor in self.of for tensor, _, _ in pairs):
+            return False
+        lesser, greater = (tensor for tensor, _, _ in sorted(pairs, key=lambda pair: difference(*pair[1:]).get((), 0)))
+        self.of[greater].floor = lesser
+        return True
+
     def _defines(self, a: Term, b: Term) -> bool:
         """Note an equation that gives a size from entries, and say whether it is one."""
         for size, value in ((a, b), (b, a)):
@@ -172,7 +213,8 @@ class Rules:
             return
         empty = op(Kind.OR, const(False), *[op(Kind.EQ, size, ZERO) for size in sizes])
         whole = [limit for limit in rule.limits if limit.value.sort is INT and not any(limit.region)]
-        room = op(Kind.ADD, sizes[rule.axis], const(-1)) if rule.distinct and rule.axis is not None else ZERO
+        line = sizes if rule.is_flat or rule.axis is None else [sizes[rule.axis]]
+        room = op(Kind.ADD, op(Kind.MUL, ONE, *line), const(-1)) if rule.distinct else ZERO
         for low in (limit.value for limit in whole if limit.is_lower):
             for high in (limit.value for limit in whole if not limit.is_lower):
                 yield op(Kind.OR, empty, op(Kind.LE, op(Kind.ADD, low, room), high))

@@ -5,25 +5,40 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 
 from opsem.differential.cases import Case
-from opsem.differential.dtypes import DType, dtype_named
+from opsem.differential.dtypes import DType, converted, dtype_named
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.generating.builder import Batch, CaseBuilder
-from opsem.differential.generating.frames import Frame
+from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import Space
 from opsem.differential.generating.stages import LONG_FILLS, Stages
 from opsem.differential.generating.steps import BESIDE, ROOMY, Core, Step
-from opsem.differential.operators import ImportedOperator, forward_of
+from opsem.differential.operators import ProbedOperator
 from opsem.differential.running.memory import free_memory
 from opsem.differential.settings import Settings
 from opsem.spec import Operator
 
+EXAMPLE, EXAMPLE_SHAPES = "the example itself", "the example's shapes"
 _BYTES_AN_ENTRY = 64
 """What a large case takes: its tensors and their copies, and two runs of the oracle in float64."""
+_CHEAP = 1 << 22
+"""A case that costs more is not repeated without need."""
+_HARD_STEPS = 8
+"""Enough for each style of indices to come round."""
+
+
+def _departures(op: ProbedOperator, frame: Frame) -> int:
+    """In how many ranks and choices a frame differs from the example."""
+    ranks = {slot.payload: len(frame.sizes[slot]) for slot in frame.tensors}
+    options = [
+        value is not op.example[name] and repr(value) != repr(op.example[name])
+        for name, value in frame.variant.trace.options.items()
+    ]
+    return sum(ranks.get(name) != rank for name, rank in op.description.ranks.items()) + sum(options)
 
 
 class Schedule:
@@ -37,7 +52,7 @@ class Schedule:
         """The shapes that stood for the example's."""
         self.excludes_example = False
         """Whether the narrowed domain leaves those out."""
-        self._is_example_whole = False
+        self.is_example_whole = False
         self._large: list[tuple[Frame, Values]] = []
 
     def __iter__(self) -> Iterator[Batch]:
@@ -66,6 +81,8 @@ class Schedule:
 
     @cached_property
     def _core(self) -> Core:
+        if probed := self.space.probed:
+            return Core(self.space, min(self.space.frames, key=partial(_departures, probed)), self.dtype, self.random)
         major = self._stages.dims[0]
         usual = [frame for frame, _ in major if frame.rank != 1] or [frame for frame, _ in major]
         return Core(self.space, (usual or self.space.frames)[0], self.dtype, self.random)
@@ -75,37 +92,51 @@ class Schedule:
             yield Step(frame, ["normal"] * (1 if k else 3), pool=ROOMY)
         has_functions = not (self.space.moves or self.space.traits[0].is_polynomial) and "positive" in self.fills
         fills = ["normal", "positive", "fractions"] if has_functions else self._among(["normal", "integers"])
+        yield from self._hard_steps()
         yield from self._core.sizes(fills, self.builder.ceiling)
-        if isinstance(forward := forward_of(self.space.op), ImportedOperator):
-            yield from self._example_steps(forward)
+        if self.space.probed:
+            yield from self._example_steps(self.space.probed)
 
-    def _example_steps(self, op: ImportedOperator) -> Iterator[Step]:
-        core = Core(self.space, max(self.space.frames, key=lambda frame: len(frame.tensors)), self.dtype, self.random)
-        wishes = core.wishes_for(op.example_shapes)
+    def _hard_steps(self) -> Iterator[Step]:
+        """The report promises a reference's hard cases, so no clock may cut them off."""
+        probed = self.space.probed
+        if probed is None or probed.is_strict:
+            return
+        fills = [fill for fill in probed.fills if fill in self.fills]
+        for _ in range(_HARD_STEPS if fills or probed.description.structures else 0):
+            yield Step(self._core.frame, ["normal", *fills], pool=ROOMY)
 
-        def shapes(sizes: Values) -> dict[str, tuple[int, ...]]:
-            own = [slot for slot in core.frame.tensors if slot.payload in op.example_shapes]
-            return {slot.payload: core.frame.shape(slot, sizes) for slot in own}
+    def _example_steps(self, op: ProbedOperator) -> Iterator[Step]:
+        core, frame, example = self._core, self._core.frame, op.example
+        wishes, own = core.wishes_for(example), [slot for slot in frame.tensors if slot.payload in example]
 
-        whole = core.nearest(wishes, math.inf)
-        self.excludes_example = whole is None or any(op.example_shapes[k] != own for k, own in shapes(whole).items())
+        def is_example(sizes: Values | None) -> bool:
+            return sizes is not None and all(frame.shape(slot, sizes) == example[slot.payload].shape for slot in own)
+
+        self.excludes_example = not is_example(core.nearest(wishes, math.inf))
         sizes = core.nearest(wishes, min(self.effort.example, free_memory() / _BYTES_AN_ENTRY))
-        if sizes is not None:
-            self.example_shapes = shapes(sizes)
-            self._is_example_whole = self.example_shapes.items() <= op.example_shapes.items()
-            self._large.append((core.frame, sizes))
-            yield Step(core.frame, self._first_fills(core.frame, sizes), sizes=sizes, need="the example's shapes")
+        if sizes is None:
+            return
+        self.example_shapes = {slot.payload: frame.shape(slot, sizes) for slot in own}
+        self.is_example_whole = is_example(sizes)
+        self._large.append((frame, sizes))
+        is_cheap = frame.cost(sizes) <= _CHEAP and not op.is_strict
+        if self.is_example_whole and op.has_values and is_cheap and op is self.space.op and not self.settings.build:
+            recipe = Recipe(self.dtype, "normal", 0, index_dtype=dtype_named(self.settings.index_dtypes[0]))
+            values = {slot: converted(example[slot.payload], frame.dtype(slot, recipe)) for slot in own}
+            yield Step(frame, ["normal"], sizes=sizes, need=EXAMPLE, values=frame.resized(sizes, recipe, values))
+        yield Step(frame, self._first_fills(frame, sizes), sizes=sizes, need=EXAMPLE_SHAPES)
 
     def example_text(self) -> str:
         shapes = ", ".join(f"{name} {shape}" for name, shape in (self.example_shapes or {}).items())
-        if self._is_example_whole:
+        if self.is_example_whole:
             return f"tried the example's shapes: {shapes}"
         limit = "nearest that the options allow" if self.excludes_example else "largest like them that fit"
         return f"not covered: the example's shapes; tried the {limit}: {shapes}"
 
     def _first_fills(self, frame: Frame, sizes: Values) -> list[str]:
         """A second call of one shape shows how much of the first was compiling."""
-        is_large = frame.cost(sizes) > 1 << 22
+        is_large = frame.cost(sizes) > _CHEAP
         return self._among(["normal"] if is_large and self.settings.seconds is None else ["normal", "positive"])
 
     def _own_shapes(self) -> Iterator[Step]:

@@ -11,10 +11,10 @@ from random import Random
 from opsem.differential.dtypes import DType, dtype_named, is_float
 from opsem.differential.errors import UsageError
 from opsem.differential.generating.domain import Domain, Variant, unnarrowed, variants
-from opsem.differential.generating.fills import FILLS
+from opsem.differential.generating.fills import EXTREMES, FILLS
 from opsem.differential.generating.frames import Frame, is_axis, ranks_of
 from opsem.differential.generating.solver import Values
-from opsem.differential.operators import parameter_name
+from opsem.differential.operators import parameter_name, probed_of
 from opsem.differential.traits import traits
 from opsem.reference.dtypes import accepted_dtypes
 from opsem.spec import Expr, Operator
@@ -54,6 +54,9 @@ class Space:
     def __init__(self, op: Operator, domain: Domain, seed: int, most: int, top: int) -> None:
         """At most `most` frames, with ranks up to `top` unless the requirements need more."""
         self.op, self.domain, self._seed, self._most, self._top = op, domain, seed, most, top
+        self.probed = probed_of(op)
+        if self.probed:  # the example's own rank, and one more
+            self._top = max(top, 1 + max(self.probed.description.ranks.values()))
         self._variants = [_with_ranks(variant, domain) for variant in variants(op, domain)]
         traces = [unnarrowed(variant.trace) for variant in self._variants]
         self.traits, self.takes = [*map(traits, traces)], max(map(accepted_dtypes, traces))
@@ -90,7 +93,9 @@ class Space:
         frames: list[Frame] = []
         nodes = 0  # planning a frame costs in proportion to its term
         for *_, key in sorted(ordered, key=lambda entry: entry[:2]):
-            if len(frames) < max(most if nodes < _NODES_A_FRAME * most else most // 3, len(each)):
+            if len(frames) < max(
+                most if nodes < _NODES_A_FRAME * most else most // 3, len(each) + 3 * bool(self.probed)
+            ):
                 frame = _frame(*key)
                 nodes += len([*subterms(frame.ranked.results)])
                 if frame.least_cost < math.inf:
@@ -108,13 +113,15 @@ class Space:
             raise UsageError(f"dtypes: {self.op.name} takes {self.takes.name.lower()}, not {name}")
 
     def fills(self, dtype: DType, finite: bool) -> list[str]:
+        own = [*self.probed.fills] if self.probed is self.op and self.probed else []
         if dtype.kind == "b":
             return list(_FOR_TRUTHS)
         if not self.has_values:
-            return ["normal"]
+            return ["normal", *own]
         kind = "f" if is_float(dtype) else "i"
         names = [name for name in (_FOR_MOVES if self.moves else FILLS) if kind in FILLS[name].kinds]
         names = [name for name in names if not FILLS[name].is_reserved]
+        names[1:1] = [*own, EXTREMES] if self.probed and not self.probed.is_strict else []
         # Arithmetic may flush subnormals, and an equivalent formula may overflow where the definition does not.
         unfair = {"any bits", "specials"} if kind == "f" and not self.moves else set()
         if not all(found.is_single for found in self.traits):

@@ -18,6 +18,8 @@ from opsem.differential.generating.steps import BESIDE, ROOMY, Step
 from opsem.spec.terms import Term
 
 _DISTINCT = (2, 3, 4, 5, 6, 7)
+_REFERENCE_WORK = 30
+"""A call of a reference costs as much as this many operations of a formula, before it has done any of its own."""
 
 _SIZE_FILLS = ("normal", "integers", "negative", "sparse", "counting", "limits")
 """What shows a lost block or tail."""
@@ -72,6 +74,7 @@ class Stages:
         major, minor = self.dims
         # A long formula gets fewer cases of each kind, so that its check takes about as long as any other.
         work = max(found.operations * (1 + found.has_kinks) for found in self.space.traits)
+        work = _REFERENCE_WORK + 2 * self.space.probed.operations if self.space.probed else work
         thinning = max(1.0, work / 20 * max(1, len(major) / self.effort.dims))
         least = 12  # an operator of one rank has few edges and few sizes to begin with
         stages = [

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 from opsem.differential.dtypes import DType, is_float
 from opsem.differential.generating.fills import teeth
 from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import SMALL, Space
-from opsem.differential.operators import parameter_name
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Term
 
@@ -52,6 +52,8 @@ class Step:
     """All the sizes, if they are chosen already. Its cases then come once, in the plain layout."""
     need: str | None = None
     """What it covers, if no check may pass without that."""
+    values: Values | None = None
+    """Those of a reference's example, in place of a fill."""
 
 
 class Core:
@@ -105,15 +107,12 @@ class Core:
             if is_axis(dim) and possible and possible[dim] > 2 * size and not self.frame.gives_nothing(possible):
                 self.gaps.append(f"{dim} above {size:,}, which would cost too much")
 
-    def wishes_for(self, shapes: Mapping[str, Sequence[int]]) -> dict[Term, int]:
-        frame = self.frame
-        own = [
-            (frame.sizes[slot], shapes[parameter_name(slot)])
-            for slot in frame.tensors
-            if parameter_name(slot) in shapes
-        ]
-        wished = {frame.solver.leader[dim]: size for dims, shape in own for dim, size in zip(dims, shape, strict=True)}
-        return {dim: size for dim, size in wished.items() if dim in frame.dims}
+    def wishes_for(self, example: Mapping[str, Any]) -> dict[Term, int]:
+        frame, wished = self.frame, dict[Term, int]()
+        for slot in [slot for slot in (*frame.tensors, *frame.scalars) if slot.payload in example]:
+            own = example[slot.payload]
+            wished |= dict(zip(frame.sizes[slot], own.shape, strict=False)) if slot.sort.is_tensor else {slot: own}
+        return {lead: size for dim, size in wished.items() if (lead := frame.solver.leader[dim]) in frame.dims}
 
     def wide(self, budget: int) -> Iterator[Step]:
         """Many rows and many columns at once."""

@@ -8,9 +8,10 @@ from __future__ import annotations
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw
+from opsem.differential.generating.fills import OVERLAPPING
 from opsem.differential.judging.comparison import judge
 from opsem.differential.judging.oracle import Oracle
-from opsem.differential.operators import ImportedOperator
+from opsem.differential.operators import ProbedOperator
 from opsem.differential.running.harness import Harness
 from opsem.differential.running.libraries import flattened
 from opsem.differential.running.outcomes import Outcome
@@ -18,9 +19,9 @@ from opsem.differential.running.outcomes import Outcome
 
 def agrees_with_reference(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
     """Whether the reference gives the very same value at each entry that is wrong. A like fault is still a fault."""
-    if not isinstance(case.op, ImportedOperator) or flaw.kind not in ("wrong value", "exception"):
+    if not isinstance(case.op, ProbedOperator) or flaw.kind not in ("wrong value", "exception"):
         return False
-    if (harness.library, oracle.precision) != ("torch", "standard"):
+    if (harness.library, oracle.precision) != ("torch", "standard") or OVERLAPPING in case.layouts.values():
         return False
     theirs = Harness(case.op.as_kernel, harness.keywords, harness.indices, "torch", harness.device)(
         oracle.request(case)

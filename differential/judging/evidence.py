@@ -105,7 +105,7 @@ class Evidence:
         """Take in a case that has passed."""
         names = [*_names(oracle)]
         self._expected.update(_results(oracle))
-        if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_large and self._caught):
+        if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_costly and self._caught):
             return None
         slots = slots_in(oracle.slots)
         for name in dict.fromkeys(names):
@@ -246,7 +246,7 @@ def is_telling(oracle: Oracle, verdict: Verdict) -> bool:
     if not _is_decided(verdict) or any(verdict.entries.get(how) for how in ("bits", "exactly", "within a bound")):
         return _is_decided(verdict)
     assert verdict.entries[BY_SIMULATION]
-    if oracle.is_large:  # a run would double its cost, and the smaller cases have shown that the judges see
+    if oracle.is_costly:  # a run would double its cost, and the smaller cases have shown that the judges see
         return any(np.isfinite(centre).any() for centre in oracle.centres)
     runs = [
         sums(*pair, are_errors=True) for pair in zip(oracle.deviations(0), oracle.centres, strict=True) if pair[1].size

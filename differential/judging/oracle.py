@@ -109,6 +109,11 @@ class Oracle(ABC):
     def is_large(self) -> bool:
         return self.cost > _LARGE
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether its runs are better spent on judging the kernel than on testing the judges."""
+        return self.is_large
+
     @cached_property
     def rounded(self) -> list[Array]:
         return self._in_dtypes(self.values)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import opsem.differential.structures as structures
 from opsem.differential.errors import UsageError
 from opsem.differential.reporting.report import Failure, Report
 from opsem.differential.settings import Settings
@@ -25,8 +26,10 @@ def _name(guess: str) -> str:
 
 def _with(settings: Settings, guesses: Mapping[str, str]) -> Settings:
     """The text that is offered is the one that is run. A dict adds to the one that was given."""
-    options: dict[str, Any] = eval(f"dict({', '.join(guesses.values())})")
-    options |= {name: {**getattr(settings, name), **value} for name, value in options.items() if type(value) is dict}
+    options: dict[str, Any] = eval(f"dict({', '.join(guesses.values())})", {"structures": structures})
+    for name, value in options.items():
+        if type(value) is dict and isinstance(given := getattr(settings, name), Mapping):
+            options[name] = {**given, **value}
     return replace(settings, **options)
 
 
@@ -46,3 +49,20 @@ def advice(failure: Failure, settings: Settings, check: Callable[[Settings], Rep
         for further in report.failures[:1] if report is not None else ():
             waiting += [chosen | {_name(guess): guess} for guess in _guesses(further) if _name(guess) not in chosen]
     return []
+
+
+def whole_call(reference: str, kernel: str, asked: Mapping[str, Any], advised: Sequence[str]) -> str:
+    """A check with an example, with the options that it had and those that are advised."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return "{" + ", ".join(f"{key!r}: {shown(part)}" for key, part in value.items()) + "}"
+        return getattr(value, "__name__", "...").replace("<lambda>", "...") if callable(value) else repr(value)
+
+    options = {name: shown(value) for name, value in asked.items()}
+    for name, _, text in (each.partition("=") for each in advised):
+        is_merged = text.startswith("{") and isinstance(asked.get(name), Mapping) and bool(asked[name])
+        options[name] = f"{options[name][:-1]}, {text[1:]}" if is_merged else text
+    names = [name if name.isidentifier() else "kernel" for name in (reference, kernel)]
+    call = f"opsem.check({', '.join([*names, 'example=example', *map('='.join, options.items())])})"
+    return "from opsem.differential import structures\n" * ("structures." in call) + call

@@ -8,8 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opsem.differential.cases import Case
+from opsem.differential.dtypes import is_float
+from opsem.differential.generating.fills import OVERLAPPING
 from opsem.differential.generating.frames import Frame
+from opsem.differential.operators import ProbedOperator
+from opsem.differential.probing.probes import Axis
 from opsem.differential.reporting.shrinking import Shrinker
+from opsem.differential.running.layouts import LAYOUTS
 from opsem.spec.terms import Term
 
 
@@ -24,7 +29,7 @@ class Cause:
 
 def causes(shrinker: Shrinker) -> Iterator[Cause]:
     is_explained = False
-    for experiment in (_calling, _layouts, _values, _sizes):
+    for experiment in (_calling, _layouts, _example, _values, _sizes):
         for cause in experiment(shrinker):
             is_explained = is_explained or bool(cause.narrowing)
             yield cause
@@ -52,10 +57,92 @@ def _calling(shrinker: Shrinker) -> Iterator[Cause]:
 
 def _layouts(shrinker: Shrinker) -> Iterator[Cause]:
     case = shrinker.case
-    if case.layouts and _passes(shrinker, [replace(case, layouts={})]):
+    if OVERLAPPING in case.layouts.values() and _passes(shrinker, [replace(case, layouts={})]):
+        name = next(name for name, layout in case.layouts.items() if layout == OVERLAPPING)
+        others = [layout for layout in LAYOUTS if layout != OVERLAPPING]
+        yield Cause(
+            f"passes when {name} is no view of {case.convention.written[0]}",
+            f"layouts={others}",
+            lambda c: OVERLAPPING in c.layouts.values(),
+        )
+    elif case.layouts and _passes(shrinker, [replace(case, layouts={})]):
         names = " and ".join(name.rstrip("=") for name in case.layouts)
         verb = "is" if len(case.layouts) == 1 else "are"
         yield Cause(f"passes when {names} {verb} contiguous", 'layouts=["contiguous"]', lambda c: bool(c.layouts))
+
+
+def _example(shrinker: Shrinker) -> Iterator[Cause]:
+    """In what the case departs from a reference's example, as far as that matters."""
+    op = shrinker.space.probed
+    if op is not None and not op.is_strict:
+        yield from _example_sizes(shrinker, op)
+        yield from _example_values(shrinker, op)
+
+
+def _example_sizes(shrinker: Shrinker, op: ProbedOperator) -> Iterator[Cause]:
+    domain, origin, case = op.description, shrinker.origin, shrinker.case
+    frame, slots = origin.frame, {slot.payload: slot for slot in (*origin.frame.tensors, *origin.frame.scalars)}
+    if domain.batch and case.arguments[name := domain.batch.name].ndim != domain.ranks[name]:
+        usual = [
+            each
+            for each in shrinker.space.frames
+            if any(s.payload == name and len(each.sizes[s]) == domain.ranks[name] for s in each.tensors)
+        ]
+        sizes = usual and shrinker.space.sized(usual[0], {}, (2, 3, 4), 1000, origin.recipe.dtype, shrinker.random)
+        if sizes and _passes(shrinker, [shrinker.variation(usual[0], sizes)]):
+            rank = domain.ranks[name]
+            yield Cause(
+                f"passes when {name} has the example's rank",
+                f'ranks={{"{name}": [{rank}]}}',
+                lambda c: c.arguments[name].ndim != rank,
+            )
+        return
+
+    def dim(axis: Axis) -> Term | None:
+        if (slot := slots.get(axis.name)) is None or (axis.position is None and slot.sort.is_tensor):
+            return None
+        return frame.solver.leader[slot if axis.position is None else frame.sizes[slot][axis.position]]
+
+    def passes(changes: dict[Term, int]) -> bool:
+        is_changed = any(origin.sizes[each] != size for each, size in changes.items())
+        return is_changed and _passes(shrinker, shrinker.resizings(changes))
+
+    groups = [[each for each in map(dim, axes) if each is not None] for axes in domain.equal_axes()]
+    if passes({each: max(origin.sizes[other] for other in dims) for dims in groups for each in dims}):
+        yield Cause("passes when the axes that are equal in the example are equal", "keep_equal=True")
+        return
+    for axis in dict.fromkeys(domain.leader.values()):
+        size, own = domain.example[axis], dim(axis)
+        is_special = size == 1 or axis.position is None or shrinker.flaw.kind == "exception"
+        if is_special and own in frame.dims and own is not None and origin.sizes[own] and passes({own: size}):
+            shape = tuple(size if k == axis.position else None for k in range(domain.ranks.get(axis.name, 0)))
+            narrowing = f'sizes={{"{axis.name}": {shape}}}' if shape else f'fixed={{"{axis.name}": {size}}}'
+            yield Cause(f"passes when {axis} is {size}, as in the example", narrowing)
+
+
+def _example_values(shrinker: Shrinker, op: ProbedOperator) -> Iterator[Cause]:
+    case, recipe = shrinker.case, shrinker.origin.recipe
+
+    def passes(name: str, change: Callable[[np.ndarray], np.ndarray]) -> bool:
+        return _passes(shrinker, [case.with_tensors(lambda key, x: np.asarray(change(x)) if key == name else x)])
+
+    for name, x in case.tensors():
+        given = op.example.get(name)
+        if given is None or x.dtype.kind == "b" or not op.has_values:
+            continue
+        if (x < 0).any() and given.min() >= 0 and passes(name, np.abs if is_float(x.dtype) else lambda x: x.clip(0)):
+            yield Cause(
+                f"passes when {name} is not negative, as in the example", f"requires=lambda {name}: {name} >= 0"
+            )
+        elif (x > 0).any() and given.max() <= 0 and is_float(x.dtype) and passes(name, lambda x: -np.abs(x)):
+            yield Cause(
+                f"passes when {name} is not positive, as in the example", f"requires=lambda {name}: {name} <= 0"
+            )
+    usual = next((op.example[name].dtype for name, x in case.tensors() if x.dtype == recipe.index_dtype), None)
+    if usual not in (None, recipe.index_dtype):
+        wider = case.with_tensors(lambda _, x: x.astype(usual) if x.dtype == recipe.index_dtype else x)
+        if _passes(shrinker, [wider]):
+            yield Cause(f"passes when the indices are {usual}", f'index_dtypes=["{usual}"]')
 
 
 def _values(shrinker: Shrinker) -> Iterator[Cause]:

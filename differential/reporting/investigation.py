@@ -12,7 +12,6 @@ from opsem.differential.generating.space import Space
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import oracle_for
 from opsem.differential.judging.trials import Trials, with_other_values
-from opsem.differential.operators import ImportedOperator, forward_of
 from opsem.differential.reporting.causes import Cause, causes
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.shrinking import OutOfTries, Shrinker
@@ -51,11 +50,7 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
             failure.causes += causes(shrinker)
     finally:
         failure.case, failure.flaw = shrinker.case, shrinker.flaw
-    forward = forward_of(space.op)
-    if isinstance(forward, ImportedOperator):
-        has_matrices = forward.multiplies_matrices
-    else:
-        has_matrices = any(found.multiplies_matrices for found in space.traits)
+    has_matrices = any(each.multiplies_matrices for each in ([space.probed] if space.probed else space.traits))
     if has_matrices and (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard"):
         failure.guesses.append('precision="tf32"')
 

@@ -28,6 +28,8 @@ class Failure:
     """Arguments of `check` that might let the kernel pass, beside those of its causes."""
     advice: list[str] = field(default_factory=list)
     """Arguments of `check` with which the kernel has passed."""
+    call: str = ""
+    """The whole check with those, to paste."""
     pooled: list[Case] = field(default_factory=list)
     """For a flaw that only shows over many cases: all of them."""
     snippet: str = ""
@@ -65,7 +67,8 @@ class Failure:
         if self.causes:
             lines += ["what it depends on:", *[f"  {cause.text}" for cause in self.causes]]
         if self.advice:
-            lines.append(f"if the kernel is not meant for this, pass {', '.join(self.advice)}")
+            lines.append(f"if the kernel is not meant for this, pass {', '.join(self.advice)}" + ":" * bool(self.call))
+            lines += [textwrap.indent(self.call, "  ")] * bool(self.call)
         if self.snippet:
             lines += ["to reproduce it:", textwrap.indent(self.snippet, "  ")]
         if self.saved or self.unsaved:
@@ -134,6 +137,10 @@ class Report:
     """The argument with the most elements, and its shape."""
     example: str | None = None
     """What was tried for the shapes of a reference's example."""
+    domain: list[str] = field(default_factory=list)
+    """For a reference: what was varied, and what was not."""
+    refused: dict[str, list[Any]] = field(default_factory=dict)
+    """By their kind: how many cases the kernel has declined on purpose, its first error, and that case."""
     gaps: list[str] = field(default_factory=list)
     """What was not covered, and why."""
     emulated: dict[str, None] = field(default_factory=dict)
@@ -174,6 +181,14 @@ class Report:
         for how, count in verdict.entries.items():
             self.entries[how] += count
             self.dtypes[dtype] += count * (how != "undecided")
+
+    def note_refusal(self, case: Case, flaw: Flaw) -> None:
+        shapes = [f"{name} {x.shape} {case.layouts.get(name, '')}".strip() for name, x in case.tensors()]
+        key = flaw.symptom + flaw.message.rpartition("(at ")[2]
+        self.refused.setdefault(key, [0, " ".join(flaw.message.split()), ", ".join(shapes)])[0] += 1
+
+    def refusals(self) -> list[str]:
+        return [f"{count:,} cases, such as {case}: {error}" for count, error, case in self.refused.values()]
 
     def note_emulated(self, emulated: Emulated) -> None:
         self.emulated |= dict.fromkeys(emulated.kernels)
@@ -218,6 +233,7 @@ class Report:
         if self.entries["within a bound"]:
             fused = {None: "", True: '; it also meets precision="fused"', False: '; it does not meet precision="fused"'}
             lines.append(f"worst passing entry: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
+        lines += [*self.domain, *[f"refused by the kernel: {refusal}" for refusal in self.refusals()]]
         return lines + [f"not covered: {gap}" for gap in self.gaps]
 
     def __str__(self) -> str:
@@ -240,6 +256,8 @@ class Report:
             "failures": [failure.as_json() for failure in self.failures],
             "entries": dict(self.entries),
             "covered": covered,
+            "domain": self.domain,
+            "refused": self.refusals(),
             "not_covered": self.gaps,
         }
 

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +18,7 @@ from opsem.differential.cases import Case
 from opsem.differential.judging.elements import as_saved
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import oracle_for
-from opsem.differential.operators import ImportedOperator, forward_of
+from opsem.differential.operators import probed_of
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.snippets import snippet, target_of
 from opsem.differential.running.harness import Harness
@@ -36,8 +37,8 @@ def _header(case: Case, dtype: str, harness: Harness, settings: Settings, is_val
         "settings": {name: getattr(settings, name) for name in _CALLING}
         | {"validation": not is_valid, "dtypes": [dtype], "gradients": settings.gradients},
     }
-    if isinstance(forward := forward_of(case.op), ImportedOperator):
-        header["example"] = forward.example_for(case.arguments)
+    if probed := probed_of(case.op):
+        header["example"] = probed.example_for(case.arguments)
     return header
 
 
@@ -47,6 +48,8 @@ def keep(failure: Failure, harness: Harness, settings: Settings) -> None:
         oracle: Oracle | None = oracle_for(case, settings.precision)
     except SpecError:
         oracle = None
+    if oracle:  # it may have fitted dy to the result
+        case = failure.case = replace(case, arguments=oracle.case.arguments)
     if settings.save is not None:
         header = _header(case, failure.dtype, harness, settings, oracle is not None)
         header["failure"] = {"kind": failure.kind, "message": failure.message}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from opsem.differential.cases import OUT, Case
 from opsem.differential.dtypes import Array, bits, is_float
-from opsem.differential.operators import ImportedOperator, forward_of
+from opsem.differential.generating.fills import OVERLAPPING
+from opsem.differential.operators import ImportedOperator, ProbedOperator, forward_of
 from opsem.differential.running.harness import Harness, Slot
-from opsem.differential.running.libraries import Autograd, unwrapped
+from opsem.differential.running.libraries import Adapter, Autograd, unwrapped
 from opsem.differential.running.named import NamedKernel
 from opsem.spec import Operator
 from opsem.spec.gradients import DerivedGradient
@@ -31,6 +32,8 @@ _IMPORTS = {
     "Named(": "from opsem.checking import Named",
     "object_at(": "from opsem.loading import object_at",
     "Autograd(": "from opsem.differential import Autograd",
+    "Flattened(": "from opsem.frontends.torch.calls import Flattened, Form",
+    "corner_of(": "from opsem.differential.running.layouts import corner_of",
     "laid_out(": "from opsem.differential import laid_out",
     "load(Path(": "from pathlib import Path\nfrom opsem.differential.saving import load",
 }
@@ -112,6 +115,10 @@ def snippet(case: Case, harness: Harness, slots: Any, folder: Path | None, emula
     return "\n".join([*dict.fromkeys(line for word, line in _IMPORTS.items() if word in text), text])
 
 
+def _adapted(kernel: Any, name: str) -> str:
+    return kernel.source(_adapted(kernel.kernel, name)) if isinstance(kernel, Adapter) else name
+
+
 class _Writer:
     """The lines of a snippet, part by part."""
 
@@ -158,17 +165,18 @@ class _Writer:
     def function(self, name: str, thing: Any) -> Iterator[str]:
         """Bind a name to the kernel or the reference, or to its autograd if that is what failed."""
         yield _bound_to(name, thing)
-        if isinstance(kernel := self.harness.kernel, Autograd):
-            how: list[Any] = [kernel.library, kernel.inputs, kernel.results]
-            how += [kernel.written, kernel.receivers] if kernel.written or kernel.receivers else []
-            yield f"{name} = Autograd({name}, {', '.join(map(repr, how))})"
+        if isinstance(self.harness.kernel, Adapter):
+            yield f"{name} = {_adapted(self.harness.kernel, name)}"
 
     def expected(self) -> Iterator[str]:
         case = self.case
         forward = forward_of(case.op) if isinstance(self.harness.kernel, Autograd) else case.op
-        if isinstance(forward, ImportedOperator) and self.harness.library == "torch":
+        if isinstance(forward, ProbedOperator) and self.harness.library == "torch":
             yield from self.function("reference", forward if target_of(forward) else forward.reference)
-            yield f"expected = reference({self.call(self.handed)})"
+            returns = [None] * (len(forward.trace().results) > len(forward.left))
+            yield from self._called(
+                "expected", "reference", [*returns, *forward.left] if forward is case.op else [], ()
+            )
             return
         op = case.op.name
         if target := target_of(case.op):
@@ -182,16 +190,20 @@ class _Writer:
         yield f"expected = opsem.evaluate({op}, {self.call(casts)})"
 
     def actual(self, slots: Any) -> Iterator[str]:
-        handed, inplace = self.handed, self.harness.inplace
         if self.harness.out:
-            yield f"kernel({self.call(handed)}, out=(actual := {self._buffers(slots)}))"
-        elif inplace:
-            receivers = {name: f"{name}_after" for name in inplace if name}
-            for name, after in receivers.items():
-                yield f"{after} = {f'{name}.copy()' if handed[name] == name else handed[name]}"
-            yield f"returned = kernel({self.call(handed | receivers)})"
+            yield f"kernel({self.call(self.handed)}, out=(actual := {self._buffers(slots)}))"
+        else:
+            yield from self._called("actual", "kernel", self.harness.inplace, slots)
+
+    def _called(self, result: str, function: str, inplace: Sequence[str | None], slots: Any) -> Iterator[str]:
+        handed, receivers = dict(self.handed), {name: f"{name}_{result}" for name in inplace if name}
+        for name, after in receivers.items():
+            yield f"{after} = {f'{name}.copy()' if handed[name] == name else handed[name]}"
+        for name, layout in self.case.layouts.items():
+            if layout == OVERLAPPING and receivers:
+                handed[name] = f"corner_of({next(iter(receivers.values()))}, {name}.shape)"
+        yield f"{'returned' if receivers else result} = {function}({self.call(handed | receivers)})"
+        if receivers:
             parts = [receivers.get(name or "", "returned") for name in inplace]
             parts += ["returned"] if type(slots) is tuple and len(slots) > len(parts) else []
-            yield f"actual = {', '.join(parts)}"
-        else:
-            yield f"actual = kernel({self.call(handed)})"
+            yield f"{result} = {', '.join(parts)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import sysconfig
 import traceback
@@ -53,3 +54,23 @@ def described(error: BaseException) -> str:
         if cause.__cause__ is None or len(frames) > 1000:
             return f"{type(error).__name__}: {str(error).strip():.600}{at_line(frames)}"
         cause = cause.__cause__
+
+
+_DELIBERATE = {dis.opmap[name] for name in ("RAISE_VARARGS", "UNPACK_SEQUENCE", "UNPACK_EX")}
+"""The instructions behind `assert`, `raise` and `rows, columns = x.shape`."""
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the kernel's own code has declined its arguments, and no library has stumbled over them."""
+    if error.__cause__ is not None and is_refusal(error.__cause__):
+        return True
+    if type(error).__name__ == "CompileTimeAssertionFailure":
+        return True
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    if place is None or not isinstance(error, AssertionError | ValueError | NotImplementedError):
+        return False
+    code, module = place.tb_frame.f_code, str(place.tb_frame.f_globals.get("__name__"))
+    is_own = module.partition(".")[0] not in (*_FRAMEWORKS, "opsem") or code.co_name.endswith("_assert")
+    return is_own and code.co_code[place.tb_lasti] in _DELIBERATE

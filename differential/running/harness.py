@@ -15,8 +15,9 @@ import numpy as np
 from opsem.differential.cases import OUT, Flaw
 from opsem.differential.dtypes import DType, Shape
 from opsem.differential.errors import UsageError
-from opsem.differential.running.blame import described
-from opsem.differential.running.layouts import Placed, poison
+from opsem.differential.generating.fills import OVERLAPPING
+from opsem.differential.running.blame import described, is_refusal
+from opsem.differential.running.layouts import Placed, corner_of, poison
 from opsem.differential.running.libraries import Library, collected, flattened, library_named
 from opsem.differential.running.outcomes import Outcome
 from opsem.differential.running.variants import TritonCalls
@@ -76,6 +77,9 @@ class Harness:
         with library.calling([each for _, each in placed]):
             handed = {each: library.handed(each) for _, each in placed}
             given = {name: _swapped(value, handed) for name, value in laid_out.items()}
+            for name in [name for name, layout in request.layouts.items() if layout == OVERLAPPING]:
+                view = corner_of(given[[*filter(None, self.inplace), *self.overwrites][0]], given[name].shape)
+                given[name] = view if view is not None and bool((view == given[name]).all()) else given[name]
             lists = {name: [*map(id, value)] for name, value in given.items() if type(value) is list}
             args = [value for name, value in given.items() if name not in self.keywords and name != OUT]
             options = {name.rstrip("="): v for name, v in given.items() if name in self.keywords or name == OUT}
@@ -93,7 +97,8 @@ class Harness:
                 raise
             except BaseException as error:
                 if library.is_alive():
-                    return Outcome(flaw=Flaw("exception", described(error)), seconds=time.perf_counter() - began)
+                    flaw: Flaw | None = Flaw("exception", described(error), is_refusal=is_refusal(error))
+                    return Outcome(flaw=flaw, seconds=time.perf_counter() - began)
                 return Outcome(flaw=Flaw("crash", f"the device was lost to {described(error)}"), is_fatal=True)
         changed = [name for name, items in lists.items() if [*map(id, given[name])] != items]
         changed += [name for name, each in placed if handed[each].shape != each.shape]

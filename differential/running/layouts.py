@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -39,9 +40,18 @@ LAYOUTS: dict[str, Callable[[Shape], list[int]]] = {
     "offset": _rows,
     "odd": lambda shape: [stride if size != 1 else 7 for size, stride in zip(shape, _rows(shape), strict=True)],
     "broadcast": _rows,
+    "overlapping": _rows,
 }
 """Beside these strides, `offset` starts three entries into its storage, and `broadcast` has stride 0 on each axis
-along which the values repeat."""
+along which the values repeat. An `overlapping` tensor is a view of the corner of the one that is written."""
+
+
+def corner_of(whole: Any, shape: Shape) -> Any:
+    """The view of its first elements that has this shape and broadcasts to it, or None if there is none."""
+    more = len(whole.shape) - len(shape)
+    if more < 0 or 0 in whole.shape or any(n not in (1, own) for n, own in zip(shape, whole.shape[more:], strict=True)):
+        return None
+    return whole[(*[0] * more, *map(slice, shape), ...)]
 
 
 @lru_cache(maxsize=1 << 12)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -220,8 +221,21 @@ def collected(returned: Any, receivers: Sequence[Any], count: int | None) -> Any
     return tuple(next(rest, None) if receiver is None else receiver for receiver in receivers)
 
 
+class Adapter(ABC):
+    """A user's kernel, called in another way."""
+
+    kernel: Callable[..., Any]
+
+    @abstractmethod
+    def __call__(self, *args: Any, **options: Any) -> Any: ...
+
+    @abstractmethod
+    def source(self, kernel: str) -> str:
+        """Python that makes such a thing of this function."""
+
+
 @dataclass(frozen=True)
-class Autograd:
+class Autograd(Adapter):
     """The kernel of a gradient: what a library's autograd makes of the operator's kernel."""
 
     kernel: Callable[..., Any]
@@ -258,7 +272,12 @@ class Autograd:
         gradients = tuple(regrouped(library_named(self.library).pulled_back(forward, inputs, cotangents)).values())
         return gradients[0] if len(gradients) == 1 else gradients
 
+    def source(self, kernel: str) -> str:
+        how: list[Any] = [self.library, self.inputs, self.results]
+        how += [self.written, self.receivers] if self.written or self.receivers else []
+        return f"Autograd({kernel}, {', '.join(map(repr, how))})"
+
 
 def unwrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The function that the user gave."""
-    return kernel.kernel if isinstance(kernel, Autograd) else kernel
+    return unwrapped(kernel.kernel) if isinstance(kernel, Adapter) else kernel

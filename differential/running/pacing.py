@@ -66,6 +66,10 @@ class Pace:
         self._last: dict[Term, int] = {}
         self.skipped = 0
 
+    def give_back(self) -> None:
+        """The pass at hand will start again."""
+        self._end -= self._share
+
     def start_part(self, left: int) -> None:
         """Of the cases that the pass can do without. `left` parts share what time it still has."""
         self._part_end = self.spent + (self._end - self.spent) / left

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opsem.differential.operators import ImportedOperator
+from opsem.differential.errors import UsageError
+from opsem.differential.operators import ImportedOperator, ProbedOperator
 from opsem.differential.running.libraries import imported
 from opsem.spec.nesting import recursing
 
@@ -23,3 +25,32 @@ def from_torch(
     from opsem.frontends.torch.operators import Imported
 
     return Imported(fn, example_args, also or {})
+
+
+def from_example(
+    reference: Callable[..., Any], example: Any, options: Mapping[str, Any], kernel: Any = None
+) -> ProbedOperator:
+    """A PyTorch function or module as an operator for checks, whose `description` is its domain.
+
+    `options` are those of the check, and `also`. If they ask for gradients, and the kernel is a module with the
+    same parameters, those become arguments too.
+    """
+    torch = imported("torch", "torch")
+    from opsem.frontends.torch.calls import taken_apart
+    from opsem.frontends.torch.modules import weight_name
+    from opsem.frontends.torch.probed import Probed
+    from opsem.frontends.torch.state import State
+
+    if isinstance(reference, type) or not callable(reference):
+        raise UsageError(f"the reference must be a function, or a module that is constructed, not {reference!r:.60}")
+    requires, build, state = options.get("requires"), options.get("build") or {}, State(reference)
+    form, leaves = taken_apart(reference, example)
+    stated = [
+        *(inspect.signature(requires).parameters if callable(requires) else ()),
+        *(leaves if callable(build) else build),
+    ]
+    made = Probed(reference, form, leaves, options.get("also") or {}, state, stated, options.get("min_size") == 0)
+    if options.get("gradients") and isinstance(kernel, torch.nn.Module):
+        theirs = {name: x.shape for name, x in kernel.named_parameters() if x.requires_grad}
+        made.weights = {weight_name(name): x for name, x in state.parameters.items() if theirs.get(name) == x.shape}
+    return made

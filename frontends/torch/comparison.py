@@ -14,16 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from opsem.differential import laid_out
 from opsem.differential.conventions import PLAIN
 from opsem.differential.generating.domain import Domain, variants
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
-from opsem.differential.running.libraries import library_named
 from opsem.frontends.torch.references import Reference
 from opsem.frontends.torch.rules.orders import RANKED
 from opsem.frontends.torch.tracing import failure, refusal
-from opsem.frontends.torch.widening import Wide, round_to
+from opsem.frontends.torch.translation import Translation
+from opsem.frontends.torch.widening import as_array, round_to
 from opsem.reference.calls import evaluate
 from opsem.reference.dtypes import FLOAT64, Array
 from opsem.spec import SpecError
@@ -38,12 +37,6 @@ SMALL = 1 << 18
 _AGREEMENT = 1e-6
 """The constants of a reference may have been rounded to float32, or be chosen by the dtype."""
 LONG_ENOUGH, OTHERWISE = "the axis is long enough", "the reference fails or takes another path otherwise"
-
-
-def as_array(tensor: Any) -> Array:
-    array = library_named("torch").taken(tensor.detach().cpu())
-    assert array is not None
-    return array
 
 
 def _stored(result: Array, dtype: torch.dtype) -> Array:
@@ -83,9 +76,8 @@ def breaches(claim: Term) -> Iterator[Term]:
 class Comparison:
     """`kept` has the claims about sizes that are known to be needed, each with its label, and `unstable` the rest."""
 
-    def __init__(self, reference: Reference) -> None:
-        self.reference, self.random = reference, Random(0)
-        self.translation = translation = reference.translation
+    def __init__(self, reference: Reference, translation: Translation, options: Mapping[str, Any]) -> None:
+        self.reference, self.translation, self._options, self.random = reference, translation, options, Random(0)
         self.weights = {name: as_array(weight) for name, weight in translation.weights.items()}
         (variant,) = variants(translation, Domain(PLAIN, fixed=self.weights))
         examples = {**translation.examples, **translation.weights}
@@ -128,15 +120,11 @@ class Comparison:
         return None if values is None else {given.payload: values[given] for given in self.frame.tensors}
 
     def _own(self, arguments: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: arguments[name] for name in self.translation.examples}
+        return {**self._options, **{name: arguments[name] for name in self.translation.examples}}
 
-    def theirs(self, arguments: Mapping[str, Array], layout: str = "contiguous") -> list[Array]:
-        self.reference.dry_run(arguments)
-        tensors = self.reference.tensors(self._own(arguments))
-        for name, x in tensors.items() if layout != "contiguous" else ():
-            view = laid_out(arguments[name], layout, "torch")
-            tensors[name] = Wide(view, x.dtype) if isinstance(x, Wide) else view.to(x.dtype)
-        return self.reference.values(tensors)
+    def theirs(self, arguments: Mapping[str, Array]) -> list[Array]:
+        self.reference.dry_run(own := self._own(arguments))
+        return self.reference.values(self.reference.tensors(own))
 
     def runs(self, arguments: Mapping[str, Array] | None) -> list[Array]:
         """The results, or none if the reference does not take the arguments."""
@@ -147,9 +135,6 @@ class Comparison:
 
     def _affordable(self, sizes: Values) -> dict[str, Array] | None:
         return self.arguments(sizes) if self.frame.cost(sizes) <= max(SMALL, 4 * self.frame.cost(self.base)) else None
-
-    def runs_at(self, sizes: Values) -> bool:
-        return bool(self.runs(self._affordable(sizes)))
 
     def _difference(self, arguments: Mapping[str, Array], theirs: Sequence[Array]) -> str | None:
         try:
@@ -239,11 +224,8 @@ class Comparison:
                 own[axis] += 1
         return op(Kind.OR, FALSE, *[op(Kind.LT, const(size), axis) for axis, size in own.items()])
 
-    def slopes(self) -> dict[str, bool | None]:
-        """For each float argument, whether autograd gives its derivative, or None if it gives nothing.
-
-        Autograd follows `detach` and a custom backward pass, where a formula cannot.
-        """
+    def detached(self) -> list[str]:
+        """The arguments for which autograd does not give the derivative. It follows `detach`, and a formula cannot."""
         reference, given = self.reference, self._own(self.arguments(self.base) or {})
 
         def wave(_: int, shape: tuple[int, ...]) -> Array:
@@ -253,27 +235,14 @@ class Comparison:
             results = [y for y in reference.values(reference.tensors(given | {name: x})) if y.dtype.kind == "f"]
             return sum(float((np.nan_to_num(y, posinf=0, neginf=0) * wave(0, y.shape)).sum()) for y in results)
 
-        found: dict[str, bool | None] = {}
-        for name, x in [(name, x) for name, x in given.items() if x.dtype.kind == "f"]:
+        found = []
+        for name, x in [(name, given[name]) for name, dtype in reference.dtypes.items() if dtype.is_floating_point]:
             try:
                 (slope,) = reference.gradients(reference.tensors(given), [name], wave, reference.plain())
             except RuntimeError:
-                slope = None
-            found[name] = None
-            if slope is not None:
+                continue
+            if slope is not None and not self.translation.rounds:
                 step = 1e-6 * x * wave(0, x.shape)
                 rise, parts = (loss(name, x + step) - loss(name, x - step)) / 2, slope * step
-                found[name] = (
-                    self.translation.rounds or not abs(rise - parts.sum()) > 1e-4 * np.abs(parts).sum() + 1e-12
-                )
+                found += [name] * bool(abs(rise - parts.sum()) > 1e-4 * np.abs(parts).sum() + 1e-12)
         return found
-
-    def takes_any_layout(self) -> bool:
-        """A reference that calls `view` on its argument does not, and then no kernel has to."""
-        arguments = self.arguments(self.base)
-        try:
-            for layout in ("transposed", "permuted", "padded") if arguments else ():
-                self.theirs(arguments or {}, layout)
-        except RuntimeError:
-            return False
-        return True

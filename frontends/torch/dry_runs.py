@@ -6,7 +6,7 @@ import io
 import os
 import pickle
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -15,9 +15,8 @@ import cloudpickle
 import torch
 
 from opsem.differential.running.processes import Child
-from opsem.frontends.torch.tracing import Wrapped
+from opsem.frontends.torch.calls import Form
 from opsem.frontends.torch.widening import Widening, handed
-from opsem.reference.dtypes import Array
 
 _IDLE, _HUNG = 120.0, 120.0
 """The seconds after which the process leaves with nothing to do, and after which a try has hung."""
@@ -38,7 +37,7 @@ def _child() -> Child:
 
 
 def start() -> None:
-    """It imports PyTorch while the reference is traced."""
+    """It imports PyTorch while the reference is probed."""
     with _lock:
         _child().submit(bool)
 
@@ -57,41 +56,40 @@ def _tensor(values: Any, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Te
 
 
 class DryRunner:
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-        self._function, self._arguments = function, arguments
-        self._known: dict[tuple[tuple[int, ...], ...], bool] = {}
+    def __init__(self, function: Callable[..., Any], form: Form, dtypes: Mapping[str, torch.dtype]) -> None:
+        self._reference = function, form, dtypes
+        self._known: dict[tuple[Any, ...], bool] = {}
 
     @cached_property
     def _sent(self) -> bytes | None:
-        blanks = [torch.empty(0, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in self._arguments]
         try:
-            _Pickler(stream := io.BytesIO()).dump((self._function, blanks))
+            _Pickler(stream := io.BytesIO()).dump(self._reference)
         except Exception:  # it holds a lock or a file, say, and so can only be run here
             return None
         return stream.getvalue()
 
-    def survives(self, arrays: Sequence[Array]) -> bool:
-        """Whether the reference returns or raises for these tensors."""
-        shapes = tuple(array.shape for array in arrays)
-        if self._sent is not None and shapes not in self._known:
+    def survives(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the reference returns or raises for these."""
+        sizes = tuple(getattr(value, "shape", value) for value in arguments.values())
+        if self._sent is not None and sizes not in self._known:
             with _lock:
                 try:
-                    _child().submit(_try, self._sent, arrays).result(_HUNG)
+                    _child().submit(_try, self._sent, arguments).result(_HUNG)
                 except (BrokenExecutor, TimeoutError):
                     _child().shutdown()
-                    self._known[shapes] = False
-        return self._known.setdefault(shapes, True)
+                    self._known[sizes] = False
+        return self._known.setdefault(sizes, True)
 
 
 _received = lru_cache(maxsize=2)(pickle.loads)
 
 
-def _try(sent: bytes, arrays: Sequence[Array]) -> None:
+def _try(sent: bytes, arguments: Mapping[str, Any]) -> None:
     try:
-        function, blanks = _received(sent)
-        dtypes = [x.dtype for x in blanks if isinstance(x, torch.Tensor)]
-        module, tensors = Wrapped(function, blanks), [*map(handed, arrays, dtypes)]
+        function, form, dtypes = _received(sent)
+        given = {name: handed(x, dtypes[name]) if name in dtypes else x for name, x in arguments.items()}
         with torch.no_grad(), Widening().running():
-            module(*tensors)
+            args, keywords = form.filled(given)
+            function(*args, **keywords)
     except Exception:  # the run that counts meets it too, and says what it is
         pass

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
-@contextmanager
-def buffers_kept(module: torch.nn.Module) -> Iterator[None]:
-    saved = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    try:
-        yield
-    finally:
-        for buffer, was in saved:
-            buffer.data.copy_(was)
+def weight_name(path: str) -> str:
+    """As a parameter of an operator."""
+    return "_".join(["layer"] * path[0].isdigit() + path.split("."))
 
 
 def is_neutral(weight: torch.Tensor) -> bool:
@@ -33,12 +28,23 @@ class Following:
         self._dtype = next((x.dtype for x in self._own.values() if x.is_floating_point()), None)
         self._states: dict[tuple[Any, Any], dict[str, Any]] = {}
 
-    def __call__(self, *args: Any) -> Any:
-        tensors = [x for x in args if isinstance(x, torch.Tensor)]
-        place = tensors[0].device, next((x.dtype for x in tensors if x.is_floating_point()), self._dtype)
+    def __call__(self, *args: Any, _weights: Mapping[str, torch.Tensor] | None = None, **keywords: Any) -> Any:
+        """`_weights` stand in for its parameters, with _ for each dot of their names. Its buffers are put back."""
+        tensors = [x for x in tree_leaves((args, keywords)) if isinstance(x, torch.Tensor)]
+        floats = [x.dtype for x in tensors if x.is_floating_point() and x.itemsize > 1]
+        place = tensors[0].device, next(iter(floats), self._dtype)
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            return x.to(place[0], place[1] if x.dtype is self._dtype else x.dtype)
+
         if place not in self._states:
-            moved = {k: x.to(place[0], place[1] if x.dtype is self._dtype else x.dtype) for k, x in self._own.items()}
-            self._states[place] = {name: x.detach() for name, x in moved.items() if x is not self._own[name]}
-        with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
-            state = self._states[place]
-            return torch.func.functional_call(self.module, state, args) if state else self.module(*args)
+            self._states[place] = {name: new.detach() for name, x in self._own.items() if (new := moved(x)) is not x}
+        given = {name: moved(x) for name in self._own if (x := (_weights or {}).get(weight_name(name))) is not None}
+        buffers = {name: self._states[place].get(name, x).clone() for name, x in self.module.named_buffers()}
+        state = self._states[place] | buffers | given
+        with torch.set_grad_enabled(any(x.requires_grad for x in (*tensors, *given.values()))):
+            return (
+                torch.func.functional_call(self.module, state, args, keywords)
+                if state
+                else self.module(*args, **keywords)
+            )

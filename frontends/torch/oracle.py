@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opsem.differential.cases import Case
 from opsem.differential.conventions import owners
-from opsem.differential.dtypes import Array, converted, dtype_named, is_half
+from opsem.differential.dtypes import Array, dtype_named, is_half
 from opsem.differential.errors import Refused
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.formats import formats_of
@@ -23,19 +23,23 @@ from opsem.differential.judging.references import ReferenceOracle
 from opsem.differential.operators import cotangent_names
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.frontends.torch.references import Reference
-from opsem.frontends.torch.translation import name_of_dtype
 from opsem.frontends.torch.watching import Findings, Watching
-from opsem.frontends.torch.widening import handed
+from opsem.frontends.torch.widening import name_of_dtype
 from opsem.reference.bounds.simulation import Narrowing, Simulation
 from opsem.reference.bounds.units import Units, unit_roundoff, units
 from opsem.spec import Operator, SpecError
 
 _MOST_EQUAL = 4
 """Runs in random orders find every element that depends on a tie of so few."""
+_LONG_LOOP = 300
+"""A run with so many more operations than a few times the example's has gone round a Python loop."""
 
 
 class TorchOracle(ReferenceOracle):
-    """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties."""
+    """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties.
+
+    `is_ragged` says that the case has lengths, past which there may be garbage.
+    """
 
     def __init__(
         self,
@@ -43,25 +47,26 @@ class TorchOracle(ReferenceOracle):
         precision: str,
         reference: Reference,
         bounding: Operator | None,
+        is_ragged: bool,
         orders: Mapping[int, torch.Tensor] | None = None,
         format: str | None = None,
     ) -> None:
         super().__init__(case, precision)
         self._reference, self._bounding, self._orders = reference, bounding, orders or {}
+        self._is_ragged, self._has_blanks = is_ragged, False
         trace = case.op.trace(case.op.variant(case.arguments))
         self._formats = formats = formats_of(trace, case.dtype or dtype_named("float32"), case.convention)
         self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
         self._fitted: dict[str, Array] = {}
-        given = {name: x for name, x in reference.translation.examples.items() if x.is_floating_point()}
+        floats = [name for name, dtype in reference.dtypes.items() if dtype.is_floating_point]
         is_literal = (
             is_half(formats.coarsest)
-            and all(case.arguments[name].dtype.name == name_of_dtype(x.dtype) for name, x in given.items())
-            and str(case.dtype) == name_of_dtype(reference.translation.dtype)
+            and all(case.arguments[name].dtype.name == name_of_dtype(reference.dtypes[name]) for name in floats)
+            and str(case.dtype) == name_of_dtype(reference.dtype)
         )
         self._half = getattr(torch, str(formats.coarsest)) if is_literal else None
         try:
-            if case.is_empty:
-                reference.dry_run(case.arguments)
+            reference.dry_run(case.arguments)
             self._values, self._found = self._run(case, None)
         except Exception as error:
             shapes = ", ".join(f"{name} {array.shape}" for name, array in case.tensors())
@@ -73,28 +78,21 @@ class TorchOracle(ReferenceOracle):
         slots = [Slot(value.shape, dtype) for value, dtype in zip(self._values, formats.results, strict=True)]
         self.slots = tuple(slots) if trace.is_tuple and (len(slots) != 1 or len(trace.results) == 1) else slots[0]
 
-    def _weights(self, simulation: Simulation | None) -> dict[int, torch.Tensor]:
-        """They take the dtype under test. Where that leaves them wider, a kernel may or may not round them."""
-        case, rounds = self.case, simulation is not None and simulation.is_odd and bool(self._formats.finer)
-        own = {name: case.convention.dtypes.get(name, case.dtype) for name in self._reference.translation.weights}
-
-        def change(name: str, array: Array) -> Array:
-            dtype = own[name]
-            held = array if dtype is None else converted(array, dtype)
-            return converted(held, dtype_named(simulation.format)) if simulation and rounds else held
-
-        return self._reference.weights((*own.values(), rounds), change)
-
-    def _run(self, case: Case, simulation: Simulation | None) -> tuple[list[Array], Findings]:
+    def _run(self, case: Case, simulation: Simulation | None, blank: int = 0) -> tuple[list[Array], Findings]:
         reference, tensors = self._reference, self._reference.tensors(case.arguments)
-        mode = Watching(self._weights(simulation), reference.translation.dtype, simulation, self._orders, self._half)
+        dtype = str(case.dtype) if case.dtype and self._formats.coarsest else None
+        weights = reference.weights(dtype, rounds=simulation is not None and simulation.is_odd)
+        mode = Watching(weights, reference.dtype, simulation, self._orders, self._half)
+        mode.blank = blank
         if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
-            mode.follow([*tensors.values()])
+            mode.follow([x for x in tensors.values() if isinstance(x, torch.Tensor)])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
         is_stepwise = simulation is not None and (simulation.number or isinstance(simulation, Narrowing))
         with sdpa_kernel(SDPBackend.MATH) if is_stepwise else nullcontext():
             if not self.is_gradient:
-                return reference.values(tensors, mode), mode.found
+                values = reference.values(tensors, mode)
+                self._has_blanks |= mode.has_blanks
+                return values, mode.found
             found = reference.gradients(tensors, self._inputs, lambda k, shape: self._cotangent(case, k, shape), mode)
         each = zip(self._inputs, found, strict=True)
         return [np.zeros(tensors[name].shape) if array is None else array for name, array in each], mode.found
@@ -110,7 +108,13 @@ class TorchOracle(ReferenceOracle):
     def run(self, case: Case, simulation: Simulation | None) -> list[Array]:
         try:
             return self._run(case, simulation)[0]
-        except (RuntimeError, IndexError, AssertionError):  # an error has taken a probability past 1, say
+        except (
+            RuntimeError,
+            LookupError,
+            AssertionError,
+            ValueError,
+            ArithmeticError,
+        ):  # an error has taken a probability past 1, say
             return [value.copy() for value in self._values]
 
     @property
@@ -124,8 +128,13 @@ class TorchOracle(ReferenceOracle):
         )
 
     @property
+    def is_costly(self) -> bool:
+        is_long_loop = self._found.steps > _LONG_LOOP + 4 * self._reference.functions.total()
+        return self.is_large or is_long_loop
+
+    @property
     def is_exact(self) -> bool:
-        return not (self._found.rounds or self._formats.is_mixed or self.has_free_choices)
+        return not (self._found.rounds or self._formats.is_mixed or self.has_free_choices or self._unwritten)
 
     @property
     def may_jump(self) -> bool:
@@ -138,7 +147,15 @@ class TorchOracle(ReferenceOracle):
     @cached_property
     def may_spread_nan(self) -> bool:
         is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast"
-        return is_free and self.case.holds(lambda x: ~np.isfinite(x))
+        is_garbage = self._is_ragged and not self.is_gradient and not any(np.isnan(x).any() for x in self._values)
+        return is_free and self.case.holds(lambda x: np.isinf(x) if is_garbage else ~np.isfinite(x))
+
+    @cached_property
+    def _unwritten(self) -> list[Array]:
+        """For each result, the elements that the reference leaves as `torch.empty` gave them, if there are any."""
+        pairs = zip(self._run(self.case, None, blank=1)[0], self._values, strict=True) if self._has_blanks else ()
+        found = [(a != b) & (b == b) for a, b in pairs]
+        return found if any(each.any() for each in found) else []
 
     @cached_property
     def formula(self) -> Expectation | None:
@@ -164,7 +181,7 @@ class TorchOracle(ReferenceOracle):
     def _hidden_ties(self) -> list[int]:
         """For each of the others, how many elements are equal. Only if the results depend on their order."""
         hidden = [tie.most for number, tie in self._found.ties.items() if number not in self._shown_ties]
-        return hidden if self._reference.translation.uses_orders else []
+        return hidden if self._reference.uses_orders else []
 
     @cached_property
     def finer(self) -> Oracle | None:
@@ -174,17 +191,17 @@ class TorchOracle(ReferenceOracle):
             return None
         if self._found.computes_in_half if self._half else self._would_compute_in_half():
             return None
-        return TorchOracle(self.case, self.precision, self._reference, None, self._orders, "float32")
+        return TorchOracle(self.case, self.precision, self._reference, None, self._is_ragged, self._orders, "float32")
 
     def _would_compute_in_half(self) -> bool:
         """If the reference were given the dtypes of the case, which are not its example's."""
         reference, half = self._reference, getattr(torch, str(self.format))
-        if reference.translation.weights:  # they would have to change their dtypes too
+        if reference.state.tensors:  # they would have to change their dtypes too
             return True
-        arrays = {name: self.case.arguments[name] for name in reference.translation.examples}
+        dtypes = {name: getattr(torch, x.dtype.name) for name, x in self.case.tensors() if x.dtype.kind not in "iu"}
         mode = Watching({}, half, None, {}, half)
         try:
-            reference.values({name: handed(x, getattr(torch, x.dtype.name)) for name, x in arrays.items()}, mode)
+            reference.values(reference.tensors(self.case.arguments, dtypes), mode)
         except (RuntimeError, TypeError, ValueError, AssertionError):  # it is written for one dtype
             return True
         return mode.found.computes_in_half
@@ -193,9 +210,9 @@ class TorchOracle(ReferenceOracle):
         if not self._shown_ties:
             return None
         orders = {number: torch.asarray(arrays[k].astype(np.int64)) for number, k in self._shown_ties.items()}
-        return TorchOracle(self.case, self.precision, self._reference, None, orders)
+        return TorchOracle(self.case, self.precision, self._reference, None, self._is_ragged, orders)
 
     def open_elements(self, k: int) -> Array | None:
         if max(self._hidden_ties, default=0) <= _MOST_EQUAL:
-            return None
+            return self._unwritten[k] if self._unwritten else None
         return np.ones(self._values[k].shape, bool) if self.deviations(0, 1 + 2**-20)[k].any() else None

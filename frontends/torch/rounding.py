@@ -48,6 +48,7 @@ _NAMES = {
         round trunc sign sgn im2col max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
         adaptive_max_pool3d reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
         replication_pad3d upsample_nearest1d upsample_nearest2d upsample_nearest3d _local_scalar_dense
+        masked_select take repeat_interleave _unique2 unique_consecutive unbind_copy split_with_sizes_copy
     """,
     Family.CAST: "_to_copy copy",
     Family.ADDITION: "add sub rsub lerp addcmul addcdiv remainder fmod tanh_backward sigmoid_backward",
@@ -98,11 +99,18 @@ def _is_float(value: Any) -> bool:
 
 def _changed(change: Callable[[Array], Array], value: Any) -> Any:
     """A float tensor with a change to each element. Anything else stays as it is."""
-    return mapped(lambda x: torch.asarray(by_chunks(change, x.numpy())) if _is_float(x) else x, value)
+
+    def changed(x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and x.is_complex():
+            return torch.view_as_complex(changed(torch.view_as_real(x.resolve_conj())).contiguous())
+        return torch.asarray(by_chunks(change, x.numpy())) if _is_float(x) else x
+
+    return mapped(changed, value)
 
 
 def _change(change: Callable[[Array], Array], result: Any) -> Any:
-    for x in filter(_is_float, tensors_in([result])):
+    parts = [torch.view_as_real(x) if x.is_complex() else x for x in tensors_in([result])]
+    for x in filter(_is_float, parts):
         by_chunks(change, x.numpy(), x.numpy())
     return result
 

@@ -60,15 +60,13 @@ class State:
         owner = owner_of(function)
         self._places = [place for place in _places(function, owner) if isinstance(_read(place), torch.Tensor)]
         held = {id(x): x for x in map(_read, self._places)}
-        self.device = next((x.device for x in held.values() if x.device.type != "cpu"), None)
+        self.device = next((x.device for x in held.values() if x.device.type not in ("cpu", "meta")), None)
         made_up = _made_up(owner) if any(x.is_meta for x in held.values()) else {}
         copies = {key: _copied(made_up.get(key, x)) for key, x in held.items()}
         self._copies = [copies[id(_read(place))] for place in self._places]
+        self.tensors = [*copies.values()]
+        self.parameters = {name: copies[id(x)] for name, x in owner.named_parameters()}
         self._modes = [(layer, layer.training) for layer in owner.modules()]
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return self._copies
 
     @contextmanager
     def in_place(self, others: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]:

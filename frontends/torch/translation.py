@@ -17,6 +17,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from opsem.differential.dtypes import is_half
+from opsem.frontends.torch.modules import weight_name
+from opsem.frontends.torch.rounding import Family, family_of
 from opsem.frontends.torch.rules import applied_rule, rule_for
 from opsem.frontends.torch.rules.values import (
     Result,
@@ -30,6 +32,7 @@ from opsem.frontends.torch.rules.values import (
 )
 from opsem.frontends.torch.sizes import Sizes
 from opsem.frontends.torch.tracing import is_random, line_of, name_of, refusal
+from opsem.frontends.torch.widening import name_of_dtype
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
 from opsem.spec.parameters import Parameter, type_of
@@ -40,10 +43,9 @@ from opsem.spec.traces import Recorder, Requirement, Trace, recording
 from opsem.spec.words import FLOAT_DTYPES, integer_range
 
 ASSUMED = "the reference assumes it"
-
-
-def name_of_dtype(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+_MOST_SUMS, _MOST_OPERATIONS = 6, 120
+"""The time to plan a formula's bound grows quickly with the sums in it, and beyond a few the bound says nothing."""
+_SUMMING = (Family.PRODUCT, Family.SOFTMAX, Family.OTHER)
 
 
 def parameter_for(name: str, example: Any, **more: Any) -> Parameter:
@@ -102,11 +104,12 @@ class Translation(Operator):
         """Its formula compares every pair of elements, which the reference does not."""
         return any(re.search("sort|topk|median|kthvalue", str(node.target)) for node in self.needed)
 
-    @cached_property
-    def uses_orders(self) -> bool:
-        """Whether it reads the indices that a sort gives, and not only the values."""
-        picks = [node.args for node in self.needed if node.target is operator.getitem]
-        return any(which == 1 and re.search("sort|topk", str(source.target)) for source, which in picks)  # type: ignore[union-attr]
+    def is_short(self, is_gradient: bool) -> bool:
+        """Whether its bound is worth planning. A gradient has about twice the sums of its operator."""
+        operations = [node.target for node in self.needed if isinstance(node.target, torch._ops.OpOverload)]
+        operations = [each for each in operations if not each.is_view]
+        sums = sum(1 + 2 * ("attention" in str(each)) for each in operations if family_of(each) in _SUMMING)
+        return len(operations) <= _MOST_OPERATIONS and sums * (1 + is_gradient / 2) <= _MOST_SUMS
 
     def _read_outputs(self, nodes: Mapping[str, Node], outputs: Sequence[Any]) -> None:
         """An argument that is changed and not returned is a further result."""
@@ -139,7 +142,7 @@ class Translation(Operator):
         if path in changed and self.program.state_dict.get(path) is not None and "running_" not in name:
             raise refusal(self.name, f"each call changes {name}, and the result depends on it", "")
         if self.held[node].ndim or path.startswith("owner."):
-            name = "_".join(["layer"] * name[0].isdigit() + name.split("."))
+            name = weight_name(name)
             while name in self.examples or name in self.weights:
                 name += "_"
             self.inputs[node], self.weights[name] = name, self.held[node].detach().cpu()

@@ -11,8 +11,7 @@ import torch
 
 from opsem.differential.dtypes import is_half
 from opsem.frontends.torch.rounding import STEPS, Family, by_name, family_of, name_of, simulated
-from opsem.frontends.torch.translation import name_of_dtype
-from opsem.frontends.torch.widening import Widening, tensors_in
+from opsem.frontends.torch.widening import Widening, name_of_dtype, tensors_in
 from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import unit_roundoff
 
@@ -31,6 +30,7 @@ class Tie:
 
 @dataclass
 class Findings:
+    steps: int = 0
     rounds: bool = False
     jumps: bool = False
     computes_in_half: bool = False
@@ -96,7 +96,7 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if simulation is None:
             result = function(*args, **kwargs)
             self._note(function, args, kwargs, result, dtype)
-        elif name == "index_put" and not (*args, False)[3]:  # it does not accumulate
+        elif _only_writes(function, args):
             result = function(*args, **kwargs)
         elif torch.Tag.pointwise in function.tags and name in _COMPARISONS:
             result = function(*[float(simulation.constant(x)) if type(x) is float else x for x in args], **kwargs)
@@ -114,14 +114,18 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, dtype: torch.dtype
     ) -> None:
         found, family, made = self.found, family_of(function), tensors_in([result])
-        gives_floats = any(x.is_floating_point() for x in made)
+        found.steps += 1
+        is_move = (family is Family.CAST and not self.is_converting) or _only_writes(function, args)
+        gives_floats = (
+            any(x.is_floating_point() or x.is_complex() for x in made or tensors_in(args[:1])) and not is_move
+        )
         found.rounds |= gives_floats and family is not Family.EXACT
         if self._half and gives_floats and not found.computes_in_half:
             found.computes_in_half = _may_compute_in_half(function, args, dtype, self._half)
         is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
         is_cast = family is Family.CAST and self.rounds_to(dtype)
         has_floats = any(x.is_floating_point() for x in tensors_in(args))
-        found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made))
+        found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made) or not made)
         if found.rounds and has_floats and _is_argmax(function):
             found.has_tied_peak |= _has_tied_peak(function, args, kwargs)
         found.spreads_nan |= self._follows_data and _spreads_nan(name_of(function), tensors_in(args), result)
@@ -167,6 +171,10 @@ def _pass_on(name: str, args: Sequence[Any], result: Any) -> None:
     if not takes_only_a_shape:
         for x in tensors_in([result]):
             _sources(x).update(*map(_sources, tensors_in(args)))
+
+
+def _only_writes(function: Any, args: Sequence[Any]) -> bool:
+    return name_of(function) == "index_put" and not (*args, False)[3]  # it does not accumulate
 
 
 def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 import torch
+from torch._library.custom_ops import _maybe_get_opdef
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map
 
+from opsem.differential.running.libraries import library_named
 from opsem.reference.dtypes import Array
+
+_BLANK = {getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided", "new_empty")}
 
 
 class Wide(torch.Tensor):
@@ -30,17 +35,35 @@ class Wide(torch.Tensor):
     def __init__(self, wide: torch.Tensor, dtype: torch.dtype) -> None:
         pass
 
+    def tolist(self) -> Any:
+        return self.wide.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        with torch._C._DisableTorchDispatch():
+            return self.wide.to(self.dtype).numpy(force=True)
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Outside a run, as when a reference has kept one."""
         return Widening().__torch_dispatch__(function, types, args, kwargs)
 
 
+def name_of_dtype(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_array(tensor: Any) -> Array:
+    """In its own dtype."""
+    array = library_named("torch").taken(tensor.detach().cpu())
+    assert array is not None
+    return array
+
+
 def handed(array: Array, dtype: torch.dtype) -> torch.Tensor:
     """A copy, as an argument that the reference takes for one of this dtype."""
     if dtype.is_floating_point:
-        return Wide(torch.asarray(array.astype(np.float64)), dtype)
-    return torch.asarray(array.copy()).to(dtype)
+        return Wide(torch.asarray(np.array(array, np.float64, order="C")), dtype)
+    return torch.asarray(np.array(array, order="C")).to(dtype)
 
 
 def taken(tensor: torch.Tensor) -> Array:
@@ -64,6 +87,57 @@ def _promoted(floats: Sequence[torch.Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, [each for each in dtypes if each.itemsize > 1] or [*dtypes][:1])
 
 
+@cache
+def _body(function: Any) -> Callable[..., Any] | None:
+    """The Python of a custom operator, or the steps of one that autograd would have taken apart."""
+    if custom := _maybe_get_opdef(function):
+        return custom._init_fn
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    is_composite = function.namespace != "prim" and has(function.name(), "CompositeImplicitAutograd")
+    return function.decompose if is_composite and not has(function.name(), "CPU") else None
+
+
+@cache
+def _is_opaque(function: Any) -> bool:
+    """Whether it means something else in float64, or nothing."""
+    is_random = torch.Tag.nondeterministic_seeded in function.tags and "attention" not in str(function)
+    return is_random or function.namespace not in ("aten", "prims", "prim") or "_scaled_mm" in str(function)
+
+
+class _InOwnDtypes:
+    """An operation that takes and gives float64, but runs in the dtypes that it was called with."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
+        self.function, self._asked, self.dtypes = function, (list(args), kwargs), list[torch.dtype]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(getattr(other, "function", other) is self.function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        def narrowed(wide: Any, asked: Any) -> Any:
+            return (
+                wide.to(asked.dtype)
+                if isinstance(wide, torch.Tensor)
+                else asked
+                if type(asked) is torch.dtype
+                else wide
+            )
+
+        own = tree_map(narrowed, (list(args), kwargs), self._asked)
+        result = self.function(*own[0], **own[1])
+        for wide, narrow in zip(tree_leaves((args, kwargs)), tree_leaves(own), strict=True):
+            if self.function._schema.is_mutable and isinstance(wide, torch.Tensor):
+                wide.copy_(narrow)
+        self.dtypes = [x.dtype for x in tensors_in([result]) if x.is_floating_point()]
+        return mapped(lambda x: x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x, result)
+
+
 class Widening(TorchDispatchMode):
     """`weights` has the float64 values of tensors that the reference holds, by their ids."""
 
@@ -72,6 +146,12 @@ class Widening(TorchDispatchMode):
         self.weights = weights or {}
         self.finest_cast = max(torch.finfo(example).eps, torch.finfo(torch.float32).eps)
         """A cast to a float with a greater epsilon is part of what the reference means, and so does round."""
+        self.blank, self.has_blanks = 0, False
+        """What `torch.empty` is filled with, and whether it has been called."""
+        self.is_converting = False
+        """Whether the operation at hand has floats of another dtype than its result's."""
+        self._bit_casts: dict[int, tuple[torch.Tensor, torch.dtype, torch.Tensor, torch.dtype]] = {}
+        """By storage: a copy that stands for a view in another dtype, and what it is a view of."""
 
     def turn_back(self) -> None:
         """What follows is the backward pass."""
@@ -92,22 +172,41 @@ class Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if body := _body(function):
+            with self:
+                return body(*args, **kwargs)
         floats = [x for x in tensors_in((*args, *kwargs.values())) if x.is_floating_point()]
         named = [each for each in (*args, *kwargs.values()) if type(each) is torch.dtype and each.is_floating_point]
         written = kwargs.get("out", args[0] if function._schema.is_mutable else None)
-        is_written = isinstance(written, torch.Tensor)
+        is_written = isinstance(written, torch.Tensor) and function.namespace == "aten"
         dtype = written.dtype if is_written else named[0] if named else _promoted(floats)
+        self.is_converting = any(x.dtype != dtype for x in floats or [torch.empty(0)])
         wide_args = [mapped(self._widened, value) for value in args]
         wide_kwargs = {name: mapped(self._widened, value) for name, value in kwargs.items()}
-        with _defaulting_to_float64(not floats):
-            result = self.call(function, wide_args, wide_kwargs, dtype)
-        if self.rounds_to(dtype) and any(x.dtype != dtype for x in floats or [torch.empty(0)]):
+        is_bit_cast = function is torch.ops.aten.view.dtype and bool(floats or named) and args[0].dtype != args[1]
+        if is_bit_cast or _is_opaque(function):
+            result = self.call(own := _InOwnDtypes(function, args, kwargs), wide_args, wide_kwargs, dtype)
+            dtype = [*own.dtypes, dtype][0]
+        else:
+            with _defaulting_to_float64(not floats):
+                result = self.call(function, wide_args, wide_kwargs, dtype)
+        if function.overloadpacket in _BLANK:
+            result.fill_(self.blank)
+            self.has_blanks = True
+        elif is_bit_cast:
+            self._bit_casts[result.untyped_storage().data_ptr()] = result, args[1], wide_args[0], args[0].dtype
+        elif self.rounds_to(dtype) and self.is_converting:
             round_to(result, dtype)
         if torch.Tag.inplace_view in function.tags and isinstance(written, Wide):
             return return_and_correct_aliasing(function, args, kwargs, written)  # type: ignore[no-untyped-call]
-        if is_written:
-            return written
-        return mapped(lambda x: Wide(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, result)
+        if not is_written:
+            return mapped(
+                lambda x: Wide(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, result
+            )
+        if self._bit_casts and (cast := self._bit_casts.get(self._widened(written).untyped_storage().data_ptr())):
+            view, view_dtype, source, source_dtype = cast
+            source.copy_(view.to(view_dtype).view(source_dtype))
+        return written
 
     def rounds_to(self, dtype: torch.dtype) -> bool:
         return dtype.is_floating_point and torch.finfo(dtype).eps > self.finest_cast
@@ -121,12 +220,14 @@ class Widening(TorchDispatchMode):
         """Without the fused layers that only some dtypes have."""
         was_fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
-        had_onednn = torch.backends.mkldnn.enabled
+        had_onednn, cuda = torch.backends.mkldnn.enabled, torch.Tensor.cuda
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         try:
+            torch.Tensor.cuda = lambda x, *_, **__: x  # type: ignore[method-assign]
             with warnings.catch_warnings(action="ignore"), self:
                 yield
         finally:
+            torch.Tensor.cuda = cuda  # type: ignore[method-assign]
             torch.backends.mha.set_fastpath_enabled(was_fast)
             torch.backends.mkldnn.enabled = had_onednn
 

@@ -47,9 +47,6 @@ from opsem.spec.operators import catalogue
 from opsem.spec.sorts import BOOL, REAL
 from opsem.spec.terms import Kind
 
-IMPLIED = "each position is on its axis"
-"""The label of a requirement that the sizes already see to."""
-
 
 def _for_each(shape: Point, holds: Callable[[Point], Number]) -> Number:
     return for_all(shape, lambda i: holds(listed(i, len(shape))))
@@ -57,11 +54,9 @@ def _for_each(shape: Point, holds: Callable[[Point], Number]) -> Number:
 
 def _checked(out: Result, index: Value, size: Number, least: Number = 0) -> Value:
     """Positions that come from the data can be any, so the axis has to hold them all, if the example's does."""
-    label = "each index is on its axis"
     if index.below is not None and formula(lift(index.below <= size))(out.example):
         require(index.below <= size, "the axis has room for every position")
-        label = IMPLIED
-    require(_for_each(index.shape, lambda i: (least <= index[i]) & (index[i] < size)), label)
+    require(_for_each(index.shape, lambda i: (least <= index[i]) & (index[i] < size)), "each index is on its axis")
     return index
 
 

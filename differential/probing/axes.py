@@ -1,0 +1,189 @@
+"""Which axes have to be equal. Each is made longer, with as few others as the reference needs to go on."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from opsem.differential.dtypes import is_float
+from opsem.differential.probing.probes import RAGGED, Axis, Point, Prober, is_integers
+
+_NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len|^[A-Z]$")
+"""A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
+
+
+def _moves(prober: Prober, seed: Axis, target: int, changes: Point) -> Iterator[Point]:
+    """What else might have to grow: axes of the same length, and then others, in proportion or by as much."""
+    base, size = prober.base, prober.base[seed]
+    others = [axis for axis in base if axis not in changes]
+
+    def place(axis: Axis, from_end: bool) -> int | None:
+        return None if axis.position is None else axis.position - from_end * prober.tensors[axis.name].ndim
+
+    def subsets(axes: list[Axis], like: Axis) -> Iterator[Iterable[Axis]]:
+        yield from ([axis] for axis in axes)
+        yield from ([axis for axis in axes if place(axis, end) == place(like, end)] for end in (False, True))
+        yield axes
+
+    equal = [axis for axis in others if base[axis] == size]
+    for axes in (*subsets(equal, seed), *itertools.islice(itertools.combinations(equal, 2), 45)):
+        yield dict.fromkeys(axes, target)
+    for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
+        group = [axis for axis in others if base[axis] == length]
+        for new in dict.fromkeys([length * target // (size or 1), length + target - size]):
+            yield from (dict.fromkeys(axes, new) for axes in subsets(group, group[0]))
+
+
+def grown(prober: Prober, seed: Axis, target: int) -> Point | None:
+    """The changes with which one axis can have this length. Each that is added gets the reference past an error."""
+    base, changes = prober.base, {seed: target}
+    run = prober.run(base | changes)
+    while not run:
+        for move in _moves(prober, seed, target, changes):
+            further = prober.run(base | changes | move)
+            if further or (further.error != run.error and further.progress >= run.progress):
+                changes, run = changes | move, further
+                break
+        else:
+            return None
+    for axis in [*changes][1:]:
+        fewer = {other: size for other, size in changes.items() if other != axis}
+        changes = fewer if prober.run(base | fewer) else changes
+    return changes
+
+
+class Axes:
+    """Equal axes make a class, which the first of them leads. Without `widens`, only a batch of 1 is made longer."""
+
+    def __init__(self, prober: Prober, widens: bool) -> None:
+        self.prober = prober
+        self.leader = {axis: axis for axis in prober.base}
+        self._lengthen_ones(widens)
+        base, usual = prober.base, prober.run(prober.base)
+        self.growth = {
+            axis: grown(prober, axis, max(2 * size, size + 2))
+            for axis, size in base.items()
+            if size > 1 or axis.position is None
+        }
+        runs = {axis: prober.run(base | changes) for axis, changes in self.growth.items() if changes}
+        self.mixing = {axis for axis, run in runs.items() if not run.starts_like(usual)}
+        """Those whose further elements change the results of the others, as in a sum."""
+        self.spare = {axis for axis, run in runs.items() if run.is_like(usual)}
+        """Those whose further elements are not used."""
+        self.ignored = {axis for axis in self.spare if self._is_ignored(axis)}
+        self._tie_equal()
+        self.broadcasts = self._broadcasts() if widens else {}
+        """For an axis of 1 that broadcasts, the axis that it may also be as long as."""
+
+    def tie(self, axes: Iterable[Axis]) -> None:
+        leaders = {self.leader[axis] for axis in axes}
+        first = next((axis for axis in self.leader if axis in leaders), None)
+        self.leader = {axis: first if first and lead in leaders else lead for axis, lead in self.leader.items()}
+
+    @property
+    def classes(self) -> list[Axis]:
+        return [*dict.fromkeys(self.leader.values())]
+
+    def members(self, axis: Axis) -> list[Axis]:
+        return [other for other, lead in self.leader.items() if lead == self.leader[axis]]
+
+    def twins(self, axis: Axis) -> list[Axis]:
+        """Those that are as long in the example."""
+        base, given = self.prober.base, self.prober.given
+        return [other for other in base if (base[other], given[other]) == (base[axis], given[axis])]
+
+    def longer(self, *axes: Axis) -> Point | None:
+        """The base with the classes of these axes grown, if the reference takes that."""
+        base, point = self.prober.base, dict(self.prober.base)
+        for axis in axes:
+            changes: Point = {}
+            for member in self.members(axis):
+                changes |= self.growth.get(member) or {}
+            if not changes:
+                return None
+            for changed, size in changes.items():
+                point |= dict.fromkeys(self.members(changed), max(size, point[changed]))
+        return point if point != base and self.prober.run(point) else None
+
+    def _is_vector(self, name: str) -> bool:
+        """Whether its axes of 1 are only there to place one number, or one row of them, among other tensors' axes."""
+        x, ones = self.prober.tensors[name], self.prober.tensors[name].shape.count(1)
+        is_first = name == next(iter(self.prober.tensors))
+        return is_float(x.dtype) and not is_first and (x.size == 1 or (ones > 1 and x.ndim - ones < 2))
+
+    def _lengthen_ones(self, widens: bool) -> None:
+        prober = self.prober
+        ones = [axis for axis, size in prober.base.items() if size == 1 and axis.position is not None]
+        ones = [axis for axis in ones if not self._is_vector(axis.name)]
+        for seed in ones if widens else [axis for axis in ones if axis == next(iter(prober.base))]:
+            size = next(n for n in itertools.count(3, 2) if n not in prober.base.values())
+            changes = grown(prober, seed, size) if prober.base[seed] == 1 else None
+            if changes is None:
+                continue
+            for other in ones:  # it would broadcast, which the example does not show
+                is_new = prober.base[other] == 1 and all(other.name != axis.name for axis in changes)
+                point = prober.base | changes | {other: size}
+                if is_new and prober.run(point) and not prober.run(point | {other: size + 2}):
+                    changes[other] = size
+            self.tie(axis for axis in changes if prober.base[axis] == 1)
+            prober.rebase(prober.base | changes)
+
+    def _is_ignored(self, axis: Axis) -> bool:
+        """Whether the reference makes no use of the argument, which a kernel may still need."""
+        prober, (name, position) = self.prober, axis
+        usual = prober.run(prober.base)
+        if name not in prober.tensors:
+            small = prober.run(prober.base | {axis: 1 + (prober.base[axis] == 1)})
+            return not small or small.is_like(usual)
+        is_spare = all(other in self.spare for other in prober.base if other.name == name)
+        return (
+            is_spare
+            and position is not None
+            and prober.changed(prober.base, {name: 0 * prober.values[name]}).is_like(usual)
+        )
+
+    def _tie_equal(self) -> None:
+        """A reference that only needs one axis to be no shorter than another has no use for the rest of it."""
+        prober = self.prober
+        vectors = [Axis(name, 0) for name, x in prober.tensors.items() if is_integers(x) and x.ndim]
+        for axis, changes in self.growth.items():
+            twins = self.twins(axis)
+            for other in changes or ():
+                is_mutual = axis in (self.growth.get(other) or {axis: 0})
+                if other in twins and (is_mutual or other not in self.mixing or other in vectors):
+                    self.tie([axis, other])
+            if changes is None:
+                self.tie(other for other in twins if not self.growth.get(other) and prober.base[axis] > 1)
+            if axis in vectors:
+                self.tie(other for other in twins if other in vectors)
+            is_number, sizes = axis.name not in prober.tensors, [each for each in twins if each.position is not None]
+            if axis in self.spare and not is_number:
+                self.tie(other for other in twins if other in self.spare and other.name in prober.tensors)
+            if sizes and (axis in self.ignored or (is_number and _NAMES_A_SIZE.search(axis.name))):
+                self.tie([axis, *sizes] if prober.base[axis] > 1 else [])
+        for name, structure in prober.structures.items():
+            if structure.kind in RAGGED:
+                self._tie_total(Axis(name))
+            if structure.follows and name in prober.tensors:
+                self.tie([Axis(name, 0), Axis(structure.follows, 0)])
+
+    def _tie_total(self, total: Axis) -> None:
+        """Slices past the end raise no error, so the packed axes need not have grown with it."""
+        firsts = {axis.name: axis for axis in reversed(self.twins(total)) if axis.position is not None}
+        firsts.pop(total.name, None)
+        self.tie([total, *([axis for axis in firsts.values() if axis not in self.mixing] or firsts.values())])
+
+    def _broadcasts(self) -> dict[Axis, Axis]:
+        """Not for the last axis, or a tensor with one long axis: those are a scale for each row or column."""
+        prober, found = self.prober, {}
+        for axis in [axis for axis in prober.base if axis not in self.growth and axis.position is not None]:
+            shape = prober.shape(axis.name, prober.base)
+            if axis.position == len(shape) - 1 or len(shape) - shape.count(1) < 2:
+                continue
+            for other in [other for other in self.classes if prober.base[other] > 1 and other.position is not None]:
+                point = self.longer(other) or prober.base
+                if other.name != axis.name and prober.run(point | {axis: point[other]}):
+                    found[axis] = other
+                    break
+        return found

@@ -1,0 +1,280 @@
+"""What an integer tensor means: offsets, lengths, indices or plain numbers, and up to which size."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opsem.differential.dtypes import Array, limits
+from opsem.differential.probing.axes import Axes
+from opsem.differential.probing.probes import (
+    RAGGED,
+    Axis,
+    Formula,
+    Point,
+    Run,
+    Structure,
+    constant,
+    is_integers,
+    lengths_in,
+)
+
+_NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
+_NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
+_FAR = 1 << 20
+"""A value that is taken up to here has no limit. It is past any vocabulary."""
+_MODEST = 2048
+"""The greatest integer that is made a float, such as a position. Half precision holds it."""
+_SENTINELS = (-1, -100)
+"""The usual ones: of serving kernels, and of PyTorch's losses."""
+_TELLING = 4
+"""An order among fewer elements may be chance."""
+
+
+def ragged(
+    example: Mapping[str, Any], numbers: Sequence[str], is_full: Callable[[str], bool]
+) -> tuple[dict[str, Structure], dict[str, int]]:
+    """The tensors that describe packed sequences, with their totals, and the Python integers that give the longest.
+
+    `is_full` says of a tensor whether one more in its last element is refused or has no effect.
+    """
+    tensors = {name: x for name, x in example.items() if type(x) is np.ndarray}
+    vectors = {name: x.astype(np.int64) for name, x in tensors.items() if is_integers(x) and x.ndim == 1}
+    found, totals = {}, {}
+    for name, x in vectors.items():
+        shapes = [other.shape for key, other in tensors.items() if key != name]
+        # After an axis with an element for each sequence, they are padded and not packed.
+        packed = {size for shape in shapes for k, size in enumerate(shape) if len(x) == 1 or len(x) not in shape[:k]}
+        is_named, last = bool(_NAMES_OFFSETS.search(name)), int(x[-1])
+        is_sorted = bool((np.diff(x) >= 0).all()) and (is_named or bool((x != np.arange(len(x))).any()))
+        if x.min() < 0 or not x.any():
+            continue
+        if is_sorted and x[0] == 0 and any(last in shape for shape in shapes):
+            found[name], totals[name] = Structure("offsets"), last
+        elif is_sorted and last in packed and len(x) > 1 and (is_named or is_full(name)):
+            found[name], totals[name] = Structure("ends"), last
+        elif x.sum() in packed and len(x) > 1 and (_NAMES_COUNTS.search(name) or is_full(name)):
+            found[name], totals[name] = Structure("counts"), int(x.sum())
+        elif is_sorted and x[0] == 0 and is_named:
+            firsts = [shape[0] for shape in shapes if shape and shape[0] > last]
+            integral = [len(other) for other in vectors.values() if len(other) in firsts]
+            if firsts:
+                found[name], totals[name] = Structure("starts"), min(integral or firsts)
+    lengths = {name: lengths_in(vectors[name], found[name].kind, totals[name]) for name in found}
+    for first, name in itertools.combinations(sorted(found, key=lambda name: RAGGED.index(found[name].kind)), 2):
+        a, b = lengths[first], lengths[name]
+        may_be_longer = found[first].kind == found[name].kind == "offsets"
+        if len(a) == len(b) and not found[name].follows and (b >= a if may_be_longer else b == a).all():
+            found[name].follows, found[name].is_longer = first, bool((b > a).any())
+    longest = {name: int(lengths.get(name, x).max()) for name, x in vectors.items()}
+    sizes = {size for x in tensors.values() for size in x.shape}
+    for name in [name for name in numbers if "max" in name and (totals or example[name] not in sizes)]:
+        if fitting := [key for key in longest if longest[key] <= example[name] and "pos" not in name]:
+            closest = max(fitting, key=lambda key: (longest[key], key.rpartition("_")[2] in name.split("_")))
+            found[name] = Structure("longest", follows=closest)
+    return found, totals
+
+
+class Meaning:
+    """Of one tensor, by what the reference makes of each value in all its elements."""
+
+    def __init__(self, axes: Axes, name: str) -> None:
+        self.axes, self.prober, self.name = axes, axes.prober, name
+        self.example, self.base = self.prober.tensors[name], axes.prober.base
+        self.known = self.prober.values[name]
+        self.sizes_results = self.is_refused = False
+        self._at = cache(self._filled)
+
+    def _filled(self, value: int, sizes: tuple[tuple[Axis, int], ...]) -> Run:
+        point = dict(sizes)
+        return self.prober.changed(point, {self.name: np.full(self.prober.shape(self.name, point), value)})
+
+    def at(self, value: int, point: Point | None = None) -> Run:
+        return self._at(value, tuple((point or self.base).items()))
+
+    def limit(self, point: Point, guess: int | None = None) -> int | None:
+        """The greatest value that the reference takes, or that still makes a difference."""
+
+        def at(value: int) -> Run:
+            return self.at(value, point)
+
+        low, far = int(self.known.max()), min(_FAR, limits(self.example.dtype).max)
+        low, first = (low, at(low)) if at(low) else (0, at(0))
+        while first and low < far:
+            high = min(4 * low + 5, far)
+            if not at(high):
+                self.is_refused = True
+                if guess is not None and at(guess) and not at(guess + 1):
+                    return guess
+                return low + bisect.bisect(range(low + 1, high), False, key=lambda value: not at(value))
+            if at(high).is_like(at(low)):
+                return self._saturation(point, low, guess)
+            if at(high).work.total() > 64 * first.work.total():
+                self.sizes_results = True
+                break
+            low = high
+        return None
+
+    def _saturation(self, point: Point, beyond: int, guess: int | None) -> int:
+        """The greatest value that makes a difference, given one from which on none does."""
+
+        def is_same(value: int) -> bool:
+            return self.at(value, point).is_like(self.at(beyond, point))
+
+        if guess and is_same(guess) and is_same(guess + 1) and not is_same(guess - 1):
+            return guess
+        least = bisect.bisect(range(beyond), False, key=is_same)
+        # As where -1 selects nothing, what is past the end may only be another way to say that.
+        return least - (least > 0 and is_same(-1))
+
+    def exact_bound(self) -> Formula | None:
+        """The limit as a formula in the sizes. Equal axes that each set it are tied."""
+        axes, limit = self.axes, self.limit(self.base)
+        if not limit:
+            return None
+        measured, involved = [(self.base, limit)], []
+        for group in dict.fromkeys(tuple(each for each in axes.twins(c) if each in axes.classes) for c in axes.classes):
+            group = tuple(axis for axis in group if axes.longer(axis))
+            point = axes.longer(*group)
+            if point is None or (moved := self.limit(point, limit)) in (limit, None):
+                continue
+            measured.append((point, moved))
+            for axis in group:
+                others = axes.longer(*[each for each in group if each != axis]) or self.base
+                involved += [axis] * (self.limit(others, limit) != moved)
+        for formula in _bounds(involved, self.base, limit):
+            if all(formula.at(point) == value for point, value in measured):
+                for axis in formula.axes:
+                    axes.tie(
+                        [axis, *[each for each in axes.twins(axis) if each in involved and each not in formula.axes]]
+                    )
+                return formula
+        return constant(limit) if self.is_refused and not involved else None
+
+    def likely_bound(self, tables: Mapping[str, Structure]) -> Formula | None:
+        """For lengths that also count in other ways, as a mean's divisor does: the room that the example leaves."""
+        axes, given, found = self.axes, self.prober.given, []
+        pages = {
+            name: axes.members(table.most.axes[0]) for name, table in tables.items() if table.most and table.most.axes
+        }
+        for name, members in pages.items():
+            caches = {axis.name for axis in members}
+            inner = [axis for axis in axes.classes if all(each.name in caches for each in axes.members(axis))]
+            if (own := [axis for axis in inner if axis in axes.mixing]) and Axis(name, 1) in axes.spare:
+                page = max(own, key=given.__getitem__)
+                axes.tie(axis for axis in own if axis in axes.twins(page))
+                found.append(Formula(lambda a, b: a * b, (Axis(name, 1), page)))
+        spare = axes.spare.difference(axes.ignored, *pages.values())
+        padded = [axis for axis in axes.classes if axis in spare and axis.position and axis.name != self.name]
+        found += [Formula(lambda a: a, (axis,)) for axis in sorted(padded, key=given.__getitem__)]
+        return next((each for each in found if each.at(given) >= self.example.max()), None)
+
+    def bounded(self, most: Formula, written: Collection[str], widens: bool) -> Structure:
+        """Lengths reach their size, and indices stop short of it."""
+        prober, values = self.prober, self.example[self.example >= 0]
+        if most.axes and most.function(*[0] * len(most.axes)) == 0:
+            return self._lengths(most)
+        found = Structure("indices", most, sentinel=self._sentinel(most.at(self.base), widens))
+        if self.example.min() < 0 and found.sentinel is None:
+            is_padding = prober.changed(self.base, {self.name: self.known.clip(0)}).is_like(prober.run(self.base))
+            found.least = None if is_padding else Formula(lambda *sizes: -1 - most.function(*sizes), most.axes)
+        repeats = len(np.unique(values)) < len(values)
+        is_written = any(each.name in written for axis in most.axes for each in self.axes.members(axis))
+        is_permutation = _TELLING <= len(values) == most.at(prober.given) + 1 and self.example.ndim == 1
+        if not repeats and self.example.ndim and (is_permutation or self._needs_distinct(most, is_written)):
+            found.distinct = "all"
+        elif repeats and self.example.ndim == 2 and self.example.shape[1] > 1:
+            rows = np.sort(self.example)
+            found.distinct = "" if ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] >= 0)).any() else "rows"
+        elif repeats and self.example.shape == values.shape and len(values) >= _TELLING:
+            found.is_sorted = bool((np.diff(values) >= 0).all() and values[0] < values[-1])
+        return found
+
+    def _lengths(self, most: Formula) -> Structure:
+        prober, has_nan = self.prober, self.prober.run(self.base).has_nan
+        for name, structure in prober.structures.items():
+            if structure.kind not in RAGGED or name == self.name:
+                continue
+            packed = lengths_in(prober.tensors[name], structure.kind, prober.given[Axis(name)])
+            if self.example.shape == packed.shape and (self.example >= packed).all():
+                return Structure("lengths", most, constant(0), follows=name, is_longer=True)
+
+        def is_valid(value: int) -> bool:
+            run = prober.accepted(prober.arguments(self.base, {self.name: np.full(self.known.shape, value)}))
+            return bool(run) and (has_nan or not run.has_nan)
+
+        least = bisect.bisect(range(int(self.known.min())), False, key=is_valid)
+        equal = [axis for axis in self.axes.classes if self.base[axis] == least > 1 and axis not in most.axes]
+        return Structure("lengths", most, Formula(lambda a: a, (equal[-1],)) if equal else constant(least))
+
+    def _sentinel(self, limit: int, widens: bool) -> int | None:
+        """A negative value that does not count from the end."""
+
+        def wraps(value: int) -> bool:
+            return limit + 1 + value >= 0 and self.at(value).is_like(self.at(limit + 1 + value))
+
+        own = [*np.unique(self.example[self.example < 0]).tolist()]
+        given = [value for value in self.prober.example.values() if type(value) is int and value < 0]
+        for value in [*own, *given, *_SENTINELS[not widens :]] if self.example.dtype.kind == "i" else ():
+            run, beyond = self.at(value), self.at(value - 1)
+            is_none = not beyond or wraps(value - 1) or (run.is_like(beyond) and not run.has_nan)
+            filled = self.prober.arguments(self.base, {self.name: np.full(self.known.shape, value)})
+            if run and not wraps(value) and is_none and self.prober.refusal(filled) is None:
+                return int(value)
+        return None
+
+    def _needs_distinct(self, most: Formula, is_written: bool) -> bool:
+        """Whether the results depend on the order of equal indices, as when the last write wins."""
+        prober, peers = self.prober, self.axes.members(Axis(self.name, 0))
+
+        def order_matters(indices: Array) -> bool:
+            arguments = prober.arguments(self.base, {self.name: indices})
+            flipped = {name: np.flip(arguments[name], k) for name, k in peers if k is not None}
+            a, b = (
+                prober.attempt(each).mapped(lambda x: np.sort(x, None)) for each in (arguments, arguments | flipped)
+            )
+            return not a.is_like(b)
+
+        distinct = np.arange(self.known.size).reshape(self.known.shape) % (most.at(self.base) + 1)
+        if is_written:
+            return self.known.ndim > 1 or order_matters(distinct * 0)
+        return order_matters(np.broadcast_to(distinct[:1], distinct.shape)) and not order_matters(distinct)
+
+    def plain(self) -> Structure | None:
+        """Numbers that select nothing. None if the reference needs a structure that has no name here."""
+        low, high, info = int(self.example.min()), int(self.example.max()), limits(self.example.dtype)
+        run = self.prober.run(self.base)
+        if not (self.at(int(self.known.max())) or self.at(0)):
+            return None
+        fills_its_bits = high & (high + 1) == 0 and low in (0, -high - 1, -high) and 0 < high < 256
+        if fills_its_bits and self.example.size >= _TELLING * (high + 1) // 2:  # flags, or fields to be packed
+            least, most = low, high
+        elif self.sizes_results:
+            least, most = (0 if self.at(0) else low), max(2 * high, 8)
+        elif self.is_refused:
+            least, most = low, high
+        elif any(x.dtype.kind == "f" for x in run.results or ()):
+            most = min(max(_MODEST, -low, high), info.max)
+            least = max(-most - 1, info.min) if low < 0 else 0
+        else:
+            return Structure("integers", least=constant(0) if low >= 0 else None)
+        return Structure("integers", constant(most), constant(least))
+
+
+def _bounds(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[Formula]:
+    """A size or a product of two, times a constant, less another size, and less 1 for an index."""
+    factors = [*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)]
+    for less, own, short in itertools.product([(), *itertools.combinations(axes, 1)], factors, (0, 1)):
+        scale = (limit + short + sum(base[axis] for axis in less)) // max(1, math.prod(base[axis] for axis in own))
+
+        def bound(*sizes: Any, n: int = len(own), scale: int = scale, short: int = short) -> Any:
+            return math.prod(sizes[:n], start=scale) - sum(sizes[n:]) - short
+
+        yield Formula(bound, (*own, *less))

@@ -1,0 +1,238 @@
+"""How unequal sizes relate: the few simple claims that hold wherever the reference runs, and explain where it does not.
+
+What they miss costs cases and no more, as the reference is run on each case anyway.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from functools import cache, partial, reduce
+from random import Random
+from typing import Any
+
+from opsem.differential.generating.solver import Solver
+from opsem.differential.probing.axes import Axes
+from opsem.differential.probing.probes import Axis, Formula, Point, Run
+from opsem.spec import Expr
+from opsem.spec.simplify import simplify
+from opsem.spec.sorts import INT
+from opsem.spec.terms import Term, conjuncts, variable
+
+_TRIALS = (5, 6, 37)
+"""Beside the neighbours of its own size. Below 5, a part of an axis may be 1 and so broadcast by accident."""
+_ROUNDS = 6
+"""Each may double a modulus."""
+_CEILINGS, _MOST_WORK = (37, 131, 1031), 1 << 24
+"""An integer that sizes the results, as a padding does, stops at one of these before it costs that much."""
+_POWERS = [1 << k for k in range(17)]
+
+
+def _is_power(a: Any) -> Any:
+    return reduce(operator.or_, [a == power for power in _POWERS])
+
+
+def _claims(classes: Sequence[Axis], base: Point) -> Iterator[Formula]:
+    """Of those that explain as much, the first is taken, so the weakest come first."""
+    for a, b in itertools.permutations(classes, 2):
+        yield Formula(lambda x, y: x % y == 0, (a, b))
+        yield from (Formula(lambda x, y, k=k: x <= y + k, (a, b)) for k in (1, 0, -1))
+        yield Formula(lambda x, y, k=base[a] - base[b]: x == y + k, (a, b))
+        if (ratio := -(-base[a] // max(base[b], 1))) > 1:
+            yield Formula(lambda x, y, k=ratio: x == k * y, (a, b))
+            for k in dict.fromkeys([ratio, 1 << (ratio - 1).bit_length()]):
+                yield Formula(lambda x, y, k=k: y == (x + k - 1) // k, (a, b))
+                yield Formula(lambda x, y, k=k: y == x // k, (a, b))
+    for a in classes:
+        yield from (
+            Formula(lambda x, m=m: x % m == 0, (a,)) for m in range(2, min(base[a], 4096) + 1) if base[a] % m == 0
+        )
+        yield Formula(_is_power, (a,))
+    for a, b, c in itertools.permutations(classes, 3):
+        yield Formula(lambda x, y, z: x == (y + z - 1) // z, (a, b, c))
+        yield Formula(lambda x, y, z: x <= y * z, (a, b, c))
+        if classes.index(b) < classes.index(c):
+            ratio = base[a] // max(base[b] * base[c], 1)
+            yield Formula(lambda x, y, z, k=ratio: x == k * y * z, (a, b, c))
+            yield Formula(lambda x, y, z: x == y + z, (a, b, c))
+            yield Formula(lambda x, y, z: y + z <= x, (a, b, c))
+
+
+def _holds(claim: Formula, point: Point) -> bool:
+    try:
+        return bool(claim.at(point))
+    except ZeroDivisionError:
+        return False
+
+
+class Relations:
+    """`known` has claims that structures bring, and `fixed` the classes that keep the example's size."""
+
+    def __init__(self, axes: Axes, known: Sequence[Formula], fixed: Sequence[Axis]) -> None:
+        self.axes, self.prober, self.known = axes, axes.prober, known
+        base = self.prober.base
+        self.longer = {axis: point for axis in axes.classes if axis not in fixed and (point := axes.longer(axis))}
+        self.good, self.bad = [base, self.prober.given, *self.longer.values()], list[Point]()
+        self._symbols = {axis: variable(str(axis), INT) for axis in axes.classes}
+        self._conjuncts = cache(self._stated)
+        self._tight = [axis for axis in axes.classes if self._is_tight(axis)]
+        free = [axis for axis in axes.classes if axis not in fixed and (base[axis] > 1 or axis in axes.growth)]
+        self.free = [axis for axis in free if axis in self.longer or self._can_shrink(axis)]
+        self._candidates = [*_claims(self.free, base)]
+        self.claims: list[Formula] = []
+        self.least: dict[Axis, int] = {}
+        self.most: dict[Axis, int] = {}
+        for axis, point in self.longer.items():
+            self._note(self._with(base, axis, point[axis]))
+        self._explain()
+        for turn in range(_ROUNDS):
+            if not [axis for axis in self.free if self._explore(axis, turn)]:
+                break
+        for axis in self.free:
+            self._loosen(axis)
+        for axis in axes.classes:
+            if axis not in self.free:
+                self.least[axis] = self.most[axis] = self.prober.given[axis]
+
+    def _with(self, point: Point, axis: Axis, size: int) -> Point:
+        return point | dict.fromkeys(self.axes.members(axis), size)
+
+    def _can_shrink(self, axis: Axis) -> bool:
+        base = self.prober.base
+        sizes = [base[axis] // 2, base[axis] + 1, self.prober.given[axis]]
+        points = [
+            self._with(base, axis, size) for size in sizes if size != base[axis] and (size > 1 or axis.position is None)
+        ]
+        return any(point[axis] == self.prober.given[axis] or self._note(point) for point in points)
+
+    def _is_tight(self, axis: Axis) -> bool:
+        """Whether another size sets it exactly, though the reference would overlook a surplus."""
+        base = self.prober.base
+        is_needed = any(point[axis] > base[axis] for other, point in self.longer.items() if other != axis)
+        is_overlooked = axis in self.longer and axis in self.axes.spare and base[axis] > 1
+        return is_needed and is_overlooked and not self.prober.run(self._with(base, axis, base[axis] - 1))
+
+    def _run(self, point: Point) -> Run:
+        run = self.prober.run(point)
+        for axis in self._tight if run else ():
+            if point[axis] > 1 and self.prober.run(self._with(point, axis, point[axis] - 1)).is_like(run):
+                return Run()
+        return run
+
+    def _note(self, point: Point) -> bool:
+        if not self.prober.can_afford(point) or not all(_holds(claim, point) for claim in self.known):
+            return False
+        is_good = bool(self._run(point))
+        if is_good and point not in self.good:
+            self.good.append(point)
+        elif not is_good and point not in self.bad:
+            self.bad.append(point)
+        return is_good
+
+    def _explain(self) -> None:
+        self.good = [point for point in self.good if point is self.prober.given or self._run(point)]
+        self._candidates = [claim for claim in self._candidates if all(_holds(claim, point) for point in self.good)]
+        lows = {axis: min(point[axis] for point in self.good) for axis in self.free}
+        highs = {axis: max(point[axis] for point in self.good) for axis in self.free}
+        floors = {Formula(partial(operator.le, n), (axis,)): (self.least, n) for axis, n in lows.items()}
+        ceilings = {Formula(partial(operator.ge, n), (axis,)): (self.most, n) for axis, n in highs.items()}
+        left, self.claims = self.bad, []
+        self.least.clear()
+        self.most.clear()
+        while left and self.free:
+            best = min([*floors, *ceilings, *self._candidates], key=lambda c: sum(_holds(c, point) for point in left))
+            rest = [point for point in left if _holds(best, point)]
+            if len(rest) == len(left):
+                break
+            if limit := (floors | ceilings).get(best):
+                limit[0][best.axes[0]] = limit[1]
+            else:
+                self.claims.append(best)
+            left = rest
+
+    def _stated(self, claim: Formula) -> list[Term]:
+        symbols = {axis: Expr(self._symbols[lead]) for axis, lead in self.axes.leader.items()}
+        return [*conjuncts(simplify(claim.at(symbols).term))]
+
+    def solved(self, axis: Axis, size: int, is_literal: bool = False) -> Point | None:
+        """The base with this size as nearly as the claims allow. If `is_literal`, those of it alone do not count."""
+        base, symbols = self.prober.base, self._symbols
+        claims = [*self.known, *[claim for claim in self.claims if not (is_literal and claim.axes == (axis,))]]
+        terms = [term for claim in claims for term in self._conjuncts(claim)]
+        for other, symbol in symbols.items():
+            least = min(size, 1) if other == axis else min(self.least.get(other, 1), base[other])
+            terms.append(simplify((Expr(symbol) >= least if other in self.free else Expr(symbol) == base[other]).term))
+            if other != axis and other in self.most:
+                terms.append(simplify((Expr(symbol) <= self.most[other]).term))
+        solver = Solver(terms, [*symbols.values()])
+        wishes = {symbol: size if other == axis else base[other] for other, symbol in symbols.items()}
+        found = solver.solve(wishes | {solver.leader[symbols[axis]]: size}, Random(0), [solver.leader[symbols[axis]]])
+        return {other: found[symbols[lead]] for other, lead in self.axes.leader.items()} if found else None
+
+    def _explore(self, axis: Axis, turn: int) -> bool:
+        """Whether it met sizes that the claims did not foresee."""
+        base, was = self.prober.base, len(self.bad)
+        own, longest = base[axis], max(base[other] for other in self.free)
+        sizes = (
+            [own + 1, *_TRIALS, own // 2, 3 * own, longest + 1] if self.bad else [own + 1, *_TRIALS[::2], longest + 1]
+        )
+        for size in [
+            size for size in dict.fromkeys(sizes) if _TRIALS[0] <= size <= max(3 * own, 300) or size == own + 1
+        ]:
+            point = self.solved(axis, size, is_literal=turn == 0)
+            if point is None or point in self.bad or point in self.good:
+                continue
+            if not self._note(point) and axis in self.longer:
+                self._repair(point, axis)
+            self._explain()
+        return len(self.bad) > was
+
+    def _repair(self, point: Point, axis: Axis) -> None:
+        """Look for another size that lets it have this one, or it would seem to be at fault alone."""
+        size, base = point[axis], self.prober.base
+        for other in [other for other in self.longer if other != axis]:
+            sizes = [size, size + base[other] - base[axis], size * max(2, base[other] // max(base[axis], 1))]
+            for new in dict.fromkeys(sizes):
+                repaired = self._with(point, other, new)
+                if new > 1 and self.prober.can_afford(repaired) and self._run(repaired):
+                    self._note(repaired)
+                    return
+
+    def takes(self, axis: Axis, size: int) -> bool:
+        point = self.solved(axis, size)
+        run = self._run(point) if point and (size or point[axis] == 0) else Run()
+        return bool(run) and (size > 0 or self.prober.run(self.prober.base).has_nan or not run.has_nan)
+
+    def _loosen(self, axis: Axis) -> None:
+        """Each end goes as far as the reference does."""
+        least = min(point[axis] for point in self.good)
+        if axis.name not in self.prober.tensors and all(each.position is None for each in self.axes.members(axis)):
+            least = 0 if least == 0 or self.takes(axis, 0) else least
+            self._limit_work(axis)
+        if least > 1:
+            least = (
+                1
+                if self.takes(axis, 1)
+                else 2 + bisect.bisect(range(2, least), False, key=lambda n: self.takes(axis, n))
+            )
+        self.least[axis] = least
+        beyond = [point[axis] for point in self.bad if point[axis] > self.most.get(axis, point[axis])]
+        if beyond:
+            self.most[axis] += bisect.bisect(
+                range(self.most[axis] + 1, min(beyond)), False, key=lambda n: not self.takes(axis, n)
+            )
+            if self.takes(axis, min(beyond)):
+                del self.most[axis]
+
+    def _limit_work(self, axis: Axis) -> None:
+        usual = self.prober.run(self.prober.base).work.total()
+        for ceiling in [size for size in _CEILINGS if size > self.prober.base[axis]]:
+            point = self.solved(axis, ceiling)
+            work = self.prober.run(point).work.total() if point else 0
+            if work <= 2 * usual:
+                return
+            if work * 4**3 > _MOST_WORK or ceiling == _CEILINGS[-1]:  # the next may add to three axes
+                self.most[axis] = min(self.most.get(axis, ceiling), max(ceiling, self.prober.given[axis]))
+                return

@@ -1,0 +1,290 @@
+"""All that probing finds out about a reference: its domain, the shapes of its results, and what a case costs."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from opsem.differential.dtypes import Array, is_float
+from opsem.differential.errors import UsageError
+from opsem.differential.probing.axes import Axes
+from opsem.differential.probing.description import Description
+from opsem.differential.probing.integers import Meaning, ragged
+from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Prober, Run, Structure, is_integers
+from opsem.differential.probing.relations import Relations
+
+STEPS = "steps"
+"""Among a run's work, what its operations cost apart from their elements."""
+_BATCHES = {2: (2, 3), 3: (2, 3, 2), 0: ()}
+"""The shapes that are tried in place of a batch."""
+_RANGES = ((0.0, None), (0.0, 1.0))
+"""Those that a reference may insist on, as for a probability."""
+_LARGE_INTEGERS = (2**24 + 1, 2**31 + 1, 2**53 + 1)
+"""Past what float32, int32 and float64 hold."""
+
+Refusal = Callable[[Mapping[str, Any]], str | None]
+
+
+class Subject(Protocol):
+    """A reference, with NumPy's arrays for its tensors."""
+
+    changed: Sequence[str]
+
+    def attempt(self, arguments: Mapping[str, Any]) -> Run: ...
+
+    def settle(self, arguments: Mapping[str, Any]) -> None:
+        """Find out what it writes to. Raises UsageError if it fails on these arguments, or is random."""
+
+    def is_polynomial(self, run: Run) -> bool: ...
+
+
+class Survey:
+    """`integers` names the Python ones that may vary, and `stated` the tensors that the user has seen to.
+
+    Unless it `widens`, the ranks stay, and so do axes of 1. Unless it `empties`, few axes get the size 0.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        example: Mapping[str, Any],
+        integers: Sequence[str],
+        widens: bool,
+        empties: bool,
+        stated: Collection[str],
+        refusal: Refusal | None = None,
+    ) -> None:
+        self.subject, self.widens = subject, widens
+        self.prober = prober = _prober(subject, example, integers, refusal)
+        self.axes = axes = Axes(prober, widens)
+        self.sorted = self._searched()
+        unknown = [name for name in self._find_structures() if name not in stated]
+        ignored = [axis for axis in axes.classes if axes.ignored.issuperset(axes.members(axis))]
+        prober.forget()
+        self.usual = prober.run(prober.base)
+        self.relations = relations = Relations(axes, self._known(), axes.classes if unknown else ignored)
+        for axis in relations.free:
+            if relations.least[axis] and self._may_be_empty(axis, empties) and relations.takes(axis, 0):
+                relations.least[axis] = 0
+        empty = prober.accepted(prober.arguments(prober.base, has_empty=True)) if prober.structures else self.usual
+        self.description = Description(
+            ranks={name: x.ndim for name, x in prober.tensors.items()},
+            example=prober.given,
+            leader=axes.leader,
+            least=relations.least,
+            most=relations.most,
+            relations=relations.claims,
+            structures={} if unknown else prober.structures,
+            has_empty=bool(empty) and (self.usual.has_nan or not empty.has_nan),
+            broadcasts={} if unknown else axes.broadcasts,
+            ranges=self._ranges(),
+            ascending=self.sorted,
+            kept=[name for name, x in prober.tensors.items() if unknown and is_integers(x)],
+        )
+        if widens:
+            self._find_ranks()
+
+    def _searched(self) -> list[str]:
+        searches = any("searchsorted" in name or "bucketize" in name for name in self.prober.run(self.prober.base).work)
+        vectors = {name: x for name, x in self.prober.tensors.items() if x.ndim == 1 and is_float(x.dtype)}
+        return [name for name, x in vectors.items() if searches and len(x) > 2 and (x[:-1] <= x[1:]).all()]
+
+    def _find_structures(self) -> list[str]:
+        """Gives the tensors whose meaning was not found."""
+        prober, known, found = self.prober, self.prober.structures, {}
+        names = [name for name, x in prober.tensors.items() if is_integers(x)]
+        # Lengths that equal those of the packed sequences may do so by chance.
+        names = [name for name in names if name not in known or (known[name].kind == "counts" and known[name].follows)]
+        meanings = {name: Meaning(self.axes, name) for name in names}
+        for name, meaning in meanings.items():
+            bound = meaning.exact_bound()
+            if bound and not any(Axis(name) in self.axes.members(axis) for axis in bound.axes):
+                found[name] = meaning.bounded(bound, self.subject.changed, self.widens)
+        tables = {name: structure for name, structure in found.items() if structure.kind == "indices"}
+        unknown = []
+        for name, meaning in meanings.items():
+            if name in found or name in known:
+                continue
+            is_ignored = Axis(name, 0) in self.axes.ignored
+            bound = meaning.likely_bound(tables) if meaning.example.ndim == 1 and not is_ignored else None
+            structure = meaning.bounded(bound, (), self.widens) if bound else meaning.plain()
+            if structure and not is_ignored:
+                found[name] = structure
+            else:
+                unknown.append(name)
+        known |= found
+        for name, structure in found.items():
+            self.axes.tie([Axis(name, 0), Axis(structure.follows, 0)] if structure.follows else [])
+        return unknown
+
+    def _known(self) -> list[Formula]:
+        """What the sizes need for the structures to exist."""
+        found = []
+        for name, structure in self.prober.structures.items():
+            most, of = structure.most, structure.follows
+            if structure.kind == "lengths" and most and structure.least:
+                low = Formula(lambda total, n: (total + n - 1) // n, (Axis(of), Axis(of, 0))) if of else structure.least
+                found.append(_at_most(low, most))
+            elif structure.kind == "offsets" and of and structure.is_longer:
+                found.append(Formula(lambda a, b: a <= b, (Axis(of), Axis(name))))
+        return [claim for claim in found if claim.axes and claim.at(self.prober.base)]
+
+    def _may_be_empty(self, axis: Axis, empties: bool) -> bool:
+        """A batch can be empty, and a sum have no terms. What else a reference makes of nothing is an accident."""
+        structures, members = self.prober.structures, self.axes.members(axis)
+        if any(
+            each.position == 0 and each.name in structures and structures[each.name].kind in RAGGED for each in members
+        ):
+            return False
+        is_batch = axis == next(iter(self.prober.base)) and axis not in self.axes.mixing
+        is_sum = axis in self.axes.mixing and not structures and self.subject.is_polynomial(self.usual)
+        return axis.position is not None and (empties or is_batch or is_sum)
+
+    @cached_property
+    def _wild(self) -> dict[str, Array]:
+        """Floats of either sign, and past 1."""
+        rng, floats = np.random.default_rng(0), {k: x for k, x in self.prober.values.items() if is_float(x.dtype)}
+        return {name: np.asarray(3 * rng.standard_normal(x.shape)) for name, x in floats.items()}
+
+    def _ranges(self) -> dict[str, tuple[float, float | None]]:
+        prober, wild = self.prober, self._wild
+        found: dict[str, tuple[float, float | None]] = {}
+        for name, x in wild.items() if not prober.changed(prober.base, wild) else ():
+            tries = [x, *[x.clip(*ends) for ends in _RANGES]]
+            first = next((k for k, each in enumerate(tries) if prober.changed(prober.base, {name: each})), 0)
+            found |= {name: _RANGES[first - 1]} if first else {}
+        return found
+
+    def _find_ranks(self) -> None:
+        """Other axes may stand for the first, if the results are then the same numbers."""
+        prober, domain, batch = self.prober, self.description, next(iter(self.prober.base), None)
+        if batch is None or batch not in self.relations.free or batch in domain.most or domain.least[batch] > 1:
+            return
+        members = self.axes.members(batch)
+        formulas = [*domain.relations, *[end for s in prober.structures.values() for end in (s.most, s.least) if end]]
+        related = [*[axis for formula in formulas for axis in formula.axes], *domain.broadcasts.values()]
+        has_structure = any(
+            prober.structures.get(axis.name, Structure("integers")).kind != "integers" for axis in members
+        )
+        is_plain = all(axis.position == 0 and axis not in related and axis.name not in self.sorted for axis in members)
+        if not is_plain or (has_structure and (len(members) > 1 or prober.structures[batch.name].kind != "indices")):
+            return
+        ranks = [1]
+        for count, shape in _BATCHES.items():
+            point = prober.base | dict.fromkeys(members, math.prod(shape))
+            flat = prober.arguments(point)
+            run = prober.accepted(
+                flat | {name: flat[name].reshape(*[shape + flat[name].shape[1:]]) for name, _ in members}
+            )
+            if run.mapped(np.ravel).is_like(prober.run(point).mapped(np.ravel)) and (count < 3 or 2 in ranks):
+                ranks.append(count)
+        if len(ranks) > 1:
+            domain.batch, domain.batch_ranks = batch, ranks
+
+    def result_sizes(self, **options: Any) -> list[list[Axis | int]]:
+        """Each is a size of the arguments, or a number. One that is neither gets a size that it varies with."""
+        prober, points = self.prober, [self.prober.base, *self.relations.longer.values()]
+        is_usual = not options or prober.changed(prober.base, options).shapes == self.usual.shapes
+        runs = [prober.run(point) if is_usual else prober.changed(point, options) for point in points]
+        found: list[list[Axis | int]] = []
+        for k, shape in enumerate(runs[0].shapes):
+            alike = [
+                (point, run.shapes[k])
+                for point, run in zip(points, runs, strict=True)
+                if run.shapes[k:] and len(run.shapes[k]) == len(shape)
+            ]
+            found.append([])
+            for position, size in enumerate(shape):
+                equal = [
+                    axis for axis in self.axes.classes if all(point[axis] == own[position] for point, own in alike)
+                ]
+                moved = [point for point, own in alike if own[position] != size]
+                near = [axis for axis in self.relations.longer if moved and moved[0][axis] != prober.base[axis]]
+                found[-1].append(next(iter(equal + near), size) if moved else size)
+        return found
+
+    @cached_property
+    def _monomials(self) -> list[tuple[float, list[tuple[Axis, float]]]]:
+        """The work of each kind of operation, as a product of powers of the sizes."""
+        base, longer = self.prober.base, self.relations.longer
+        ratios = [[math.log(max(point[axis], 1) / max(base[axis], 1)) for axis in longer] for point in longer.values()]
+        found: Counter[tuple[float, ...]] = Counter()
+        for key, work in (+self.usual.work).items():
+            growth = [math.log(max(self.prober.run(point).work[key], 1) / work) for point in longer.values()]
+            powers = np.linalg.lstsq(np.array(ratios), np.array(growth))[0].round(1).clip(0) if longer else np.zeros(0)
+            if key != STEPS or powers.any():
+                found[tuple(powers.tolist())] += work
+        return [
+            (work, [pair for pair in zip(longer, powers, strict=True) if pair[1]]) for powers, work in found.items()
+        ]
+
+    def cost(self, shapes: Mapping[str, Any]) -> float:
+        """The elements that the reference computes, for these shapes of tensors and values of integers."""
+        base, ranks, sizes = self.prober.base, self.description.ranks, {}
+        for axis, (name, position) in self._measurable.items():
+            size = shapes.get(name, base[axis])
+            if position is not None:
+                more = len(size) - ranks[name]
+                size = math.prod(size[: 1 + more]) if position == 0 else size[position + more]
+            sizes[axis] = max(abs(size), 1) / max(base[axis], 1)
+        return sum(work * math.prod([sizes[axis] ** k for axis, k in powers]) for work, powers in self._monomials)
+
+    @cached_property
+    def _measurable(self) -> dict[Axis, Axis]:
+        return {
+            axis: min(self.axes.members(axis), key=lambda each: each.position is None) for axis in self.relations.longer
+        }
+
+    @cached_property
+    def large_integers(self) -> dict[str, list[int]]:
+        """For a Python integer that is a value: those that a float cannot hold, and whose last bit counts."""
+        prober, found = self.prober, {}
+        exact = self.usual.results and any(x.dtype.kind != "f" for x in self.usual.results)
+        for axis in self.relations.longer if exact else ():
+            if (
+                self.axes.members(axis) == [axis]
+                and axis.name not in prober.tensors
+                and axis not in self.relations.most
+            ):
+                runs = {n: [prober.run(prober.base | {axis: n - k}) for k in (0, 1)] for n in _LARGE_INTEGERS}
+                found[axis.name] = [n for n, (a, b) in runs.items() if a and b and not a.is_like(b)]
+        return {name: values for name, values in found.items() if values}
+
+    @cached_property
+    def is_constant(self) -> bool:
+        """Whether other values of the floats give the same results."""
+        prober, floats = self.prober, self._wild
+        return len(floats) == len(prober.values) and prober.changed(prober.base, floats).is_like(self.usual)
+
+
+def _at_most(low: Formula, high: Formula) -> Formula:
+    n = len(low.axes)
+    return Formula(lambda *sizes: low.function(*sizes[:n]) <= high.function(*sizes[n:]), low.axes + high.axes)
+
+
+def _prober(subject: Subject, example: Mapping[str, Any], integers: Sequence[str], refusal: Refusal | None) -> Prober:
+    is_small = sum(x.size for x in example.values() if type(x) is np.ndarray) <= SMALL
+    if is_small:
+        subject.settle(example)
+
+    def is_full(name: str) -> bool:
+        if not is_small:
+            return True
+        more = example[name].copy()
+        more[-1] += 1
+        run = subject.attempt({**example, name: more})
+        return not run or run.is_like(subject.attempt(example))
+
+    prober = Prober(subject.attempt, example, integers, *ragged(example, integers, is_full))
+    prober.refusal = refusal or prober.refusal
+    if not (run := prober.run(prober.base) if is_small else prober.shrink()):
+        raise UsageError(f"the reference fails on its example: {run.error}")
+    if not is_small:
+        subject.settle(prober.arguments(prober.base))
+    prober.use_fractions()
+    return prober
