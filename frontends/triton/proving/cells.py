@@ -9,7 +9,7 @@ from itertools import product as choices
 from typing import NamedTuple
 
 from opsem.frontends.triton.proving.events import View
-from opsem.frontends.triton.proving.execution import Access
+from opsem.frontends.triton.proving.execution import TermAccess
 from opsem.frontends.triton.proving.indexing import index_for, solved
 from opsem.frontends.triton.proving.proving import BRIEF, USUAL, Prover
 from opsem.frontends.triton.proving.symbols import at_least, offset_of, packed, product, symbol, total, unpacked
@@ -19,7 +19,7 @@ from opsem.spec.simplify import inside, op, replace, rewrite
 from opsem.spec.terms import ONE, ZERO, Kind, Term, conjuncts, subterms
 
 
-class Grouping(NamedTuple):
+class MergedAxes(NamedTuple):
     """A tensor's axes, with some that follow each other in memory taken as one, and with none of size 1."""
 
     view: View
@@ -47,7 +47,7 @@ class Grouping(NamedTuple):
         return index
 
 
-def _groupings(view: View) -> Iterator[Grouping]:
+def _groupings(view: View) -> Iterator[MergedAxes]:
     """The finest first."""
     axes = [axis for axis, size in enumerate(view.sizes) if size is not ONE]
     axes.sort(
@@ -61,11 +61,11 @@ def _groupings(view: View) -> Iterator[Grouping]:
                 break
             groups = [*groups[:-1], [*groups[-1], axis]] if is_joined else [*groups, [axis]]
         else:
-            yield Grouping(view, tuple(map(tuple, groups)))
+            yield MergedAxes(view, tuple(map(tuple, groups)))
 
 
-class Place(NamedTuple):
-    grouping: Grouping
+class Cell(NamedTuple):
+    grouping: MergedAxes
     coordinates: list[Term]
 
     @property
@@ -74,15 +74,15 @@ class Place(NamedTuple):
         return self.grouping.split(self.coordinates)
 
 
-def _guesses(offset: Term, view: View) -> Iterator[tuple[Place, Term]]:
+def _guesses(offset: Term, view: View) -> Iterator[tuple[Cell, Term]]:
     """Each with the claim that it is right."""
     for grouping in _groupings(view):
         coordinates = index_for(offset, grouping.strides)
         is_there = equal(offset, offset_of(coordinates, grouping.strides))
-        yield Place(grouping, coordinates), conjunction([is_there, *map(inside, coordinates, grouping.sizes)])
+        yield Cell(grouping, coordinates), conjunction([is_there, *map(inside, coordinates, grouping.sizes)])
 
 
-def located(offset: Term, view: View, facts: Sequence[Term], prover: Prover) -> Place | None:
+def located(offset: Term, view: View, facts: Sequence[Term], prover: Prover) -> Cell | None:
     """The element of the view that is so far from its first, if there is shown to be one."""
     guesses = [*_guesses(offset, view)]
     for work in (BRIEF, USUAL):
@@ -104,8 +104,8 @@ class Touch:
     A quotient and a remainder in its index are variables of their own, so that the index can be solved for them.
     """
 
-    access: Access
-    place: Place
+    access: TermAccess
+    place: Cell
     facts: tuple[Term, ...]
     digits: Mapping[Term, Term]
     """Each such variable, by the term that it stands for. In order, each is in terms of those before it."""
@@ -113,7 +113,7 @@ class Touch:
     """Each dividend, and the same in its digits."""
 
     @staticmethod
-    def of(access: Access, place: Place, prover: Prover) -> Touch:
+    def of(access: TermAccess, place: Cell, prover: Prover) -> Touch:
         touch = Touch(access, place, access.facts, {}, ())
         while division := touch._next_division():
             if not prover.shows(touch.facts, at_least(division.args[1], ONE)):

@@ -25,7 +25,7 @@ Sizes = Mapping[Term, int]
 
 
 @dataclass(frozen=True)
-class Narrowing:
+class DomainOptions:
     """The options of `check` that say what a kernel is for."""
 
     layouts: Sequence[str] | None = None
@@ -58,11 +58,15 @@ def _own_sizes(name: str, example: torch.Tensor) -> list[Term]:
     return [symbol(f"{name}.shape[{axis}]") for axis in range(example.ndim)]
 
 
-class Domain:
+class CallDomain:
     """Sizes are at least 1. With no operator, sizes that are equal in the example stay equal, and 1 stays 1."""
 
     def __init__(
-        self, example: Mapping[str, Any], operator: Operator | None, narrowing: Narrowing, pinned: Sequence[Term] = ()
+        self,
+        example: Mapping[str, Any],
+        operator: Operator | None,
+        narrowing: DomainOptions,
+        pinned: Sequence[Term] = (),
     ) -> None:
         """The `pinned` sizes keep the example's value."""
         self.example, self.operator, self.narrowing, self.pinned = example, operator, narrowing, pinned
@@ -154,8 +158,8 @@ class Domain:
         yield from (simplify(needed.condition) for needed in trace.requirements)
         yield TRUE if result is None else simplify(lift(result, BOOL))
 
-    def with_pinned(self, more: Sequence[Term]) -> Domain:
-        return Domain(self.example, self.operator, self.narrowing, [*self.pinned, *more])
+    def with_pinned(self, more: Sequence[Term]) -> CallDomain:
+        return CallDomain(self.example, self.operator, self.narrowing, [*self.pinned, *more])
 
     def shapes_at(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
         return {name: tuple(value_at(size, sizes) for size in given.sizes) for name, given in self.inputs.items()}

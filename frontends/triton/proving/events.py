@@ -92,7 +92,7 @@ class Path:
     """Of each kernel that has an autotuner."""
 
 
-class Lowered(NamedTuple):
+class LoweredLaunch(NamedTuple):
     function: ir.Op
     passed: list[tuple[str, Any]]
     """Each parameter of the IR's function, with a view, a term or a number."""
@@ -100,7 +100,7 @@ class Lowered(NamedTuple):
     """The `constexpr` parameters that were read as ordinary ones."""
 
 
-def lowered(launch: Launched, powers: Sizes, is_wide: bool = False) -> Lowered:
+def lowered(launch: Launched, powers: Sizes, is_wide: bool = False) -> LoweredLaunch:
     """With these values for the results of `next_power_of_2`. The other sizes are int32, or with `is_wide` int64."""
     function, arguments, promoted = launch.function, dict(launch.arguments), []
     numbers = {power: const(value) for power, value in powers.items()}
@@ -124,4 +124,4 @@ def lowered(launch: Launched, powers: Sizes, is_wide: bool = False) -> Lowered:
     for name in promoted:
         is_integer = arguments[name].sort is INT
         bound.types[function.arg_names.index(name)] = "fp32" if not is_integer else "i64" if is_wide else "i32"
-    return Lowered(lowerer.lower(function, bound), [*Bound(arguments, bound.types, {}).passed()], promoted)
+    return LoweredLaunch(lowerer.lower(function, bound), [*Bound(arguments, bound.types, {}).passed()], promoted)

@@ -14,7 +14,7 @@ SAFETY = ("bounds", "races", "coverage", "overflow")
 GOALS = (*SAFETY, "value")
 
 
-class Doubt(NamedTuple):
+class Obstacle(NamedTuple):
     """Why a goal is not proved."""
 
     reason: str
@@ -29,19 +29,19 @@ class Doubt(NamedTuple):
 
 
 @dataclass
-class Findings:
+class Progress:
     """Of all the paths so far."""
 
     wanted: set[str]
-    doubts: dict[str, list[Doubt]] = field(default_factory=dict)
+    obstacles: dict[str, list[Obstacle]] = field(default_factory=dict)
     assumptions: dict[str, None] = field(default_factory=dict)
 
     def is_open(self, goal: str) -> bool:
         """Overflow is followed to the end, to find the smallest case."""
-        return goal in self.wanted and (goal not in self.doubts or goal == "overflow")
+        return goal in self.wanted and (goal not in self.obstacles or goal == "overflow")
 
-    def doubt(self, goal: str, doubt: Doubt) -> None:
-        self.doubts.setdefault(goal, []).append(doubt)
+    def leave_open(self, goal: str, obstacle: Obstacle) -> None:
+        self.obstacles.setdefault(goal, []).append(obstacle)
 
     def assume(self, what: str) -> None:
         self.assumptions[what] = None
@@ -52,4 +52,4 @@ class Findings:
             yield
         except Unsupported as error:
             for goal in goals:
-                self.doubt(goal, Doubt(f"not modelled: {error}"))
+                self.leave_open(goal, Obstacle(f"not modelled: {error}"))

@@ -17,8 +17,8 @@ from opsem.frontends.triton.proving.cells import Touch, located, plainest_bound
 from opsem.frontends.triton.proving.definitions import chosen
 from opsem.frontends.triton.proving.domain import value_at
 from opsem.frontends.triton.proving.elements import sort_of
-from opsem.frontends.triton.proving.events import Launched, Lowered, View, lowered, views_in
-from opsem.frontends.triton.proving.execution import Access, Execution, Tile
+from opsem.frontends.triton.proving.events import Launched, LoweredLaunch, View, lowered, views_in
+from opsem.frontends.triton.proving.execution import Execution, TermAccess, TermTile
 from opsem.frontends.triton.proving.goals import GOALS
 from opsem.frontends.triton.proving.obligations import Obligations
 from opsem.frontends.triton.proving.proving import USUAL
@@ -37,22 +37,22 @@ def _flow(function: Any) -> Flow:
     return Flow(function)
 
 
-class Launch:
+class LaunchClaims:
     def __init__(self, owner: Obligations, event: Launched, number: int) -> None:
         self.owner, self.event, self.number = owner, event, number
         owner.take_in(views_in(event.arguments))
-        self.prover, self.findings, self.before = owner.prover, owner.findings, dict(owner.storages)
+        self.prover, self.progress, self.before = owner.prover, owner.progress, dict(owner.storages)
         self.lowered = lowered(event, owner.powers)
         self.name = event.function.__name__
         self.grid = [size if isinstance(size, Term) else const(int(size)) for size in event.grid]
         places = _flow(self.lowered.function).accesses
         written = [k for access, own in places.items() if access.name in WRITES for k in own or ()]
         self.written = {view.storage for k in written for view in views_in(self.lowered.passed[k][1])}
-        self._touches: dict[Access, Touch | None] = {}
+        self._touches: dict[TermAccess, Touch | None] = {}
 
     def follow(self) -> None:
         for name in self.lowered.promoted:
-            self.findings.assume(f"{self.name} computes with {name}, a constexpr, as with an ordinary argument")
+            self.progress.assume(f"{self.name} computes with {name}, a constexpr, as with an ordinary argument")
         self.owner.touch([view.storage for view in views_in(self.event.arguments)], [*self.written])
         self.execution = self._executed(self.lowered, f"launch {self.number}")
         for access in self.execution.accesses:
@@ -65,7 +65,7 @@ class Launch:
         for storage in sorted(self.written):
             self.owner.storages[storage] = self._after(storage)
 
-    def _executed(self, kernel: Lowered, name: str) -> Execution:
+    def _executed(self, kernel: LoweredLaunch, name: str) -> Execution:
         owner = self.owner
         known = [term for term in self.event.constants() if term.sort is INT and term.free <= owner.powers.keys()]
         blocks = {value: term for term in known if (value := value_at(term, owner.powers)) > 1}
@@ -74,37 +74,37 @@ class Launch:
         for place, parameter in enumerate(kernel.function.body().arguments):
             value = kernel.passed[place][1]
             if isinstance(value, View):
-                arguments.append(Tile(ZERO, base=place))
+                arguments.append(TermTile(ZERO, base=place))
             elif parameter.type.is_pointer:
                 raise Unsupported(f"a pointer that is passed to {self.name} as an integer")
             elif isinstance(value, Term):
-                arguments.append(Tile(value))
+                arguments.append(TermTile(value))
             else:
                 is_float = parameter.type.is_float
-                arguments.append(Tile(owner.constants.real(value) if is_float else const(value)))
+                arguments.append(TermTile(owner.constants.real(value) if is_float else const(value)))
             if not isinstance(value, View) and arguments[-1].term.sort is not sort_of(parameter.type):
                 raise Unsupported(f"an argument of {self.name} that is converted as it is passed")
         execution.run(kernel.function, arguments, self.grid)
         return execution
 
-    def _view(self, access: Access) -> View:
+    def _view(self, access: TermAccess) -> View:
         view: View = self.lowered.passed[access.base][1]
         return view
 
-    def _named(self, access: Access) -> str:
+    def _named(self, access: TermAccess) -> str:
         verb = {"tt.load": "load from", "tt.store": "store to"}.get(access.op.name, "atomic on")
         return f"the {verb} {self.lowered.passed[access.base][0]} (at {access.op.location})"
 
-    def _is_fixed(self, access: Access) -> bool:
+    def _is_fixed(self, access: TermAccess) -> bool:
         return self._view(access).storage not in self.written
 
-    def _bounds(self, access: Access) -> None:
+    def _bounds(self, access: TermAccess) -> None:
         view = self._view(access)
-        if self.findings.is_open("bounds") and not located(access.offset, view, access.facts, self.prover):
+        if self.progress.is_open("bounds") and not located(access.offset, view, access.facts, self.prover):
             what = f"{self._named(access)} stays in its tensor"
-            self.owner.doubt("bounds", access.facts, plainest_bound(access.offset, view), what)
+            self.owner.leave_open("bounds", access.facts, plainest_bound(access.offset, view), what)
 
-    def _touch(self, access: Access) -> Touch:
+    def _touch(self, access: TermAccess) -> Touch:
         if access not in self._touches:
             view = self._view(access)
             owner = self.before[view.storage].owner
@@ -116,16 +116,16 @@ class Launch:
             raise Unsupported(f"which element {self._named(access)} touches")
         return touch
 
-    def _of(self, storage: int, *names: str) -> list[Access]:
+    def _of(self, storage: int, *names: str) -> list[TermAccess]:
         own = [access for access in self.execution.accesses if self._view(access).storage == storage]
         return [access for access in own if not names or access.op.name in names]
 
     def _races(self, storage: int) -> None:
         for first, second in combinations_with_replacement(self._of(storage), 2):
             kinds = {each.op.name.partition("_")[0] for each in (first, second)}
-            if kinds in ({"tt.load"}, {"tt.atomic"}) or not self.findings.is_open("races"):
+            if kinds in ({"tt.load"}, {"tt.atomic"}) or not self.progress.is_open("races"):
                 continue
-            with self.findings.modelling("races"):
+            with self.progress.modelling("races"):
                 a, b = self._touch(first), self._touch(second)
                 claim, others = a.same(first.programs), f"{self._named(second)} of another program"
                 if first is second:
@@ -133,20 +133,20 @@ class Launch:
                     others = "another lane or program"
                 self.owner.claim("races", a.meeting(b), claim, f"{self._named(first)} shares no element with {others}")
 
-    def _reads_what_is_written(self, access: Access) -> None:
+    def _reads_what_is_written(self, access: TermAccess) -> None:
         contents = self.before[self._view(access).storage]
-        if access.op.name != "tt.store" and not contents.is_whole and self.findings.is_open("coverage"):
-            with self.findings.modelling("coverage"):
+        if access.op.name != "tt.store" and not contents.is_whole and self.progress.is_open("coverage"):
+            with self.progress.modelling("coverage"):
                 touch = self._touch(access)
                 what = f"{self._named(access)} finds an element that was written before the launch"
                 self.owner.claim("coverage", touch.facts, contents.is_written(touch.place.element), what)
 
     def _overflow(self) -> None:
         """Triton passes a size as int64 if it has to, and whatever is computed from that is then int64 too."""
-        if not self.findings.is_open("overflow"):
+        if not self.progress.is_open("overflow"):
             return
         self._require_fits(self.lowered, self.execution, is_wide=False)
-        if "overflow" in self.findings.doubts:
+        if "overflow" in self.progress.obstacles:
             return
         try:
             wide = lowered(self.event, self.owner.powers, is_wide=True)
@@ -158,7 +158,7 @@ class Launch:
         if any(each.name == "arith.trunci" and each.type.element == "i32" for each in _flow(wide.function).ops):
             self._require_fits(wide, self._executed(wide, f"wide launch {self.number}"), is_wide=True)
 
-    def _require_fits(self, kernel: Lowered, execution: Execution, is_wide: bool) -> None:
+    def _require_fits(self, kernel: LoweredLaunch, execution: Execution, is_wide: bool) -> None:
         for facts, used in execution.used:
             if used.value.type.element == "i32":
                 given = [kernel.passed[k][1] for k in _flow(kernel.function).widening(used.value)] * (not is_wide)
@@ -170,10 +170,10 @@ class Launch:
 
     def _require_fit(self, facts: Sequence[Term], term: Term, what: str) -> None:
         facts = [*facts, *[at_least(const(most), size) for size, most in zip(self.grid, GRID_LIMITS, strict=True)]]
-        # After one doubt the goal is not proved, and the others only help to find the smallest shape.
-        if not self.prover.shows(facts, _fits(term), 0 if "overflow" in self.findings.doubts else USUAL):
+        # After one obstacle the goal is not proved, and the others only help to find the smallest shape.
+        if not self.prover.shows(facts, _fits(term), 0 if "overflow" in self.progress.obstacles else USUAL):
             elements = [product(contents.owner.sizes) for contents in self.before.values()]
-            self.owner.doubt(
+            self.owner.leave_open(
                 "overflow",
                 facts,
                 _fits(term),
@@ -188,11 +188,11 @@ class Launch:
     def _after(self, storage: int) -> Contents:
         old, stores = self.before[storage], self._of(storage, "tt.store")
         new = Contents(old.owner, partial(self._element, storage), old.is_written)
-        if old.is_whole or not {"coverage", "value"} & {*filter(self.findings.is_open, GOALS)}:
+        if old.is_whole or not {"coverage", "value"} & {*filter(self.progress.is_open, GOALS)}:
             return new
         touches = []
         for access in stores:
-            with self.findings.modelling():
+            with self.progress.modelling():
                 touches.append(self._touch(access))
 
         def is_written(index: Index) -> Term:
@@ -202,7 +202,7 @@ class Launch:
         is_whole = self.prover.shows(facts, is_written(index))
         return Contents(old.owner, new.element) if is_whole else Contents(old.owner, new.element, is_written)
 
-    def _in_step(self, first: Access, second: Access) -> Term:
+    def _in_step(self, first: TermAccess, second: TermAccess) -> Term:
         """That the two are of one program and one turn, so that the one which is written first comes first."""
         return self._touch(first).same([*first.programs, *[turn for turn in first.turns if turn in second.turns]])
 
@@ -210,7 +210,7 @@ class Launch:
         if not self.prover.shows(facts, claim):
             raise Unsupported(what)
 
-    def _read(self, access: Access) -> Term:
+    def _read(self, access: TermAccess) -> Term:
         """What the storage held before the launch, if no store of this launch can come before the load."""
         view = self._view(access)
         contents, touch = self.before[view.storage], self._touch(access)
@@ -256,7 +256,7 @@ def _fits(term: Term) -> Term:
     return op(Kind.AND, at_least(term, _INT32[0]), below(term, _INT32[1]))
 
 
-def _keeps_values(view: View, access: Access) -> bool:
+def _keeps_values(view: View, access: TermAccess) -> bool:
     """Whether the kernel reads the elements as PyTorch does. The IR has no booleans in memory, and no signs."""
     name = str(view.dtype).removeprefix("torch.")
     spelt = {"bfloat16": "bf16", "bool": "i8"}.get(name, name.replace("float", "f").replace("int", "i"))

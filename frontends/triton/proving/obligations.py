@@ -9,10 +9,10 @@ from typing import Any
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.proving import storages
 from opsem.frontends.triton.proving.definitions import Definitions
-from opsem.frontends.triton.proving.domain import Domain, Sizes
+from opsem.frontends.triton.proving.domain import CallDomain, Sizes
 from opsem.frontends.triton.proving.elements import Constants
 from opsem.frontends.triton.proving.events import Operation, Path, View, views_in
-from opsem.frontends.triton.proving.goals import Doubt, Findings
+from opsem.frontends.triton.proving.goals import Obstacle, Progress
 from opsem.frontends.triton.proving.proving import Prover
 from opsem.frontends.triton.proving.storages import Contents, any_index
 from opsem.frontends.triton.proving.symbols import applied
@@ -24,9 +24,9 @@ class Obligations:
     """Of one path, at one value of each block size that a kernel is compiled for."""
 
     def __init__(
-        self, path: Path, powers: Sizes, domain: Domain, prover: Prover, findings: Findings, constants: Constants
+        self, path: Path, powers: Sizes, domain: CallDomain, prover: Prover, progress: Progress, constants: Constants
     ) -> None:
-        self.path, self.powers, self.prover, self.findings, self.constants = path, powers, prover, findings, constants
+        self.path, self.powers, self.prover, self.progress, self.constants = path, powers, prover, progress, constants
         self.definitions = Definitions()
         self.storages = {
             view.storage: Contents(view, partial(applied, domain.inputs[name].function))
@@ -69,19 +69,19 @@ class Obligations:
                 raise Unsupported("a tensor that is used after a write to its `contiguous()`, or the other way round")
 
     def claim(self, goal: str, facts: Sequence[Term], claim: Term, what: str) -> None:
-        if self.findings.is_open(goal) and not self.prover.shows(facts, claim):
-            self.doubt(goal, facts, claim, what)
+        if self.progress.is_open(goal) and not self.prover.shows(facts, claim):
+            self.leave_open(goal, facts, claim, what)
 
-    def doubt(self, goal: str, facts: Sequence[Term], claim: Term, what: str, **more: Any) -> None:
+    def leave_open(self, goal: str, facts: Sequence[Term], claim: Term, what: str, **more: Any) -> None:
         causes = "".join(f"; it depends on {cause}" for cause in self.definitions.unknowns_in([claim, *facts])[:1])
         configs = "".join(f", with {config}" for config in self.path.configs.values())
         reason = f"it could not be shown that {what}{configs}{causes}"
-        self.findings.doubt(goal, Doubt(reason, [*self.prover.facts, *facts, op(Kind.NOT, claim)], **more))
+        self.progress.leave_open(goal, Obstacle(reason, [*self.prover.facts, *facts, op(Kind.NOT, claim)], **more))
 
     def require_written(self, view: View, what: str) -> None:
         contents = self.storages[view.storage]
-        if not contents.is_whole and self.findings.is_open("coverage"):
-            with self.findings.modelling("coverage"):
+        if not contents.is_whole and self.progress.is_open("coverage"):
+            with self.progress.modelling("coverage"):
                 index, facts = any_index(view)
                 claim = contents.is_written(storages.owners_index(view, contents.owner, self.prover)(index))
                 self.claim("coverage", facts, claim, f"every element of {what} is written")

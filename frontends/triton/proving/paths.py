@@ -15,7 +15,7 @@ from triton.compiler.errors import CompilationError
 from opsem.differential.running.blame import described
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.launches import Variant
-from opsem.frontends.triton.proving.domain import Domain, Sizes
+from opsem.frontends.triton.proving.domain import CallDomain, Sizes
 from opsem.frontends.triton.proving.events import Path
 from opsem.frontends.triton.proving.proving import LONG, Prover
 from opsem.frontends.triton.proving.tracing import Tracer, Unknowns
@@ -48,7 +48,7 @@ class Paths:
     configs: int = 1
 
 
-def explored(launcher: Callable[..., Any], domain: Domain, raises: Callable[[Sizes], str | None]) -> Paths:
+def explored(launcher: Callable[..., Any], domain: CallDomain, raises: Callable[[Sizes], str | None]) -> Paths:
     """`raises` names the type of error that a real run has at some sizes: "" for none, and None if it cannot tell."""
     paths, config = Paths(), 0
     while config < paths.configs:
@@ -65,7 +65,7 @@ def explored(launcher: Callable[..., Any], domain: Domain, raises: Callable[[Siz
 
 
 def _of_one_configuration(
-    launcher: Callable[..., Any], domain: Domain, paths: Paths, variant: Variant
+    launcher: Callable[..., Any], domain: CallDomain, paths: Paths, variant: Variant
 ) -> Iterator[Path]:
     hints: Sizes | None = {**domain.sizes, **domain.strides}
     known: list[Term] = []
@@ -93,7 +93,7 @@ def _of_one_configuration(
         raise Unsupported("a launcher of which it could not be shown that every path has been followed")
 
 
-def _other_sizes(domain: Domain, unknowns: Unknowns, known: Iterable[Term]) -> Sizes | None:
+def _other_sizes(domain: CallDomain, unknowns: Unknowns, known: Iterable[Term]) -> Sizes | None:
     """Small ones that differ from each other, so that the path is as general as can be."""
     facts = [*domain.facts, *unknowns.facts(), *unknowns.further_facts(), *[op(Kind.NOT, path) for path in known]]
     free = [*domain.sizes, *domain.strides, *unknowns.spare, *unknowns.read]

@@ -23,7 +23,7 @@ from opsem.spec import DefinitionError, Operator
 from opsem.spec.adjoints import differentiable_inputs
 
 
-class Reference:
+class Specification:
     def __init__(self, given: Any, inplace: Any, overwrites: Sequence[str]) -> None:
         self.is_given, self.overwrites = given is not None, [*overwrites]
         self.operator: Operator | None = given if isinstance(given, Operator) else None
@@ -45,9 +45,9 @@ class Reference:
             except DefinitionError as error:
                 self.why_no_formula = str(error)
 
-    def of_gradient(self, backward: Backward, names: Sequence[str], overwrites: Sequence[str]) -> Reference:
+    def of_gradient(self, backward: Backward, names: Sequence[str], overwrites: Sequence[str]) -> Specification:
         """`names` are those of the backward pass's arguments."""
-        found = Reference(None, None, overwrites)
+        found = Specification(None, None, overwrites)
         found.is_given, found.name, found.why_no_formula = self.is_given, self.name, self.why_no_formula
         found.function = self.function and replace(backward, kernel=self.function)
         if self.operator is not None:

@@ -18,7 +18,7 @@ _WORST_FIRST = ("refuted", "unknown", "proved")
 
 
 @dataclass
-class Goal:
+class GoalReport:
     name: str
     status: str
     """"proved", "refuted" or "unknown"."""
@@ -52,7 +52,7 @@ class Goal:
 class Verification:
     launcher: str
     reference: str | None
-    goals: dict[str, Goal] = field(default_factory=dict)
+    goals: dict[str, GoalReport] = field(default_factory=dict)
     domain: list[str] = field(default_factory=list)
     fixed: dict[str, int] = field(default_factory=dict)
     """The sizes that are held at the example's, as a kernel is compiled for each of their values."""

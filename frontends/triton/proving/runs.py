@@ -26,13 +26,13 @@ _LEAST_SHARE, _UNITS, _ABSOLUTE_UNITS = 1e-4, 16, 64
 element, or so many units of the coarsest format that was used, and so many more units of the inputs' size, 1."""
 
 
-class Fault(NamedTuple):
+class Violation(NamedTuple):
     goal: str
     message: str
 
 
 @dataclass(frozen=True)
-class Run:
+class SampleRun:
     arguments: Mapping[str, Any]
     layouts: Mapping[str, str]
     expected: Sequence[Array] | None = None
@@ -48,13 +48,13 @@ class Run:
             for name, value in self.arguments.items()
         }
 
-    def fault(self, launcher: Callable[..., Any]) -> Fault | None:
+    def fault(self, launcher: Callable[..., Any]) -> Violation | None:
         """An error that the launcher raises is a fault of no goal, and so is what cannot be run."""
         for emulation, outcome in ways(partial(self._call, launcher)):
             assert outcome.emulated is not None
             if flaw := outcome.flaw or self._flaw(outcome, emulation):
                 flaw = outcome.emulated.explained(flaw)
-                return Fault(self._goal(flaw), flaw.message)
+                return Violation(self._goal(flaw), flaw.message)
         return None
 
     def _call(self, launcher: Callable[..., Any], run: Callable[[Callable[[], Any]], Any]) -> Outcome:

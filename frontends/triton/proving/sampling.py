@@ -17,9 +17,9 @@ import z3
 from opsem.differential.dtypes import Array, is_float
 from opsem.frontends.triton.emulation import Emulation
 from opsem.frontends.triton.launches import Variant
-from opsem.frontends.triton.proving.domain import Domain, Sizes
-from opsem.frontends.triton.proving.references import Reference
-from opsem.frontends.triton.proving.runs import Fault, Run, as_array
+from opsem.frontends.triton.proving.domain import CallDomain, Sizes
+from opsem.frontends.triton.proving.references import Specification
+from opsem.frontends.triton.proving.runs import SampleRun, Violation, as_array
 from opsem.proofs.core.facts import RuleError
 from opsem.proofs.core.infinities import over_reals
 from opsem.proofs.counterexamples.models import Models, TooHard, exactly
@@ -39,15 +39,15 @@ _REPEATS = 3
 
 
 class Refutation(NamedTuple):
-    fault: Fault
-    run: Run
+    fault: Violation
+    run: SampleRun
 
 
 @dataclass
-class Sampler:
+class RunSampler:
     launcher: Callable[..., Any]
-    domain: Domain
-    reference: Reference
+    domain: CallDomain
+    reference: Specification
     taken: Sequence[Term] = ()
     """What holds of the sizes that the launcher does not refuse."""
     agreed: int = 0
@@ -152,7 +152,7 @@ class Sampler:
             return type(error).__name__
         return ""
 
-    def _run(self, sizes: Sizes, layout: str, seed: int) -> Run | None:
+    def _run(self, sizes: Sizes, layout: str, seed: int) -> SampleRun | None:
         """None if no arguments of these sizes were found that the domain and the reference take."""
         shapes, draw = self.domain.shapes_at(sizes), np.random.default_rng(seed)
         claims = replace(
@@ -171,7 +171,7 @@ class Sampler:
         is_safe = layout != "broadcast" or reference.is_given  # else it is not known which arguments are written
         layouts = {name: layout for name in shapes if is_safe and not (layout == "broadcast" and name in written)}
         try:
-            return Run(arguments, layouts, reference.results(arguments), reference.inplace, reference.overwrites)
+            return SampleRun(arguments, layouts, reference.results(arguments), reference.inplace, reference.overwrites)
         except Exception:
             return None
 

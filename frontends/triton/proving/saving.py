@@ -10,11 +10,11 @@ from opsem.differential import saving
 from opsem.differential.errors import UsageError
 from opsem.differential.reporting.snippets import name_of, target_of
 from opsem.frontends.triton.proving.backward import Backward
-from opsem.frontends.triton.proving.overflow import Wrap
-from opsem.frontends.triton.proving.runs import Run
+from opsem.frontends.triton.proving.runs import SampleRun
+from opsem.frontends.triton.wraps import Wrap
 
 
-def save(parent: Path, launcher: Callable[..., Any], goal: str, message: str, case: Run | Wrap) -> Path:
+def save(parent: Path, launcher: Callable[..., Any], goal: str, message: str, case: SampleRun | Wrap) -> Path:
     backward = None
     if isinstance(launcher, Backward):
         backward = [launcher.results, [*launcher.inputs]]
@@ -34,7 +34,7 @@ def replayed(saved: saving.Saved, launcher: Callable[..., Any]) -> str | None:
     """What is wrong, if anything still is."""
     try:
         entry = saved.decoded(saved.field("cases", list)[0])
-        case = Wrap(**entry) if "program" in entry else Run(**entry)
+        case = Wrap(**entry) if "program" in entry else SampleRun(**entry)
         launcher = Backward(launcher, *saved.index["backward"]) if saved.index["backward"] else launcher
     except (IndexError, KeyError, TypeError) as error:
         raise UsageError(f"{saved.path} is damaged: {error}") from None

@@ -26,7 +26,7 @@ from opsem.frontends.triton.device import OnCpu, replaced
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.launches import Launches, Variant, three_axes
 from opsem.frontends.triton.lowering import lowerer_of
-from opsem.frontends.triton.proving.domain import Domain, Sizes
+from opsem.frontends.triton.proving.domain import CallDomain, Sizes
 from opsem.frontends.triton.proving.events import Event, Launched, Operation, Path, View, lowered
 from opsem.frontends.triton.proving.symbols import at_least, below, product, symbol, total
 from opsem.spec import Expr
@@ -81,7 +81,7 @@ class Unknowns:
 
 
 class Tracer(Launches):
-    def __init__(self, domain: Domain, unknowns: Unknowns, hints: Sizes, variant: Variant) -> None:
+    def __init__(self, domain: CallDomain, unknowns: Unknowns, hints: Sizes, variant: Variant) -> None:
         """`hints` say which way each of the launcher's tests goes."""
         super().__init__(variant)
         self._domain, self._unknowns, self._hints = domain, unknowns, dict(hints)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from opsem.frontends.triton.findings import Unsupported
-from opsem.frontends.triton.proving.domain import Domain, shape_of, unified
+from opsem.frontends.triton.proving.domain import CallDomain, shape_of, unified
 from opsem.frontends.triton.proving.events import View
 from opsem.frontends.triton.proving.obligations import Obligations
 from opsem.frontends.triton.proving.proving import LONG, USUAL
-from opsem.frontends.triton.proving.references import Reference
+from opsem.frontends.triton.proving.references import Specification
 from opsem.frontends.triton.proving.runs import in_order
 from opsem.frontends.triton.proving.simplifying import tidied, with_any_maxima
 from opsem.frontends.triton.proving.storages import any_index, element_of
@@ -21,7 +21,7 @@ from opsem.spec.sorts import INDEX
 from opsem.spec.terms import FALSE, Kind, Term, make
 
 
-def require_values(obligations: Obligations, domain: Domain, reference: Reference) -> None:
+def require_values(obligations: Obligations, domain: CallDomain, reference: Specification) -> None:
     path, wanted = obligations.path, reference.only_kept(domain.results(obligations.prover.general))
     views = in_order(path.results, path.inputs, reference.inplace, len(wanted))
     if views is None or not all(result.sort.is_tensor for result in wanted):
@@ -40,7 +40,7 @@ def _require_equal(obligations: Obligations, view: View, wanted: Term, what: str
     prover, shape = obligations.prover, shape_of(wanted)
     is_alike = conjunction(map(equal, view.sizes, shape)) if len(shape) == len(view.sizes) else FALSE
     obligations.claim("value", (), is_alike, f"{what} has the reference's shape")
-    if not obligations.findings.is_open("value"):
+    if not obligations.progress.is_open("value"):
         return
     index, facts = any_index(view)
     facts = [replace(fact, same) for fact in facts]
@@ -54,4 +54,4 @@ def _require_equal(obligations: Obligations, view: View, wanted: Term, what: str
     claim = op(Kind.EQ, replace(ours, same), theirs)
     general = tidied(with_any_maxima(claim, facts, prover), facts, prover)
     if not (prover.shows_in_general(facts, general, LONG) or prover.shows(facts, tidied(claim, facts, prover), LONG)):
-        obligations.doubt("value", facts, claim, f"{what} equals the reference's")
+        obligations.leave_open("value", facts, claim, f"{what} equals the reference's")

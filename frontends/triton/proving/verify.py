@@ -20,9 +20,9 @@ from opsem.differential.running.blame import described
 from opsem.differential.running.layouts import LAYOUTS
 from opsem.frontends.triton.emulation import emulate
 from opsem.frontends.triton.proving.backward import Backward, float_tensors
-from opsem.frontends.triton.proving.domain import Domain, Narrowing
+from opsem.frontends.triton.proving.domain import CallDomain, DomainOptions
 from opsem.frontends.triton.proving.goals import GOALS, SAFETY
-from opsem.frontends.triton.proving.references import Reference
+from opsem.frontends.triton.proving.references import Specification
 from opsem.frontends.triton.proving.report import Verification
 from opsem.frontends.triton.proving.verifying import Verifier
 from opsem.proofs.efforts import work_for
@@ -66,10 +66,13 @@ def verify(
         raise UsageError("verify takes a reference or None, and then the function that launches the kernel")
     if library != "torch" or not {*(layouts or ())} <= LAYOUTS.keys():
         raise UsageError(f'verify is for library="torch", and its layouts are among {", ".join(LAYOUTS)}')
-    narrowing, folder = Narrowing(layouts, sizes, min_size, max_size, requires), None if save is None else Path(save)
+    narrowing, folder = (
+        DomainOptions(layouts, sizes, min_size, max_size, requires),
+        None if save is None else Path(save),
+    )
     overwrites = [overwrites] if isinstance(overwrites, str) else overwrites
     own = [name for name in overwrites if not (gradients and re.fullmatch(r"dy\d*", name))]
-    held = Reference(reference, inplace, own)
+    held = Specification(reference, inplace, own)
     held.find_formula(args)
     named = dict(zip(_names(held, kernel, len(args)), args, strict=False))
     report = _verified(held, kernel, named, narrowing, folder, work)
@@ -87,10 +90,10 @@ def verify(
 
 
 def _verified(
-    held: Reference,
+    held: Specification,
     kernel: Callable[..., Any],
     example: dict[str, Any],
-    narrowing: Narrowing,
+    narrowing: DomainOptions,
     folder: Path | None,
     work: int,
 ) -> Verification:
@@ -98,7 +101,12 @@ def _verified(
     report = Verification(name_of(kernel), held.name)
     with collector_paused():
         Verifier(
-            kernel, held, Domain(example, held.operator, narrowing), report, GOALS if held.is_given else SAFETY, folder
+            kernel,
+            held,
+            CallDomain(example, held.operator, narrowing),
+            report,
+            GOALS if held.is_given else SAFETY,
+            folder,
         ).run(work)
     return report
 
@@ -135,7 +143,7 @@ def _on_cpu(x: torch.Tensor) -> torch.Tensor:
     return torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().cpu()
 
 
-def _names(reference: Reference, launcher: Callable[..., Any], count: int) -> list[str]:
+def _names(reference: Specification, launcher: Callable[..., Any], count: int) -> list[str]:
     if reference.operator is not None:
         names = [parameter.name for parameter in reference.operator.parameters if not parameter.keyword_only]
         needed = [p for p in reference.operator.parameters if not p.keyword_only and not p.has_default]

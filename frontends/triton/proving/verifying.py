@@ -16,21 +16,22 @@ from opsem.differential.running.blame import described
 from opsem.frontends.triton.device import DESCRIPTION
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.proving import saving
-from opsem.frontends.triton.proving.domain import Domain, Sizes
+from opsem.frontends.triton.proving.domain import CallDomain, Sizes
 from opsem.frontends.triton.proving.elements import Constants
 from opsem.frontends.triton.proving.events import Launched, Path, lowered
-from opsem.frontends.triton.proving.goals import Doubt, Findings
-from opsem.frontends.triton.proving.launching import Launch
+from opsem.frontends.triton.proving.goals import Obstacle, Progress
+from opsem.frontends.triton.proving.launching import LaunchClaims
 from opsem.frontends.triton.proving.obligations import Obligations
-from opsem.frontends.triton.proving.overflow import Wrap, smallest_wrap
+from opsem.frontends.triton.proving.overflow import smallest_wrap
 from opsem.frontends.triton.proving.paths import Paths, TakenApart, explored
 from opsem.frontends.triton.proving.proving import BRIEF, Prover, Theorems, is_particular
-from opsem.frontends.triton.proving.references import Reference
-from opsem.frontends.triton.proving.report import Goal, Verification
-from opsem.frontends.triton.proving.runs import Run
-from opsem.frontends.triton.proving.sampling import Sampler
+from opsem.frontends.triton.proving.references import Specification
+from opsem.frontends.triton.proving.report import GoalReport, Verification
+from opsem.frontends.triton.proving.runs import SampleRun
+from opsem.frontends.triton.proving.sampling import RunSampler
 from opsem.frontends.triton.proving.symbols import at_least
 from opsem.frontends.triton.proving.values import require_values
+from opsem.frontends.triton.wraps import Wrap
 from opsem.proofs.core.facts import conjunction, equal
 from opsem.proofs.core.theorems import Theorem
 from opsem.spec.simplify import op, replace
@@ -40,7 +41,7 @@ from opsem.spec.work import at_most, spend
 _POWERS = [1 << k for k in range(21)]
 """Triton compiles no tile of more elements."""
 _MOST_BLOCK_CHOICES = 48
-_PATHS_SHARE = 0.4
+_PATHS_SHARE = 0.3
 _CASE_WORK, _SEARCH_WORK = 30_000, 2_000_000
 _ALWAYS_ASSUMED = (
     "no two arguments share memory, nor two elements of a tensor that is written",
@@ -53,8 +54,8 @@ _ALWAYS_ASSUMED = (
 @dataclass
 class Verifier:
     launcher: Callable[..., Any]
-    reference: Reference
-    domain: Domain
+    reference: Specification
+    domain: CallDomain
     report: Verification
     goals: Sequence[str]
     save: Folder | None
@@ -63,52 +64,54 @@ class Verifier:
     """The sizes that the launcher's Python needs as numbers, as in `int(n)` or `range(n)`."""
 
     def run(self, work: float) -> None:
-        findings, paths, whole = Findings({*self.goals}), Paths(), self.domain
-        with self._within(_PATHS_SHARE * work, findings), findings.modelling(*self.goals):
+        progress, paths, whole = Progress({*self.goals}), Paths(), self.domain
+        with self._within(_PATHS_SHARE * work, progress), progress.modelling(*self.goals):
             paths = self._paths()
         taken = [*paths.unknowns.facts(), op(Kind.OR, FALSE, *[conjunction(path.guards) for path in paths.taken])]
-        self._sampler = Sampler(self.launcher, self.domain, self.reference, taken if paths.taken else ())
+        self._sampler = RunSampler(self.launcher, self.domain, self.reference, taken if paths.taken else ())
         if self.reference.why_no_formula:
-            findings.doubt("value", Doubt(self.reference.why_no_formula))
+            progress.leave_open("value", Obstacle(self.reference.why_no_formula))
         blocks, hints = _blocks(paths), [path.hints for path in paths.taken]
-        self._try(self._sampler, self._sampler.samples(blocks, hints), findings)
+        self._try(self._sampler, self._sampler.samples(blocks, hints), progress)
         if self.domain.pinned:  # what the proof leaves out is still tested
-            wider = Sampler(self.launcher, whole, self.reference)
-            self._try(wider, chain(wider.around(self.domain.pinned), wider.samples(blocks, ())), findings)
-        with self._within((1 - _PATHS_SHARE) * work, findings):
-            self._prove(paths, findings)
-        self._look_again(findings)
-        self._sum_up(paths, whole, findings)
+            wider = RunSampler(self.launcher, whole, self.reference)
+            self._try(wider, chain(wider.around(self.domain.pinned), wider.samples(blocks, ())), progress)
+        with self._within((1 - _PATHS_SHARE) * work, progress):
+            self._prove(paths, progress)
+        self._look_again(progress)
+        self._sum_up(paths, whole, progress)
 
     @contextmanager
-    def _within(self, work: float, findings: Findings) -> Iterator[None]:
+    def _within(self, work: float, progress: Progress) -> Iterator[None]:
         """No goal is proved by a block that does not run to its end."""
         with at_most(work):
             yield
             return
         for goal in self.goals:
-            findings.doubt(goal, Doubt('the work that is allowed ran out: effort="thorough" allows more'))
+            progress.leave_open(goal, Obstacle('the work that is allowed ran out: effort="thorough" allows more'))
 
     def _paths(self) -> Paths:
         while True:
             try:
-                return explored(self.launcher, self.domain, Sampler(self.launcher, self.domain, self.reference).raises)
+                return explored(
+                    self.launcher, self.domain, RunSampler(self.launcher, self.domain, self.reference).raises
+                )
             except TakenApart as error:
                 if not error.is_compiled:
                     self._specialised += error.sizes
                 self.domain = self.domain.with_pinned(error.sizes)
 
-    def _prove(self, paths: Paths, findings: Findings) -> None:
+    def _prove(self, paths: Paths, progress: Progress) -> None:
         for path in paths.taken:
-            with findings.modelling(*self.goals):
-                for powers, prover in self._cases(path, paths, findings):
-                    if not any(map(findings.is_open, self.goals)):
+            with progress.modelling(*self.goals):
+                for powers, prover in self._cases(path, paths, progress):
+                    if not any(map(progress.is_open, self.goals)):
                         return
                     spend(_CASE_WORK)
-                    constants = Constants(self.domain.results(prover.general) if findings.is_open("value") else ())
-                    self._prove_case(Obligations(path, powers, self.domain, prover, findings, constants), findings)
+                    constants = Constants(self.domain.results(prover.general) if progress.is_open("value") else ())
+                    self._prove_case(Obligations(path, powers, self.domain, prover, progress, constants), progress)
 
-    def _prove_case(self, obligations: Obligations, findings: Findings) -> None:
+    def _prove_case(self, obligations: Obligations, progress: Progress) -> None:
         for event in obligations.path.events:
             if isinstance(event, Launched) and (refusal := _refusal(event, obligations.powers)):
                 self._refused(refusal, conjunction(equal(k, const(v)) for k, v in obligations.powers.items()))
@@ -116,16 +119,16 @@ class Verifier:
         numbers = count()
         for event in obligations.path.events:
             if isinstance(event, Launched):
-                Launch(obligations, event, next(numbers)).follow()
+                LaunchClaims(obligations, event, next(numbers)).follow()
             else:
                 obligations.operation(event)
         obligations.finish()
-        if findings.is_open("value"):
-            with findings.modelling("value"):
+        if progress.is_open("value"):
+            with progress.modelling("value"):
                 require_values(obligations, self.domain, self.reference)
-                findings.assumptions |= obligations.constants.readings
+                progress.assumptions |= obligations.constants.readings
 
-    def _cases(self, path: Path, paths: Paths, findings: Findings) -> Iterator[tuple[Sizes, Prover]]:
+    def _cases(self, path: Path, paths: Paths, progress: Progress) -> Iterator[tuple[Sizes, Prover]]:
         """A kernel is compiled for each block size, so each has its own IR."""
         guards = path.guards
         general = [*self.domain.facts, *paths.unknowns.facts(), *[g for g in guards if not is_particular(g)]]
@@ -138,12 +141,12 @@ class Verifier:
                 value for value in _POWERS if replace(conjunction(guards), {power: const(value)}) is not FALSE
             ]
             if not prover.shows((), at_least(const(_POWERS[-1]), power), BRIEF):
-                findings.assume(f"{power} is at most 2²⁰, as a tile is")
+                progress.assume(f"{power} is at most 2²⁰, as a tile is")
         for power in choices:
             if math.prod(map(len, choices.values())) > _MOST_BLOCK_CHOICES:
                 value = paths.taken[0].hints.get(power, 1)
                 choices[power] = [value]
-                findings.assume(f"{power} is {value}, as in the example: there are too many kernels to compile")
+                progress.assume(f"{power} is {value}, as in the example: there are too many kernels to compile")
         for values in product(*[own[::-1] for own in choices.values()]):
             powers = dict(zip(choices, values, strict=True))
             own = Prover(general, [*particular, *[equal(k, const(v)) for k, v in powers.items()]], self._theorems)
@@ -153,7 +156,7 @@ class Verifier:
                 own.general = [*general, *[claim for claim in ones if own.shows((), claim)]]
                 yield powers, own
 
-    def _try(self, sampler: Sampler, inputs: Iterable[tuple[Sizes, str]], findings: Findings) -> None:
+    def _try(self, sampler: RunSampler, inputs: Iterable[tuple[Sizes, str]], progress: Progress) -> None:
         for number, (sizes, layout) in enumerate(inputs):
             found = sampler.refutation(sizes, layout, 3 * number)
             if found is None or found.fault.goal in self.report.goals:
@@ -162,15 +165,15 @@ class Verifier:
                 fault, run = sampler.shrunk(found, sizes, layout, 3 * number)
                 shapes = {name: run.arguments[name].shape for name in self.domain.inputs}
                 layouts = {name: own for name, own in run.layouts.items() if own != "contiguous"}
-                self._refuted(Goal(fault.goal, "refuted", fault.message, shapes, layouts), run, findings)
+                self._refuted(GoalReport(fault.goal, "refuted", fault.message, shapes, layouts), run, progress)
             elif found.fault.goal in ("exception", "launch"):
                 self._refused(found.fault.message, sampler.domain.shapes_at(sizes))
 
-    def _refuted(self, goal: Goal, case: Run | Wrap, findings: Findings) -> None:
+    def _refuted(self, goal: GoalReport, case: SampleRun | Wrap, progress: Progress) -> None:
         self.report.goals[goal.name] = goal
-        findings.wanted.discard(goal.name)
-        if goal.name != "overflow" and "value" in findings.wanted:  # it rests on the others
-            findings.doubt("value", Doubt(f"{goal.name} is refuted"))
+        progress.wanted.discard(goal.name)
+        if goal.name != "overflow" and "value" in progress.wanted:  # it rests on the others
+            progress.leave_open("value", Obstacle(f"{goal.name} is refuted"))
         if self.save is not None:
             try:
                 goal.saved = saving.save(self.save, self.launcher, goal.name, goal.reason, case)
@@ -184,21 +187,21 @@ class Verifier:
         if not any(place in known for known in self.report.refusals):
             self.report.refusals.append(f"{first}, as for {where}")
 
-    def _look_again(self, findings: Findings) -> None:
+    def _look_again(self, progress: Progress) -> None:
         """Where a claim was stuck."""
-        for goal in [goal for goal in self.goals if goal != "overflow" and goal in findings.wanted]:
-            for doubt in findings.doubts.get(goal, [])[:2]:
+        for goal in [goal for goal in self.goals if goal != "overflow" and goal in progress.wanted]:
+            for obstacle in progress.obstacles.get(goal, [])[:2]:
                 with at_most(_SEARCH_WORK / 2):
-                    self._try(self._sampler, self._sampler.suspects(doubt.facts), findings)
-        doubts = [doubt for doubt in findings.doubts.get("overflow", []) if doubt.facts]
-        if "overflow" in findings.wanted and (found := smallest_wrap(self.launcher, self.domain, doubts)):
+                    self._try(self._sampler, self._sampler.suspects(obstacle.facts), progress)
+        obstacles = [obstacle for obstacle in progress.obstacles.get("overflow", []) if obstacle.facts]
+        if "overflow" in progress.wanted and (found := smallest_wrap(self.launcher, self.domain, obstacles)):
             wrap, message = found
             tensors = {k: x for k, x in zip(self.domain.example, wrap.arguments, strict=True) if isinstance(x, dict)}
             layouts = {k: f"strides {tuple(x['strides'])}" for k, x in tensors.items() if not _is_packed(x)}
             shapes = {name: tuple(x["shape"]) for name, x in tensors.items()}
-            self._refuted(Goal("overflow", "refuted", message, shapes, layouts), wrap, findings)
+            self._refuted(GoalReport("overflow", "refuted", message, shapes, layouts), wrap, progress)
 
-    def _sum_up(self, paths: Paths, whole: Domain, findings: Findings) -> None:
+    def _sum_up(self, paths: Paths, whole: CallDomain, progress: Progress) -> None:
         report, goals = self.report, self.report.goals
         for path in paths.refused:
             assert path.error is not None
@@ -206,16 +209,16 @@ class Verifier:
         for name in [name for name in self.goals if name not in goals]:
             for size in self._specialised:
                 reason = f"it is proved only with {size} as in the example, which the launcher turns into a Python int"
-                findings.doubt(name, Doubt(f"{reason}: if that is enough, state it with sizes="))
-            doubts = findings.doubts.get(name)
-            goals[name] = Goal(name, "unknown", doubts[0].reason) if doubts else Goal(name, "proved")
+                progress.leave_open(name, Obstacle(f"{reason}: if that is enough, state it with sizes="))
+            obstacles = progress.obstacles.get(name)
+            goals[name] = GoalReport(name, "unknown", obstacles[0].reason) if obstacles else GoalReport(name, "proved")
         if "value" in goals and goals["value"].status == "proved" and not self._sampler.agreed:
-            goals["value"] = Goal("value", "unknown", "no input could be run, to compare the proof with")
+            goals["value"] = GoalReport("value", "unknown", "no input could be run, to compare the proof with")
         report.goals = {name: goals[name] for name in self.goals}
         report.domain, report.paths, report.runs = self.domain.described(), len(paths.taken), self._sampler.agreed
         report.fixed = {str(size): whole.sizes[size] for size in self.domain.pinned}
         report.theorems = sum(isinstance(found, Theorem) for found in self._theorems.values())
-        report.assumptions = [*_ALWAYS_ASSUMED, *findings.assumptions]
+        report.assumptions = [*_ALWAYS_ASSUMED, *progress.assumptions]
         if goals["overflow"].status != "proved":
             report.assumptions.append("for the other goals, that no index wraps")
         if "value" in goals:

@@ -17,17 +17,17 @@ from opsem.frontends.triton.running.kernels import Kernel
 from opsem.frontends.triton.running.memory import Memory
 from opsem.frontends.triton.running.tiles import Array, Tile, dtype_of
 
-_MOST_ACCESSES = 3000
 
-
-def run_dry(function: Op, arguments: Sequence[tuple[str, Any]], grid: Sequence[int], program: Sequence[int]) -> None:
+def run_dry(
+    function: Op, arguments: Sequence[tuple[str, Any]], grid: Sequence[int], program: Sequence[int], most_accesses: int
+) -> None:
     """Raises Finding at the first access after a wrap. Every load gives zeros."""
     accesses = count()
 
     def access(launch: Launch, programs: Array, op: Op, *tiles: Tile) -> list[Tile]:
         if launch.wrap:
             raise Finding("overflow", launch.wrap)
-        if next(accesses) > _MOST_ACCESSES:
+        if next(accesses) > most_accesses:
             raise Unsupported("a long loop")
         return [Tile(np.zeros((1,) * (1 + len(value.type.shape)), dtype_of(value.type))) for value in op.results]
 
