@@ -33,6 +33,8 @@ class Effort:
     patience: float
     """With no time budget: the seconds for the further cases of a reference, for new shapes that have to be compiled,
     and for looking into a failure."""
+    emulating: float = 15.0
+    """With no time budget: the seconds for the further cases of each pass, where Triton kernels run on NumPy."""
     starts_wide: bool = True
     """Whether every fill and each empty axis come early, for a run that may be cut short."""
     tries_huge: bool = False
@@ -53,6 +55,6 @@ EFFORTS = {
     "thorough": Effort(
         frames=90, top_rank=8, rounds=20, layouts=3, dims=24, powers=range(3, 18),
         long=[(64, 48), (1024, 24), (8192, 18), (1 << 17, 8)], blocks=80, budget=1 << 20, own_fills=30,
-        longest_call=200.0, example=1 << 31, patience=600.0, tries_huge=True,
+        longest_call=200.0, example=1 << 31, patience=600.0, emulating=300.0, tries_huge=True,
     ),
 }  # fmt: skip

@@ -33,6 +33,10 @@ class Refusing(Exception):
     """The kernel refuses sizes that a pass needs, so the domain has to be narrowed to what it accepts."""
 
 
+def _is_wide(case: Case) -> bool:
+    return min((size for _, array in case.tensors() for size in array.shape), default=0) > 1
+
+
 class Pass:
     """`schedules` has one for the whole domain, and then one for each of the user's own shapes."""
 
@@ -56,6 +60,8 @@ class Pass:
         self._deferred: dict[bool, tuple[Failure, Schedule]] = {}
         """A failure on an empty tensor, and one on values that are not finite. They wait for any on ordinary input."""
         self._agreed = self._deaths = 0
+        self._usual: Case | None = None
+        """One that has passed on the emulator: the example, or else the first with no axis shorter than 2."""
         self._was_late = self._is_incomplete = False
 
     @property
@@ -95,6 +101,8 @@ class Pass:
                 if self.is_over or self._is_late(is_needed):
                     break
                 continue
+            if outcome.emulated and outcome.emulated.kernels:
+                self.pace.emulates(sum(each.emulated.compiling for each in (outcome, *outcome.others) if each.emulated))
             began = time.perf_counter()
             verdict = self._verdict(schedule, job, outcome)
             if outcome.seconds:  # a call that ended its process is not timed
@@ -181,6 +189,8 @@ class Pass:
 
     def _passed(self, schedule: Schedule, job: Job, outcome: Outcome, verdict: Verdict) -> None:
         self._tried.add(job.need)
+        if outcome.emulated and (job.need in (EXAMPLE, EXAMPLE_SHAPES) or (not self._usual and _is_wide(job.case))):
+            self._usual = job.case
         if job.need and job.need not in self._met and (not job.oracle.size or is_telling(job.oracle, verdict)):
             self._met.add(job.need)
         if len(self.report.failures) > self._known:
@@ -236,6 +246,8 @@ class Pass:
         if len(report.failures) == self._known and report.is_supported and not report.unmodelled:
             report.weigh(self._evidence, subject)
             report.undecided += [f"{reason} for {subject}" for reason in self._unmet()]
+        if self._usual and not (report.failures or report.overflow):
+            report.overflow = self.trials.first_wrap(self._usual)
         if main.example_shapes and not self._tried.isdisjoint([EXAMPLE, EXAMPLE_SHAPES]):
             report.example = main.example_text()
         gaps = [f"the cases that did not fit in {pace.limit:g} s"] * self._was_late

@@ -28,6 +28,7 @@ from opsem.differential.running.isolation import Runner
 from opsem.differential.running.libraries import flattened
 from opsem.differential.running.named import NamedKernel
 from opsem.differential.running.outcomes import UNSUPPORTED, Outcome
+from opsem.differential.running.variants import first_wrap
 from opsem.differential.settings import Settings
 from opsem.spec import Gradient, Operator, SpecError
 from opsem.spec.errors import TooLarge
@@ -136,6 +137,10 @@ class Trials:
         self.last_case.write(case)
         self.count(outcome := self.runner.one(request))
         return outcome
+
+    def first_wrap(self, case: Case) -> str | None:
+        """From which shape like this case's an offset of a Triton kernel wraps."""
+        return self.runner.ask(first_wrap, self.harness, oracle_for(case, self.settings.precision).request(case))
 
     def verdict(self, oracle: Oracle, outcome: Outcome, skips_values: bool = False) -> Verdict:
         """The first that fails, of all the ways in which the call has gone."""

@@ -147,6 +147,8 @@ class Report:
     """The Triton kernels that were run on NumPy."""
     ways: set[str] = field(default_factory=set)
     """In which their calls have gone: configurations, and orders of atomics."""
+    overflow: str | None = None
+    """From which shape an int32 offset of theirs wraps. No case is that large, so it is no failure."""
     unmodelled: str | None = None
     """What one of them does that cannot be run so."""
     interrupted: bool = False
@@ -216,7 +218,7 @@ class Report:
             finest = "none" if self.resolution == math.inf else share(self.resolution) if self.resolution else "exact"
             parts.insert(0, f"resolution {finest}")
         parts += [f"largest shape {self.largest[0]} {self.largest[1]}"] if self.largest else []
-        lines = [*filter(None, ["; ".join(parts), self.example])]
+        lines = [*filter(None, ["; ".join(parts), self.example, self.overflow and f"overflow: {self.overflow}"])]
         return lines + [f"not a pass, as {reason}" for reason in self.undecided if self.status == "undecided"]
 
     def coverage(self) -> list[str]:
@@ -252,6 +254,7 @@ class Report:
             "largest_shape": self.largest and [*self.largest[1]],
             "example": self.example,
             "emulated_kernels": [*self.emulated],
+            "overflow": self.overflow,
             "undecided": self.undecided if self.status == "undecided" else [],
             "failures": [failure.as_json() for failure in self.failures],
             "entries": dict(self.entries),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Sequence
@@ -58,6 +59,8 @@ def described(error: BaseException) -> str:
 
 _DELIBERATE = {dis.opmap[name] for name in ("RAISE_VARARGS", "UNPACK_SEQUENCE", "UNPACK_EX")}
 """The instructions behind `assert`, `raise` and `rows, columns = x.shape`."""
+_MISHAP = re.compile(r"error|fail|illegal|memory|status", re.IGNORECASE)
+"""A launcher raises RuntimeError both to decline a size and to pass on what went wrong on its device."""
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -69,7 +72,8 @@ def is_refusal(error: BaseException) -> bool:
     place = error.__traceback__
     while place and place.tb_next:
         place = place.tb_next
-    if place is None or not isinstance(error, AssertionError | ValueError | NotImplementedError):
+    is_declining = type(error) is RuntimeError and error.__cause__ is None and not _MISHAP.search(str(error))
+    if place is None or not (is_declining or isinstance(error, AssertionError | ValueError | NotImplementedError)):
         return False
     code, module = place.tb_frame.f_code, str(place.tb_frame.f_globals.get("__name__"))
     is_own = module.partition(".")[0] not in (*_FRAMEWORKS, "opsem") or code.co_name.endswith("_assert")

@@ -26,6 +26,8 @@ class Emulated(NamedTuple):
     wrap: str | None
     """An offset that has wrapped."""
     gaps: tuple[str, ...]
+    compiling: float
+    """The seconds that Triton's compiler took. They are not among the outcome's."""
 
     def explained(self, flaw: Flaw) -> Flaw:
         kind, message = flaw.kind, flaw.message

@@ -22,6 +22,8 @@ _START_UP = 3
 """So many calls of the first shapes may be slow, as when a kernel is compiled and then tuned."""
 _SHRINKING = 1.15
 """A failure that is found at the last moment may stretch the budget this far."""
+_EMULATED_CALLS = 60
+"""On the emulator a long loop takes one turn at a time. A further case may be expected to take 1/60 of its pass."""
 _NEEDED = 30
 """With no budget, a case that no check may pass without may take this many times as long as another."""
 
@@ -46,6 +48,7 @@ class Pace:
         self.longest_call = self._share / 12 if settings.seconds else self._effort.longest_call
         self.batch = min(1.0, self._budget / 20)
         """The most seconds of calls that are sent to a worker at once."""
+        self._passes, self._is_emulated = len(settings.dtypes) * (1 + settings.gradients), False
         self.began, self._uncounted, self._end, self._part_end = time.perf_counter(), 0.0, 0.0, 0.0
         self.start_pass()
         self._end = 0.0
@@ -65,6 +68,15 @@ class Pace:
         self._is_settled = True
         self._last: dict[Term, int] = {}
         self.skipped = 0
+
+    def emulates(self, compiling: float) -> None:
+        """The last call ran on the emulator, which says how long it has spent on compiling."""
+        self.leave_out(compiling)
+        if not self._is_emulated and self._budget == math.inf:
+            self._share = min(self._share, self._effort.emulating)
+            self._end, self.limit = self.spent + self._share, self._share * self._passes
+            self.longest_call = self._share / _EMULATED_CALLS
+        self._is_emulated = True
 
     def give_back(self) -> None:
         """The pass at hand will start again."""
@@ -98,11 +110,12 @@ class Pace:
         shapes.charged.append(seconds)
         steady = min(*shapes.charged, self._expected(sizes, is_hopeful=False) if is_new else math.inf)
         for k, charged in enumerate(shapes.charged):
-            if charged > _SLOWER * steady + _COMPILING:
+            if charged > _SLOWER * steady + _COMPILING and not self._is_emulated:
                 shapes.charged[k], self._compiles = steady, self._compiles + 1
                 self._compiled += charged - steady
                 self.leave_out(charged - steady)
-        self._is_settled = steady < _COMPILING or len(shapes.charged) >= (_START_UP if len(self._seen) == 1 else 2)
+        is_repeated = len(shapes.charged) >= (_START_UP if len(self._seen) == 1 else 2)
+        self._is_settled = self._is_emulated or steady < _COMPILING or is_repeated
         if all(array.size for _, array in case.tensors()):  # with nothing to do, a kernel shows nothing of its speed
             self._fastest = min(self._fastest, steady)
         else:
@@ -130,7 +143,8 @@ class Pace:
         if not is_needed:
             most = max(self.longest_call, 3 * min(min(shapes.charged) for shapes in self._seen.values()))
         else:
-            most = _NEEDED * self.longest_call if self._budget == math.inf else _SHRINKING * self._budget - self.spent
+            left = _SHRINKING * self._budget - self.spent
+            most = _NEEDED * self._effort.longest_call if self._budget == math.inf else left
         wanted = {dim: abs(sizes[dim]) for dim in frame.dims}
         is_again = not self._is_settled and wanted == self._last
         is_allowed = is_again or self._expected(wanted, is_needed, max(most, 1e-9)) <= most

@@ -27,6 +27,10 @@ def _has_kernels() -> bool:
     return any(not name.startswith(("triton.", "torch.")) for name in names)
 
 
+def first_wrap(harness: Any, request: Any) -> str | None:
+    return pkgutil.resolve_name("opsem.frontends.triton.wraps:first_wrap")(harness, request)  # type: ignore[no-any-return]
+
+
 class TritonCalls:
     """A kernel is called plainly until it shows that it wants a GPU."""
 

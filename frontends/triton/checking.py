@@ -74,8 +74,9 @@ def _outcome(call: Call, emulation: Emulation) -> Outcome:
         f"it comes from {direct}" if direct else stored and f"it may come from {stored}",
         emulation.wrap,
         tuple(_gaps(emulation)),
+        emulation.compiling,
     )
-    return outcome._replace(emulated=emulated)
+    return outcome._replace(emulated=emulated, seconds=max(outcome.seconds - emulation.compiling, 0.0))
 
 
 def _way(emulation: Emulation) -> str:

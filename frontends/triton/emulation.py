@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,6 +34,8 @@ class Emulation(Launches):
         self.stop: Finding | Unsupported | None = None
         """It is kept here too, as a launcher may catch it."""
         self.wrap: str | None = None
+        self.compiling = 0.0
+        """In seconds."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -56,11 +59,13 @@ class Emulation(Launches):
             raise
 
     def _launch(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> None:
+        began = time.perf_counter()
         lowerer, known = lowerer_of(function), _KERNELS.setdefault(function, {})
         bound = lowerer.bind(args, keywords)
         lowered = lowerer.lower(function, bound)
         kernel = known.get(lowered) or known.setdefault(lowered, Kernel(lowered))
         self.kernels[kernel] = None
+        self.compiling += time.perf_counter() - began
         sizes = [operator.index(size) for size in three_axes(grid, bound.arguments)]
         if min(sizes) <= 0:
             return

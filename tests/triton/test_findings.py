@@ -73,6 +73,20 @@ def test_a_right_kernel_passes_and_the_report_says_what_was_run():
     assert report.status == "passed"
     assert "Triton kernels run on NumPy: _double" in str(report)
     assert "not covered: races between the warps of one program" in str(report)
+    assert "overflow: from x (2147483649,) on, in program (134217728, 0, 0) of _double, an int32" in str(report)
+
+
+@pytest.mark.usefixtures("unshrunk")
+@pytest.mark.parametrize(("message", "status"), [("a row is too long", "passed"), ("CUDA error 700", "failed")])
+def test_a_runtime_error_is_a_refusal_unless_it_tells_of_a_mishap(message, status):
+    def double(x):
+        if x.numel() > 300:
+            raise RuntimeError(message)
+        return launcher(None)(x.reshape(-1).contiguous()).view(x.shape)
+
+    options = {"effort": "quick", "save": None, "raise_exception": False}
+    report = opsem.check(lambda x: 2 * x, double, example=(torch.randn(40),), **options)
+    assert (report.status, message in str(report)) == (status, True)
 
 
 @pytest.mark.parametrize(
