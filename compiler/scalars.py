@@ -12,10 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import float32, float64, int64, uint16, uint32
+from numpy import float32, float64, int64, uint8, uint16, uint32
+
+from opsem.reference.bounds.units import finfo
+from opsem.spec.words import FLOAT8_DTYPES
 
 REAL_FUNCTIONS = ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf")
-_HALVES = ("float16", "bfloat16")
+_AS_BITS = {"float16": "uint16", "bfloat16": "uint16", **dict.fromkeys(FLOAT8_DTYPES, "uint8")}
+"""The floats that Numba has no type for."""
 
 _EITHER = {
     "EQ": "{a} == {b}",
@@ -69,6 +73,35 @@ def to_bfloat16(x: Any) -> Any:
     return uint16(0x7FC0) if x != x else uint16(nearest >> uint32(16))
 
 
+def _float8_conversions(dtype: str) -> dict[str, Callable[[Any], Any]]:
+    """From its bits to float32, and back with saturation."""
+    info = finfo(dtype)
+    greatest, least_normal, step = float(info.max), float(info.tiny), float(info.smallest_subnormal)
+    top, nan, minus_zero = np.array([greatest, math.nan, -0.0], dtype).view(uint8).tolist()
+    past_top = float(np.array(top + 1, uint8).view(dtype))  # an infinity, in the one format that has one
+    subnormals, dropped = 1 << info.nmant, 23 - info.nmant
+    rebias = int(float32(least_normal).view(uint32)) - (1 << 23)
+
+    def from_bits(bits: Any) -> Any:
+        code = int64(bits) & 0x7F
+        size = float32(code * step) if code < subnormals else uint32((code << dropped) + rebias).view(float32)
+        if code > top or bits == nan:
+            size = float32(past_top if code == top + 1 else math.nan)
+        return -size if bits & 0x80 else size
+
+    def to_bits(x: Any) -> Any:
+        size = float32(min(abs(x), greatest))
+        if size < least_normal:
+            code = int64(float32(size / step + 2.0**23).view(uint32)) & 0xFF  # the sum rounds to a whole number
+        else:
+            bits = int64(size.view(uint32)) - rebias
+            code = (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped
+        sign = int64(float32(x).view(uint32)) >> 24 & (0x80 if code else minus_zero)
+        return uint8(nan if x != x else sign | code)
+
+    return {f"from_{dtype}": from_bits, f"to_{dtype}": to_bits}
+
+
 def odd_single(x: Any) -> Any:
     """In float32, from which rounding again is as good as rounding once."""
     near = float32(x)
@@ -82,6 +115,7 @@ def scope(inlined: Callable[[Any], Any]) -> dict[str, Any]:
     integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     return {
         **{each.__name__: inlined(each) for each in (from_bfloat16, to_bfloat16, odd_single)},
+        **{name: inlined(each) for dtype in FLOAT8_DTYPES for name, each in _float8_conversions(dtype).items()},
         **{name: getattr(np, name) for name in (*integers, "float32", "float64")},
         **{"U": np.uint64, "inf": math.inf, "LEAST": int64(-(2**63))},
     }
@@ -89,19 +123,19 @@ def scope(inlined: Callable[[Any], Any]) -> dict[str, Any]:
 
 def stored_as(dtype: str) -> str:
     """The type of the array through which a kernel sees a dtype."""
-    return "uint16" if dtype in _HALVES else "uint8" if dtype == "bool" else dtype
+    return "uint8" if dtype == "bool" else _AS_BITS.get(dtype, dtype)
 
 
 def widened(stored: str, dtype: str, kind: str) -> str:
     """An element of an array as a value of the type `kind`."""
     if dtype == "bool":
         return f"({stored} != 0)"
-    return f"{kind}(from_{dtype}({stored}))" if dtype in _HALVES else f"{kind}({stored})"
+    return f"{kind}(from_{dtype}({stored}))" if dtype in _AS_BITS else f"{kind}({stored})"
 
 
 def narrowed(value: str, kind: str, dtype: str) -> str:
     """Floats round once, and integers wrap."""
-    if dtype in _HALVES:
+    if dtype in _AS_BITS:
         return f"to_{dtype}({value if kind == 'float32' else f'odd_single(float64({value}))'})"
     return f"{stored_as(dtype)}({value})"
 

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from opsem.reference.bounds.units import finfo
 from opsem.reference.runtime.numbers import narrow
+from opsem.spec.words import FLOAT8_DTYPES
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 
-FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
-"""Values are kept in these, and never computed in them."""
+FLOAT8 = FLOAT8_DTYPES
 
 
 def dtype_named(name: str) -> DType:
@@ -44,12 +44,7 @@ def is_float8(dtype: DType) -> bool:
     return dtype.itemsize == 1 and is_float(dtype)
 
 
-def converted(value: Any, dtype: DType) -> Array:
-    """Rounded once. An 8-bit float saturates, since most have no infinity."""
-    if not is_float8(dtype):
-        return narrow(value, dtype)
-    greatest = float(limits(dtype).max)
-    return np.asarray(np.clip(np.asarray(value, np.float64), -greatest, greatest)).astype(dtype)
+converted = narrow
 
 
 def bits(array: Array) -> Array:

@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opsem.reference.dtypes import BFLOAT16, FLOAT64, FLOATS, INT64, INTEGERS, Array, DType, Takes
+from opsem.reference.dtypes import FLOAT8S, FLOAT64, FLOATS, INT64, INTEGERS, Array, DType, Takes
 from opsem.reference.runtime.numbers import integers, narrow
 from opsem.spec.errors import DefinitionError, SpecError
 from opsem.spec.expr import lift
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort, seq_of, tensor_of
 from opsem.spec.terms import Term
 from opsem.spec.traces import Recorder, Trace, recording
+from opsem.spec.words import FLOAT8_DTYPES
 
 
 def _refuse(name: str, wanted: str, value: Any) -> NoReturn:
@@ -37,10 +38,12 @@ def _array(name: str, value: Any) -> Array:
 
 def _converted(name: str, value: Any) -> Array:
     try:
-        if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy reads unless it is bfloat16
+        if hasattr(value, "detach"):  # a PyTorch tensor, which NumPy reads unless it is bfloat16 or a float8
             value = value.detach().resolve_conj().resolve_neg()
-            if str(value.dtype) == "torch.bfloat16":
-                return np.asarray(value.view(value.new_empty(0).short().dtype)).view(BFLOAT16)
+            dtype = str(value.dtype).removeprefix("torch.")
+            if dtype in ("bfloat16", *FLOAT8_DTYPES):
+                bits = value.new_empty(0).short() if dtype == "bfloat16" else value.new_empty(0).byte()
+                return np.asarray(value.view(bits.dtype)).view(dtype)
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         cause = "its lists have different lengths" if "inhomogeneous" in str(error) else error
@@ -132,9 +135,11 @@ def real(name: str, value: Any, dtype: DType) -> Any:
 def value_tensors(
     names: Sequence[str], values: Sequence[Any], takes: Takes, reals: Sequence[Any] = ()
 ) -> tuple[list[Array], DType]:
-    """Arrays of one dtype. Python's lists and scalars take the dtype of the others."""
+    """Arrays of one dtype. Python's lists and scalars take the dtype of the others, as does a float8 among floats."""
     arrays = [_array(name, value) for name, value in zip(names, values, strict=True)]
     typed = [k for k, value in enumerate(values) if _has_dtype(value)]
+    if any(arrays[k].dtype in FLOATS for k in typed):
+        typed = [k for k in typed if arrays[k].dtype not in FLOAT8S]
     if typed:
         dtype = arrays[typed[0]].dtype
     else:
@@ -168,6 +173,8 @@ def _has_dtype(value: Any) -> bool:
 def _adapted(name: str, array: Array, dtype: DType) -> Array:
     if not array.size or (dtype.kind in "UST" and array.dtype.kind in "US") or dtype.kind == "O":
         return array.astype(dtype)
+    if array.dtype in FLOAT8S:
+        return array.astype(FLOAT64).astype(dtype)
     if array.dtype.kind in "iuOf" and (dtype in FLOATS or dtype.kind in "iuc"):
         adapted = narrow(array, dtype)
         kept = adapted == array if dtype in INTEGERS else np.isfinite(adapted) == np.isfinite(array.astype(FLOAT64))

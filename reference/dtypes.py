@@ -17,14 +17,14 @@ from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
-from opsem.spec.words import FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED
+from opsem.spec.words import FLOAT8_DTYPES, FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED
 
 Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32, FLOAT64, INT64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
-FLOATS, INTEGERS = (frozenset(map(np.dtype, names)) for names in (FLOAT_DTYPES, INTEGER_DTYPES))
+FLOATS, FLOAT8S, INTEGERS = (frozenset(map(np.dtype, names)) for names in (FLOAT_DTYPES, FLOAT8_DTYPES, INTEGER_DTYPES))
 
 VALUES = "values"
 """Stands for the dtype that a call's value tensors share."""

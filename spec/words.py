@@ -16,6 +16,8 @@ from opsem.spec.traces import Requirement, record, top_recorder
 Body = Callable[[Expr], Any]
 
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
+FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+"""Values are kept in these, and never computed in them."""
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 
 IDENTITIES = ("rounded", "finite_or_zero")
@@ -103,8 +105,8 @@ def recurse(steps: Any, start: Any, step: Callable[[Expr, Expr], Any]) -> Expr:
 
 
 def cast(value: Any, dtype: str) -> Expr:
-    """The value, or each entry, in another dtype. Integers wrap, and reals are cut toward zero."""
-    names = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
+    """The value, or each entry, in another dtype. Integers wrap, reals are cut toward zero, and a float8 saturates."""
+    names = (*FLOAT_DTYPES, *FLOAT8_DTYPES, *INTEGER_DTYPES, "bool")
     if dtype not in names:
         raise DefinitionError(f"cast takes the name of a dtype ({', '.join(names)}), not {dtype!r}")
 
@@ -114,7 +116,7 @@ def cast(value: Any, dtype: str) -> Expr:
         number = where(entry, 1, 0) if entry.term.sort is BOOL else entry
         if not number.term.sort.is_scalar:
             raise DefinitionError(f"cast takes numbers, but {describe(number.term)}")
-        return Expr(make(Kind.CAST, REAL if dtype in FLOAT_DTYPES else INT, (number.term,), dtype))
+        return Expr(make(Kind.CAST, INT if dtype in INTEGER_DTYPES else REAL, (number.term,), dtype))
 
     return each(Expr(lift(value)), one)
 

@@ -35,7 +35,8 @@ from opsem.reference.bounds.terms import (
 from opsem.reference.bounds.units import FUNCTIONS, UNITS, unit_roundoff
 from opsem.spec.simplify import at, op
 from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, apply, bind, const, node, subterms, variable
+from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, apply, bind, const, node, subterms, variable, with_args
+from opsem.spec.words import FLOAT8_DTYPES
 
 _WHOLE_SHARE = const(1.25)
 """The most that a weight of a softmax can be off by: all of it, and a quarter for a sum that has rounded down."""
@@ -88,7 +89,7 @@ class _Analysis:
         self.may, self.has_logistic = freedoms, any(map(forms.is_logistic, parts))
         self.has_functions = any(part.kind is Kind.MATH and part.payload in FUNCTIONS for part in parts)
         self.known: dict[Term, _Bounded] = {}
-        self.is_unstable = Instability(self.error, freedoms.kinks)
+        self.is_unstable = Instability(self.error, freedoms.kinks, result.free)
         self.carried: dict[Term, Term] = {}
         """For the state of a recursion, the variable that holds its error."""
         self.exponent: Callable[[Term], Term] = self.error
@@ -187,6 +188,9 @@ class _Analysis:
         if a.sort is not REAL:
             own = times(UNITS.operation, magnitude(term)) if term.payload is None else NONE
             return choice(self.is_unstable(a), UNDECIDED, own)
+        if term.payload in FLOAT8_DTYPES:  # a step is so wide that most values are nowhere near one
+            low, high = (with_args(term, (end,)) for end in (minus(a, self.error(a)), plus(a, self.error(a))))
+            return NONE if self.error(a) is NONE else function_of("maximum", minus(high, term), minus(term, low))
         # Two values that are close may round to neighbours.
         unit = const(unit_roundoff(term.payload)) if term.kind is Kind.CAST else plus(UNITS.operation, UNITS.result)
         error = self.error(a)

@@ -12,9 +12,9 @@ from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, bind, make, no
 
 
 class Instability:
-    def __init__(self, error: Callable[[Term], Term], at_kinks: bool) -> None:
+    def __init__(self, error: Callable[[Term], Term], at_kinks: bool, parameters: frozenset[Term]) -> None:
         """`error` gives the bound of a real. With `at_kinks`, an exact tie is in doubt as well."""
-        self.error, self.at_kinks = error, at_kinks
+        self.error, self.at_kinks, self.parameters = error, at_kinks, parameters
         self._known: dict[Term, Term] = {}
 
     def __call__(self, term: Term) -> Term:
@@ -26,6 +26,8 @@ class Instability:
         kind, args = term.kind, term.args
         if kind in (Kind.SHAPE, Kind.LEN) or not args:
             return FALSE
+        if args[0].sort is REAL and NONE in args and not self.parameters.isdisjoint(args):
+            return FALSE  # the sign of a parameter switches a feature on or off
         if args[0].sort is REAL:
             return self._close(term, *args)
         if kind is Kind.WHERE:

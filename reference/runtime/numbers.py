@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opsem.reference.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT64, Array, DType
+from opsem.reference.bounds.units import finfo
+from opsem.reference.dtypes import BFLOAT16, FLOAT8S, FLOAT32, FLOAT64, INT64, Array, DType
 from opsem.spec.errors import SpecError
 
 LIMIT = 2**63
@@ -15,7 +16,7 @@ LIMIT = 2**63
 
 
 def narrow(value: Any, dtype: DType) -> Array:
-    """The value in a dtype. Floats round once, and integers wrap."""
+    """The value in a dtype. Floats round once, integers wrap, and a float8 saturates, as most have no infinity."""
     array = np.asarray(value)
     if array.dtype == dtype:
         return array
@@ -23,6 +24,9 @@ def narrow(value: Any, dtype: DType) -> Array:
         return _wrapped(array).astype(dtype)
     if dtype == BFLOAT16:
         return _untied_float32(array).astype(dtype)
+    if dtype in FLOAT8S:
+        greatest = float(finfo(dtype).max)
+        return _untied_float32(np.asarray(np.clip(array.astype(FLOAT64), -greatest, greatest))).astype(dtype)
     if dtype.kind in "fbcO" or array.dtype.kind in "US":
         return array.astype(dtype)
     if array.any():
@@ -40,12 +44,12 @@ def _wrapped(array: Array) -> Array:
 
 
 def _untied_float32(array: Array) -> Array:
-    """In float32, from which rounding to bfloat16 is as good as rounding once."""
+    """In float32, from which rounding to bfloat16 or a float8 is as good as rounding once."""
     wide = array.astype(np.longdouble) if array.dtype.kind in "iuO" else array.astype(FLOAT64, copy=False)
     near = wide.astype(FLOAT32)
     bits = near.view(np.uint32)
-    # Only a value that has just become a tie can go the wrong way.
-    doubtful = (bits.astype(np.uint16) == 0x8000) & (near != wide)
+    # Only a value that has just become a tie can go the wrong way, and a tie ends in 15 or more zeros.
+    doubtful = (bits & 0x7FFF == 0) & (near != wide) & (near == near)
     if doubtful.any():
         bits[doubtful] = (bits[doubtful] - (np.abs(near[doubtful]) > np.abs(wide[doubtful]))) | 1
     return near

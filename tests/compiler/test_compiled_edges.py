@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import opsem
 from opsem import SpecError, evaluate, ops
-from opsem.spec import Real, Tensor, Tensors, count, for_all, operator, recurse, require, sum_over, tensor, where
+from opsem.spec import Real, Tensor, Tensors, cast, count, for_all, operator, recurse, require, sum_over, tensor, where
 
 pytest.importorskip("numba")
 
@@ -17,6 +17,23 @@ def agrees(op, *args):
     kernel = opsem.compile(op)
     assert_array_equal(kernel(*args), evaluate(op, *args), strict=True)
     assert kernel.why_not(*args) is None
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_a_cast_to_float8_rounds_to_even_and_saturates(dtype):
+    @operator
+    def stored(x: Tensor) -> Tensor:
+        return cast(x, dtype)
+
+    values = np.sort(np.arange(256, dtype=np.uint8).view(dtype).astype(float))
+    ties = (values[1:] + values[:-1]) / 2
+    x = np.concatenate([values, ties, ties * (1 + 1e-12), ties * (1 - 1e-12), [1e300, -np.inf, -1e-300]])
+    x = np.append(x[x == x], np.nan)
+    assert opsem.compile(stored).why_not(x) is None
+    assert_array_equal(opsem.compile(stored)(x).view("uint8"), evaluate(stored, x).view("uint8"))
+    with np.errstate(all="ignore"):
+        assert_array_equal(evaluate(stored, ties[np.isfinite(ties)]), ties[np.isfinite(ties)].astype(dtype))
+    assert float(evaluate(stored, 1e300)) == values[np.isfinite(values)].max()
 
 
 def test_a_parameter_may_have_any_name():
