@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opsem.differential.dtypes import DType, converted, is_float
+from opsem.differential.dtypes import DType, converted, dtype_named, is_float
 from opsem.differential.errors import UsageError, known_names
 from opsem.differential.operators import cotangent_names, forward_of
 from opsem.differential.running.libraries import Autograd, laid_out, library_named
@@ -19,6 +20,7 @@ from opsem.spec import Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, REAL
+from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
 
 RESULT = "out"
@@ -47,6 +49,16 @@ class Convention:
     @property
     def written(self) -> list[str]:
         return [*filter(None, self.inplace), *self.overwrites]
+
+    def for_trace(self, trace: Trace) -> Convention:
+        """A tensor that is required to equal its own cast has that dtype, unless it is given another."""
+        required = {}
+        for claim in subterms([needed.condition for needed in trace.requirements], _is_conjunctive):
+            for cast, value in itertools.permutations(claim.args) if claim.kind is Kind.EQ else ():
+                read = value.args[0] if value.kind is Kind.MATH and value.payload == "finite_or_zero" else value
+                if cast.kind is Kind.CAST and cast.payload and cast.args == (value,) and read.kind is Kind.READ:
+                    required[read.args[0].payload] = dtype_named(cast.payload)
+        return replace(self, dtypes={**required, **self.dtypes}) if required else self
 
     def kept(self, trace: Trace) -> tuple[int, ...]:
         """Which results the kernel gives."""
@@ -101,6 +113,10 @@ class Convention:
 
 
 PLAIN = Convention()
+
+
+def _is_conjunctive(claim: Term) -> bool:
+    return claim.kind in (Kind.AND, Kind.ALL, Kind.LAMBDA, Kind.EQ)
 
 
 def owners(trace: Trace) -> list[str | None]:

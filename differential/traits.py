@@ -11,7 +11,7 @@ from opsem.spec import Gradient
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.simplify import simplify, unfold
 from opsem.spec.sorts import BOOL, INT, REAL
-from opsem.spec.terms import Kind, Term, conjuncts, contains, subterms
+from opsem.spec.terms import Kind, Term, conjuncts, const, contains, subterms
 from opsem.spec.traces import Trace
 
 _SELECTING = (Kind.MAX, "maximum", "minimum")
@@ -70,6 +70,11 @@ def _rounding(terms: Iterable[Term]) -> list[Term]:
     return [term for term in _parts(terms) if term.sort is REAL and _name(term) not in (*_MOVING, *_EXACT)]
 
 
+def _is_switch(comparison: Term) -> bool:
+    """Whether it asks for the sign of a parameter, which no rounding changes."""
+    return const(0.0) in comparison.args and any(side.kind is Kind.VAR for side in comparison.args)
+
+
 def _is_masked(term: Term) -> bool:
     if term.kind is Kind.CONST:
         return isinstance(term.payload, float) and math.isinf(term.payload)
@@ -86,8 +91,10 @@ def _is_masked_by_position(term: Term) -> bool:
         return False
     inside = subterms([term.args[1]], lambda part: part.kind is not Kind.READ)
     guards = [part.args[0] for part in inside if part.kind is Kind.WHERE and part.sort is REAL]
-    guards += [term.args[0]] if term.args[0].level else []
-    return any(not contains(part, Kind.READ) for part in conjuncts(*guards))
+    # A sum's length may follow a position and data at once, as under a causal mask within ragged sequences.
+    in_length = subterms([term.args[0]], lambda part: part.kind is not Kind.READ)
+    follows_position = any(part.kind is Kind.BOUND for part in in_length)
+    return follows_position or any(not (contains(part, Kind.READ) or _is_switch(part)) for part in conjuncts(*guards))
 
 
 def _summed_products(terms: Iterable[Term]) -> Iterator[tuple[Term, Term]]:
@@ -121,7 +128,8 @@ def traits(trace: Trace) -> Traits:
     results = [simplify(result) for result in trace.results]
     parts, rounding = _parts(results), _rounding(results)
     reals = [term for term in parts if term.sort is REAL]
-    compared = [side for term in parts if term.sort is BOOL for side in term.args if side.sort is REAL]
+    comparisons = [term for term in parts if term.sort is BOOL and not _is_switch(term)]
+    compared = [side for term in comparisons for side in term.args if side.sort is REAL]
     pinned = {term.args[0] for term in reals if _name(term) == "rounded"}
     products = [*_summed_products(reals)]
     is_gradient = isinstance(trace.definition, Gradient)

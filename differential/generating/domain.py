@@ -153,7 +153,7 @@ def _variant(trace: Trace, values: Mapping[str, Any], lengths: Mapping[Term, int
     kept = [needed for needed in trace.requirements if needed.label not in restated]
     ordered = {parameter.name: sources[parameter.name] for parameter in trace.definition.parameters}
     if not stand_ins and not claims:
-        return Variant(trace, ordered, given, domain.convention)
+        return Variant(trace, ordered, given, domain.convention.for_trace(trace))
     needed = [*kept, *[Requirement(claim.term, "narrowed") for claim in claims]]
     narrowed = replace(
         trace,
@@ -161,7 +161,7 @@ def _variant(trace: Trace, values: Mapping[str, Any], lengths: Mapping[Term, int
         requirements=[replace(r, condition=substitute(r.condition, stand_ins)) for r in needed],
         results=tuple(substitute(result, stand_ins) for result in trace.results),
     )
-    return Variant(narrowed, ordered, given, domain.convention)
+    return Variant(narrowed, ordered, given, domain.convention.for_trace(trace))
 
 
 def _nothing(symbol: Term) -> Term:

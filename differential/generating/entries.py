@@ -20,6 +20,9 @@ from opsem.spec.terms import ZERO, Term
 Evaluate = Callable[[Term], Any]
 """The value of a term over the sizes and the tensors that are already built."""
 
+_PADDED = 0.4
+"""The share of cases whose unused entries are just out of range, as -1 pads a table of indices."""
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -56,6 +59,9 @@ class Rule:
     links: Term | None = None
     """If a vector is only sorted within segments: at each position, how often it is compared with the next."""
 
+    unused: Term | None = None
+    """Which entries are let off the limits."""
+
     def range(self, shape: Shape, evaluate: Evaluate, low: Any, high: Any) -> tuple[Any, Any]:
         ends = [high, low]
         for limit in self.limits:
@@ -80,12 +86,16 @@ class Rule:
             span = 2 * abs(evaluate(limit.value)) // max(1, math.prod(shape[axis] for axis in axes)) + 1
         bottom = np.where(low == least, np.maximum(np.minimum(high, 0) - span, least), low)
         top = np.where(high == most, np.minimum(np.maximum(bottom, 0) + span, most), high)
+        if self.direction and style == "shuffled":  # once sorted, it would be "ascending" again
+            style = "uniform"
         array = self.fitted(INDEX_STYLES[style](rng, shape, bottom, np.maximum(top, bottom)), evaluate, rng)
         for value in dict.fromkeys(self.exempt):
             is_exempt = np.asarray(rng.random(shape) < rng.choice((0, 1) if style == "equal" else (0, 0.3, 0.3)))
             if style != "equal":  # with every label ignored, a mean is NaN and shows nothing
                 is_exempt.flat[rng.integers(is_exempt.size)] = False
             array = np.where(is_exempt, evaluate(value), array)
+        if self.unused is not None and rng.random() < _PADDED and np.min(low) > least:
+            array = np.where(self._is_unused(shape, evaluate), low - 1, array)
         return array.astype(dtype)
 
     def fitted(self, array: Array, evaluate: Evaluate, rng: Generator) -> Array:
@@ -120,7 +130,12 @@ class Rule:
                     array[region] = (np.maximum if limit.is_lower else np.minimum)(array[region], evaluate(limit.value))
         for value in self.exempt:
             array = np.where(given == evaluate(value), given, array)
+        array = np.where(self._is_unused(array.shape, evaluate) & (given < low), given, array)
         return array.astype(dtype)
+
+    def _is_unused(self, shape: Shape, evaluate: Evaluate) -> Any:
+        marks = False if self.unused is None else evaluate(self.unused)
+        return marks if np.shape(marks) == shape else False
 
     def _arranged(self, array: Array, high: Any, dtype: DType) -> Array:
         assert self.axis is not None

@@ -175,7 +175,10 @@ class Frame:
 
     @cached_property
     def cost(self) -> Callable[[Values], float]:
-        own = Cost([self.sizes[tensor] for tensor in self.tensors], [*self.ranked.results, *self.rules.constraints])
+        limits = [(tensor, limit) for tensor in self.tensors for limit in self.rules.of[tensor].limits]
+        ceilings = [(tensor, limit.value) for tensor, limit in limits if not limit.is_lower and limit.value.sort is INT]
+        shapes = [self.sizes[tensor] for tensor in self.tensors]
+        own = Cost(shapes, [*self.ranked.results, *self.rules.constraints], ceilings)
         probed = probed_of(self.variant.trace.definition)
         if probed is None:
             return own

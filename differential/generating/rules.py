@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -73,7 +74,7 @@ class Rules:
 
         def visit(tensor: Term, waiting: frozenset[Term]) -> None:
             rule = self.of[tensor]
-            for term in (*[limit.value for limit in rule.limits], *filter(None, [rule.links, rule.floor])):
+            for term in (*[limit.value for limit in rule.limits], *filter(None, [rule.links, rule.floor, rule.unused])):
                 for other in (
                     each
                     for each in self.tensors
@@ -98,6 +99,7 @@ class Rules:
             *others, last = sorted(claim.args, key=lambda part: (part.kind is not Kind.EQ, bool(_reads_in(part))))
             for other in others:
                 self._exempt(other)
+            self._note_unused(others, last, loops)
             self._learn(last, loops)
         elif claim.kind in (Kind.EQ, Kind.LT, Kind.LE):
             self._compare(claim.kind, claim.args[0], claim.args[1], loops)
@@ -123,6 +125,15 @@ class Rules:
             ]
             if all(floor.payload <= value.payload for floor in floors):
                 rule.exempt.append(value)
+
+    def _note_unused(self, excuses: list[Term], claim: Term, loops: list[Term]) -> None:
+        """Note where a claim about each entry is waived because of other tensors, as for the end of a block table."""
+        excused, (read, *more) = op(Kind.OR, const(False), *excuses), _reads_in(claim) or [claim]
+        if more or read.kind is not Kind.READ or read.args[0] not in self.of or read.args[0] in excused.free:
+            return
+        if _reads_in(excused) and [*read.args[1].args] == loops:
+            shape = make(Kind.LIST, INDEX, tuple(self._extents[k] for k in loops))
+            self.of[read.args[0]].unused = node(Kind.TENSOR, shape, bind(loops, excused))
 
     def _unequal(self, a: Term, b: Term) -> None:
         for rule, value in self._against_scalar(a, b):
@@ -166,10 +177,12 @@ class Rules:
         for target, value, is_lower in (each for each in owned if each[0] is owned[-1][0]):
             read, summed = _summand(target)
             rule, index = self.of[read.args[0]], read.args[1].args
+            # The last of some offsets gives way to the size that it equals, or that size could never be chosen.
+            is_one_entry = not summed and all(map(self._is_scalar, (value, *index)))
             if summed and self._is_scalar(value):
                 axes = tuple(axis for axis, k in enumerate(index) if k in summed)
                 rule.totals.append((Limit(value, is_lower), axes))
-            elif kind is Kind.EQ and self._defines(a, b):
+            elif kind is Kind.EQ and not is_one_entry and self._defines(a, b):
                 return
             elif not summed and self._is_scalar(value):
                 region = tuple(k if self._is_scalar(k) else None for k in index)
@@ -218,6 +231,13 @@ class Rules:
         for low in (limit.value for limit in whole if limit.is_lower):
             for high in (limit.value for limit in whole if not limit.is_lower):
                 yield op(Kind.OR, empty, op(Kind.LE, op(Kind.ADD, low, room), high))
+        single = [limit for limit in rule.limits if limit.value.sort is INT and limit.region and all(limit.region)]
+        for lower, upper in itertools.permutations(single, 2):
+            if lower.is_lower and not upper.is_lower:
+                apart = [
+                    op(Kind.NOT, op(Kind.EQ, a, b)) for a, b in zip(lower.region, upper.region, strict=True) if a and b
+                ]
+                yield op(Kind.OR, *apart, op(Kind.LE, lower.value, upper.value))
         for total, axes in rule.totals:
             count = op(Kind.MUL, ONE, *[sizes[axis] for axis in axes])
             no_lines = [op(Kind.EQ, size, ZERO) for axis, size in enumerate(sizes) if axis not in axes]

@@ -15,9 +15,11 @@ from opsem.differential.efforts import Effort
 from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.generating.steps import BESIDE, ROOMY, Step
-from opsem.spec.terms import Term
+from opsem.spec.terms import Kind, Term
 
 _DISTINCT = (2, 3, 4, 5, 6, 7)
+_SPANS = (16, 32, 64, 128)
+"""The usual sizes of a block or a window."""
 _REFERENCE_WORK = 30
 """A call of a reference costs as much as this many operations of a formula, before it has done any of its own."""
 
@@ -83,6 +85,7 @@ class Stages:
             _Stage(0.03, 0.6, self._every_fill()).thinned(math.sqrt(thinning), least),
             _Stage(0.1, 0.7, self._powers_of_two(major, minor)).thinned(thinning, least),
             _Stage(0.2, 0.7, self._blocks(major)).thinned(thinning),
+            _Stage(0.15, 0.7, self._spans(major, minor)).thinned(thinning, least),
         ]
         for k, (size, count) in enumerate(self.effort.long):
             stages.append(_Stage(0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)).thinned(thinning))
@@ -184,6 +187,17 @@ class Stages:
                 steps.append(Step(frame, fills[k : k + 4], {dim: length}, BESIDE, 6 * length + 1500))
         return self._shuffled(steps)
 
+    def _spans(self, major: _Dims, minor: _Dims) -> list[Step]:
+        """An integer such as a block or a window at a usual size, with each axis in turn a few times as long."""
+        frames = {dim: frame for frame, dim in reversed([*major, *minor]) if dim.kind is Kind.VAR}
+        steps = []
+        for span, frame in frames.items():
+            for axis, has_tail in itertools.product(filter(is_axis, frame.dims), (False, True)):
+                size = self.random.choice(_SPANS)
+                length = 2 * size + has_tail * self.random.randrange(1, size)
+                steps.append(Step(frame, ["normal"], {span: size, axis: length}, BESIDE, 8 * length + 1500))
+        return steps
+
     def _without_cancellation(self, major: _Dims) -> list[Step]:
         """Where a sum is computed with further, the bound hides much on random values. These do not cancel."""
         if not (self.space.traits[0].reuses_folds and "rising" in self.fills):
@@ -196,7 +210,7 @@ class Stages:
             for size, fills in wanted
             for frame, dim in major
         ]
-        for frame, axis in itertools.product(dict.fromkeys(frame for frame, _ in major), (-1, -2)):
+        for frame, axis in itertools.product(dict.fromkeys(frame for frame, _ in major), (-1, -2, -3)):
             # The same axis of every tensor, as long as each other: under a mask, one long axis alone goes unread.
             dims = {frame.solver.leader[own[axis]] for t in frame.tensors if len(own := frame.sizes[t]) >= -axis}
             if len(focus := {dim: 203 for dim in frame.dims if dim in dims}) > 1:

@@ -135,7 +135,7 @@ class Outliers:
             return self._jumps
         is_beyond = self._error > self._floor + GAIN * self._natural
         has_jumped = is_beyond & (self._amplified > _JUMP * self._natural) & self.oracle.may_jump
-        if self.oracle.has_free_choices and self.actual.dtype == np.int64:  # no position is nearer than another
+        if self.oracle.has_free_choices and self.actual.dtype in (np.int32, np.int64):  # no position is nearer
             self._is_open |= np.maximum(self._natural, self._amplified) > 0
         elif self.oracle.has_free_choices:
             self._is_open |= has_jumped & (self._amplified > self._floor)

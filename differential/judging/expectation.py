@@ -96,6 +96,11 @@ class Expectation(Oracle):
         return self.traits.jumps
 
     @cached_property
+    def has_free_choices(self) -> bool:
+        simulated = _simulating(self.program, self._formats.finer, self.case.op)
+        return self.is_gradient or perturbing.ranks_rounded_values(simulated.terms)
+
+    @cached_property
     def rounded(self) -> list[Array]:
         found = flattened(self.call.run(self.program, *self.extra_arguments))
         return self._in_dtypes(found) if self._formats.is_mixed else found

@@ -6,7 +6,7 @@ A call goes round the factors of a sum of products and inside its guards, so tha
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,11 +15,11 @@ from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import FUNCTIONS
 from opsem.spec.simplify import op
 from opsem.spec.sorts import INT, REAL, function_of
-from opsem.spec.terms import ONE, Kind, Term, bind, const, make, node, subterms, variable, with_args
+from opsem.spec.terms import ONE, Kind, Term, bind, const, make, node, substitute, subterms, variable, with_args
 
 _ROLES = (
     *("constant", "step", "stored", "addend", "adjoint", "factor", "argument", "function", "logistic"),
-    *("summand", "total", "running", "mass", "truncated"),
+    *("summand", "total", "running", "mass", "truncated", "ranked"),
 )
 """The methods of a simulation."""
 _NAMES = (*FUNCTIONS,)
@@ -51,6 +51,24 @@ def _as(role: str, value: Term, *details: Term) -> Term:
     return make(Kind.APPLY, REAL, (PARAMETERS[_ROLES.index(role)], value, *details))
 
 
+def _rivals(term: Term) -> tuple[Term, Term] | None:
+    """For an order between the values of one formula at two places, as in a ranking: those places."""
+    if term.kind not in (Kind.LT, Kind.LE) or term.args[0].sort is not REAL:
+        return None
+    a, b = term.args
+    own, other = a.free - b.free, b.free - a.free
+    if len(own) != 1 or len(other) != 1:
+        return None
+    (here,), (there,) = own, other
+    is_one_formula = here.sort is there.sort is INT and substitute(a, {here: there}) is b
+    return (here, there) if is_one_formula else None
+
+
+def ranks_rounded_values(terms: Iterable[Term]) -> bool:
+    """Of perturbed terms."""
+    return any(PARAMETERS[_ROLES.index("ranked")] in term.free for term in terms)
+
+
 @lru_cache(maxsize=1 << 12)
 def perturbed(result: Term, finer: frozenset[Term], cotangents: frozenset[Term]) -> Term:
     """`finer` has the tensors with more digits than the format that the kernel computes in."""
@@ -70,6 +88,8 @@ class _Perturber:
         args = tuple([self.visit(arg) for arg in term.args])
         if kind is Kind.CAST and term.sort is INT and args[0].sort is REAL:
             return with_args(term, (_as("truncated", args[0]),))
+        if args != term.args and (places := _rivals(term)):
+            return node(kind, *[_as("ranked", arg, place) for arg, place in zip(args, places, strict=True)])
         if term.sort is not REAL:
             return with_args(term, args)
         if kind in (Kind.CONST, Kind.VAR) or (kind is Kind.CAST and term.payload is None):

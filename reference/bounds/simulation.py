@@ -33,6 +33,8 @@ _FINEST = 2.0**-51
 """A smaller relative error would vanish in float64."""
 _APART = 2.0**-44
 """Several hundred steps of float64, so that two random factors within it are seldom the same."""
+_LEAST = 1e-280
+"""It parts zeros, and is far below what any narrower float holds."""
 _HEADROOM = 4
 """A formula that is equal to ours may hold values this much greater."""
 _ALIKE = 1 / 8
@@ -157,6 +159,11 @@ class Simulation:
         """Factors next to 1 that differ where these arguments do, to part results that only rounding has made equal."""
         slope, phase = _grid(self.number, self.gain, "apart", _FINEST)
         return 1 + (np.asarray(x, FLOAT64).view(np.int64) * slope + phase) * 2.0**-63 * _APART
+
+    def ranked(self, x: Any, place: Any) -> Any:
+        """A computed value in a ranking. Of two that are equal or NaN, a kernel may put either first."""
+        factor = self.apart(place)
+        return np.where(np.isnan(x), factor, x * factor + (factor - 1) * _LEAST)
 
     def truncated(self, x: Any) -> Any:
         """A real that becomes an integer. What a NaN or an infinity becomes depends on the hardware."""
