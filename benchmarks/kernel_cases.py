@@ -21,8 +21,16 @@ LAYOUTS = {
     "transposed": (lambda x: x.T.copy(), lambda stored: stored.T),
     "strided": (lambda x: np.repeat(x, 2, -1), lambda stored: stored[..., ::2]),
 }
-CONTRACTIONS = ("matmul", "attention", "grouped_attention", "conv2d")
+CONTRACTIONS = (
+    *("matmul", "grouped_matmul", "conv2d"),
+    *("attention", "grouped_attention", "varlen_attention", "paged_attention"),
+)
 """The peers hand these to a BLAS, so the target for compiled kernels leaves them out."""
+SPELT = (
+    *("write_paged_cache", "topk_routing", "gated_recurrence", "pack_int4", "unpack_int4"),
+    *("quantize_int8", "dequantize_int8", "quantize_float8", "dequantize_float8"),
+)
+"""No library has a kernel for these. Their peers in NumPy and PyTorch are the spellings on their pages."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +224,52 @@ def _attention(d, group=1):
     return d.real(batch, heads, queries, width), k, v, d.pick(False, True)
 
 
+def _varlen_attention(d):
+    """The size counts the scores."""
+    count, heads, length = 4, 2, max(2, round((d.size / 8) ** 0.5))
+    starts = np.append(0, d.lengths(count * length, count).cumsum())
+    q, k, v = [d.real(count * length, n, min(length, 32)) for n in (heads, 1, 1)]
+    return q, k, v, starts, starts, d.pick(False, True)
+
+
+def _paged_attention(d):
+    """The size counts the elements of a cache."""
+    width, size = min(64, round(d.size**0.25)), min(16, round(d.size**0.25))
+    batch = columns = max(2, round((d.size / (2 * width * size)) ** 0.5))
+    k, v = [d.real(batch * columns, size, 2, width) for _ in range(2)]
+    table = d.rng.permutation(batch * columns).reshape(batch, columns)
+    return d.real(batch, 4, width), k, v, table, columns * size - d.below(columns * size // 2, batch)
+
+
+def _write_paged_cache(d):
+    pages, size = d.m // min(d.m, 16), min(d.m, 16)
+    slots = d.rng.permutation(pages * size)[: min(256, d.m // 4 + 1)]
+    return d.real(pages, size, d.n), d.real(len(slots), d.n), slots
+
+
+def _topk_routing(d):
+    """No two logits of a token are equal, even in bfloat16."""
+    experts = min(d.n, 64)
+    logits = d.rng.permuted(np.tile(np.arange(experts) / 16, (d.m * d.n // experts, 1)), axis=1)
+    return logits.astype(d.case.dtype), min(experts - 1, 8), d.pick(True, False)
+
+
+def _grouped_matmul(d):
+    return d.real(d.m, d.n), d.real(8, d.n, min(d.m, d.n, 128)), d.lengths(d.m, 8)
+
+
+def _quantize(d):
+    """Each block's peak is the greatest value of the format, so that no library's rounding of a scale shows."""
+    block, x = min(d.n, 128), d.x()
+    x[..., ::block] = 448 if "float8" in d.case.name else 127
+    return x, block
+
+
+def _dequantize(d, q):
+    block = min(d.n, 128)
+    return q, d.positive(*d.resized(-(-d.n // block), -1)), block
+
+
 def _conv2d(d):
     x = d.real(*d.images())
     return x, d.real(min(x.shape[1], 8), x.shape[1], 3, 3), d.pick((1, 1), (2, 2)), (1, 1)
@@ -290,6 +344,17 @@ ARGUMENTS = {
         2,
     ),
     "conv2d": _conv2d,
+    "varlen_attention": _varlen_attention,
+    "paged_attention": _paged_attention,
+    "write_paged_cache": _write_paged_cache,
+    "topk_routing": _topk_routing,
+    "grouped_matmul": _grouped_matmul,
+    "gated_recurrence": lambda d: (d.rng.uniform(0, 1, d.shape).astype(d.case.dtype), d.x(), d.axis),
+    **_all("quantize_int8 quantize_float8", _quantize),
+    "dequantize_int8": lambda d: _dequantize(d, d.below(256, *d.shape).astype("int8")),
+    "dequantize_float8": lambda d: _dequantize(d, d.x().astype("float8_e4m3fn").astype(d.case.dtype)),
+    "pack_int4": lambda d: ((d.below(16, *d.resized(d.n // 2 * 2, -1)) - 8).astype("int8"),),
+    "unpack_int4": lambda d: (d.below(256, *d.shape).astype("uint8"),),
 }
 
 

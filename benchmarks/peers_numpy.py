@@ -3,20 +3,21 @@
 import math
 
 import numpy as np
-from kernel_cases import assigned, box, ends, on_arrays, spaced
+from kernel_cases import SPELT, assigned, box, ends, on_arrays, spaced
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 from opsem.differential.bindings import function_for, own_kernels
 from opsem.reference.dtypes import accepted_dtypes
 
-BOUND = {name: function_for(name, "numpy") for name in own_kernels("numpy")}
+BOUND = {name: function_for(name, "numpy") for name in (*own_kernels("numpy"), *SPELT)}
 
 
 def prepared(case, stored):
     """The call to time."""
     kernel, args = globals().get(case.name) or KERNELS.get(case.name), on_arrays(case.viewed, stored)
-    if not case.dtype.endswith("16") or bool in accepted_dtypes(case.op.trace()):
+    widens_itself = case.name.startswith("quantize")
+    if not case.dtype.endswith("16") or widens_itself or bool in accepted_dtypes(case.op.trace()):
         return lambda: kernel(*args)
 
     def converted(value, old, new):
@@ -346,6 +347,36 @@ def conv2d_grad(dy, x, w, stride, padding):
     dx = _spread(padded, w.shape[2:], stride, np.moveaxis(shares, 2, 0))
     inside = box((0, 0, *padding), ends((0, 0, *padding), x.shape))
     return dx[inside], (flat @ columns.mT).sum(0).reshape(w.shape)
+
+
+def _attended(q, k, v, is_hidden=False):
+    """One sequence, as [tokens, heads, width]."""
+    grouped = q.reshape(len(q), k.shape[1], q.shape[1] // k.shape[1], q.shape[2]).transpose(1, 2, 0, 3)
+    scores = np.where(is_hidden, -np.inf, grouped @ k.transpose(1, 2, 0)[:, None] / math.sqrt(q.shape[2]))
+    return (softmax(scores, -1) @ v.swapaxes(0, 1)[:, None]).transpose(2, 0, 1, 3).reshape(q.shape)
+
+
+def varlen_attention(q, k, v, starts, _, causal):
+    sequences = zip(*[np.split(each, starts[1:-1]) for each in (q, k, v)], strict=True)
+    return np.concatenate(
+        [_attended(q, k, v, causal and ~np.tri(len(q), dtype=bool)) for q, k, v in sequences if len(q)]
+    )
+
+
+def paged_attention(q, k_cache, v_cache, table, lengths):
+    def tokens(cache, b):
+        return cache[table[b, : -(-lengths[b] // cache.shape[1])]].reshape(-1, *cache.shape[2:])[: lengths[b]]
+
+    return np.concatenate([_attended(q[b : b + 1], tokens(k_cache, b), tokens(v_cache, b)) for b in range(len(q))])
+
+
+def grouped_matmul(x, w, sizes):
+    return np.concatenate([*map(np.matmul, np.split(x, sizes.cumsum()[:-1]), w)])
+
+
+def grouped_matmul_grad(dy, x, w, sizes):
+    groups = zip(*[np.split(each, sizes.cumsum()[:-1]) for each in (x, dy)], strict=True)
+    return grouped_matmul(dy, w.mT, sizes), np.stack([rows.T @ own for rows, own in groups])
 
 
 KERNELS = {

@@ -4,12 +4,13 @@ from functools import partial
 
 import numpy as np
 import torch
-from kernel_cases import assigned, box, ends, on_arrays, spaced
+from kernel_cases import SPELT, assigned, box, ends, on_arrays, spaced
 from torch.nn import functional
 
 from opsem.differential.bindings import function_for, own_kernels
 
-BOUND = {name: function_for(name, "torch") for name in own_kernels("torch")}
+_LOOPS = ("varlen_attention", "paged_attention", "grouped_matmul")
+BOUND = {name: function_for(name, "torch") for name in (*own_kernels("torch"), *SPELT, *_LOOPS)}
 
 aten = torch.ops.aten
 torch.backends.cudnn.benchmark = True
@@ -29,6 +30,8 @@ def handed(case, stored, device):
 
 def taken(tensor):
     tensor = tensor.cpu()
+    if tensor.dtype is torch.float8_e4m3fn:
+        return tensor.view(torch.uint8).numpy().view("float8_e4m3fn")
     return tensor.view(torch.int16).numpy().view("bfloat16") if tensor.dtype is torch.bfloat16 else tensor.numpy()
 
 
@@ -235,6 +238,11 @@ def max_pool2d_grad(dy, x, size, stride):
 
 def conv2d_grad(dy, x, w, stride, padding):
     return aten.convolution_backward(dy, x, w, None, stride, padding, (1, 1), False, (0, 0), 1, [True, True, False])[:2]
+
+
+def grouped_matmul_grad(dy, x, w, sizes):
+    groups = zip(x.split(sizes.tolist()), dy.split(sizes.tolist()), strict=True)
+    return BOUND["grouped_matmul"](dy, w.mT, sizes), torch.stack([rows.T @ own for rows, own in groups])
 
 
 KERNELS = {

@@ -73,6 +73,8 @@ def _is_network(operator: Operator) -> bool:
 def _gradient_of(operator: Operator) -> Gradient:
     if not any(map(differentiable_inputs, operator.traces())):
         raise DefinitionError("None: the result varies with no float input.")
+    if is_listed(operator) and not is_listed(operator.gradient):
+        raise DefinitionError(f"None in the catalogue. ops.{operator.name}.gradient derives one, which is not proved.")
     return operator.gradient
 
 

@@ -81,6 +81,53 @@ _BUCKETS = """
     xp.hstack(blocks)"""
 _BUCKETED = "x needs a column, and must hold no NaN", {"requires": lambda x: (x.shape[1] >= 1) & (x <= x)}
 _HAS_DEPTH = {"requires": lambda depth: depth >= 1}
+_ATTENDED = """
+        keys, values = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (keys, values))
+        scores = torch.einsum('qhd,khd->hqk', queries, keys) * (max(q.shape[2], 1) ** -0.5 if scale is None else scale)
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        """
+_SEQUENCES = """
+    out = xp.zeros((*q.shape[:2], v.shape[2]), dtype=q.dtype)
+    for a, b, c, d in zip(cu_seqlens_q, cu_seqlens_q[1:], cu_seqlens_k, cu_seqlens_k[1:]):
+        queries, keys, values = q[a:b], k[c:d], v[c:d]
+        back = xp.arange(d - (b - a), d)[:, None] - xp.arange(c, d)"""
+_PAGES = """
+    out, size = xp.zeros((*q.shape[:2], v_cache.shape[3]), dtype=q.dtype), k_cache.shape[1]
+    for b, length in enumerate(seq_lens.tolist()):
+        seen = xp.arange(max(0, length - window) if window else 0, length)
+        slots = block_table[b, seen // size], seen % size
+        queries, keys, values = q[b:b + 1], k_cache[slots], v_cache[slots]"""
+_WRITTEN = """
+    out, kept = cache.{}(), slots >= 0
+    out[slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]] = x[kept]
+    out"""
+_ROUTED = """
+    weights / weights.sum(1, keepdims=True) if renormalize else weights, ids"""
+_SCANNED = """
+    out, h = xp.empty_like(x), 0 if initial is None else initial
+    for t in range(x.shape[axis]):
+        h = xp.moveaxis(gates, axis, 0)[t] * h + xp.moveaxis(x, axis, 0)[t]
+        xp.moveaxis(out, axis, 0)[t] = h
+    out"""
+_BLOCK_SCALES = """
+    padded = xp.pad(abs(x), [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % block)])
+    peaks = padded.reshape(*x.shape[:-1], padded.shape[-1] // block, block).max(-1)
+    scales = xp.maximum(peaks.astype('float32'), eps) / {}
+    scaled = x / scales[..., xp.arange(x.shape[-1]) // block]
+    """
+_TORCH_BLOCK_SCALES = """
+    padded = functional.pad(x.abs(), (0, -x.shape[-1] % block))
+    scales = padded.unflatten(-1, (padded.shape[-1] // block, block)).amax(-1).float().clamp(min=eps) / {}
+    scaled = x / scales[..., torch.arange(x.shape[-1]) // block]
+    """
+_DEQUANTIZED: dict[tuple[str, ...], Spelling | str | None] = {
+    TORCH: "q.to(scales.dtype) * scales[..., torch.arange(q.shape[-1]) // block]",
+    NUMPY + JAX: "q.astype(scales.dtype) * scales[..., xp.arange(q.shape[-1]) // block]",
+    ONNX: None,
+}
+_NIBBLES = """
+    bits = xp.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], 2 * packed.shape[-1]).{}
+    (bits ^ 8) - 8 if signed else bits"""
 
 _TABLE: dict[str, dict[tuple[str, ...], Spelling | str | None]] = {
     "attention": {
@@ -487,6 +534,78 @@ _TABLE: dict[str, dict[tuple[str, ...], Spelling | str | None]] = {
             "Pad puts nothing between entries",
             {"requires": lambda between: between == 0},
         ),
+    },
+    "varlen_attention": {
+        TORCH: (
+            _SEQUENCES
+            + _ATTENDED
+            + """hidden = ((back < 0) & causal) | ((back.abs() >= window) & (window > 0))
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+        out[a:b] = torch.einsum('hqk,khd->qhd', weights, values)
+    out"""
+        ),
+        NUMPY + JAX + ONNX: None,
+    },
+    "paged_attention": {
+        TORCH: _PAGES + _ATTENDED + "out[b] = torch.einsum('hqk,khd->hd', scores.softmax(-1), values)\n    out",
+        NUMPY + JAX + ONNX: None,
+    },
+    "write_paged_cache": {
+        TORCH: _WRITTEN.format("clone"),
+        NUMPY: _WRITTEN.format("copy"),
+        JAX: """
+            pages = jnp.where(slots >= 0, slots // cache.shape[1], len(cache))
+            cache.at[pages, slots % cache.shape[1]].set(x, mode='drop')""",
+        ONNX: None,
+    },
+    "topk_routing": {
+        TORCH: "\n    weights, ids = logits.softmax(1).topk(k)" + _ROUTED,
+        JAX: "\n    weights, ids = lax.top_k(nn.softmax(logits), k)" + _ROUTED,
+        NUMPY: """
+    p = np.exp(logits - logits.max(1, keepdims=True))
+    ids = np.argsort(-p, stable=True)[:, :k]
+    weights = np.take_along_axis(p, ids, 1) / p.sum(1, keepdims=True)"""
+        + _ROUTED,
+        ONNX: None,
+    },
+    "grouped_matmul": {
+        TORCH: """
+            products = [rows @ matrix for rows, matrix in zip(x.split(group_sizes.tolist()), w)]
+            torch.cat(products) if products else x @ w.sum(0)""",
+        JAX: Kernel("lax.ragged_dot(x, w, group_sizes)"),
+        NUMPY: "np.einsum('ri,rio->ro', x, np.repeat(w, group_sizes, 0))",
+        ONNX: None,
+    },
+    "gated_recurrence": {
+        NUMPY + TORCH: _SCANNED,
+        JAX: "lax.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (gates, x), axis=axis)[1]",
+        ONNX: None,
+    },
+    "quantize_int8": {
+        TORCH: _TORCH_BLOCK_SCALES.format(127) + "scaled.round().to(torch.int8), scales",
+        NUMPY + JAX: _BLOCK_SCALES.format(127) + "xp.rint(scaled).astype('int8'), scales",
+        ONNX: None,
+    },
+    "dequantize_int8": _DEQUANTIZED,
+    "quantize_float8": {
+        TORCH: (
+            "\n    float8 = getattr(torch, dtype)"
+            + _TORCH_BLOCK_SCALES.format("torch.finfo(float8).max")
+            + "scaled.to(float8), scales"
+        ),
+        NUMPY + JAX: _BLOCK_SCALES.format(448) + "scaled.astype('float8_e4m3fn'), scales",
+        ONNX: None,
+    },
+    "dequantize_float8": _DEQUANTIZED,
+    "pack_int4": {
+        TORCH: "(x[..., ::2] & 15 | (x[..., 1::2] & 15) << 4).to(torch.uint8)",
+        NUMPY + JAX: "(x[..., ::2] & 15 | (x[..., 1::2] & 15) << 4).astype('uint8')",
+        ONNX: None,
+    },
+    "unpack_int4": {
+        TORCH: _NIBBLES.format("to(torch.int8)"),
+        NUMPY + JAX: _NIBBLES.format("astype('int8')"),
+        ONNX: None,
     },
 }
 

@@ -23,6 +23,7 @@ from opsem.spec import (
     where,
 )
 from opsem.spec.theorems import Lemma, trigger
+from opsem.spec.theory.segments import sequence_at
 
 
 @theorem
@@ -99,6 +100,19 @@ def segment_of_holds(lengths: Shape, q: Nat) -> Bool:
     s = segment_of(lengths, q)
     have((0 <= s) & (s < lengths.len))
     return (0 <= s) & (s < lengths.len) & (offset(lengths, s) <= q) & (q < offset(lengths, s) + lengths[s])
+
+
+@Lemma
+def sequence_at_holds(starts: Index, q: Int) -> Bool:
+    """A position lies in the segment that sequence_at gives."""
+    trigger(sequence_at(starts, q))
+    require(for_all(starts.len - 1, lambda s: starts[s] <= starts[s + 1]))
+    require((starts.len >= 1) & (starts[0] <= q) & (q < starts[starts.len - 1]))
+    unfolding(sequence_at)
+    use(count_sorted(starts, starts.len, q))
+    s = sequence_at(starts, q)
+    have((0 <= s) & (s + 1 < starts.len))
+    return (0 <= s) & (s + 1 < starts.len) & (starts[s] <= q) & (q < starts[s + 1])
 
 
 @theorem

@@ -33,6 +33,20 @@ def segments_of(lengths: Indices, total: Int, label: str) -> Index:
     return cuts
 
 
+def cumulative_lengths(vector: Indices, total: Int, label: str) -> Index:
+    """Require a vector of where each segment starts and where the last ends, and give it as a sequence."""
+    starts = entries_of(vector)
+    rises = for_all(starts.len - 1, lambda s: vector[s] <= vector[s + 1]) & (0 <= vector) & (vector <= total)
+    require((starts.len >= 1) & (vector[0] == 0) & (vector[starts.len - 1] == total) & rises, label)
+    return starts
+
+
+@abstraction
+def sequence_at(starts: Index, q: Int) -> Int:
+    """The segment that holds position q, given where each starts and where the last ends."""
+    return count(starts.len, lambda s: starts[s] <= q) - 1
+
+
 @abstraction
 def occurrences(keys: Index, key: Int, m: Nat) -> Int:
     """How many of the first m keys are this one."""

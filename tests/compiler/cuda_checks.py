@@ -132,6 +132,7 @@ CASES = [
     (ops.segment_one_hot, np.array([2, 0, 3]), below(4, 5), 4),
     (ops.padded_segment_one_hot, below(3, 4), np.array([0, 0, 2, 2]), 3),
     (ops.batch_bucket_one_hot, real(5, 2), np.array([25, 2]), np.sort(real(27))),
+    (ops.quantize_float8, real(2, 9, dtype="float64"), 4),
     (horner, real(3, 20)),
     (decayed, real(2, 20)),
     (picked, real(5), lambda k: 4 - 3 * k),

@@ -3,6 +3,7 @@
 import math
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ from opsem.reference.dtypes import accepted_dtypes, result_dtypes
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
+E4M3 = ml_dtypes.float8_e4m3fn
 
 
 class Draw:
@@ -239,7 +241,113 @@ def filtered(d):
     return x, d.array((d.size(1), x.shape[1], *window)), stride, d.below([2, 2])
 
 
+def ragged_heads(d, count):
+    """A query for each of `count` tokens, and a way to draw keys and values that suit them."""
+    groups, widths = d.random.randint(1, 2), (d.random.randint(1, 4), d.random.randint(0, 3))
+    q = d.array((count, groups * d.random.randint(1, 2), widths[0]))
+    return q, lambda *slots: [d.array((*slots, groups, width)) for width in widths]
+
+
+def end_to_end(d):
+    count = d.size()
+    starts = [np.append(0, lengths(d, count).cumsum()) for _ in "qk"]
+    q, keys_and_values = ragged_heads(d, starts[0][-1])
+    return q, *keys_and_values(starts[1][-1]), *starts, d.random.random() < 0.5
+
+
+@torch.no_grad()
+def varlen_attention(q, k, v, starts_q, starts_k, causal):
+    out = q.new_zeros(*q.shape[:2], v.shape[2])
+    for a, b, c, e in zip(starts_q, starts_q[1:], starts_k, starts_k[1:], strict=False):
+        own = [x.transpose(0, 1) for x in (q[a:b], k[c:e], v[c:e])]
+        out[a:b] = attention(*own, causal, align="end").transpose(0, 1)
+    return out
+
+
+def paged(d):
+    (q, caches), pages, size = ragged_heads(d, batch := d.size()), d.size(1), d.size(1)
+    return q, *caches(pages, size), d.rng.integers(pages, size=(batch, 3)), d.rng.integers(3 * size + 1, size=batch)
+
+
+def paged_attention(q, k_cache, v_cache, table, seq_lens):
+    kept = torch.arange(table.shape[1] * k_cache.shape[1]) < seq_lens[:, None]
+    k, v = (cache[table].flatten(1, 2)[kept] for cache in (k_cache, v_cache))
+    return varlen_attention(q, k, v, range(len(q) + 1), [0, *seq_lens.cumsum(0)], False)
+
+
+def slotted(d):
+    cache = d.array((d.size(), d.size(), *d.shape()[:1]))
+    slots = d.rng.permutation([-1, -1, *range(cache.shape[0] * cache.shape[1])])[: d.size()]
+    return cache, d.array((len(slots), *cache.shape[2:])), slots
+
+
+@torch.no_grad()
+def write_paged_cache(cache, x, slots):
+    return cache.flatten(0, 1).index_copy(0, slots[slots >= 0], x[slots >= 0]).view(cache.shape)
+
+
+def topk_routing(logits, k, renormalize):
+    top, ids = logits.detach().topk(k)
+    return top.softmax(1) if renormalize else logits.detach().softmax(1).gather(1, ids), ids
+
+
+def grouped(d):
+    sizes, inputs = lengths(d, d.size()), d.size()
+    return d.array((sizes.sum(), inputs)), d.array((len(sizes), inputs, d.size())), sizes
+
+
+@torch.no_grad()
+def gated_recurrence(gates, x, axis):
+    decay = gates.cumprod(axis)
+    return decay * (x / decay).cumsum(axis)
+
+
+def blocked(d):
+    return d.array(d.shape(1)), d.random.randint(1, 5)
+
+
+def quantize(greatest, rounded):
+    def quantized(x, block):
+        peaks = [part.abs().amax(-1, keepdim=True) for part in x.detach().split(block, -1) if part.shape[-1]]
+        scales = (torch.cat([x.detach()[..., :0], *peaks], -1) / greatest).float()
+        return rounded(x.detach() / scales.repeat_interleave(block, -1)[..., : x.shape[-1]]), scales
+
+    return quantized
+
+
+def with_scales(d, stored):
+    x, block = blocked(d)
+    return stored(np.asarray(20 * x)), d.array((*x.shape[:-1], -(-x.shape[-1] // block))), block
+
+
+@torch.no_grad()
+def dequantize(q, scales, block):
+    return q * scales.repeat_interleave(block, -1)[..., : q.shape[-1]]
+
+
+def unpack_int4(packed):
+    return torch.stack([packed << 4, packed], -1).flatten(-2).view(torch.int8) >> 4
+
+
 CASES = {
+    "varlen_attention": (varlen_attention, end_to_end),
+    "paged_attention": (paged_attention, paged),
+    "write_paged_cache": (write_paged_cache, slotted),
+    "topk_routing": (
+        topk_routing,
+        lambda d: (d.array((d.size(), n := d.size(1))), d.random.randint(1, n), d.random.random() < 0.5),
+    ),
+    "grouped_matmul": (lambda x, w, sizes: torch.einsum("ri,rio->ro", x, w.repeat_interleave(sizes, 0)), grouped),
+    "gated_recurrence": (gated_recurrence, lambda d: (*two(d, s := d.shape(1)), d.random.randrange(-len(s), len(s)))),
+    "quantize_int8": (quantize(127, lambda y: y.round().to(torch.int8)), blocked),
+    "quantize_float8": (quantize(448, lambda y: y.to(torch.float8_e4m3fn)), blocked),
+    "dequantize_int8": (dequantize, lambda d: with_scales(d, lambda x: x.astype("int8"))),
+    "dequantize_float8": (dequantize, lambda d: with_scales(d, lambda x: x.astype(E4M3).astype(float))),
+    "pack_int4": (
+        lambda x: (x[..., ::2] % 16 + x[..., 1::2] % 16 * 16).to(torch.uint8),
+        lambda d: (d.rng.integers(-8, 8, (*d.shape()[1:], 2 * d.size())),),
+    ),
+    "unpack_int4": (unpack_int4, lambda d: (d.rng.integers(256, size=d.shape(1), dtype="uint8"),)),
     **{name: (getattr(torch, name), lambda d: (d.array(d.shape()),)) for name in ("exp", "sin", "cos", "tanh")},
     **{name: (getattr(F, name), lambda d: (d.array(d.shape()),)) for name in ("relu", "sigmoid", "gelu", "silu")},
     **{name: (getattr(torch, name), lambda d: (abs(d.array(d.shape())),)) for name in ("log", "sqrt", "rsqrt")},
@@ -357,7 +465,10 @@ def assert_matches(definition, args, expected, **options):
     for result, dtype in zip(found, result_dtypes(call.trace, call.dtype), strict=True):
         assert all(array.dtype == dtype for array in leaves(result))
     for array, wanted in zip(leaves(found), leaves(expected), strict=True):
-        np.testing.assert_allclose(array, wanted.detach().numpy(), rtol=1e-9, atol=1e-11, strict=True)
+        if wanted.dtype is torch.float8_e4m3fn:
+            np.testing.assert_array_equal(array.view("uint8"), wanted.view(torch.uint8).numpy(), strict=True)
+        else:
+            np.testing.assert_allclose(array, wanted.detach().numpy(), rtol=1e-9, atol=1e-11, strict=True)
         assert array.flags.writeable
         assert not any(np.may_share_memory(array, arg) for arg in leaves(args) if isinstance(arg, np.ndarray))
     return call, found[0]
@@ -372,7 +483,9 @@ def assert_agrees(name, function, args, draw, **options):
     if draw.large and found.size:
         points = [tuple(draw.random.randrange(n) for n in found.shape) for _ in range(3)]
         chosen = call.entries(points, position=position)
-        np.testing.assert_allclose(chosen, [found[point] for point in points], rtol=1e-9, atol=1e-11)
+        np.testing.assert_allclose(
+            np.asarray(chosen, float), [float(found[point]) for point in points], rtol=1e-9, atol=1e-11
+        )
     if leaves(expected)[-1].requires_grad:
         dy = mapped(lambda y: draw.array(tuple(y.shape)), expected[-1])
         torch.autograd.backward(leaves(expected[-1]), leaves(mapped(lambda part: torch.tensor(part.copy()), dy)))

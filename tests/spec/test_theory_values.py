@@ -237,6 +237,7 @@ CASES = {
     "ResL": (MATRICES, lambda w, x, dy: (padded_sum(x, w @ x), padded_sum(dy, w.T @ dy), np.outer(dy, x))),
     "offset": ([(LENGTHS, s) for s in range(6)], lambda lengths, s: sum(lengths[:s])),
     "segment_of": ([(LENGTHS, q) for q in range(6)], lambda lengths, q: np.repeat(range(5), lengths)[q]),
+    "sequence_at": ([((0, 2, 2, 5), q) for q in range(5)], lambda starts, q: [0, 0, 2, 2, 2][q]),
     "occurrences": (list(itertools.product([LENGTHS], range(4), range(6))), lambda keys, key, m: keys[:m].count(key)),
     "nth": (
         [(LENGTHS, 0, 0), (LENGTHS, 0, 1), (LENGTHS, 3, 0)],
