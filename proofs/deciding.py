@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -25,7 +26,7 @@ from opsem.proofs.tactics.auto import Auto
 from opsem.spec.conditions import Topic
 from opsem.spec.terms import FALSE, Term, conjuncts
 from opsem.spec.traces import Trace
-from opsem.spec.work import at_most, spend, work_left
+from opsem.spec.work import at_most, own_budget, spend, work_left
 
 _ENOUGH_AGREED = 3
 _MOST_SAMPLES, _MOST_FURTHER_SAMPLES = 16, 64
@@ -188,5 +189,6 @@ def decide(trace: Trace) -> Outcome:
     if inquiry is None:
         return Outcome(Verdict(None, trace, "unknown"), why=Failure(None, ()).explanation)
     if inquiry.outcome.verdict.status == "unknown":
-        inquiry.outcome.verdict = judge(inquiry.trials, inquiry.theorem)  # the work may have run out before that
+        with own_budget(math.inf):  # the work may have run out, and with no tactic this takes little
+            inquiry.outcome.verdict = judge(inquiry.trials, inquiry.theorem)
     return inquiry.outcome

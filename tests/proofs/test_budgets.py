@@ -8,10 +8,12 @@ import z3
 from click.testing import CliRunner
 
 import opsem
+from opsem import ops
 from opsem.cli import main
 from opsem.proofs.core import smt
 from opsem.proofs.core.calculus import identity
 from opsem.proofs.core.facts import normal
+from opsem.proofs.deciding import decide
 from opsem.proofs.theorems import library
 from opsem.spec import (
     Int,
@@ -121,3 +123,10 @@ def test_an_effort_has_a_name():
     assert [(entry["status"], entry["tested"] > 0) for entry in json.loads(result.output)["theorems"]] == [
         ("proved", True)
     ]
+
+
+def test_a_proof_that_runs_out_of_work_before_any_input_is_found_is_unknown():
+    trace = ops.paged_attention.trace()
+    for work in (2**k for k in range(8, 17)):
+        with own_budget(work):
+            assert decide(trace).verdict.status == "unknown"
