@@ -328,12 +328,18 @@ def filled(fill: str, blank: Blank, leads: bool, dtype: DType | None = None) -> 
     return converted(array, dtype) if is_float8(dtype) else array.astype(dtype, copy=False)
 
 
+_RARELY_SO_LONG = 1 << 15
+"""A check may have just one case with an axis this long, so one of its indices must be at the far end."""
+
+
 def _uniform(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:
     return np.asarray(rng.integers(low, high, shape, endpoint=True))
 
 
 def _ends(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:
-    chance = rng.random(shape)
+    chance = np.array(rng.random(shape))
+    if chance.size and np.max(high) >= _RARELY_SO_LONG:
+        chance.flat[chance.argmin()] = 0
     near = np.where(chance < 0.25, high, np.maximum(high - rng.integers(32, size=shape), low))
     return np.where(chance < 0.5, near, np.where(chance < 0.65, low, _uniform(rng, shape, low, high)))
 
