@@ -45,6 +45,9 @@ class Call:
         except SpecError as error:
             raise SpecError(f"{definition.name}: {error}") from error.__cause__
         self.plan = plan(self.trace, self.layout)
+        self._check_valid()
+
+    def _check_valid(self) -> None:
         if self.plan.is_valid and not self.run(self.plan.is_valid)[0]:
             self._blame([(f"requirement not met: {r.label}", r.condition, term) for r, term in self.plan.requirements])
 

@@ -75,18 +75,19 @@ class Programs:
         return Program(self.trace.variables, [surely(self._defined(definedness_apart(self.deciding)))])
 
     @cached_property
-    def _dtypes(self) -> list[str]:
+    def dtypes(self) -> list[str]:
+        """For each result, the name of its dtype, or VALUES."""
         return [dtype_name(simplify(substitute(result, self._functions), True)) for result in self.trace.results]
 
     @cached_property
     def results(self) -> Program:
-        return Program(self.trace.variables, list(map(self._with_equal_sizes, self.ranked.results)), self._dtypes)
+        return Program(self.trace.variables, list(map(self._with_equal_sizes, self.ranked.results)), self.dtypes)
 
     @cached_property
     def factored(self) -> Program:
         """`results` for floats, in a form that takes longer to find and less time to run. It may raise NotFinite."""
         terms = tuple(map(factored, self.results.terms))
-        return self.results if terms == self.results.terms else Program(self.trace.variables, terms, self._dtypes)
+        return self.results if terms == self.results.terms else Program(self.trace.variables, terms, self.dtypes)
 
     def _with_equal_sizes(self, term: Term) -> Term:
         """With one name for the sizes that are required to be equal, so that equal values are computed once."""
@@ -108,7 +109,7 @@ class Programs:
         row = new_axis(at(op(Kind.SHAPE, points), ZERO), ())
         index = [read(points, [row, const(k)]) for k in range(length(op(Kind.SHAPE, tensor)).payload)]
         chosen = tabulated([row], read(tensor, index))
-        return Program([*self.trace.variables, position, points], [chosen], [self._dtypes[which]])
+        return Program([*self.trace.variables, position, points], [chosen], [self.dtypes[which]])
 
 
 def _deciding(trace: Trace) -> Sequence[Term]:

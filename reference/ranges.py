@@ -221,17 +221,6 @@ class Ranges:
         ends = self.ends(gap) if gap else None
         return ends is not None and self.is_natural(ends[0])
 
-    def reach(self, predicate: Term, axis: Term) -> Term | None:
-        """For `axis <= f(other axes)`, a positive static bound from which on it is false whatever the others are."""
-        gap = slack(predicate)
-        steps = affine(gap) if gap else None
-        if not gap or not steps or steps.get(axis) is not const(-1) or axes_in(predicate) == {axis}:
-            return None
-        ends = self.ends(gap)
-        if ends is None or not all(map(_is_static, steps.values())):
-            return None
-        return op(Kind.ADD, extremum("maximum", ends[1], ZERO), ONE)
-
     def pruned(self, term: Term) -> Term:
         """A term without binders, less the comparisons that are decided at every point of their axes."""
         decided = {}

@@ -45,7 +45,6 @@ def test_requirements_decide_guards():
     assert not Ranges().holds(op(Kind.LE, ZERO, op(Kind.MUL, c, i)))
     assert ranges.pruned(op(Kind.WHERE, op(Kind.LT, i, ZERO), c, j)) is j
     assert ranges.ends(minus(j, i)) == (minus(ONE, rows), minus(columns, ONE))
-    assert ranges.reach(op(Kind.LE, j, i), j) is not None and ranges.reach(op(Kind.LE, i, j), j) is None
 
 
 def test_a_bound_on_entries_needs_both_sides():
