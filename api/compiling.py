@@ -1,28 +1,23 @@
-"""`opsem.compile`. It hands the compiler the prover's verdict, which is kept on disk beside the code."""
+"""`opsem.compile`, which sends each call to the back end that its arrays need."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from hashlib import sha256
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from opsem.compiler.caching import cached, source_digest
 from opsem.spec import Operator, SpecError
 from opsem.spec.errors import not_installed
-from opsem.spec.terms import Kind, Term, subterms
-from opsem.spec.traces import Trace
 
 if find_spec("numba") is None:
     raise ImportError(not_installed("numba", "compile"))
 
 from opsem.compiler.cpu import calling
-from opsem.compiler.cpu.segments import set_threads
+from opsem.compiler.cpu.threads import set_threads
 from opsem.compiler.cuda import is_on_gpu
 
-__all__ = ["Kernel", "compile", "is_proved", "set_threads"]
+__all__ = ["Kernel", "compile", "set_threads"]
 
 
 class Kernel(partial[Any]):
@@ -49,7 +44,7 @@ class _Caller(calling.Caller):
     def _on_gpu(self) -> Any:
         from opsem.compiler.cuda.calling import Caller
 
-        return Caller(self.op, is_proved)
+        return Caller(self.op)
 
     def converting(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
         if is_on_gpu([args, *options.values(), out]):
@@ -81,39 +76,7 @@ def compile(op: Operator) -> Kernel:
 
 @cache
 def _kernel(op: Operator) -> Kernel:
-    caller = _Caller(op, is_proved)
+    caller = _Caller(op)
     kernel = Kernel(caller.call)
     kernel.op, kernel.why_not, kernel.__name__, kernel.__doc__ = op, caller.why_not, op.name, op.doc
     return kernel
-
-
-@cache
-def _fingerprint(trace: Trace) -> str:
-    """Equal for two traces only if they say the same, in any process."""
-    names: dict[Term, str] = {given: f"parameter {k}" for k, given in enumerate(trace.variables)}
-    roots = [*[needed.condition for needed in trace.requirements], *trace.results]
-    for term in subterms(roots):
-        payload = (_fingerprint(term.payload[0]), term.payload[1]) if term.kind is Kind.CALL else term.payload
-        parts = term.kind.name, term.sort, names.get(term, payload), [names[arg] for arg in term.args]
-        names[term] = sha256(repr(parts).encode()).hexdigest()
-    kind = type(trace.definition).__name__, len(trace.requirements)
-    return sha256(repr((kind, [names[root] for root in roots])).encode()).hexdigest()
-
-
-@cache
-def is_proved(trace: Trace) -> bool:
-    """Whether the prover shows that the reads are in bounds for all arguments that meet the requirements."""
-
-    def proved() -> bytes:
-        from opsem.proofs.attempts import Available
-        from opsem.proofs.proving import collector_paused
-
-        with collector_paused():
-            return bytes([Available(trace).is_proved(trace)])
-
-    folders = [
-        Path(found.origin).parent
-        for name in ("spec", "proofs")
-        if (found := find_spec(f"opsem.{name}")) and found.origin
-    ]
-    return cached(f"verdict {_fingerprint(trace)} {source_digest(*folders)}", proved) == b"\1"

@@ -25,7 +25,7 @@ CONTRACTIONS = (
     *("matmul", "grouped_matmul", "conv2d"),
     *("attention", "grouped_attention", "varlen_attention", "paged_attention"),
 )
-"""The peers hand these to a BLAS, so the target for compiled kernels leaves them out."""
+"""The peers hand these to a BLAS, so they are also counted apart."""
 SPELT = (
     *("write_paged_cache", "topk_routing", "gated_recurrence", "pack_int4", "unpack_int4"),
     *("quantize_int8", "dequantize_int8", "quantize_float8", "dequantize_float8"),
@@ -60,9 +60,9 @@ class Case:
             return False  # ties are common, and each library has its own subgradient
         return self.dtype in accepted_dtypes(self.op.trace())
 
-    def arguments(self):
-        """All contiguous: `stored` and `viewed` give them the layout."""
-        data = Data(self)
+    def arguments(self, draw=0):
+        """All contiguous: `stored` and `viewed` give them the layout. Each draw has other data."""
+        data = Data(self, draw)
         args = ARGUMENTS[self.forward.name](data)
         if self.op is self.forward:
             return args
@@ -107,13 +107,14 @@ def _normals():
 
 
 class Data:
-    def __init__(self, case):
+    def __init__(self, case, draw):
         self.case = case
         self.rng = np.random.default_rng([case.seed, zlib.crc32(f"{case.forward.name} {case.shape}".encode())])
         self.size = case.size * (self.rng.uniform(0.7, 1.3) if case.seed else 1)
         self.shape = self.shaped(self.size)
         self.m, self.n, self.rank = math.prod(self.shape[:-1]), self.shape[-1], len(self.shape)
         self.axis = self.pick(-1, *range(self.rank - 1))
+        self.values = np.random.default_rng([self.rng.integers(1 << 32), draw])
 
     def shaped(self, size):
         thin, skew = int(self.rng.choice([3, 4, 8, 16][: 2 if size < 1000 else 4])), self.rng.uniform(0.3, 0.7)
@@ -131,7 +132,7 @@ class Data:
 
     def real(self, *shape):
         count, pool = math.prod(shape), _normals()
-        start = self.rng.integers(len(pool) // 2)
+        start = self.values.integers(len(pool) // 2)
         drawn = pool[start : start + count]
         drawn = (drawn * 100 if self.case.dtype.startswith("int") else drawn).astype(self.case.dtype)
         return np.resize(drawn, shape).copy() if count < 1 << 16 else np.resize(drawn, shape)
@@ -143,7 +144,7 @@ class Data:
         return (np.abs(self.real(*shape).astype(np.float32)) + 0.5).astype(self.case.dtype)
 
     def below(self, limit, *shape):
-        return self.rng.integers(limit, size=shape)
+        return self.values.integers(limit, size=shape)
 
     def resized(self, size, axis=None):
         shape = list(self.shape)
@@ -155,7 +156,7 @@ class Data:
         return self.pick(self.shape, self.shape[-1:], self.resized(1, -1))
 
     def lengths(self, total, count):
-        return self.rng.multinomial(total, np.full(count, 1 / count))
+        return self.values.multinomial(total, np.full(count, 1 / count))
 
     def each(self, function):
         return tuple(map(function, self.shape))

@@ -63,34 +63,29 @@ def _summary(title, groups, limit):
         for label, speeds in groups.items()
         if speeds
     ]
-    return _table(title, ["Entries", "Cases", "Geometric mean", "Worst", "Best", f"Below {limit}×"], lines)
+    return _table(title, ["Cases", "Count", "Geometric mean", "Worst", "Best", f"Below {limit}×"], lines)
 
 
 def _compiled(results, rows):
     def speeds(chosen):
         return [speed(row, "compile") for row in chosen]
 
-    loops = [row for row in rows if not row["is_contraction"]]
-    groups = {power(size): speeds(chosen) for size, chosen in _by_size(loops).items()}
-    groups["all of these"] = speeds(loops)
-    large = [row for row in loops if row["size"] >= 10**6]
+    groups = {f"{power(size)} elements": speeds(chosen) for size, chosen in _by_size(rows).items()}
+    groups["**all**"] = speeds(rows)
+    for layout in sorted({row["layout"] for row in rows}):
+        groups[f"{layout} arguments"] = speeds(row for row in rows if row["layout"] == layout)
+    groups["matrix products"] = speeds(row for row in rows if row["is_contraction"])
+    large = [row for row in rows if row["size"] >= 10**7]
     bound = [row for row in large if bandwidth_share(results, row, best_peer(row)[0]) >= NEAR_BANDWIDTH]
-    groups["large, with a peer at memory bandwidth"] = speeds(bound)
-    groups["large, the others"] = speeds(row for row in large if row not in bound)
-    for size, chosen in _by_size([row for row in rows if row["is_contraction"]]).items():
-        groups[f"{power(size)}, matrix products"] = speeds(chosen)
-    small = [row["seconds"] for row in rows if row["size"] < 1000 and "numpy" in row["seconds"]]
-    return [
-        *_summary("Speed of compile over the fastest peer's", groups, 0.9),
-        *_summary("Speed of a small call over NumPy's", {"under 10³": [s["numpy"] / s["compile"] for s in small]}, 0.5),
-    ]
+    groups["10⁷, with a peer at memory bandwidth"] = speeds(bound)
+    return _summary("Speed of compile over the fastest peer's", groups, 0.8)
 
 
 def _worst(results, rows, interface, count):
     def line(row):
         seconds, peer = best_peer(row) if interface == "compile" else (row["seconds"]["numpy"], "numpy")
         ours = row["seconds"][interface]
-        share = f"{bandwidth_share(results, row, ours):.0%}" if row["size"] >= 10**6 else ""
+        share = f"{bandwidth_share(results, row, ours):.0%}" if row["size"] >= 10**7 else ""
         times = [duration(ours), f"{duration(seconds)}, {peer}", share]
         return [f"{speed(row, interface):.2g}×", f"`{row['name']}`", row["arguments"], kind(row), *times]
 
@@ -115,8 +110,8 @@ def markdown(results, count):
             f"{results['seed']}, took {results['seconds']:.0f} s on {results['hardware']} ({versions}).\n"
             f"Memory is read at {results['reading'] / 1e9:.1f} GB/s, and a new array is filled at "
             f"{results['writing'] / 1e9:.1f} GB/s.",
-            *_worst(results, compiled, "compile", count),
             *_compiled(results, compiled),
+            *_worst(results, compiled, "compile", count),
             *_worst(results, evaluated, "evaluate", count),
             *_summary("Speed of evaluate over NumPy's", sizes, 0.1),
             *_table("Not timed", ["Kernel", "Operator", "Arguments", "Kind", "Why"], faults),

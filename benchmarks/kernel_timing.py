@@ -1,15 +1,13 @@
 """Timing one case through each interface and each peer, for benchmarks/kernels.py."""
 
-import contextlib
 import importlib
 import importlib.metadata
 import math
-import multiprocessing
 import os
 import platform
 import re
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -27,8 +25,10 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
 """As a share of the largest entry. It shows that both compute the same thing; `opsem check` judges accuracy."""
 SAMPLE = 20_000
-LONG, HOPELESS = 0.2, 30
-"""Seconds: after which no batch is started, and a call that is not worth starting."""
+MOST_DRAWS, ROTATED = 8, 3 * 10**6
+"""Calls go round several draws of the data, until those have so many elements, and outgrow a core's caches."""
+SHORT, LONG, HOPELESS = 0.008, 0.06, 30
+"""Seconds: the least that is timed, after which no batch is started, and a call that is not worth starting."""
 
 
 class Timer:
@@ -41,12 +41,6 @@ class Timer:
         self.wait = self.peers["torch"].torch.cuda.synchronize if device == "cuda" else lambda: None
         self.seen, self.smaller, self.is_hasty = set(), {}, is_hasty
 
-    def compile_all(self, cases):
-        """Fill the cache on disk with every core."""
-        if "compile" in self.interfaces and self.device == "cpu" and CORES > 1 and len(cases) > 16:
-            with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
-                list(pool.map(_compile, cases, chunksize=2))
-
     def measured(self, case):
         """None for a case that has been timed already: turns may repeat."""
         args = case.arguments()
@@ -54,7 +48,9 @@ class Timer:
         if (key := (case.name, case.dtype, case.layout, row["arguments"])) in self.seen:
             return None
         self.seen.add(key)
+        draws = 1 if self.is_hasty else min(ROTATED // case.size, MOST_DRAWS)
         stored, expected = on_arrays(case.stored, args), None
+        others = [on_arrays(case.stored, case.arguments(draw)) for draw in range(1, draws)]
         for name in [*self.interfaces, *self.peers]:
             size, seconds = self.smaller.get(variant := (name, replace(case, size=0)), (0, 0))
             try:
@@ -62,7 +58,7 @@ class Timer:
                     raise TimeoutError(f"not run, as {size:,} entries took {seconds:.2f} s")
                 if (call := self._prepared(name, case, stored)) is None:
                     continue
-                result, first = self._once(call)
+                result, first = self._once([call])
                 found = [self._taken(each) for each in arrays_in(result)]
                 if any(np.may_share_memory(a, b) for a in found for b in arrays_in(stored)):
                     raise ValueError("a result is a view of an argument")
@@ -70,7 +66,8 @@ class Timer:
                 expected = expected or [*map(_sampled, found)]
                 _compare([*map(_sampled, found)], expected)
                 del result, found
-                row["seconds"][name] = first if self.is_hasty else min(first, self.seconds(call))
+                calls = [call, *[self._prepared(name, case, each) for each in others]]
+                row["seconds"][name] = first if self.is_hasty else self.seconds(calls)
                 self.smaller[variant] = case.size, row["seconds"][name]
             except Exception as error:
                 row["faults"][name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
@@ -92,23 +89,23 @@ class Timer:
     def _taken(self, result):
         return self.peers["torch"].taken(result) if type(result).__module__ == "torch" else np.asarray(result)
 
-    def _once(self, call, times=1):
+    def _once(self, calls):
         start = self.clock()
-        for _ in range(times):
+        for call in calls:
             result = None  # freed first, as it would be in a loop of the user's
             result = call()
         self.wait()
-        return result, (self.clock() - start) / times
+        return result, (self.clock() - start) / len(calls)
 
-    def seconds(self, call):
-        """The best of several batches of calls."""
+    def seconds(self, calls):
+        """The best of several batches, each of which goes through all of the calls."""
         _settle()
-        found = [self._once(call)[1]]
-        spent = found[0]
-        while spent < LONG and (len(found) < 4 or spent < 0.012):
-            times = math.ceil(1e-3 / max(min(found), 1e-7))
-            found.append(self._once(call, times)[1])
-            spent += found[-1] * times
+        found = [self._once(calls)[1]]
+        spent = found[0] * len(calls)
+        while len(found) < 2 or (spent < LONG and (len(found) < 4 or spent < SHORT)):
+            batch = calls * math.ceil(1e-3 / max(min(found) * len(calls), 1e-7))
+            found.append(self._once(batch)[1])
+            spent += found[-1] * len(batch)
         return min(found)
 
     def machine(self):
@@ -116,7 +113,7 @@ class Timer:
         if self.device == "cuda":
             torch = self.peers["torch"].torch
             x = torch.ones(10**8, device="cuda")
-            reading = writing = 2 * x.nbytes / self.seconds(x.clone)
+            reading = writing = 2 * x.nbytes / self.seconds([x.clone])
             hardware = torch.cuda.get_device_name()
         else:
             x = np.ones(10**7, np.int32)
@@ -124,7 +121,7 @@ class Timer:
 
                 def speed(work, array):
                     call = lambda: list(pool.map(work, np.array_split(array(), CORES)))  # noqa: E731
-                    return x.nbytes / min(self.seconds(call) for _ in range(5))
+                    return x.nbytes / min(self.seconds([call]) for _ in range(5))
 
                 reading, writing = speed(np.max, lambda: x), speed(lambda part: part.fill(1), lambda: np.empty_like(x))
             hardware = f"{CORES} core{'s' * (CORES > 1)} of {_processor()}"
@@ -134,11 +131,6 @@ class Timer:
         ]
         versions = {name: importlib.metadata.version(name) for name in libraries}
         return {"hardware": hardware, "versions": versions, "reading": reading, "writing": writing}
-
-
-def _compile(case):
-    with contextlib.suppress(Exception):  # it is reported when the case is timed
-        opsem.compile(case.op)(*on_arrays(case.viewed, on_arrays(case.stored, case.arguments())))
 
 
 def _settle():

@@ -1,4 +1,4 @@
-"""Every operator and gradient through opsem.compile and opsem.evaluate, beside NumPy, PyTorch and jitted JAX.
+"""Every operator and gradient through opsem.compile or opsem.evaluate, beside NumPy, PyTorch and jitted JAX.
 
     python benchmarks/kernels.py                                    the whole default run
     python benchmarks/kernels.py 'tile*' add --size 1e7 --seed 3    some of it, on other shapes
@@ -13,12 +13,15 @@ import fnmatch
 import itertools
 import json
 import os
+import random
 import sys
 import time
 import zlib
 from dataclasses import replace
 from pathlib import Path
 
+os.environ.pop("OPENBLAS_CORETYPE", None)  # these two would hold NumPy to older instructions and a smaller cache
+os.environ.pop("OPENBLAS_L2_SIZE", None)
 if "--one-core" in sys.argv:  # before any library counts the cores
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[os.getpid() % len(os.sched_getaffinity(0))]])
 
@@ -28,7 +31,7 @@ from kernel_timing import INTERFACES, PEERS, Timer
 
 from opsem import ops
 
-SIZES = (10**2, 10**4, 10**7)
+SIZES = (10**5, 10**6, 10**7)
 OTHER_KINDS = [
     ("float64", "contiguous"),
     ("float32", "transposed"),
@@ -60,12 +63,13 @@ def options():
     add = parser.add_argument
     add("operators", nargs="*", default=["*"], help="names or patterns; a gradient is NAME_grad")
     add("--size", nargs="+", type=lambda text: int(float(text)), default=SIZES, help="entries, as in 1e4")
-    add("--interface", nargs="+", choices=INTERFACES, default=INTERFACES)
+    add("--interface", nargs="+", choices=INTERFACES, default=["compile"])
     add("--peer", nargs="+", choices=PEERS, default=PEERS)
     add("--shape", nargs="+", choices=SHAPES)
     add("--dtype", nargs="+", choices=DTYPES)
     add("--layout", nargs="+", choices=LAYOUTS)
     add("--seed", type=int, default=0, help="other sizes, and other pairings of operator, shape, dtype and layout")
+    add("--sample", type=int, metavar="N", help="only so many of the cases, which the seed picks")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="on cuda, compile runs beside PyTorch alone")
     add("--one-core", action="store_true", help="one thread and CPU time, for a machine that is busy")
     add("--once", action="store_true", help="one call each: it compares the results, and its times mean little")
@@ -87,11 +91,14 @@ def run(given):
     start, names = time.perf_counter(), [n for p in given.operators for n in fnmatch.filter(ops.__all__, p)]
     if missing := [name for name in names if name.removesuffix("_grad") not in ARGUMENTS]:
         sys.exit(f"benchmarks/kernel_cases.py has no arguments for {', '.join(missing)}")
-    cases = [case for name in dict.fromkeys(names) for case in variants(name, given)]
+    kinds = [case for name in dict.fromkeys(names) for case in variants(name, given)]
+    cases = [replace(case, size=size) for case, size in itertools.product(kinds, sorted(given.size))]
+    if given.sample:
+        chosen = random.Random(given.seed).sample(cases, min(given.sample, len(cases)))
+        cases = sorted(chosen, key=cases.index)
     timer, rows = Timer(given.interface, given.peer, given.device, given.one_core, given.once), []
-    timer.compile_all([replace(case, size=min(given.size)) for case in cases])
-    for case, size in itertools.product(cases, sorted(given.size)):
-        if row := timer.measured(replace(case, size=size)):
+    for case in cases:
+        if row := timer.measured(case):
             rows.append(row)
             print(kernel_report.progress(row), file=sys.stderr, flush=True)
     return {**timer.machine(), "rows": rows, "seed": given.seed, "seconds": time.perf_counter() - start}

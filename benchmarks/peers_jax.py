@@ -14,6 +14,7 @@ from kernel_cases import arrays_in, on_arrays
 from opsem.differential.bindings import function_for, own_kernels
 
 BOUND = {name: function_for(name, "jax") for name in own_kernels("jax")}
+_JITTED = {}
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_platforms", "cpu")
@@ -28,12 +29,14 @@ def prepared(case, stored):
     constants = {"lengths"} if case.forward.name in ("split", "batch_bucket_one_hot") else set()
     given = dict(zip([parameter.name for parameter in case.op.parameters], stored, strict=False))
     names = [name for name, value in given.items() if arrays_in(value) and name not in constants]
+    fixed = {name: None if name in names else value for name, value in given.items()}
 
     @jax.jit
     def jitted(*arrays):  # JAX has no strides, so the view is taken in here, where XLA can fuse it
-        args = given | dict(zip(names, on_arrays(case.viewed, arrays), strict=True))
+        args = fixed | dict(zip(names, on_arrays(case.viewed, arrays), strict=True))
         return on_arrays(jnp.copy, kernel(*args.values()))
 
+    jitted = _JITTED.setdefault((case, *[str(given.get(name)) for name in constants]), jitted)  # one for all draws
     arrays = jax.block_until_ready(jax.device_put([given[name] for name in names]))
     if isinstance(jitted(*arrays), jax.Array):
         return lambda: jitted(*arrays).block_until_ready()

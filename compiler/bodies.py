@@ -7,19 +7,21 @@ by itself as a counter. Operand 0 is the target. Static scalars come as 64-bit *
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.compiler.builder import cost, moved_sources, whole_of
-from opsem.compiler.integers import add, extent, greatest, static_steps, times
+from opsem.compiler.builder import constants_cast, cost
+from opsem.compiler.pieces import COMPARISONS
 from opsem.compiler.scalars import LEAVES_INT64, computed, narrowed, stored_as, widened
-from opsem.compiler.steps import Loop, Lowered, Mode, NotCompiled, is_static
-from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType
+from opsem.compiler.shorthands import add, extent, floordiv, greatest, static_steps, volume
+from opsem.compiler.statics import Float, Statics, product, word_size
+from opsem.compiler.steps import Loop, Mode, NotCompiled, Terms, is_static
+from opsem.reference.dtypes import FLOAT32, FLOAT64, FLOATS, INTEGERS
+from opsem.reference.patterns import new_axis
 from opsem.spec.polynomials import as_term, polynomial
-from opsem.spec.simplify import build, op
-from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const
 
 TARGET, STATE = 0, -1
@@ -28,7 +30,8 @@ MOST_OPERANDS = 128
 """A kernel with more takes too long to compile."""
 _EXACT_SUM = 1 << 56
 """What the terms of a sum of indices may add up to. It leaves room for a fold that is cut into a hundred boxes."""
-_TOWARD = {Kind.LT: (-math.inf, math.inf), Kind.LE: (math.inf, -math.inf), Kind.EQ: (math.nan, math.nan)}
+_EXACT = const(0.0), const(1.0), const(math.inf), const(-math.inf)
+"""Numbers that are often compared, and that every float dtype holds."""
 
 
 class Statement(NamedTuple):
@@ -47,6 +50,10 @@ class Operand(NamedTuple):
     """The variable that holds the part of its offset which depends on data."""
     clamps: tuple[int, ...] | None = ()
     """The words that bound the shift: each is a size, and the next its stride. None if nothing bounds it."""
+
+    @property
+    def size(self) -> int:
+        return np.dtype(self.type).itemsize
 
 
 class Body(NamedTuple):
@@ -77,48 +84,15 @@ def reading(mode: Mode, combine: str, kind: str) -> Body:
     return Body(mode, combine, kind, kind, (Operand(stored_as(kind)),) * 2, 0, (load,), "value")
 
 
-@dataclass(frozen=True)
-class Access:
-    """What the host needs to know of an operand: the affine part of each coordinate."""
+class Access(NamedTuple):
+    """What the host needs to know of an operand."""
 
     source: Term | None
-    coordinates: tuple[dict[Term, Term], ...] = ()
-    index: tuple[Term, ...] = ()
-    is_moved: bool = False
-    """Its elements are only moved, so they may be of any size."""
-
-
-@dataclass(frozen=True)
-class Number:
-    """A word that holds a static scalar: the bits that it has in a dtype."""
-
-    term: Term
-    dtype: DType
-    is_compared: bool = False
-    toward: float | None = None
-    """Where a compared number that its dtype lacks is rounded, so that each comparison comes out as with the number."""
-
-
-@dataclass(frozen=True)
-class Dimension:
-    """A word that holds the size or the stride of an array along one dimension."""
-
-    source: Term
-    number: int
-    is_stride: bool
-
-
-def word_size(dtype: DType) -> int:
-    """A kernel moves wider elements in pieces of this size, and counts offsets in them."""
-    return math.gcd(dtype.itemsize, 8)
-
-
-def constants_cast(term: Term) -> Term:
-    """The host casts the constants of a choice."""
-    if term.kind is Kind.CAST and (choice := term.args[0]).kind is Kind.WHERE and all(map(is_static, choice.args[1:])):
-        branches = [build(term.kind, term.sort, (branch,), term.payload) for branch in choice.args[1:]]
-        return op(Kind.WHERE, choice.args[0], *branches)
-    return term
+    coordinates: Terms
+    steps: dict[Term, str]
+    """The host's name for its step along each axis that moves it, and under ONE for its first offset."""
+    alone: Terms = ()
+    """The axes that are a coordinate all by themselves, and move no other."""
 
 
 def _split(term: Term) -> tuple[dict[Term, Term], Term]:
@@ -131,28 +105,27 @@ def _split(term: Term) -> tuple[dict[Term, Term], Term]:
 class Writer:
     """Writes a loop's `body`, and lists the `accesses` and `words` that the host must supply to run it."""
 
-    def __init__(self, loop: Loop, lowered: Lowered) -> None:
-        self.loop, self.lowered = loop, lowered
-        self.accesses: list[Access] = [Access(None)]
-        self.words: list[Number | Dimension] = []
-        self._operands = [Operand("")]
-        self._statements: list[Statement] = []
-        self._depends_on: dict[str, frozenset[int]] = {"total": frozenset([STATE])}
-        self._known: dict[tuple[Term, bool], str] = {}
-        self.dtype = lowered.dtypes[loop.target] if loop.target else np.dtype(bool)
-        self._bits = f"uint{8 * word_size(self.dtype)}"
+    def __init__(self, loop: Loop, host: Statics) -> None:
+        self.loop, self.host, self.work = loop, host, host.lowered.work
+        self.accesses, self._operands = list[Access](), list[Operand]()
+        self.words, self._statements = list[str](), list[Statement]()
+        self._depends_on = {"total": frozenset([STATE])}
+        self._known: dict[Any, str] = {}
+        self.dtype = host.lowered.dtypes[loop.target] if loop.target else np.dtype(bool)
         term = constants_cast(loop.value)
-        sources = moved_sources(term) if not loop.combine and term.sort is REAL else None
-        is_moved = sources is not None and all(lowered.dtypes[source] == self.dtype for source in sources)
+        is_moved = not loop.combine and term.sort is REAL and host.lowered.moved_dtypes(term) <= {self.dtype}
+        self._bits = f"uint{8 * word_size(self.dtype)}"
+        self.pieces = new_axis(const(self.dtype.itemsize // word_size(self.dtype)), loop.axes)
+        """An axis along the words of one element."""
         if loop.combine is Kind.PRODUCT and term.sort is INT:
             raise NotCompiled("a product of indices may not fit 64 bits")
+        self._counter({})
         if loop.target:
-            self._access(TARGET, loop.target, loop.index, is_moved)
+            self.accesses[TARGET], self._operands[TARGET] = self._access(loop.target, loop.index, is_moved)
         value = self._scalar(term, is_moved)
         guard = "" if loop.guard is TRUE else self._scalar(loop.guard)
         if loop.combine is Kind.SUM and term.sort is INT and term is not ONE:
-            count = times(*[extent(axis) for axis in loop.over or loop.axes])
-            limit = self._scalar(op(Kind.FLOORDIV, const(_EXACT_SUM), greatest(count, ONE)))
+            limit = self._scalar(floordiv(const(_EXACT_SUM), greatest(volume(loop.over or loop.axes), ONE)))
             self._fail_if(f"(({value} >= {limit}) | ({value} <= -{limit})) & {guard or True}", value, guard)
         stop = self._scalar(loop.stop[1]) if loop.stop else ""
         if len(self.accesses) > MOST_OPERANDS:
@@ -179,9 +152,9 @@ class Writer:
     def _kind(self, term: Term, is_moved: bool = False) -> str:
         if is_moved:
             return self._bits
-        if term.sort is REAL and self.lowered.work not in FLOATS | INTEGERS:
-            raise NotCompiled(f"values of {self.lowered.work} are compared")
-        return {BOOL: "bool", INT: "int64", REAL: self.lowered.work.name}[term.sort]
+        if term.sort is REAL and self.work not in FLOATS | INTEGERS:
+            raise NotCompiled(f"values of {self.work} are compared")
+        return self.host.lowered.dtype_for(term.sort).name
 
     def _let(self, expression: str, *needed: str, operand: int = TARGET, name: str = "") -> str:
         name = name or f"value{len(self._statements)}"
@@ -193,34 +166,47 @@ class Writer:
     def _fail_if(self, predicate: str, *needed: str) -> None:
         self._let(f"failed | ({predicate})", *needed, name="failed")
 
-    def _word(self, word: Number | Dimension) -> str:
-        self.words.append(word)
+    def _word(self, name: str) -> str:
+        self.words.append(name)
         return f"word{len(self.words) - 1}"
 
-    def _new_operand(self, access: Access) -> int:
+    def _operand(self, access: Access, operand: Operand) -> int:
         self.accesses.append(access)
-        self._operands.append(Operand(""))
+        self._operands.append(operand)
         return len(self.accesses) - 1
 
-    def _access(self, operand: int, source: Term, index: tuple[Term, ...], is_moved: bool) -> None:
+    def _counter(self, steps: dict[Term, Term]) -> int:
+        names = {axis: self.host.value(step) for axis, step in steps.items()}
+        if not {ZERO, ONE}.issuperset(steps.values()):
+            ends = [
+                f"abs({name} * {1 if axis is ONE else self.host.value(extent(axis))})" for axis, name in names.items()
+            ]
+            self.host.decline_if(f"{' + '.join(ends)} >> 63", "an integer does not fit 64 bits")
+        return self._operand(Access(None, (), names), Operand(""))
+
+    def _access(self, source: Term, index: Terms, is_moved: bool) -> tuple[Access, Operand]:
         """A shift may wrap, since an offset that is in bounds still comes out right."""
-        coordinates, shift, clamps, is_bounded = [], "", [], True
-        for number, entry in enumerate(index):
-            steps, rest = _split(entry)
+        parts, shift, clamps, is_bounded = defaultdict(list), "", [], True
+        if is_moved and extent(self.pieces) is not ONE:
+            parts[self.pieces].append("1")
+        for number, coordinate in enumerate(index):
+            (steps, rest), stride = _split(coordinate), self.host.stride(source, number)
             if rest is not ZERO and len(steps) == 1:  # clamping it saves a test at each point of a row
-                steps, point = {ONE: ZERO}, self._wrapping(entry)
+                steps, point = {}, self._wrapping(coordinate)
                 clamps.append(len(self.words))
-                size = self._word(Dimension(source, number, False))
+                size = self._word(self.host.size(source, number))
                 point = self._let(f"select(U({point}) < U({size}), {point}, int64(0))", point)
             elif rest is not ZERO:
                 point, is_bounded = self._wrapping(rest), False
             if rest is not ZERO:
-                stride = self._word(Dimension(source, number, True))
-                shift = self._let(f"moved({shift or 0}, {point}, {stride})", shift, point)
-            coordinates.append(steps)
-        self.accesses[operand] = Access(source, tuple(coordinates), index, is_moved)
-        stored = self._bits if is_moved else stored_as(self.lowered.dtypes[whole_of(source)].name)
-        self._operands[operand] = Operand(stored, shift, tuple(clamps) if is_bounded else None)
+                shift = self._let(f"moved({shift or 0}, {point}, {self._word(stride)})", shift, point)
+            for axis, step in steps.items():
+                if step is not ZERO:
+                    parts[axis].append(product(self.host.value(step), stride))
+        names = {axis: self.host.let(" + ".join(each)) for axis, each in parts.items()}
+        access = Access(source, index, names, [axis for axis in index if len(parts.get(axis, ())) == 1])
+        stored = self._bits if is_moved else stored_as(self.host.lowered.dtype_of(source).name)
+        return access, Operand(stored, shift, tuple(clamps) if is_bounded else None)
 
     def _wrapping(self, term: Term) -> str:
         if term.kind not in (Kind.ADD, Kind.MUL) or is_static(term):
@@ -242,7 +228,7 @@ class Writer:
         if term is self.loop.state:
             return "total"
         if term.sort is INT and (steps := static_steps(term)):
-            return self._let("int64({at})", operand=self._new_operand(Access(None, (steps,))))
+            return self._let("int64({at})", operand=self._counter(steps))
         if term.kind is Kind.READ:
             return self._load(term, kind, is_moved)
         if term.kind is Kind.CAST:
@@ -250,13 +236,13 @@ class Writer:
         if term.kind is Kind.WHERE:
             parts = self._scalar(term.args[0]), *[self._scalar(branch, is_moved) for branch in term.args[1:]]
             return self._let(computed("WHERE", kind, *parts), *parts)
-        if term.kind in _TOWARD and term.args[0].sort is REAL:
-            sides = [*map(self._compared, term.args, _TOWARD[term.kind])]
+        if term.kind in COMPARISONS and term.args[0].sort is REAL:
+            sides = [*map(self._compared, term.args)]
             return self._let(computed(term.kind.name, kind, *sides), *sides)
         name = term.payload if term.kind is Kind.MATH else term.kind.name
         total, *others = map(self._scalar, term.args)
         if name == "rounded" and "float" in kind:
-            dtype = self.lowered.dtype.name
+            dtype = self.host.lowered.dtype.name
             return self._let(widened(narrowed(total, kind, dtype), dtype, kind), total)
         if name in ("sin", "cos"):  # further out, taking away the whole turns needs more bits of π than the CPU's have
             self._fail_if(f"({kind}(2.0**45) < abs({total})) & (abs({total}) < {kind}(inf))", total)
@@ -269,27 +255,31 @@ class Writer:
     def _static(self, term: Term, kind: str, is_moved: bool) -> str:
         if term.kind is Kind.CONST and term.sort is not REAL and abs(term.payload) < 2**63:
             return f"int64({term.payload})" if term.sort is INT else str(term.payload)
-        dtype = self.dtype if is_moved else self.lowered.work if term.sort is REAL else INT64
+        if term.sort is not REAL:
+            return self._let(widened(self._word(self.host.value(term)), kind, kind))
+        dtype = self.dtype if is_moved else self.work
         if dtype not in (FLOAT32, FLOAT64):
-            return self._let(widened(self._word(Number(term, dtype)), kind, kind))
-        real = f"{dtype}(int64({self._word(Number(term, FLOAT64))}).view(float64))"
-        return self._let(f"{real}.view({kind})" if is_moved else real)
+            return self._let(f"{kind}({self._word(self.host.bits(term, dtype))})")
+        return self._let(f"{dtype}({self._float64(term)}){f'.view({kind})' * is_moved}")
 
-    def _compared(self, term: Term, toward: float) -> str:
+    def _float64(self, term: Term) -> str:
+        return self._let(f"int64({self._word(Float(self.host.value(term)))}).view(float64)")
+
+    def _compared(self, term: Term) -> str:
         """A number that is compared with the values is not first rounded, or wrapped, to their dtype."""
-        work, kind = self.lowered.work, self._kind(term)
-        if term.kind is Kind.CAST and work in INTEGERS and not is_static(term):
-            raise NotCompiled("integer values are compared with an index")
-        if not is_static(term) or work == FLOAT64:
+        if not is_static(term):
+            if term.kind is Kind.CAST and self.work in INTEGERS:
+                raise NotCompiled("integer values are compared with an index")
             return self._scalar(term)
-        word = self._word(Number(term, work, True, toward if work == FLOAT32 else None))
-        return self._let(f"uint32({word}).view(float32)" if work == FLOAT32 else f"{kind}({word})")
+        if self.work not in FLOATS:
+            return self._let(f"{self._kind(term)}({self._word(self.host.bits(term, self.work, is_compared=True))})")
+        return self._scalar(term) if term in _EXACT else self._float64(term)
 
     def _load(self, term: Term, kind: str, is_moved: bool) -> str:
-        source, operand = term.args[0], self._new_operand(Access(None))
-        self._access(operand, source, term.args[1].args, is_moved)
-        dtype = kind if is_moved else self.lowered.dtypes[whole_of(source)].name
-        value = self._let(widened("{load}", dtype, kind), self._operands[operand].shift, operand=operand)
+        source, index = term.args
+        access, operand = self._access(source, index.args, is_moved)
+        dtype = kind if is_moved else self.host.lowered.dtype_of(source).name
+        value = self._let(widened("{load}", dtype, kind), operand.shift, operand=self._operand(access, operand))
         if term.sort is INT and dtype == "uint64":
             self._fail_if(f"{value} < 0", value)
         return value

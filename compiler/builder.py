@@ -3,43 +3,65 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from dataclasses import replace as changed
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
 
-from opsem.compiler.integers import add, extent, least, row_major, static_steps, times
-from opsem.compiler.pieces import Cutter, mapped, shortened, varying_parts
+from opsem.compiler.pieces import DIVISIONS, Cutter, divisions, mapped, shortened
+from opsem.compiler.shorthands import (
+    add,
+    at_most,
+    axes_for,
+    axes_of,
+    both,
+    extent,
+    renamed,
+    row_major,
+    size_of,
+    static_steps,
+    times,
+    volume,
+    where,
+    without,
+)
 from opsem.compiler.steps import (
     FETCHED,
     STATE,
     Assume,
-    Buffer,
+    Axes,
     Constant,
+    Each,
     Fetch,
     Loop,
     Mode,
     Packing,
+    Powers,
     Result,
     Step,
+    Terms,
     is_static,
     reads_data,
 )
+from opsem.reference.calls import Call
 from opsem.reference.dtypes import INT64, INTEGERS, DType
-from opsem.reference.patterns import Axis, axes_in, conjuncts, in_order, new_axis, read, tabulated
+from opsem.reference.patterns import axes_in, conjuncts, new_axis, read, solutions
 from opsem.reference.ranges import Ranges
-from opsem.spec.simplify import minus, op, replace, rewrite
-from opsem.spec.sorts import BOOL, INT, REAL, Sort, tensor_of
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, make, subterms, variable
+from opsem.spec import sorts
+from opsem.spec.simplify import build, inside, lam, length, minus, op, replace, rewrite
+from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms, variable
 
 T = TypeVar("T")
 
-_DIVISIONS = (Kind.FLOORDIV, Kind.MOD)
 _PLAIN_FUNCTIONS = ("abs", "maximum", "minimum", "finite_or_zero", "rounded", "bit_and")
 _WORTH_HOISTING = 4
+_FREE_WORK = const(1 << 16)
+"""So many points take less time than handing the call to `evaluate` would."""
 
 
 @lru_cache(maxsize=1 << 14)
@@ -48,49 +70,55 @@ def cost(term: Term) -> int:
 
     def own(part: Term) -> int:
         if part.kind is Kind.READ:
-            return 1 + 4 * any(map(reads_data, part.args[1].args))
-        if part.kind is Kind.MATH and part.payload not in _PLAIN_FUNCTIONS:
+            return 1 + 4 * reads_data(part.args[1])
+        if part.kind in DIVISIONS or (part.kind is Kind.MATH and part.payload not in _PLAIN_FUNCTIONS):
             return 12
-        return 12 if part.kind in _DIVISIONS else 4 if part.kind is Kind.DIV else int(reads_data(part))
+        return 4 if part.kind is Kind.DIV else reads_data(part)
 
     parts = subterms([term], lambda part: not is_static(part))
     return sum(own(part) for part in parts if part.args and part.sort.is_scalar and not is_static(part))
 
 
-def moved_sources(term: Term) -> set[Term] | None:
-    """The buffers that a scalar picks from, if it does no arithmetic."""
-    if term.kind is Kind.WHERE:
-        a, b = map(moved_sources, term.args[1:])
-        return None if a is None or b is None else a | b
-    return {whole_of(term.args[0])} if term.kind is Kind.READ else set() if is_static(term) else None
-
-
-def whole_of(source: Term) -> Term:
-    """A buffer itself, or the list that it is a part of."""
-    return source.args[0] if source.kind is Kind.AT else source
+def constants_cast(term: Term) -> Term:
+    """The host casts the constants of a choice."""
+    if term.kind is Kind.CAST and term.args[0].kind is Kind.WHERE:
+        test, *branches = term.args[0].args
+        if all(map(is_static, branches)):
+            return where(test, *[build(term.kind, term.sort, (branch,), term.payload) for branch in branches])
+    return term
 
 
 def has_state(term: Term) -> bool:
     return any(free.payload == STATE for free in term.free)
 
 
-def canonical(axes: Sequence[Term]) -> list[Term]:
-    return [make(Kind.VAR, INT, (), Axis(k, extent(axis))) for k, axis in enumerate(axes)]
+def canonical(axes: Terms) -> Axes:
+    return axes_for(map(extent, axes))
 
 
-def neutral(kind: Kind | None, sort: Sort, work: DType) -> Term:
-    if kind is not Kind.MAX:
-        number = 0 if kind is Kind.SUM else 1
-        return TRUE if sort is BOOL else const(number if sort is INT else float(number))
-    if sort is INT:
-        return const(-(2**63))
-    return const(float(np.iinfo(work).min) if work in INTEGERS else -math.inf)
+def _as_scatter(loop: Loop) -> list[Loop]:
+    """A map `where(key == axis, value, constant)` as a fill and its exceptions, which tests far fewer points."""
+    choice = constants_cast(loop.value)
+    if loop.mode is not Mode.ASSIGN or choice.kind is not Kind.WHERE or not is_static(choice.args[2]):
+        return []
+    condition, value, usual = choice.args
+    for test in conjuncts(condition):
+        for axis, key in solutions(test, loop.axes):
+            if reads_data(key):
+                guard = both(inside(key, extent(axis)), *without(conjuncts(condition), [test]))
+                exceptions = changed(loop, mode=Mode.UPDATE, value=value, guard=guard)
+                return [changed(loop, value=usual), mapped(exceptions, partial(replace, values={axis: key}), axis)]
+    return []
 
 
 class Builder:
-    def __init__(self, ranges: Ranges, dtypes: Mapping[Term, DType], dtype: DType, work: DType) -> None:
-        self.ranges, self.dtypes, self.dtype, self.work = ranges, dict(dtypes), dtype, work
-        self.buffers: dict[Term, Buffer] = {}
+    """The steps for all calls like one. `dtypes` has those of its tensor arguments, and gains those of the buffers."""
+
+    def __init__(self, call: Call, dtypes: dict[Term, DType], work: DType, ranges: Ranges, update: Update) -> None:
+        self.dtype, self.dtypes, self.work, self.ranges, self.update = call.dtype, dtypes, work, ranges, update
+        self.ranks = dict(zip(call.trace.variables, call.layout, strict=True))
+        self.buffers: dict[Term, Terms] = {}
+        """The shapes of those that are no arguments."""
         self.steps: list[Step] = []
         self.results: list[Result] = []
         self.foreign: set[Term] = set()
@@ -98,7 +126,7 @@ class Builder:
         self.positions: set[Term] = set()
         """Axes that will become the static position of an `Each`."""
         self.is_nested = False
-        """Whether the steps are in a `scope`, where no size may depend on data."""
+        """Whether the steps are inside an `Each`, where no size may depend on data."""
         self._known: dict[Hashable, Any] = {}
         self._numbers = count()
 
@@ -113,42 +141,71 @@ class Builder:
         return found
 
     @contextmanager
-    def scope(self) -> Iterator[tuple[list[Step], list[Term]]]:
-        """Steps that run many times or not at all, and their buffers. Nothing outside may use those."""
-        saved, before = (self.steps, self._known, self.is_nested), len(self.buffers)
-        own: list[Term] = []
-        self.steps, self._known, self.is_nested = [], dict(self._known), True
-        yield self.steps, own
-        own += list(self.buffers)[before:]
+    def each(self, position: Term, turns: Term, *targets: Term) -> Iterator[Each]:
+        """The steps inside run many times or not at all. Of their buffers, only the `targets` may be used outside."""
+        inner: list[Step] = []
+        self.steps.append(step := Each(position, self.size(turns), inner, targets))
+        saved = self.steps, self._known, self.is_nested
+        self.steps, self._known, self.is_nested = inner, dict(self._known), True
+        yield step
         self.steps, self._known, self.is_nested = saved
 
-    def symbol(self, name: str, sort: Sort) -> Term:
+    def symbol(self, name: str, sort: sorts.Sort = INT) -> Term:
         return variable(f"{name}{next(self._numbers)}", sort)
 
-    def dtype_for(self, sort: Sort) -> DType:
+    def dtype_for(self, sort: sorts.Sort) -> DType:
         return {BOOL: np.dtype(bool), INT: INT64, REAL: self.work}[sort]
 
-    def neutral(self, kind: Kind | None, sort: Sort) -> Term:
-        return neutral(kind, sort, self.work)
+    def dtype_of(self, source: Term) -> DType:
+        """Of a buffer, or of a part of a list."""
+        return self.dtypes[source.args[0] if source.kind is Kind.AT else source]
 
-    def buffer(self, shape: Sequence[Term], sort: Sort, dtype: DType | None = None) -> Term:
-        made = Buffer(tuple(map(self.size, shape)), self.dtype_for(sort) if dtype is None else dtype)
+    def moved_dtypes(self, term: Term) -> set[DType | None]:
+        """Those of the buffers that a scalar picks from, and None if it does arithmetic."""
+        if term.kind is Kind.WHERE:
+            return set().union(*map(self.moved_dtypes, term.args[1:]))
+        if term.kind is Kind.READ:
+            return {self.dtype_of(term.args[0])}
+        return set() if is_static(term) else {None}
+
+    def neutral(self, kind: Kind | None, sort: sorts.Sort) -> Term:
+        if kind is Kind.ALL:
+            return TRUE
+        dtype = self.dtype_for(sort)
+        lowest = np.iinfo(dtype).min if dtype in INTEGERS else -math.inf
+        number = lowest if kind is Kind.MAX else int(kind is Kind.PRODUCT)
+        return const(number if sort is INT else float(number))
+
+    def buffer(self, shape: Iterable[Term], sort: sorts.Sort = INT, dtype: DType | None = None) -> Term:
         name = self.symbol("buffer", tensor_of(sort))
-        self.buffers[name], self.dtypes[name] = made, made.dtype
+        self.buffers[name] = tuple(map(self.size, shape))
+        self.dtypes[name] = self.dtype_for(sort) if dtype is None else dtype
         return name
 
-    def constant(self, length: Term, entry: Callable[[Term], Term]) -> Term:
+    def shape_of(self, buffer: Term) -> Terms:
+        if buffer in self.buffers:
+            return self.buffers[buffer]
+        if buffer.sort.is_seq:
+            return (length(buffer),)
+        return tuple(self.ranges.named(size_of(buffer, const(k))) for k in range(self.ranks[buffer]))
+
+    def constant(self, length: Term, element: Callable[[Term], Term], is_summed: bool = False) -> Term:
         """A vector of static integers."""
-        axis = new_axis(length, ())
-        value = tabulated([axis], entry(axis))
+        function = lam(INT, element)
 
         def compute() -> Term:
-            target = self.buffer([length], INT)
-            self.steps.append(Constant(target, value))
+            target = self.buffer([length])
+            self.steps.append(Constant(target, length, function, is_summed))
             self.foreign.add(target)
             return target
 
-        return self.remembered(("constant", value), compute)
+        return self.remembered((length, function, is_summed), compute)
+
+    def powers(self, most: Term) -> Term:
+        """A vector of the powers of 2 that do not exceed a static integer, from the greatest down."""
+        target = self.buffer([count := self.symbol("bits")])
+        self.steps.append(Powers(target, count, most))
+        return target
 
     def fetched(self, buffer: Term) -> Term:
         def compute() -> Term:
@@ -156,7 +213,7 @@ class Builder:
             self.steps.append(Fetch(buffer, symbol))
             return symbol
 
-        return self.remembered(("fetched", buffer), compute)
+        return self.remembered((FETCHED, buffer), compute)
 
     def size(self, term: Term) -> Term:
         """An integer without axes, as a static one."""
@@ -167,62 +224,50 @@ class Builder:
         value = self.value(term)
         return read(self.fetched(self.table([], value, is_own=True)), []) if reads_data(value) else value
 
-    def assume(self, truth: Term, reason: str) -> None:
-        self.steps += [Assume(truth, reason)] * (truth is not TRUE)
+    def length(self, axis: Term) -> Term:
+        return self.size(extent(axis))
 
-    def assume_within(self, work: Term, allowed: Term, reason: str) -> None:
-        self.assume(op(Kind.LE, self.size(work), add(self.size(allowed), const(1 << 16))), reason)
+    def assume(self, predicate: Term, reason: str) -> None:
+        self.steps.append(Assume(predicate, reason))
 
-    def table(self, axes: Sequence[Term], value: Term, dtype: DType | None = None, is_own: bool = False) -> Term:
+    def assume_within(self, work: Term, factor: int, points: Term, reason: str) -> None:
+        self.assume(at_most(self.size(work), add(times(const(factor), self.size(points)), _FREE_WORK)), reason)
+
+    def table(self, axes: Terms, value: Term, dtype: DType | None = None, is_own: bool = False) -> Term:
         """A buffer with a lowered scalar's values along some axes. Unless it is to be `is_own`, it may be an input."""
         own = canonical(axes)
-        value = self.ranges.pruned(replace(value, dict(zip(axes, own, strict=True))))
+        value = self.ranges.pruned(renamed(value, axes, own))
+        if dtype is None and value.sort is REAL and len(moved := self.moved_dtypes(value)) == 1:
+            (dtype,) = moved
         if dtype is None:
-            moved = {self.dtypes[source] for source in moved_sources(value) or ()} if value.sort is REAL else set()
-            dtype = moved.pop() if len(moved) == 1 else self.dtype_for(value.sort)
-        if value.kind is Kind.READ and value.args[1].args == tuple(own) and self.dtypes.get(value.args[0]) == dtype:
+            dtype = self.dtype_for(value.sort)
+        if value.kind is Kind.READ and value.args[1].args == own:
             source = value.args[0]
-            is_whole = self.shape_of(source) == tuple(self.size(extent(axis)) for axis in own)
-            if is_whole and (source in self.buffers or not is_own):
+            may_serve = source in (self.buffers if is_own else self.dtypes) and self.dtypes[source] == dtype
+            if may_serve and self.shape_of(source) == tuple(map(self.length, own)):
                 return source
-        return self.remembered(("table", *own, value, dtype), lambda: self.filled(own, value, dtype))
+        return self.remembered((own, value, dtype), lambda: self.filled(own, value, dtype))
 
-    def filled(self, axes: Sequence[Term], value: Term, dtype: DType | None = None) -> Term:
-        target = self.buffer([extent(axis) for axis in axes], value.sort, dtype)
-        self.loop(Loop(Mode.ASSIGN, tuple(axes), value, target, tuple(axes)))
+    def filled(self, axes: Axes, value: Term, dtype: DType | None = None) -> Term:
+        target = self.buffer(map(extent, axes), value.sort, dtype)
+        self.loop(Loop(Mode.ASSIGN, axes, value, target, axes))
         return target
 
     def stored(self, value: Term) -> Term:
-        axes = in_order(axes_in(value))
-        return read(self.table(axes, value), axes)
-
-    def shape_of(self, buffer: Term) -> tuple[Term, ...]:
-        return self.buffers[buffer].shape
+        return read(self.table(axes_of(value), value), axes_of(value))
 
     def loop(self, loop: Loop) -> None:
-        for axis in [axis for axis in loop.axes if reads_data(extent(axis))]:
-            loop = shortened(loop, axis, self.size(extent(axis)))
-        loop = mapped(loop, self.unflattened)
-        for piece in Cutter(self.ranges, lambda each: self.neutral(each.combine, each.value.sort)).pieces(loop):
-            self.steps.append(self._hoisted(self._trimmed(piece)) if isinstance(piece, Loop) else piece)
+        for axis in loop.axes:
+            if reads_data(extent(axis)):
+                loop = shortened(loop, axis, self.length(axis))
+        for piece in Cutter(self.ranges, self.assume).pieces(mapped(loop, self.unflattened)):
+            tables = self.invariants([piece.value, piece.guard, *piece.index], piece.axes)
+            piece = mapped(piece, partial(rewrite, changes=tables))
+            if piece.mode is Mode.UPDATE:
+                piece = self.update(self, piece)
+            self.steps += _as_scatter(piece) or [piece]
 
-    def _trimmed(self, loop: Loop) -> Loop:
-        """A fold under a mask `k <= i + c` ends at the last k that any i sees."""
-        for axis in loop.over if loop.mode is Mode.FOLD else ():
-            ends = [self.ranges.reach(test, axis) for test in conjuncts(loop.guard)]
-            value = loop.value
-            if loop.combine is Kind.MAX and value.kind is Kind.WHERE and axis not in axes_in(value.args[2], loop.guard):
-                end = self.ranges.reach(value.args[0], axis)
-                ends.append(end and add(end, ONE))  # the points from there on are alike, and a maximum needs only one
-            if end := next(filter(None, ends), None):
-                loop = shortened(loop, axis, least(extent(axis), end))
-        return loop
-
-    def _hoisted(self, loop: Loop) -> Loop:
-        tables = self.invariants([loop.value, loop.guard, *loop.index], loop.axes)
-        return mapped(loop, lambda term: rewrite(term, tables))
-
-    def invariants(self, terms: Sequence[Term], axes: Sequence[Term]) -> dict[Term, Term]:
+    def invariants(self, terms: Terms, axes: Terms) -> dict[Term, Term]:
         """What is costly and the same along some axis is computed once. Gives the read that stands for each."""
         spanned = sum(extent(axis) is not ONE for axis in axes)
 
@@ -235,50 +280,47 @@ class Builder:
 
     def unflattened(self, term: Term) -> Term:
         """What depends on several axes only through the digits of one position is laid out along that position."""
-        for part in varying_parts(term):
-            if part.kind in _DIVISIONS and is_static(part.args[1]) and len(axes_in(part)) > 1:
-                steps = static_steps(part.args[0]) or {}
-                is_sparse = any(step.kind is Kind.CONST and abs(step.payload) > 1 << 12 for step in steps.values())
-                ends = self.ranges.ends(part.args[0]) if steps and not is_sparse else None
-                if ends and (found := self._along(term, part.args[0], *ends)) is not term:
+        for division in divisions(term):
+            position = division.args[0]
+            steps = static_steps(position) if len(axes_in(position)) > 1 else None
+            if steps and not any(step.kind is Kind.CONST and abs(step.payload) > 1 << 12 for step in steps.values()):
+                ends = self.ranges.ends(position)
+                if ends and (found := self._along(term, position, *ends)) is not term:
                     return self.unflattened(found)
         return term
 
     def _along(self, term: Term, position: Term, low: Term, high: Term) -> Term:
-        line = new_axis(add(minus(high, low), ONE), axes_in(term))
-        first, digits = in_order(axes_in(position))[0], axes_in(position)
+        line, digits = new_axis(add(minus(high, low), ONE), axes_in(term)), axes_of(position)
+        tables: dict[Term, Term] = {}
 
-        def along(part: Term) -> Term | None:
-            if part.sort is not REAL and part.kind is not Kind.READ:
-                return None
+        def is_mixed(part: Term) -> bool:
+            """Whether it needs the digits apart from their position. A part that does not gets its table."""
+            if part.free.isdisjoint(digits) or part in tables:
+                return False
             moved = rewrite(part, {position: add(low, line)})
-            return moved if moved is not part and digits.isdisjoint(moved.free) and not has_state(part) else None
+            if (part.sort is not REAL and part.kind is not Kind.READ) or moved.free & {*digits} or has_state(part):
+                return True
+            period = times(*dict.fromkeys(each.args[1] for each in divisions(moved)))
+            self.assume_within(extent(line), 4, add(volume(digits), period), "a flat position is sparse")
+            axes = [line if axis is digits[0] else axis for axis in without(axes_of(part), digits[1:])]
+            tables[part] = replace(read(self.table(axes, moved, is_own=True), axes), {line: minus(position, low)})
+            return False
 
-        tables = {}
-        for part in subterms([term], lambda part: not digits.isdisjoint(part.free) and along(part) is None):
-            if not digits.isdisjoint(part.free) and (moved := along(part)):
-                kept = in_order(axes_in(moved) - {line} | {first})
-                whole = times(*map(extent, digits))
-                sources = [each.args[1] for each in varying_parts(moved) if each.kind in _DIVISIONS]
-                period = times(*[size for size in dict.fromkeys(sources) if is_static(size)])
-                self.assume_within(extent(line), times(const(4), add(whole, period)), "a flat position is sparse")
-                table = self.table([line if axis is first else axis for axis in kept], moved, is_own=True)
-                tables[part] = read(table, [minus(position, low) if axis is first else axis for axis in kept])
+        list(subterms([term], is_mixed))
         return rewrite(term, tables)
 
-    def kept(self, axes: Sequence[Term], value: Term, dtype: DType, packing: Packing = Packing.WHOLE) -> Result:
-        """A result with a lowered scalar's values. A buffer that already holds them becomes that result."""
-        value = self.unflattened(self.ranges.pruned(value))
-        is_free = value.kind is Kind.READ and all(value.args[0] is not result.buffer for result in self.results)
-        is_there = is_free and self._is_flat_copy(value, axes) and self.dtypes[value.args[0]] == dtype
-        buffer = value.args[0] if is_there and value.args[0] not in self.foreign else self.filled(axes, value, dtype)
-        return Result(buffer, tuple(self.size(extent(axis)) for axis in axes), packing)
+    def kept(self, axes: Axes, value: Term, dtype: DType, packing: Packing = Packing.WHOLE) -> Result:
+        """A result with a lowered scalar's values. A buffer that already holds them, in order, becomes that result."""
+        value, sizes = self.unflattened(self.ranges.pruned(value)), [*map(self.length, axes)]
+        buffer = value.args[0] if value.kind is Kind.READ else value
+        if buffer in self.buffers and buffer not in self.foreign and self.dtypes[buffer] == dtype:
+            shape = self.buffers[buffer]
+            gap = minus(row_major(value.args[1].args, shape), row_major(axes, sizes))
+            gap = replace(gap, {axis: ZERO for axis in axes if extent(axis) is ONE})
+            if gap is ZERO and times(*shape) is times(*sizes):
+                return Result(buffer, sizes, packing)
+        return Result(self.filled(axes, value, dtype), sizes, packing)
 
-    def _is_flat_copy(self, value: Term, axes: Sequence[Term]) -> bool:
-        """Whether a scalar reads all of a buffer of ours, in row-major order."""
-        if value.kind is not Kind.READ or value.args[0] not in self.buffers:
-            return False
-        shape, sizes = self.shape_of(value.args[0]), [self.size(extent(axis)) for axis in axes]
-        gap = minus(row_major(value.args[1].args, shape), row_major(axes, sizes))
-        gap = replace(gap, {axis: ZERO for axis in axes if extent(axis) is ONE})
-        return gap is ZERO and times(*shape) is times(*sizes)
+
+Update = Callable[[Builder, Loop], Loop]
+"""How a target runs an UPDATE: it may add steps, and gives the last one."""

@@ -1,50 +1,41 @@
-"""A folder of things that are slow to make. It is safe to share between processes and versions, or to delete."""
+"""Numba's cache on disk, for generated source. It is safe to share between processes and versions, or to delete."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opsem.spec.nesting import recursing
 
 
-def folder() -> Path:
+@recursing
+def compiled(source: str, scope: dict[str, Any], setting: str, compiler: Callable[..., Any]) -> Any:
+    """The function that the source defines. `compiler(cache=...)` is the decorator, and must compile at once.
+
+    Numba keeps machine code beside a source file, so one is written. `setting` is all else that the code depends on.
+    """
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("OPSEM_CACHE_DIR") or Path(home, "opsem"))
-
-
-@cache
-def source_digest(*folders: Path) -> str:
-    """It changes with any Python file under the folders."""
-    files = [path for root in folders for path in sorted(root.rglob("*.py"))]
-    return sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
-
-
-def digest(key: str) -> str:
-    return sha256(key.encode()).hexdigest()[:40]
-
-
-def write(path: Path, contents: bytes) -> None:
-    """Other processes see all of the file or none."""
-    folder().mkdir(0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(contents)
-    os.replace(file.name, path)
-
-
-def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """The key must hold all that the bytes depend on. A damaged file is made again."""
-    name = digest(key)
-    path = folder() / name
+    folder = Path(os.environ.get("OPSEM_CACHE_DIR") or Path(home, "opsem"))
+    module = ModuleType(name := f"opsem_{sha256((setting + source).encode()).hexdigest()[:40]}")
+    path, sys.modules[name] = folder / f"{name}.py", module  # where Numba looks for it
+    vars(module).update(scope, __name__=name)
+    exec(compile(source, path, "exec"), vars(module))
+    python = getattr(module, source.removeprefix("def ").partition("(")[0])
+    with contextlib.suppress(Exception):  # a cache that is damaged or cannot be written only costs time
+        if not path.exists():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=folder, delete=False) as file:
+                file.write(source)
+            os.replace(file.name, path)  # other processes see all of it or none
+        return compiler(cache=True)(python)
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == sha256(name.encode() + stored[32:]).digest():
-            return stored[32:]
-    made = make()
-    with contextlib.suppress(OSError):  # a folder that cannot be written only costs time
-        write(path, sha256(name.encode() + made).digest() + made)
-    return made
+        for damaged in folder.glob(f"__pycache__/{name}.*"):
+            damaged.unlink()
+    return compiler(cache=False)(python)

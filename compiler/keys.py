@@ -2,84 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from opsem.compiler.builder import Builder, canonical
-from opsem.compiler.integers import add, extent, greatest, least, row_major, times
-from opsem.compiler.pieces import resized
+from opsem.compiler.builder import Builder
 from opsem.compiler.searches import Bisection, search
-from opsem.compiler.steps import Loop, Mode, Sort, is_static, reads_data
+from opsem.compiler.shorthands import (
+    add,
+    axes_for,
+    axes_of,
+    both,
+    extent,
+    greatest,
+    is_empty,
+    least,
+    less,
+    modulo,
+    negative,
+    resized,
+    row_major,
+    times,
+    volume,
+    where,
+    without,
+)
+from opsem.compiler.steps import Loop, Mode, Sort, Terms, is_static, reads_data
 from opsem.reference import patterns
-from opsem.reference.patterns import Grouping, Nest, Selection, axes_in, ceiling, in_order, new_axis, read
-from opsem.spec.simplify import inside, minus, op, replace
+from opsem.reference.patterns import Grouping, Nest, Selection, axes_in, ceiling, new_axis, read
+from opsem.spec.simplify import inside, minus, replace
 from opsem.spec.sorts import INT
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms
+from opsem.spec.terms import ONE, ZERO, Kind, Term, const, subterms
+
+_MOST_CELLS = 8
+"""For each key and query. A sparser table is slower than the sort that `evaluate` would use."""
 
 
-@dataclass(frozen=True)
 class _Cells:
-    """For each key, the static range of values that matters: where it begins, and how many it has."""
+    """A cell for each combination of keys. For each key, a static range of values matters."""
 
-    lows: tuple[Term, ...]
-    sizes: tuple[Term, ...]
+    def __init__(self, builder: Builder, grouping: Grouping, wanted: Terms) -> None:
+        self.builder, self.axes = builder, grouping.axes
+        ranges = [*map(self._range, grouping.keys, wanted)]
+        self.lows, self.sizes = [low for low, _ in ranges], [size for _, size in ranges]
+        self.count = times(*self.sizes)
+        points = add(volume(grouping.axes), volume(axes_in(*wanted)))
+        builder.assume_within(self.count, _MOST_CELLS, points, "the keys are too far apart for a table")
 
-    @property
-    def count(self) -> Term:
-        return times(*self.sizes)
-
-    def of(self, builder: Builder, keys: Sequence[Term]) -> tuple[Term, Term]:
-        """Whether some keys have a cell, and its number."""
-        digits = [minus(builder.value(key), low) for key, low in zip(keys, self.lows, strict=True)]
-        doubted = [
-            (k, n) for k, n in zip(digits, self.sizes, strict=True) if k.kind is not Kind.MOD or k.args[1] is not n
-        ]
-        fits = builder.ranges.pruned(op(Kind.AND, TRUE, *[inside(k, n) for k, n in doubted]))
-        return fits, row_major(digits, self.sizes)
-
-
-def _cells(builder: Builder, grouping: Grouping, wanted: Sequence[Term]) -> _Cells:
-    spans = []
-    for key, sought in zip(grouping.keys, wanted, strict=True):
+    def _range(self, key: Term, sought: Term) -> tuple[Term, Term]:
+        """Where it begins, and how many values it has."""
+        builder = self.builder
         if key.kind is Kind.MOD and is_static(key.args[1]):
-            builder.assume(op(Kind.LT, ZERO, key.args[1]), "a divisor is not positive")
-            spans.append((ZERO, key.args[1]))
-        elif axis := next((side for side in (sought, key) if side in axes_in(side)), None):
-            spans.append((ZERO, greatest(builder.size(extent(axis)), ZERO)))
-        elif bound := builder.ranges.bound(key):
-            spans.append((ZERO, greatest(bound, ZERO)))
-        elif not axes_in(sought):
-            spans.append((builder.size(sought), ONE))
-        else:
-            is_empty = op(Kind.OR, *[op(Kind.LE, extent(axis), ZERO) for axis in grouping.axes])
-            high, low = (builder.size(op(Kind.WHERE, is_empty, ZERO, ceiling(k))) for k in (key, op(Kind.NEG, key)))
-            spans.append((op(Kind.NEG, low), add(high, low, ONE)))
-    sizes = [size.args[2] if _is_clamped(builder, size) else size for _, size in spans]
-    cells = _Cells(tuple(low for low, _ in spans), tuple(sizes))
-    points = add(times(*map(extent, grouping.axes)), times(*map(extent, axes_in(*wanted))))
-    builder.assume_within(cells.count, times(const(8), points), "the keys are too far apart for a table")
-    return cells
+            builder.assume(less(ZERO, key.args[1]), "a divisor is not positive")
+            return ZERO, key.args[1]
+        lengths = [builder.length(side) for side in (sought, key) if side in axes_in(side)]
+        if size := lengths[0] if lengths else builder.ranges.bound(key):
+            return ZERO, size if builder.ranges.is_natural(size) else greatest(size, ZERO)
+        if not axes_in(sought):
+            return builder.size(sought), ONE
+        high, low = (builder.size(where(is_empty(self.axes), ZERO, ceiling(k))) for k in (key, negative(key)))
+        return negative(low), add(high, low, ONE)
+
+    def of(self, keys: Terms) -> tuple[Term, Term]:
+        """Whether some keys have a cell, and its number."""
+        digits = [*map(minus, map(self.builder.value, keys), self.lows)]
+        pairs = zip(digits, self.sizes, strict=True)
+        fits = both(*[inside(k, n) for k, n in pairs if k.kind is not Kind.MOD or k.args[1] is not n])
+        return self.builder.ranges.pruned(fits), row_major(digits, self.sizes)
 
 
-def _is_clamped(builder: Builder, size: Term) -> bool:
-    """Whether this is the greater of 0 and a number that is known not to be less."""
-    return size.kind is Kind.WHERE and size is greatest(size.args[2], ZERO) and builder.ranges.is_natural(size.args[2])
-
-
-def _sorted(builder: Builder, grouping: Grouping, wanted: Sequence[Term]) -> tuple[Sort, Term]:
+def sorted_by(builder: Builder, grouping: Grouping, wanted: Terms) -> tuple[Sort, Term]:
     """The sort, and the wanted bucket."""
-    cells = _cells(builder, grouping, wanted)
-    fits, cell = cells.of(builder, grouping.keys)
-    key = cell if len(grouping.keys) == 1 else op(Kind.WHERE, fits, cell, cells.count)
+    cells = _Cells(builder, grouping, wanted)
+    fits, cell = cells.of(grouping.keys)
+    key = cell if len(grouping.keys) == 1 else where(fits, cell, cells.count)
     table = builder.table(grouping.axes, key, is_own=len(grouping.axes) > 1)
 
     def compute() -> Sort:
-        sort = Sort(table, cells.count, builder.buffer([add(cells.count, const(3))], INT))
+        sort = Sort(table, cells.count, builder.buffer([add(cells.count, const(3))]))
         builder.steps.append(sort)
         return sort
 
-    fits, cell = cells.of(builder, wanted)
-    bucket = op(Kind.WHERE, fits, cell, add(cells.count, ONE))
+    fits, cell = cells.of(wanted)
+    bucket = where(fits, cell, add(cells.count, ONE))
     return builder.remembered(("sort", table, cells.count), compute), bucket
 
 
@@ -87,9 +88,15 @@ def bucket_size(sort: Sort, bucket: Term) -> Term:
     return minus(read(sort.starts, [add(bucket, ONE)]), read(sort.starts, [bucket]))
 
 
-def _order(builder: Builder, sort: Sort) -> Term:
-    sort.order = sort.order or builder.buffer([times(*builder.shape_of(sort.keys))], INT)
-    return sort.order
+def key_count(builder: Builder, sort: Sort) -> Term:
+    shape = builder.shape_of(sort.keys)
+    return times(*[size if builder.ranges.is_natural(size) else greatest(size, ZERO) for size in shape])
+
+
+def member(builder: Builder, sort: Sort, bucket: Term, number: Term) -> Term:
+    """The flat position of one of a bucket's keys."""
+    sort.order = sort.order or builder.buffer([key_count(builder, sort)])
+    return read(sort.order, [add(read(sort.starts, [bucket]), number)])
 
 
 def widened(builder: Builder, axis: Term, term: Term) -> Term:
@@ -113,37 +120,34 @@ def counted(builder: Builder, nest: Nest) -> Term | None:
     if not (found and found.is_count and _is_keyed(found.grouping)):
         return None
     if own := patterns.place(found):
-        sort, _ = _sorted(builder, own.grouping, own.grouping.keys)
-        sort.places = sort.places or builder.buffer(builder.shape_of(sort.keys), INT)
+        sort, _ = sorted_by(builder, own.grouping, own.grouping.keys)
+        sort.places = sort.places or builder.buffer(builder.shape_of(sort.keys))
         return add(read(sort.places, own.grouping.axes), const(own.own))
     if found.cut and found.grouping.axes != (found.cut.rank,):
         return None
-    grouping = found.grouping
-    if found.cut:
-        whole = widened(builder, found.cut.rank, grouping.keys[0])
-        grouping = Grouping((whole,), tuple(replace(key, {found.cut.rank: whole}) for key in grouping.keys))
-    sort, bucket = _sorted(builder, grouping, found.wanted)
     if found.cut is None:
-        return bucket_size(sort, bucket)
-    bound = builder.value(found.cut.bound)
-    axes = in_order(axes_in(bucket, bound))
-    place = new_axis(times(*builder.shape_of(sort.keys)), axes)
-    position = read(_order(builder, sort), [add(read(sort.starts, [bucket]), place)])
-    counts = read(builder.filled(axes, ZERO), axes)
-    search(builder, Bisection(place, bucket_size(sort, bucket), position, op(Kind.LT, position, bound), True), counts)
-    return counts
+        return bucket_size(*sorted_by(builder, found.grouping, found.wanted))
+    rank, keys = found.cut.rank, found.grouping.keys
+    whole, bound = widened(builder, rank, keys[0]), builder.value(found.cut.bound)
+    grouping = Grouping((whole,), tuple(replace(key, {rank: whole}) for key in keys))
+    sort, bucket = sorted_by(builder, grouping, found.wanted)
+    axes = axes_of(bucket, bound)
+    place, counts = new_axis(key_count(builder, sort), axes), builder.filled(axes, ZERO)
+    position = member(builder, sort, bucket, place)
+    search(builder, Bisection(place, bucket_size(sort, bucket), position, less(position, bound), True), counts, axes)
+    return read(counts, axes)
 
 
 def _selected(builder: Builder, found: Selection) -> Term:
-    sort, bucket = _sorted(builder, found.grouping, found.wanted)
+    sort, bucket = sorted_by(builder, found.grouping, found.wanted)
     number, most, length = map(builder.value, (found.number, found.most, extent(found.grouping.axes[-1])))
-    point = read(_order(builder, sort), [add(read(sort.starts, [bucket]), number)])
+    point = member(builder, sort, bucket, number)
     if len(found.grouping.axes) > 1:
-        point = op(Kind.MOD, point, length)
+        point = modulo(point, length)
     if found.shift or most is not length:
         point = least(greatest(add(point, const(found.shift)), ZERO), greatest(most, ZERO))
-    chosen = op(Kind.WHERE, op(Kind.LT, number, bucket_size(sort, bucket)), point, greatest(most, ZERO))
-    return builder.ranges.pruned(op(Kind.WHERE, op(Kind.LT, number, ZERO), ZERO, chosen))
+    chosen = where(less(number, bucket_size(sort, bucket)), point, greatest(most, ZERO))
+    return builder.ranges.pruned(where(less(number, ZERO), ZERO, chosen))
 
 
 def joined(builder: Builder, nest: Nest) -> Term | None:
@@ -151,12 +155,12 @@ def joined(builder: Builder, nest: Nest) -> Term | None:
     found = patterns.search(nest)
     if not found or found.cut or not _is_keyed(found.grouping):
         return None
-    rest, cells = found.rest, _cells(builder, found.grouping, found.wanted)
-    others = in_order(rest.grid.difference(rest.axes))
-    fits, cell = cells.of(builder, found.grouping.keys)
-    value, guard = builder.value(rest.body), op(Kind.AND, *map(builder.value, rest.guards), fits)
+    rest, cells = found.rest, _Cells(builder, found.grouping, found.wanted)
+    others = without(axes_of(*rest.grid), rest.axes)
+    fits, cell = cells.of(found.grouping.keys)
+    value, guard = builder.value(rest.body), both(*map(builder.value, rest.guards), fits)
     neutral = builder.neutral(nest.kind, value.sort)
-    table = builder.filled(canonical([new_axis(cells.count, ()), *others]), neutral)
-    builder.loop(Loop(Mode.UPDATE, (*rest.axes, *others), value, table, (cell, *others), nest.kind, guard=guard))
-    fits, cell = cells.of(builder, found.wanted)
-    return op(Kind.WHERE, fits, read(table, [cell, *others]), neutral)
+    table = builder.filled(axes_for([cells.count, *map(extent, others)]), neutral)
+    builder.loop(Loop(Mode.UPDATE, rest.axes + others, value, table, (cell, *others), nest.kind, guard=guard))
+    fits, cell = cells.of(found.wanted)
+    return where(fits, read(table, [cell, *others]), neutral)

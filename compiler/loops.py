@@ -22,7 +22,7 @@ class For(NamedTuple):
     extent: int | None = None
     stops: bool = False
     """Whether it ends at the body's `stop`."""
-    hints: str = ""
+    hints: str = "unroll.disable"
     """For LLVM's vectoriser."""
 
 

@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsem.compiler.bodies import TARGET, Body, reading, word_size
+from opsem.compiler.bodies import TARGET, Body, reading
 from opsem.compiler.steps import Mode
 from opsem.reference.dtypes import Array, DType
 from opsem.spec.nesting import recursing
 
 HEADER = 5
 """The numbers of operands, words, levels, levels that the kernel runs itself, and cuts."""
-_MOST_PLANS = 1 << 10
+BYTE = np.dtype(np.uint8)
+
+Ints = Sequence[int]
+Arrays = tuple[Any, ...]
 
 
 class Role(NamedTuple):
@@ -32,8 +36,8 @@ class Role(NamedTuple):
     stops: bool = False
     alone: frozenset[int] = frozenset()
     """The operands in whose index it is a coordinate all by itself."""
-    moves: frozenset[int] = frozenset()
-    """The operands whose step may be other than 0."""
+    steps: Sequence[str] = ()
+    """The host's expression for each operand's step."""
 
 
 class Outline(NamedTuple):
@@ -47,14 +51,17 @@ class Outline(NamedTuple):
 class Level:
     extent: int
     steps: list[int]
-    role: Role = field(default_factory=Role)
+    role: Role = Role()  # noqa: RUF009  (it is immutable)
     chunk: int = 0
     """How much of it one task takes, if it is cut."""
-    cut: Sequence[int] = ()
+    cut: Ints = ()
     """Then the other words of that cut."""
 
 
-@dataclass(eq=False, slots=True)
+Levels = Sequence[Level]
+
+
+@dataclass(eq=False)
 class Nest:
     body: Body
     slots: list[int]
@@ -68,9 +75,15 @@ class Nest:
     def volume(self) -> int:
         return points(self.levels)
 
+    @cached_property
+    def footprints(self) -> Ints:
+        """For each operand, how many elements of an array it touches."""
+        moved = [points(level for level in self.levels if level.steps[k]) for k in range(len(self.slots))]
+        return [count if slot >= 0 else 0 for count, slot in zip(moved, self.slots, strict=True)]
+
     def weight(self, level: Level) -> int:
-        """How far a step along it goes in memory."""
-        return sum([abs(step) for step, slot in zip(level.steps, self.slots, strict=True) if slot >= 0])
+        """How far a step along it goes in memory, above all in the largest arrays."""
+        return sum([abs(step) * count for step, count in zip(level.steps, self.footprints, strict=True)])
 
     def merged(self) -> list[Level]:
         """The levels from the innermost in memory outwards, with neighbours merged."""
@@ -85,16 +98,6 @@ class Nest:
             else:
                 found.append(replace(level))
         return found
-
-    def is_inside(self, operand: int, reach: tuple[int, int]) -> bool:
-        """Whether the offsets of an operand stay within the `reach` of its array, whatever the data."""
-        clamps = self.body.operands[operand].clamps
-        if clamps is None:
-            return False
-        sides = [(level.extent, level.steps[operand]) for level in self.levels]
-        low, length = reach_of([*sides, *[(self.words[k], self.words[k + 1]) for k in clamps]])
-        low += self.starts[operand]
-        return length > 0 and reach[0] <= low and low + length <= sum(reach)
 
 
 def share(level: Level) -> int:
@@ -115,11 +118,6 @@ def reach_of(sides: Iterable[tuple[int, int]], size: int = 1) -> tuple[int, int]
     return low, high - low + size
 
 
-def reach(array: Any) -> tuple[int, int]:
-    low, length = reach_of(zip(array.shape, array.strides, strict=True), array.dtype.itemsize)
-    return low // word_size(array.dtype), length // word_size(array.dtype)
-
-
 def lay_out(levels: Iterable[Level], operand: int) -> int:
     """Gives an operand the steps of a new, dense array with the first level innermost. Returns its length."""
     length = 1
@@ -128,13 +126,13 @@ def lay_out(levels: Iterable[Level], operand: int) -> int:
     return length
 
 
-def merging(fold: Nest, levels: Sequence[Level], parts: Sequence[Level], slot: int) -> Nest:
+def merging(fold: Nest, levels: Levels, parts: Levels, plan: Plan) -> Nest:
     """Sends a fold's totals to a new array, which is laid out along some levels. Those that are `parts` are its own.
 
     Gives the nest that folds the parts into the old target.
     """
     own = [Level(level.extent, [level.steps[TARGET], 0], Role(level in parts)) for level in levels]
-    lay_out(levels, TARGET)
+    slot = plan.temporary(lay_out(levels, TARGET) * fold.body.operands[TARGET].size)
     lay_out(own, 1)
     body = reading(Mode.FOLD, fold.body.combine, fold.body.kind)
     found = Nest(body, [fold.slots[TARGET], slot], [fold.starts[TARGET], 0], [], own, fold.resumes)
@@ -142,7 +140,7 @@ def merging(fold: Nest, levels: Sequence[Level], parts: Sequence[Level], slot: i
     return found
 
 
-def viewed(address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType, owner: Any) -> Array:
+def viewed(address: int, shape: Ints, strides: Ints, dtype: DType, owner: Any = None) -> Array:
     """Memory of the host's, which `owner` keeps alive."""
     interface = {"data": (address, False), "shape": tuple(shape), "strides": tuple(strides), "version": 3}
     raw = SimpleNamespace(__array_interface__={**interface, "typestr": f"|V{dtype.itemsize}"}, owner=owner)
@@ -159,16 +157,8 @@ class Matrices(NamedTuple):
     terms: Level
     rest: list[Level]
 
-    def views(self, nest: Nest) -> Iterator[tuple[int, int, list[int], list[int]]]:
-        """For the two factors and the target, the slot, start, shape and steps of a batch of matrices."""
-        columns, rows, terms = self[2:5]
-        for operand, sides in (self.left, (rows, terms)), (self.right, (terms, columns)), (TARGET, (rows, columns)):
-            levels = [*self.rest, *sides]
-            steps = [level.steps[operand] for level in levels]
-            yield nest.slots[operand], nest.starts[operand], [level.extent for level in levels], steps
 
-
-def matrices(nest: Nest, levels: Sequence[Level]) -> Matrices | None:
+def matrices(nest: Nest, levels: Levels) -> Matrices | None:
     kept = [level for level in levels if not level.role.is_over]
     over = [level for level in levels if level.role.is_over]
     if not (nest.body.is_product and kept and over):
@@ -182,29 +172,71 @@ def matrices(nest: Nest, levels: Sequence[Level]) -> Matrices | None:
     return Matrices(left, right, *sides, [level for level in levels if level not in sides])
 
 
-Plan = Callable[[tuple[Any, ...]], Any]
-"""Runs some nests on the arrays of a call, and says whether one failed."""
+class Plan(ABC):
+    """Runs some nests at known sizes. The arrays of a call come first, and then the temporaries, which hold bytes."""
 
-
-class Segment(ABC):
-    """Consecutive loops, which the host starts with one call. Its last arrays are temporaries that only they use."""
-
-    def __init__(self, outlines: Sequence[Outline], temporaries: Sequence[DType]) -> None:
-        self.outlines, self.temporaries = outlines, temporaries
-        self._plans: dict[Any, Plan] = {}
+    def __init__(self, layouts: Sequence[Any], sizes: Ints) -> None:
+        """Each array's layout is its shape, its strides and its dtype."""
+        self.given = len(layouts)
+        self.reaches = [reach_of(zip(shape, strides, strict=True), dtype.itemsize) for shape, strides, dtype in layouts]
+        self.reaches += [(0, size) for size in sizes]
+        self.actions = list[Callable[..., Any]]()
 
     @abstractmethod
-    def plan(self, nests: list[Nest], arrays: Sequence[Any], sizes: Sequence[int], has_out: bool) -> Plan:
-        """`sizes` are those of the temporaries. If it `has_out`, each check must end before the next nest starts."""
+    def __call__(self, arrays: Arrays) -> Any:
+        """Whether a nest failed."""
 
-    def run(self, records: bytes, arrays: tuple[Any, ...], sizes: tuple[int, ...], has_out: bool) -> Any:
-        key = records, sizes, has_out, *[(array.shape, array.strides) for array in arrays]
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = recursing(self.plan)(self._nests(records), arrays, sizes, has_out)
-        return plan(arrays)
+    def temporary(self, size: int) -> int:
+        self.reaches.append((0, size))
+        return len(self.reaches) - 1
+
+    def checked(self, nest: Nest) -> frozenset[int]:
+        """The operands whose offset may leave their array."""
+        found = []
+        for k, operand in enumerate(nest.body.operands):
+            if operand.type:
+                sides = [(level.extent, level.steps[k]) for level in nest.levels]
+                low, length = reach_of(sides + [(nest.words[j], nest.words[j + 1]) for j in operand.clamps or ()])
+                first, size = self.reaches[nest.slots[k]]
+                start = (low + nest.starts[k]) * operand.size - first
+                if operand.clamps is None or not 0 <= start < start + length * operand.size <= size:
+                    found.append(k)
+        return frozenset(found)
+
+    def for_library(self, nest: Nest, least_side: int) -> list[Any]:
+        """For a product's factors and target: the slot, offset, shape, strides and dtype of a batch of matrices."""
+        sides = matrices(nest, nest.merged())
+        if not sides or nest.resumes or any(level.role.is_over for level in sides.rest) or self.checked(nest):
+            return []
+        left, right, columns, rows, terms, rest = sides
+        if min(columns.extent, rows.extent, terms.extent) < least_side:
+            return []
+        dtype, views = np.dtype(nest.body.kind), []
+        for k, levels in (
+            (left, [*rest, rows, terms]),
+            (right, [*rest, terms, columns]),
+            (TARGET, [*rest, rows, columns]),
+        ):
+            shape, strides = [level.extent for level in levels], [level.steps[k] * dtype.itemsize for level in levels]
+            views.append((nest.slots[k], nest.starts[k] * dtype.itemsize, shape, strides, dtype))
+        return views
+
+
+@dataclass(eq=False)
+class Segment:
+    """Consecutive loops, which the host starts with one call."""
+
+    outlines: Sequence[Outline]
+    planner: Callable[..., Plan]
+
+    def run(self, records: bytes, arrays: Arrays, sizes: Ints, has_out: bool) -> Any:
+        """`sizes` are those of the temporaries. If it `has_out`, each check must end before the next nest starts."""
+        return self.plan(records, sizes, has_out, *[(each.shape, each.strides, each.dtype) for each in arrays])(arrays)
+
+    @lru_cache(maxsize=1 << 12)  # noqa: B019  (a segment lives as long as its kernel does)
+    @recursing
+    def plan(self, records: bytes, sizes: Ints, has_out: bool, *layouts: Any) -> Plan:
+        return self.planner(self._nests(records), layouts, sizes, has_out)
 
     def _nests(self, records: bytes) -> list[Nest]:
         """Those that have points, without their levels of one point. A fold stands for the fill before it too."""
@@ -218,6 +250,8 @@ class Segment(ABC):
             nest = Nest(body, taken(count), taken(count), taken(body.words), [], body.resumes)
             levels = [Level(next(words), taken(count), role) for role in roles]
             nest.levels = [level for level in levels if level.extent != 1]
+            if body.mode is Mode.FOLD and not (body.guard or body.resumes or any(e.role.is_over for e in nest.levels)):
+                nest.body = body._replace(mode=Mode.ASSIGN, combine="", is_product=False)  # it has one term
             is_empty = any(level.extent <= 0 for level in levels)
             if not is_empty:
                 nests[len(nests) - bool(start) :] = [nest]

@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from dataclasses import replace as changed
 
-from opsem.compiler.integers import add, extent, greatest, least, times
-from opsem.compiler.steps import Assume, Loop, Mode, is_static, reads_data
-from opsem.reference.patterns import Axis, Window, axes_in, box, is_equation, new_axis
+from opsem.compiler.shorthands import (
+    add,
+    axes_for,
+    axes_of,
+    either,
+    equal,
+    extent,
+    floordiv,
+    greatest,
+    is_empty,
+    least,
+    less,
+    modulo,
+    negated,
+    negative,
+    resized,
+    times,
+    where,
+)
+from opsem.compiler.steps import Axes, Loop, Mode, Terms, is_static, reads_data
+from opsem.reference.patterns import Window, axes_in, box, new_axis
 from opsem.reference.ranges import Ranges
 from opsem.spec import polynomials
 from opsem.spec.polynomials import as_term, polynomial
-from opsem.spec.simplify import minus, op, replace, rewrite
-from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, make, subterms
+from opsem.spec.simplify import minus, replace, rewrite
+from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, subterms
 
+DIVISIONS = Kind.FLOORDIV, Kind.MOD
+COMPARISONS = Kind.LT, Kind.LE, Kind.EQ
 _MOST_CUTS = 48
 """Independent tests multiply the boxes. Those that are left over are made at each point."""
 
 
-def resized(axis: Term, size: Term) -> Term:
-    return make(Kind.VAR, axis.sort, (), Axis(axis.payload.position, size))
+def mapped(loop: Loop, change: Callable[[Term], Term], old: Term | None = None, *new: Term) -> Loop:
+    """With its scalars changed, and perhaps one axis replaced by others."""
 
+    def swapped(axes: Axes) -> Axes:
+        return tuple(each for axis in axes for each in (new if axis is old else [axis]))
 
-def mapped(loop: Loop, change: Callable[[Term], Term], axes: Mapping[Term, Sequence[Term]] | None = None) -> Loop:
-    """With its scalars changed, and some axes replaced by others."""
-
-    def swapped(old: Sequence[Term]) -> tuple[Term, ...]:
-        return tuple(new for axis in old for new in (axes or {}).get(axis, [axis]))
-
-    keeps_stop = loop.stop and loop.stop[0] not in (axes or {})
     return changed(
         loop,
         axes=swapped(loop.axes),
@@ -36,19 +52,24 @@ def mapped(loop: Loop, change: Callable[[Term], Term], axes: Mapping[Term, Seque
         value=change(loop.value),
         guard=change(loop.guard),
         index=tuple(map(change, loop.index)),
-        stop=(loop.stop[0], change(loop.stop[1])) if loop.stop and keeps_stop else None,
+        stop=(loop.stop[0], change(loop.stop[1])) if loop.stop and loop.stop[0] is not old else None,
     )
 
 
 def shortened(loop: Loop, axis: Term, size: Term) -> Loop:
     """With another extent for one axis."""
     new = resized(axis, size)
-    found = mapped(loop, lambda term: replace(term, {axis: new}), {axis: [new]})
-    return changed(found, stop=(new, loop.stop[1])) if loop.stop and loop.stop[0] is axis else found
+    found = mapped(loop, lambda term: replace(term, {axis: new}), axis, new)
+    return changed(found, stop=(new, loop.stop[1])) if loop.stop and not found.stop else found
 
 
 def varying_parts(*terms: Term) -> Iterator[Term]:
-    return (part for part in subterms(terms, lambda part: bool(axes_in(part))) if axes_in(part))
+    return filter(axes_in, subterms(terms, lambda part: bool(axes_in(part))))
+
+
+def divisions(*terms: Term) -> list[Term]:
+    """Those by a static size."""
+    return [part for part in varying_parts(*terms) if part.kind in DIVISIONS and is_static(part.args[1])]
 
 
 def _quotient(whole: Term, divisor: Term) -> Term | None:
@@ -62,101 +83,90 @@ def _quotient(whole: Term, divisor: Term) -> Term | None:
     return as_term({part: n // number for part, n in quotient.items()})
 
 
+@dataclass
 class Cutter:
-    def __init__(self, ranges: Ranges, neutral: Callable[[Loop], Term]) -> None:
-        self.ranges, self.neutral, self.cuts = ranges, neutral, 0
+    ranges: Ranges
+    assume: Callable[[Term, str], None]
+    cuts: int = 0
 
-    def pieces(self, loop: Loop) -> Iterator[Loop | Assume]:
+    def pieces(self, loop: Loop) -> Iterator[Loop]:
         """In order: a later piece may overwrite an earlier one."""
         loop = mapped(loop, self.ranges.pruned)
-        if loop.guard is FALSE and loop.mode is not Mode.SCAN:
-            if loop.mode is Mode.FOLD and not loop.resumes:
-                kept = tuple(axis for axis in loop.axes if axis not in loop.over)
-                yield Loop(Mode.ASSIGN, kept, self.neutral(loop), loop.target, loop.index)
+        if loop.guard is FALSE and loop.mode is not Mode.SCAN and (loop.resumes or loop.mode is Mode.UPDATE):
             return
         if loop.mode is Mode.CHECK and loop.value is TRUE:
             return
-        parts = self.cuts < _MOST_CUTS and (self._by_test(loop) or self._by_division(loop))
-        if not parts:
+        found = self.cuts < _MOST_CUTS and (_by_test(loop) or self._by_division(loop))
+        if not found:
             yield loop
             return
         self.cuts += 1
-        for part in parts:
-            yield from self.pieces(part) if isinstance(part, Loop) else [part]
+        axis, (first, *others) = found
+        yield from self.pieces(first)
+        for part in others:
+            yield from self.pieces(changed(part, resumes=True) if axis in loop.over else part)
 
-    def _can_cut(self, loop: Loop, axis: Term) -> bool:
-        return axis not in loop.over or (loop.mode is Mode.FOLD and loop.state is None)
-
-    def _by_test(self, loop: Loop) -> list[Loop] | None:
-        tests = {Kind.LT, Kind.LE, Kind.EQ}
-        for test in varying_parts(loop.guard, loop.value):
-            if test.kind not in tests or len(axes_in(test)) > 1 or reads_data(test):
-                continue
-            (axis,), (windows, rest) = axes_in(test), box(test)
-            if rest is not TRUE or not windows or not self._can_cut(loop, axis):
-                continue
-            inside, outside = self._within(loop, test, TRUE, windows[axis]), box(op(Kind.NOT, test))[0].get(axis)
-            if not is_equation(test) and outside:
-                other = self._within(loop, test, FALSE, outside)
-            elif loop.mode is Mode.ASSIGN:
-                # The gaps between evenly spaced points are filled by filling everything first.
-                gaps = resized(axis, op(Kind.WHERE, op(Kind.EQ, windows[axis].step, ONE), ZERO, extent(axis)))
-                ahead = resized(axis, least(windows[axis].start, extent(axis)))
-                rest_of = [self._within(loop, test, FALSE, Window(axis, ZERO, ONE, new, {})) for new in (gaps, ahead)]
-                return [*rest_of[: 1 if windows[axis].start is ZERO else 2], inside]
-            else:
-                continue
-            return _in_turn([inside, other], axis in loop.over)
-        return None
-
-    def _within(self, loop: Loop, test: Term, truth: Term, window: Window) -> Loop:
-        return mapped(loop, lambda term: window.enter(rewrite(term, {test: truth})), {window.whole: [window.axis]})
-
-    def _by_division(self, loop: Loop) -> list[Loop | Assume] | None:
+    def _by_division(self, loop: Loop) -> _Cut | None:
         """(axis + shift) divided by a static size: the whole periods, and what is before and after them."""
-        divisions = [
-            part
-            for part in varying_parts(loop.guard, loop.value, *loop.index)
-            if part.kind in (Kind.MOD, Kind.FLOORDIV) and is_static(part.args[1]) and len(axes_in(part)) == 1
-        ]
-        for division in sorted(divisions, key=lambda part: part.kind is not Kind.MOD):
-            (axis,), (whole, period) = axes_in(division), division.args
-            if is_static(minus(whole, axis)) and self._can_cut(loop, axis):
-                multiples = {part.args[1] for part in divisions if part.args[0] is whole}
-                parts = list(_periods(loop, axis, whole, period, multiples))
-                is_idle = op(Kind.OR, *[op(Kind.LE, extent(each), ZERO) for each in loop.axes])
-                needed = Assume(op(Kind.OR, op(Kind.LT, ZERO, period), is_idle), "a divisor is not positive")
-                return [needed, *_in_turn(parts, axis in loop.over)]
+        found = divisions(loop.guard, loop.value, *loop.index)
+        for division in sorted(found, key=lambda part: part.kind is not Kind.MOD):
+            (axis, *_), (whole, period) = axes_of(division), division.args
+            if is_static(minus(whole, axis)) and _can_cut(loop, axis):
+                self.assume(either(less(ZERO, period), is_empty(loop.axes)), "a divisor is not positive")
+                multiples = [part.args[1] for part in found if part.args[0] is whole]
+                return axis, _periods(loop, axis, whole, period, multiples)
         return None
 
 
-def _in_turn(parts: list[Loop], is_folded: bool) -> list[Loop]:
-    return [changed(part, resumes=True) if k and is_folded else part for k, part in enumerate(parts)]
+_Cut = tuple[Term, Iterable[Loop]]
+"""An axis, and the pieces along it."""
 
 
-def _periods(loop: Loop, axis: Term, whole: Term, period: Term, multiples: set[Term]) -> Iterator[Loop]:
-    shift, size = minus(whole, axis), extent(axis)
+def _can_cut(loop: Loop, axis: Term) -> bool:
+    return axis not in loop.over or (loop.mode is Mode.FOLD and loop.state is None)
 
-    def piece(axes: list[Term], point: Term, quotient: Term, remainder: Term) -> Loop:
-        known = {op(Kind.MOD, whole, period): remainder}
+
+def _within(loop: Loop, test: Term, outcome: Term, window: Window) -> Loop:
+    return mapped(loop, lambda term: window.enter(rewrite(term, {test: outcome})), window.whole, window.axis)
+
+
+def _by_test(loop: Loop) -> _Cut | None:
+    for test in varying_parts(loop.guard, loop.value):
+        axis, *others = axes_of(test)
+        if test.kind not in COMPARISONS or others or reads_data(test) or not _can_cut(loop, axis):
+            continue
+        windows, rest = box(test)
+        if rest is not TRUE:
+            continue
+        window, outside = windows[axis], box(negated(test))[0].get(axis)
+        holds = _within(loop, test, TRUE, window)
+        if outside:
+            return axis, [holds, _within(loop, test, FALSE, outside)]
+        if loop.mode is Mode.ASSIGN:
+            # The gaps between evenly spaced points are filled by filling everything first.
+            size = where(equal(window.step, ONE), least(window.start, extent(axis)), extent(axis))
+            return axis, [_within(loop, test, FALSE, Window(axis, ZERO, ONE, resized(axis, size), {})), holds]
+    return None
+
+
+def _periods(loop: Loop, axis: Term, whole: Term, period: Term, multiples: Terms) -> Iterator[Loop]:
+    def piece(point: Term, quotient: Term, remainder: Term, *axes: Term) -> Loop:
+        known = {modulo(whole, period): remainder}
         for multiple in multiples:
             if factor := _quotient(multiple, period):
-                known[op(Kind.FLOORDIV, whole, multiple)] = op(Kind.FLOORDIV, quotient, factor)
-        return mapped(loop, lambda term: replace(rewrite(term, known), {axis: point}), {axis: axes})
+                known[floordiv(whole, multiple)] = floordiv(quotient, factor)
+        return mapped(loop, lambda term: replace(rewrite(term, known), {axis: point}), axis, *axes)
 
-    def beside(length: Term, *others: Term) -> Term:
-        return new_axis(length, [*loop.axes, *others])
-
-    head = ZERO
+    shift, head = minus(whole, axis), ZERO
     if shift is not ZERO:
-        head = greatest(least(op(Kind.MOD, op(Kind.NEG, shift), period), size), ZERO)
-        step = beside(head)
-        yield piece([step], step, op(Kind.FLOORDIV, shift, period), add(op(Kind.MOD, shift, period), step))
-    first, rest = op(Kind.FLOORDIV, add(shift, head), period), minus(size, head)
+        head = greatest(least(modulo(negative(shift), period), extent(axis)), ZERO)
+        step = new_axis(head, loop.axes)
+        yield piece(step, floordiv(shift, period), add(modulo(shift, period), step), step)
+    first, rest = floordiv(add(shift, head), period), minus(extent(axis), head)
     exact = _quotient(rest, period)
-    turn = beside(exact or op(Kind.FLOORDIV, rest, period))
-    step = beside(period, turn)
-    yield piece([turn, step], add(head, times(turn, period), step), add(first, turn), step)
+    turns = exact or floordiv(rest, period)
+    turn, step = axes_for([turns, period], *loop.axes)
+    yield piece(add(head, times(turn, period), step), add(first, turn), step, turn, step)
     if not exact:
-        step = beside(op(Kind.MOD, greatest(rest, ZERO), period))
-        yield piece([step], add(head, times(extent(turn), period), step), add(first, extent(turn)), step)
+        step = new_axis(modulo(greatest(rest, ZERO), period), loop.axes)
+        yield piece(add(head, times(turns, period), step), add(first, turns), step, step)

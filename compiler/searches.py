@@ -6,17 +6,29 @@ from functools import reduce
 from typing import NamedTuple
 
 from opsem.compiler.builder import Builder
-from opsem.compiler.integers import add, extent, least, times
-from opsem.compiler.pieces import resized
-from opsem.compiler.steps import STATE, Loop, Mode
-from opsem.reference.patterns import Nest, axes_in, ceiling, in_order, new_axis, read, slack
-from opsem.spec.simplify import at, build, minus, op, replace
-from opsem.spec.sorts import INDEX, INT
-from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, bind, const, make, variable
+from opsem.compiler.shorthands import (
+    add,
+    at_most,
+    axes_of,
+    both,
+    either,
+    extent,
+    least,
+    less,
+    negated,
+    resized,
+    volume,
+    where,
+    without,
+)
+from opsem.compiler.steps import STATE, Axes, Loop, Mode
+from opsem.reference.patterns import Nest, axes_in, ceiling, new_axis, read, slack
+from opsem.spec.simplify import minus, replace
+from opsem.spec.sorts import INT
+from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, variable
 
 LEAST_KEYS, LEAST_QUERIES = 24, 4
 """A scan is as quick on a shorter row of keys, or if each row serves fewer queries."""
-_POWERS = make(Kind.LIST, INDEX, tuple(const(1 << k) for k in range(62)))
 
 
 class Bisection(NamedTuple):
@@ -48,38 +60,34 @@ def bisection(builder: Builder, nest: Nest) -> Bisection | None:
     key, query = sorted(comparison.args, key=nest.is_inner, reverse=True)
     if axes_in(query) <= axes_in(key, *limits):
         return None
-    length = reduce(least, map(builder.value, limits), builder.size(extent(axis)))
+    length = reduce(least, map(builder.value, limits), builder.length(axis))
     return Bisection(axis, length, builder.value(key), builder.value(test), (key is comparison.args[0]) != is_negated)
 
 
-def is_sorted(builder: Builder, found: Bisection, kept: tuple[Term, ...]) -> Term:
-    """A static truth: the keys ascend, none is NaN, and a search is quicker than a scan."""
-    rows, size = tuple(in_order(axes_in(found.key, found.length) - {found.axis})), builder.size(extent(found.axis))
-    queries = builder.size(times(*[extent(axis) for axis in kept if axis not in rows]))
-    pays = op(Kind.AND, op(Kind.LE, const(LEAST_KEYS), size), op(Kind.LE, const(LEAST_QUERIES), queries))
-    pair = resized(found.axis, op(Kind.WHERE, pays, minus(size, ONE), ZERO))
+def is_sorted(builder: Builder, found: Bisection, kept: Axes) -> Term:
+    """A static predicate: the keys ascend, none is NaN, and a search is quicker than a scan."""
+    rows, size = without(axes_of(found.key, found.length), [found.axis]), builder.length(found.axis)
+    queries = builder.size(volume(without(kept, rows)))
+    pays = both(at_most(const(LEAST_KEYS), size), at_most(const(LEAST_QUERIES), queries))
+    pair = resized(found.axis, where(pays, minus(size, ONE), ZERO))
     this, following = (replace(found.key, {found.axis: point}) for point in (pair, add(pair, ONE)))
-    ascends = op(Kind.OR, op(Kind.LE, found.length, add(pair, ONE)), op(Kind.LE, this, following))
+    ascends = either(at_most(found.length, add(pair, ONE)), at_most(this, following))
 
     def compute() -> Term:
-        falls, axes = builder.buffer([*map(extent, rows)], INT), (*rows, pair)
+        falls, axes = builder.buffer(map(extent, rows)), (*rows, pair)
         stop = (pair, found.length) if axes_in(found.length) else None
-        builder.loop(Loop(Mode.FOLD, axes, ONE, falls, rows, Kind.MAX, (pair,), op(Kind.NOT, ascends), stop=stop))
-        return op(Kind.AND, pays, op(Kind.LT, builder.size(ceiling(read(falls, rows))), ONE))
+        builder.loop(Loop(Mode.FOLD, axes, ONE, falls, rows, Kind.MAX, (pair,), negated(ascends), stop=stop))
+        return both(pays, less(builder.size(ceiling(read(falls, rows))), ONE))
 
     return builder.remembered(("sorted", ascends), compute)
 
 
-def search(builder: Builder, found: Bisection, counts: Term, is_used: Term = TRUE) -> None:
-    """From `counts` of 0, each turn adds a power of 2 if the test holds that far. None runs unless it `is_used`."""
-    target, index = counts.args[0], counts.args[1].args
-    bit = new_axis(const(len(_POWERS.args)), ())
-    is_needed = op(Kind.WHERE, op(Kind.LE, at(_POWERS, bit), builder.size(extent(found.axis))), ONE, ZERO)
-    turns = op(Kind.SUM, op(Kind.WHERE, is_used, extent(bit), ZERO), bind([bit], is_needed, build))
-    steps = builder.constant(turns, lambda k: at(_POWERS, minus(minus(turns, ONE), k)))
-    turn, count = new_axis(turns, index), variable(STATE, INT)
-    more = add(count, read(steps, [turn]))
+def search(builder: Builder, found: Bisection, target: Term, index: Axes, is_used: Term = TRUE) -> None:
+    """From counts of 0, each turn adds a power of 2 if the test holds that far. None runs unless it `is_used`."""
+    powers = builder.powers(where(is_used, builder.length(found.axis), ZERO))
+    turn, count = new_axis(builder.shape_of(powers)[0], index), variable(STATE, INT)
+    more = add(count, read(powers, [turn]))
     point = minus(more, ONE) if found.is_at_start else minus(found.length, more)
-    holds = op(Kind.AND, op(Kind.LE, more, found.length), replace(found.test, {found.axis: point}))
-    following, axes = op(Kind.WHERE, holds, more, count), (*index, turn)
+    holds = both(at_most(more, found.length), replace(found.test, {found.axis: point}))
+    following, axes = where(holds, more, count), (*index, turn)
     builder.loop(Loop(Mode.FOLD, axes, following, target, index, Kind.RECURSE, (turn,), TRUE, count, True))

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from opsem.compiler.bodies import Number, word_size
-from opsem.compiler.steps import NotCompiled
-from opsem.reference.dtypes import FLOAT64, FLOATS, VALUES, Array, DType
+from opsem.compiler.builder import Builder
+from opsem.compiler.shorthands import either, greatest
+from opsem.compiler.steps import FETCHED, NotCompiled, Terms
+from opsem.reference.dtypes import FLOATS, VALUES, Array, DType
 from opsem.reference.patterns import conjuncts
 from opsem.reference.program import Program
-from opsem.spec.simplify import call, op
-from opsem.spec.sorts import INT, REAL
-from opsem.spec.terms import Kind, Term, contains, variable
+from opsem.reference.ranges import is_size
+from opsem.spec.simplify import call
+from opsem.spec.sorts import INT, REAL, seq_of, tensor_of
+from opsem.spec.terms import ONE, ZERO, Kind, Term, contains, variable
 
+_LIST = seq_of(tensor_of(REAL))
 _SIGNS = {
     **{Kind.ADD: " + ", Kind.MUL: " * ", Kind.AND: " and ", Kind.OR: " or "},
     **{Kind.EQ: " == ", Kind.LT: " < ", Kind.LE: " <= "},
@@ -28,48 +34,56 @@ _TEMPLATES: dict[Any, str] = {
     Kind.WHERE: "{1} if {0} else {2}",
     Kind.FLOORDIV: "{0} // {1} if {1} else 0",
     Kind.MOD: "{0} % {1} if {1} else {0}",
+    Kind.DIV: "{0} / {1}",
     "abs": "abs({0})",
     "bit_and": "{0} & {1}",
+    "sqrt": "sqrt({0})",
     "maximum": "{0} if {0} > {1} or {0} != {0} else {1}",
     "minimum": "{0} if {0} < {1} or {0} != {0} else {1}",
 }
-_OVER_LISTS = {Kind.ALL: ("True", "and"), Kind.SUM: ("0", "+")}
 
 
 def _element(array: Array, *index: int) -> Any:
     return array.item(index) if all(0 <= k < size for k, size in zip(index, array.shape, strict=True)) else 0
 
 
-def _outline(value: Any) -> Any:
+def _shape_alone(value: Any) -> Any:
     """A program takes no array on a GPU, and only needs its shape."""
     if type(value) is list:
-        return [*map(_outline, value)]
+        return [*map(_shape_alone, value)]
     is_foreign = hasattr(value, "shape") and type(value) is not np.ndarray
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if is_foreign else value
 
 
-@np.errstate(all="ignore")
-def _bits(number: Number, value: Any, exact: Any) -> int:
-    """`value` is in the number's dtype, and `exact` in float64."""
-    dtype = number.dtype
-    if number.is_compared and exact != float(value):
-        if number.toward is None:
-            raise NotCompiled("a number that is compared does not fit the values' dtype")
-        if not (float(value) - exact) * number.toward > 0:
-            value = np.nextafter(dtype.type(value), dtype.type(number.toward))
+def _bits(dtype: DType, value: Any, exact: Any = None) -> int:
+    """`value` is in the dtype. A number that is compared also comes as an `exact` float64."""
+    if exact is not None and exact != float(value):
+        raise NotCompiled("a number that is compared does not fit the values' dtype")
     text, size = np.array(value, dtype).tobytes(), word_size(dtype)
     if text != text[:size] * (len(text) // size):
         raise NotCompiled("a constant is wider than a word")
-    return int(np.frombuffer(text[:size], f"i{size}")[0])
+    return int.from_bytes(text[:size], sys.byteorder, signed=True)
+
+
+def word_size(dtype: DType) -> int:
+    """A kernel moves wider elements in pieces of this size, and counts offsets in them."""
+    return math.gcd(dtype.itemsize, 8)
+
+
+def product(*factors: str) -> str:
+    return "0" if "0" in factors else " * ".join(factor for factor in factors if factor != "1") or "1"
+
+
+class Float(str):
+    """The name of a word that holds a float64. All others hold integers."""
 
 
 class Statics:
     """The source of one function. Each expression gets a variable, so that equal ones are computed once."""
 
-    def __init__(self, names: Mapping[Term, str], ranks: Mapping[Term, Any], dtype: DType) -> None:
-        self.ranks, self.dtype, self.lines = ranks, dtype, list[str]()
-        self.scope: dict[str, Any] = {"NotCompiled": NotCompiled, "element": _element}
-        self.names: dict[Any, str] = dict(names)
+    def __init__(self, lowered: Builder, names: dict[Any, str]) -> None:
+        self.lowered, self.names, self.lines = lowered, names, list[str]()
+        self.scope: dict[str, Any] = {"NotCompiled": NotCompiled, "element": _element, "sqrt": math.sqrt}
         self._indent, self._numbers = "    ", count()
 
     def write(self, line: str) -> None:
@@ -107,29 +121,46 @@ class Statics:
         for part in conjuncts(predicate):
             if part.kind is Kind.OR and contains(part, Kind.LAMBDA):
                 with self.block(f"if not {self.value(part.args[0])}"):
-                    self.require(op(Kind.OR, *part.args[1:]), reason)
-            else:
+                    self.require(either(*part.args[1:]), reason)
+            elif not (part.kind is Kind.LE and part.args[0] is ZERO and is_size(part.args[1])):
                 self.decline_if(f"not {self.value(part)}", reason)
 
     def value(self, term: Term) -> str:
         if term not in self.names:
-            expression = self._plain(term) or f"{self._programmed([term])}[0]"
-            self.names[term] = self.let(expression)
+            self.names[term] = self.let(self._plain(term) or self._programmed([term]))
         return self.names[term]
 
-    def word(self, number: Number) -> str:
-        """An integer, or for float64 a float."""
-        if number.term.sort is not REAL or number.dtype == FLOAT64:
-            return self.value(number.term)
-        name = VALUES if number.dtype == self.dtype else number.dtype.name
-        names = [name, "float64" if number.is_compared else name]
-        return self.let(self._programmed([number.term] * 2, names, lambda pair: _bits(number, *pair)))
+    def sizes(self, terms: Terms) -> list[str]:
+        return [self.value(term if self.lowered.ranges.is_natural(term) else greatest(term, ZERO)) for term in terms]
 
-    def _programmed(self, terms: list[Term], dtypes: Any = None, then: Callable[[Any], Any] = tuple) -> str:
+    def size(self, source: Term, number: int) -> str:
+        if source in self.lowered.buffers:
+            return self.sizes(self.lowered.buffers[source])[number]
+        return self.let(f"{self.let(self.value(source) + '.shape')}[{number}]")
+
+    def stride(self, source: Term, number: int) -> str:
+        """In units of the array's `word_size`."""
+        dtype = self.lowered.dtype_of(source)
+        unit = word_size(dtype)
+        if source in self.lowered.buffers:
+            return self.let(
+                product(*self.sizes(self.lowered.buffers[source][number + 1 :]), str(dtype.itemsize // unit))
+            )
+        found = f"{self.let(self.value(source) + '.strides')}[{number}]"
+        if found not in self.names:
+            self.decline_if(f"{self.let(found)} % {unit}", "a stride is no multiple of the elements' size")
+        return self.let(f"{self.let(found)} // {unit}")
+
+    def bits(self, term: Term, dtype: DType, is_compared: bool = False) -> str:
+        """Those of a real in a dtype, as an integer."""
+        names = [VALUES if dtype == self.lowered.dtype else dtype.name, *["float64"] * is_compared]
+        return self.let(self._programmed([term] * len(names), names, partial(_bits, dtype)))
+
+    def _programmed(self, terms: Terms, dtypes: Any = None, then: Any = lambda value: value) -> str:
         program = Program(list(terms[0].free), terms, dtypes)
 
         def run(*values: Any) -> Any:
-            return then(program.run(self.dtype, [*map(_outline, values)]))
+            return then(*program.run(self.lowered.dtype, [*map(_shape_alone, values)]))
 
         if not program.variables:
             return self.constant(run())
@@ -137,7 +168,7 @@ class Statics:
 
     def _plain(self, term: Term) -> str | None:
         kind, args = term.kind, term.args
-        if term.sort is REAL and self.dtype not in FLOATS:
+        if term.sort is REAL and self.lowered.dtype not in FLOATS:
             return None
         if kind is Kind.CONST:
             return self.constant(term.payload) if term.sort is REAL else repr(term.payload)
@@ -151,26 +182,29 @@ class Statics:
             return f"element({', '.join(map(self.value, (args[0], *args[1].args)))})"
         if kind is Kind.LEN and args[0].kind is Kind.VAR:
             return f"len({self.value(args[0])})"
-        if kind in _OVER_LISTS and args[0].kind is Kind.LEN and term.sort is not REAL:
-            return self._folded(term, *_OVER_LISTS[kind])
+        if kind is Kind.SUM and args[1].body is ONE:
+            return f"max({self.value(args[0])}, 0)"
+        if kind is Kind.ALL and any(each.sort is _LIST or FETCHED in each.payload for each in term.free):
+            return f"all({self.each(args[0], args[1])})"
         return self._at(term, *args) if kind is Kind.AT else None
 
     def _at(self, term: Term, seq: Term, position: Term) -> str | None:
         if term.sort.is_tensor and seq.kind is Kind.VAR:
             parts, k = self.value(seq), self.value(position)
-            lacking = f"empty({(1,) * self.ranks[seq]}, {self.constant(self.dtype)})"
+            lacking = f"empty({(1,) * self.lowered.ranks[seq]}, {self.constant(self.lowered.dtype)})"
             return f"{parts}[{k}] if 0 <= {k} < len({parts}) else {lacking}"
         is_shape = seq.kind is Kind.SHAPE
         whole = seq.args[0] if is_shape else seq
-        rank = self.ranks.get(whole.args[0] if whole.kind is Kind.AT else whole)
+        rank = self.lowered.ranks.get(whole.args[0] if whole.kind is Kind.AT else whole)
         if position.kind is not Kind.CONST or type(rank) is not int or not 0 <= position.payload < rank:
             return None
         return f"{self.let(self.value(whole) + '.shape' * is_shape)}[{position.payload}]"
 
-    def _folded(self, fold: Term, start: str, sign: str) -> str:
-        total, point = self.fresh(), variable(self.fresh(), INT)
-        self.write(f"{total} = {start}")
-        with self.block(f"for {point.payload} in range({self.value(fold.args[0])})"):
+    def each(self, number: Term, function: Term) -> str:
+        """An iterator over a function's values, for as many points as a list has parts."""
+        name, point = self.fresh(), variable(self.fresh(), INT)
+        count = self.value(number)
+        with self.block(f"def {name}({point.payload})"):
             self.names[point] = point.payload
-            self.write(f"{total} = {total} {sign} {self.value(call(fold.args[1], point))}")
-        return total
+            self.write(f"return {self.value(call(function, point))}")
+        return f"map({name}, range({count}))"

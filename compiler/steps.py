@@ -10,30 +10,26 @@ A back end must keep three promises, and hand the call to `evaluate` when it can
 
 - A read is total. Outside its buffer it gives any value, which is then never used.
 - Integers are exact. One that leaves int64 fails the call, as a CHECK does.
-- Reals are computed in `Lowered.work`, which wraps if it is an integer dtype. What is only moved keeps its bits.
+- Reals are computed in `Builder.work`, which wraps if it is an integer dtype. What is only moved keeps its bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
-from opsem.reference.dtypes import DType
 from opsem.reference.patterns import axes_in
 from opsem.spec.sorts import INDEX
 from opsem.spec.terms import TRUE, Kind, Term
 
+Terms = Sequence[Term]
+Axes = tuple[Term, ...]
+
 
 class NotCompiled(Exception):
     """This term, or this call of it, is left to `evaluate`."""
-
-
-@dataclass(frozen=True)
-class Buffer:
-    shape: tuple[Term, ...]
-    dtype: DType
 
 
 class Mode(Enum):
@@ -44,23 +40,26 @@ class Mode(Enum):
     SCAN = auto()
     """target[index] = the values so far along the one axis in `over`, combined."""
     UPDATE = auto()
-    """Each value is combined into target[index]. The index may be data, and is in bounds wherever the guard holds."""
+    """Each value is combined into target[index]. The index may be data, and is in bounds wherever the guard holds.
+
+    With no `combine` the value replaces what is there, and points that meet have the same value.
+    """
     CHECK = auto()
     """The call fails unless the value is true everywhere. There is no target."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class Loop:
     """A perfect nest. Points at which the guard is false are left out; only a mode that combines has one."""
 
     mode: Mode
-    axes: tuple[Term, ...]
+    axes: Axes
     value: Term
     target: Term | None = None
-    index: tuple[Term, ...] = ()
+    index: Terms = ()
     combine: Kind | None = None
     """SUM, PRODUCT, MAX or ALL, in any order. RECURSE is in order: the value is the next `state`."""
-    over: tuple[Term, ...] = ()
+    over: Axes = ()
     guard: Term = TRUE
     state: Term | None = None
     resumes: bool = False
@@ -69,9 +68,9 @@ class Loop:
     """A hint: an axis in `over`, and a bound without such axes from which on the guard is false."""
 
 
-@dataclass(eq=False)
+@dataclass
 class Sort:
-    """A counting sort of the entries of `keys`, which is a vector or row-major. All its buffers hold int64.
+    """A counting sort of the elements of `keys`, which is a vector or row-major. All its buffers hold int64.
 
     Keys outside [0, buckets) go to bucket number `buckets`. The one after that is empty.
     """
@@ -79,49 +78,60 @@ class Sort:
     keys: Term
     buckets: Term
     starts: Term
-    """Where each bucket starts in the stable order: buckets + 3 entries."""
+    """Where each bucket starts in the stable order: buckets + 3 elements."""
     order: Term | None = None
     """The flat positions of the keys, in the stable order."""
     places: Term | None = None
     """For each key, how many equal ones come before it."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class Constant:
-    """A buffer whose entries the host computes."""
+    """A vector of integers that the host computes, as a function of the position, or else their running sum."""
 
     target: Term
-    value: Term
+    length: Term
+    function: Term
+    is_summed: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
+class Powers:
+    """A vector of the powers of 2 from `most` down. The static symbol `length` counts them."""
+
+    target: Term
+    length: Term
+    most: Term
+
+
+@dataclass
 class Fetch:
-    """Sizes that depend on data. From here on, static terms may read the buffer's entries through `symbol`."""
+    """Sizes that depend on data. From here on, static terms may read the buffer's elements through `symbol`."""
 
     source: Term
     symbol: Term
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class Assume:
-    """A static truth, without which the steps are wrong or far too slow."""
+    """A static predicate, without which the steps are wrong or far too slow."""
 
-    truth: Term
+    predicate: Term
     reason: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class Each:
     """The steps, for each value of the static `position` below `count`. They may read AT(a list, position)."""
 
     position: Term
     count: Term
     steps: Sequence[Step]
-    own: Sequence[Term]
-    """The buffers that are allocated anew in each turn."""
+    targets: Terms
+    """The buffers that the turns fill together. Any other is allocated anew in each turn."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class Repeat:
     """A recursion on a vector. `state` names `first`, and after each turn what the turn left in `following`.
 
@@ -137,7 +147,7 @@ class Repeat:
     settles: bool
 
 
-Step = Loop | Sort | Constant | Fetch | Assume | Each | Repeat
+Step = Loop | Sort | Constant | Powers | Fetch | Assume | Each | Repeat
 
 
 class Packing(Enum):
@@ -150,25 +160,13 @@ class Packing(Enum):
     """A list: what each turn of an `Each` allocated."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     buffer: Term
-    shape: tuple[Term, ...]
-    """It has as many entries as the buffer's own."""
+    shape: Terms
+    """It has as many elements as the buffer's own."""
     packing: Packing = Packing.WHOLE
     sort: Sort | None = None
-
-
-@dataclass(frozen=True)
-class Lowered:
-    dtypes: Mapping[Term, DType]
-    """Of every buffer, and every list of tensors."""
-    buffers: Mapping[Term, Buffer]
-    """Those that are no arguments."""
-    dtype: DType
-    work: DType
-    steps: Sequence[Step]
-    results: Sequence[Result] = field(default_factory=list)
 
 
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:

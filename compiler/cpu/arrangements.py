@@ -6,15 +6,12 @@ with their extents and steps written into the kernel, and LLVM then loads whole 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from opsem.compiler.bodies import TARGET, reading
 from opsem.compiler.cpu import kernels
 from opsem.compiler.loops import For, Variant
-from opsem.compiler.nests import Level, Nest, matrices, points, share
+from opsem.compiler.nests import Level, Levels, Nest, matrices, points, share
 from opsem.compiler.steps import Mode
 
 SHORT = 16
@@ -25,11 +22,12 @@ LEAST_SQUARE = 4
 """The side of the smallest square that is worth transposing in registers."""
 _COSTLY = 12
 """A body of this cost is worth masks, where a cheaper one ends its row with single elements."""
+MASKED = "vectorize.predicate.enable=1 interleave.count=1 unroll.disable"
 
 
 class Arrangement(NamedTuple):
     kernel: int
-    levels: list[Level]
+    levels: Levels
     own: int
     """How many of them the kernel runs itself."""
     resumes: bool
@@ -39,7 +37,7 @@ def _least_share(level: Level) -> int:
     return level.extent % share(level) or share(level)
 
 
-def _rest(levels: Iterable[Level], *taken: Level) -> list[Level]:
+def _rest(levels: Levels, *taken: Level) -> list[Level]:
     return sorted([level for level in levels if level not in taken], key=lambda level: share(level) == 1)
 
 
@@ -48,11 +46,11 @@ def arranged(nest: Nest, checked: frozenset[int]) -> Arrangement:
     return (not checked and (_product(nest, levels) or _transposition(nest, levels))) or _loops(nest, levels, checked)
 
 
-def _product(nest: Nest, levels: list[Level]) -> Arrangement | None:
+def _product(nest: Nest, levels: Levels) -> Arrangement | None:
     sides = matrices(nest, levels)
     if not sides or (sides.columns.steps[TARGET], sides.columns.steps[sides.right]) != (1, 1):
         return None
-    size, rest = np.dtype(nest.body.kind).itemsize, _rest(sides.rest)
+    size, rest = nest.body.operands[TARGET].size, _rest(sides.rest)
     lanes = min(max(1 << (share(sides.columns) - 1).bit_length(), 32 // size), kernels.TILE_BYTES // size)
     height = kernels.TILE_ROWS if share(sides.rows) > 8 else 4
     resumes = nest.resumes or any(level.role.is_over for level in rest)
@@ -65,20 +63,20 @@ def is_copy(nest: Nest) -> bool:
     return len(nest.body.statements) == 1 and nest.body.operands == reading(Mode.ASSIGN, "", kind).operands
 
 
-def _transposition(nest: Nest, levels: list[Level]) -> Arrangement | None:
+def _transposition(nest: Nest, levels: Levels) -> Arrangement | None:
     if nest.body.mode is not Mode.ASSIGN or not is_copy(nest):
         return None
     sides = [next((level for level in levels if level.steps[operand] == 1), None) for operand in (TARGET, 1)]
     if not (sides[0] and sides[1]) or sides[0] is sides[1] or sides[0].extent <= MOST_UNROLLED:
         return None
-    shortest = min(_least_share(sides[0]), _least_share(sides[1]), 64 // np.dtype(nest.body.kind).itemsize, 16)
+    shortest = min(_least_share(sides[0]), _least_share(sides[1]), 64 // nest.body.operands[TARGET].size, 16)
     if shortest < LEAST_SQUARE:
         return None
     kernel = kernels.transposition(nest.body, 1 << shortest.bit_length() - 1)
     return Arrangement(kernel, [sides[0], sides[1], *_rest(levels, sides[0], sides[1])], 2, False)
 
 
-def _short(levels: Iterable[Level], most: int) -> list[Level]:
+def _short(levels: Levels, most: int) -> list[Level]:
     """The first of the levels, up to so many points in all."""
     found: list[Level] = []
     for level in levels:
@@ -88,7 +86,7 @@ def _short(levels: Iterable[Level], most: int) -> list[Level]:
     return found
 
 
-def _inner(nest: Nest, levels: list[Level]) -> tuple[list[Level], list[Level]]:
+def _inner(nest: Nest, levels: Levels) -> tuple[list[Level], list[Level]]:
     """The levels that are unrolled, and the others from the vectorised one outwards."""
     body = nest.body
     if ragged := [level for level in levels if level.role.stops]:
@@ -96,29 +94,34 @@ def _inner(nest: Nest, levels: list[Level]) -> tuple[list[Level], list[Level]]:
     if body.mode is Mode.SCAN:  # the kernel itself must run the level that is scanned
         over = [level for level in levels[1:] if level.role.is_over]
         return [], [*levels[:1], *over, *_rest(levels[1:], *over)]
+    if body.combine == "RECURSE":  # each turn waits for the one before, so several recursions take theirs together
+        inner = sorted(levels, key=lambda level: (level.role.is_over, -share(level)))[:1]
+        return [], [*inner, *sorted(_rest(levels, *inner), key=lambda level: not level.role.is_over)]
+    for level in levels[1:]:  # an array that lies across the others may have short rows
+        if level.extent <= MOST_UNROLLED and (1, level.extent) in zip(level.steps, levels[0].steps, strict=True):
+            levels = [level, *_rest(levels, level)]
+            break
     is_indirect = any(operand.shift for operand in body.operands)
     unrolled = [] if is_indirect and levels and levels[0].extent > 2 else _short(levels, MOST_UNROLLED)
     rest = _rest(levels, *unrolled)
     if not rest or share(rest[0]) <= SHORT:
         longest = max(rest, key=share, default=None)
         if not (unrolled and longest and share(longest) > SHORT):
-            return [], levels
+            return [], [*levels]
         rest = [longest, *_rest(rest, longest)]
     if not rest[0].role.is_over and all(level.role.is_over for level in unrolled):  # the totals stay in registers
         unrolled += _short([level for level in rest if level.role.is_over], SHORT // points(unrolled))
     return unrolled, _rest(rest, *unrolled)
 
 
-def _loops(nest: Nest, levels: list[Level], checked: frozenset[int]) -> Arrangement:
+def _loops(nest: Nest, levels: Levels, checked: frozenset[int]) -> Arrangement:
     unrolled, rest = _inner(nest, levels)
     is_short = bool(rest) and not rest[0].chunk and rest[0].extent <= SHORT
     loops = [For(_steps(level, SHORT), level.role.is_over, level.extent, hints="unroll.full") for level in unrolled]
     for depth, level in enumerate(rest[: 3 if is_short else 2]):
-        loop = For(_steps(level, 0), level.role.is_over, stops=level.role.stops, hints="unroll.disable")
+        loop = For(_steps(level, 0), level.role.is_over, stops=level.role.stops)
         if depth == 0:
-            hints = "vectorize.predicate.enable=1" if is_short or nest.body.cost >= _COSTLY else ""
-            count = 1 if unrolled or share(level) < 128 else 2
-            hints += f" interleave.count={count} unroll.disable"
+            hints = _hints(nest, level, bool(unrolled))
             loop = loop._replace(steps=_steps(level, SHORT), extent=level.extent if is_short else None, hints=hints)
         loops.append(loop)
     levels = unrolled + rest
@@ -126,6 +129,18 @@ def _loops(nest: Nest, levels: list[Level], checked: frozenset[int]) -> Arrangem
     is_in_registers = not any(overs[len(loops) :]) and overs == sorted(overs, reverse=True)
     resumes = nest.resumes or (nest.body.mode is Mode.FOLD and not is_in_registers)
     return Arrangement(kernels.loops(Variant(nest.body, tuple(loops), checked, resumes)), levels, len(loops), resumes)
+
+
+def _hints(nest: Nest, level: Level, has_unrolled: bool) -> str:
+    """A short row ends with a masked vector and not with single elements, if its operands allow that."""
+    operands = zip(nest.body.operands, level.steps, strict=True)
+    is_dense = all(abs(step) <= 1 or not operand.type for operand, step in operands) and not has_unrolled
+    moving = {k for k, step in enumerate(level.steps) if step}
+    is_dense &= all(moving.isdisjoint(nest.body.depends_on(each.shift)) for each in nest.body.operands)
+    if is_dense and share(level) <= (2 * SHORT if nest.body.cost >= _COSTLY else SHORT):
+        return MASKED
+    count = 1 if has_unrolled or share(level) < 128 else 2 if share(level) < 512 else 4
+    return f"interleave.count={count} unroll.disable"
 
 
 def _steps(level: Level, most: int) -> tuple[int | None, ...]:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from opsem.compiler.calling import DECLINED, Compiler, Unchecked, in_order, leaves, reason_of
+from opsem.compiler import calling
+from opsem.compiler.calling import DECLINED, Args, Options, Unchecked, in_order, reason_of
 from opsem.compiler.cpu.segments import CPU
-from opsem.compiler.cpu.sparse import with_scatters
+from opsem.compiler.host import leaves
 from opsem.reference.calls import Call
 from opsem.spec import Operator, SpecError
 from opsem.spec.parameters import Parameter
 from opsem.spec.ranked import picks_axes
 from opsem.spec.sorts import INDEX, INT, tensor_of
-from opsem.spec.traces import Trace
 
 _NO_KEY = KeyError, AttributeError, TypeError
 """From arguments of a kind that has not been seen, or that must be converted."""
@@ -53,14 +53,13 @@ def _is_apart(out: Any, value: Any) -> bool:
 class Caller:
     """`call` is the operator. If its arguments need no conversion, it finds their host by one look-up."""
 
-    def __init__(self, op: Operator, is_proved: Callable[[Trace], bool]) -> None:
-        self.op, self.compiler = op, Compiler(is_proved, with_scatters)
-        self.takes_out = "out" not in op.signature.parameters
+    def __init__(self, op: Operator) -> None:
+        self.op, self.takes_out = op, "out" not in op.signature.parameters
         self._positional = sum(not parameter.keyword_only for parameter in op.parameters)
         self._count = self._positional if self._positional == len(op.parameters) else None
         self._known = self._keyed(frozenset())
 
-    def _keyed(self, picking: frozenset[str]) -> tuple[Callable[..., Any], dict[Any, Any], frozenset[str]]:
+    def _keyed(self, picking: frozenset[str]) -> tuple[Any, Any, frozenset[str]]:
         """The function that gives a call's key, and an empty table of hosts, if these parameters pick axes."""
         names = {f"a{k}": parameter for k, parameter in enumerate(self.op.parameters)}
         parts = [_key_part(parameter, name, parameter.name in picking) for name, parameter in names.items()]
@@ -84,13 +83,13 @@ class Caller:
             pass
         return Call(self.op, *args).evaluate()
 
-    def _bound(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+    def _bound(self, args: Args, options: Options) -> list[Any]:
         """One argument for each parameter, or none if they do not match."""
         named = dict(options)
         rest = [named.pop(parameter.name, parameter.default) for parameter in self.op.parameters[len(args) :]]
         return [] if named or len(args) > self._positional else [*args, *rest]
 
-    def _with_options(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _with_options(self, args: Args, options: Options) -> Any:
         out = options.pop("out", None) if self.takes_out else None
         given, (key, hosts, _) = self._bound(args, options), self._known
         try:
@@ -99,7 +98,7 @@ class Caller:
             host = None
         return self._run(host, given, args, options, out) if host else self.converting(args, options, out)
 
-    def converting(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
+    def converting(self, args: Args, options: Options, out: Any) -> Any:
         call = Unchecked(self.op, *args, **options)
         try:
             host, values = self._host(call, self._bound(args, options))
@@ -107,13 +106,13 @@ class Caller:
             host, values = None, []
         return self._run(host, values, args, options, out)
 
-    def _host(self, call: Call, given: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    def _host(self, call: Call, given: list[Any]) -> tuple[Any, list[Any]]:
         named, values = dict(zip(self.op.signature.parameters, given, strict=True)), list(call.values)
         for k, variable in enumerate(call.trace.variables):
             array = named[variable.payload]
             if variable.sort is tensor_of(INT) and type(array) is np.ndarray and array.dtype.isnative:
                 values[k] = array if array.dtype.kind in "iu" else values[k]  # narrow indices are read as they are
-        host = self.compiler.host(call, values, CPU)
+        host = calling.host(call, values, CPU)
         if all(_is_same(named[each.payload], value) for each, value in zip(call.trace.variables, values, strict=True)):
             key, hosts, picking = self._known
             if not picking >= (more := {each.payload for each in picks_axes(call.trace)}):
@@ -122,7 +121,7 @@ class Caller:
                 hosts[key(*given)] = host
         return host, in_order(call, values)
 
-    def _run(self, host: Any, values: list[Any], args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
+    def _run(self, host: Any, values: list[Any], args: Args, options: Options, out: Any) -> Any:
         is_open = type(out) is np.ndarray and out.flags.carray
         is_direct = is_open and all(_is_apart(out, each) for each in leaves([args, *options.values()]))
         try:

@@ -47,10 +47,15 @@ def _note_hint(builder: Any, _: Any) -> None:
 
 
 def _finish(builder: Any) -> None:
-    module = builder.module
-    for argument in builder.function.args:
+    module, function = builder.module, builder.function
+    for argument in function.args:
         argument.add_attribute("noalias")
-    for block, text in vars(builder.function).get("hints", ()):
+    for block in function.blocks:
+        for instruction in block.instructions:
+            instruction.inbounds = True  # only a GEP has it, and LLVM needs it to load every other element at once
+    features = f"{builder.context.codegen().magic_tuple()[2]},+prefer-no-gather,+prefer-no-scatter".lstrip(",")
+    set.add(function.attributes, f'"target-features"="{features}"')
+    for block, text in vars(function).get("hints", ()):
         nodes = []
         for name, *numbers in (each.split("=") for each in text.split()):
             kind = ir.IntType(1 if name.endswith("enable") else 32)
@@ -136,7 +141,10 @@ to_float16 = _intrinsic(lambda x: uint16(float32), lambda b, x: b.bitcast(b.fptr
 hint = _intrinsic(lambda text: none(text), _note_hint)
 """As the last statement of a loop: its `llvm.loop` properties, such as "interleave.count=2"."""
 finish = _intrinsic(lambda: none(), _finish)
-"""As the last statement of a kernel: attaches the hints, and says that no two pointers it was given overlap."""
+"""As the last statement of a kernel: attaches the hints, and says that no two pointers it was given overlap.
+
+It also rules out gather instructions, which on many processors are slower than single loads.
+"""
 
 pointer = _intrinsic(
     lambda address, element: types.CPointer(element.instance_type)(int64, element),
@@ -144,10 +152,15 @@ pointer = _intrinsic(
 )
 stack = _intrinsic(lambda count: int64(int64), lambda b, count: b.ptrtoint(b.alloca(_I64, count), _I64))
 """The address of so many words, until the function returns."""
-call_kernel = _intrinsic(
-    lambda kernel, target, record, table, frame: int64(*[int64] * 5),
-    lambda b, kernel, *rest: b.call(b.inttoptr(kernel, ir.FunctionType(_I64, [_I64] * 4).as_pointer()), rest),
+call = _intrinsic(
+    lambda address, words: int64(int64, types.UniTuple(int64, len(words))),
+    lambda b, address, words: b.call(
+        b.inttoptr(address, ir.FunctionType(_I64, words.type.elements).as_pointer()), cgutils.unpack_tuple(b, words)
+    ),
 )
+"""The C function at an address."""
+keep_small = _intrinsic(lambda: none(), lambda b: b.function.attributes.add("optsize"))
+"""For a function whose loops are too short to be worth vectorising or unrolling."""
 address_of = _intrinsic(
     lambda text: int64(OBJECT), lambda b, text: b.ptrtoint(b.context.get_python_api(b).bytes_as_string(text), _I64)
 )

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from functools import cache, partial
 
 import numba
-import numpy as np
 from llvmlite import binding
 from numba import types
 
@@ -32,7 +31,7 @@ def _address(body: Body, loops: int, lines: Iterable[str]) -> int:
     for k, operand in enumerate(body.operands):
         names[f"at{k}"] = f"frame[{k}]"
         if operand.type:
-            slot, shift = f"3 * record[{HEADER + k}]", np.dtype(operand.type).itemsize.bit_length() - 1
+            slot, shift = f"3 * record[{HEADER + k}]", operand.size.bit_length() - 1
             names[f"at{k}"] = f"moved(frame[{k}], table[{slot} + 1] >> {shift}, 1)"
             names[f"array{k}"] = "target" if k == TARGET else f"pointer(table[{slot}], {operand.type})"
             names[f"length{k}"] = f"U(table[{slot} + 2] >> {shift})"
@@ -67,9 +66,9 @@ def transposition(body: Body, side: int) -> int:
     """
     target, source = "array0, at0 + row * step1_0 + column, step1_0", "array1, at1 + column * step0_1 + row, step0_1"
     square = f"transpose({side}, {target}, {source})"
-    columns = under(f"for j in range(0, extent0, {side})", [f"column = min(j, extent0 - {side})", square])
-    rows = under(f"for i in range(0, extent1, {side})", [f"row = min(i, extent1 - {side})", *columns])
-    return _address(body, 2, ["failed = False", *rows])
+    rows = under(f"for i in range(0, extent1, {side})", [f"row = min(i, extent1 - {side})", square])
+    columns = under(f"for j in range(0, extent0, {side})", [f"column = min(j, extent0 - {side})", *rows])
+    return _address(body, 2, ["failed = False", *columns])
 
 
 @cache

@@ -9,17 +9,18 @@ divisor and the modulus that get the chunk's number from the task's, and each op
 from __future__ import annotations
 
 import inspect
-import sys
+import struct
 from functools import cache, partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numba
 from numba import prange, types
 from numpy import int64, uint64
 
-from opsem.compiler.caching import digest
 from opsem.compiler.cpu import jit
-from opsem.compiler.cpu.intrinsics import OBJECT, address_of, call_kernel, moved, pointer, stack, unboxed
+from opsem.compiler.cpu.intrinsics import OBJECT, address_of, call, keep_small, moved, pointer, stack, unboxed
 from opsem.compiler.nests import HEADER
 
 BY_WORKER = 0
@@ -28,8 +29,13 @@ _FRAME_WORDS = 1024
 """Room for the offsets of the most operands, twice, and for the extents of any nest."""
 
 
+def counted(words: list[int]) -> bytes:
+    return struct.pack(f"{len(words) + 1}q", len(words), *words)
+
+
 def _locate(arrays: Any, ranks_at: Any, table_at: Any) -> Any:
     """`ranks` has the number of arrays, and the rank of each."""
+    keep_small()
     ranks, table = pointer(ranks_at, int64), pointer(table_at, int64)
     for k in range(ranks[0]):
         length, address, sides_at = unboxed(arrays, k)
@@ -42,6 +48,7 @@ def _locate(arrays: Any, ranks_at: Any, table_at: Any) -> Any:
 
 def _run_task(program: Any, kernels: Any, table: Any, task: Any, worker: Any) -> Any:
     """Whether a nest failed. A kernel's frame has its operands' offsets, and then the extents."""
+    keep_small()
     address, place = stack(_FRAME_WORDS), program
     frame = pointer(address, int64)
     for nest in range(pointer(kernels, int64)[0]):
@@ -74,16 +81,16 @@ def _run_task(program: Any, kernels: Any, table: Any, task: Any, worker: Any) ->
                 rest, digit = divmod(rest, uint64(frame[operands + level]))
                 for k in range(operands):
                     frame[k] = moved(frame[k], digit, record[first + level * (operands + 1) + 1 + k])
-            if call_kernel(pointer(kernels, int64)[nest + 1], target, place, table, address):
+            if call(pointer(kernels, int64)[nest + 1], (target, place, table, address)):
                 return True
         place += 8 * cut
     return False
 
 
-def _run_small(kernels: Any, ranks: Any, program: Any, arrays: Any) -> Any:
+def _run_small(runner: Any, kernels: Any, ranks: Any, program: Any, arrays: Any) -> Any:
     table = stack(3 * pointer(address_of(ranks), int64)[0] + 1)
     _locate(arrays, address_of(ranks), table)
-    return _run_task(address_of(program), address_of(kernels), table, 0, 0)
+    return call(runner, (address_of(program), address_of(kernels), table, 0, 0))
 
 
 def _fill_table(ranks: Any, arrays: Any, table: Any) -> Any:
@@ -92,25 +99,13 @@ def _fill_table(ranks: Any, arrays: Any, table: Any) -> Any:
     table[-1] = 0
 
 
-def _run_stages(address: Any, table: Any, workers: Any) -> Any:
-    """There lie their number, and for each its program, its kernels, its tasks and whether they are worth sharing."""
-    stages = pointer(address, int64)
-    for stage in range(stages[0]):
-        program, kernels, tasks = stages[4 * stage + 1], stages[4 * stage + 2], stages[4 * stage + 3]
-        if workers > 1 and stages[4 * stage + 4]:
-            for worker in prange(workers):
-                _run_share(program, kernels, table, tasks, int64(worker), workers)
-        else:
-            _run_share(program, kernels, table, tasks, 0, 1)
-        if table[-1]:
-            break
-    return table[-1]
-
-
-def _run_share(program: Any, kernels: Any, table: Any, tasks: Any, worker: Any, workers: Any) -> Any:
-    for task in range(tasks * worker // workers, tasks * (worker + 1) // workers):
-        if _run_task(program, kernels, int64(table.ctypes.data), task, worker):
-            table[-1] = 1
+def _run_tasks(runner: Any, program: Any, kernels: Any, table: Any, tasks: Any, workers: Any) -> Any:
+    address = int64(table.ctypes.data)
+    for each in prange(workers):
+        worker = int64(each)
+        for task in range(tasks * worker // workers, tasks * (worker + 1) // workers):
+            if call(runner, (program, kernels, address, task, worker)):
+                table[-1] = 1
 
 
 def _sort(keys: Any, buckets: Any, starts: Any, order: Any, places: Any) -> Any:
@@ -136,10 +131,8 @@ _WORD, _VECTOR = types.int64, types.int64[::1]
 _SIGNATURES = {
     "locate": (OBJECT, _WORD, _WORD),
     "fill_table": (OBJECT, OBJECT, _VECTOR),
-    "run_task": (_WORD,) * 5,
-    "run_small": (OBJECT,) * 4,
-    "run_share": (_WORD, _WORD, _VECTOR, _WORD, _WORD, _WORD),
-    "run_stages": (_WORD, _VECTOR, _WORD),
+    "run_small": (_WORD, *[OBJECT] * 4),
+    "run_tasks": (_WORD, _WORD, _WORD, _VECTOR, _WORD, _WORD),
     "sort": (types.Array(_WORD, 1, "A", readonly=True), _WORD, _VECTOR, _VECTOR, _VECTOR),
 }
 
@@ -148,13 +141,22 @@ _SIGNATURES = {
 def _compiled(name: str, **options: bool) -> Any:
     python = globals()[f"_{name}"]
     used = {each: globals()[each] for each in python.__code__.co_names if each in globals()}
-    used |= {each: _compiled(each[1:], no_cpython_wrapper=True) for each in used if each[1:] in _SIGNATURES}
+    if "_locate" in used:
+        used["_locate"] = _compiled("locate", no_cpython_wrapper=True)
+    compiler = partial(numba.cfunc, _WORD(*[_WORD] * 5))
+    if name in _SIGNATURES:
+        compiler = partial(numba.njit, [_SIGNATURES[name]], no_cfunc_wrapper=True, **options)
     # The cache must tell when anything that it uses has changed.
-    source = f"{inspect.getsource(python)}# {options} {HEADER} {digest(inspect.getsource(sys.modules[__name__]))}\n"
-    return jit.compiled(source, partial(numba.njit, [_SIGNATURES[name]], no_cfunc_wrapper=True, **options), **used)
+    setting = options, HEADER, sha256(Path(__file__).read_bytes()).hexdigest()
+    return jit.compiled(f"{inspect.getsource(python)}# {setting}\n", compiler, **used)
 
 
 @cache
 def entry(name: str, **options: bool) -> Any:
     """One of the functions above, without the dispatch on its arguments' types."""
     return _compiled(name, **options).get_overload(_SIGNATURES[name])
+
+
+def runner() -> int:
+    """The address of `_run_task`. Numba would optimise it anew in each function that called it by name."""
+    return int(_compiled("run_task").address)

@@ -68,15 +68,15 @@ def _moves(nest: Nest, level: Level) -> set[tuple[int, int]]:
 
 
 def _joined(stage: Stage, nest: Nest) -> Stage | None:
-    """The stage with one more nest, if that leaves it enough tasks."""
+    """The stage with one more nest, if that leaves it enough tasks. Equal extents alone do not make a row."""
     rows, free = [], list(nest.levels)
     for row in stage.rows:
         known = set().union(*map(_moves, stage.nests, row))
-        for level in free:
-            if level.extent == row[0].extent and not known.isdisjoint(_moves(nest, level)):
-                rows.append((*row, level))
-                free.remove(level)
-                break
+        twins = [level for level in free if level.extent == row[0].extent]
+        twin = max(twins, key=lambda level: len(known & _moves(nest, level)), default=None)
+        if twin and (known & _moves(nest, twin) or nest.volume == stage.nests[-1].volume):
+            rows.append((*row, twin))
+            free.remove(twin)
     joined = _stage([*stage.nests, nest], rows)
     wanted = min(max(2, max(each.volume for each in joined.nests) // (4 * TASK_POINTS)), LEAST_TASKS)
     return joined if joined.tasks >= wanted else None
@@ -105,9 +105,10 @@ def _least_chunk(nest: Nest, level: Level, largest: int, cuts: Sequence[Cut]) ->
         least = -(-LEAST_TERMS // math.prod(others))
     if (sides := matrices(nest, nest.levels)) and level in (sides.rows, sides.columns, sides.terms):
         least = max(least, PRODUCT_SIDE * (8 if level is sides.terms else 1))
-    steps = [abs(step) for _, step in _moves(nest, level)]
-    is_large = nest.volume * _VECTOR >= largest
-    return max(least, RUN // min(steps, default=RUN) if is_large else 1)
+    moves = zip(level.steps, nest.footprints, strict=True)
+    steps = [abs(step) for step, footprint in moves if step and footprint * _VECTOR >= largest]
+    run = RUN * (4 if largest > 16 * RUN * RUN * LEAST_TASKS else 1)  # which still leaves enough square tasks
+    return max(least, run // min(steps, default=run))
 
 
 def _stage(nests: list[Nest], rows: list[Row]) -> Stage:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opsem.compiler.bodies import word_size
-from opsem.compiler.calling import DECLINED, Compiler, Unchecked, in_order, leaves, reason_of
+from opsem.compiler.calling import DECLINED, Args, Options, Unchecked, host, in_order, reason_of
 from opsem.compiler.cuda import is_on_gpu
 from opsem.compiler.cuda.devices import Buffer, Device, device_of
 from opsem.compiler.cuda.segments import target
-from opsem.compiler.cuda.updates import without_updates
+from opsem.compiler.host import leaves
+from opsem.compiler.statics import word_size
 from opsem.compiler.steps import NotCompiled
 from opsem.reference.calls import Call
 from opsem.reference.dtypes import INT64
 from opsem.spec import Operator, SpecError
 from opsem.spec.sorts import INT, tensor_of
-from opsem.spec.traces import Trace
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -51,11 +51,11 @@ def _placed(device: Device, passed: Any, value: Any) -> Any:
     return buffer
 
 
+@dataclass
 class Caller:
-    def __init__(self, op: Operator, is_proved: Callable[[Trace], bool]) -> None:
-        self.op, self.compiler = op, Compiler(is_proved, without_updates)
+    op: Operator
 
-    def call(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> Any:
+    def call(self, args: Args, options: Options, out: Any) -> Any:
         device = _device(*args, *options.values(), out)
         with device.entered():
             try:
@@ -76,10 +76,10 @@ class Caller:
                 return reason_of(error)
         return None
 
-    def _on_host(self, device: Device, args: tuple[Any, ...], options: dict[str, Any]) -> Call:
+    def _on_host(self, device: Device, args: Args, options: Options) -> Call:
         return Call(self.op, *_downloaded(device, args), **_downloaded(device, options))
 
-    def _run(self, device: Device, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _run(self, device: Device, args: Args, options: Options) -> Any:
         named = dict(zip(self.op.signature.parameters, args, strict=False)) | options
         if len(named) < len(args) + len(options):
             raise NotCompiled("the arguments do not match the parameters")
@@ -87,7 +87,7 @@ class Caller:
         call = Unchecked(self.op, *outlines[: len(args)], **dict(zip(options, outlines[len(args) :], strict=True)))
         pairs = zip(call.trace.variables, call.values, strict=True)
         values = [_placed(device, named.get(given.payload, value), value) for given, value in pairs]
-        return self.compiler.host(call, values, target(device))(*in_order(call, values))
+        return host(call, values, target(device))(*in_order(call, values))
 
     def _outlined(self, device: Device, name: str, value: Any) -> Any:
         """A tensor as its shape alone. What is no tensor, such as a shape or an axis, is needed on the host."""

@@ -12,16 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from opsem.compiler.cuda.jit import IS_SIMULATED, core, cuda
-from opsem.compiler.nests import reach_of, viewed
+from opsem.compiler.cuda.jit import IS_SIMULATED, cuda
+from opsem.compiler.nests import BYTE, Ints, reach_of, viewed
 from opsem.reference.dtypes import Array, DType
 from opsem.reference.runtime.tensors import room
 from opsem.spec import SpecError
 
-_BYTE = np.dtype(np.uint8)
 
-
-def _strides(shape: Sequence[int], dtype: DType) -> tuple[int, ...]:
+def _strides(shape: Ints, dtype: DType) -> tuple[int, ...]:
     return tuple(math.prod([size or 1 for size in shape[k + 1 :]]) * dtype.itemsize for k in range(len(shape)))
 
 
@@ -36,7 +34,7 @@ class Buffer:
     owner: Any
     offset: int = 0
 
-    def view(self, offset: int, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Buffer:
+    def view(self, offset: int, shape: Ints, strides: Ints, dtype: DType) -> Buffer:
         return Buffer(tuple(shape), tuple(strides), dtype, self.address + offset, self.owner, self.offset + offset)
 
     def __getitem__(self, index: Any) -> Buffer:
@@ -49,7 +47,7 @@ class Buffer:
     def memory(self) -> Buffer:
         """The bytes from its lowest to its highest."""
         low, length = reach_of(zip(self.shape, self.strides, strict=True), self.dtype.itemsize)
-        return self.view(low, [length], [1], _BYTE)
+        return self.view(low, [length], [1], BYTE)
 
 
 class Device:
@@ -60,8 +58,7 @@ class Device:
 
     def __init__(self, stream: int = 0, has_blas: bool = False) -> None:
         self.has_blas = has_blas
-        self.stream = None if IS_SIMULATED else core.Stream.from_handle(stream)
-        self._copy_stream: Any = cuda.external_stream(stream) if stream else 0
+        self.stream: Any = cuda.external_stream(stream) if stream else 0
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -83,9 +80,9 @@ class Device:
         )
 
     def _allocated(self, size: int) -> Any:
-        return cuda.device_array(max(size, 1), _BYTE)
+        return cuda.device_array(max(size, 1), BYTE)
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> Buffer:
+    def empty(self, shape: Ints, dtype: DType) -> Buffer:
         room(tuple(shape), dtype)
         memory = self.opened(self._allocated(math.prod(shape) * dtype.itemsize))
         return memory.view(0, shape, _strides(shape, dtype), dtype)
@@ -109,13 +106,13 @@ class Device:
         memory = buffer.memory()
         if not memory.shape[0]:
             return np.empty(buffer.shape, buffer.dtype)
-        text = Device.array(self, memory).copy_to_host(stream=self._copy_stream)
+        text = Device.array(self, memory).copy_to_host(stream=self.stream)
         self._wait()
         return np.ndarray(buffer.shape, buffer.dtype, text, buffer.address - memory.address, buffer.strides)
 
     def _wait(self) -> None:
-        if self._copy_stream:  # a copy on the default stream waits by itself
-            self._copy_stream.synchronize()
+        if self.stream:  # a copy on the default stream waits by itself
+            self.stream.synchronize()
 
     def lent(self, buffer: Buffer) -> Any:
         """As an array of the `library`."""
@@ -124,8 +121,8 @@ class Device:
     def receive(self, buffer: Buffer, array: Any) -> None:
         """Fills a row-major buffer from an array of the `library`."""
         if array.size:
-            text = np.ascontiguousarray(array).reshape(-1).view(_BYTE)
-            Device.array(self, buffer.memory()).copy_to_device(text, stream=self._copy_stream)
+            text = np.ascontiguousarray(array).reshape(-1).view(BYTE)
+            Device.array(self, buffer.memory()).copy_to_device(text, stream=self.stream)
             self._wait()
 
     def can_receive(self, buffer: Buffer) -> bool:

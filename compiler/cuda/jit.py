@@ -1,45 +1,34 @@
-"""From Python to kernels that run: on a GPU by way of the cache on disk, or else on Numba's simulator.
-
-Every argument of a kernel is one 64-bit word, a number or an address. So a launch needs none of Numba's dispatching.
-"""
+"""From source to kernels that run: on a GPU, or else on Numba's simulator."""
 
 from __future__ import annotations
 
-import ctypes
+import inspect
 import math
 import operator
-import re
+import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import int64, uint64
 
-from opsem.compiler import scalars
-from opsem.compiler.caching import cached, source_digest
+from opsem.compiler import caching, scalars
+from opsem.compiler.nests import BYTE, Ints, viewed
 from opsem.spec.errors import not_installed
 
 try:
     import numba_cuda  # noqa: F401  (Numba's own CUDA target, which this replaces, is not enough)
-    from cuda import core as _core
     from numba import cuda as _cuda
 except ModuleNotFoundError as error:
     raise ImportError(not_installed(error.name, "cuda")) from None
 
 cuda: Any = _cuda
-core: Any = _core
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 
 THREADS = 4 if IS_SIMULATED else 256
 """Of a block. The simulator has a thread of the host for each."""
-
-Start = Callable[[Any, Sequence[int]], None]
-"""Queues a kernel on a stream, with these words as its arguments."""
 
 
 def function(python: Callable[..., Any]) -> Any:
@@ -49,60 +38,34 @@ def function(python: Callable[..., Any]) -> Any:
     return cuda.jit(device=True, forceinline=True)(python)
 
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    python: Callable[..., None]
-    types: Mapping[str, str]
-    """For each parameter in order: "int64", or for an address the dtype of its entries and a star."""
+class Kernel(NamedTuple):
     source: str
-    """All that its code depends on, beside this package."""
+    numbers: int
+    pointers: tuple[str, ...]
+    """It takes so many int64, and then a pointer to elements of each of these types."""
 
-    def starter(self, blocks: int, sizes: Mapping[str, int]) -> Start:
-        """For the current device. `sizes` has the bytes at each address, to which the simulator holds the kernel."""
-        if IS_SIMULATED:
-            return lambda stream, words: _simulate(self, blocks, sizes, words)
-        code = _loaded(self, tuple(cuda.get_current_device().compute_capability))
-        config = core.LaunchConfig(grid=blocks, block=THREADS)
-        return lambda stream, words: core.launch(stream, config, code, *words)
+    def signature(self) -> Any:
+        pointers = [cuda.types.CPointer(getattr(cuda.types, name)) for name in self.pointers]
+        return (cuda.types.int64,) * self.numbers + tuple(pointers)
 
-    def ptx(self, capability: tuple[int, int]) -> str:
-        plain = {name: getattr(cuda.types, name.rstrip("*")) for name in self.types.values()}
-        types = [cuda.types.CPointer(plain[name]) if "*" in name else plain[name] for name in self.types.values()]
-        return str(cuda.compile_ptx(self.python, tuple(types), cc=capability, launch_bounds=THREADS)[0])
-
-    def machine_code(self, capability: tuple[int, int]) -> tuple[str, bytes]:
-        """Its name and its cubin. A driver that is older than the compiler takes that, and would refuse the PTX."""
-
-        def compiled() -> bytes:
-            ptx, options = self.ptx(capability), core.LinkerOptions(arch="sm_{}{}".format(*capability))
-            cubin = core.Linker(core.ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
-            return b"%s\0%s" % (re.findall(r"\.entry ([\w$]+)", ptx)[0].encode(), bytes(cubin.code))
-
-        key = self.source, dict(self.types), capability, source_digest(Path(__file__).parents[1]), _versions()
-        name, _, cubin = cached(repr(key), compiled).partition(b"\0")
-        return name.decode(), cubin
+    def launch(self, blocks: int, stream: Any, numbers: Ints, memories: Sequence[Any]) -> None:
+        """Each memory is a buffer of bytes. The simulator holds the kernel to their lengths."""
+        arguments: list[Any] = [*map(int64, numbers)]
+        for memory, name in zip(memories, self.pointers, strict=True):
+            if IS_SIMULATED:
+                array = viewed(memory.address, memory.shape, memory.strides, BYTE)
+                arguments.append(cuda.devicearray.FakeCUDAArray(array.view(name)))
+            else:
+                arguments.append(memory.address)
+        with warnings.catch_warnings(action="ignore"):  # Numba's of a small grid, and NumPy's of wrapping and NaN
+            _compiled(self, 0 if IS_SIMULATED else cuda.get_current_device().id)[blocks, THREADS, stream](*arguments)
 
 
 @cache
-def _versions() -> list[str]:
-    return [version(name) for name in ("numba", "numba-cuda", "cuda-bindings")]
-
-
-@cache
-def _loaded(kernel: Kernel, capability: tuple[int, int]) -> Any:
-    name, cubin = kernel.machine_code(capability)
-    return core.ObjectCode.from_cubin(cubin).get_kernel(name)
-
-
-def _simulate(kernel: Kernel, blocks: int, sizes: Mapping[str, int], words: Sequence[int]) -> None:
-    def argument(name: str, word: int) -> Any:
-        if name not in sizes:
-            return np.int64(word)
-        memory = memoryview((ctypes.c_char * sizes[name]).from_address(word))
-        return cuda.devicearray.FakeCUDAArray(np.frombuffer(memory, kernel.types[name].rstrip("*")))
-
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's, of wrapping and NaN
-        cuda.jit(kernel.python)[blocks, THREADS](*map(argument, kernel.types, words))
+def _compiled(kernel: Kernel, device: int) -> Any:
+    setting = repr([kernel.pointers, *map(inspect.getsource, (scalars, sys.modules[__name__]))])
+    compiler = partial(cuda.jit, None if IS_SIMULATED else kernel.signature())
+    return caching.compiled(kernel.source, SCOPE, setting, compiler)
 
 
 def _conversion(instruction: str, constraints: str, given: str, wanted: str) -> Any:

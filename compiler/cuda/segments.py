@@ -5,28 +5,26 @@ Nothing is atomic, and the splits depend on the sizes and strides alone. So a re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from opsem.compiler import nests
-from opsem.compiler.bodies import TARGET, reading, word_size
+from opsem.compiler.bodies import TARGET, reading
 from opsem.compiler.cuda import jit, kernels
 from opsem.compiler.cuda.devices import Buffer, Device
+from opsem.compiler.cuda.updates import without_races
 from opsem.compiler.host import Target
-from opsem.compiler.nests import Level, Nest, Outline, Role, matrices, merging, points, reach
-from opsem.compiler.scalars import stored_as
+from opsem.compiler.nests import BYTE, Arrays, Ints, Level, Levels, Nest, Plan, Role, merging, points
 from opsem.compiler.steps import Mode
-from opsem.reference.dtypes import INT64, DType
 
 BUSY, WARP, LEAST_TERMS = (16, 2, 4) if jit.IS_SIMULATED else (1 << 19, 32, 16)
 """The threads that keep a large GPU busy, those that read memory together, and the fewest terms that repay a thread."""
 
 
-def _along(nest: Nest, old: Level, new: Sequence[Level], start: int = 0) -> Nest:
+def _along(nest: Nest, old: Level, new: Levels, start: int = 0) -> Nest:
     """With other levels in place of one, which begin so far along it."""
     starts = [first + start * step for first, step in zip(nest.starts, old.steps, strict=True)]
     levels = [replace(level, steps=list(level.steps)) for level in (*nest.levels, *new) if level is not old]
@@ -37,7 +35,7 @@ def _scaled(level: Level, extent: int, factor: int, is_over: bool) -> Level:
     return Level(extent, [step * factor for step in level.steps], Role(is_over))
 
 
-def _split(nest: Nest, temporary: Callable[[int, DType], int]) -> Iterator[Nest]:
+def _split(nest: Nest, plan: Plan) -> Iterator[Nest]:
     nest.levels = nest.merged()
     over = [level for level in nest.levels if level.role.is_over]
     rows = nest.volume // points(over)
@@ -45,28 +43,28 @@ def _split(nest: Nest, temporary: Callable[[int, DType], int]) -> Iterator[Nest]
     if not long or long.extent < 2 * LEAST_TERMS or nest.body.combine == "RECURSE" or nest.body.stop:
         yield nest
     elif nest.body.mode is Mode.SCAN:
-        yield from _scan_in_chunks(nest, long, temporary) if rows * 2 <= BUSY else [nest]
+        yield from _scan_in_chunks(nest, long, plan) if rows * 2 <= BUSY else [nest]
     elif (lanes := min(max(BUSY // rows, WARP if long is nest.levels[0] else 1), long.extent // LEAST_TERMS)) > 1:
-        yield from _fold_in_lanes(nest, long, lanes, temporary)
+        yield from _fold_in_lanes(nest, long, lanes, plan)
     else:
         yield nest
 
 
-def _fold_in_lanes(nest: Nest, long: Level, lanes: int, temporary: Callable[[int, DType], int]) -> Iterator[Nest]:
+def _fold_in_lanes(nest: Nest, long: Level, lanes: int, plan: Plan) -> Iterator[Nest]:
     """Neighbouring threads take neighbouring terms, and each leaves its total in a table, which is folded in turn."""
     turns, left = divmod(long.extent, lanes)
     main = _along(nest, long, [_scaled(long, turns, lanes, True), _scaled(long, lanes, 1, False)])
     lane, kept = main.levels[-1], sorted([each for each in main.levels if not each.role.is_over], key=main.weight)
-    merge = merging(main, kept, [lane], temporary(points(kept), np.dtype(stored_as(nest.body.kind))))
+    merge = merging(main, kept, [lane], plan)
     yield main
     if left:
         rest = _along(main, main.levels[-2], [], turns)
         rest.levels[-1].extent, rest.resumes = left, True
         yield rest
-    yield from _split(merge, temporary)
+    yield from _split(merge, plan)
 
 
-def _scan_in_chunks(nest: Nest, long: Level, temporary: Callable[[int, DType], int]) -> Iterator[Nest]:
+def _scan_in_chunks(nest: Nest, long: Level, plan: Plan) -> Iterator[Nest]:
     """Each chunk is scanned alone, then their last totals in place. The others take in the last one before them."""
     size, kind, combine = LEAST_TERMS, nest.body.kind, nest.body.combine
     count, left = divmod(long.extent, size)
@@ -76,7 +74,7 @@ def _scan_in_chunks(nest: Nest, long: Level, temporary: Callable[[int, DType], i
     levels = [Level(level.extent, [level.steps[TARGET]] * 2, level.role) for level in nest.levels]
     long, slot, start = levels[nest.levels.index(long)], nest.slots[TARGET], nest.starts[TARGET]
     totals = Nest(reading(Mode.SCAN, combine, kind), [slot, slot], [start, start], [], levels)
-    yield from _split(_along(totals, long, [_scaled(long, count, size, True)], size - 1), temporary)
+    yield from _split(_along(totals, long, [_scaled(long, count, size, True)], size - 1), plan)
     carry = replace(
         totals, body=reading(Mode.FOLD, combine, kind), starts=[start + long.steps[TARGET], start], resumes=True
     )
@@ -87,54 +85,32 @@ def _scan_in_chunks(nest: Nest, long: Level, temporary: Callable[[int, DType], i
             )
 
 
-class Segment(nests.Segment):
-    def __init__(self, device: Device, outlines: Sequence[Outline], temporaries: Sequence[DType]) -> None:
-        super().__init__(outlines, temporaries)
-        self.device = device
-
-    def plan(self, nests: list[Nest], arrays: Sequence[Any], sizes: Sequence[int], has_out: bool) -> nests.Plan:
-        device, buffers, actions = self.device, list(arrays), list[Callable[[Sequence[Buffer]], None]]()
-
-        def temporary(size: int, dtype: DType) -> int:
-            buffers.append(Buffer((size,), (dtype.itemsize,), dtype, 0, None))
-            return len(buffers) - 1
-
-        for size, dtype in zip(sizes, self.temporaries, strict=True):
-            temporary(size, dtype)
+class Launches(Plan):
+    def __init__(self, device: Device, nests: list[Nest], layouts: Sequence[Any], sizes: Ints, has_out: bool) -> None:
+        super().__init__(layouts, sizes)
+        self.device, self.can_fail = device, any(kernels.can_fail(nest.body) for nest in nests)
         for nest in nests:
-            if views := self._matrices(nest, buffers):
-                actions.append(partial(self._multiply, views))
+            views = self.for_library(nest, 1) if device.has_blas else []
+            if views and all(min(level.steps) >= 0 for level in nest.levels):  # PyTorch has no negative strides
+                self.actions.append(partial(self._multiply, views))
             else:
-                actions += [kernels.launch(each, buffers, device.stream) for each in _split(nest, temporary)]
-        own, can_fail = buffers[len(arrays) :], any(kernels.can_fail(nest.body) for nest in nests)
+                self.actions += [kernels.launch(each, self.reaches, device.stream) for each in _split(nest, self)]
 
-        def run(arrays: tuple[Buffer, ...]) -> Any:
-            failure = [device.uploaded(np.zeros(1, INT64))] if can_fail else []
-            buffers = [*arrays, *[device.empty(each.shape, each.dtype) for each in own], *failure]
-            for action in actions:
-                action(buffers)
-            return can_fail and device.downloaded(buffers[-1])[0]
+    def __call__(self, arrays: Arrays) -> Any:
+        buffers = [*arrays, *[self.device.empty([size], BYTE) for _, size in self.reaches[self.given :]]]
+        if self.can_fail:
+            buffers.append(self.device.uploaded(np.zeros(1, BYTE)))
+        for action in self.actions:
+            action(buffers)
+        return self.can_fail and self.device.downloaded(buffers[-1])[0]
 
-        return run
-
-    def _matrices(self, nest: Nest, buffers: Sequence[Buffer]) -> list[Any]:
-        """The operands of a product, if PyTorch can view them as matrices and has an exact BLAS."""
-        sides = matrices(nest, nest.merged()) if self.device.has_blas and not nest.resumes else None
-        if not sides or any(level.role.is_over for level in sides.rest):
-            return []
-        is_inside = all(nest.is_inside(k, reach(buffers[slot])) for k, slot in enumerate(nest.slots))
-        return [*sides.views(nest)] if is_inside and min(min(level.steps) for level in nest.levels) >= 0 else []
-
-    def _multiply(self, views: Sequence[Any], buffers: Sequence[Buffer]) -> None:
-        tensors = []
-        for slot, start, shape, steps in views:
-            size = word_size(dtype := buffers[slot].dtype)
-            tensors.append(
-                self.device.array(buffers[slot].view(start * size, shape, [step * size for step in steps], dtype))
-            )
-        self.device.library.matmul(*tensors[:2], out=tensors[2])
+    def _multiply(self, views: list[Any], buffers: Sequence[Buffer]) -> None:
+        left, right, product = (self.device.array(buffers[slot].view(*layout)) for slot, *layout in views)
+        self.device.library.matmul(left, right, out=product)
 
 
 @cache
 def target(device: Device) -> Target:
-    return Target(partial(Segment, device), device.empty, device.uploaded, device.downloaded, device.sort)
+    return Target(
+        partial(Launches, device), without_races, device.empty, device.uploaded, device.downloaded, device.sort
+    )

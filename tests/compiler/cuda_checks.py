@@ -14,6 +14,7 @@ from opsem import ops
 from opsem.checking import library_checks
 from opsem.compiler.cuda import calling, jit, kernels, segments
 from opsem.compiler.cuda.round_trip import ThroughDevice
+from opsem.compiler.nests import Segment
 from opsem.differential.running.isolation import Runner
 from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, require, rounded, sum_over, tensor
 
@@ -96,6 +97,12 @@ def picked(x: Tensor, place: Callable[[Int], Int]) -> Tensor:
     return tensor([2], lambda i: x[place(i[0])])
 
 
+@operator
+def bits_mixed(x: Indices, y: Indices) -> Indices:
+    require(x.shape == y.shape)
+    return tensor(x.shape, lambda i: (x[i] & y[i]) + 3 * (x[i] ^ ~y[i]) + (x[i] >> 2 | y[i] << (x[i] & 3)))
+
+
 KEYS = below(1000, 300) - 500
 CASES = [
     (ops.div_grad, real(3, 40), real(3, 40)[::-1], real(40)),
@@ -133,6 +140,8 @@ CASES = [
     (ops.padded_segment_one_hot, below(3, 4), np.array([0, 0, 2, 2]), 3),
     (ops.batch_bucket_one_hot, real(5, 2), np.array([25, 2]), np.sort(real(27))),
     (ops.quantize_float8, real(2, 9, dtype="float64"), 4),
+    (bits_mixed, KEYS[:9] << 20, KEYS[9:18]),
+    (ops.weighted_one_hot, below(5, 4), real(4), 5),
     (horner, real(3, 20)),
     (decayed, real(2, 20)),
     (picked, real(5), lambda k: 4 - 3 * k),
@@ -153,16 +162,14 @@ def launched(monkeypatch):
     """The threads of each launch that is planned for a real GPU. None is run."""
     found = []
 
-    def starter(kernel, blocks, sizes):
-        return lambda stream, words: found.append(words[0])
-
     for name, size in {"BUSY": 1 << 19, "WARP": 32, "LEAST_TERMS": 16}.items():
         monkeypatch.setattr(segments, name, size)
-    monkeypatch.setattr(jit.Kernel, "starter", starter)
+    monkeypatch.setattr(jit.Kernel, "launch", lambda kernel, blocks, stream, words, memories: found.append(words[0]))
 
     def launches(op, *args):
         found.clear()
-        caller = calling.Caller(op, lambda trace: True)
+        Segment.plan.cache_clear()
+        caller = calling.Caller(op)
         ThroughDevice(lambda *args: caller.call(args, {}, None), "cuda")(*args)
         return found
 
@@ -194,11 +201,10 @@ def test_rows_may_need_each_other():
     assert_agree(on_device(less_other_rows, x), opsem.evaluate(less_other_rows, x))
 
 
-@pytest.mark.parametrize("op", [ops.tile, ops.softmax, ops.gather_rows_grad], ids=lambda op: op.name)
-def test_the_tester_passes_them(op):
+def test_the_tester_passes_them():
     options = {"device": "cuda", "effort": "quick", "max_size": 3, "seconds": 1, "save": None}
     with closing(Runner()) as runner:
-        (report,) = [checker.run() for checker in library_checks("opsem", [op], options, runner)]
+        (report,) = [checker.run() for checker in library_checks("opsem", [ops.gather_rows], options, runner)]
     assert not report.failures and all(report.dtypes.values()), str(report)  # the simulator is too slow for a pass
 
 

@@ -22,7 +22,7 @@ from opsem.spec import Indices, Tensor, operator, tensor
 pytest.importorskip("numba")
 
 from opsem import compiling
-from opsem.compiler.cpu import calling, jit, segments
+from opsem.compiler.cpu import calling, jit, segments, threads
 
 rng = np.random.default_rng(0)
 
@@ -68,7 +68,6 @@ def unchecked(x: Tensor, at: Indices) -> Tensor:
 
 def test_reads_that_are_not_proved_are_checked():
     kernel, x = opsem.compile(unchecked), np.arange(10.0)
-    assert not compiling.is_proved(unchecked.trace())
     assert kernel(x, np.array([1, 3])).tolist() == [1, 9]
     same_error(unchecked, x, np.array([1, 4]))
     huge = np.array([10**12 + 2, 3])
@@ -107,7 +106,7 @@ def test_out():
 def test_no_access_leaves_an_array(small, monkeypatch):
     """Each array ends or begins at a page that cannot be touched."""
     monkeypatch.setattr(calling, "CPU", calling.CPU._replace(small=small))
-    copy, total, product = (calling.Caller(op, bool).call for op in (ops.identity, ops.sum_axis, ops.matmul))
+    copy, total, product = (calling.Caller(op).call for op in (ops.identity, ops.sum_axis, ops.matmul))
     page = mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, 4 * page), np.uint8)
     for start in (0, 3 * page):
@@ -125,7 +124,7 @@ def test_no_access_leaves_an_array(small, monkeypatch):
 
 
 def test_results_do_not_depend_on_threads_or_callers(monkeypatch):
-    monkeypatch.setattr(segments._pool, "threads", 1)  # which puts it back afterwards
+    monkeypatch.setattr(threads, "count", 1)  # which puts it back afterwards
     x = rng.standard_normal((900, 700)).astype("float32")
     calls = [
         (ops.sum_axis, x, 0),
@@ -168,11 +167,11 @@ def test_the_cache_serves_a_later_process_and_survives_damage(tmp_path):
         import os, numpy as np, opsem
         from numba.core import event
         x = np.ones((300_000, 1))
-        kernel = opsem.compile(opsem.ops.gather_rows)
+        kernel = opsem.compile(opsem.ops.identity)
         with event.install_recorder("numba:compile") as recorder:
-            assert kernel(x, np.arange(len(x))).sum() == len(x)
+            assert kernel(x).sum() == len(x)
         if not (child := os.fork()):
-            os._exit(int(kernel(x, np.arange(len(x))).sum() != len(x)))
+            os._exit(int(kernel(x).sum() != len(x)))
         assert os.waitpid(child, 0)[1] == 0
         print(*["compiled"] * bool(recorder.buffer))
     """

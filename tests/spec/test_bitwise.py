@@ -26,6 +26,7 @@ def test_the_reference():
 
 def test_a_compiled_kernel():
     pytest.importorskip("numba")
+    assert opsem.compile(all_mixed).why_not(X, Y) is None
     assert (opsem.compile(all_mixed)(X, Y) == mixed(X, Y)).all()
 
 
