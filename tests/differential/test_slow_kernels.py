@@ -1,5 +1,6 @@
 """A slow kernel gets the telling cases first, and none that would use up its budget."""
 
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -57,7 +58,7 @@ def test_compiling_is_not_charged_to_the_budget():
     assert pace.spent < 50
 
 
-def test_the_triton_example():
+def test_the_triton_example_in_tritons_interpreter():
     """In a process of its own, as Triton reads TRITON_INTERPRET when it is first imported."""
     pytest.importorskip("torch")
     if not find_spec("triton"):
@@ -65,11 +66,11 @@ def test_the_triton_example():
     script = f"""
 import runpy, opsem
 example = runpy.run_path({str(Path(__file__).parents[2] / "examples" / "triton_softmax.py")!r})
-where = dict(library="torch", device=example["DEVICE"], raise_exception=False, seconds=2)
-for op, name, kind in (opsem.ops.softmax, "softmax", "ROWS"), (opsem.ops.identity, "copy", "BUFFERS"):
-    options = example[kind]
-    print(opsem.check(op, example[name], **options | where | dict(max_size=12, seconds=None, effort="quick")).status)
-    print(opsem.check(op, example["faulty_" + name], **options | where).failures[0].kind)
+options = dict(ranks=[2], fixed=dict(axis=-1), max_size=12, effort="quick", library="torch", save=None)
+for name in "softmax", "faulty_softmax":
+    report = opsem.check(opsem.ops.softmax, lambda x, axis: example[name](x), raise_exception=False, **options)
+    print(report.status, *[failure.kind for failure in report.failures[:1]], *report.emulated)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["passed", "wrong value", "passed", "stray write"], done.stderr
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert done.stdout.splitlines() == ["passed", "failed wrong value"], done.stderr

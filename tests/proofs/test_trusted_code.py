@@ -11,6 +11,10 @@ ROWS = [
     ({ROOT / folder / name for name in re.findall(r"`(\w+\.py)`", names)}, int(lines.replace(",", "")))
     for folder, lines, names in re.findall(r"(?m)^\| `([\w/]+)`, [^|]+ \| ([\d,]+) \| (.*) \|$", PAGE)
 ]
+TRITON_ROWS = [
+    ([ROOT / folder / name for name in re.findall(r"`(\w+\.py)`", names)], int(lines.replace(",", "")))
+    for folder, lines, names in re.findall(r"(?m)^\| `(frontends/triton/\w*/?)` \| ([\d,]+) \| (.*) \|$", PAGE)
+]
 LISTED = set().union(*[files for files, _ in ROWS])
 NOT_RELIED_ON = ("opsem.spec.display.", "opsem.spec.reverse_mode")
 """One prints, and what the other derives is proved like any gradient."""
@@ -33,3 +37,10 @@ def test_the_sizes_are_right():
     assert [lines_in(files) for files, _ in ROWS] == pytest.approx([lines for _, lines in ROWS], rel=0.1)
     total = re.search(r"That is about ([\d,]+) lines", PAGE)[1]
     assert lines_in(LISTED) == pytest.approx(int(total.replace(",", "")), rel=0.05)
+
+
+def test_all_that_verify_adds_is_listed_but_its_guesses_runs_and_reports():
+    untrusted = {"indexing", "overflow", "report", "runs", "sampling", "saving"}
+    proving = {file for file in ROOT.glob("frontends/triton/proving/[a-z]*.py") if file.stem not in untrusted}
+    assert proving <= {file for files, _ in TRITON_ROWS for file in files}
+    assert [lines_in(files) for files, _ in TRITON_ROWS] == pytest.approx([lines for _, lines in TRITON_ROWS], rel=0.1)
