@@ -98,7 +98,7 @@ def cases(dtype=torch.float32):
         "poly_norm": Case(
             lambda x, w, b: w[0] * rms(x**3) + w[1] * rms(x**2) + w[2] * rms(x) + b,
             liger("poly_norm", "PolyNorm"),
-            (x, r(3), r(1)),
+            (x, r(3), r()),
             {**spoils_dy, "sizes": {"w": (3,)}},
         ),
         "dyt": Case(
@@ -110,7 +110,7 @@ def cases(dtype=torch.float32):
             rope,
             liger_rope,
             (r(2, 4, 5, 16), r(2, 3, 5, 16), r(5, 8), r(5, 8)),
-            {"no_grad": ["cos", "sin"], "overwrites": ["q", "k", "dy0", "dy1"]},
+            {"keep_equal": True, "no_grad": ["cos", "sin"], "overwrites": ["q", "k", "dy0", "dy1"]},
         ),
         "cross_entropy": Case(
             lambda x, labels: F.cross_entropy(x, labels, reduction="sum"),

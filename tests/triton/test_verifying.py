@@ -14,7 +14,7 @@ import triton_kernels  # noqa: E402
 
 import opsem  # noqa: E402
 from opsem import ops  # noqa: E402
-from opsem.spec import for_all  # noqa: E402
+from opsem.differential.structures import indices  # noqa: E402
 
 MODEST = {"max_size": 1000, "layouts": ["contiguous"]}
 REFERENCES = triton_kernels.references()
@@ -143,6 +143,32 @@ def test_several_launches_in_place():
     assert "overwrites=" in unannounced.goals["value"].reason
 
 
+def test_a_result_in_an_argument_has_to_be_covered_unless_the_reference_leaves_a_part_too():
+    def all_but_one(x, out):
+        if len(x) > 1:
+            scaled(x[1:], out[1:])
+
+    pair = torch.randn(9), torch.zeros(9)
+    assert verified(None, scaled, *pair, **MODEST).ok
+    assert "every element of out is written" in verified(None, all_but_one, *pair, **MODEST).goals["coverage"].reason
+    assert verified(None, all_but_one, *pair, overwrites=["out"], **MODEST).ok
+
+
+def test_the_options_of_check_say_how_it_is_called():
+    options = {"out": True, "dtypes": ["float16", "float32"], "ranks": [1], "finite": True, **MODEST}
+    proof = verified(double, scaled, torch.randn(9), **options)
+    assert proof.ok
+    assert "x: float16[m], out: float16[m]" in proof.domain[0]
+    assert verified(double, lambda x, out: None, torch.randn(9), **options).goals["value"].status == "refuted"
+    assert verified(lambda x, k: k * x, lambda x, k: scaled(x, factor=k), torch.randn(9), fixed={"k": 3.0}, **MODEST).ok
+
+
+def test_equal_axes_are_a_coincidence_unless_they_are_kept():
+    call = lambda x, y: 2 * x, lambda x, y: scaled(x, torch.empty_like(y)), torch.randn(9), torch.randn(9)
+    assert verified(*call, **MODEST).goals["bounds"].status == "refuted"
+    assert verified(*call, keep_equal=True, **MODEST).ok
+
+
 @pytest.mark.parametrize(("slope", "status"), [(2.0, "proved"), (3.0, "refuted")])
 def test_a_backward_pass(slope, status):
     class Double(torch.autograd.Function):
@@ -171,10 +197,7 @@ def test_an_index_from_data_needs_a_requirement():
     example = torch.randn(7, 5), torch.tensor([6, 0, 2])
     assert verified(None, rows, *example, **MODEST).goals["bounds"].status != "proved"
 
-    def valid(table, ids):
-        return for_all(ids.shape[0], lambda k: (ids[k] >= 0) & (ids[k] < table.shape[0]))
-
-    assert verified(None, rows, *example, requires=valid, **MODEST).ok
+    assert verified(None, rows, *example, requires=lambda table, ids: indices(ids, table.shape[0]), **MODEST).ok
 
 
 @triton.jit
@@ -206,6 +229,8 @@ def test_anything_short_of_a_proof_raises(tmp_path):
         ({"example": [3]}, "at least one is a PyTorch tensor"),
         ({"example": [torch.ones(0)]}, "is empty"),
         ({"sizes": {"y": (3,)}}, "there is no tensor 'y'"),
+        ({"seconds": 3}, "no option 'seconds'"),
+        ({"ranks": [2]}, "a proof is for the example's"),
         ({"inplace": "y"}, "'y' is none of x"),
     ],
 )

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from opsem.differential.errors import UsageError
+from opsem.differential.settings import Settings
 from opsem.frontends.torch.rules.values import sort_of
 from opsem.frontends.triton.proving.symbols import applied, at_least, function_named, packed, symbol
+from opsem.frontends.triton.proving.wrappers import OUT
 from opsem.spec import Expr, Operator, tensor
 from opsem.spec.expr import lift
 from opsem.spec.simplify import entries, op, replace, rewrite, simplify
@@ -22,17 +24,6 @@ from opsem.spec.traces import Recorder, Trace, recording
 
 Sizes = Mapping[Term, int]
 """A value for each unknown."""
-
-
-@dataclass(frozen=True)
-class DomainOptions:
-    """The options of `check` that say what a kernel is for."""
-
-    layouts: Sequence[str] | None = None
-    sizes: Mapping[str, Sequence[Any]] | None = None
-    min_size: int = 1
-    max_size: int | None = None
-    requires: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,17 +56,17 @@ class CallDomain:
         self,
         example: Mapping[str, Any],
         operator: Operator | None,
-        narrowing: DomainOptions,
+        narrowing: Settings,
         pinned: Sequence[Term] = (),
     ) -> None:
         """The `pinned` sizes keep the example's value."""
         self.example, self.operator, self.narrowing, self.pinned = example, operator, narrowing, pinned
-        self.is_contiguous = narrowing.layouts is not None and set(narrowing.layouts) <= {"contiguous", "offset"}
+        self.is_contiguous = set(narrowing.layouts) <= {"contiguous", "offset"}
         tensors = {name: x for name, x in example.items() if isinstance(x, torch.Tensor)}
         traced = {k: size for name, x in tensors.items() for k, size in zip(_own_sizes(name, x), x.shape, strict=True)}
         self.inputs = {name: Input(name, x, _own_sizes(name, x), []) for name, x in tensors.items()}
         claims = conjuncts(*self._requirements(), *[op(Kind.EQ, size, const(traced[size])) for size in pinned])
-        if operator is None:
+        if operator is None or narrowing.keep_equal:
             first = {size: own for own, size in reversed(traced.items())} | {1: ONE}
             claims += tuple(op(Kind.EQ, own, first[size]) for own, size in traced.items())
         same = unified(claims, [*traced])
@@ -137,8 +128,11 @@ class CallDomain:
             claims = conjuncts(*[self._at_inputs(needed.condition) for needed in self.trace.requirements])
             yield from (claim for claim in claims if claim.free.isdisjoint(self.trace.variables))
         narrowing = self.narrowing
+        if narrowing.out:
+            wanted = shape_of(self._at_inputs(self.trace.results[0]))
+            yield from (op(Kind.EQ, *pair) for pair in zip(self.inputs[OUT].sizes, wanted, strict=True))
         for size in [size for given in self.inputs.values() for size in given.sizes]:
-            yield at_least(size, const(narrowing.min_size))
+            yield at_least(size, const(max(narrowing.min_size, 1)))
             yield TRUE if narrowing.max_size is None else at_least(const(narrowing.max_size), size)
         for name, pattern in (narrowing.sizes or {}).items():
             if name not in self.inputs:

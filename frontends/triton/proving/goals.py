@@ -12,6 +12,8 @@ from opsem.spec.terms import Term
 
 SAFETY = ("bounds", "races", "coverage", "overflow")
 GOALS = (*SAFETY, "value")
+UPDATES = "updates"
+"""Coverage of a result that is left in an argument. A proved value excuses it: the reference leaves the rest too."""
 
 
 class Obstacle(NamedTuple):

@@ -188,6 +188,7 @@ class LaunchClaims:
     def _after(self, storage: int) -> Contents:
         old, stores = self.before[storage], self._of(storage, "tt.store")
         new = Contents(old.owner, partial(self._element, storage), old.is_written)
+        self.owner.stores.setdefault(storage, []).extend(partial(self._touch, access) for access in stores)
         if old.is_whole or not {"coverage", "value"} & {*filter(self.progress.is_open, GOALS)}:
             return new
         touches = []

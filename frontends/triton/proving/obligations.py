@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.proving import storages
+from opsem.frontends.triton.proving.cells import Touch
 from opsem.frontends.triton.proving.definitions import Definitions
 from opsem.frontends.triton.proving.domain import CallDomain, Sizes
 from opsem.frontends.triton.proving.elements import Constants
 from opsem.frontends.triton.proving.events import Operation, Path, View, views_in
-from opsem.frontends.triton.proving.goals import Obstacle, Progress
+from opsem.frontends.triton.proving.goals import UPDATES, Obstacle, Progress
 from opsem.frontends.triton.proving.proving import Prover
 from opsem.frontends.triton.proving.storages import Contents, any_index
 from opsem.frontends.triton.proving.symbols import applied
 from opsem.spec.simplify import op
-from opsem.spec.terms import Kind, Term
+from opsem.spec.terms import FALSE, Kind, Term
 
 
 class Obligations:
@@ -33,6 +34,10 @@ class Obligations:
             for name, view in path.inputs.items()
         }
         self.written: set[int] = set()
+        self.stores: dict[int, list[Callable[[], Touch]]] = {}
+        """The kernels' stores to each storage."""
+        self._replaced: set[int] = set()
+        """The storages that PyTorch has written as a whole."""
         self._copies: dict[int, int] = {}
         """Each storage that a real run might not make, with the one that it would use."""
 
@@ -42,11 +47,24 @@ class Obligations:
         for view in views:
             self.storages.setdefault(view.storage, Contents(view, unknown))
 
-    def finish(self) -> None:
+    def finish(self, inplace: Sequence[str | None], overwrites: Sequence[str]) -> None:
         self.take_in(self.path.results)
         for view in self.path.results:
             self.require_written(view, "the result")
         self.touch([view.storage for view in self.path.results], ())
+        returned = {self.original(view.storage) for view in self.path.results}
+        for name, view in self.path.inputs.items():
+            is_result = name in inplace or view.storage in returned or not self.path.results
+            if is_result and name not in overwrites:
+                self._require_updated(name, view.storage)
+
+    def _require_updated(self, name: str, given: int) -> None:
+        for storage in [own for own in self.stores if self.original(own) == given and own not in self._replaced]:
+            with self.progress.modelling(UPDATES):
+                index, facts = any_index(self.storages[storage].owner)
+                claim = op(Kind.OR, FALSE, *[touch().reaches(index) for touch in self.stores[storage]])
+                what = f"every element of {name} is written (if only some should be, name it in overwrites=)"
+                self.claim(UPDATES, facts, claim, what)
 
     def operation(self, operation: Operation) -> None:
         self.take_in(views_in((operation.args, operation.options)))
@@ -54,6 +72,7 @@ class Obligations:
         for view in read:
             self.require_written(view, f"what PyTorch's {operation.name} reads")
         self.touch([view.storage for view in read], [view.storage for view in operation.written()])
+        self._replaced |= {view.storage for view in operation.written() if view == self.storages[view.storage].owner}
         self.storages |= storages.changes_of(operation, self.storages, self.prover)
         if operation.may_alias:
             self._copies[operation.result.storage] = self.original(operation.args[0].storage)

@@ -16,8 +16,8 @@ from opsem.differential.operators import ImportedOperator
 from opsem.differential.reporting.snippets import name_of
 from opsem.differential.running.libraries import laid_out
 from opsem.frontends.torch import from_torch
-from opsem.frontends.triton.proving.backward import Backward
 from opsem.frontends.triton.proving.runs import as_array
+from opsem.frontends.triton.proving.wrappers import OUT, Backward
 from opsem.reference.calls import Call
 from opsem.spec import DefinitionError, Operator
 from opsem.spec.adjoints import differentiable_inputs
@@ -35,6 +35,7 @@ class Specification:
         self.kept: Sequence[int] | None = None
         """Which of the operator's results the launcher gives, if not all."""
         self._asked = [inplace] if isinstance(inplace, str) else [*(inplace or ())]
+        self._has_buffer = False
         self.inplace: list[str | None] = self._asked
         """For each result, the argument that the launcher leaves it in, if any."""
 
@@ -45,8 +46,18 @@ class Specification:
             except DefinitionError as error:
                 self.why_no_formula = str(error)
 
-    def of_gradient(self, backward: Backward, names: Sequence[str], overwrites: Sequence[str]) -> Specification:
-        """`names` are those of the backward pass's arguments."""
+    def buffer_for(self, example: Mapping[str, Any]) -> torch.Tensor:
+        """For `out=`. From here on the arguments have it, and the reference does not get it."""
+        if self.operator is None or len(self.operator.trace().results) != 1:
+            raise UsageError("out: it needs a reference with one result and a formula; or put the buffer in example=")
+        arrays = {name: as_array(x) if isinstance(x, torch.Tensor) else x for name, x in example.items()}
+        self._has_buffer, self._asked, self.inplace = True, [OUT], [OUT]
+        return torch.zeros_like(laid_out(np.asarray(Call(self.operator, *arrays.values()).evaluate()), library="torch"))
+
+    def _own(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in arguments.items() if not (self._has_buffer and name == OUT)}
+
+    def of_gradient(self, backward: Backward, overwrites: Sequence[str]) -> Specification:
         found = Specification(None, None, overwrites)
         found.is_given, found.name, found.why_no_formula = self.is_given, self.name, self.why_no_formula
         found.function = self.function and replace(backward, kernel=self.function)
@@ -54,7 +65,7 @@ class Specification:
             try:
                 found.operator = self.operator.gradient
                 given = [each.payload for each in differentiable_inputs(self.operator.trace())]
-                found.kept = [given.index(names[backward.results + place]) for place in backward.inputs]
+                found.kept = [given.index(self.operator.parameters[place].name) for place in backward.inputs]
             except (DefinitionError, ValueError) as error:
                 found.operator, found.why_no_formula = None, str(error)
         return found
@@ -75,7 +86,7 @@ class Specification:
         """In float64, if the reference takes that."""
         wide = {
             k: x.astype(np.float64) if isinstance(x, np.ndarray) and is_float(x.dtype) else x
-            for k, x in arguments.items()
+            for k, x in self._own(arguments).items()
         }
         if self.function is not None:
             try:
@@ -91,6 +102,7 @@ class Specification:
 
     def _called(self, arguments: Mapping[str, Any]) -> tuple[list[Array], list[str | None]]:
         """What it returns and then what else it changes, each with the name of the argument that it is."""
+        arguments = self._own(arguments)
         given = {k: laid_out(x, library="torch") if isinstance(x, np.ndarray) else x for k, x in arguments.items()}
         with torch.no_grad():
             results = [x for x in tree_leaves(self.function(*given.values())) if isinstance(x, torch.Tensor)]

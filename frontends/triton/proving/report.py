@@ -77,18 +77,19 @@ class Verification:
     def __bool__(self) -> bool:
         return self.ok
 
-    def take_backward(self, backward: Verification) -> None:
-        """Each goal is as good as it is in the worse of the two passes."""
-        for name, goal in backward.goals.items():
-            if _WORST_FIRST.index(goal.status) < _WORST_FIRST.index(self.goals[name].status):
-                self.goals[name] = replace(goal, reason=f"in the backward pass, {goal.reason}")
-        self.domain += [f"backward: {line}" for line in backward.domain if line not in self.domain]
-        self.assumptions += [line for line in backward.assumptions if line not in self.assumptions]
-        self.refusals += [line for line in backward.refusals if line not in self.refusals]
-        self.fixed |= backward.fixed
-        self.paths += backward.paths
-        self.theorems += backward.theorems
-        self.runs += backward.runs
+    def take(self, part: Verification, label: str) -> None:
+        """Each goal is as good as it is in the worst of the parts."""
+        for name, goal in part.goals.items():
+            known = self.goals.get(name)
+            if known is None or _WORST_FIRST.index(goal.status) < _WORST_FIRST.index(known.status):
+                self.goals[name] = replace(goal, reason=f"{label}, {goal.reason}") if label and goal.reason else goal
+        self.domain += [f"{label}: {line}" if label else line for line in part.domain if line not in self.domain]
+        self.assumptions += [line for line in part.assumptions if line not in self.assumptions]
+        self.refusals += [line for line in part.refusals if line not in self.refusals]
+        self.fixed |= part.fixed
+        self.paths += part.paths
+        self.theorems += part.theorems
+        self.runs += part.runs
 
     @property
     def headline(self) -> str:

@@ -55,7 +55,7 @@ class RunSampler:
 
     @cached_property
     def _layouts(self) -> list[str]:
-        asked = self.domain.narrowing.layouts or _STRIDED
+        asked = self.domain.narrowing.layouts
         return ["contiguous", *[layout for layout in _STRIDED if layout in asked]]
 
     @cached_property

@@ -1,30 +1,28 @@
-"""`verify`: its options, and the names of the example's arguments."""
+"""`verify`: its options, and a proof for each dtype and direction."""
 
 from __future__ import annotations
 
-import inspect
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from opsem.differential.errors import UsageError
 from opsem.differential.reporting.snippets import name_of
 from opsem.differential.running.blame import described
-from opsem.differential.running.layouts import LAYOUTS
+from opsem.differential.settings import Settings
 from opsem.frontends.triton.emulation import emulate
-from opsem.frontends.triton.proving.backward import Backward, float_tensors
-from opsem.frontends.triton.proving.domain import CallDomain, DomainOptions
+from opsem.frontends.triton.proving import examples
+from opsem.frontends.triton.proving.domain import CallDomain
+from opsem.frontends.triton.proving.examples import Example
 from opsem.frontends.triton.proving.goals import GOALS, SAFETY
 from opsem.frontends.triton.proving.references import Specification
 from opsem.frontends.triton.proving.report import Verification
 from opsem.frontends.triton.proving.verifying import Verifier
+from opsem.frontends.triton.proving.wrappers import OUT, Backward, WithOut, float_tensors
 from opsem.proofs.efforts import work_for
 from opsem.proofs.proving import collector_paused
 from opsem.spec.nesting import recursing
@@ -33,81 +31,69 @@ _PROOFS_WORTH = 4
 """A launcher gets the work of so many calls of `prove`."""
 
 
+_OPTIONS = (
+    *("layouts", "sizes", "min_size", "max_size", "requires", "keep_equal", "fixed", "ranks", "finite"),
+    *("dtypes", "index_dtypes", "dtype_of", "out", "inplace", "overwrites", "gradients", "no_grad"),
+    *("library", "device", "precision", "effort", "save"),
+)
+"""Those of `check` that describe the domain or the call."""
+
+
 @recursing
 def verify(
-    reference: Any,
-    kernel: Callable[..., Any],
-    *,
-    example: Any,
-    layouts: Sequence[str] | None = None,
-    sizes: Mapping[str, Sequence[Any]] | None = None,
-    min_size: int = 1,
-    max_size: int | None = None,
-    requires: Callable[..., Any] | None = None,
-    inplace: str | Sequence[str | None] | None = None,
-    overwrites: Sequence[str] = (),
-    gradients: bool = False,
-    no_grad: Sequence[str] = (),
-    library: str = "torch",
-    effort: str = "standard",
-    save: str | PathLike[str] | None = "opsem-failures",
-    raise_exception: bool = True,
+    reference: Any, kernel: Callable[..., Any], *, example: Any, raise_exception: bool = True, **options: Any
 ) -> Verification:
     """Prove a launcher of Triton kernels for all sizes and strides: bounds, races, coverage, overflow and value.
 
     `reference` is an operator, a PyTorch function, or None to leave out the value. `example` gives the ranks and
     dtypes. Unless all is proved this raises an AssertionError with the report, which `raise_exception=False` returns
-    instead. The other options are those of `check`: see docs/verifying.md.
+    instead. The options are those of `check` that describe the domain or the call: see docs/verifying.md.
     """
     __tracebackhide__ = True
-    began, work = time.perf_counter(), _PROOFS_WORTH * work_for(effort)
-    args = _plain(example)
+    began = time.perf_counter()
     if not callable(kernel) or not (reference is None or callable(reference)):
         raise UsageError("verify takes a reference or None, and then the function that launches the kernel")
-    if library != "torch" or not {*(layouts or ())} <= LAYOUTS.keys():
-        raise UsageError(f'verify is for library="torch", and its layouts are among {", ".join(LAYOUTS)}')
-    narrowing, folder = (
-        DomainOptions(layouts, sizes, min_size, max_size, requires),
-        None if save is None else Path(save),
-    )
-    overwrites = [overwrites] if isinstance(overwrites, str) else overwrites
-    own = [name for name in overwrites if not (gradients and re.fullmatch(r"dy\d*", name))]
-    held = Specification(reference, inplace, own)
-    held.find_formula(args)
-    named = dict(zip(_names(held, kernel, len(args)), args, strict=False))
-    report = _verified(held, kernel, named, narrowing, folder, work)
-    if gradients:
-        backward, cotangents = _backward(kernel, named, no_grad)
-        names = ["dy"] if len(cotangents) == 1 else [f"dy{k}" for k in range(len(cotangents))]
-        named = dict(zip(names, cotangents, strict=True)) | named
-        report.take_backward(
-            _verified(held.of_gradient(backward, [*named], overwrites), backward, named, narrowing, folder, work)
-        )
+    for name in options.keys() - {*_OPTIONS}:
+        raise UsageError(f"verify has no option {name!r}; it has {', '.join(_OPTIONS)}")
+    settings = Settings(**{"library": "torch", **options})
+    if settings.library != "torch":
+        raise UsageError('verify is for library="torch"')
+    given = examples.named(example, kernel if reference is None else reference, settings)
+    parts = [
+        (f"in {dtypes}" if dtypes else "", _both_ways(reference, kernel, converted, settings))
+        for dtypes, converted in examples.in_each_dtype(given, settings, options)
+    ]
+    report = Verification(name_of(kernel), parts[0][1].reference)
+    for label, part in parts:
+        report.take(part, label if len(parts) > 1 else "")
     report.seconds = time.perf_counter() - began
     if raise_exception and not report.ok:
         raise AssertionError(str(report))
     return report
 
 
-def _verified(
-    held: Specification,
-    kernel: Callable[..., Any],
-    example: dict[str, Any],
-    narrowing: DomainOptions,
-    folder: Path | None,
-    work: int,
-) -> Verification:
+def _both_ways(reference: Any, kernel: Callable[..., Any], example: Example, settings: Settings) -> Verification:
+    overwrites = [name for name in settings.overwrites if not (settings.gradients and re.fullmatch(r"dy\d*", name))]
+    held = Specification(reference, settings.inplace, overwrites)
+    held.find_formula([*example.values()])
+    if settings.out:
+        return _verified(held, WithOut(kernel), example | {OUT: held.buffer_for(example)}, settings)
+    report = _verified(held, kernel, example, settings)
+    if settings.gradients:
+        backward, cotangents = _backward(kernel, example, settings.no_grad)
+        names = ["dy"] if len(cotangents) == 1 else [f"dy{k}" for k in range(len(cotangents))]
+        example = dict(zip(names, cotangents, strict=True)) | example
+        held = held.of_gradient(backward, settings.overwrites)
+        report.take(_verified(held, backward, example, settings), "in the backward pass")
+    return report
+
+
+def _verified(held: Specification, kernel: Callable[..., Any], example: Example, settings: Settings) -> Verification:
     held.learn_names(example)
-    report = Verification(name_of(kernel), held.name)
+    report, domain = Verification(name_of(kernel), held.name), CallDomain(example, held.operator, settings)
+    goals, folder = GOALS if held.is_given else SAFETY, None if settings.save is None else Path(settings.save)
     with collector_paused():
-        Verifier(
-            kernel,
-            held,
-            CallDomain(example, held.operator, narrowing),
-            report,
-            GOALS if held.is_given else SAFETY,
-            folder,
-        ).run(work)
+        Verifier(kernel, held, domain, report, goals, folder).run(_PROOFS_WORTH * work_for(settings.effort))
     return report
 
 
@@ -125,35 +111,3 @@ def _backward(
         raise UsageError(f"gradients: the forward pass fails on the example: {described(error)}") from None
     draw = torch.Generator().manual_seed(0)
     return Backward(kernel, len(results), inputs), [torch.randn(x.shape, generator=draw).to(x.dtype) for x in results]
-
-
-def _plain(example: Any) -> list[Any]:
-    args = [*example] if isinstance(example, list | tuple) else [example]
-    for value in args:
-        if not isinstance(value, torch.Tensor) and any(isinstance(x, torch.Tensor) for x in tree_leaves(value)):
-            raise UsageError("example: verify takes no list or dict of tensors: wrap the launcher in a lambda")
-    if not any(isinstance(value, torch.Tensor) for value in args):
-        raise UsageError("example: it takes the launcher's arguments, of which at least one is a PyTorch tensor")
-    if any(isinstance(value, torch.Tensor) and not value.numel() for value in args):
-        raise UsageError("example: a tensor of it is empty")
-    return [_on_cpu(value) if isinstance(value, torch.Tensor) else value for value in args]
-
-
-def _on_cpu(x: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().cpu()
-
-
-def _names(reference: Specification, launcher: Callable[..., Any], count: int) -> list[str]:
-    if reference.operator is not None:
-        names = [parameter.name for parameter in reference.operator.parameters if not parameter.keyword_only]
-        needed = [p for p in reference.operator.parameters if not p.keyword_only and not p.has_default]
-        if not len(needed) <= count <= len(names):
-            raise UsageError(
-                f"example: {reference.operator.name} takes {', '.join(names)}, and it has {count} arguments"
-            )
-        return names
-    names = []
-    with suppress(ValueError):
-        parameters = inspect.signature(reference.function or launcher).parameters.values()
-        names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-    return names + [f"x{k or ''}" for k in range(len(names), count)]

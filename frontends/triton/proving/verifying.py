@@ -19,7 +19,7 @@ from opsem.frontends.triton.proving import saving
 from opsem.frontends.triton.proving.domain import CallDomain, Sizes
 from opsem.frontends.triton.proving.elements import Constants
 from opsem.frontends.triton.proving.events import Launched, Path, lowered
-from opsem.frontends.triton.proving.goals import Obstacle, Progress
+from opsem.frontends.triton.proving.goals import UPDATES, Obstacle, Progress
 from opsem.frontends.triton.proving.launching import LaunchClaims
 from opsem.frontends.triton.proving.obligations import Obligations
 from opsem.frontends.triton.proving.overflow import smallest_wrap
@@ -64,7 +64,7 @@ class Verifier:
     """The sizes that the launcher's Python needs as numbers, as in `int(n)` or `range(n)`."""
 
     def run(self, work: float) -> None:
-        progress, paths, whole = Progress({*self.goals}), Paths(), self.domain
+        progress, paths, whole = Progress({*self.goals, UPDATES}), Paths(), self.domain
         with self._within(_PATHS_SHARE * work, progress), progress.modelling(*self.goals):
             paths = self._paths()
         taken = [*paths.unknowns.facts(), op(Kind.OR, FALSE, *[conjunction(path.guards) for path in paths.taken])]
@@ -122,7 +122,7 @@ class Verifier:
                 LaunchClaims(obligations, event, next(numbers)).follow()
             else:
                 obligations.operation(event)
-        obligations.finish()
+        obligations.finish(self.reference.inplace, self.reference.overwrites)
         if progress.is_open("value"):
             with progress.modelling("value"):
                 require_values(obligations, self.domain, self.reference)
@@ -206,6 +206,9 @@ class Verifier:
         for path in paths.refused:
             assert path.error is not None
             self._refused(described(path.error), self.domain.shapes_at(path.hints))
+        if "value" not in progress.wanted or "value" in progress.obstacles:
+            for obstacle in progress.obstacles.get(UPDATES, []):
+                progress.leave_open("coverage", obstacle)
         for name in [name for name in self.goals if name not in goals]:
             for size in self._specialised:
                 reason = f"it is proved only with {size} as in the example, which the launcher turns into a Python int"

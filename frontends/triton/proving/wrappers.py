@@ -1,4 +1,4 @@
-"""The backward pass of a launcher, as a launcher of its own."""
+"""Other ways to call a launcher, each as a launcher of its own: its backward pass, and with a buffer."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+OUT = "out"
 
 
 def float_tensors(value: Any) -> list[torch.Tensor]:
@@ -31,3 +33,13 @@ class Backward:
             pairs = zip(float_tensors(self.kernel(*given)), cotangents, strict=True)
             results, cotangents = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
         return torch.autograd.grad(results, [given[place] for place in self.inputs], cotangents, materialize_grads=True)
+
+
+@dataclass(frozen=True)
+class WithOut:
+    """Its last argument is the buffer for the result."""
+
+    kernel: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> None:
+        self.kernel(*args[:-1], out=args[-1])
