@@ -76,23 +76,24 @@ def to_bfloat16(x: Any) -> Any:
 def _float8_conversions(dtype: str) -> dict[str, Callable[[Any], Any]]:
     """From its bits to float32, and back with saturation."""
     info = finfo(dtype)
-    greatest, least_normal, step = float(info.max), float(info.tiny), float(info.smallest_subnormal)
+    greatest, least_normal, step = map(float32, (info.max, info.tiny, info.smallest_subnormal))
     top, nan, minus_zero = np.array([greatest, math.nan, -0.0], dtype).view(uint8).tolist()
-    past_top = float(np.array(top + 1, uint8).view(dtype))  # an infinity, in the one format that has one
+    past_top = float32(np.array(top + 1, uint8).view(dtype))  # an infinity, in the one format that has one
     subnormals, dropped = 1 << info.nmant, 23 - info.nmant
     rebias = int(float32(least_normal).view(uint32)) - (1 << 23)
+    shifter = step * float32(2**23)  # a sum with this rounds to a whole number of steps
 
     def from_bits(bits: Any) -> Any:
         code = int64(bits) & 0x7F
-        size = float32(code * step) if code < subnormals else uint32((code << dropped) + rebias).view(float32)
+        size = float32(code) * step if code < subnormals else uint32((code << dropped) + rebias).view(float32)
         if code > top or bits == nan:
-            size = float32(past_top if code == top + 1 else math.nan)
+            size = past_top if code == top + 1 else float32(math.nan)
         return -size if bits & 0x80 else size
 
     def to_bits(x: Any) -> Any:
         size = float32(min(abs(x), greatest))
         if size < least_normal:
-            code = int64(float32(size / step + 2.0**23).view(uint32)) & 0xFF  # the sum rounds to a whole number
+            code = int64(float32(size + shifter).view(uint32)) & 0xFF
         else:
             bits = int64(size.view(uint32)) - rebias
             code = (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped

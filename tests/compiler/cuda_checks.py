@@ -139,7 +139,7 @@ CASES = [
     (ops.segment_one_hot, np.array([2, 0, 3]), below(4, 5), 4),
     (ops.padded_segment_one_hot, below(3, 4), np.array([0, 0, 2, 2]), 3),
     (ops.batch_bucket_one_hot, real(5, 2), np.array([25, 2]), np.sort(real(27))),
-    (ops.quantize_float8, real(2, 9, dtype="float64"), 4),
+    (ops.quantize_float8, real(2, 9), 4),
     (bits_mixed, KEYS[:9] << 20, KEYS[9:18]),
     (ops.weighted_one_hot, below(5, 4), real(4), 5),
     (horner, real(3, 20)),
