@@ -19,7 +19,7 @@ from opsem.differential.reporting.investigation import investigate
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.reproducers import keep
 from opsem.differential.running.harness import Request
-from opsem.differential.running.outcomes import Outcome
+from opsem.differential.running.outcomes import UNSUPPORTED, Outcome
 from opsem.differential.running.pacing import Pace
 
 _ROUNDS, _ROUND = 5, 40
@@ -96,7 +96,7 @@ class Pass:
         runner = self.trials.runner
         for job, outcome in runner.each(self._requests(schedule, batches), self._is_wanted, self.pace.batch):
             self.trials.count(outcome)
-            if outcome.flaw and self._is_refusal(job.case, outcome.flaw):
+            if outcome.flaw and self._is_refusal(job, outcome.flaw):
                 self._refused(schedule, job, outcome.flaw)
                 if self.is_over or self._is_late(is_needed):
                     break
@@ -116,8 +116,10 @@ class Pass:
             if self.is_over or self._is_late(is_needed):
                 break
 
-    def _is_refusal(self, case: Case, flaw: Flaw) -> bool:
-        probed = self.schedules[0].space.probed
+    def _is_refusal(self, job: Job, flaw: Flaw) -> bool:
+        probed, case = self.schedules[0].space.probed, job.case
+        if flaw.kind == UNSUPPORTED:  # the emulator's own, which says nothing against an example
+            return flaw.is_refusal and job.need not in (EXAMPLE, EXAMPLE_SHAPES)
         if probed is None or probed.is_strict or flaw.kind != "exception" or case.origin is None:
             return False
         is_narrower = case.origin.recipe.index_dtype.name != self.trials.settings.index_dtypes[0]

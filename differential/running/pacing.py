@@ -72,6 +72,8 @@ class Pace:
     def emulates(self, compiling: float) -> None:
         """The last call ran on the emulator, which says how long it has spent on compiling."""
         self.leave_out(compiling)
+        if compiling > _COMPILING:
+            self._compiles, self._compiled = self._compiles + 1, self._compiled + compiling
         if not self._is_emulated and self._budget == math.inf:
             self._share = min(self._share, self._effort.emulating)
             self._end, self.limit = self.spent + self._share, self._share * self._passes
@@ -96,7 +98,8 @@ class Pace:
 
     def reuses_shapes(self) -> bool:
         """Whether each new shape is compiled, and that has taken long enough."""
-        return self._compiles >= _START_UP and self._compiled >= min(self._budget, self._effort.patience)
+        patience = self._effort.emulating if self._is_emulated else self._effort.patience
+        return self._compiles >= _START_UP and self._compiled >= min(self._budget, patience)
 
     def took(self, case: Case, seconds: float, own: float) -> None:
         """`seconds` are the kernel's, and `own` ours."""
@@ -106,7 +109,7 @@ class Pace:
         shapes = self._seen.setdefault(tuple(array.shape for _, array in case.tensors()), _Shapes(sizes, [], own))
         shapes.own, self._last = min(shapes.own, own), sizes
         # Once a kernel is known to compile for each shape, a first call needs no second to show it.
-        is_new = not shapes.charged and self._compiles >= _START_UP
+        is_new = not shapes.charged and self._compiles >= _START_UP and not self._is_emulated
         shapes.charged.append(seconds)
         steady = min(*shapes.charged, self._expected(sizes, is_hopeful=False) if is_new else math.inf)
         for k, charged in enumerate(shapes.charged):

@@ -12,7 +12,7 @@ from opsem.differential.running.libraries import flattened
 from opsem.differential.running.outcomes import UNSUPPORTED, Emulated, Outcome
 from opsem.differential.running.variants import Call
 from opsem.frontends.triton.emulation import Emulation
-from opsem.frontends.triton.findings import Finding, Unsupported
+from opsem.frontends.triton.findings import Finding, TooLong, Unsupported
 from opsem.frontends.triton.launches import Variant
 
 _WITHIN_A_PROGRAM = "races between the warps of one program, which is run as one thread"
@@ -64,7 +64,7 @@ def _outcome(call: Call, emulation: Emulation) -> Outcome:
     outcome, stop, variant = call(watched), emulation.stop, emulation.variant
     if stop is not None:
         kind = stop.kind if isinstance(stop, Finding) else UNSUPPORTED
-        outcome = outcome._replace(flaw=Flaw(kind, str(stop)))
+        outcome = outcome._replace(flaw=Flaw(kind, str(stop), is_refusal=isinstance(stop, TooLong)))
     direct, stored = next(filter(None, reasons), None), emulation.memory.last_stored_undefined
     options = {"config": variant.config, "tuning": variant.is_tuning, "reverse": variant.is_reversed}
     emulated = Emulated(

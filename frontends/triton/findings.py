@@ -11,3 +11,7 @@ class Finding(Exception):
 
 class Unsupported(Exception):
     """Something that is not modelled. It says nothing against the kernel."""
+
+
+class TooLong(Unsupported):
+    """A kernel that is unrolled too far at these sizes. It may well be run at others."""

@@ -5,10 +5,12 @@ These are the only calls into that compiler, whose interface is not stable. They
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
+from unittest import mock
 from weakref import WeakKeyDictionary
 
 import triton
@@ -17,14 +19,17 @@ from triton._C.libtriton import passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import decompose_descriptor
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompilationError
 from triton.runtime.jit import compute_cache_key, create_function_from_signature
 
 from opsem.frontends.triton import ir
-from opsem.frontends.triton.findings import Unsupported
+from opsem.frontends.triton.findings import TooLong, Unsupported
 
 TARGET = GPUTarget("cuda", 90, 32)
 """An H100, which has both float8 formats."""
 _VERSION = "3.9"
+_MOST_UNROLLED = 600
+"""Turns of `tl.static_range`. Thousands take minutes to compile, for a GPU too."""
 
 
 class Bound(NamedTuple):
@@ -87,6 +92,26 @@ def _constants(kind: Any, value: Any) -> Any:
     return getattr(value, "cache_key", value) if kind == "constexpr" else None
 
 
+@contextlib.contextmanager
+def _unrolling_limited(name: str) -> Iterator[None]:
+    usual, turns = triton.language.static_range.__init__, 0
+
+    def counted(loop: Any, *args: Any, **options: Any) -> None:
+        nonlocal turns
+        usual(loop, *args, **options)
+        turns += len(range(loop.start.value, loop.end.value, loop.step.value))
+        if turns > _MOST_UNROLLED:
+            raise TooLong
+
+    try:
+        with mock.patch.object(triton.language.static_range, "__init__", counted):
+            yield
+    except CompilationError:  # the compiler wraps whatever is raised in it
+        if turns > _MOST_UNROLLED:
+            raise TooLong(f"{name} with more than {_MOST_UNROLLED} turns of tl.static_range") from None
+        raise
+
+
 def _generic_text(function: Any, bound: Bound, is_debugged: bool) -> str:
     if function.is_gluon():
         raise Unsupported(f"{function.__name__} is written in Gluon")
@@ -97,7 +122,7 @@ def _generic_text(function: Any, bound: Bound, is_debugged: bool) -> str:
     context = bindings.context()
     bindings.load_dialects(context)
     backend.load_dialects(context)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _unrolling_limited(function.__name__):
         source = ASTSource(function, signature, constants)
         module = source.make_ir(
             TARGET, options, backend.get_codegen_implementation(options), backend.get_module_map(), context

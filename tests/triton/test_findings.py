@@ -238,3 +238,22 @@ def test_a_grid_that_cuda_refuses():
 
 def test_a_matrix_product_in_every_configuration():
     assert checked(opsem.ops.matmul, right.matmul, ranks=[2], layouts=["contiguous", "transposed"], min_size=1).ok
+
+
+@triton.jit
+def _unrolled(x, out, N: tl.constexpr):
+    for k in tl.static_range(N):
+        tl.store(out + k, 2 * tl.load(x + k))
+
+
+def test_sizes_that_unroll_too_far_are_left_out_but_an_example_of_one_is_no_pass(monkeypatch):
+    def double(x):
+        _unrolled[(1,)](x.contiguous(), out := x.new_empty(x.shape), x.numel())
+        return out
+
+    monkeypatch.setattr("opsem.frontends.triton.lowering._MOST_UNROLLED", 12)
+    options = {"ranks": [1], "effort": "quick", "save": None, "raise_exception": False}
+    report = opsem.check(lambda x: 2 * x, double, example=(torch.randn(5),), **options)
+    assert not report.failures
+    assert "_unrolled with more than 12 turns of tl.static_range" in str(report)
+    assert opsem.check(lambda x: 2 * x, double, example=(torch.randn(13),), **options).status == "undecided"
