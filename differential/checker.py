@@ -68,6 +68,8 @@ class Checker:
             self.kernel = self.op.adapted(kernel)
         self.asked: Mapping[str, Any] | None = None
         """The options of a check with an example, as the user wrote them."""
+        self.watcher: Callable[[int, float], None] = lambda _cases, _part: None
+        """It is told now and then how many cases there have been, and what part of the pass at hand that is."""
         self._given_runner, self._unsupported = runner, unsupported
         device = settings.device or "cpu"
         self.report = Report(op.name, name_of(kernel), settings.seed, settings.precision, device, gaps=gaps_of(op))
@@ -184,7 +186,7 @@ class Checker:
                     stack.callback(trials.last_case.close)
                 may_narrow = op is self.op and isinstance(op, ProbedOperator) and not self._has_narrowed
                 try:
-                    Pass(own, dtype, trials, self._pace, self._unsupported, may_narrow).run()
+                    Pass(own, dtype, trials, self._pace, self._unsupported, may_narrow).run(self.watcher)
                 except Refusing:
                     assert isinstance(op, ProbedOperator)
                     self._narrow(op, trials, replace(own[0].example(), dtype=dtype_named(dtype)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
@@ -25,6 +25,8 @@ from opsem.differential.running.pacing import Pace
 _ROUNDS, _ROUND = 5, 40
 """While the resolution is coarse, there are up to 5 rounds of 40 further ordinary cases."""
 _MOST_DEATHS = 4
+_WATCHED_EVERY = 0.1
+"""In seconds."""
 _ABOUT_DTYPES = re.compile(r"dtype|type|[Ll]ong|[Ii]nt\d|[Bb]yte|Short|Char")
 """A kernel need not take narrower indices than its example's, however it says so."""
 
@@ -68,8 +70,9 @@ class Pass:
     def is_over(self) -> bool:
         return self.trials.is_done or not self.report.is_supported
 
-    def run(self) -> None:
+    def run(self, watcher: Callable[[int, float], None]) -> None:
         main, pace = self.schedules[0], self.pace
+        self._watcher, self._watched = watcher, 0.0
         pace.start_pass()
         for schedule in self.schedules:
             schedule.builder.allows, schedule.builder.reuses_shapes = pace.allows, pace.reuses_shapes
@@ -96,6 +99,9 @@ class Pass:
         runner = self.trials.runner
         for job, outcome in runner.each(self._requests(schedule, batches), self._is_wanted, self.pace.batch):
             self.trials.count(outcome)
+            if time.monotonic() - self._watched > _WATCHED_EVERY:
+                self._watched = time.monotonic()
+                self._watcher(self.report.cases, max(self.schedules[0].position, self.pace.position))
             if outcome.flaw and self._is_refusal(job, outcome.flaw):
                 self._refused(schedule, job, outcome.flaw)
                 if self.is_over or self._is_late(is_needed):
@@ -123,7 +129,9 @@ class Pass:
         if probed is None or probed.is_strict or flaw.kind != "exception" or case.origin is None:
             return False
         is_narrower = case.origin.recipe.index_dtype.name != self.trials.settings.index_dtypes[0]
-        return flaw.is_refusal or (is_narrower and bool(_ABOUT_DTYPES.search(flaw.message)))
+        # `x.stride(1)` says that a kernel needs a matrix, as plainly as an assertion does.
+        lacks_an_axis = any(x.ndim < probed.description.ranks.get(name, 0) for name, x in case.tensors())
+        return flaw.is_refusal or lacks_an_axis or (is_narrower and bool(_ABOUT_DTYPES.search(flaw.message)))
 
     def _refused(self, schedule: Schedule, job: Job, flaw: Flaw) -> None:
         """It is listed, and no failure, unless it is the example."""

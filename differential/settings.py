@@ -168,6 +168,8 @@ class Settings:
 def settings_from(options: Mapping[str, Any], op: Operator | None = None) -> Settings:
     """An imported operator adds what it knows of how its kernels are called."""
     for name in options:
+        if name in ("example", "also"):
+            raise UsageError(f"{name}: it goes with a PyTorch function or module, and not with an operator")
         _one_of("an option", name, [each.name for each in fields(Settings)])
     settings = Settings(**options)
     if op is None or not (probed := probed_of(op)):

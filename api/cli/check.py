@@ -19,6 +19,7 @@ from opsem.differential import UsageError
 from opsem.differential.checker import Checker
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.judging.typical import share
+from opsem.differential.operators import probed_of
 from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.runs import tables
 from opsem.differential.runs.results import Result, note
@@ -52,8 +53,11 @@ def _list(*names: str, read: Callable[..., Any] = values.words, **settings: Any)
 
 @click.command("check")
 @click.argument("targets", nargs=-1, metavar="[OPERATOR KERNEL | OPERATOR...]")
+@click.option("--example", metavar="FILE:NAME", help="A reference's arguments, or a function that returns them.")
+@_list("--also", read=values.further, metavar="NAME=VALUE", help="A further value for an argument of the example.")
+@click.option("--keep-equal", is_flag=True, help="Axes that are equal in the example stay equal.")
 @_list("--library", read=_libraries, metavar="|".join(LIBRARIES), help="With a kernel, the arrays that it takes.")
-@_list("--dtype", "--dtypes", "dtypes", metavar="NAME", help="float32 unless given. Several may be, or `all`.")
+@_list("--dtype", "--dtypes", "dtypes", metavar="NAME", help="float32 or the example's. Several may be, or `all`.")
 @click.option("--effort", type=click.Choice(EFFORTS))
 @click.option("--seed", type=int)
 @click.option("--device", metavar="NAME", help="Where the arrays go, such as cuda.")
@@ -116,7 +120,7 @@ def command(targets: tuple[str, ...], results: Path | None, as_json: bool, **giv
 
 def options_from(given: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value not in (None, [], {})}
-    options |= {name: object_at(options[name]) for name in ("requires", "build") if name in options}
+    options |= {name: object_at(options[name]) for name in ("requires", "build", "example") if name in options}
     if options.get("dtypes") == ["all"]:
         options["dtypes"] = DTYPES
     return options
@@ -139,8 +143,8 @@ def _judged(
     return Result.of(report)
 
 
-def operator_named(target: str, options: dict[str, Any] | None = None) -> Operator:
-    found = definition_named(target, options)
+def operator_named(target: str, options: dict[str, Any] | None = None, probes: bool = False) -> Operator:
+    found = definition_named(target, options, probes)
     if not isinstance(found, Operator):
         raise WrongCall(f"{target} is a {found.noun}: only an operator or a gradient has kernels")
     return found
@@ -155,7 +159,9 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
         if len(libraries) > 1:
             raise WrongCall(f"--library: a kernel takes the arrays of one library, not of {' and '.join(libraries)}")
         options |= {"library": libraries[0]} if libraries else {}
-        op, kernel = operator_named(targets[0], options), Named(targets[1])
+        op, kernel = operator_named(targets[0], options, probes=True), Named(targets[1])
+        if probed_of(op):  # it has taken these in
+            options = {name: value for name, value in options.items() if name not in ("example", "also")}
         runner.ask(id, kernel)  # it is loaded on the way
         return kernel_checks(op, kernel, options, runner)
     if len(targets) > 2 and not libraries:
@@ -190,7 +196,9 @@ def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: R
             run.journal.remove()
         shown = len(run.names) if is_quiet else 0
         steps = run.steps(jobs or 1, scheduler, resumes=is_vouched or not has_users_code)
-        with suppress(KeyboardInterrupt), closing(steps), progress(len(run.names), "checking") as show_bar:
+        with suppress(KeyboardInterrupt), closing(steps), progress(len(run.names), "checking", least=1) as show_bar:
+            for name, checker in zip(run.names, run.checkers, strict=True):
+                checker.watcher = partial(_show_part, show_bar, run, name)
             for number in steps:
                 shown = _show(run, shown)
                 show_bar(len(run.done), run.names[number])
@@ -199,6 +207,10 @@ def _run(targets: Sequence[str], given: dict[str, Any], is_quiet: bool, files: R
     if os.path.isfile(run.journal.path):
         note(f"to go on from here, run the same command{' with --resume' if has_users_code else ''}")
     return results
+
+
+def _show_part(show_bar: Callable[[float, str], None], run: Run, name: str, cases: int, part: float) -> None:
+    show_bar(len(run.done) + min(part, 0.99), f"{name}: {cases:,} cases")
 
 
 def _show(run: Run, number: int) -> int:

@@ -16,9 +16,9 @@ def echo_json(document: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def progress(total: int, doing: str) -> Iterator[Callable[[int, str], None]]:
+def progress(total: int, doing: str, least: int = 2) -> Iterator[Callable[[float, str], None]]:
     """A bar, if stderr is a terminal. Gives a function that shows how many are done, and the name of one."""
-    if total < 2 or not sys.stderr.isatty():
+    if total < least or not sys.stderr.isatty():
         yield lambda _done, _name: None
         return
     from rich.console import Console

@@ -46,7 +46,8 @@ def command(case: Path, kernel: str | None, operator: str | None, timeout: float
             raise WrongCall("the case's operator has no name that can be imported: add --operator file.py:name")
         if kernel is None:
             raise _no_kernel(case)
-        op = operator_named(operator, saved.field("example", dict | None))
+        example = saved.field("example", dict | None)
+        op = operator_named(operator, example, probes=bool(example and example.get("form")))
         settings = settings_from({**saved.field("settings", dict), "timeout": timeout})
         function: Callable[..., Any] = Named(kernel)
         if saved.field("autograd", bool) and isinstance(op, Gradient):

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import opsem
 from opsem.cli import WrongCall as WrongCall
 from opsem.loading import LoadError, home_of, is_module, is_path, module_at, printing_to_stderr, traced, users_code
 from opsem.loading import object_at as object_at  # reports of failures have printed this import
@@ -46,25 +45,29 @@ def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
     return "torch" in [options.get("library"), *[str(home).partition(".")[0] for home in homes]]
 
 
-def _imported(found: Any, target: str, options: Mapping[str, Any]) -> Operator:
+def _imported(found: Any, target: str, options: Mapping[str, Any], probes: bool) -> Operator:
     if importlib.util.find_spec("torch") is None:
         raise WrongCall(not_installed("torch", "torch"))
     with users_code():
+        from opsem.frontends.torch import from_example, from_torch
         from opsem.frontends.torch.files import constructed, example_args
 
         reference = constructed(found, home_of(target))
         given = example_args(reference, home_of(target), options)
     try:
         with printing_to_stderr():
-            operator = opsem.from_torch(reference, given)
+            operator = from_example(reference, given, options) if probes else from_torch(reference, given)
     except DefinitionError as error:  # it names the line itself
         raise LoadError(str(error)) from None
     operator.target = target
     return operator
 
 
-def definition_named(target: str, options: Mapping[str, Any] | None = None) -> Definition:
-    """A built-in name, `module:name` or `path/to/file.py:name`. A check's options may give a reference its example."""
+def definition_named(target: str, options: Mapping[str, Any] | None = None, probes: bool = False) -> Definition:
+    """A built-in name, `module:name` or `path/to/file.py:name`. A check's options may give a reference its example.
+
+    With `probes` a reference is only run, which is enough for a check. Otherwise it is imported as a formula.
+    """
     if ":" not in target:
         if is_path(target):
             raise WrongCall(f"name one definition of the file, as in {target}:my_operator")
@@ -76,10 +79,10 @@ def definition_named(target: str, options: Mapping[str, Any] | None = None) -> D
     is_derived = forward != target and not hasattr(home_of(target), name)
     if is_derived and _is_torch(getattr(home_of(target), name.removesuffix("_grad"), None), forward, options):
         with users_code():
-            return _imported(object_at(forward), forward, options).gradient
+            return _imported(object_at(forward), forward, options, probes).gradient
     found = object_at(target)
     if _is_torch(found, target, options):
-        return _imported(found, target, options)
+        return _imported(found, target, options, probes)
     if not isinstance(found, Definition):
         raise WrongCall(f"{target} is a {type(found).__name__}, not an @operator, a @gradient or a @theorem")
     return traced(found)

@@ -50,6 +50,14 @@ def fixed(given: Iterable[str]) -> dict[str, Any]:
     return {name: _value(text) for name, text in _pairs("--fix axis=-1", given).items()}
 
 
+def further(given: Iterable[str]) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for text in given:
+        for name, value in _pairs("--also reduction=sum", [text]).items():
+            found.setdefault(name, []).append(_value(value))
+    return found
+
+
 def named_dtypes(given: Iterable[str]) -> dict[str, str]:
     return _pairs("--dtype-of weight=float32", given)
 

@@ -53,6 +53,8 @@ class Schedule:
         self.excludes_example = False
         """Whether the narrowed domain leaves those out."""
         self.is_example_whole = False
+        self.position = 0.0
+        """The part of its steps that it has given out."""
         self._large: list[tuple[Frame, Values]] = []
 
     def __iter__(self) -> Iterator[Batch]:
@@ -88,13 +90,16 @@ class Schedule:
         return Core(self.space, (usual or self.space.frames)[0], self.dtype, self.random)
 
     def _core_steps(self) -> Iterator[Step]:
-        for k, frame in enumerate(self.space.simplest[::-1]):  # the first few calls are a kernel's start-up
+        # A fault at the example's own ranks is the one to show first.
+        frames = [self._core.frame] if self.space.probed else self.space.simplest[::-1]
+        for k, frame in enumerate(frames):  # the first few calls are a kernel's start-up
             yield Step(frame, ["normal"] * (1 if k else 3), pool=ROOMY)
         has_functions = not (self.space.moves or self.space.traits[0].is_polynomial) and "positive" in self.fills
         fills = ["normal", "positive", "fractions"] if has_functions else self._among(["normal", "integers"])
         yield from self._hard_steps()
         yield from self._core.sizes(fills, self.builder.ceiling)
         if self.space.probed:
+            yield from (Step(frame, ["normal"], pool=ROOMY) for frame in self.space.simplest[::-1])
             yield from self._example_steps(self.space.probed)
 
     def _hard_steps(self) -> Iterator[Step]:
@@ -168,6 +173,8 @@ class Schedule:
             yield from (
                 Step(frame, ["normal"], {dim: n}, BESIDE) for n in (1, 0) for frame, dim in self._stages.dims[0]
             )
+        if self.space.probed and self.effort.starts_wide:
+            yield from core.beside(self.space.probed.example, 4 * self.effort.budget)
         if not self.space.moves:
             yield from core.wide(max(self.effort.budget, 1 << 14))
             yield from core.long_sums(is_brief=True)
@@ -175,7 +182,9 @@ class Schedule:
         for frame, sizes in self._large:  # the example's shapes get fewer values the larger they are
             count = min(self.effort.own_fills, int((1 << 23) // frame.cost(sizes)))
             timed.append((0.2, Step(frame, [*dict.fromkeys(self._stages.next_fills(count, LONG_FILLS))], sizes=sizes)))
-        yield from (step for _, step in sorted(timed, key=lambda entry: entry[0]))
+        for k, (_, step) in enumerate(sorted(timed, key=lambda entry: entry[0])):
+            self.position = k / len(timed)
+            yield step
         if self.effort.starts_wide:
             yield from itertools.chain(core.long_sums(is_brief=False), self._combs_at_large())
 

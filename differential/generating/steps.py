@@ -114,6 +114,15 @@ class Core:
             wished |= dict(zip(frame.sizes[slot], own.shape, strict=False)) if slot.sort.is_tensor else {slot: own}
         return {lead: size for dim, size in wished.items() if (lead := frame.solver.leader[dim]) in frame.dims}
 
+    def beside(self, example: Mapping[str, Any], most: int) -> Iterator[Step]:
+        """One size of the example halved, doubled or in between. Kernels dispatch on the sizes of real models."""
+        wishes = self.wishes_for(example)
+        for dim, size in wishes.items():
+            for other in dict.fromkeys([2 * size, size // 2, size * 3 // 2, 4 * size]):
+                sizes = self._solved({dim: other} | wishes | {dim: other}, BESIDE) if other > 1 else None
+                if sizes is not None and sizes[dim] != size and self.frame.cost(sizes) <= most:
+                    yield Step(self.frame, ["normal"], sizes=sizes)
+
     def wide(self, budget: int) -> Iterator[Step]:
         """Many rows and many columns at once."""
         last = {self.frame.solver.leader[dim] for slot in self.frame.tensors for dim in self.frame.sizes[slot][-2:]}

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from opsem.differential.dtypes import is_float
 from opsem.differential.probing.probes import RAGGED, Axis, Point, Prober, is_integers
 
-_NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len|^[A-Z]$")
+NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len|^[A-Z]$")
 """A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
 
 
-def _moves(prober: Prober, seed: Axis, target: int, changes: Point) -> Iterator[Point]:
-    """What else might have to grow: axes of the same length, and then others, in proportion or by as much."""
+Partners = Mapping[Axis, Iterable[Axis]]
+"""For an axis, those that are known to be equal to it."""
+
+
+def _moves(prober: Prober, seed: Axis, target: int, changes: Point, partners: Partners | None) -> Iterator[Point]:
+    """What else might have to grow: axes of its length, and with `partners` others, in proportion or by as much."""
     base, size = prober.base, prober.base[seed]
     others = [axis for axis in base if axis not in changes]
 
@@ -29,24 +33,31 @@ def _moves(prober: Prober, seed: Axis, target: int, changes: Point) -> Iterator[
     equal = [axis for axis in others if base[axis] == size]
     for axes in (*subsets(equal, seed), *itertools.islice(itertools.combinations(equal, 2), 45)):
         yield dict.fromkeys(axes, target)
+    if partners is None:
+        return
     for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
         group = [axis for axis in others if base[axis] == length]
         for new in dict.fromkeys([length * target // (size or 1), length + target - size]):
-            yield from (dict.fromkeys(axes, new) for axes in subsets(group, group[0]))
+            for axes in subsets(group, group[0]):
+                yield {each: new for axis in axes for each in partners.get(axis, [axis])}
 
 
-def grown(prober: Prober, seed: Axis, target: int) -> Point | None:
+def grown(prober: Prober, seed: Axis, target: int, partners: Partners | None) -> Point | None:
     """The changes with which one axis can have this length. Each that is added gets the reference past an error."""
     base, changes = prober.base, {seed: target}
     run = prober.run(base | changes)
     while not run:
-        for move in _moves(prober, seed, target, changes):
+        best = None
+        for move in _moves(prober, seed, target, changes, partners):
             further = prober.run(base | changes | move)
-            if further or (further.error != run.error and further.progress >= run.progress):
-                changes, run = changes | move, further
+            if further or further.progress > run.progress:
+                best = move, further
                 break
-        else:
+            if best is None and further.progress == run.progress and further.error != run.error:
+                best = move, further  # one operation may have several operands to complain of
+        if best is None:
             return None
+        changes, run = changes | best[0], best[1]
     for axis in [*changes][1:]:
         fewer = {other: size for other, size in changes.items() if other != axis}
         changes = fewer if prober.run(base | fewer) else changes
@@ -61,11 +72,7 @@ class Axes:
         self.leader = {axis: axis for axis in prober.base}
         self._lengthen_ones(widens)
         base, usual = prober.base, prober.run(prober.base)
-        self.growth = {
-            axis: grown(prober, axis, max(2 * size, size + 2))
-            for axis, size in base.items()
-            if size > 1 or axis.position is None
-        }
+        self.growth = self._growth()
         runs = {axis: prober.run(base | changes) for axis, changes in self.growth.items() if changes}
         self.mixing = {axis for axis, run in runs.items() if not run.starts_like(usual)}
         """Those whose further elements change the results of the others, as in a sum."""
@@ -73,8 +80,25 @@ class Axes:
         """Those whose further elements are not used."""
         self.ignored = {axis for axis in self.spare if self._is_ignored(axis)}
         self._tie_equal()
+        self._tie_keys_to_values()
         self.broadcasts = self._broadcasts() if widens else {}
         """For an axis of 1 that broadcasts, the axis that it may also be as long as."""
+
+    def _growth(self) -> dict[Axis, Point | None]:
+        """Equal axes are found first. Otherwise a reshape would let any axis make up for another."""
+        prober = self.prober
+        targets = {axis: max(2 * n, n + 2) for axis, n in prober.base.items() if n > 1 or axis.position is None}
+        found = {axis: grown(prober, axis, target, None) for axis, target in targets.items()}
+        partners = {
+            axis: [other for other in changes if axis in (found.get(other) or ())]
+            for axis, changes in found.items()
+            if changes
+        }
+        for axis in [axis for axis in found if found[axis] is None]:
+            found[axis] = grown(prober, axis, targets[axis], partners)
+        for axis in [axis for axis in found if found[axis] is None]:  # the search may only get there from another
+            found[axis] = next((changes for changes in found.values() if changes and axis in changes), None)
+        return found
 
     def tie(self, axes: Iterable[Axis]) -> None:
         leaders = {self.leader[axis] for axis in axes}
@@ -118,7 +142,7 @@ class Axes:
         ones = [axis for axis in ones if not self._is_vector(axis.name)]
         for seed in ones if widens else [axis for axis in ones if axis == next(iter(prober.base))]:
             size = next(n for n in itertools.count(3, 2) if n not in prober.base.values())
-            changes = grown(prober, seed, size) if prober.base[seed] == 1 else None
+            changes = grown(prober, seed, size, {}) if prober.base[seed] == 1 else None
             if changes is None:
                 continue
             for other in ones:  # it would broadcast, which the example does not show
@@ -160,13 +184,25 @@ class Axes:
             is_number, sizes = axis.name not in prober.tensors, [each for each in twins if each.position is not None]
             if axis in self.spare and not is_number:
                 self.tie(other for other in twins if other in self.spare and other.name in prober.tensors)
-            if sizes and (axis in self.ignored or (is_number and _NAMES_A_SIZE.search(axis.name))):
+            if sizes and (axis in self.ignored or (is_number and NAMES_A_SIZE.search(axis.name))):
                 self.tie([axis, *sizes] if prober.base[axis] > 1 else [])
         for name, structure in prober.structures.items():
             if structure.kind in RAGGED:
                 self._tie_total(Axis(name))
+                count = Axis(name, 0)
+                if len(self.growth.get(count) or ()) == 1:  # a `zip` stops at the shorter, with no error
+                    self.tie([count, *[each for each in self.twins(count) if each in self.spare and not each.position]])
             if structure.follows and name in prober.tensors:
                 self.tie([Axis(name, 0), Axis(structure.follows, 0)])
+
+    def _tie_keys_to_values(self) -> None:
+        """No caller gives them other heads, pages or lengths. Their last axes do differ in some models."""
+        tensors = self.prober.tensors
+        for (first, x), (second, y) in itertools.permutations(tensors.items(), 2):
+            renamed = first.lower().replace("key", "value"), first.lower().replace("k", "v", 1)
+            if second.lower() in renamed and first.lower() != second.lower() and x.shape == y.shape:
+                for pair in ([Axis(first, k), Axis(second, k)] for k in range(x.ndim - 1)):
+                    self.tie(pair if pair[1] in self.twins(pair[0]) else [])
 
     def _tie_total(self, total: Axis) -> None:
         """Slices past the end raise no error, so the packed axes need not have grown with it."""

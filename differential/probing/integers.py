@@ -100,7 +100,7 @@ class Meaning:
         return self._at(value, tuple((point or self.base).items()))
 
     def limit(self, point: Point, guess: int | None = None) -> int | None:
-        """The greatest value that the reference takes, or that still makes a difference."""
+        """The greatest value that the reference takes, that has room in its results, or that makes a difference."""
 
         def at(value: int) -> Run:
             return self.at(value, point)
@@ -114,6 +114,8 @@ class Meaning:
                 if guess is not None and at(guess) and not at(guess + 1):
                     return guess
                 return low + bisect.bisect(range(low + 1, high), False, key=lambda value: not at(value))
+            if low and at(high).shapes != first.shapes == at(0).shapes:  # `bincount` makes room for any index
+                return bisect.bisect(range(high), False, key=lambda value: at(value).shapes != first.shapes) - 1
             if at(high).is_like(at(low)):
                 return self._saturation(point, low, guess)
             if at(high).work.total() > 64 * first.work.total():

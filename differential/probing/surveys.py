@@ -12,7 +12,7 @@ import numpy as np
 
 from opsem.differential.dtypes import Array, is_float
 from opsem.differential.errors import UsageError
-from opsem.differential.probing.axes import Axes
+from opsem.differential.probing.axes import NAMES_A_SIZE, Axes
 from opsem.differential.probing.description import Description
 from opsem.differential.probing.integers import Meaning, ragged
 from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Prober, Run, Structure, is_integers
@@ -26,6 +26,8 @@ _RANGES = ((0.0, None), (0.0, 1.0))
 """Those that a reference may insist on, as for a probability."""
 _LARGE_INTEGERS = (2**24 + 1, 2**31 + 1, 2**53 + 1)
 """Past what float32, int32 and float64 hold."""
+_WELL_PAST = 4096
+"""An integer that is this much greater shows whether the work depends on it."""
 
 Refusal = Callable[[Mapping[str, Any]], str | None]
 
@@ -62,6 +64,7 @@ class Survey:
         self.subject, self.widens = subject, widens
         self.prober = prober = _prober(subject, example, integers, refusal)
         self.axes = axes = Axes(prober, widens)
+        self._free_longer_sequences()
         self.sorted = self._searched()
         unknown = [name for name in self._find_structures() if name not in stated]
         ignored = [axis for axis in axes.classes if axes.ignored.issuperset(axes.members(axis))]
@@ -88,6 +91,16 @@ class Survey:
         )
         if widens:
             self._find_ranks()
+
+    def _free_longer_sequences(self) -> None:
+        """Keys may outnumber their queries only by chance. A causal mask needs it, or it leaves a row of NaN."""
+        prober, usual = self.prober, self.prober.run(self.prober.base)
+        for name, structure in prober.structures.items():
+            if structure.kind == "offsets" and structure.is_longer and (shorter := structure.follows):
+                total = dict.fromkeys(self.axes.members(Axis(shorter)), 2 * prober.base[Axis(name)])
+                run = prober.run(prober.base | total) if Axis(name) not in total else Run()
+                if run and (usual.has_nan or not run.has_nan):
+                    structure.follows, structure.is_longer = None, False
 
     def _searched(self) -> list[str]:
         searches = any("searchsorted" in name or "bucketize" in name for name in self.prober.run(self.prober.base).work)
@@ -246,14 +259,17 @@ class Survey:
         prober, found = self.prober, {}
         exact = self.usual.results and any(x.dtype.kind != "f" for x in self.usual.results)
         for axis in self.relations.longer if exact else ():
-            if (
-                self.axes.members(axis) == [axis]
-                and axis.name not in prober.tensors
-                and axis not in self.relations.most
-            ):
+            is_number = self.axes.members(axis) == [axis] and axis.name not in prober.tensors
+            is_value = is_number and not NAMES_A_SIZE.search(axis.name)
+            if is_value and axis not in self.relations.most and self._costs_nothing(axis):
                 runs = {n: [prober.run(prober.base | {axis: n - k}) for k in (0, 1)] for n in _LARGE_INTEGERS}
                 found[axis.name] = [n for n, (a, b) in runs.items() if a and b and not a.is_like(b)]
         return {name: values for name, values in found.items() if values}
+
+    def _costs_nothing(self, axis: Axis) -> bool:
+        """An integer that sizes any tensor on the way would take all the memory there is."""
+        run = self.prober.run(self.prober.base | {axis: self.prober.base[axis] + _WELL_PAST})
+        return bool(run) and run.work.total() <= self.usual.work.total()
 
     @cached_property
     def is_constant(self) -> bool:

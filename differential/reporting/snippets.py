@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,9 @@ _IMPORTS = {
 
 
 def name_of(kernel: Any) -> str:
-    return str(getattr(unwrapped(kernel), "__name__", type(unwrapped(kernel)).__name__))
+    function = unwrapped(kernel)
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def target_of(thing: Any) -> str | None:

@@ -57,6 +57,11 @@ class Pace:
     def spent(self) -> float:
         return time.perf_counter() - self.began - self._uncounted
 
+    @property
+    def position(self) -> float:
+        """The part of its time that the pass at hand has used."""
+        return 0.0 if self.limit == math.inf else 1 - (self._end - self.spent) / self._share
+
     def leave_out(self, seconds: float) -> None:
         self._uncounted += seconds
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from opsem.frontends.torch.calls import Form
 from opsem.frontends.torch.comparison import SMALL
 from opsem.frontends.torch.modules import Following
 from opsem.frontends.torch.weights import Weights
@@ -19,6 +22,7 @@ from opsem.spec import DefinitionError
 from opsem.spec.errors import did_you_mean
 
 _SEED = 0
+_FACTORIES = (torch.rand, torch.randn, torch.randint, torch.zeros, torch.ones, torch.full, torch.empty)
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
 
 
@@ -28,16 +32,43 @@ def _seeded(make: Callable[[], Any]) -> Any:
         return make()
 
 
-def example_args(reference: Callable[..., Any], home: ModuleType, options: Mapping[str, Any]) -> list[Any]:
-    """From the file's `get_inputs`, or else from the first of the check's shapes."""
-    if hasattr(home, "get_inputs"):
-        with suppress(Exception):
-            with torch.device("meta"):  # they may be gigabytes
-                blanks = [*home.get_inputs()]
-            if sum(x.numel() for x in blanks if isinstance(x, torch.Tensor)) > SMALL:
-                return blanks
-        return [*_seeded(home.get_inputs)]
-    return _from_shapes(reference, options)
+class _LargeOnMeta(TorchFunctionMode):
+    """An example may be gigabytes. Its small tensors keep their values, which may be offsets or lengths."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _FACTORIES and kwargs.get("device") is None:
+            blank = function(*args, **kwargs | {"device": "meta"})
+            if blank.numel() > SMALL:
+                return blank
+        return function(*args, **kwargs)
+
+
+def example_args(reference: Callable[..., Any], home: ModuleType, options: Mapping[str, Any]) -> Any:
+    """That of a saved case, the one that is named, the file's `get_inputs`, or else from the first of the shapes."""
+    if options.get("form"):
+        with suppress(ValueError, SyntaxError):  # it has a class of the user's, which only their example can make
+            return _as_saved(Form(*ast.literal_eval(options["form"])), options)
+    given = options.get("example", getattr(home, "get_inputs", None))
+    if given is None:
+        return _from_shapes(reference, options)
+    if not callable(given):
+        return given
+    with suppress(Exception), _LargeOnMeta():
+        return _seeded(given)
+    return _seeded(given)
+
+
+def _blank(shape: Sequence[int], dtype: str, is_small: bool = True) -> Any:
+    made = _seeded(lambda: torch.rand(shape, device="cpu" if is_small else "meta"))
+    return made.to(getattr(torch, dtype, torch.float32))
+
+
+def _as_saved(form: Form, saved: Mapping[str, Any]) -> Any:
+    tensors = {name: _blank(shape, saved["dtype_of"][name]) for name, shape in saved["shapes"][0].items()}
+    tensors |= {name: torch.tensor(values).to(tensors[name]) for name, values in saved["values"].items()}
+    args, keywords = form.filled({**saved["fixed"], **tensors})
+    return keywords or args
 
 
 def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> list[Any]:
@@ -59,15 +90,15 @@ def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> l
     if missing := [p.name for p in parameters if p.default is p.empty and p.name not in (*fixed, *shapes)]:
         typed = " ".join(f"{name}=4x8" for name in dict.fromkeys([free[0], missing[0]]))
         raise DefinitionError(
-            f"there is no example for {', '.join(missing)}: define get_inputs() beside the reference, or give each "
-            f"tensor's shape and each other argument, as in --shape '{typed}' --fix eps=1e-5"
+            f"there is no example for {', '.join(missing)}: define get_inputs() beside the reference, name one with "
+            f"--example, or give each tensor's shape and each other argument, "
+            f"as in --shape '{typed}' --fix eps=1e-5"
         )
 
     is_small = sum(map(math.prod, shapes.values())) <= SMALL
 
     def example(name: str) -> Any:
-        dtype = getattr(torch, options.get("dtype_of", {}).get(name, "float32"), torch.float32)
-        return _seeded(lambda: torch.rand(shapes[name], device="cpu" if is_small else "meta")).to(dtype)
+        return _blank(shapes[name], options.get("dtype_of", {}).get(name, "float32"), is_small)
 
     return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
 

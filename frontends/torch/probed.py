@@ -21,6 +21,7 @@ from opsem.differential.probing.description import Description
 from opsem.differential.probing.probes import RAGGED, Axis, is_integers
 from opsem.differential.probing.surveys import Refusal, Survey
 from opsem.differential.probing.wording import Wording
+from opsem.differential.reporting.snippets import name_of as name_of_function
 from opsem.differential.running.libraries import Adapter
 from opsem.frontends.torch import dry_runs
 from opsem.frontends.torch.calls import Flattened, Form
@@ -40,6 +41,7 @@ from opsem.spec.traces import Recorder, Trace, recording
 
 MOST_VARIED = 3
 """Each flag or float that is varied doubles the variants."""
+_AXIS_NAMES = ("dim", "axis")
 _SAVED_WHOLE = 256
 """The most integers of an example's tensor that a saved case lists. No more are needed to run the reference."""
 
@@ -99,7 +101,7 @@ class Probed(ProbedOperator, HasReference):
         dry_runs.start()
         require_choices(also, example, UsageError)
         self.reference, self.form, self.also, self._stated, self._empties = function, form, also, stated, empties
-        self.name = getattr(function, "__name__", type(function).__name__).replace("<lambda>", "reference")
+        self.name = name_of_function(function).replace("<lambda>", "reference")
         self._tensors = {name: x for name, x in example.items() if isinstance(x, torch.Tensor)}
         if not self._tensors:
             raise UsageError(f"example: the arguments of {self.name} hold no tensor")
@@ -115,7 +117,16 @@ class Probed(ProbedOperator, HasReference):
     @cached_property
     def _integers(self) -> list[str]:
         """A negative one is no size: it names an axis, or stands for none."""
-        return [name for name, x in self.example.items() if type(x) is int and x >= 0 and name not in self.also]
+        sizes = [name for name, x in self.example.items() if type(x) is int and x >= 0 and name not in self.also]
+        return [name for name in sizes if name not in self._axes]
+
+    @cached_property
+    def _axes(self) -> dict[str, list[int]]:
+        """For an integer that names an axis of the first tensor: its other spelling, and the first two and the last."""
+        rank = next(iter(self._tensors.values())).ndim
+        given = {name: x for name, x in self.example.items() if name in _AXIS_NAMES and name not in self.also}
+        axes = {name: x for name, x in given.items() if type(x) is int and -rank <= x < rank}
+        return {name: [x + rank if x < 0 else x - rank, 0, min(1, rank - 1), -1] for name, x in axes.items()}
 
     def _surveyed(self, options: Mapping[str, Any]) -> tuple[Reference, Survey]:
         """Flags and floats share one survey. Any other choice may change the domain."""
@@ -154,6 +165,8 @@ class Probed(ProbedOperator, HasReference):
             run = prober.accepted(arguments)
             if run and run.dtypes == usual.dtypes and self._first.is_repeatable(arguments):
                 choices[name].append(other)
+        for name, others in self._axes.items():
+            choices[name] += [x for x in others if prober.accepted(prober.arguments(prober.base, {name: x}))]
         return choices
 
     @cached_property

@@ -63,7 +63,7 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         super().__init__(weights, example)
         self.simulation, self.orders, self.found = simulation, orders, Findings()
         self._sorts, self._half, self._is_literal = 0, half, half is not None
-        self._follows_data = False
+        self._follows_data = self._has_infinite_product = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
         """Note which tensors depend on these, as some are not finite."""
@@ -128,7 +128,11 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made) or not made)
         if found.rounds and has_floats and _is_argmax(function):
             found.has_tied_peak |= _has_tied_peak(function, args, kwargs)
-        found.spreads_nan |= self._follows_data and _spreads_nan(name_of(function), tensors_in(args), result)
+        if self._follows_data:
+            found.spreads_nan |= _spreads_nan(name_of(function), tensors_in(args), result)
+            # Attention that is taken apart gives 0 for a row of scores that are all -inf, though no mask made them so.
+            self._has_infinite_product |= family is Family.PRODUCT and not made[0].isfinite().all()
+            found.spreads_nan |= self._has_infinite_product and name_of(function) == "_safe_softmax"
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Equal elements may come in any order, unless the sort is stable."""

@@ -73,7 +73,7 @@ def test_neutral_weights_get_other_values_however_the_modules_differ(cli, ending
     pytest.importorskip("torch")
     Path("reference.py").write_text(REFERENCE)
     Path("kernel.py").write_text(RENAMED.format(ending))
-    result = cli("check", "reference.py", "kernel.py", *QUICK)
+    result = cli("check", "reference.py", "kernel.py", "--rank", "2", *QUICK)
     assert result.exit_code == status and ("wrong value" in result.output) == bool(status), result.output
     if status:
         (folder,) = Path("opsem-failures").iterdir()
