@@ -31,8 +31,8 @@ class Effort:
     example: int
     """The most that the example's own shapes may cost, in entries."""
     patience: float
-    """With no time budget: the seconds for the further cases of a reference, for new shapes that have to be compiled,
-    and for looking into a failure."""
+    """With no time budget: the seconds for the further cases of a reference (half as many for a single pass), for new
+    shapes that have to be compiled, and for looking into a failure."""
     emulating: float = 15.0
     """With no time budget: the seconds for the further cases of each pass, where Triton kernels run on NumPy."""
     starts_wide: bool = True

@@ -131,7 +131,8 @@ class Pass:
         is_narrower = case.origin.recipe.index_dtype.name != self.trials.settings.index_dtypes[0]
         # `x.stride(1)` says that a kernel needs a matrix, as plainly as an assertion does.
         lacks_an_axis = any(x.ndim < probed.description.ranks.get(name, 0) for name, x in case.tensors())
-        return flaw.is_refusal or lacks_an_axis or (is_narrower and bool(_ABOUT_DTYPES.search(flaw.message)))
+        is_about_dtypes = is_narrower and bool(_ABOUT_DTYPES.search(flaw.message))
+        return flaw.is_refusal or is_about_dtypes or (lacks_an_axis and not job.need)
 
     def _refused(self, schedule: Schedule, job: Job, flaw: Flaw) -> None:
         """It is listed, and no failure, unless it is the example."""

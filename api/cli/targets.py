@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 def paired(targets: Sequence[str], runner: Runner) -> Sequence[str]:
     """A reference and a kernel, if that is a module. A file alone stands for its Model, or for its ModelNew."""
+    if len(targets) == 2 and ".py" in targets[0] and ".py" in targets[1]:  # each may take seconds to import
+        runner.begin(module_at, targets[1] if targets[1].endswith(".py") else targets[1].rpartition(":")[0])
     are_files = len(targets) in (1, 2) and all(target.endswith(".py") for target in targets)
     if are_files and hasattr(module_at(targets[0]), "Model"):
         targets = f"{targets[0]}:Model", f"{targets[-1]}:ModelNew"

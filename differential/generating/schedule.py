@@ -27,6 +27,8 @@ _BYTES_AN_ENTRY = 64
 """What a large case takes: its tensors and their copies, and two runs of the oracle in float64."""
 _CHEAP = 1 << 22
 """A case that costs more is not repeated without need."""
+_STAND_IN = 16
+"""Shapes that only stand for the example's prove less, so they may cost only this fraction as much."""
 _HARD_STEPS = 8
 """Enough for each style of indices to come round."""
 
@@ -118,8 +120,10 @@ class Schedule:
         def is_example(sizes: Values | None) -> bool:
             return sizes is not None and all(frame.shape(slot, sizes) == example[slot.payload].shape for slot in own)
 
-        self.excludes_example = not is_example(core.nearest(wishes, math.inf))
-        sizes = core.nearest(wishes, min(self.effort.example, free_memory() / _BYTES_AN_ENTRY))
+        sizes, most = core.nearest(wishes, math.inf), min(self.effort.example, free_memory() / _BYTES_AN_ENTRY)
+        self.excludes_example = not is_example(sizes)
+        if sizes is not None and frame.cost(sizes) > most:
+            sizes = core.nearest(wishes, most / _STAND_IN)
         if sizes is None:
             return
         self.example_shapes = {slot.payload: frame.shape(slot, sizes) for slot in own}

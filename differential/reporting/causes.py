@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -79,6 +80,11 @@ def _example(shrinker: Shrinker) -> Iterator[Cause]:
         yield from _example_values(shrinker, op)
 
 
+def _passes_when_small(shrinker: Shrinker, frame: Frame, **recipe: str) -> bool:
+    sizes = shrinker.space.sized(frame, {}, (2, 3, 4), 1000, shrinker.origin.recipe.dtype, shrinker.random)
+    return _passes(shrinker, [None if sizes is None else shrinker.variation(frame, sizes, None, **recipe)])
+
+
 def _example_sizes(shrinker: Shrinker, op: ProbedOperator) -> Iterator[Cause]:
     domain, origin, case = op.description, shrinker.origin, shrinker.case
     frame, slots = origin.frame, {slot.payload: slot for slot in (*origin.frame.tensors, *origin.frame.scalars)}
@@ -88,8 +94,7 @@ def _example_sizes(shrinker: Shrinker, op: ProbedOperator) -> Iterator[Cause]:
             for each in shrinker.space.frames
             if any(s.payload == name and len(each.sizes[s]) == domain.ranks[name] for s in each.tensors)
         ]
-        sizes = usual and shrinker.space.sized(usual[0], {}, (2, 3, 4), 1000, origin.recipe.dtype, shrinker.random)
-        if sizes and _passes(shrinker, [shrinker.variation(usual[0], sizes)]):
+        if usual and _passes_when_small(shrinker, usual[0]) and not _passes_when_small(shrinker, frame):
             rank = domain.ranks[name]
             yield Cause(
                 f"passes when {name} has the example's rank",
@@ -205,12 +210,7 @@ def _sizes(shrinker: Shrinker) -> Iterator[Cause]:
 
 def _frames(shrinker: Shrinker) -> Iterator[Cause]:
     """Whether it is a matter of the rank, or of an axis."""
-    own, recipe = shrinker.origin.frame, shrinker.origin.recipe
-
-    def passes(frame: Frame) -> bool:
-        sizes = shrinker.space.sized(frame, {}, (2, 3, 4), 1000, recipe.dtype, shrinker.random)
-        return _passes(shrinker, [None if sizes is None else shrinker.variation(frame, sizes, fill="normal")])
-
+    own, passes = shrinker.origin.frame, partial(_passes_when_small, shrinker, fill="normal")
     if passes(own):
         return
     verdicts = {frame: passes(frame) for frame in shrinker.space.frames if frame.rank <= max(3, own.rank)}

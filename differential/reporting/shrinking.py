@@ -136,7 +136,7 @@ class Shrinker:
             return sum(map(len, frame.sizes.values())) + len(frame.sizes)
 
         for frame in sorted(self.space.below(old), key=order):
-            if order(frame) < order(old):
+            if order(frame) < order(old) and not self._is_below_example(frame):
                 wishes: dict[Term, int] = {}
                 shapes = {slot.payload: list(old.shape(slot, sizes)) for slot in old.sizes}
                 for slot, unknowns in frame.sizes.items():
@@ -150,6 +150,11 @@ class Shrinker:
                 ):
                     return True
         return False
+
+    def _is_below_example(self, frame: Frame) -> bool:
+        """A kernel need not take such ranks, so a failure there would read as a false alarm."""
+        ranks = self.space.probed.description.ranks if self.space.probed else {}
+        return any(len(frame.sizes[slot]) < ranks.get(slot.payload, 0) for slot in frame.tensors)
 
     def _with(self, slot: Term, array: Array) -> bool:
         origin = self.origin

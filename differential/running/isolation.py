@@ -12,6 +12,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -61,6 +62,9 @@ class Runner:
         """Call a function where the kernel runs."""
         return function(*args)
 
+    def begin(self, function: Callable[..., Any], *args: Any) -> None:
+        """Start on what a later question will need, if that can be done meanwhile. An error waits for the question."""
+
     def one(self, request: Request) -> Outcome:
         outcome = self.harness(request)
         self.is_lost |= outcome.is_fatal
@@ -107,6 +111,9 @@ class Worker(Runner):
             raise error from None  # without the worker's traceback
         self.has_answered = True
         return answer
+
+    def begin(self, function: Callable[..., Any], *args: Any) -> None:
+        self._child.submit(_quietly, _sent((function, args)))
 
     def _submitted(self, requests: list[Request], timeout: float) -> Future[list[Outcome]]:
         with self._log.open("r+b") as log:
@@ -242,6 +249,11 @@ def _received(sent: bytes) -> Any:
 def _answer(sent: bytes) -> Any:
     function, args = _received(sent)
     return function(*args)
+
+
+def _quietly(sent: bytes) -> None:
+    with suppress(Exception):
+        _answer(sent)
 
 
 @lru_cache(maxsize=1)

@@ -43,12 +43,13 @@ class Pace:
     def __init__(self, settings: Settings, is_patient: bool = True) -> None:
         """Unless it `is_patient`, the cases that a pass can do without are on a clock even with no budget."""
         self._effort, self._budget = EFFORTS[settings.effort], settings.seconds or math.inf
-        self.limit = settings.seconds or (math.inf if is_patient else self._effort.patience)
-        self._share = self.limit / (len(settings.dtypes) * (1 + settings.gradients))
+        self._passes, self._is_emulated = len(settings.dtypes) * (1 + settings.gradients), False
+        patience = self._effort.patience / 2 if self._passes == 1 else self._effort.patience
+        self.limit = settings.seconds or (math.inf if is_patient else patience)
+        self._share = self.limit / self._passes
         self.longest_call = self._share / 12 if settings.seconds else self._effort.longest_call
         self.batch = min(1.0, self._budget / 20)
         """The most seconds of calls that are sent to a worker at once."""
-        self._passes, self._is_emulated = len(settings.dtypes) * (1 + settings.gradients), False
         self.began, self._uncounted, self._end, self._part_end = time.perf_counter(), 0.0, 0.0, 0.0
         self.start_pass()
         self._end = 0.0
