@@ -62,7 +62,11 @@ def broadcastable(a: Shape, b: Shape) -> Bool:
 
 @definition
 def bc_shape(a: Shape, b: Shape) -> Shape:
-    """What a and b broadcast to."""
+    """What a and b broadcast to.
+
+    Example:
+        bc_shape(a=[3, 1], b=[4])
+    """
     require(broadcastable(a, b), "sizes are equal or 1")
     r = maximum(a.len, b.len)
     p, q = aligned(a, r), aligned(b, r)
@@ -71,7 +75,11 @@ def bc_shape(a: Shape, b: Shape) -> Shape:
 
 @definition
 def bc_index(a: Shape, i: Index) -> Index:
-    """The index of shape a that a broadcast reads at i."""
+    """The index of shape a that a broadcast reads at i.
+
+    Example:
+        bc_index(a=[3, 1], i=[2, 3])
+    """
     require(a.len <= i.len, "the index has at least the shape's axes")
     return sequence(a.len, lambda k: where(a[k] == 1, 0, i[i.len - a.len + k]))
 

@@ -22,7 +22,11 @@ def strided(base: Int, sizes: Shape, strides: Index) -> IMap:
 
 @definition
 def imap(base: Int, sizes: Shape, strides: Index, j: Nat) -> Int:
-    """The base plus, for each axis, the coordinate of flat position j times the stride."""
+    """The base plus, for each axis, the coordinate of flat position j times the stride.
+
+    Example:
+        imap(base=5, sizes=[2, 3], strides=[4, 1], j=5)
+    """
     require(strides.len == sizes.len, "one stride for each size")
     i = unflatten(sizes, j)
     return base + sum_over(sizes.len, lambda k: i[k] * strides[k])
@@ -44,14 +48,22 @@ def axes(a: Shape, o: Shape) -> Axes:
 
 @definition
 def bmap(a: Shape, o: Shape) -> IMap:
-    """The map of a broadcast from a to o."""
+    """The map of a broadcast from a to o.
+
+    Example:
+        bmap(a=[3, 1], o=[3, 4])
+    """
     base, sizes, strides = strided(0, *axes(a, o))
     return base, sizes, strides
 
 
 @definition
 def drop_map(s: Shape, k: Nat, j: Nat) -> Int:
-    """Flat position j of shape s, with axis k taken out."""
+    """Flat position j of shape s, with axis k taken out.
+
+    Example:
+        drop_map(s=[2, 3, 4], k=1, j=14)
+    """
     require(s >= 1, "the shape is not empty")
     return j // (inner(s, k) * at1(s, k)) * inner(s, k) + j % inner(s, k)
 
@@ -65,6 +77,10 @@ def win_axes(o: Shape, st: Shape) -> Axes:
 
 @definition
 def window(o: Shape, st: Shape, base: Nat) -> IMap:
-    """The map of a box of shape o that begins at flat position `base` of a tensor of shape st."""
+    """The map of a box of shape o that begins at flat position `base` of a tensor of shape st.
+
+    Example:
+        window(o=[2, 3], st=[3, 4], base=5)
+    """
     start, sizes, strides = strided(base, *win_axes(o, st))
     return start, sizes, strides

@@ -14,14 +14,22 @@ def entries_of(vector: Indices) -> Index:
 
 @abstraction
 def offset(lengths: Index, s: Nat) -> Int:
-    """Where segment s starts: the sum of the lengths before it."""
+    """Where segment s starts: the sum of the lengths before it.
+
+    Example:
+        offset(lengths=[2, 0, 3], s=2)
+    """
     require(s <= lengths.len, "the segment is at most one past the last")
     return sum_over(s, lambda t: lengths[t])
 
 
 @abstraction
 def segment_of(lengths: Index, q: Int) -> Int:
-    """The segment that holds position q: the number of segments that end by then."""
+    """The segment that holds position q: the number of segments that end by then.
+
+    Example:
+        segment_of(lengths=[2, 0, 3], q=2)
+    """
     return count(lengths.len, lambda s: offset(lengths, s + 1) <= q)
 
 
@@ -56,7 +64,11 @@ def occurrences(keys: Index, key: Int, m: Nat) -> Int:
 
 @abstraction
 def nth(keys: Index, key: Int, p: Int) -> Int:
-    """The stable order: the position of the occurrence of this key that has p others before it."""
+    """The stable order: the position of the occurrence of this key that has p others before it.
+
+    Example:
+        nth(keys=[0, 1, 1, 0, 1], key=1, p=2)
+    """
     return count(keys.len, lambda k: occurrences(keys, key, k + 1) <= p)
 
 

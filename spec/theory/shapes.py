@@ -74,20 +74,32 @@ def pad(s: Shape, r: Nat) -> Shape:
 
 @abstraction
 def inner(s: Shape, k: Nat) -> Int:
-    """The product of the sizes after axis k: its row-major stride."""
+    """The product of the sizes after axis k: its row-major stride.
+
+    Example:
+        inner(s=[2, 3, 4], k=0)
+    """
     return product_over(s.len - k - 1, lambda p: s[k + 1 + p])
 
 
 @abstraction
 def flatten(s: Shape, i: Index) -> Int:
-    """The row-major position of index i."""
+    """The row-major position of index i.
+
+    Example:
+        flatten(s=[2, 3, 4], i=[1, 0, 2])
+    """
     require(i.len == s.len, "one coordinate for each axis")
     return sum_over(s.len, lambda k: i[k] * inner(s, k))
 
 
 @abstraction
 def unflatten(s: Shape, j: Int) -> Index:
-    """The index at row-major position j."""
+    """The index at row-major position j.
+
+    Example:
+        unflatten(s=[2, 3, 4], j=14)
+    """
     require(s >= 1, "the shape is not empty")
     return sequence(s.len, lambda k: j // inner(s, k) % s[k])
 
