@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opsem.manual.blocks import Block, Heading, Link, Table
+from opsem.manual.blocks import Block, Heading, Link, Table, Text, listed
 
 _NAMES = {
     "Tile": (["tile"], ["tile"]),
@@ -125,8 +125,8 @@ _DIFFERENCES = {
 }
 
 
-def _links(operators: list[str]) -> list[Link]:
-    return [Link(name, f"{name}.md") for name in operators]
+def _links(operators: list[str]) -> Text:
+    return listed(Link(name, name) for name in operators)
 
 
 def names() -> list[Block]:

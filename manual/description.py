@@ -1,14 +1,14 @@
-"""What the manual says of a definition. The terminal, JSON and Markdown all give this one description."""
+"""What the manual says of a definition. The terminal, JSON and the pages all give this one description."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from opsem.manual import names
 from opsem.spec import Claim, Definition, DefinitionError, Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.display.statements import Case, Needed, signature, statement
-from opsem.spec.display.typesetting import Formula
+from opsem.spec.display.typesetting import Formula, shown_name
 from opsem.spec.operators import is_listed
 from opsem.spec.terms import Kind, subterms
 
@@ -29,8 +29,6 @@ class Description:
     signature: str
     doc: str
     requirements: list[Needed]
-    abbreviations: list[Formula]
-    """Those of the requirements, if there are several cases. A single case shares its own with them."""
     cases: list[Case]
     proof: Verdict | None = None
     gradient: Description | None = None
@@ -38,29 +36,47 @@ class Description:
     """Why an operator has no gradient."""
     uses: tuple[Description, ...] = ()
 
+    @property
+    def formulas(self) -> list[Formula]:
+        """Its own, without those of its gradient."""
+        needs = [*self.requirements, *[needed for case in self.cases for needed in case.requirements]]
+        lines = [line for case in self.cases for line in (*case.shapes, *case.formula, *case.abbreviations)]
+        return [*[needed.condition for needed in needs], *lines]
+
+
+def called_in(formulas: Iterable[Formula]) -> list[Definition]:
+    return list(dict.fromkeys(called for line in formulas for called in line.calls.values()))
+
+
+def helpers(entry: Description) -> list[Definition]:
+    """All that its formulas and those of its gradient rest on, short of what an operator of the catalogue does."""
+    found = called_in([*entry.formulas, *(entry.gradient.formulas if entry.gradient else [])])
+    for helper in found:  # grows as it goes
+        if not is_listed(helper):
+            found += [further for further in called_in(stated(helper).formulas) if further not in found]
+    return found
+
 
 def describe(definition: Definition, name: str | None = None) -> Description:
     """This runs the prover."""
-    whole, called = proved(definition)
+    whole = proved(definition)
     if isinstance(definition, Operator) and not isinstance(definition, Gradient):
         try:
             # The gradient of a whole network may take minutes to prove, so that is left to `opsem prove`.
-            tell = stated if _is_network(definition) else proved
-            gradient, also = tell(_gradient_of(definition), with_requirements=False)
-            whole, called = replace(whole, gradient=gradient), [*called, *also]
+            gradient = (stated if _is_network(definition) else proved)(_gradient_of(definition))
+            cases = [replace(case, requirements=[], shapes=[]) for case in gradient.cases]  # they follow from ours
+            whole = replace(whole, gradient=replace(gradient, requirements=[], cases=cases))
         except DefinitionError as error:
             if definition.written_gradient():
                 raise
             whole = replace(whole, gradient_note=str(error))
-    uses: dict[Definition, Description] = {}
-    for helper in called:  # grows as it goes
-        if helper not in uses and helper is not definition:
-            uses[helper], further = stated(helper)
-            if is_listed(helper):  # it has its own page
-                uses[helper] = replace(uses[helper], requirements=[], cases=[], abbreviations=[])
-            else:
-                called += further
-    return replace(whole, name=name or whole.name, uses=tuple(uses.values()))
+    uses = [_mentioned(helper) for helper in helpers(whole) if helper is not definition]
+    return replace(whole, name=name or whole.name, uses=tuple(uses))
+
+
+def _mentioned(helper: Definition) -> Description:
+    """An operator of the catalogue has its own page."""
+    return replace(stated(helper), requirements=[], cases=[]) if is_listed(helper) else stated(helper)
 
 
 def _is_network(operator: Operator) -> bool:
@@ -78,21 +94,21 @@ def _gradient_of(operator: Operator) -> Gradient:
     return operator.gradient
 
 
-def proved(definition: Definition, with_requirements: bool = True) -> tuple[Description, list[Definition]]:
-    plain, called = stated(definition, with_requirements)
-    if not isinstance(definition, Operator | Claim):
-        return plain, called
+def verdict(definition: Operator | Claim) -> Verdict:
     from opsem.proofs import prove  # Z3 takes long to load, and `opsem show` may not need it
 
     proof = prove(definition, raise_exception=False)
     goals = {goal.title: goal.status for goal in proof.goals}
     lemmas = proof.lemmas if isinstance(definition, Claim) else []  # an operator's are the prover's own business
-    return replace(plain, proof=Verdict(proof.status, proof.scope, goals, proof.assumptions, lemmas)), called
+    return Verdict(proof.status, proof.scope, goals, proof.assumptions, lemmas)
 
 
-def stated(definition: Definition, with_requirements: bool = True) -> tuple[Description, list[Definition]]:
-    """What needs no proof, and the definitions that it mentions."""
-    common, cases, called = statement(definition, with_requirements)
-    name = next((name for name, known in names.theory().items() if known is definition), definition.name)
-    heading = name, definition.noun, signature(definition), definition.doc
-    return Description(*heading, common.requirements, common.abbreviations, cases), called
+def proved(definition: Definition) -> Description:
+    plain = stated(definition)
+    return replace(plain, proof=verdict(definition)) if isinstance(definition, Operator | Claim) else plain
+
+
+def stated(definition: Definition) -> Description:
+    """What needs no proof."""
+    heading = shown_name(definition), definition.noun, signature(definition), definition.doc
+    return Description(*heading, *statement(definition))

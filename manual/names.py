@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from opsem.spec import Claim, Definition
+from opsem.spec.display.typesetting import shown_name
 from opsem.spec.errors import did_you_mean
 from opsem.spec.operators import catalogue as catalogue
 from opsem.spec.operators import defined_in
@@ -33,11 +34,7 @@ def _theory_by_module() -> dict[str, Definition]:
 @cache
 def theory() -> dict[str, Definition]:
     """What operators are built from. One whose name is taken has its module in front, as in `shapes.pad`."""
-    named: dict[str, Definition] = {}
-    for full, found in _theory_by_module().items():
-        short = full.partition(".")[2]
-        named[full if short in catalogue() or short in named else short] = found
-    return named
+    return {shown_name(found): found for found in _theory_by_module().values()}
 
 
 def theorems() -> Mapping[str, Claim]:

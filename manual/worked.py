@@ -57,7 +57,7 @@ def _labelled(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         yield name, value
 
 
-def _run(operator: Operator, arguments: Mapping[str, Any]) -> Example | None:
+def run(operator: Operator, arguments: Mapping[str, Any]) -> Example | None:
     try:
         call = Call(operator, **arguments)
         result = call.evaluate()
@@ -80,10 +80,10 @@ def _filled(operator: Operator, arguments: Mapping[str, Any], moves: bool, rando
     signed = chain.from_iterable(random.sample(_SIGNED, len(_SIGNED)) for _ in count())
     fills: list[Iterator[int]] = [count(1)] if moves else [signed, count(1)]
     for fill in fills:
-        found = _run(operator, {name: _refilled(value, fill) for name, value in arguments.items()})
+        found = run(operator, {name: _refilled(value, fill) for name, value in arguments.items()})
         if found and all(np.isfinite(array).all() for array in found.results.values()):
             return found
-    return _run(operator, arguments)
+    return run(operator, arguments)
 
 
 def _commonest_share(array: Array) -> float:
@@ -143,7 +143,7 @@ def declared(definition: Definition) -> tuple[dict[str, Any], Any] | None:
 def example(operator: Operator) -> Example | None:
     """That of the docstring, or else one that is searched for. None if the operator is defined at no small case."""
     given = declared(operator)
-    return _run(operator, given[0]) if given else least_dull(operator)
+    return run(operator, given[0]) if given else least_dull(operator)
 
 
 def least_dull(operator: Operator) -> Example | None:
@@ -187,7 +187,7 @@ def feeds(example: Example) -> dict[Cell, list[Cell]]:
     found: dict[Cell, dict[Cell, None]] = {(label, i): {} for label in shapes for i in np.ndindex(shapes[label])}
     for source, array in example.inputs.items():
         for index, step in product(np.ndindex(array.shape), _STEPS):
-            other = _run(operator, {name: _with_cell(v, array, index, step) for name, v in example.arguments.items()})
+            other = run(operator, {name: _with_cell(v, array, index, step) for name, v in example.arguments.items()})
             if other and {label: result.shape for label, result in other.results.items()} == shapes:
                 for label, result in other.results.items():
                     same = np.isclose(result, example.results[label], rtol=1e-11, atol=1e-13, equal_nan=True)
@@ -197,9 +197,13 @@ def feeds(example: Example) -> dict[Cell, list[Cell]]:
 
 
 def written(value: Any) -> str:
-    """As Python would take it, with reals to four figures."""
+    """As Python would take it, with reals to four figures, or whole if they have more before the point."""
     if isinstance(value, np.ndarray | np.generic):
         return written(value.tolist())
     if isinstance(value, list):
         return f"[{', '.join(map(written, value))}]"
-    return f"{value + 0.0:.4g}" if isinstance(value, float) else repr(value)
+    if isinstance(value, tuple):
+        return f"({', '.join(map(written, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.4g}"
+    return repr(value)

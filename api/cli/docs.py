@@ -12,9 +12,10 @@ from opsem.cli import WrongCall
 from opsem.cli.output import echo_json, json_option, progress
 from opsem.cli.prove import no_collections
 from opsem.loading import definitions_in, users_code
-from opsem.manual import caffe2, contents, folder, names, pages, site
-from opsem.manual.blocks import Block, Picture, markdown
-from opsem.manual.description import describe
+from opsem.manual import caffe2, folder, names, notation, pages, site, theory_pages
+from opsem.manual.blocks import Addresses, Block, Heading, Picture, Target, markdown
+from opsem.manual.description import Description, describe
+from opsem.manual.operator_page import operator_page
 from opsem.spec import Claim, Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
 
@@ -49,9 +50,15 @@ def command(place: str | None, out: Path, with_site: bool | None, check: bool, a
         _require_writable(out)
     source = "opsem.ops" if place is None else _source(place)
     with no_collections():
-        written = _operator_pages(found, place)
-        page_changes = folder.page_changes(out, _markdown_files(written), source)
-        site_changes = folder.site_changes(out, _site_files(found, written, place), source) if with_site else {}
+        operators = _operators(found, place)
+        described, written = _operator_pages(operators, found, place)
+        homes = _homes(operators, described)
+        page_changes = folder.page_changes(out, _markdown_files(written, homes), source)
+        site_changes = {}
+        if with_site:
+            theory = _theory_pages(found, operators, homes, place)
+            files = site.build("opsem" if place is None else source, written, theory, homes, with_guide=place is None)
+            site_changes = folder.site_changes(out, files, source)
     if not check:
         folder.apply(page_changes | site_changes)
 
@@ -95,36 +102,59 @@ def _in_turn(named: Mapping[str, _Item], doing: str) -> Iterator[tuple[str, _Ite
             gc.collect(0)  # only what this item left behind, which over the catalogue adds up to gigabytes
 
 
-def _markdown_files(written: site.Pages) -> dict[str, str]:
-    texts = {f"{name}.md": "\n\n".join(map(markdown, page)) + "\n" for name, page in written.items()}
-    return texts | {block.path: block.svg for page in written.values() for block in page if isinstance(block, Picture)}
-
-
-def _site_files(found: Mapping[str, Definition], written: site.Pages, place: str | None) -> dict[str, bytes]:
-    theory = {name: each for name, each in found.items() if not isinstance(each, Operator) and name[0] != "_"}
-    theory = {**names.theory(), **theory} if place is None else theory
-    for _, definition in _in_turn(theory, "Proving"):
-        with users_code(definition, only=DefinitionError):
-            contents.section(definition)  # it is cached
-    subjects = contents.theory_pages([*theory.values()], is_built_in=place is None)
-    return site.build("opsem" if place is None else _source(place), written, subjects, with_guide=place is None)
-
-
-def _operator_pages(found: Mapping[str, Definition], place: str | None) -> dict[str, Sequence[Block]]:
+def _operators(found: Mapping[str, Definition], place: str | None) -> dict[str, Operator]:
     public = {name: definition for name, definition in found.items() if name.isidentifier() and name[0] != "_"}
     operators = {name: each for name, each in public.items() if isinstance(each, Operator) and each.noun == "operator"}
-    theorems = [each for each in public.values() if isinstance(each, Claim)]
     if not operators:
         raise WrongCall(f"{place} defines no @operator")
     if len({"readme", *map(str.casefold, operators)}) <= len(operators):
         raise WrongCall("two pages would share a file: names must differ in more than case, and none may be README")
+    return operators
+
+
+def _operator_pages(
+    operators: Mapping[str, Operator], found: Mapping[str, Definition], place: str | None
+) -> tuple[dict[str, Description], site.Pages]:
+    theorems = [each for name, each in found.items() if isinstance(each, Claim) and name[0] != "_"]
     described = {}
     written: dict[str, Sequence[Block]] = {}
     for name, operator in _in_turn(operators, "Describing"):
         with users_code(operator, only=DefinitionError):
             described[name] = describe(operator, name)
-            written[name] = contents.operator_page(described[name], operator, theorems, operators)
-    return {**written, "README": [*pages.index(described), *(caffe2.names() if place is None else [])]}
+            written[name] = operator_page(described[name], operator, theorems)
+    return described, {**written, "README": [*pages.index(described), *(caffe2.names() if place is None else [])]}
+
+
+def _homes(operators: Mapping[str, Operator], described: Mapping[str, Description]) -> Addresses:
+    homes: dict[Target, str] = {}
+    for name, operator in operators.items():
+        homes[name] = homes[operator] = f"{name}.md"
+        if described[name].gradient:
+            homes[operator.gradient] = f"{name}.md#gradient"
+    return homes
+
+
+def _markdown_files(written: site.Pages, homes: Addresses) -> dict[str, str]:
+    files = {}
+    for name, page in written.items():
+        headings = [block for block in page if isinstance(block, Heading)]
+        # These are the anchors that a git host makes.
+        here = {each.target: "#" + each.title.lower().replace(".", "") for each in headings if each.target}
+        files[f"{name}.md"] = markdown(page, {notation.LINK.target: "README.md#notation", **here, **homes})
+        files |= {block.path: block.svg for block in page if isinstance(block, Picture)}
+    return files
+
+
+def _theory_pages(
+    found: Mapping[str, Definition], operators: Mapping[str, Operator], homes: Addresses, place: str | None
+) -> site.Pages:
+    own = {name: each for name, each in found.items() if each not in homes and name[0] != "_"}
+    own = {**names.theory(), **own} if place is None else own
+    for _, definition in _in_turn(own, "Proving"):
+        with users_code(definition, only=DefinitionError):
+            theory_pages.described(definition)  # it is cached
+    gradients = [operator.gradient for operator in operators.values() if operator.gradient in homes]
+    return theory_pages.theory_pages([*own.values()], operators, gradients, is_built_in=place is None)
 
 
 def _source(place: str) -> str:

@@ -5,11 +5,11 @@ Operators bind as Python's do. `⇒` binds more loosely than `or`, and a binder 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, count
 
 from opsem.spec.nesting import recursing
-from opsem.spec.sorts import INDEX, INT
+from opsem.spec.sorts import BOOL, INDEX, INT
 from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable, zero_of
 
 BINDER, OR, AND, NOT, COMPARE, ADD, MUL, SIGN, POWER, ATOM = range(10)
@@ -35,9 +35,9 @@ def equations(name: str, term: Term, taken: Iterable[str] = (), rules: Rules | N
         name = f"{name}({names})"
     while term.kind in (Kind.TENSOR, Kind.SEQ):
         lines.append(f"{name}.{'len' if term.kind is Kind.SEQ else 'shape'} = {printer.text(term.args[0])}")
-        names, term = printer.open(term.args[1], "ij" if term.kind is Kind.TENSOR else "")
+        names, term = printer.open_index(term.args[1]) if term.kind is Kind.TENSOR else printer.open(term.args[1])
         name = f"{name}[{names or '()'}]"
-    return [*lines, f"{name} = {printer.text(term)}"]
+    return [*lines, f"{name} {'⇔' if term.sort is BOOL else '='} {printer.text(term)}"]
 
 
 class Printer:
@@ -62,9 +62,18 @@ class Printer:
         self.taken.append(next(name for name in names if name not in self.taken))
         return str(self.taken[-1])
 
-    def open(self, function: Term, preferred: str = "") -> tuple[str, Term]:
-        named = [variable(self.fresh(bound, preferred), bound.sort) for bound in function.variables]
+    def open(self, function: Term) -> tuple[str, Term]:
+        named = [variable(self.fresh(bound), bound.sort) for bound in function.variables]
         return ", ".join(name.payload for name in named), apply(function, *named)
+
+    def open_index(self, function: Term) -> tuple[str, Term]:
+        """A tensor's. If the index is in parts, `*b` is the one that has several axes."""
+        are_runs = [bound.sort is INDEX and len(function.variables) > 1 for bound in function.variables]
+        named, shown = [], []
+        for bound, is_run in zip(function.variables, are_runs, strict=True):
+            named.append(variable(self.fresh(bound, "btu" if is_run else "ij"), bound.sort))
+            shown.append("*" * is_run + named[-1].payload)
+        return ", ".join(shown), apply(function, *named)
 
     def close(self, names: str) -> None:
         for name in filter(None, names.split(", ")):
@@ -95,6 +104,8 @@ def _negated(term: Term) -> Term | None:
     if term.kind is Kind.NEG:
         return term.args[0]
     lead, *rest = term.args if term.kind is Kind.MUL else (term,)
+    if lead.kind is Kind.NEG:
+        return node(Kind.MUL, *lead.args, *rest)
     if lead.kind is not Kind.CONST or lead.sort is not INT or lead.payload >= 0:
         return None
     factors = rest if rest and lead.payload == -1 else [const(-lead.payload), *rest]
@@ -212,22 +223,35 @@ def _entry(printer: Printer, term: Term, whole: Term, point: Term) -> Text:
     return f"{printer.text(whole, ATOM)}[{key}]", ATOM
 
 
-def _arguments(printer: Printer, args: tuple[Term, ...]) -> Iterator[str]:
-    """All the results of one call, in order, are written `*f(x)`."""
-    while args:
-        first, used = args[0], 1
-        if first.kind is Kind.CALL and (trace := first.payload[0]).is_tuple:
-            whole = [(Kind.CALL, first.args, (trace, which)) for which in range(len(trace.results))]
-            if [(arg.kind, arg.args, arg.payload) for arg in args[: len(whole)]] == whole:
-                used = len(whole)
-        yield printer.text(first) if used == 1 else f"*{printer.text(first).removesuffix('[0]')}"
-        args = args[used:]
+def _spreads(args: tuple[Term, ...]) -> int:
+    """How many of these are all the results of one call, in order. They are written `*f(x)`."""
+    first = args[0]
+    if first.kind is not Kind.CALL or not (trace := first.payload[0]).is_tuple:
+        return 0
+    whole = [(Kind.CALL, first.args, (trace, which)) for which in range(len(trace.results))]
+    return len(whole) if [(arg.kind, arg.args, arg.payload) for arg in args[: len(whole)]] == whole else 0
 
 
-def _call(printer: Printer, term: Term, *args: Term) -> Text:
-    trace, which = term.payload
-    options = [f"{name}={value!r}" for name, value in trace.options.items()]
-    text = f"{trace}({', '.join([*_arguments(printer, args), *options])})"
+def call(printer: Printer, term: Term, name: str) -> Text:
+    """As the signature takes it: in its order, by keyword from the first option on, and without defaults."""
+    (trace, which), args = term.payload, term.args
+    parameters, written, is_positional = list(trace.definition.parameters), [], True
+    while parameters:
+        parameter, used = parameters[0], 1
+        is_positional = is_positional and not parameter.keyword_only and parameter.name not in trace.options
+        if parameter.name in trace.options:
+            if not (parameter.has_default and parameter.default == trace.options[parameter.name]):
+                written.append(f"{parameter.name}={trace.options[parameter.name]!r}")
+        else:
+            spread = _spreads(args) if is_positional else 0
+            if spread > 1 and not any(p.keyword_only or p.name in trace.options for p in parameters[:spread]):
+                used = spread
+                written.append(f"*{printer.text(args[0]).removesuffix('[0]')}")
+            else:
+                written.append(f"{parameter.name}=" * (not is_positional) + printer.text(args[0]))
+            args = args[used:]
+        del parameters[:used]
+    text = f"{name}({', '.join(written)})"
     return (f"{text}[{which}]" if trace.is_tuple else text), ATOM
 
 
@@ -291,7 +315,7 @@ RULES: dict[Kind, Callable[..., Text]] = {
     Kind.READ: _entry,
     Kind.LAMBDA: lambda printer, term, *_: (printer.bound(term, "({names}) ↦ {body}"), BINDER),
     Kind.APPLY: lambda printer, term, f, *args: (f"{printer.text(f, ATOM)}({printer.listed(args)})", ATOM),
-    Kind.CALL: _call,
+    Kind.CALL: lambda printer, term, *_: call(printer, term, str(term.payload[0])),
     Kind.SUM: _sum,
     Kind.PRODUCT: _product,
     Kind.MAX: _binder("max({names} < {over}) {body}"),

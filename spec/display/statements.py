@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from opsem.spec.adjoints import differentiable_inputs
 from opsem.spec.definitions import Definition
 from opsem.spec.display.abbreviations import abbreviated
+from opsem.spec.display.docstrings import docstring
+from opsem.spec.display.inlining import inlined, unfolded
+from opsem.spec.display.options import Choice, merged
 from opsem.spec.display.tidying import Tidier
-from opsem.spec.display.typesetting import Formula, equations, formula
-from opsem.spec.gradients import Gradient
+from opsem.spec.display.typesetting import Formula, equations, formula, shown_name
+from opsem.spec.gradients import Gradient, Operator
 from opsem.spec.nesting import recursing
 from opsem.spec.parameters import Parameter
 from opsem.spec.simplify import simplify
-from opsem.spec.terms import TRUE, Kind, Term, conjuncts, node, substitute, subterms
+from opsem.spec.sorts import INT
+from opsem.spec.terms import TRUE, Kind, Term, conjuncts, node, substitute, subterms, variable
 from opsem.spec.theorems import Claim
-from opsem.spec.traces import Requirement, Trace
+from opsem.spec.traces import Requirement, Trace, body_of
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,15 @@ class Needed:
 
 @dataclass(frozen=True)
 class Case:
-    """The formula for one choice of options, with the requirements that not every choice has."""
+    """The formula for some choices of options, with the requirements that not every choice has."""
 
     options: str
     requirements: list[Needed]
+    shapes: list[Formula]
+    """Those of an operator's results."""
     formula: list[Formula]
     abbreviations: list[Formula]
-    shortens_requirements: bool
+    """Those of the formula. A requirement or a shape ends with its own."""
 
 
 def signature(definition: Definition) -> str:
@@ -56,13 +62,14 @@ def result_names(trace: Trace) -> list[str]:
     if isinstance(definition, Gradient):
         forward, ours = definition.forward(trace)
         return [f"∂{ours[given]}" for given in differentiable_inputs(forward)]
+    if len(named := docstring(definition).outputs) == len(trace.results):
+        return list(named)
     name = "out" + "_" * any(parameter.name == "out" for parameter in definition.parameters)
     return [f"{name}{k}" for k in range(len(trace.results))] if trace.is_tuple else [name]
 
 
-def _options(trace: Trace) -> str:
-    varied = [parameter.name for parameter in trace.definition.parameters if parameter.choices]
-    return ", ".join(f"{name}={trace.options[name]!r}" if name in trace.options else f"{name} given" for name in varied)
+def _head(definition: Definition) -> str:
+    return f"{shown_name(definition)}({', '.join(parameter.name for parameter in definition.parameters)})"
 
 
 def _without_repeats(requirements: list[Requirement]) -> Iterator[Requirement]:
@@ -75,69 +82,104 @@ def _without_repeats(requirements: list[Requirement]) -> Iterator[Requirement]:
             yield needed
 
 
-def _tidied(trace: Trace, shared: dict[tuple[str, object], Term]) -> tuple[list[Requirement], list[Term]]:
-    """Requirements and results, over variables that all of a definition's traces share."""
+def _choice(trace: Trace, shared: dict[tuple[str, object], Term]) -> Choice:
+    """Over variables that all of a definition's traces share."""
+    definition = trace.definition
     same = {given: shared.setdefault((given.payload, given.sort), given) for given in trace.variables}
-    stated = [replace(r, condition=substitute(r.condition, same)) for r in trace.requirements if not r.implicit]
-    results = map(Tidier(r.condition for r in stated).tidy, [substitute(result, same) for result in trace.results])
-    stated = stated if isinstance(trace.definition, Claim) else list(_without_repeats(stated))
-    stated = [replace(needed, condition=Tidier().tidy(needed.condition)) for needed in stated]
-    return [needed for needed in stated if needed.condition is not TRUE], list(results)
+    # A requirement that was given no label has its own formula for one.
+    stated = [
+        Requirement(substitute(needed.condition, same), "" if needed.label == repr(needed.condition) else needed.label)
+        for needed in trace.requirements
+        if not needed.implicit
+    ]
+    results = [substitute(result, same) for result in trace.results]
+    if not isinstance(definition, Claim):  # a theorem is about the very calls that it makes
+        stated, results = list(_without_repeats(stated)), unfolded(results)
+    varied = [parameter.name for parameter in definition.parameters if parameter.choices]
+    options = {name: repr(trace.options[name]) if name in trace.options else "" for name in varied}
+    is_plain = not isinstance(definition, Operator) and not trace.is_tuple and results[0].sort.is_scalar
+    return Choice(options, [_head(definition)] if is_plain else result_names(trace), stated, results)
 
 
-def _case(trace: Trace, needs: list[Requirement], results: list[Term], taken: list[str]) -> Case:
-    short, named = abbreviated([*[needed.condition for needed in needs], *results], taken)
-    taken = [*taken, *[name.payload for name in named]]
-    # A requirement that was given no label has its own formula for one. That of a call starts with the callee's name.
-    labels = [r.label if re.match(r"\w+: ", r.label) or r.label != repr(r.condition) else "" for r in needs]
-    requirements = [Needed(label, formula(term, taken)) for label, term in zip(labels, short, strict=False)]
-    lines = []
-    for name, whole, result in zip(result_names(trace), results, short[len(needs) :], strict=False):
-        if whole.sort.is_tensor and result.kind is not Kind.TENSOR:
-            lines.append(formula(Tidier().tidy(node(Kind.SHAPE, whole)), taken, lead=f"{name}.shape = "))
-        lines += [formula(result, taken)] if isinstance(trace.definition, Claim) else equations(name, result, taken)
-    meanings = [line for name, term in named.items() for line in equations(name.payload, term, taken)]
-    is_shortened = any(needed.condition is not term for needed, term in zip(needs, short, strict=False))
-    return Case(_options(trace), requirements, lines, meanings, is_shortened)
+def tidied(requirements: Sequence[Requirement], results: Sequence[Term]) -> tuple[list[Requirement], list[Term]]:
+    """Each requirement may rest on those before it, and the results on all."""
+    tidier, shown = Tidier(), []
+    for needed in requirements:
+        shown.append(replace(needed, condition=tidier.tidy(*inlined([needed.condition]))))
+        tidier.assume(needed.condition)
+    return [needed for needed in shown if needed.condition is not TRUE], list(map(tidier.tidy, inlined(results)))
 
 
-def statement(definition: Definition, with_requirements: bool = True) -> tuple[Case, list[Case], list[Definition]]:
-    """What every choice of options requires, the case of each choice, and the definitions that they mention."""
-    shared: dict[tuple[str, object], Term] = {}
-    tidied = {trace: _tidied(trace, shared) for trace in dict.fromkeys([definition.trace(), *definition.traces()])}
-    tidied = {trace: (needs if with_requirements else [], results) for trace, (needs, results) in tidied.items()}
-    roots = [term for needs, results in tidied.values() for term in (*[r.condition for r in needs], *results)]
-    called = [term.payload[0].definition for term in subterms(roots) if term.kind is Kind.CALL]
-    taken = [*[parameter.name for parameter in definition.parameters], *[helper.name for helper in called]]
-    if len(tidied) == 1:
-        only = _case(definition.trace(), *tidied[definition.trace()], taken)
-        # A name is explained where it is first used. A theorem is one block, which ends with its names.
-        is_early = only.shortens_requirements and not isinstance(definition, Claim)
-        early, late = (only.abbreviations, []) if is_early else ([], only.abbreviations)
-        common, cases = replace(only, abbreviations=early), [replace(only, requirements=[], abbreviations=late)]
+def _meanings(named: dict[Term, Term], taken: Sequence[str]) -> list[Formula]:
+    return [line for name, term in named.items() for line in equations(name.payload, term, taken)]
+
+
+def _sentence(term: Term, taken: Sequence[str], lead: str = "") -> Formula:
+    """A formula that stands alone: it ends with what its abbreviations mean."""
+    (short,), named = abbreviated([term], taken)
+    taken = [*taken, *[each.payload for each in named]]
+    whole = Formula.of(lead, lead).followed_by("", formula(short, taken))
+    for k, meaning in enumerate(_meanings(named, taken)):
+        whole = whole.followed_by("; " if k else " where ", meaning)
+    return whole
+
+
+def _shapes(name: str, result: Term, position: str) -> dict[str, Term]:
+    """The terms for a tensor's shape, or for a list's length and the shape of each of its tensors."""
+    if result.sort.is_tensor:
+        return {f"{name}.shape": node(Kind.SHAPE, result)}
+    while result.kind is Kind.CALL:
+        result = body_of(result)
+    item = node(Kind.AT, result, variable(position, INT))
+    return {f"{name}.len": node(Kind.LEN, result), f"{name}[{position}].shape": node(Kind.SHAPE, item)}
+
+
+def _case(definition: Definition, choice: Choice) -> Case:
+    is_operator = isinstance(definition, Operator)
+    position = next(name for name in ("k", "m", "k_") if name not in definition.signature.parameters)
+    pairs = zip(choice.names, choice.results, strict=True)
+    shapes = {name: term for pair in pairs for name, term in _shapes(*pair, position).items()} if is_operator else {}
+    requirements, terms = tidied(choice.requirements, [*choice.results, *shapes.values()])
+    results, sizes = terms[: len(choice.results)], terms[len(choice.results) :]
+    called = [term.payload[0].definition.name for term in subterms(terms) if term.kind is Kind.CALL]
+    taken = [*[parameter.name for parameter in definition.parameters], *choice.names, *called]
+    short, named = abbreviated(conjuncts(*results) or results if isinstance(definition, Claim) else results, taken)
+    inner = [*taken, *[name.payload for name in named]]
+    if isinstance(definition, Claim):
+        lines = [formula(part, inner) for part in short]
     else:
-        always = [r for r in tidied[definition.trace()][0] if all(r in needs for needs, _ in tidied.values())]
-        common = _case(definition.trace(), always, [], taken)
-        cases = [
-            _case(trace, [needed for needed in needs if needed not in always], results, taken)
-            for trace, (needs, results) in tidied.items()
-        ]
-    return common, cases, called
+        each = [equations(name, result, inner) for name, result in zip(choice.names, short, strict=True)]
+        lines = [line for group in each for line in (group[-1:] if is_operator else group)]
+    return Case(
+        choice.label,
+        [Needed(needed.label, _sentence(needed.condition, taken)) for needed in requirements],
+        [_sentence(size, [*taken, position], f"{name} = ") for name, size in zip(shapes, sizes, strict=True)],
+        lines,
+        _meanings(named, inner),
+    )
 
 
+@lru_cache(maxsize=1 << 10)
 @recursing
+def statement(definition: Definition) -> tuple[list[Needed], list[Case]]:
+    """What every choice of options requires, and the cases, the default first."""
+    shared: dict[tuple[str, object], Term] = {}
+    choices = [_choice(trace, shared) for trace in dict.fromkeys([definition.trace(), *definition.traces()])]
+    cases = [_case(definition, choice) for choice in merged(choices)]
+    always = [needed for needed in cases[0].requirements if all(needed in case.requirements for case in cases)]
+    return always, [replace(case, requirements=[r for r in case.requirements if r not in always]) for case in cases]
+
+
 def as_latex(definition: Definition) -> str:
-    """For a notebook. Of several choices of options, it shows the default."""
-    common, cases, _ = statement(definition)
-    case = cases[0]
-    needs = [needed.condition for needed in (*common.requirements, *case.requirements)]
-    head = f"{definition.name}({', '.join(parameter.name for parameter in definition.parameters)})"
+    """For a notebook. Of several cases, it shows the default."""
+    always, (case, *_) = statement(definition)
+    needs = [needed.condition for needed in (*always, *case.requirements)]
     parts = {
-        definition.noun: [Formula.of(head, head)],
-        "with": [Formula.of(case.options, case.options.replace(" given", r" \ne None"))] if case.options else [],
+        definition.noun: [Formula.of("", _head(definition))],
+        "with": [Formula.of("", case.options.replace(" given", " is given"))] if case.options else [],
         "given" if isinstance(definition, Claim) else "requires": needs,
-        "claims" if isinstance(definition, Claim) else "gives": case.formula,
-        "where": [*common.abbreviations, *case.abbreviations],
+        "claims" if isinstance(definition, Claim) else "gives": [*case.shapes, *case.formula],
+        "where": case.abbreviations,
     }
     rows = [
         rf"\text{{{'' if k else word}}} & \displaystyle {line.latex}"

@@ -1,12 +1,17 @@
-"""Terms made fit to read: what is trivial goes, and the meaning stays."""
+"""Terms made fit to read: what is trivial goes, and the meaning stays.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+In a tidied tensor the function may bind the index in parts: an integer for each axis that the formula tells apart, and
+one index for all the others.
+"""
 
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
+
+from opsem.spec.display.sequences import Parts, Sizes, joined, parts_of, peeled, place_of
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import (
     BINDERS,
     FALSE,
-    FOLDS,
     ONE,
     TRUE,
     ZERO,
@@ -18,10 +23,16 @@ from opsem.spec.terms import (
     const,
     make,
     node,
+    subterms,
     variable,
     zero_of,
 )
+from opsem.spec.theory.shapes import insert, remove, setd
 from opsem.spec.traces import body_of
+
+_ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.FLOORDIV, Kind.MOD, Kind.MATH)
+_REPLACED = {setd: 1, remove: 1, insert: 0}
+"""How many entries each takes out at its position, where it puts its further arguments."""
 
 
 def _number(term: Term) -> int:
@@ -29,71 +40,90 @@ def _number(term: Term) -> int:
     return -_number(term.args[0]) if term.kind is Kind.NEG else term.payload if term.kind is Kind.CONST else 0
 
 
-class Tidier:
-    """Rewrites terms into ones that are equal wherever the given requirements hold."""
+def _integers(parts: Iterable[Term]) -> int:
+    return len(list(takewhile(lambda part: part.sort is INT, parts)))
 
-    def __init__(self, requirements: Iterable[Term] = ()) -> None:
-        self.shapes: dict[Term, Term] = {}
+
+def _axes_named(point: Term, body: Term) -> tuple[int, int]:
+    """How many of the first and of the last axes of an index a formula tells apart."""
+    places = [0]
+    for term in subterms([body], lambda term: point in term.free):
+        if term.kind is Kind.AT and term.args[0] is point:
+            k = place_of(point, term.args[1])
+            places += [] if k is None else [k + (k >= 0)]
+        elif term.kind is Kind.SLICE and term.args[0] is point:
+            places += [place_of(point, end) or 0 for end in term.args[1:]]
+        elif term.kind is Kind.EQ and point in term.args:
+            places += [n for side in map(parts_of, term.args) for n in (_integers(side), -_integers(side[::-1]))]
+    return max(places), -min(places)
+
+
+class Tidier:
+    """Rewrites terms into ones that are equal wherever what it has assumed holds."""
+
+    def __init__(self) -> None:
+        self.sizes = Sizes()
         self.ranges: dict[Term, Term] = {}
         self.done: dict[Term, Term] = {}
-        for fact in conjuncts(*requirements):
-            if fact.kind is Kind.EQ:
-                self._learn(*map(self.tidy, fact.args))
+
+    def assume(self, claim: Term) -> None:
+        self.sizes.assume(claim)
         self.done.clear()
-
-    def _learn(self, a: Term, b: Term) -> None:
-        if a.kind is Kind.LEN and a.args[0].kind is Kind.SHAPE and b.kind is Kind.CONST and 0 <= b.payload <= 8:
-            a, b = a.args[0], node(Kind.LIST, *[node(Kind.AT, a.args[0], const(k)) for k in range(b.payload)])
-        a, b = self._known(a), self._known(b)
-        if a.kind is Kind.SHAPE and b.sort is INDEX and a is not b:
-            self.shapes[a] = b
-
-    def _known(self, shape: Term) -> Term:
-        return self._known(self.shapes[shape]) if shape in self.shapes else shape
 
     def tidy(self, term: Term) -> Term:
         if term not in self.done:
             if term.kind in BINDERS:
                 self.done[term] = self._binder(term, self.tidy(term.args[0]), term.args[1])
             elif term.kind is Kind.LAMBDA:
-                self.done[term] = self._function(term, [variable("k", bound.sort) for bound in term.variables])
+                points = [variable("k", bound.sort) for bound in term.variables]
+                self.done[term] = bind(points, self.tidy(apply(term, *points)))
             elif term.args:
                 self.done[term] = self._node(make(term.kind, term.sort, tuple(map(self.tidy, term.args)), term.payload))
         return self.done.get(term, term)
 
-    def _function(self, function: Term, points: Sequence[Term]) -> Term:
-        return bind(points, self.tidy(apply(function, *points)))
-
     def _point(self, domain: Term) -> Term:
         point = variable("k", domain.sort)
-        self.ranges[point] = self._known(domain)
+        self.ranges[point] = domain
+        if domain.sort is INDEX:
+            self.sizes.as_long(point, domain)
         return point
 
+    def _opened(self, domains: Parts, function: Term) -> tuple[list[Term], Term]:
+        points = [self._point(domain) for domain in domains]
+        return points, self.tidy(apply(function, joined(points) if function.sort.parts[0] is INDEX else points[0]))
+
     def _binder(self, term: Term, domain: Term, function: Term) -> Term:
-        known = self._known(domain)
-        if function.sort.parts[:-1] == (INDEX,) and known.kind is Kind.LIST:
-            points = [self._point(size) for size in known.args]
-            body = self.tidy(apply(function, node(Kind.LIST, *points)))
-            if term.kind is Kind.TENSOR:
-                return node(Kind.TENSOR, domain, bind(points, body))
-            for point, size in reversed(list(zip(points, known.args, strict=True))):
-                body = self._fold(term.kind, size, point, body)
-            return body
         if function.sort.parts[:-1] != (domain.sort,):
             return node(term.kind, domain, self.tidy(function))
-        point = self._point(domain)
-        body = self.tidy(apply(function, point))
-        if term.kind in FOLDS:
-            return self._fold(term.kind, domain, point, body)
-        return node(term.kind, domain, bind([point], body))
+        domains = self.sizes.spelt(domain) if domain.sort is INDEX else [domain]
+        if sum(each.sort is INDEX for each in domains) > 1:
+            domains = [domain]
+        points, body = self._opened(domains, function)
+        for n, point in enumerate(points):
+            first, last = _axes_named(point, body) if point.sort is INDEX else (0, 0)
+            if (first or last) and self.sizes.is_natural(self.sizes.length(point), {(): -first - last}):
+                domains[n : n + 1] = map(self.tidy, peeled(domains[n], first, last))
+                points, body = self._opened(domains, function)
+                break
+        if term.kind is Kind.TENSOR and body.kind is Kind.READ and body.args[1] is joined(points):
+            read = body.args[0]
+            if read.free.isdisjoint(points) and self.sizes.are_same(self.tidy(node(Kind.SHAPE, read)), domain):
+                return read
+        if term.kind in (Kind.TENSOR, Kind.SEQ):
+            return node(term.kind, domain, bind(points, body))
+        for point in reversed(points):
+            body = self._fold(term.kind, point, body)
+        return body
 
-    def _fold(self, kind: Kind, domain: Term, point: Term, body: Term) -> Term:
+    def _fold(self, kind: Kind, point: Term, body: Term) -> Term:
+        domain = self.ranges[point]
         if kind is Kind.SUM and body is ONE and domain.kind is Kind.AT and domain.args[0].kind is Kind.SHAPE:
             return domain
         # Σ(k < n if k == i) f(k) is f(i), for an i that ranges over the same n.
         for guard in self._guards(body) if kind is Kind.SUM else ():
             others = [side for side in guard.args if side is not point]
-            if guard.kind is Kind.EQ and len(others) == 1 and self.ranges.get(others[0]) is self._known(domain):
+            is_pinned = guard.kind is Kind.EQ and len(others) == 1 and others[0] in self.ranges
+            if is_pinned and self.sizes.are_same(self.ranges[others[0]], domain):
                 return self.tidy(apply(bind([point], body), others[0]))
         return node(kind, domain, bind([point], body))
 
@@ -108,9 +138,34 @@ class Tidier:
         first = term.args[0]
         if term.kind is Kind.APPLY and first.kind is Kind.LAMBDA:
             return self.tidy(apply(*term.args))
+        if term.kind is Kind.AT and first.kind is Kind.SEQ:
+            return self.tidy(apply(first.args[1], term.args[1]))
         if term.kind is Kind.SHAPE and first.kind is Kind.CALL:
             return self.tidy(node(Kind.SHAPE, body_of(first)))
-        return _trivial(term)
+        return (self._of_sequence(term, *term.args) if first.sort is INDEX else None) or _trivial(term)
+
+    def _of_sequence(self, term: Term, seq: Term, *rest: Term) -> Term | None:
+        if term.kind is Kind.LEN and seq.kind in _ARITHMETIC:
+            return self.tidy(node(Kind.LEN, next(arg for arg in seq.args if arg.sort is INDEX)))
+        if term.kind is Kind.AT and seq.kind in _ARITHMETIC:
+            return self._entry(seq, *rest)
+        if term.kind in _ARITHMETIC and (lists := [arg for arg in term.args if arg.kind is Kind.LIST]):
+            return node(Kind.LIST, *[self._entry(term, const(k)) for k in range(len(lists[0].args))])
+        if term.kind is Kind.AT and (split := self._split(seq, rest[0], 1)):
+            return split[1][0] if [part.sort for part in split[1]] == [INT] else None
+        if term.kind is Kind.SLICE and (split := self.sizes.split(seq, *rest)):
+            return joined(split[1])
+        called = term.payload[0].definition if term.kind is Kind.CALL else None
+        if called in _REPLACED and (split := self._split(seq, rest[0], _REPLACED[called])):
+            return joined([*split[0], *rest[1:], *split[2]])
+        return joined(parts_of(term)) if called and parts_of(term) != [term] else None
+
+    def _entry(self, arithmetic: Term, k: Term) -> Term:
+        operands = tuple(node(Kind.AT, arg, k) if arg.sort is INDEX else arg for arg in arithmetic.args)
+        return self.tidy(make(arithmetic.kind, INT, operands, arithmetic.payload))
+
+    def _split(self, seq: Term, k: Term, count: int) -> tuple[Parts, Parts, Parts] | None:
+        return self.sizes.split(seq, k, node(Kind.ADD, k, const(count)))
 
 
 def _trivial(term: Term) -> Term:
@@ -141,29 +196,46 @@ def _connective(term: Term, *parts: Term) -> Term:
 def _equal(term: Term, a: Term, b: Term) -> Term | None:
     if a is b and a.sort in (INT, INDEX):
         return TRUE
-    if a.kind is b.kind is Kind.LIST and len(a.args) == len(b.args):
-        pairs = zip(a.args, b.args, strict=True)
-        return _trivial(node(Kind.AND, TRUE, *[_trivial(node(Kind.EQ, *pair)) for pair in pairs]))
+    if a.sort is b.sort is INDEX:
+        left, right = parts_of(a), parts_of(b)
+        sorts = [part.sort for part in left]
+        # With two runs, equal sequences could be cut at different places.
+        if sorts == [part.sort for part in right] and INT in sorts and sorts.count(INDEX) <= 1:
+            return _connective(node(Kind.AND, TRUE), *map(_equation, left, right))
     return None
 
 
-def _at(term: Term, seq: Term, k: Term) -> Term | None:
-    return seq.args[k.payload] if seq.kind is Kind.LIST and k in map(const, range(len(seq.args))) else None
+def _equation(a: Term, b: Term) -> Term:
+    return _trivial(node(Kind.EQ, a, b))
 
 
-def _add(term: Term, first: Term, *rest: Term) -> Term | None:
-    """n + 1 - 2 is n - 1."""
-    if term.sort is INT and first.kind is Kind.ADD and len(term.args) == len(first.args) == 2:
-        numbers = [_number(part) for part in (first.args[1], *rest)]
-        if all(numbers):
-            return node(Kind.ADD, first.args[0], const(sum(numbers))) if sum(numbers) else first.args[0]
+def _add(term: Term, *parts: Term) -> Term | None:
+    """n + 0 is n, and n + 1 - 2 is n - 1."""
+    if term.sort is not INT or len(parts) != 2:
+        return None
+    first, second = parts
+    if ZERO in parts or second is node(Kind.NEG, ZERO):
+        return second if first is ZERO else first
+    if first.kind is Kind.ADD and len(first.args) == 2 and _number(first.args[1]) and _number(second):
+        number = _number(first.args[1]) + _number(second)
+        return node(Kind.ADD, first.args[0], const(number)) if number else first.args[0]
     return None
+
+
+def _multiply(term: Term, *factors: Term) -> Term | None:
+    if term.sort is not INT or len(factors) != 2:
+        return None
+    return ZERO if ZERO in factors else factors[1] if factors[0] is ONE else factors[0] if factors[1] is ONE else None
 
 
 def _extent(term: Term, whole: Term) -> Term | None:
     if whole.kind is Kind.LIST:
         return const(len(whole.args))
     return whole.args[0] if whole.kind in (Kind.SEQ, Kind.TENSOR) else None
+
+
+def _at(term: Term, seq: Term, k: Term) -> Term | None:
+    return seq.args[k.payload] if seq.kind is Kind.LIST and k in map(const, range(len(seq.args))) else None
 
 
 # Unlike those of `simplify`, these rules keep the author's order and names.
@@ -175,5 +247,6 @@ _TRIVIAL: dict[Kind, Callable[..., Term | None]] = {
     Kind.EQ: _equal,
     Kind.AT: _at,
     Kind.ADD: _add,
+    Kind.MUL: _multiply,
     **dict.fromkeys((Kind.LEN, Kind.SHAPE), _extent),
 }

@@ -1,62 +1,150 @@
-"""Terms as LaTeX.
+"""Terms as the manual shows them: as text, and laid out in two dimensions.
 
-The printer writes them, with other rules for the kinds that mathematics lays out in two dimensions. Then each of its
-words and signs is spelt in LaTeX.
+For the second, the printer writes `\\frac{a}{b}` and its kin, which are then read into a tree. A notebook's LaTeX and
+the site's MathML are both spelt from that tree.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
+from opsem.spec.definitions import Definition
 from opsem.spec.display import printing
+from opsem.spec.display.inlining import is_theory
 from opsem.spec.display.printing import ADD, AND, ATOM, BINDER, MUL, POWER, RULES, Printer, Rules, Text
-from opsem.spec.sorts import INT
-from opsem.spec.terms import Kind, Term, const
+from opsem.spec.display.sequences import parts_of
+from opsem.spec.operators import catalogue
+from opsem.spec.sorts import INDEX, INT
+from opsem.spec.terms import ZERO, Kind, Term, const, node, subterms
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A fraction, a pair of brackets or the like, and the rows that it is made of."""
+
+    form: str
+    rows: Sequence[Row]
+
+    @property
+    def is_tall(self) -> bool:
+        inside = any(item.is_tall for row in self.rows for item in row if isinstance(item, Layout))
+        return inside or self.form in ("frac", "fold", "cases")
+
+
+Row = Sequence[str | Layout]
+"""A string is a word, a number or a sign."""
 
 
 class Formula(str):
-    """A formula as text, which also has its LaTeX."""
+    """A formula as text, which also has its layout, and the definitions that it calls."""
 
-    latex: str
+    laid_out: str
+    calls: Mapping[str, Definition]
 
     @staticmethod
-    def of(text: str, laid_out: str) -> Formula:
+    def of(text: str, laid_out: str, calls: Mapping[str, Definition] | None = None) -> Formula:
         made = Formula(text)
-        made.latex = _spelt(laid_out)
+        made.laid_out = laid_out
+        made.calls = {name: called for name, called in (calls or {}).items() if rf"\call{{{name}}}" in laid_out}
         return made
 
+    def followed_by(self, sign: str, other: Formula) -> Formula:
+        return Formula.of(self + sign + other, self.laid_out + sign + other.laid_out, {**self.calls, **other.calls})
 
-def formula(term: Term, taken: Iterable[str] = (), lead: str = "") -> Formula:
-    return Formula.of(lead + printing.formula(term, taken), lead + printing.formula(term, taken, _RULES))
+    def __deepcopy__(self, memo: object) -> Formula:
+        return self
+
+    @property
+    def row(self) -> Row:
+        return _row(iter(_TOKEN.findall(self.laid_out)))
+
+    @property
+    def latex(self) -> str:
+        return _latex(self.row)
+
+
+def shown_name(definition: Definition) -> str:
+    """One of the theory has its module in front if an operator has the name, as in `shapes.pad`."""
+    is_shadowed = is_theory(definition) and definition.name in catalogue()
+    return f"{definition.function.__module__.rpartition('.')[2]}.{definition.name}" if is_shadowed else definition.name
+
+
+def _calls(term: Term) -> dict[str, Definition]:
+    called = [part.payload[0].definition for part in subterms([term]) if part.kind is Kind.CALL]
+    return {shown_name(each): each for each in called}
+
+
+def as_text(term: Term, taken: Iterable[str] = ()) -> str:
+    return printing.formula(term, taken, _TEXT)
+
+
+def formula(term: Term, taken: Iterable[str] = ()) -> Formula:
+    return Formula.of(as_text(term, taken), printing.formula(term, taken, _LAID_OUT), _calls(term))
 
 
 def equations(name: str, term: Term, taken: Iterable[str] = ()) -> list[Formula]:
-    return list(map(Formula.of, printing.equations(name, term, taken), printing.equations(name, term, taken, _RULES)))
+    lines = zip(*[printing.equations(name, term, taken, rules) for rules in (_TEXT, _LAID_OUT)], strict=True)
+    calls = _calls(term)
+    return [Formula.of(text, laid_out, calls) for text, laid_out in lines]
+
+
+def _spread(printer: Printer, seq: Term) -> str:
+    parts = parts_of(seq)
+    return ", ".join(f"*{printer.text(part, ATOM)}" if part.sort is INDEX else printer.text(part) for part in parts)
+
+
+def _call(template: str) -> Callable[..., Text]:
+    def rule(printer: Printer, term: Term, *_: Term) -> Text:
+        if parts_of(term) != [term]:
+            return f"[{_spread(printer, term)}]", ATOM
+        return printing.call(printer, term, template.format(shown_name(term.payload[0].definition)))
+
+    return rule
+
+
+def _read(printer: Printer, term: Term, tensor: Term, index: Term) -> Text:
+    if len(parts_of(index)) > 1:
+        return f"{printer.text(tensor, ATOM)}[{_spread(printer, index)}]", ATOM
+    return RULES[Kind.READ](printer, term, tensor, index)
+
+
+def _sequence(printer: Printer, term: Term, count: Term, function: Term) -> Text:
+    """A vector stands for the sequence of its elements."""
+    body = function.body
+    is_read = body.kind is Kind.READ and body.args[1] is node(Kind.LIST, *function.variables)
+    if is_read and count is node(Kind.AT, node(Kind.SHAPE, body.args[0]), ZERO):
+        return printer.text(body.args[0], ATOM), ATOM
+    return RULES[Kind.SEQ](printer, term, count, function)
+
+
+_TEXT: Rules = {**RULES, Kind.CALL: _call("{}"), Kind.READ: _read, Kind.SEQ: _sequence}
+
+
+def _laid_out(form: str, *rows: str) -> str:
+    return f"\\{form}" + "{" + "}{".join(rows) + "}"
 
 
 def _fraction(printer: Printer, term: Term, a: Term, b: Term) -> Text:
-    text = rf"\frac{{{printer.text(a)}}}{{{printer.text(b)}}}"
-    return (rf"\left\lfloor {text} \right\rfloor ", ATOM) if term.kind is Kind.FLOORDIV else (text, POWER)
+    text = _laid_out("frac", printer.text(a), printer.text(b))
+    return (_laid_out("floor", text), ATOM) if term.kind is Kind.FLOORDIV else (text, POWER)
 
 
 def _multiply(printer: Printer, term: Term, first: Term, *rest: Term) -> Text:
     if rest and first is not const(-1) and all(factor is first for factor in rest):
-        return f"{{{printer.text(first, ATOM)}}}^{{{len(rest) + 1}}}", POWER
+        return _laid_out("power", printer.text(first, ATOM), str(len(rest) + 1)), POWER
     return RULES[Kind.MUL](printer, term, first, *rest)
 
 
 def _remainder(printer: Printer, term: Term, a: Term, b: Term) -> Text:
     # No reader knows how tightly `mod` binds.
-    return rf"{printer.text(a, POWER)} \bmod {printer.text(b, POWER)}", ADD
-
-
-_ENCLOSING = {"sqrt": r"\sqrt{{{}}}", "abs": r"\left| {} \right|"}
+    return f"{printer.text(a, POWER)} % {printer.text(b, POWER)}", ADD
 
 
 def _function(printer: Printer, term: Term, *args: Term) -> Text:
-    if term.payload in _ENCLOSING:
-        return _ENCLOSING[term.payload].format(printer.text(args[0])), ATOM
+    if term.payload in ("sqrt", "abs"):
+        return _laid_out(term.payload, printer.text(args[0])), ATOM
     return RULES[Kind.MATH](printer, term, *args)
 
 
@@ -66,8 +154,8 @@ def _cases(printer: Printer, term: Term, *args: Term) -> Text:
     rows = []
     while term.kind is Kind.WHERE:
         test, value, term = term.args
-        rows.append(rf"{printer.text(value)} \cell \text{{if }} {printer.text(test)} \\ ")
-    return rf"\begin{{cases}} {''.join(rows)} {printer.text(term)} \cell \text{{otherwise}} \end{{cases}}", BINDER
+        rows += [printer.text(value), f"if {printer.text(test)}"]
+    return _laid_out("cases", *rows, printer.text(term), "otherwise"), BINDER
 
 
 def _fold(sign: str) -> Callable[..., Text]:
@@ -75,9 +163,8 @@ def _fold(sign: str) -> Callable[..., Text]:
         over = printer.text(domain, ADD)
         names, body = printer.open(function)
         guards, body = printing.guarded(body) if term.kind is Kind.SUM else ([], body)
-        below = r" \\ ".join([f"{names} < {over}", *[printer.text(guard, AND) for guard in guards]])
-        below = rf"\substack{{{below}}}" if guards else below
-        text = rf"{sign}\below{{{below}}} {printer.text(body, BINDER if body.kind in _FOLDS else MUL)}"
+        head = _laid_out("fold", sign, f"{names} < {over}", *[printer.text(guard, AND) for guard in guards])
+        text = f"{head} {printer.text(body, BINDER if body.kind in _FOLDS else MUL)}"
         printer.close(names)
         return text, ADD
 
@@ -86,68 +173,102 @@ def _fold(sign: str) -> Callable[..., Text]:
 
 def _product(printer: Printer, term: Term, domain: Term, function: Term) -> Text:
     if RULES[Kind.PRODUCT](printer, term, domain, function)[1] == POWER:
-        return f"{{{printer.text(function.body, ATOM)}}}^{{{printer.text(domain)}}}", POWER
-    return _fold(r"\prod")(printer, term, domain, function)
+        return _laid_out("power", printer.text(function.body, ATOM), printer.text(domain)), POWER
+    return _fold("∏")(printer, term, domain, function)
+
+
+def _constant(printer: Printer, term: Term) -> Text:
+    text, tightness = RULES[Kind.CONST](printer, term)
+    digits, _, exponent = text.partition("e")
+    if not exponent:  # `True` and `False` end with their e
+        return text, tightness
+    power = _laid_out("power", "10", str(int(exponent)))
+    return (power, POWER) if digits == "1" else (f"{digits} × {power}", MUL)
 
 
 _FOLDS = (Kind.SUM, Kind.PRODUCT, Kind.MAX)
-_RULES: Rules = {
-    **RULES,
+_LAID_OUT: Rules = {
+    **_TEXT,
+    Kind.CONST: _constant,
+    Kind.CALL: _call("\\call{{{}}}"),
     Kind.DIV: _fraction,
     Kind.FLOORDIV: _fraction,
     Kind.MUL: _multiply,
     Kind.MOD: _remainder,
     Kind.MATH: _function,
     Kind.WHERE: _cases,
-    Kind.SUM: _fold(r"\sum"),
+    Kind.SUM: _fold("∑"),
     Kind.PRODUCT: _product,
-    Kind.MAX: _fold(r"\max"),
+    Kind.MAX: _fold("max"),
 }
 
-_SPELLINGS = {
-    **{"*": r"\cdot ", "==": "=", "!=": r"\ne ", "<=": r"\le ", ">=": r"\ge ", "⇒": r"\Rightarrow ", "↦": r"\mapsto "},
-    **{"∀": r"\forall ", "∃": r"\exists ", "∂": r"\partial ", "π": r"\pi ", "inf": r"\infty ", "#": r"\#"},
-    **{
-        "and": r"\land ",
-        "or": r"\lor ",
-        "not": r"\lnot ",
-        "for": r"\;\mathrm{for}\;",
-        "\\cell": "&",
-        "\\below": r"\limits_",
-    },
-}
-_TOKEN = re.compile(
-    r"""(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\\(?:begin|end|text)\{[^}]*\}|\\[a-z]+|\\\\"""
-    r"|(?P<number>\d[\d.]*e[-+]\d+)|(?P<word>[^\W\d]\w*)|[=!<>]=|.",
-    re.DOTALL,
-)
-_BRACKET_AFTER_BREAK = re.compile(r"(\\begin\{cases\}|\\\\)\s*\[")
-"""LaTeX would take it for the start of an option."""
-_TALL = re.compile(r"\\frac|\\sum|\\prod|\\max\\|\\begin")
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\\[a-z]+\{|\}\{|\d[\d.]*|\w+|[=!<>]=|\S""", re.DOTALL)
+_SIGNS = {"*": "·", "-": "−", "==": "=", "!=": "≠", "<=": "≤", ">=": "≥", "%": "mod", "inf": "∞"}
+_SIGNS |= {"and": "∧", "or": "∨", "not": "¬"}
+CONNECTIVES = ("for", "if", "is", "where")
+"""The words that stand between formulas."""
 
 
-def _upright(text: str) -> str:
-    return r"\mathrm{" + re.sub(r"[^\w+*/.,:<>='-]", r"\\,", text).replace("_", r"\_") + "}"
+def _row(tokens: Iterator[str]) -> list[str | Layout]:
+    return _rows(tokens)[0]
 
 
-def _spelt(text: str) -> str:
-    """Brackets grow only round what is tall."""
-    levels = [""]
-    for found in _TOKEN.finditer(text):
-        token = found[0]
-        if token in "([":
-            levels.append(token)
-        elif token in ")]" and len(levels) > 1:
-            inner = levels.pop()
-            gap = r"\;" * levels[-1].endswith((r"\forall ", r"\exists "))
-            levels[-1] += (rf"\left{inner}\right{token}" if _TALL.search(inner) else inner + token) + gap
-        elif token in _SPELLINGS:
-            levels[-1] += _SPELLINGS[token]
-        elif found["number"]:
-            digits, _, exponent = token.partition("e")
-            levels[-1] += rf"{digits} \times 10^{{{int(exponent)}}}".removeprefix(r"1 \times ")
-        elif found["quoted"] or (found["word"] and (len(token) > 1 or token == "_")):
-            levels[-1] += _upright(token)
+def _rows(tokens: Iterator[str]) -> list[list[str | Layout]]:
+    """Up to the bracket that closes them."""
+    rows: list[list[str | Layout]] = [[]]
+    for token in tokens:
+        if token in (")", "]", "}"):
+            break
+        if token == "}{":
+            rows.append([])
+        elif token in ("(", "[") or token[0] + token[-1] == "\\{":
+            rows[-1].append(Layout(token.strip("\\{"), _rows(tokens)))
         else:
-            levels[-1] += token
-    return _BRACKET_AFTER_BREAK.sub(r"\1{}[", "".join(levels))
+            is_spread = token == "*" and rows[-1][-1:] in ([], [","])
+            rows[-1].append("∗" if is_spread else _SIGNS.get(token, token))
+    return rows
+
+
+_LATEX_SIGNS = {
+    **{"·": r"\cdot ", "−": "-", "≠": r"\ne ", "≤": r"\le ", "≥": r"\ge ", "⇒": r"\Rightarrow ", "↦": r"\mapsto "},
+    **{"∀": r"\forall ", "∃": r"\exists ", "∂": r"\partial ", "π": r"\pi ", "∞": r"\infty ", "#": r"\#", "∗": "{*}"},
+    **{"∧": r"\land ", "∨": r"\lor ", "¬": r"\lnot ", "⇔": r"\Leftrightarrow ", "mod": r"\bmod ", "×": r"\times "},
+    **{"∑": r"\sum", "∏": r"\prod", "max": r"\max"},
+    **{word: rf"\;\text{{{word}}}\;" for word in CONNECTIVES},
+}
+_LATEX_FORMS = {
+    "(": "({})",
+    "[": "[{}]",
+    "call": "{}",
+    "frac": r"\frac{{{}}}{{{}}}",
+    "power": "{{{}}}^{{{}}}",
+    "sqrt": r"\sqrt{{{}}}",
+    "abs": r"\left|{}\right|",
+    "floor": r"\left\lfloor {}\right\rfloor ",
+}
+
+
+def _latex(row: Row) -> str:
+    return "".join(_latex_word(item) if isinstance(item, str) else _latex_layout(item) for item in row)
+
+
+def _latex_word(word: str) -> str:
+    if word in _LATEX_SIGNS:
+        return _LATEX_SIGNS[word]
+    if word[0].isdigit() or (len(word) == 1 and word != "_"):
+        return word
+    return r"\mathrm{" + re.sub(r"[^\w+*/.,:<>='-]", r"\\,", word).replace("_", r"\_") + "}"
+
+
+def _latex_layout(layout: Layout) -> str:
+    rows = [_latex(row) for row in layout.rows]
+    if layout.form == "fold":
+        sign, *limits = rows
+        below = r"\substack{" + r" \\{} ".join(limits) + "}" if limits[1:] else limits[0]
+        return rf"{sign}\limits_{{{below}}} "
+    if layout.form == "cases":
+        # Without the braces, LaTeX would take a value's square bracket for the start of an option.
+        lines = [f"{{{value}}} & {test}" for value, test in zip(rows[::2], rows[1::2], strict=True)]
+        return r"\begin{cases} " + r" \\ ".join(lines) + r" \end{cases}"
+    text = _LATEX_FORMS[layout.form].format(*rows)
+    return rf"\left{text[:-1]}\right{text[-1]}" if layout.form in "([" and layout.is_tall else text

@@ -1,20 +1,23 @@
+import copy
+import dataclasses
 import json
-import random
-from fractions import Fraction
+from typing import Literal
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+import opsem
 from opsem import ops
-from opsem.manual import names
+from opsem.manual import names, worked
 from opsem.manual.description import stated
-from opsem.proofs.core.exact import Lazy, exact, listed, points
-from opsem.spec import Tensor, operator, require, sum_over, tensor, where
-from opsem.spec.adjoints import differentiable_inputs
+from opsem.spec import Expr, Int, Tensor, definition, operator, require, setd, sum_over, tensor, theorem, where
+from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.display.abbreviations import abbreviated
-from opsem.spec.display.tidying import Tidier
-from opsem.spec.sorts import INT
-from opsem.spec.terms import substitute
+from opsem.spec.display.inlining import unfolded
+from opsem.spec.display.statements import tidied
+from opsem.spec.sorts import INDEX
+from opsem.spec.terms import Kind, apply, bind, node, substitute, subterms, variable, with_args
 
 DOUBLE = '''
 @operator
@@ -37,68 +40,132 @@ def cubical(x: Tensor) -> Tensor:
     return sum_over(x.shape, lambda i: x[i])
 
 
-# A tuple is the shape of a tensor, and a list is a Shape.
+@operator
+def last_if_any(x: Tensor) -> Tensor:
+    """It may have rank 0, so its index has no last entry to name."""
+    return tensor(x.shape, lambda i: where(x.rank >= 1, x[setd(i, x.rank - 1, 0)], 0))
+
+
+@operator
+def blurred(x: Tensor) -> Tensor:
+    (n,) = x.dims(1)
+    for _ in range(30):
+        x = (lambda y: tensor([n], lambda i: y[(i[0] + 1) % n] + y[(i[0] + 2) % n]))(x)
+    return x
+
+
+def rejoined(term):
+    """A term of the language again: each tensor binds its index whole."""
+    done = {}
+    for part in subterms([term]):
+        done[part] = new = with_args(part, tuple(done[arg] for arg in part.args))
+        if new.kind is Kind.TENSOR:
+            sorts = new.args[1].sort.parts[:-1]
+            i, run = Expr(variable("i", INDEX)), [*sorts, INDEX].index(INDEX)
+            behind = range(run + 1 - len(sorts), 0)
+            parts = [*[i[k] for k in range(run)], i[run : i.len - len(behind)], *[i[k] for k in behind]][: len(sorts)]
+            done[part] = node(Kind.TENSOR, new.args[0], bind([i.term], apply(new.args[1], *[p.term for p in parts])))
+    return done[term]
+
+
+def as_shown(definition, arguments):
+    """A copy whose results are the terms that its page prints."""
+    variant = definition.variant(arguments)
+    trace = definition.trace(variant)
+    _, results = tidied([needed for needed in trace.requirements if not needed.implicit], unfolded(trace.results))
+    results, named = abbreviated(results, [])
+    for name, meaning in reversed(named.items()):
+        results = [substitute(result, {name: meaning}) for result in results]
+    shown = copy.copy(definition)
+    shown._traces = {variant: dataclasses.replace(trace, definition=shown, results=tuple(map(rejoined, results)))}
+    return shown
+
+
+def leaves(value):
+    return [leaf for part in value for leaf in leaves(part)] if isinstance(value, list | tuple) else [value]
+
+
+OPERATORS = [each for each in names.catalogue().values() if each.noun == "operator"]
 CALLS = [
-    (ops.mtv, (2, 3), (2,)),
-    (ops.outer, (2,), (3,)),
-    (ops.dot, (3,), (3,)),
-    (ops.frob, (2, 3), (2, 3)),
-    (ops.mse, (2, 2), (2, 2)),
-    (ops.div, (2, 1), (3,)),
-    (ops.matmul, (2, 1, 2), (2, 3)),
-    (ops.mean_axis, (2, 3), 0),
-    (ops.max_axis, (2, 3), -1),
-    (ops.gather_rows, (2, 2), (3,)),
-    (ops.strided_slice, (5,), [1], [5], [2]),
-    (ops.pad, (2,), [1], [0], [1], 7),
-    (ops.tree_sum, (5,)),
-    (overlap, (4,), (2,)),
-    (overlap, (2,), (4,)),
-    (cubical, (2, 2)),
+    *[(op, None) for op in OPERATORS],
+    (overlap, {"x": np.arange(4.0), "y": np.array([2.0, 3])}),
+    (overlap, {"x": np.array([2.0, 3]), "y": np.arange(4.0)}),
+    (cubical, {"x": np.arange(4.0).reshape(2, 2)}),
+    (last_if_any, {"x": np.array(3.0)}),
+    (ops.matmul, {"a": np.arange(12.0).reshape(2, 1, 2, 3), "b": np.arange(18.0).reshape(3, 3, 2)}),
 ]
 
 
-def value_of(given, sort, rng):
-    if isinstance(given, tuple):
-        pick = (lambda: rng.randrange(2)) if sort.element is INT else (lambda: Fraction(rng.randint(1, 9)))
-        return Lazy(given, {point: pick() for point in points(given)}.__getitem__)
-    return listed(given) if isinstance(given, list) else given
-
-
-@pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0].name)
-def test_tidying_and_naming_keep_the_meaning(call):
-    op, *given = call
-    rng = random.Random(0)
-    assert differentiable_inputs(op.trace())
-    for trace in (op.trace(), op.gradient.trace()):
-        values = {v: value_of(g, v.sort, rng) for v, g in zip(trace.variables, given, strict=True)}
-        tidier = Tidier(needed.condition for needed in trace.requirements)
-        shown, named = abbreviated([tidier.tidy(result) for result in trace.results], [])
-        for result, term in zip(trace.results, shown, strict=True):
-            for name, meaning in reversed(named.items()):
-                term = substitute(term, {name: meaning})
-            expected, found = exact(result, values), exact(term, values)
-            assert (found.extent, list(found)) == (expected.extent, list(expected))
-        given = [expected.extent, *given]
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("op", "arguments"), CALLS, ids=[op.name for op, _ in CALLS])
+def test_the_formula_that_is_shown_computes_what_the_definition_does(op, arguments):
+    arguments = arguments or worked.declared(op)[0]
+    calls = [(op, arguments)]
+    trace = op.trace(op.variant(arguments))
+    if differentiable_inputs(trace):
+        results = opsem.evaluate(op, **arguments)
+        pairs = zip(trace.results, results if trace.is_tuple else [results], strict=True)
+        weights = [value for result, value in pairs if holds_reals(result.sort)]
+        calls.append((op.gradient, dict(zip(op.gradient.signature.parameters, weights, strict=False)) | arguments))
+    for called, given in calls:
+        expected, found = (leaves(opsem.evaluate(each, **given)) for each in (called, as_shown(called, given)))
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours.shape == theirs.shape
+            np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize(
-    ("op", "lines"),
+    ("name", "lines"),
     [
-        (ops.mv, ["out[i] = Σ(k < w.shape[1]) w[i, k] * x[k]"]),
-        (ops.mean_axis, ["out.shape = remove(x.shape, a)"]),
-        (ops.mv_grad, ["∂x.shape = [w.shape[1]]", "∂x = mtv(w, dy)"]),
-        (ops.dot_grad, ["∂x[i] = dy[()] * y[i]"]),
-        (ops.sum_axis, ["out[i] = Σ(k < x.shape[a]) x[insert(i, a, k)]", "a = from_front(axis, x.rank)"]),
+        ("mv", ["out[i] = Σ(k < w.shape[1]) w[i, k] * x[k]"]),
+        ("sigmoid", ["out[i] = 1 / (1 + exp(-x[i]))"]),
+        ("mv_grad", ["∂x.shape = [w.shape[1]]", "∂x = mtv(w, dy)"]),
+        ("dot_grad", ["∂x[i] = dy[()] * y[i]"]),
+        ("sum_axis", ["out[i] = Σ(k < x.shape[a]) x[insert(i, a, k)]", "a = from_front(axis, x.rank)"]),
         (
-            ops.cross_entropy,
+            "cross_entropy",
             ["out[()] = (Σ(k < logits.shape[0]) -log_softmax(logits, 1)[k, labels[k]]) / logits.shape[0]"],
         ),
+        (
+            "attention",
+            [
+                "out.shape = [*q.shape[:-1], v.shape[-1]]",
+                "A[*b, i, j] = (Σ(m < q.shape[-1]) q[*b, i, m] * k[*b, j, m]) * c",
+                "c = where(scale is None, 1 / sqrt(maximum(q.shape[-1], 1)), scale)",
+            ],
+        ),
+        ("attention_grad", ["∂v[*b, i, j] = Σ(m < q.shape[-2]) B[*b, m, i] * dy[*b, m, j]", "B = softmax(A, -1)"]),
+        ("lengths_partition", ["parts[k][i, *b] = values[nth(keys % shards, k, i), *b]"]),
+        ("bc_rank", ["bc_rank(a, b, o) ⇔ o.len == maximum(a.len, b.len)"]),
     ],
 )
-def test_formulas_read_like_a_textbook(op, lines):
-    case = stated(op)[0].cases[0]
-    assert set(lines) <= {*case.formula, *case.abbreviations}
+def test_formulas_read_like_a_textbook(name, lines):
+    case = stated(names.built_in(name)).cases[0]
+    assert set(lines) <= {*case.shapes, *case.formula, *case.abbreviations}
+
+
+def test_options_that_only_change_a_number_share_a_formula():
+    plain, causal = stated(ops.attention).cases
+    assert (plain.options, causal.options) == ("causal=False", "causal=True")
+    assert "a = where(align == 'start', 0, k.shape[-2] - q.shape[-2])" in causal.abbreviations
+    assert len(stated(ops.cross_entropy).cases) == 6
+
+
+def test_a_chain_of_stencils_is_not_written_out():
+    assert len("".join(stated(blurred).formulas)) < 10_000
+
+
+def test_a_call_is_printed_as_its_signature_takes_it():
+    @definition
+    def mixed(a: Int, flag: bool, b: Int, *, c: Int | None = None, mode: Literal["x", "y"] = "x"):
+        return a + b
+
+    @theorem
+    def about(n: Int):
+        return mixed(n, True, 2, c=3) == mixed(n, False, 2, mode="y")
+
+    assert stated(about).cases[0].formula == ["mixed(n, flag=True, b=2, c=3) == mixed(n, flag=False, b=2, mode='y')"]
+    assert "shapes.pad(a, o.len)" in stated(names.built_in("bc_ok")).cases[0].formula[0]
 
 
 def test_show_gives_the_whole_definition(cli):
@@ -118,11 +185,11 @@ def test_show_gives_the_whole_definition(cli):
 
 
 def test_the_definitions_of_the_theory_show(cli):
-    for name, definition in names.theory().items():
-        if definition.noun == "operator" and name != "bmm":  # each of these would run the prover
+    for name, each in names.theory().items():
+        if each.noun == "operator" and name != "bmm":  # each of these would run the prover
             continue
         shown = json.loads(cli("show", name, "--json").stdout)
-        assert (shown["name"], shown["doc"]) == (name, definition.doc)
+        assert (shown["name"], shown["doc"]) == (name, each.doc)
         assert shown["cases"][0]["formula"]
     assert "shapes.pad" in cli("show", "bc_ok").output
     assert "s with ones in front" in cli("show", "shapes.pad").output
@@ -197,4 +264,4 @@ def test_a_users_text_stays_text(cli, write, tmp_path):
     page = MarkdownIt().render((tmp_path / "double.md").read_text("utf-8"))
     assert "<p># &lt;b&gt;a*b*c&lt;/b&gt; | [bold]x[/] _y_ `z` &amp;amp;</p>\n<p>1) one\n---</p>" in page
     assert "Args:\n- x: &lt;b&gt;\n</code>" in page
-    assert "```: x.rank &gt;= 1\n</code>" in page
+    assert "1. ```: x.rank &gt;= 1\n</code>" in page

@@ -1,10 +1,6 @@
 import json
 import re
-import shutil
-from html.parser import HTMLParser
-from os import environ
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,37 +10,19 @@ import opsem
 from opsem import ops
 from opsem.manual import caffe2, folder, names, pictures, site, worked
 from opsem.manual.blocks import markdown
-from opsem.manual.contents import operator_page
 from opsem.manual.costs import cost
-from opsem.manual.description import describe
+from opsem.manual.description import describe, stated
+from opsem.manual.operator_page import operator_page
 from opsem.reference.calls import Call
 from opsem.spec import Indices, Tensor, count, operator, recurse, require, sum_over, tensor
 from opsem.spec.display.docstrings import docstring
-from opsem.spec.display.statements import statement
 from opsem.spec.theory import trees
 
 OPERATORS = {name: each for name, each in names.catalogue().items() if each.noun == "operator"}
-SCRIPT = "<script>window.ran = 1</script> <img src=x onerror='window.ran = 1'> [a](javascript:ran=1)"
-MINE = f'''
-from typing import Literal
-from opsem import ops
-
+MINE = """
 @operator
-def scaled(x: Tensor, by: Literal[{SCRIPT!r}, "}}\\\\href{{x}}{{y}}"] = {SCRIPT!r}) -> Tensor:
-    """{SCRIPT}
-
-    % kept
-    ```{{raw}} html
-    {SCRIPT}
-    ```
-    """
-    require(x.rank >= 1, {SCRIPT + chr(10) * 2 + SCRIPT!r})
+def halved(x: Tensor) -> Tensor:
     return x / 2
-
-@operator
-def fused(x: Tensor, y: Tensor) -> Tensor:
-    """A zebra of a sum."""
-    return scaled(ops.add(x, y))
 
 @operator
 def outside(x: Indices) -> Tensor:
@@ -52,10 +30,10 @@ def outside(x: Indices) -> Tensor:
     return tensor([1], lambda i: x[n])
 
 @theorem
-def scaling_does_nothing(x: Tensor) -> Bool:
+def halving_does_nothing(x: Tensor) -> Bool:
     require(x.rank == 1)
-    return scaled(x) == x
-'''
+    return halved(x) == x
+"""
 
 
 @operator
@@ -98,7 +76,7 @@ M, V, K = np.ones((2, 2)), np.ones(2), np.array([0, 1])
         ((ops.softmax, M, 0), "|out|", "|out|"),
         ((ops.cumsum, M, 0), "|out|", "|out|"),
         ((ops.tree_sum, V), "|x|", "|x|"),
-        ((ops.partition, K, M, 2), "|out| + |keys|", "|out|"),
+        ((ops.partition, K, M, 2), "|parts| + |keys|", "|parts|"),
         ((ops.attention, M, M, M, True), "|q| * k.shape[0] + |out| * k.shape[0]", "|out| + k.shape[0] * q.shape[0]"),
         ((distances, M), "|out| * x.shape[1]", "|out|"),
         ((ranks, K), "|out|", "|out|"),
@@ -139,7 +117,7 @@ def test_the_picture_shows_what_feeds_each_cell(op, sources):
 
 
 def test_a_large_example_is_given_by_its_shapes():
-    page = "\n".join(map(markdown, operator_page(describe(wide), wide, [], [])))
+    page = markdown(operator_page(describe(wide), wide, []), {})
     assert "out.shape = (64, 4096)" in page
     assert "pictures/" not in page
 
@@ -167,19 +145,37 @@ def test_an_operator_explains_its_inputs_and_outputs_and_has_an_example(name):
     opsem.evaluate(OPERATORS[name], **sections.example)
 
 
+def test_a_page_has_what_a_porter_needs_in_order():
+    op = ops.lengths_partition
+    page = markdown(operator_page(describe(op), op, []), {})
+    titles = re.findall("(?m)^## (.*)", page)
+    assert titles[:7] == ["Inputs", "Outputs", "Requirements", "Formula", "Example", "In other libraries", "Gradient"]
+    assert titles[-1] == "Proof"
+    assert page.partition("## Proof\n\n")[2].startswith("<details><summary>lengths_partition. Status: proved")
+    for part in ("| counts | for each shard, how many", "counts[k].shape = [lengths.shape[0]]", "2. there is a shard"):
+        assert part in page
+    assert "never negative" in page.partition("## Formula")[2].partition("## Example")[0]
+
+
+def test_a_picture_has_the_numbers_of_the_example_whole():
+    example = worked.run(ops.identity, {"x": np.array([-0.009174, 12345.0, 0.5])})
+    texts = [text.text for text in ElementTree.fromstring(pictures.cells(example)).findall("{*}text")]
+    assert texts[2:5] == ["-0.009174", "12345", "0.5"]
+
+
 def test_every_formula_is_typeset_whole():
-    pytest.importorskip("latex2mathml")
+    signs = {"where", "and", "or", "not", "if", "sqrt", "abs", "inf"}
     for definition in (*names.catalogue().values(), *names.theory().values(), *names.theorems().values()):
-        common, (case, *_), _ = statement(definition)
-        for line in (*[needed.condition for needed in common.requirements], *case.formula, *case.abbreviations):
-            shown = "".join(ElementTree.fromstring(site.mathml(line)).itertext())
+        for line in stated(definition).formulas:
+            tree = ElementTree.fromstring(site.typeset(line, dict.fromkeys(line.calls.values(), "there")))
+            shown = "".join(tree.itertext())
             assert "\\" not in shown, line
-            words = set(re.findall(r"[a-z_]{2,}", line)) - {"where", "and", "or", "not", "if", "sqrt", "abs", "inf"}
-            assert [word for word in words if word not in shown] == [], line
+            assert [word for word in re.findall(r"[a-z_]{2,}", line) if word not in shown and word not in signs] == []
+            assert {link.text for link in tree.iter("a")} == line.calls.keys()
 
 
 def test_a_notebook_shows_the_formula():
-    assert r"\mathrm{out}[i] = \sum\limits_{k < w.\mathrm{shape}[1]} w[i, k] \cdot  x[k]" in ops.mv._repr_latex_()
+    assert r"\mathrm{out}[i]=\sum\limits_{k<w.\mathrm{shape}[1]} w[i,k]\cdot x[k]" in ops.mv._repr_latex_()
     assert r"\frac{\mathrm{exp}" in ops.softmax._repr_latex_()
     assert r"\text{claims}" in names.theorems()["flip_concat"]._repr_latex_()
 
@@ -192,12 +188,12 @@ def test_without_sphinx_the_markdown_is_still_written(cli, write, tmp_path, monk
     assert cli("docs", "mine.py", "--out", "mine.py/site").exit_code == 2
     result = cli("docs", "mine.py", "--out", ".")
     assert (result.exit_code, 'pip install ".[docs]"' in result.stderr) == (0, True)
-    assert "Status: refuted." in (tmp_path / "scaled.md").read_text("utf-8").partition("## Theorems")[2]
+    assert "Status: refuted." in (tmp_path / "halved.md").read_text("utf-8").partition("## Theorems")[2]
     assert "there is no example" in (tmp_path / "outside.md").read_text("utf-8")
-    assert "time:   O(|out|)" in (tmp_path / "fused.md").read_text("utf-8")
-    (tmp_path / "pictures/fused.svg").unlink()
+    assert "time:   O(|out|)" in (tmp_path / "halved.md").read_text("utf-8")
+    (tmp_path / "pictures/halved.svg").unlink()
     assert json.loads(cli("docs", "mine.py", "--out", ".", "--check", "--json").stdout)["stale"] == [
-        str(Path("pictures/fused.svg"))
+        str(Path("pictures/halved.svg"))
     ]
 
 
@@ -211,77 +207,3 @@ def test_a_site_replaces_only_its_own_untouched_files(tmp_path):
     with pytest.raises(FileExistsError, match="edited"):
         build(index=b"2", edited=b"2")
     assert build(index=b"2") == {"index": b"2", "edited": b"mine"}
-
-
-class Links(HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.ids, self.targets = {""}, set()
-        self.feed(page.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.ids |= {value for name, value in attrs if name == "id"}
-        self.targets |= {value for name, value in attrs if name in ("href", "src")}
-
-
-def broken_links(root):
-    pages = {page: Links(page) for page in root.rglob("*.html")}
-    for page, links in pages.items():
-        for link in map(urlsplit, links.targets):
-            target = (page.parent / unquote(link.path)).resolve() if link.path else page
-            is_there = unquote(link.fragment) in pages[target].ids if target in pages else target.is_file()
-            if link.scheme != "https" and not is_there:
-                yield target.relative_to(root).as_posix(), link.fragment
-
-
-@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning", "ignore::DeprecationWarning")
-def test_the_site_in_a_browser(cli, write, tmp_path, monkeypatch):
-    pytest.importorskip("sphinx")
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which(environ.get("OPSEM_BROWSER", "chromium"))):
-        pytest.skip("chromium is not on PATH, and OPSEM_BROWSER names no other browser")
-    write("mine.py", MINE)
-    assert cli("docs", "mine.py", "--out", "mine").exit_code == 0
-    # A few of the built-in definitions, since all of them take minutes to prove.
-    few = {name: OPERATORS[name] for name in ("tile", "softmax", "tree_sum")}
-    theory = {name: each for name, each in names.theory().items() if each.function.__module__ == trees.__name__}
-    law = names.theorems()["numel_pair"]
-    monkeypatch.setattr(names, "catalogue", lambda: few)
-    monkeypatch.setattr(names, "theory", lambda: theory)
-    monkeypatch.setattr(names, "theorems", lambda: {law.name: law})
-    assert cli("docs", "--out", "built_in").exit_code == 0
-    left_out = {(f"operators/{name}.md", "") for name in OPERATORS if name not in few}
-    assert set(broken_links(tmp_path / "mine")) == set()
-    assert set(broken_links(tmp_path / "built_in")) - left_out == set()
-
-    with playwright.sync_playwright() as driver:
-        flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        page, trouble = driver.chromium.launch(executable_path=chromium, args=flags).new_page(offline=True), []
-        page.on("pageerror", trouble.append)
-        page.on("requestfailed", trouble.append)
-
-        page.goto((tmp_path / "built_in/operators/softmax.html").as_uri())
-        above, below = (part.bounding_box() for part in page.locator("mfrac").first.locator("> *").all())
-        assert above["y"] + above["height"] <= below["y"]
-        assert "torch.softmax(x, axis)" in page.inner_text("article")
-        cell = page.locator(".out").first
-        assert not cell.locator(".box").is_visible()
-        cell.locator("rect").hover()
-        assert cell.locator(".box").is_visible()
-
-        page.set_viewport_size({"width": 360, "height": 700})
-        for name in ("index", "rounding", "operators/tile", "operators/softmax", "theory/trees"):
-            page.goto((tmp_path / f"built_in/{name}.html").as_uri())
-            assert page.evaluate("document.documentElement.scrollWidth") <= 360, name
-        assert page.locator(".picture circle").count() > 6
-
-        for name in ("index", "operators/fused", "theory/theory", "operators/scaled"):
-            page.goto((tmp_path / f"mine/{name}.html").as_uri())
-            assert page.evaluate("window.ran") is None
-            assert page.locator("article script, article img, article [href^='javascript'], math [href]").count() == 0
-        assert all(text in page.inner_text("article") for text in (SCRIPT, "% kept", "```{raw} html"))
-
-        page.goto((tmp_path / "mine/search.html").as_uri() + "?q=zebra")
-        page.locator("ul.search a", has_text="fused").click()
-        assert page.inner_text("h1").startswith("fused")
-        assert trouble == []

@@ -10,7 +10,7 @@ from opsem.differential.bindings import LIBRARIES, function_for
 from opsem.differential.bindings.spellings import SPELLINGS, Kernel
 from opsem.manual import names, worked
 from opsem.manual.blocks import markdown
-from opsem.manual.contents import _elsewhere
+from opsem.manual.operator_page import spellings
 
 OPERATORS = {name: each for name, each in names.catalogue().items() if each.noun == "operator"}
 
@@ -61,6 +61,8 @@ def test_a_spelling_takes_the_options_that_it_mentions():
 
 
 def test_a_page_states_a_narrowing_and_a_lack():
-    page = "\n".join(map(markdown, _elsewhere("batch_bucket_one_hot")))
+    page = markdown(spellings(OPERATORS["batch_bucket_one_hot"]), {})
     assert "PyTorch (x needs a column, and must hold no NaN):" in page
     assert "ONNX has no short way to write it." in page
+    assert "import torch\n" in page
+    assert "NumPy (for scale=None, align='start'):" in markdown(spellings(OPERATORS["attention"]), {})

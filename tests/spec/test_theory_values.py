@@ -293,7 +293,7 @@ def test_shown(name):
     result = CliRunner().invoke(main, ["show", name], catch_exceptions=False)
     assert result.exit_code == 0
     assert names.theory()[name].doc.splitlines()[0][:20] in result.output
-    assert re.search(r"^\s*out\d?\b.* = ", result.output, re.MULTILINE)
+    assert re.search(r"^Formula\n  \S.* [=⇔] ", result.output, re.MULTILINE)
 
 
 N = 10**5
