@@ -34,7 +34,18 @@ _SIGNS = (
     ("p ⇒ q, p ⇔ q", "p ⇒ q, p ⇔ q", "p implies q; p holds exactly when q does.", ""),
     ("(a, b) ↦ f", "(a, b) ↦ f", "A function of a and b.", ""),
     ("f(x)[1], g(*f(x))", "f(x)[1], g(*f(x))", "One of several results; all of them, passed on in order.", ""),
-    ("float32(a)", "float32(a)", "a, cast to that dtype.", ""),
+    (
+        "int8(a), float32(a)",
+        "int8(a), float32(a)",
+        "A cast to that dtype. Integers wrap, reals are cut toward zero, and a float8 saturates.",
+        r"\b(u?int\d+|float8\w+)\(",
+    ),
+    (
+        "bit_and, bit_or, xor",
+        "bit_and, bit_or, xor",
+        "Bit by bit, in two's complement.",
+        r"\b(bit_and|bit_or|xor)\(",
+    ),
     ("rounded(a)", "rounded(a)", "a, rounded to the dtype at this very point.", r"\brounded\("),
     ("finite_or_zero(a)", "finite_or_zero(a)", "a, or 0 if it is infinite or NaN.", r"\bfinite_or_zero\("),
     (

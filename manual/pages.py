@@ -1,7 +1,7 @@
 """A description as blocks: the parts that `opsem show` and the pages share, and the index."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from opsem.manual import notation
@@ -18,13 +18,16 @@ def _title(options: str) -> str:
     return options and f"With {options}:"
 
 
-def outputs(entry: Description) -> Iterator[Block]:
-    """The shapes, once for all the cases that agree on them."""
-    agreeing: dict[tuple[str, ...], list[Case]] = {}
+def _agreeing(entry: Description, rows: Callable[[Case], list[tuple[str, str]]]) -> list[Lines]:
+    """Some lines of each case, once for all the cases that agree on them."""
+    groups: dict[tuple[tuple[str, str], ...], list[Case]] = {}
     for case in entry.cases:
-        agreeing.setdefault(tuple(case.shapes), []).append(case)
-    for shapes, cases in agreeing.items():
-        yield code(shapes, _title(_options_of(cases, entry.cases)))
+        groups.setdefault(tuple(rows(case)), []).append(case)
+    return [Lines(shared, _title(_options_of(cases, entry.cases))) for shared, cases in groups.items()]
+
+
+def outputs(entry: Description) -> list[Lines]:
+    return _agreeing(entry, lambda case: [("", shape) for shape in case.shapes])
 
 
 def _options_of(some: Sequence[Case], cases: Sequence[Case]) -> str:
@@ -47,12 +50,14 @@ def requirements(entry: Description) -> Iterator[Block]:
 
 def formulas(entry: Description, word: str = "", most_open: int = 2) -> Iterator[Block]:
     """With a `word` to lead them, each case has its requirements too. Of many, all but the first are folded."""
-    blocks = []
-    for case in entry.cases:
-        lines = [*(case.shapes if word else []), *case.formula]
-        stated = [("claim " * (word == "given "), line) for line in lines]
+
+    def rows(case: Case) -> list[tuple[str, str]]:
+        before = [*_needs(case.requirements, word), *[("", shape) for shape in case.shapes]] if word else []
+        stated = [("claim " * (word == "given "), line) for line in case.formula]
         where = [(f"  {'     ' if k else 'where'} ", line) for k, line in enumerate(case.abbreviations)]
-        blocks.append(Lines([*_needs(case.requirements if word else [], word), *stated, *where], _title(case.options)))
+        return [*before, *stated, *where]
+
+    blocks = _agreeing(entry, rows)
     yield from blocks if len(blocks) <= most_open else (blocks[0], Folded("With other options", blocks[1:]))
 
 

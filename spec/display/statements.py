@@ -102,10 +102,11 @@ def _choice(trace: Trace, shared: dict[tuple[str, object], Term]) -> Choice:
 
 
 def tidied(requirements: Sequence[Requirement], results: Sequence[Term]) -> tuple[list[Requirement], list[Term]]:
-    """Each requirement may rest on those before it, and the results on all."""
+    """Each requirement may rest on those before it, and goes if they settle it. The results rest on all."""
     tidier, shown = Tidier(), []
     for needed in requirements:
-        shown.append(replace(needed, condition=tidier.tidy(*inlined([needed.condition]))))
+        if not tidier.sizes.are_same(needed.condition, TRUE):
+            shown.append(replace(needed, condition=tidier.tidy(*inlined([needed.condition]))))
         tidier.assume(needed.condition)
     return [needed for needed in shown if needed.condition is not TRUE], list(map(tidier.tidy, inlined(results)))
 
@@ -143,13 +144,19 @@ def _case(definition: Definition, choice: Choice) -> Case:
     results, sizes = terms[: len(choice.results)], terms[len(choice.results) :]
     called = [term.payload[0].definition.name for term in subterms(terms) if term.kind is Kind.CALL]
     taken = [*[parameter.name for parameter in definition.parameters], *choice.names, *called]
-    short, named = abbreviated(conjuncts(*results) or results if isinstance(definition, Claim) else results, taken)
+    if isinstance(definition, Claim):
+        short, named = abbreviated(conjuncts(*results) or results, taken)
+    else:
+        short, named = abbreviated(results, taken, choice.names if is_operator else ())
     inner = [*taken, *[name.payload for name in named]]
+    lines = []
     if isinstance(definition, Claim):
         lines = [formula(part, inner) for part in short]
     else:
-        each = [equations(name, result, inner) for name, result in zip(choice.names, short, strict=True)]
-        lines = [line for group in each for line in (group[-1:] if is_operator else group)]
+        for name, result in zip(choice.names, short, strict=True):
+            is_own_name = result in named and result.payload == name
+            group = equations(name, named.pop(result) if is_own_name else result, inner)
+            lines += group[-1:] if is_operator else group  # an operator's shapes stand apart
     return Case(
         choice.label,
         [Needed(needed.label, _sentence(needed.condition, taken)) for needed in requirements],

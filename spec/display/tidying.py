@@ -27,7 +27,7 @@ from opsem.spec.terms import (
     variable,
     zero_of,
 )
-from opsem.spec.theory.shapes import insert, remove, setd
+from opsem.spec.theory.shapes import append, insert, remove, setd
 from opsem.spec.traces import body_of
 
 _ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.FLOORDIV, Kind.MOD, Kind.MATH)
@@ -158,7 +158,7 @@ class Tidier:
         called = term.payload[0].definition if term.kind is Kind.CALL else None
         if called in _REPLACED and (split := self._split(seq, rest[0], _REPLACED[called])):
             return joined([*split[0], *rest[1:], *split[2]])
-        return joined(parts_of(term)) if called and parts_of(term) != [term] else None
+        return joined(list(filter(self.sizes.length, parts_of(term)))) if called is append else None
 
     def _entry(self, arithmetic: Term, k: Term) -> Term:
         operands = tuple(node(Kind.AT, arg, k) if arg.sort is INDEX else arg for arg in arithmetic.args)
