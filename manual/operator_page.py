@@ -57,10 +57,12 @@ def _inputs(operator: Operator) -> Table:
 
 
 def _outputs(operator: Operator) -> Table:
-    rows = {}
-    for name, result in zip(result_names(operator.trace()), operator.trace().results, strict=True):
-        dtype = dtype_name(simplify(result, True)).replace(VALUES, "the dtype of the values")
-        rows[name] = f"{'a list of tensors' if result.sort.is_seq else 'a tensor'}, in {dtype}"
+    kinds: dict[str, dict[str, None]] = {}
+    for trace in (operator.trace(), *operator.traces()):  # an option may choose the dtype
+        for name, result in zip(result_names(trace), trace.results, strict=True):
+            dtype = dtype_name(simplify(result, True)).replace(VALUES, "the dtype of the values")
+            kinds.setdefault(name, {})[f"{'a list of tensors' if result.sort.is_seq else 'a tensor'} in {dtype}"] = None
+    rows = {name: ", or ".join(each) for name, each in kinds.items()}
     return _explained(["Output", "Gives"], rows, docstring(operator).outputs)
 
 

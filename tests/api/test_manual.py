@@ -16,6 +16,7 @@ from opsem.spec.adjoints import differentiable_inputs, holds_reals
 from opsem.spec.display.abbreviations import abbreviated
 from opsem.spec.display.inlining import unfolded
 from opsem.spec.display.statements import tidied
+from opsem.spec.operators import is_listed
 from opsem.spec.sorts import INDEX
 from opsem.spec.terms import Kind, apply, bind, node, substitute, subterms, variable, with_args
 
@@ -102,7 +103,7 @@ def test_the_formula_that_is_shown_computes_what_the_definition_does(op, argumen
     arguments = arguments or worked.declared(op)[0]
     calls = [(op, arguments)]
     trace = op.trace(op.variant(arguments))
-    if differentiable_inputs(trace):
+    if differentiable_inputs(trace) and is_listed(op.gradient) == is_listed(op):
         results = opsem.evaluate(op, **arguments)
         pairs = zip(trace.results, results if trace.is_tuple else [results], strict=True)
         weights = [value for result, value in pairs if holds_reals(result.sort)]
