@@ -1,5 +1,6 @@
 """The site, as a browser shows it."""
 
+import re
 import shutil
 from html.parser import HTMLParser
 from os import environ
@@ -49,7 +50,8 @@ def scaling_does_nothing(x: Tensor) -> Bool:
 '''
 
 
-CUT_OFF = """() => {
+CUT_OFF = """html => {
+    document.querySelector("article").innerHTML = html;
     document.querySelectorAll("details").forEach(fold => fold.open = true);
     const faults = document.documentElement.scrollWidth > innerWidth ? ["the page"] : [];
     const isOutside = (a, b) => a.left < b.left - 1 || a.right > b.right + 1;
@@ -109,11 +111,13 @@ def page():
 
 
 def cut_off(page, root):
-    for path in sorted(root.rglob("*.html")):
-        page.goto(path.as_uri())
-        for width in WIDTHS:
-            page.set_viewport_size({"width": width, "height": 800})
-            yield from [(path.stem, width, fault) for fault in page.evaluate(CUT_OFF)]
+    """All pages have one frame. Putting each article into it takes a fraction of the time of loading the page."""
+    page.goto((root / "index.html").as_uri())
+    for width in WIDTHS:
+        page.set_viewport_size({"width": width, "height": 800})
+        for path in sorted(root.rglob("*.html")):
+            article = re.search(r"(?s)<article.*?>(.*)</article>", path.read_text("utf-8"))[1]
+            yield from [(path.stem, width, fault) for fault in page.evaluate(CUT_OFF, article)]
 
 
 def test_the_whole_built_in_site(page, cli, tmp_path, monkeypatch, request):
@@ -162,6 +166,7 @@ def test_a_users_site(page, cli, write, tmp_path):
     root = tmp_path / "mine"
     assert set(broken_links(root)) == set()
     assert list(cut_off(page, root)) == []
+    assert page.evaluate(CUT_OFF, f'<div class="formulas"><p class="formula"><math><mi>{LONG}</mi></math></p></div>')
 
     for name in ("index", "operators/fused", "theory/theory", "operators/scaled"):
         page.goto((root / f"{name}.html").as_uri())
