@@ -89,8 +89,10 @@ class Pass:
             self.report.failures += [failure for failure, _ in self._deferred.values()]
             raise
         for failure, schedule in self._deferred.values():
-            if not self.trials.is_done and failure.flaw.symptom not in self._known_symptoms(failure.case):
+            if not self.trials.is_done and self._is_new(failure.case, failure.flaw):
+                self._set_aside(failure.case)
                 self._add(failure, schedule)
+        self.trials.set_aside = []
         self._sum_up()
 
     def _follow(self, schedule: Schedule, batches: Iterable[Batch], is_needed: bool) -> None:
@@ -164,10 +166,17 @@ class Pass:
         self._is_incomplete |= is_late and is_needed
         return is_late
 
-    def _known_symptoms(self, case: Case) -> list[str]:
+    def _known_flaws(self, case: Case) -> list[Flaw]:
         """Those of the failures so far whose causes the case shares."""
         own = self.report.failures[self._known :]
-        return [failure.flaw.symptom for failure in own if all(cause.is_in(case) for cause in failure.causes)]
+        return [failure.flaw for failure in own if all(cause.is_in(case) for cause in failure.causes)]
+
+    def _is_new(self, case: Case, flaw: Flaw) -> bool:
+        alike = [known for known in self._known_flaws(case) if known.symptom == flaw.symptom]
+        return all(flaw.kind == "wrong value" and known.result != flaw.result for known in alike)
+
+    def _set_aside(self, case: Case) -> None:
+        self.trials.set_aside = [flaw.result for flaw in self._known_flaws(case) if flaw.kind == "wrong value"]
 
     def _is_wanted(self, job: Job) -> bool:
         if self._deferred and job.case.is_degenerate and job.case.is_empty in self._deferred:
@@ -185,8 +194,7 @@ class Pass:
     def _verdict(self, schedule: Schedule, job: Job, outcome: Outcome) -> Verdict:
         """It also tells the schedule if the definition is too slow for cases of this size."""
         trials, (case, oracle, *_), began = self.trials, job, time.thread_time()
-        if "wrong value" in self._known_symptoms(case):  # one more would not be reported, and is slow to judge
-            return trials.verdict(oracle, outcome, skips_values=True)
+        self._set_aside(case)
         verdict = trials.verdict(oracle, outcome)
         if not verdict.flaw and schedule.builder.is_too_slow(case, time.thread_time() - began):
             began = time.thread_time()  # again, without the planning or a pause of the garbage collector
@@ -228,7 +236,7 @@ class Pass:
         if flaw.kind == "exception" and any(re.search(pattern, flaw.message) for pattern in self._unsupported):
             self.report.is_supported = False
             self.report.gaps.append(flaw.message.partition("\n")[0])
-        elif flaw.symptom not in self._known_symptoms(job.case):
+        elif self._is_new(job.case, flaw):
             if not is_sound(job.case.op):
                 job.oracle.check_defined()
             failure = Failure(job.case, flaw, self.dtype)

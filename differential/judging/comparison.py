@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,17 @@ _BOUNDED_IN_DOUBT = 1 << 22
 """Up to this cost, a large result that two runs do not explain meets the bound, which is sharper on a short formula."""
 
 
-def judge(oracle: Oracle, results: Any, short_integers: bool = False, skips_values: bool = False) -> Verdict:
-    """With `short_integers`, int32 stands for int64."""
+def judge(oracle: Oracle, results: Any, short_integers: bool = False, set_aside: Collection[str] = ()) -> Verdict:
+    """With `short_integers`, int32 stands for int64. The values of the results that are `set_aside` are not judged."""
     arrays = {}
     for name, slot, given in _matched("out", oracle.slots, results):
         if flaw := _misfit(name, slot, given, short_integers):
             return Verdict(flaw)
         arrays[name] = given.astype(slot.dtype, copy=False)
-    if skips_values:
-        return Verdict()
+    if set_aside:
+        if arrays.keys() <= {*set_aside}:
+            return Verdict()
+        arrays |= {name: right for name, right in named(oracle, oracle.rounded).items() if name in set_aside}
     if oracle.is_large:
         return compared(oracle, arrays)
     raw = [array.tobytes() for array in arrays.values()]

@@ -117,6 +117,8 @@ class Trials:
             _require_signature, kernel, example.op.name, [name for name in names if name not in keywords], keywords
         )
         self.last_case = LastCase(self.harness, settings, is_kept=not runner.is_isolated)
+        self.set_aside: list[str] = []
+        """The results that are known to be wrong in the case at hand. They must not hide a fault of another."""
         self.repeats = 0
         """How many failures shrank to one that was known."""
 
@@ -142,23 +144,23 @@ class Trials:
         """From which shape like this case's an offset of a Triton kernel wraps."""
         return self.runner.ask(first_wrap, self.harness, oracle_for(case, self.settings.precision).request(case))
 
-    def verdict(self, oracle: Oracle, outcome: Outcome, skips_values: bool = False) -> Verdict:
+    def verdict(self, oracle: Oracle, outcome: Outcome) -> Verdict:
         """The first that fails, of all the ways in which the call has gone."""
-        first = self._verdict(oracle, outcome, skips_values)
+        first = self._verdict(oracle, outcome)
         for other in () if first.flaw else outcome.others:
             is_same = not other.flaw and _bytes_of(other.results) == _bytes_of(outcome.results)
-            verdict = first if is_same else self._verdict(oracle, other, skips_values)
+            verdict = first if is_same else self._verdict(oracle, other)
             if verdict.flaw:
                 return verdict
             first.other_slopes[other.emulated.way if other.emulated else ""] = verdict.slopes
         return first
 
-    def _verdict(self, oracle: Oracle, outcome: Outcome, skips_values: bool) -> Verdict:
+    def _verdict(self, oracle: Oracle, outcome: Outcome) -> Verdict:
         if outcome.flaw and outcome.flaw.kind == UNSUPPORTED:
             self.report.cannot_run(outcome.flaw.message)
             return Verdict(entries={"undecided": oracle.size})
         is_jax = self.settings.library == "jax"
-        verdict = Verdict(outcome.flaw) if outcome.flaw else judge(oracle, outcome.results, is_jax, skips_values)
+        verdict = Verdict(outcome.flaw) if outcome.flaw else judge(oracle, outcome.results, is_jax, self.set_aside)
         return Verdict(outcome.emulated.explained(verdict.flaw)) if verdict.flaw and outcome.emulated else verdict
 
     def flaw_of(self, case: Case, primed: bool = False) -> Flaw | None:

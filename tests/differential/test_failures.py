@@ -161,3 +161,13 @@ def test_an_offset_that_wraps_at_32_bits_is_found_at_thorough_effort():
 
     failure = failure_of(ops.gather_rows, wraps, "int8", effort="thorough", ranks=[2], layouts=["contiguous"])
     assert failure.case.args[0].size > 2**31
+
+
+@pytest.mark.usefixtures("unshrunk")
+def test_a_wrong_result_does_not_hide_a_fault_of_another():
+    def both_wrong(dy, x, y):
+        dx, dz = opsem.evaluate(ops.mul_grad, dy, x, y)
+        return dx + 1, dz * np.float32(1.01)
+
+    report = opsem.check(ops.mul_grad, both_wrong, effort="quick", max_failures=2, save=None, raise_exception=False)
+    assert [failure.flaw.result for failure in report.failures] == ["out[0]", "out[1]"]
