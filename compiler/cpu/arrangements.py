@@ -67,7 +67,7 @@ def _transposition(nest: Nest, levels: Levels) -> Arrangement | None:
     if nest.body.mode is not Mode.ASSIGN or not is_copy(nest):
         return None
     sides = [next((level for level in levels if level.steps[operand] == 1), None) for operand in (TARGET, 1)]
-    if not (sides[0] and sides[1]) or sides[0] is sides[1] or sides[0].extent <= MOST_UNROLLED:
+    if not (sides[0] and sides[1]) or sides[0].steps[1] in (0, 1) or sides[0].extent <= MOST_UNROLLED:
         return None
     shortest = min(_least_share(sides[0]), _least_share(sides[1]), 64 // nest.body.operands[TARGET].size, 16)
     if shortest < LEAST_SQUARE:

@@ -65,6 +65,13 @@ def _finish(builder: Any) -> None:
         block.terminator.set_metadata("llvm.loop", loop)
 
 
+def _select(builder: Any, test: Any, a: Any, b: Any) -> Any:
+    """Data decides, so it must not become a branch."""
+    chosen = builder.select(test, a, b)
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
+
+
 def _unboxed(builder: Any, arrays: Any, position: Any) -> Any:
     python = builder.context.get_python_api(builder)
     array = builder.context.make_array(types.Array(types.uint8, MOST_AXES, "A"))(builder.context, builder)
@@ -125,7 +132,7 @@ def _transpose(builder: Any, _: Any, target: Any, to: Any, to_step: Any, source:
 
 # Arithmetic. `moved` is start + count · step, which may wrap. In a maximum, a NaN wins.
 moved = _intrinsic(lambda start, count, step: int64(int64, int64, int64), lambda b, x, n, d: b.add(x, b.mul(n, d)))
-select = _intrinsic(lambda test, x, y: (kind := types.unliteral(x))(types.boolean, kind, kind), ir.IRBuilder.select)
+select = _intrinsic(lambda test, x, y: (kind := types.unliteral(x))(types.boolean, kind, kind), _select)
 fma = _intrinsic(
     lambda x, y, z: x(x, x, x), lambda b, x, *rest: _call(b, f"llvm.fma.{x.type.intrinsic_name}", x.type, x, *rest)
 )

@@ -37,7 +37,10 @@ from opsem.reference.dtypes import INT64, Array
 SHARED_WORK = 1 << 16
 """Points times their cost. Less than this takes about as long as waking the other threads."""
 BLAS_SIDE = 512
-"""With so many rows, columns and terms, the library's copies of the factors pay."""
+"""With so many rows, columns and terms, the library's copies of the factors pay.
+
+A quarter as many do if no operand is a temporary, which tiles would have kept in the cache.
+"""
 _CACHE_LINE = 64
 _MOST_POINTS = 1 << 56
 
@@ -75,10 +78,9 @@ class Tasks(Plan):
             raise NotCompiled("a loop would never end")
         self.has_out, self._private = has_out, dict[int, int]()
         """For each temporary of which each worker has a part, the step from one part to the next."""
-        views = partial(self.for_library, least_side=BLAS_SIDE)
-        nests = [each for nest in nests for each in ([nest] if views(nest) else self._with_copies(nest))]
+        nests = [each for nest in nests for each in ([nest] if self._for_blas(nest) else self._with_copies(nest))]
         self._users = Counter(slot for nest in nests for slot in nest.slots)
-        for product, group in groupby(nests, views):
+        for product, group in groupby(nests, self._for_blas):
             self.actions += [partial(_multiply, product)] if product else self._programs([*group])
         self.sizes = [size for _, size in self.reaches[self.given :]]
         self.ranks = runtime.counted([len(shape) for shape, _, _ in layouts] + [1] * len(self.sizes))
@@ -92,6 +94,9 @@ class Tasks(Plan):
             if table[-1]:
                 return True
         return False
+
+    def _for_blas(self, nest: Nest) -> list[Any]:
+        return self.for_library(nest, BLAS_SIDE // 4 if max(nest.slots) < self.given else BLAS_SIDE)
 
     def _with_copies(self, nest: Nest) -> Iterator[Nest]:
         """An operand that lies across the target is first transposed, so that both are contiguous along one level."""
