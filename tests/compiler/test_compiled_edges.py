@@ -8,7 +8,21 @@ from numpy.testing import assert_array_equal
 
 import opsem
 from opsem import SpecError, evaluate, ops
-from opsem.spec import Real, Tensor, Tensors, cast, count, for_all, operator, recurse, require, sum_over, tensor, where
+from opsem.spec import (
+    Indices,
+    Real,
+    Tensor,
+    Tensors,
+    cast,
+    count,
+    for_all,
+    operator,
+    recurse,
+    require,
+    sum_over,
+    tensor,
+    where,
+)
 
 pytest.importorskip("numba")
 
@@ -34,6 +48,19 @@ def test_a_cast_to_float8_rounds_to_even_and_saturates(dtype):
     with np.errstate(all="ignore"):
         assert_array_equal(evaluate(stored, ties[np.isfinite(ties)]), ties[np.isfinite(ties)].astype(dtype))
     assert float(evaluate(stored, 1e300)) == values[np.isfinite(values)].max()
+
+
+def test_a_shift_by_data_is_exact_however_far_it_goes():
+    @operator
+    def shifted(x: Indices, places: Indices) -> Indices:
+        require(x.shape == places.shape)
+        return tensor(x.shape, lambda i: x[i] >> places[i])
+
+    x = np.array([-(2**62) - 1, 2**62, -7, 7])
+    agrees(shifted, x, np.array([62, 62, 0, 1]))
+    assert opsem.compile(shifted)(x, np.array([63, 70, 1, 1])).tolist() == [-1, 0, -4, 3]
+    with pytest.raises(SpecError, match="undefined"):
+        opsem.compile(shifted)(x, np.array([0, 0, 0, -1]))
 
 
 def test_a_parameter_may_have_any_name():
