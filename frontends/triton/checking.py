@@ -46,7 +46,7 @@ def _variants(first: Emulation) -> Iterator[Variant]:
         yield Variant(config)
         config += 1
     if first.is_tuned:
-        yield Variant(is_tuning=True)
+        yield from (Variant(config, is_tuning=True) for config in sorted({0, first.configs - 1}))
     if any(kernel.has_atomics for kernel in first.kernels):
         yield Variant(is_reversed=True)
 
@@ -91,6 +91,8 @@ def _way(emulation: Emulation) -> str:
 def _gaps(emulation: Emulation) -> Iterator[str]:
     if emulation.kernels:
         yield _WITHIN_A_PROGRAM
+    if not emulation.has_all_combinations:
+        yield "some combinations of the configurations of several autotuners"
     for kernel in emulation.kernels:
         if kernel.flow.signals:
             yield f"races in {kernel.name} after a program has acted on an atomic or a volatile load, as on a lock"

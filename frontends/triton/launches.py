@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -16,8 +16,8 @@ from opsem.frontends.triton.device import pretended_gpu, replaced
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 """CUDA's, for each axis."""
-_TUNING_RUNS = 2
-"""An autotuner runs every configuration many times. Two runs show what is not put back between them."""
+_MOST_COMBINATIONS = 16
+"""Of the configurations of several autotuners. Beyond that, they go through theirs in step."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Variant:
     """One of the ways in which a call may go on a GPU."""
 
     config: int = 0
-    """Which configuration each autotuner picks, counted round and round."""
+    """Which configurations the autotuners pick: its digits are their numbers, the first autotuner's the lowest."""
     is_tuning: bool = False
     """Whether it is a first call, in which an autotuner times its configurations."""
     is_reversed: bool = False
@@ -58,7 +58,12 @@ class Launches:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
         self.configs = 1
-        """The most that any autotuner has had, of those that differ in more than warps and stages."""
+        """How many values of `Variant.config` differ, in more than warps and stages."""
+        self.has_all_combinations = True
+        self._digits: dict[Any, int] = {}
+        """What a step of each autotuner is worth in that number."""
+        self.restored: Collection[str] | None = None
+        """During a launch that a first call would tune: the parameters that the autotuner puts back between runs."""
         self.is_tuned = False
         self.chosen: dict[str, str] = {}
         """For each kernel with several."""
@@ -85,32 +90,48 @@ class Launches:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs
         distinct = _distinct(configs, tuner.arg_names)
-        self.configs, self.is_tuned = max(self.configs, len(distinct)), self.is_tuned or len(configs) > 1
-        start = self.variant.config % len(distinct)
+        start = self.variant.config // self._digit(tuner, len(distinct)) % len(distinct)
         *others, last = distinct[start:] + distinct[:start]
-        for config in others:
-            with contextlib.suppress(CompileTimeAssertionFailure):  # as the autotuner does
-                return self._run_config(tuner, config, args, keywords, len(configs) > 1)
-        return self._run_config(tuner, last, args, keywords, len(configs) > 1)
+        if len(configs) > 1:
+            self.is_tuned, self.restored = True, {*tuner.restore_value, *tuner.reset_to_zero}
+        try:
+            if len(configs) > 1 and self.variant.is_tuning:
+                _time(tuner, [*others, last], args, keywords)
+            for config in others:
+                with contextlib.suppress(CompileTimeAssertionFailure):  # as the autotuner does
+                    return self._run_chosen(tuner, config, args, keywords)
+            return self._run_chosen(tuner, last, args, keywords)
+        finally:
+            self.restored = None
 
-    def _run_config(
-        self, tuner: Any, config: Any, args: tuple[Any, ...], keywords: dict[str, Any], is_tuned: bool
-    ) -> Any:
-        named = {**tuner.nargs, **keywords, **config.all_kwargs()}
+    def _digit(self, tuner: Any, count: int) -> int:
+        if tuner not in self._digits:
+            is_affordable = min(self.configs, count) == 1 or self.configs * count <= _MOST_COMBINATIONS
+            self._digits[tuner] = self.configs if is_affordable else 1
+            self.has_all_combinations &= is_affordable
+        self.configs = max(self.configs, self._digits[tuner] * count)
+        return self._digits[tuner]
+
+    def _run_chosen(self, tuner: Any, config: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         tuner.best_config = config
-        if is_tuned:
+        if self.restored is not None:
             self.chosen[tuner.base_fn.__name__] = ", ".join(f"{k}={v}" for k, v in config.all_kwargs().items())
-        if is_tuned and self.variant.is_tuning:
-            for _ in range(_TUNING_RUNS):
-                if config.pre_hook:
-                    config.pre_hook(named)
-                tuner.pre_hook(named)
-                tuner.fn.run(*args, **keywords, **config.all_kwargs())
-                tuner.post_hook(named, exception=None)
-            tuner.pre_hook(named, reset_only=True)
+        if config.pre_hook:
+            config.pre_hook({**tuner.nargs, **keywords, **config.all_kwargs()})
+        return tuner.fn.run(*args, **keywords, **config.all_kwargs())
+
+
+def _time(tuner: Any, configs: Sequence[Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """An autotuner runs every configuration many times. One run of each shows what is not put back after it."""
+    for config in configs:
+        named = {**tuner.nargs, **keywords, **config.all_kwargs()}
         if config.pre_hook:
             config.pre_hook(named)
-        return tuner.fn.run(*args, **keywords, **config.all_kwargs())
+        tuner.pre_hook(named)
+        with contextlib.suppress(CompileTimeAssertionFailure):
+            tuner.fn.run(*args, **keywords, **config.all_kwargs())
+        tuner.post_hook(named, exception=None)
+    tuner.pre_hook(named, reset_only=True)
 
 
 def _distinct(configs: Sequence[Any], parameters: Sequence[str]) -> list[Any]:

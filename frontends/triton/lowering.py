@@ -80,7 +80,9 @@ class Lowerer:
             (kind, _constants(kind, value)) for kind, value in zip(bound.types, bound.arguments.values(), strict=True)
         ]
         is_debugged = bool(bound.options.get("debug", function.debug) or triton.knobs.runtime.debug)
-        key = compute_cache_key(self._keys, [(kind, repr(value)) for kind, value in specialised], is_debugged)
+        warps = bound.options.get("num_warps") or 1
+        options = is_debugged, bool(warps & (warps - 1))  # Triton refuses a count of warps that is no power of two
+        key = compute_cache_key(self._keys, [(kind, repr(value)) for kind, value in specialised], options)
         if key not in self._lowered:
             self._lowered[key] = ir.read(_generic_text(function, bound, is_debugged))
         return self._lowered[key]

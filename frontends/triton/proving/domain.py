@@ -165,7 +165,7 @@ class CallDomain:
             shape, strides = ([value_at(term, sizes) for term in terms] for terms in (given.sizes, given.strides))
             span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
             cells = torch.zeros(span, dtype=given.example.dtype, device="cpu" if is_filled else "meta")
-            made[name] = cells.as_strided(shape, strides)
+            made[name] = cells.as_strided(shape, strides).requires_grad_(given.example.requires_grad)
         return [made.get(name, value) for name, value in self.example.items()]
 
     def described(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +67,8 @@ class Launched:
     function: Any
     arguments: dict[str, Any]
     grid: Sequence[Term | int]
+    restored: Collection[str] | None = None
+    """If a first call tunes it: the parameters that the autotuner puts back between its runs."""
 
     def constants(self) -> Iterator[Term]:
         """The `constexpr` arguments that depend on sizes."""

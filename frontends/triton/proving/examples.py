@@ -64,7 +64,8 @@ def _plain(example: Any) -> list[Any]:
 
 
 def _on_cpu(x: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().cpu()
+    plain = torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.detach().cpu()
+    return plain.requires_grad_(x.requires_grad)
 
 
 def _names(source: Callable[..., Any], count: int) -> list[str]:

@@ -23,6 +23,7 @@ from opsem.spec.simplify import build, inside, minus, op, over, replace, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, bind, conjuncts, const, variable
 
+NO_OTHER = "a masked load with no `other`"
 _LEAST_GENERALISED = 8
 """One less than a block of this size or more, as in a division that rounds up, is taken to come from the block."""
 
@@ -87,6 +88,8 @@ class Execution:
     read: Callable[[TermAccess], Term]
     is_fixed: Callable[[TermAccess], bool]
     """Whether `read` can be asked at once, as nothing in this launch writes to the tensor."""
+    widening: Callable[[Value], set[Term]]
+    """The sizes that would make an int32 an int64, if Triton had to pass one of them as that."""
     accesses: list[TermAccess] = field(default_factory=list)
     used: list[tuple[tuple[Term, ...], Used]] = field(default_factory=list)
     ids: list[Term] = field(default_factory=list)
@@ -141,8 +144,15 @@ class Execution:
     def _exact(self, value: Value, tile: TermTile) -> frozenset[Used]:
         """What has to fit for this operand to be the very integer that its term is."""
         is_int32 = value.type.element == "i32" and not value.type.is_pointer
-        is_computed = tile.term.kind in (Kind.ADD, Kind.MUL, Kind.WHERE)
-        return tile.used | {Used(tile.term, value)} if is_int32 and is_computed else tile.used
+        return tile.used | {Used(tile.term, value)} if is_int32 and _is_computed(tile.term) else tile.used
+
+    def _widened(self, at: Op, value: Value, tile: TermTile) -> TermTile:
+        """An operand has to fit by itself if the operation is in int64 only because of another."""
+        others = self.widening(at.results[0]) - self.widening(value) if at.type.element == "i32" else ()
+        if not others or not _is_computed(tile.term):
+            return tile
+        is_wide = op(Kind.OR, *[op(Kind.NOT, fits(size)) for size in sorted(others, key=lambda size: size.digest)])
+        return tile._replace(used=tile.used | {Used(tile.term, value, is_wide)})
 
     def _use(self, facts: Sequence[Term], used: frozenset[Used]) -> None:
         if self._rehearsal is None:
@@ -167,7 +177,8 @@ class Execution:
         if at.name == "arith.trunci":
             return TermTile(term, tiles[0].used | {Used(term, at.results[0])})
         if at.name in (*elements.RING, "arith.shli"):
-            return TermTile(term, frozenset().union(*[tile.used for tile in tiles]))
+            used = [self._widened(at, value, tile).used for value, tile in zip(at.operands, tiles, strict=True)]
+            return TermTile(term, frozenset().union(*used))
         if at.name == "arith.extsi":
             return TermTile(term, self._exact(at.operands[0], tiles[0]))
         self._use_operands(at, tiles, scope)
@@ -199,7 +210,7 @@ class Execution:
         return TermTile(build(Kind.CAST, REAL, (tiles[0].term,)) if at.type.is_float else tiles[0].term)
 
     def _select(self, at: Op, tiles: Sequence[TermTile], scope: Context) -> TermTile:
-        return _either(at, tiles[0].term, tiles[1], tiles[2])
+        return _either(at, tiles[0].term, *[self._widened(at, at.operands[k], tiles[k]) for k in (1, 2)])
 
     def _advance(self, at: Op, tiles: Sequence[TermTile], scope: Context) -> TermTile:
         pointer, step = tiles
@@ -267,10 +278,10 @@ class Execution:
         access = TermAccess(at, pointer.base, pointer.term, scope.programs, scope.turns, lanes, facts, stored)
         if self._rehearsal is None and FALSE not in facts:
             self.accesses.append(access)
-            self._use(facts, pointer.used)
+            self._use(facts, pointer.used if stored is None else pointer.used | tiles[1].used)
         if at.name != "tt.load":
             return self._unknown(at, scope, "an atomic")
-        other = tiles[2] if len(tiles) > 2 else self._unknown(at, scope, "a masked load with no `other`")[0]
+        other = tiles[2] if len(tiles) > 2 else self._unknown(at, scope, NO_OTHER)[0]
         if not at.type.is_float and self._rehearsal is None and self.is_fixed(access):
             try:
                 return _either(at, mask, TermTile(self.read(access)), other)
@@ -358,6 +369,16 @@ class Execution:
         if own.args[0] in following.free:
             raise Unsupported("a loop in which the lanes of a tile feed each other")
         return op(Kind.RECURSE, turn, first.term, bind([turn, previous], following, build))
+
+
+def fits(term: Term) -> Term:
+    """In an int32."""
+    return op(Kind.AND, at_least(term, const(-(2**31))), below(term, const(2**31)))
+
+
+def _is_computed(term: Term) -> bool:
+    """What is loaded or passed as an int32 is one."""
+    return any(map(_is_computed, term.args[1:])) if term.kind is Kind.WHERE else term.kind in (Kind.ADD, Kind.MUL)
 
 
 def _either(at: Op, test: Term, a: TermTile, b: TermTile) -> TermTile:

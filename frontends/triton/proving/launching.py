@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from itertools import combinations_with_replacement
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,29 +13,33 @@ from triton.compiler.errors import CompilationError
 
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.flow import WRITES, Flow
+from opsem.frontends.triton.ir import Value
 from opsem.frontends.triton.launches import GRID_LIMITS
 from opsem.frontends.triton.proving.cells import Touch, located, plainest_bound
 from opsem.frontends.triton.proving.definitions import chosen
 from opsem.frontends.triton.proving.domain import value_at
 from opsem.frontends.triton.proving.elements import sort_of
 from opsem.frontends.triton.proving.events import Launched, LoweredLaunch, View, lowered, views_in
-from opsem.frontends.triton.proving.execution import Execution, TermAccess, TermTile
+from opsem.frontends.triton.proving.execution import Execution, TermAccess, TermTile, fits
 from opsem.frontends.triton.proving.goals import GOALS
 from opsem.frontends.triton.proving.obligations import Obligations
 from opsem.frontends.triton.proving.proving import USUAL
 from opsem.frontends.triton.proving.storages import Contents, Index, any_index, at_index
-from opsem.frontends.triton.proving.symbols import at_least, below, product, total
+from opsem.frontends.triton.proving.symbols import at_least, product, total
 from opsem.proofs.core.facts import equal
 from opsem.spec.simplify import implies, minus, op, replace
 from opsem.spec.sorts import BOOL, INT
 from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, const
 
-_INT32 = const(-(2**31)), const(2**31)
-
 
 @cache
 def _flow(function: Any) -> Flow:
     return Flow(function)
+
+
+def _widening(kernel: LoweredLaunch, value: Value) -> set[Term]:
+    given = [kernel.passed[k][1] for k in _flow(kernel.function).widening(value)]
+    return {term for term in given if isinstance(term, Term) and term.sort is INT}
 
 
 class LaunchClaims:
@@ -62,6 +67,9 @@ class LaunchClaims:
         for access in self.execution.accesses:
             self._reads_what_is_written(access)
         self._overflow()
+        if self.event.restored is not None and self.progress.is_open("value"):
+            with self.progress.modelling("value"):
+                self._survives_tuning(self.event.restored)
         for storage in sorted(self.written):
             self.owner.storages[storage] = self._after(storage)
 
@@ -69,7 +77,10 @@ class LaunchClaims:
         owner = self.owner
         known = [term for term in self.event.constants() if term.sort is INT and term.free <= owner.powers.keys()]
         blocks = {value: term for term in known if (value := value_at(term, owner.powers)) > 1}
-        execution = Execution(name, self.prover, owner.definitions, owner.constants, blocks, self._read, self._is_fixed)
+        widening = partial(_widening, kernel)
+        execution = Execution(
+            name, self.prover, owner.definitions, owner.constants, blocks, self._read, self._is_fixed, widening
+        )
         arguments = []
         for place, parameter in enumerate(kernel.function.body().arguments):
             value = kernel.passed[place][1]
@@ -141,6 +152,17 @@ class LaunchClaims:
                 what = f"{self._named(access)} finds an element that was written before the launch"
                 self.owner.claim("coverage", touch.facts, contents.is_written(touch.place.element), what)
 
+    def _survives_tuning(self, restored: Collection[str]) -> None:
+        """A first call runs every configuration on the same tensors. The last run has to replace all that they left."""
+        kept = {view.storage for name in restored for view in views_in(self.event.arguments.get(name))}
+        for storage in sorted(self.written - kept):
+            old, stores = self.before[storage], self._of(storage, "tt.store")
+            index, facts = any_index(old.owner)
+            is_replaced = op(Kind.OR, FALSE, *[self._touch(access).reaches(index) for access in stores])
+            claim = FALSE if stores != self._of(storage) else implies(old.is_written(index), is_replaced)
+            what = f"the first call of {self.name}, in which its autotuner runs it many times, does no harm"
+            self.owner.claim("value", facts, claim, f"{what} (see restore_value)")
+
     def _overflow(self) -> None:
         """Triton passes a size as int64 if it has to, and whatever is computed from that is then int64 too."""
         if not self.progress.is_open("overflow"):
@@ -161,8 +183,7 @@ class LaunchClaims:
     def _require_fits(self, kernel: LoweredLaunch, execution: Execution, is_wide: bool) -> None:
         for facts, used in execution.used:
             if used.value.type.element == "i32":
-                given = [kernel.passed[k][1] for k in _flow(kernel.function).widening(used.value)] * (not is_wide)
-                narrow = [_fits(value) for value in given if isinstance(value, Term)]
+                narrow = [] if is_wide else sorted(map(fits, _widening(kernel, used.value)), key=attrgetter("digest"))
                 where = (used.value.op or kernel.function).location
                 self._require_fit(
                     [*facts, used.condition, *narrow], used.term, f"an int32 of {self.name} does not wrap (at {where})"
@@ -171,12 +192,12 @@ class LaunchClaims:
     def _require_fit(self, facts: Sequence[Term], term: Term, what: str) -> None:
         facts = [*facts, *[at_least(const(most), size) for size, most in zip(self.grid, GRID_LIMITS, strict=True)]]
         # After one obstacle the goal is not proved, and the others only help to find the smallest shape.
-        if not self.prover.shows(facts, _fits(term), 0 if "overflow" in self.progress.obstacles else USUAL):
+        if not self.prover.shows(facts, fits(term), 0 if "overflow" in self.progress.obstacles else USUAL):
             elements = [product(contents.owner.sizes) for contents in self.before.values()]
             self.owner.leave_open(
                 "overflow",
                 facts,
-                _fits(term),
+                fits(term),
                 what,
                 programs=self.execution.ids,
                 launch=self.number,
@@ -251,10 +272,6 @@ class LaunchClaims:
                 is_reached = self.owner.definitions.resolved(touch.reaches(generic))
                 found = chosen(is_reached, value, found or old.element(generic))
         return at_index(found or old.element(generic), generic, index)
-
-
-def _fits(term: Term) -> Term:
-    return op(Kind.AND, at_least(term, _INT32[0]), below(term, _INT32[1]))
 
 
 def _keeps_values(view: View, access: TermAccess) -> bool:

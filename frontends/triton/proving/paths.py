@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
+import math
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,10 +15,11 @@ import z3
 from triton.compiler.errors import CompilationError
 
 from opsem.differential.running.blame import described
+from opsem.frontends.triton.device import OnCpu
 from opsem.frontends.triton.findings import Unsupported
-from opsem.frontends.triton.launches import Variant
+from opsem.frontends.triton.launches import Launches, Variant
 from opsem.frontends.triton.proving.domain import CallDomain, Sizes
-from opsem.frontends.triton.proving.events import Path
+from opsem.frontends.triton.proving.events import Launched, Path
 from opsem.frontends.triton.proving.proving import LONG, Prover
 from opsem.frontends.triton.proving.tracing import Tracer, Unknowns
 from opsem.proofs.core.facts import conjunction
@@ -29,6 +32,8 @@ _MOST_PATHS = 150
 _MOST_VALUES = 6
 """A size for which the launcher has a path of its own at more values than this is held at the example's."""
 _TRACING_WORK = 40_000
+_MOST_COMPARED = 1 << 22
+"""Elements, in a call on real tensors that a path is compared with."""
 
 
 class TakenApart(Exception):
@@ -44,7 +49,7 @@ class Paths:
     unknowns: Unknowns = field(default_factory=Unknowns)
     taken: list[Path] = field(default_factory=list)
     refused: list[Path] = field(default_factory=list)
-    tuned: set[str] = field(default_factory=set)
+    has_all_combinations: bool = True
     configs: int = 1
 
 
@@ -54,6 +59,7 @@ def explored(launcher: Callable[..., Any], domain: CallDomain, raises: Callable[
     while config < paths.configs:
         for path in _of_one_configuration(launcher, domain, paths, Variant(config)):
             if path.error is None:
+                _require_same_launches(launcher, domain, path, paths.unknowns)
                 paths.taken.append(path)
             else:
                 _require_refusal(path, paths.unknowns, raises)
@@ -77,7 +83,7 @@ def _of_one_configuration(
         if path.error is not None and not known and not paths.unknowns.read:  # what is read out is a guess
             raise Unsupported(f"the example cannot be traced: {described(path.error)}")
         paths.configs = max(paths.configs, tracer.configs)
-        paths.tuned.update(tracer.chosen)
+        paths.has_all_combinations &= tracer.has_all_combinations
         if conjunction(path.guards) in known or len(known) >= _MOST_PATHS:
             raise Unsupported(f"a launcher with more paths than can be followed, such as {conjunction(path.guards)}")
         known.append(conjunction(path.guards))
@@ -100,6 +106,31 @@ def _other_sizes(domain: CallDomain, unknowns: Unknowns, known: Iterable[Term]) 
     wanted = {unknown: 2 + k for k, unknown in enumerate([*domain.sizes, *domain.strides])}
     modest = [[(size, 2, most) for size in domain.sizes] for most in (1 << 22, 1 << 12, 64)]
     return Models(facts, free, z3.Context()).near(exactly(dict.fromkeys(unknowns.spare, 0)), *modest, exactly(wanted))
+
+
+class _Names(Launches):
+    """Notes each launch, and runs none."""
+
+    def __init__(self, config: int) -> None:
+        super().__init__(Variant(config))
+        self.launched: list[str] = []
+
+    def launch(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> None:
+        self.launched.append(function.__name__)
+
+
+def _require_same_launches(launcher: Callable[..., Any], domain: CallDomain, path: Path, unknowns: Unknowns) -> None:
+    """On symbols a launcher may go another way than on numbers, as when it catches an error of tracing."""
+    is_made_up = unknowns.read or any(path.hints.get(unknown) for unknown in unknowns.spare)
+    if is_made_up or sum(map(math.prod, domain.shapes_at(path.hints).values())) > _MOST_COMPARED:
+        return
+    real = _Names(path.config)
+    with contextlib.suppress(Exception), real.caught(), OnCpu(lambda *_: None):
+        launcher(*domain.blanks_at(path.hints, is_filled=True))
+    traced = {event.function.__name__ for event in path.events if isinstance(event, Launched)}
+    if not traced.issuperset(real.launched):
+        missing = next(name for name in real.launched if name not in traced)
+        raise Unsupported(f"a launcher that launches {missing} on tensors, but not on symbols")
 
 
 def _require_refusal(path: Path, unknowns: Unknowns, raises: Callable[[Sizes], str | None]) -> None:

@@ -39,10 +39,13 @@ class SampleRun:
     """The reference's results, if there is one."""
     inplace: Sequence[str | None] = ()
     overwrites: Sequence[str] = ()
+    requires_grad: Sequence[str] = ()
 
     def tensors(self) -> dict[str, Any]:
         return {
-            name: laid_out(value, self.layouts.get(name, "contiguous"), "torch")
+            name: laid_out(value, self.layouts.get(name, "contiguous"), "torch").requires_grad_(
+                name in self.requires_grad
+            )
             if isinstance(value, np.ndarray)
             else value
             for name, value in self.arguments.items()
@@ -91,16 +94,16 @@ class SampleRun:
                 return Flaw(
                     "input changed", f"{name} was changed by the call: if that is meant, name it in overwrites="
                 )
-        results = in_order(returned, after, self.inplace, len(self.expected))
-        if results is None or [x.shape for x in results] != [x.shape for x in self.expected]:
-            shapes = [x.shape for x in results or returned], [x.shape for x in self.expected]
+        pairs = in_order(returned, after, self.inplace, len(self.expected))
+        if pairs is None or any(x.shape != self.expected[k].shape for k, x in pairs):
+            shapes = [x.shape for _, x in pairs or enumerate(returned)], [x.shape for x in self.expected]
             return Flaw("wrong shape", f"the results have the shapes {shapes[0]}, and the reference's {shapes[1]}")
-        dtypes = [x.dtype for x in (*results, *after.values()) if is_float(x.dtype)]
+        dtypes = [x.dtype for x in (*returned, *after.values()) if is_float(x.dtype)]
         unit = max(
             [float(limits(dtype).eps) / 2 for dtype in dtypes] + [k.unit for k in emulation.kernels], default=0.0
         )
-        names = ["out"] if len(results) == 1 else [f"out[{k}]" for k in range(len(results))]
-        return next(filter(None, map(partial(_gross_error, unit), names, self.expected, results)), None)
+        names = ["out"] if len(self.expected) == 1 else [f"out[{k}]" for k in range(len(self.expected))]
+        return next(filter(None, (_gross_error(unit, names[k], self.expected[k], x) for k, x in pairs)), None)
 
 
 def as_array(tensor: Any) -> Array:
@@ -109,17 +112,13 @@ def as_array(tensor: Any) -> Array:
 
 def in_order(
     returned: Sequence[Any], given: Mapping[str, Any], inplace: Sequence[str | None], count: int
-) -> list[Any] | None:
-    """The results that stand for a reference's. Those that are left in an argument need not be returned."""
+) -> list[tuple[int, Any]] | None:
+    """Each tensor with the number of the result that it must be. One in an argument need not be returned."""
     receivers = [*inplace, *[None] * count][:count]
-    if len(returned) == count:
-        returned = [x for x, name in zip(returned, receivers, strict=True) if name is None]
-    rest = iter(returned)
-    return (
-        [next(rest) if name is None else given[name] for name in receivers]
-        if len(returned) == receivers.count(None)
-        else None
-    )
+    numbers = [k for k in range(count) if receivers[k] is None or len(returned) == count]
+    if len(returned) != len(numbers):
+        return None
+    return [*zip(numbers, returned, strict=True), *[(k, given[name]) for k, name in enumerate(receivers) if name]]
 
 
 def _gross_error(unit: float, name: str, expected: Array, actual: Array) -> Flaw | None:

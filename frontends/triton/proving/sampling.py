@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from random import Random
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from opsem.differential.dtypes import Array, is_float
 from opsem.frontends.triton.emulation import Emulation
 from opsem.frontends.triton.launches import Variant
 from opsem.frontends.triton.proving.domain import CallDomain, Sizes
+from opsem.frontends.triton.proving.goals import GOALS
 from opsem.frontends.triton.proving.references import Specification
 from opsem.frontends.triton.proving.runs import SampleRun, Violation, as_array
 from opsem.proofs.core.facts import RuleError
@@ -31,7 +32,7 @@ from opsem.spec.terms import TRUE, Kind, Term, bind, const, make, subterms, vari
 
 _MOST_ELEMENTS = 1 << 18
 """In all the arguments of a sample. A counterexample may have 16 times as many."""
-_STRIDED = ("transposed", "stepped", "padded", "odd", "broadcast")
+_STRIDED = ("transposed", "stepped", "padded", "odd", "broadcast", "offset")
 _SMALL = (2, 3, 5, 1, 4)
 _MOST_BLOCK, _MOST_MODELS, _MOST_SHRINKS = 4096, 3, 80
 _REPEATS = 3
@@ -52,6 +53,8 @@ class RunSampler:
     """What holds of the sizes that the launcher does not refuse."""
     agreed: int = 0
     """The runs in which nothing was wrong."""
+    has_run: bool = False
+    """Whether any got through its kernels, or to a fault in them."""
 
     @cached_property
     def _layouts(self) -> list[str]:
@@ -90,12 +93,20 @@ class RunSampler:
         yield from zip(islice(distinct.values(), 1, 13), cycle(self._layouts[1:]), strict=False)
 
     def around(self, held: Sequence[Term]) -> Iterator[tuple[Sizes, str]]:
-        """The example, with each of these sizes halved and doubled, so that a power of two stays one."""
+        """The example, with each of these sizes halved, doubled, and at the usual widths of a head."""
         example = self.domain.sizes
         for size in held:
-            for value in (max(example[size] // 2, 1), 2 * example[size]):
+            for value in (max(example[size] // 2, 1), 2 * example[size], 16, 64, 128, 256):
                 if self.is_affordable(example | {size: value}):
                     yield example | {size: value}, "contiguous"
+
+    def past_powers(self) -> Iterator[tuple[Sizes, str]]:
+        """Each size in turn just past each power of two."""
+        free = [*self.domain.sizes]
+        for long, exponent in product(free, range(3, _MOST_BLOCK.bit_length())):
+            sizes = self._models.near(exactly(dict.fromkeys(free, 2) | {long: 2**exponent + 1}))
+            if sizes and self.is_affordable(sizes, _MOST_ELEMENTS):
+                yield sizes, "contiguous"
 
     def suspects(self, facts: Sequence[Term]) -> Iterator[tuple[Sizes, str]]:
         """The smallest sizes of which these hold. Sizes of 1 hide many faults, so larger ones follow."""
@@ -116,8 +127,10 @@ class RunSampler:
             run = self._run(sizes, layout, number)
             if run is None or (fault := run.fault(self.launcher)) is None:
                 self.agreed += run is not None
+                self.has_run |= run is not None
                 return None
             found = Refutation(fault, run)
+            self.has_run |= fault.goal in GOALS
             if fault.goal != "value":
                 break
         return found
@@ -170,8 +183,10 @@ class RunSampler:
         reference, written = self.reference, {*self.reference.inplace, *self.reference.overwrites}
         is_safe = layout != "broadcast" or reference.is_given  # else it is not known which arguments are written
         layouts = {name: layout for name in shapes if is_safe and not (layout == "broadcast" and name in written)}
+        flagged = [name for name, given in self.domain.inputs.items() if given.example.requires_grad]
         try:
-            return SampleRun(arguments, layouts, reference.results(arguments), reference.inplace, reference.overwrites)
+            expected = reference.results(arguments)
+            return SampleRun(arguments, layouts, expected, reference.inplace, reference.overwrites, flagged)
         except Exception:
             return None
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import triton
@@ -36,6 +36,7 @@ from opsem.spec.terms import ONE, ZERO, Kind, Term, conjuncts, const
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 _PACKING = ("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full")
 """These surely give the strides of a contiguous tensor, on axes of size 1 too."""
+_STRIDING = (torch.as_strided, torch.Tensor.as_strided)
 _MOST_LAUNCHES = 24
 _LARGEST_POWER = 40
 
@@ -94,6 +95,8 @@ class Tracer(Launches):
         self._exact: list[Any] = []
         """The tensors whose every stride is known."""
         self._reads = self._launches = 0
+        self._stop: Unsupported | None = None
+        """It is kept here too, as a launcher may catch it."""
 
     def path(self, launcher: Callable[..., Any]) -> Path:
         domain, error, returned = self._domain, None, None
@@ -106,6 +109,8 @@ class Tracer(Launches):
                 except Exception as raised:
                     error = raised
             results = [self._seen(x) for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
+        if self._stop:
+            raise self._stop
         environment = self._environment
         guards = [guard.expr for guard in environment.guards]
         guards += [each.expr for asserts in environment.deferred_runtime_asserts.values() for each in asserts]
@@ -123,11 +128,15 @@ class Tracer(Launches):
             self.chosen,
         )
 
+    def refuse(self, what: str) -> NoReturn:
+        self._stop = Unsupported(what)
+        raise self._stop
+
     def _term(self, expression: Any) -> Term:
         try:
             return simplify(term_of(expression, self._symbols).term)
         except values.Unsupported as error:
-            raise Unsupported(f"a launcher {error}") from None
+            self.refuse(f"a launcher {error}")
 
     def _plain(self, value: Any) -> Any:
         """With terms for symbols, and views for tensors."""
@@ -168,6 +177,7 @@ class Tracer(Launches):
         strides = [self._integer(stride, 0) for stride in given.strides]
         with self._environment.suppress_guards():
             made = torch.empty_strided(sizes, strides, dtype=given.example.dtype)
+        made.requires_grad_(given.example.requires_grad)
         self._exact.append(made)
         return made
 
@@ -211,7 +221,7 @@ class Tracer(Launches):
     def read_out(self, x: Any) -> Any:
         """Whatever a tensor holds, every path is followed."""
         if x.dtype.is_floating_point:
-            raise Unsupported("a launcher that reads a float out of a tensor")
+            self.refuse("a launcher that reads a float out of a tensor")
         self._reads += 1
         unknown = symbol(f"item {self._reads}")
         self._unknowns.read[unknown] = None
@@ -226,18 +236,23 @@ class Tracer(Launches):
     def launch(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any], grid: Any) -> None:
         self._launches += 1
         if self._launches > _MOST_LAUNCHES:
-            raise Unsupported(f"a launcher with more than {_MOST_LAUNCHES} launches")
-        args, keywords = tree_map(lambda x: bool(x) if isinstance(x, torch.SymBool) else x, (args, keywords))
+            self.refuse(f"a launcher with more than {_MOST_LAUNCHES} launches")
+        args, keywords = tree_map(_as_passed, (args, keywords))
         named = {name: value for name, value in keywords.items() if name in function.arg_names}
         bound = function.signature.bind(*args, **named)
         bound.apply_defaults()
         with torch._C.DisableTorchFunction():
             arguments = self._compilable(function, self._all_seen(dict(bound.arguments)))
         sizes = three_axes(grid, dict(bound.arguments))
-        self._events.append(lambda: Launched(function, self._plain(arguments), self._plain(sizes)))
+        if any(isinstance(size, float | torch.SymFloat) for size in sizes):
+            raise TypeError(f"the grid of {function.__name__} has a float")
+        restored = self.restored
+        self._events.append(lambda: Launched(function, self._plain(arguments), self._plain(sizes), restored))
 
     def _compilable(self, function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         """A `constexpr` that is a size is read as an ordinary argument, or else this path is for one value of it."""
+        for name in [p.name for p in function.params if p.is_constexpr and isinstance(arguments[p.name], tuple | list)]:
+            arguments[name] = tree_map(_as_number, arguments[name])
         constant = [p.name for p in function.params if p.is_constexpr and isinstance(arguments[p.name], _SYMBOLIC)]
         plain, powers = self._plain(arguments), {power: self._hints.get(power, 1) for power in self._unknowns.powers}
         varying = [name for name in constant if isinstance(plain[name], Term) and not plain[name].free <= {*powers}]
@@ -249,7 +264,7 @@ class Tracer(Launches):
             # The one to fix is the first without which the others compile, or else just the first.
             name = next((k for k in varying if self._compiles(function, arguments, k, powers)), varying[0])
             self._unknowns.compiled |= plain[name].free
-            arguments[name] = type(arguments[name].node.hint)(arguments[name])
+            arguments[name] = _as_number(arguments[name])
             varying.remove(name)
         return arguments
 
@@ -258,6 +273,21 @@ class Tracer(Launches):
             lowered(Launched(function, self._plain(arguments) | {fixed: arguments[fixed].node.hint}, []), powers)
             return True
         return False
+
+
+def _as_number(value: Any) -> Any:
+    """The path is then for this value alone."""
+    return type(value.node.hint)(value) if isinstance(value, _SYMBOLIC) else value
+
+
+def _as_passed(value: Any) -> Any:
+    """With no symbol hidden inside an object."""
+    inner = tree_leaves(value.value) if isinstance(value, triton.language.constexpr) else ()
+    if any(isinstance(part, (*_SYMBOLIC, torch.SymBool, torch.Size)) for part in inner):
+        return tree_map(_as_passed, value.value)
+    if isinstance(value, torch.Size):
+        return (*value,)
+    return bool(value) if isinstance(value, torch.SymBool) else value
 
 
 def _is_launchers(frame: FrameType) -> bool:
@@ -287,6 +317,9 @@ class _Functions(OnCpu):
             axes = [*args[1:], *(options or {}).values()]
             strides = self._tracer.strides(args[0])
             return strides[axes[0]] if axes and axes[0] is not None else strides
+        is_placed = function in _STRIDING and (len(args) > 3 or "storage_offset" in (options or {}))
+        if (function is torch.Tensor.storage_offset or is_placed) and _is_launchers(sys._getframe(1)):
+            self._tracer.refuse("a launcher that uses a tensor's offset in its storage")
         if function is torch.Tensor.contiguous and len(args) == 1 and not options:
             # To ask whether it is would multiply the paths. `events.Operation.may_alias` allows for the difference.
             return args[0] if _is_surely_contiguous(args[0]) else args[0].clone(memory_format=torch.contiguous_format)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.proving.domain import CallDomain, shape_of, unified
 from opsem.frontends.triton.proving.events import View
+from opsem.frontends.triton.proving.execution import NO_OTHER
 from opsem.frontends.triton.proving.obligations import Obligations
 from opsem.frontends.triton.proving.proving import LONG, USUAL
 from opsem.frontends.triton.proving.references import Specification
@@ -23,17 +24,19 @@ from opsem.spec.terms import FALSE, Kind, Term, make
 
 def require_values(obligations: Obligations, domain: CallDomain, reference: Specification) -> None:
     path, wanted = obligations.path, reference.only_kept(domain.results(obligations.prover.general))
-    views = in_order(path.results, path.inputs, reference.inplace, len(wanted))
-    if views is None or not all(result.sort.is_tensor for result in wanted):
+    pairs = in_order(path.results, path.inputs, reference.inplace, len(wanted))
+    if pairs is None or not all(result.sort.is_tensor for result in wanted):
         raise Unsupported("a launcher that does not return one tensor for each result of the reference")
     changed = {obligations.original(storage) for storage in obligations.written}
     for name, view in path.inputs.items():
         if view.storage in changed and name not in (*reference.inplace, *reference.overwrites):
             raise Unsupported(f"a launcher that may write to {name}: if that is meant, name it in overwrites=")
-    obligations.touch([view.storage for view in views], ())
+    obligations.touch([view.storage for _, view in pairs], ())
     same = unified(obligations.prover.general, [*domain.sizes])
-    for number, (view, result) in enumerate(zip(views, wanted, strict=True)):
-        _require_equal(obligations, view, result, "the result" if len(wanted) == 1 else f"result {number}", same)
+    for number, view in dict.fromkeys(pairs):
+        _require_equal(
+            obligations, view, wanted[number], "the result" if len(wanted) == 1 else f"result {number}", same
+        )
 
 
 def _require_equal(obligations: Obligations, view: View, wanted: Term, what: str, same: Mapping[Term, Term]) -> None:
@@ -53,5 +56,9 @@ def _require_equal(obligations: Obligations, view: View, wanted: Term, what: str
         facts += [claim for claim in needs if not prover.shows_in_general(facts, claim, USUAL)]
     claim = op(Kind.EQ, replace(ours, same), theirs)
     general = tidied(with_any_maxima(claim, facts, prover), facts, prover)
-    if not (prover.shows_in_general(facts, general, LONG) or prover.shows(facts, tidied(claim, facts, prover), LONG)):
+    # It need not be a real, so it may not be multiplied by 0.
+    is_undefined = any(cause.startswith(NO_OTHER) for cause in obligations.definitions.unknowns_in([general]))
+    if is_undefined or not (
+        prover.shows_in_general(facts, general, LONG) or prover.shows(facts, tidied(claim, facts, prover), LONG)
+    ):
         obligations.leave_open("value", facts, claim, f"{what} equals the reference's")

@@ -75,7 +75,7 @@ def verify(
 def _both_ways(reference: Any, kernel: Callable[..., Any], example: Example, settings: Settings) -> Verification:
     overwrites = [name for name in settings.overwrites if not (settings.gradients and re.fullmatch(r"dy\d*", name))]
     held = Specification(reference, settings.inplace, overwrites)
-    held.find_formula([*example.values()])
+    held.find_formula([x.detach() if isinstance(x, torch.Tensor) else x for x in example.values()])
     if settings.out:
         return _verified(held, WithOut(kernel), example | {OUT: held.buffer_for(example)}, settings)
     report = _verified(held, kernel, example, settings)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, count, product
+from functools import partial
+from itertools import chain, count, product, takewhile
 from pathlib import Path as Folder
 from typing import Any
 
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 
-from opsem.differential.running.blame import described
+from opsem.differential.running.blame import described, is_refusal
 from opsem.frontends.triton.device import DESCRIPTION
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.proving import saving
@@ -29,7 +31,7 @@ from opsem.frontends.triton.proving.references import Specification
 from opsem.frontends.triton.proving.report import GoalReport, Verification
 from opsem.frontends.triton.proving.runs import SampleRun
 from opsem.frontends.triton.proving.sampling import RunSampler
-from opsem.frontends.triton.proving.symbols import at_least
+from opsem.frontends.triton.proving.symbols import at_least, below
 from opsem.frontends.triton.proving.values import require_values
 from opsem.frontends.triton.wraps import Wrap
 from opsem.proofs.core.facts import conjunction, equal
@@ -40,13 +42,17 @@ from opsem.spec.work import at_most, spend
 
 _POWERS = [1 << k for k in range(21)]
 """Triton compiles no tile of more elements."""
-_MOST_BLOCK_CHOICES = 48
-_PATHS_SHARE = 0.3
+_MOST_BLOCK_CHOICES = 64
+_PATHS_SHARE, _SAFETY_SHARE = 0.3, 0.2
+"""Of the work: for following the paths, and for the other goals if the value has used up the rest."""
+_ABOUT_CONSTANTS = re.compile(r"maximum tensor numel|power of 2|shapes should have|must be (greater|>=)")
+"""How Triton refuses a block size."""
 _CASE_WORK, _SEARCH_WORK = 30_000, 2_000_000
 _ALWAYS_ASSUMED = (
     "no two arguments share memory, nor two elements of a tensor that is written",
     "the lanes of one program finish each operation before they start the next",
     "64-bit integers do not wrap, and the grid is one that CUDA launches",
+    "what a kernel promises the compiler is true: tl.assume, tl.multiple_of, and the alignment of a descriptor",
     f"a launcher that asks about its GPU is told of {DESCRIPTION}",
 )
 
@@ -60,34 +66,45 @@ class Verifier:
     goals: Sequence[str]
     save: Folder | None
     _theorems: Theorems = field(default_factory=dict)
+    _is_through: bool = False
+    """Whether the claims of every path have been put to the prover."""
+    _held: dict[str, int] = field(default_factory=dict)
+    """The block sizes that keep the example's value, as there would be too many kernels to compile."""
     _specialised: list[Term] = field(default_factory=list)
     """The sizes that the launcher's Python needs as numbers, as in `int(n)` or `range(n)`."""
 
     def run(self, work: float) -> None:
         progress, paths, whole = Progress({*self.goals, UPDATES}), Paths(), self.domain
-        with self._within(_PATHS_SHARE * work, progress), progress.modelling(*self.goals):
+        with self._within(_PATHS_SHARE * work, progress, self.goals), progress.modelling(*self.goals):
             paths = self._paths()
         taken = [*paths.unknowns.facts(), op(Kind.OR, FALSE, *[conjunction(path.guards) for path in paths.taken])]
         self._sampler = RunSampler(self.launcher, self.domain, self.reference, taken if paths.taken else ())
         if self.reference.why_no_formula:
             progress.leave_open("value", Obstacle(self.reference.why_no_formula))
-        blocks, hints = _blocks(paths), [path.hints for path in paths.taken]
+        blocks, hints = set[int](), [path.hints for path in paths.taken]
+        with progress.modelling(*self.goals):
+            blocks = _blocks(paths)
         self._try(self._sampler, self._sampler.samples(blocks, hints), progress)
         if self.domain.pinned:  # what the proof leaves out is still tested
             wider = RunSampler(self.launcher, whole, self.reference)
             self._try(wider, chain(wider.around(self.domain.pinned), wider.samples(blocks, ())), progress)
-        with self._within((1 - _PATHS_SHARE) * work, progress):
+        with self._within((1 - _PATHS_SHARE - _SAFETY_SHARE) * work, progress, ["value"]):
             self._prove(paths, progress)
+        if not self._is_through:
+            with self._within(_SAFETY_SHARE * work, progress, self.goals):
+                self._prove(paths, progress)  # what has been proved is remembered
+        if self._held:
+            self._try(self._sampler, self._sampler.past_powers(), progress)
         self._look_again(progress)
         self._sum_up(paths, whole, progress)
 
     @contextmanager
-    def _within(self, work: float, progress: Progress) -> Iterator[None]:
-        """No goal is proved by a block that does not run to its end."""
+    def _within(self, work: float, progress: Progress, goals: Sequence[str]) -> Iterator[None]:
+        """None of these goals is proved by a block that does not run to its end."""
         with at_most(work):
             yield
             return
-        for goal in self.goals:
+        for goal in goals:
             progress.leave_open(goal, Obstacle('the work that is allowed ran out: effort="thorough" allows more'))
 
     def _paths(self) -> Paths:
@@ -102,14 +119,15 @@ class Verifier:
                 self.domain = self.domain.with_pinned(error.sizes)
 
     def _prove(self, paths: Paths, progress: Progress) -> None:
-        for path in paths.taken:
+        for path in takewhile(lambda _: any(map(progress.is_open, self.goals)), paths.taken):
             with progress.modelling(*self.goals):
                 for powers, prover in self._cases(path, paths, progress):
                     if not any(map(progress.is_open, self.goals)):
-                        return
+                        break
                     spend(_CASE_WORK)
                     constants = Constants(self.domain.results(prover.general) if progress.is_open("value") else ())
                     self._prove_case(Obligations(path, powers, self.domain, prover, progress, constants), progress)
+        self._is_through = True
 
     def _prove_case(self, obligations: Obligations, progress: Progress) -> None:
         for event in obligations.path.events:
@@ -137,16 +155,15 @@ class Verifier:
         constants = [term for event in path.events if isinstance(event, Launched) for term in event.constants()]
         choices: dict[Term, list[int]] = {}
         for power in [power for power in paths.unknowns.powers if any(power in term.free for term in constants)]:
-            choices[power] = [
-                value for value in _POWERS if replace(conjunction(guards), {power: const(value)}) is not FALSE
-            ]
+            possible = [value for value in _POWERS if replace(conjunction(guards), {power: const(value)}) is not FALSE]
+            choices[power] = [*takewhile(partial(_may_reach, prover, power), possible)]
             if not prover.shows((), at_least(const(_POWERS[-1]), power), BRIEF):
                 progress.assume(f"{power} is at most 2²⁰, as a tile is")
         for power in choices:
             if math.prod(map(len, choices.values())) > _MOST_BLOCK_CHOICES:
                 value = paths.taken[0].hints.get(power, 1)
                 choices[power] = [value]
-                progress.assume(f"{power} is {value}, as in the example: there are too many kernels to compile")
+                self._held[str(power)] = value
         for values in product(*[own[::-1] for own in choices.values()]):
             powers = dict(zip(choices, values, strict=True))
             own = Prover(general, [*particular, *[equal(k, const(v)) for k, v in powers.items()]], self._theorems)
@@ -215,11 +232,13 @@ class Verifier:
                 progress.leave_open(name, Obstacle(f"{reason}: if that is enough, state it with sizes="))
             obstacles = progress.obstacles.get(name)
             goals[name] = GoalReport(name, "unknown", obstacles[0].reason) if obstacles else GoalReport(name, "proved")
-        if "value" in goals and goals["value"].status == "proved" and not self._sampler.agreed:
-            goals["value"] = GoalReport("value", "unknown", "no input could be run, to compare the proof with")
+        for name in [name for name in goals if goals[name].status == "proved"]:
+            if self._sampler.agreed or (self._sampler.has_run and name != "value"):
+                continue
+            goals[name] = GoalReport(name, "unknown", "no input could be run, to compare the proof with")
         report.goals = {name: goals[name] for name in self.goals}
         report.domain, report.paths, report.runs = self.domain.described(), len(paths.taken), self._sampler.agreed
-        report.fixed = {str(size): whole.sizes[size] for size in self.domain.pinned}
+        report.fixed = {str(size): whole.sizes[size] for size in self.domain.pinned} | self._held
         report.theorems = sum(isinstance(found, Theorem) for found in self._theorems.values())
         report.assumptions = [*_ALWAYS_ASSUMED, *progress.assumptions]
         if goals["overflow"].status != "proved":
@@ -228,10 +247,14 @@ class Verifier:
             report.assumptions.append(
                 "for value, that floats are reals, integers have no bounds, and the reference is defined"
             )
-        if len(paths.tuned) > 1:
-            report.assumptions.append(
-                "the choices of several autotuners are independent: not every combination is followed"
-            )
+        if any(path.configs for path in paths.taken):
+            report.assumptions.append("an autotuner's key holds all that its pruning depends on")
+        if not paths.has_all_combinations:
+            report.assumptions.append("several autotuners are independent: not every combination is followed")
+
+
+def _may_reach(prover: Prover, power: Term, value: int) -> bool:
+    return not prover.shows((), below(power, const(value)), 0)
 
 
 def _is_packed(tensor: dict[str, Any]) -> bool:
@@ -243,10 +266,13 @@ def _refusal(launch: Launched, powers: Sizes) -> str | None:
     try:
         lowered(launch, powers)
     except CompilationError as error:
-        is_about_constants = isinstance(error, CompileTimeAssertionFailure) or "maximum tensor numel" in str(error)
-        if not is_about_constants and any(not term.free <= powers.keys() for term in launch.constants()):
+        message = f"{launch.function.__name__} does not compile: {str(error).strip().splitlines()[-1]}"
+        if not is_refusal(error) and not _ABOUT_CONSTANTS.search(str(error)):
+            raise Unsupported(message) from None
+        is_about_a_block = isinstance(error, CompileTimeAssertionFailure) or "maximum tensor numel" in str(error)
+        if any(not term.free <= powers.keys() for term in launch.constants()) and not is_about_a_block:
             raise Unsupported(f"{launch.function.__name__} with a size for a constexpr") from None
-        return f"{launch.function.__name__} does not compile: {str(error).strip().splitlines()[-1]}"
+        return message
     return None
 
 
