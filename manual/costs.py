@@ -24,6 +24,9 @@ from opsem.spec.terms import FOLDS, ONE, Kind, Term, conjuncts, const, subterms,
 _Grid = tuple[Term, ...]
 """Extents, to be multiplied."""
 _SIZES = (Kind.AT, Kind.LEN)
+_LONGEST = 48
+"""In characters. A size with a longer formula tells a reader nothing, and gets a letter."""
+_STEPS = {Kind.MAX: "the most steps that an inner loop takes", Kind.SUM: "the steps that an inner loop takes in all"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Complexity:
     """Whether it groups by key or searches, which may add a logarithmic factor."""
     given: list[str]
     """The ranks and axes at which it was worked out, if the formulas name single axes."""
+    letters: list[str]
+    """What each letter stands for."""
 
 
 def _visited(grid: frozenset[Term], parts: Iterable[Term]) -> list[Term]:
@@ -70,6 +75,7 @@ class _Sizes:
             )
 
         self.equal = equal_sizes(facts, is_better_name)
+        self.letters: dict[Term, str] = {}
         self.wholes = {name: self.grid(extents) for name, extents in wholes.items()}
 
     def grid(self, extents: Iterable[Term]) -> _Grid:
@@ -104,8 +110,13 @@ class _Sizes:
         inside = [name for name, whole in self.wholes.items() if whole and Counter(whole) <= Counter(grid)]
         name = max(inside, key=lambda name: len(self.wholes[name]), default=None)
         rest = (Counter(grid) - Counter(self.wholes[name] if name else ())).elements()
-        factors = [formula(size) if size.kind in (*_SIZES, Kind.VAR) else f"({formula(size)})" for size in rest]
-        return " * ".join([f"|{name}|"] * bool(name) + factors)
+        return " * ".join([f"|{name}|"] * bool(name) + list(map(self._factor, rest)))
+
+    def _factor(self, size: Term) -> str:
+        text = formula(size)
+        if len(text) > _LONGEST:
+            return self.letters.setdefault(size, f"L{len(self.letters) + 1}")
+        return text if size.kind in (*_SIZES, Kind.VAR) else f"({text})"
 
 
 def _has_loop(*terms: Term) -> bool:
@@ -132,4 +143,5 @@ def cost(example: Call) -> Complexity:
     ranks = [f"{x}.rank = {fixes[x]}" for x in tensors if re.search(rf"\b{x}\.shape", f"{time} {memory}")]
     axes = [f"{given} = {fix}" for given, fix in fixes.items() if given in picks_axes(trace)]
     sorts = any(work is Work.SORT and any(key.args for key in keys) for work, _, keys in workload.visits)
-    return Complexity(time, memory, sorts, ranks and [*ranks, *axes])
+    letters = [f"{name} is {_STEPS.get(size.kind, 'the length of a loop')}." for size, name in sizes.letters.items()]
+    return Complexity(time, memory, sorts, ranks and [*ranks, *axes], letters)

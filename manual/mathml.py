@@ -10,11 +10,11 @@ import html
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 
-from opsem.spec.display.typesetting import CONNECTIVES, Layout, Row
+from opsem.spec.display.typesetting import CONNECTIVES, GAP, Layout, Row
 
 _WIDEST = 28
 """In characters of half an em. A phone of 390 px has room for 38, less what boxes inside boxes take."""
-_BREAKS = ("where", ";", "⇔ ⇒ ↦ if for", "∨", "∧", ",", "= ≠ < ≤ > ≥", "+ −", "· × mod", "fold")
+_BREAKS = ("where", ";", "⇔ ⇒ ↦ if for", GAP, "∨", "∧", ",", "= ≠ < ≤ > ≥", "+ −", "· × mod", "fold")
 """Where a line may end, the loosest first."""
 _LOOSENESS = {sign: rank for rank, signs in enumerate(_BREAKS) for sign in signs.split()}
 _FENCES = {"(": "()", "[": "[]", "abs": "||", "floor": "⌊⌋"}
@@ -53,6 +53,10 @@ def _is_operand(item: str | Layout) -> bool:
 
 
 def _word(word: str, is_after_operand: bool) -> str:
+    if word == GAP:
+        return '<mspace width="0.3em"></mspace>'
+    if word[0].isalpha() and word[1:].isdigit():
+        return f"<msub><mi>{word[0]}</mi><mn>{word[1:]}</mn></msub>"
     if isinstance(word, _Tall):
         return f'<mo class="tall" stretchy="false" lspace="0" rspace="0">{word}</mo>'
     if word in _UNSPACED or (word == "−" and not is_after_operand):
@@ -75,11 +79,10 @@ class Typesetter:
         return f'<a href="{text(self.links[name])}">{text(name)}</a>' if name in self.links else text(name)
 
     def _mathml(self, row: Row) -> str:
-        parts = []
-        for before, item in pairwise(["(", *row]):
-            parts.append(_word(item, _is_operand(before)) if isinstance(item, str) else self._layout(item))
-            if before in ("∀", "∃"):
-                parts.append('<mspace width="0.3em"></mspace>')
+        parts = [
+            _word(item, _is_operand(before)) if isinstance(item, str) else self._layout(item)
+            for before, item in pairwise(["(", *row])
+        ]
         return f"<mrow>{''.join(parts)}</mrow>"
 
     def _layout(self, layout: Layout) -> str:

@@ -93,6 +93,7 @@ def _cost(example: worked.Example) -> Iterator[Block]:
     yield Lines([("time:   ", f"O({spent.time})"), ("memory: ", f"O({spent.memory})")])
     notes = [
         "|x| is the number of elements of x. Memory counts the result, and each sum or maximum that is kept for reuse.",
+        *spent.letters,
         "Sorting or searching may add a logarithmic factor to the time." * spent.sorts,
         f"This is with {', '.join(spent.given)}." * bool(spent.given),
     ]

@@ -12,7 +12,7 @@ from opsem.spec.nesting import recursing
 from opsem.spec.sorts import BOOL, INDEX, INT
 from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable, zero_of
 
-BINDER, OR, AND, NOT, COMPARE, ADD, MUL, SIGN, POWER, ATOM = range(10)
+BINDER, OR, AND, NOT, COMPARE, FOLD, ADD, MUL, SIGN, POWER, ATOM = range(11)
 Text = tuple[str, int]
 """A formula, and how tightly it holds together."""
 Rules = Mapping[Kind, Callable[..., Text]]

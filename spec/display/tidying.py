@@ -178,7 +178,9 @@ def _where(term: Term, test: Term, a: Term, b: Term) -> Term | None:
 
 
 def _at_most(term: Term, a: Term, b: Term) -> Term | None:
-    return TRUE if a is ZERO and b.kind is Kind.LEN and b.args[0].kind is Kind.VAR else None
+    is_length = b.kind is Kind.LEN and b.args[0].kind is Kind.VAR
+    is_larger = b.sort is INT and b.kind is Kind.MATH and b.payload == "maximum" and a in b.args
+    return TRUE if (a is ZERO and is_length) or is_larger else None
 
 
 def _not(term: Term, claim: Term) -> Term | None:

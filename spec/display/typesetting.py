@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from opsem.spec.definitions import Definition
 from opsem.spec.display import printing
 from opsem.spec.display.inlining import is_theory
-from opsem.spec.display.printing import ADD, AND, ATOM, BINDER, MUL, POWER, RULES, Printer, Rules, Text
+from opsem.spec.display.printing import ADD, AND, ATOM, BINDER, FOLD, MUL, POWER, RULES, Printer, Rules, Text
 from opsem.spec.display.sequences import parts_of
 from opsem.spec.operators import catalogue
 from opsem.spec.sorts import INDEX, INT
@@ -166,7 +166,7 @@ def _fold(sign: str) -> Callable[..., Text]:
         head = _laid_out("fold", sign, f"{names} < {over}", *[printer.text(guard, AND) for guard in guards])
         text = f"{head} {printer.text(body, BINDER if body.kind in _FOLDS else MUL)}"
         printer.close(names)
-        return text, ADD
+        return text, FOLD
 
     return rule
 
@@ -207,6 +207,8 @@ _SIGNS = {"*": "·", "-": "−", "==": "=", "!=": "≠", "<=": "≤", ">=": "≥
 _SIGNS |= {"and": "∧", "or": "∨", "not": "¬"}
 CONNECTIVES = ("for", "if", "is", "where")
 """The words that stand between formulas."""
+GAP = "␣"
+"""It follows the range of a quantifier."""
 
 
 def _row(tokens: Iterator[str]) -> list[str | Layout]:
@@ -223,6 +225,8 @@ def _rows(tokens: Iterator[str]) -> list[list[str | Layout]]:
             rows.append([])
         elif token in ("(", "[") or token[0] + token[-1] == "\\{":
             rows[-1].append(Layout(token.strip("\\{"), _rows(tokens)))
+            if rows[-1][-2:-1] in (["∀"], ["∃"]):
+                rows[-1].append(GAP)
         else:
             is_spread = token == "*" and rows[-1][-1:] in ([], [","])
             rows[-1].append("∗" if is_spread else _SIGNS.get(token, token))
@@ -233,7 +237,7 @@ _LATEX_SIGNS = {
     **{"·": r"\cdot ", "−": "-", "≠": r"\ne ", "≤": r"\le ", "≥": r"\ge ", "⇒": r"\Rightarrow ", "↦": r"\mapsto "},
     **{"∀": r"\forall ", "∃": r"\exists ", "∂": r"\partial ", "π": r"\pi ", "∞": r"\infty ", "#": r"\#", "∗": "{*}"},
     **{"∧": r"\land ", "∨": r"\lor ", "¬": r"\lnot ", "⇔": r"\Leftrightarrow ", "mod": r"\bmod ", "×": r"\times "},
-    **{"∑": r"\sum", "∏": r"\prod", "max": r"\max"},
+    **{"∑": r"\sum", "∏": r"\prod", "max": r"\max", GAP: r"\;"},
     **{word: rf"\;\text{{{word}}}\;" for word in CONNECTIVES},
 }
 _LATEX_FORMS = {

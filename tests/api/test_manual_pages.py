@@ -116,6 +116,12 @@ def test_the_picture_shows_what_feeds_each_cell(op, sources):
     assert [path.get("d").count("L") for path in drawn] == [len(found) for found in fed.values()]
 
 
+def test_a_cost_names_a_loop_whose_bound_is_long():
+    found = cost(worked.example(ops.varlen_attention).call)
+    assert found.letters
+    assert len(found.time) < 200
+
+
 def test_a_large_example_is_given_by_its_shapes():
     page = markdown(operator_page(describe(wide), wide, []), {})
     assert "out.shape = (64, 4096)" in page
@@ -172,6 +178,11 @@ def test_every_formula_is_typeset_whole():
             assert "\\" not in shown, line
             assert [word for word in re.findall(r"[a-z_]{2,}", line) if word not in shown and word not in signs] == []
             assert {link.text for link in tree.iter("a")} == line.calls.keys()
+
+
+def test_a_sum_is_bracketed_before_another_term():
+    (line,) = stated(names.built_in("sequence_at")).formulas
+    assert line.latex.endswith(r"\right)-1")
 
 
 def test_a_notebook_shows_the_formula():
