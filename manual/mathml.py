@@ -17,6 +17,8 @@ _WIDEST = 28
 _BREAKS = ("where", ";", "⇔ ⇒ ↦ if for", GAP, "∨", "∧", ",", "= ≠ < ≤ > ≥", "+ −", "· × mod", "fold")
 """Where a line may end, the loosest first."""
 _LOOSENESS = {sign: rank for rank, signs in enumerate(_BREAKS) for sign in signs.split()}
+_LEADING = (*CONNECTIVES, "+", "−", "·")
+"""These start the next line. Any other sign ends its own."""
 _FENCES = {"(": "()", "[": "[]", "abs": "||", "floor": "⌊⌋"}
 _OPENING, _CLOSING = ("(", "["), (")", "]")
 _UNSPACED = frozenset("()[].:∗∀∃∂¬")
@@ -24,6 +26,10 @@ _UNSPACED = frozenset("()[].:∗∀∃∂¬")
 
 class _Tall(str):
     """A bracket that was taken off something tall."""
+
+
+class _Continuing(str):
+    """A sign that starts a piece, and has its first operand in the piece before."""
 
 
 def text(words: str) -> str:
@@ -81,7 +87,7 @@ class Typesetter:
     def _mathml(self, row: Row) -> str:
         parts = [
             _word(item, _is_operand(before)) if isinstance(item, str) else self._layout(item)
-            for before, item in pairwise(["(", *row])
+            for before, item in pairwise([")" if row and isinstance(row[0], _Continuing) else "(", *row])
         ]
         return f"<mrow>{''.join(parts)}</mrow>"
 
@@ -130,11 +136,11 @@ def _unbracketed(row: Row) -> Row:
 
 
 def _cuts(row: Row) -> list[int]:
-    """The positions after its loosest signs, among those in the fewest brackets."""
+    """The positions beside its loosest signs, among those in the fewest brackets."""
     signs = [item if isinstance(item, str) else item.form for item in row]
     depths = accumulate((item in _OPENING) - (item in _CLOSING) for item in row)
     ranks = {
-        k + (sign not in CONNECTIVES): (depth, _LOOSENESS[sign])
+        k + (sign not in _LEADING): (depth, _LOOSENESS[sign])
         for k, (sign, depth) in enumerate(zip(signs[:-1], depths, strict=False))
         if sign in _LOOSENESS and (sign == "fold" or (k > 0 and _is_operand(row[k - 1])))
     }
@@ -143,6 +149,7 @@ def _cuts(row: Row) -> list[int]:
 
 def _pieces(row: Row) -> Sequence[Row]:
     if cuts := _cuts(row):
-        return [row[start:stop] for start, stop in pairwise([0, *cuts, len(row)])]
+        marked = [_Continuing(item) if k in cuts and item in _LEADING else item for k, item in enumerate(row)]
+        return [marked[start:stop] for start, stop in pairwise([0, *cuts, len(row)])]
     groups = [list(group) for _, group in groupby(row, lambda item: _width_of(item) > _WIDEST)]
     return groups if len(groups) > 1 else [row[: len(row) // 2], row[len(row) // 2 :]]
