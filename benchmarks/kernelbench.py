@@ -32,7 +32,7 @@ def checked(problem, ending):
     """The verdict, and the seconds of CPU time in all the processes and on the clock."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.py").write_text(KERNEL.format(problem=str(problem), ending=ending))
-        command = [sys.executable, "-m", "opsem.cli", "check", problem, "kernel.py", "--json"]
+        command = [sys.executable, "-m", "opsem.cli", "check", problem, "kernel.py", "--json", "--max-failures", "1"]
         cpu, clock = cpu_seconds(), time.perf_counter()
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         seconds = cpu_seconds() - cpu, time.perf_counter() - clock

@@ -27,7 +27,7 @@ _BYTES_AN_ENTRY = 64
 """What a large case takes: its tensors and their copies, and two runs of the oracle in float64."""
 _CHEAP = 1 << 22
 """A case that costs more is not repeated without need."""
-_STAND_IN = 16
+_STAND_IN = 8
 """Shapes that only stand for the example's prove less, so they may cost only this fraction as much."""
 _HARD_STEPS = 8
 """Enough for each style of indices to come round."""
