@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+LONGEST = 120
+"""The seconds after which a check is stopped."""
 KERNEL = """
 import runpy
 
@@ -34,7 +36,10 @@ def checked(problem, ending):
         Path(folder, "kernel.py").write_text(KERNEL.format(problem=str(problem), ending=ending))
         command = [sys.executable, "-m", "opsem.cli", "check", problem, "kernel.py", "--json", "--max-failures", "1"]
         cpu, clock = cpu_seconds(), time.perf_counter()
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        try:
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False, timeout=LONGEST)
+        except subprocess.TimeoutExpired:
+            return "stopped", cpu_seconds() - cpu, LONGEST
         seconds = cpu_seconds() - cpu, time.perf_counter() - clock
     if not done.stdout:
         return f"error ({done.stderr.strip()[-300:]})", *seconds

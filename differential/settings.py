@@ -1,4 +1,4 @@
-"""Everything that a user can say about a check. docs/checking.md describes each field."""
+"""Everything that a user can say about a check. docs/check-options.md describes each field."""
 
 from __future__ import annotations
 

@@ -27,6 +27,8 @@ _SHARES = {0: 2, 1: 4, 2: 8, 3: 8, 4: 5, 5: 2}
 """How many layouts of each rank are taken for every one of a higher rank."""
 _NODES_A_FRAME = 45
 """Where frames have larger terms than this on average, fewer are planned."""
+_COSTLY_FRAME = 1 << 19
+"""If its smallest case costs more, as a whole network's does, its other cases stay near that."""
 _FOR_MOVES = ("counting", "any bits", "normal", "specials", "limits")
 _FOR_TRUTHS = ("normal", "counting", "integers", "equal", "limits")
 
@@ -144,7 +146,8 @@ class Space:
         self, frame: Frame, focus: Mapping[Term, int], pool: Sequence[int], budget: float, dtype: DType, random: Random
     ) -> Values | None:
         """Sizes as in `focus`, and otherwise from `pool`. The others give way to the budget first."""
-        budget = budget * min(max(1, frame.least_cost / 8), 8) + 8 * frame.least_cost
+        room = 2 if frame.least_cost > _COSTLY_FRAME else 8
+        budget = budget * min(max(1, frame.least_cost / 8), 8) + room * frame.least_cost
         for turn, smaller in enumerate((pool, (2, 2, 3), (2,), (1, 1, 2), *[(1,)] * 9)):
             if turn > 4:
                 focus = {dim: size // 2 | 1 for dim, size in focus.items()}

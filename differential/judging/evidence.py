@@ -27,8 +27,8 @@ _SHARP = 1.5
 """A resolution within this factor of the bias that is always allowed needs no further cases."""
 _COARSEST, _COARSEST_UNITS = 0.01, 16
 """A resolution beyond both 1% and 16 units of rounding is no evidence."""
-_SPOILT_RUNS = 16
-"""The most runs for a spoilt result. So a resolution errs on the coarse side."""
+_SPOILT_RUNS, _FEW_RUNS = 16, 4
+"""The most runs for a spoilt result, and for a costly one if they will do. So a resolution errs on the coarse side."""
 _FIRST_TRIES, _STRIDE, _LAST_TRY = 6, 8, 192
 """A way to spoil a result is tried on the first cases, and then on one in eight."""
 _GROWTH = 3
@@ -98,6 +98,7 @@ class Evidence:
         """The most elements on which each resolution has been measured."""
         self._limits: dict[str, tuple[float, float]] = {}
         """A resolution that is sharp, and one that is no evidence."""
+        self._has_cheap_cases = False
         self.pooled: list[Case] = []
         """The cases in which the last flaw showed."""
 
@@ -105,6 +106,7 @@ class Evidence:
         """Take in a case that has passed."""
         names = [*_names(oracle)]
         self._expected.update(_results(oracle))
+        self._has_cheap_cases |= not oracle.is_costly
         if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_costly and self._caught):
             return None
         slots = slots_in(oracle.slots)
@@ -143,13 +145,13 @@ class Evidence:
     def _test(self, oracle: Oracle, name: str, own: Sequence[int]) -> None:
         """Hand the judges the right results, with this one spoilt."""
 
-        def is_caught(spoil: Callable[[Array], Array]) -> bool:
+        def is_caught(spoil: Callable[[Array], Array], runs: int = _SPOILT_RUNS) -> bool:
             arrays = [*oracle.rounded]
             for k in own:
                 arrays[k] = converted(
                     spoil(oracle.values[k] if is_float(arrays[k].dtype) else arrays[k]), arrays[k].dtype
                 )
-            return compared(oracle, named(oracle, arrays), _SPOILT_RUNS).flaw is not None
+            return compared(oracle, named(oracle, arrays), runs).flaw is not None
 
         for way, spoil in _SPOILS.items():
             is_settled = way in self._caught[name] or (way == "ones" and self._caught[name])
@@ -170,7 +172,12 @@ class Evidence:
             self._limits[name], self._tested_on[name] = (_SHARP * oracle.bias, coarsest), size
             known = self._resolutions.get(name, math.inf)
             low, high = min(unit, oracle.bias) / 2, min(known, coarsest, _GREATEST_FACTOR)
-            self._resolutions[name] = min(known, _least(lambda error: is_caught(lambda x: x * (1 + error)), low, high))
+
+            def least(runs: int) -> float:
+                return _least(lambda error: is_caught(lambda x: x * (1 + error), runs), low, high)
+
+            rough = least(_FEW_RUNS) if oracle.is_costly else math.inf
+            self._resolutions[name] = min(known, rough if rough < math.inf else least(_SPOILT_RUNS))
 
     def _is_sharp(self, name: str) -> bool:
         return name in self._limits and self._resolutions[name] <= self._limits[name][0]
@@ -190,7 +197,8 @@ class Evidence:
     @property
     def wants_more(self) -> bool:
         """Whether further ordinary cases could make the resolution finer."""
-        return any(self._resolution(name) > sharp for name, (sharp, _) in self._limits.items())
+        is_coarse = any(self._resolution(name) > sharp for name, (sharp, _) in self._limits.items())
+        return is_coarse and self._has_cheap_cases
 
     def lacks(self) -> Iterator[str]:
         """Why these cases are no pass."""

@@ -169,7 +169,7 @@ class Oracle(ABC):
         if (number, gain) in self._deviations:
             return self._deviations[number, gain]
         found = self._moved(self._simulation(Simulation, number, gain))
-        if not self.is_large:
+        if self.size <= _LARGE:  # a network may cost much and give little
             self._deviations[number, gain] = found
         return found
 

@@ -17,6 +17,8 @@ SMALL = 1 << 16
 """The most elements of an example that is probed as it is."""
 _MOST_ELEMENTS = 1 << 26
 """No probe is larger."""
+_MOST_WORK, _ANY_GROWTH = 1 << 23, 4
+"""Nor does one compute more elements, which take a quarter of a second, unless it is at most 4 times the base."""
 _SHORT, _MOST_SHRINKS = (8, 64), 300
 """The lengths that a large example's axes are halved to, and how many mixtures of them are tried."""
 
@@ -218,7 +220,11 @@ class Prober:
         return self._runs[key]
 
     def can_afford(self, point: Point) -> bool:
-        return self.elements(point) <= _MOST_ELEMENTS
+        """Work is taken to grow as the arguments do."""
+        usual = self._runs.get(tuple(self.base[axis] for axis in self.given), Run())
+        growth = self.elements(point) / max(self.elements(self.base), 1)
+        is_quick = growth <= _ANY_GROWTH or growth * usual.work.total() <= _MOST_WORK
+        return is_quick and self.elements(point) <= _MOST_ELEMENTS
 
     def _has_lost(self, run: Run, point: Point) -> bool:
         usual = self._runs.get(tuple(self.base[axis] for axis in self.given))
@@ -267,6 +273,8 @@ class Prober:
 
         groups = [*dict.fromkeys(group(axis) for axis, size in self.given.items() if size in lengths)]
         choices = [dict.fromkeys([*[_halved(size, most) for most in _SHORT], size]) for size, _ in groups]
+        if len(self.tensors) == 1 and groups and groups[0] == group(next(iter(self.given))):
+            choices[0] = {2: None, **choices[0]}  # a network's batch, which may be all that can be made smaller
         found = []
         for sizes in itertools.islice(itertools.product(*choices), 3**8):
             chosen = dict(zip(groups, sizes, strict=True))

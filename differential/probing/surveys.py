@@ -68,7 +68,8 @@ class Survey:
         self.sorted = self._searched()
         unknown = [name for name in self._find_structures() if name not in stated]
         ignored = [axis for axis in axes.classes if axes.ignored.issuperset(axes.members(axis))]
-        prober.forget()
+        if prober.structures:  # they change the arguments at each point
+            prober.forget()
         self.usual = prober.run(prober.base)
         self.relations = relations = Relations(axes, self._known(), axes.classes if unknown else ignored)
         for axis in relations.free:
@@ -164,10 +165,14 @@ class Survey:
         rng, floats = np.random.default_rng(0), {k: x for k, x in self.prober.values.items() if is_float(x.dtype)}
         return {name: np.asarray(3 * rng.standard_normal(x.shape)) for name, x in floats.items()}
 
+    @cached_property
+    def _wild_run(self) -> Run:
+        return self.prober.changed(self.prober.base, self._wild)
+
     def _ranges(self) -> dict[str, tuple[float, float | None]]:
         prober, wild = self.prober, self._wild
         found: dict[str, tuple[float, float | None]] = {}
-        for name, x in wild.items() if not prober.changed(prober.base, wild) else ():
+        for name, x in wild.items() if not self._wild_run else ():
             tries = [x, *[x.clip(*ends) for ends in _RANGES]]
             first = next((k for k, each in enumerate(tries) if prober.changed(prober.base, {name: each})), 0)
             found |= {name: _RANGES[first - 1]} if first else {}
@@ -190,6 +195,8 @@ class Survey:
         ranks = [1]
         for count, shape in _BATCHES.items():
             point = prober.base | dict.fromkeys(members, math.prod(shape))
+            if not prober.can_afford(point):
+                continue
             flat = prober.arguments(point)
             run = prober.accepted(
                 flat | {name: flat[name].reshape(*[shape + flat[name].shape[1:]]) for name, _ in members}
@@ -274,8 +281,7 @@ class Survey:
     @cached_property
     def is_constant(self) -> bool:
         """Whether other values of the floats give the same results."""
-        prober, floats = self.prober, self._wild
-        return len(floats) == len(prober.values) and prober.changed(prober.base, floats).is_like(self.usual)
+        return len(self._wild) == len(self.prober.values) and self._wild_run.is_like(self.usual)
 
 
 def _at_most(low: Formula, high: Formula) -> Formula:

@@ -163,7 +163,7 @@ class Probed(ProbedOperator, HasReference):
             other = other_value(value) if value or type(value) is bool else 0.25
             arguments = prober.arguments(prober.base, {name: other})
             run = prober.accepted(arguments)
-            if run and run.dtypes == usual.dtypes and self._first.is_repeatable(arguments):
+            if run and run.dtypes == usual.dtypes and self._first.is_repeatable(arguments, run):
                 choices[name].append(other)
         for name, others in self._axes.items():
             choices[name] += [x for x in others if prober.accepted(prober.arguments(prober.base, {name: x}))]

@@ -210,17 +210,18 @@ class Reference:
         self.is_tuple = len(results) + len(self.left) > 1 or (self.is_flat and parts is returned)
         if not results and not self.left:
             raise UsageError("the reference returns nothing, and changes no argument")
-        if not self.is_repeatable(arguments):
+        run = self.attempt(arguments) if self.left else run  # those are now among its results
+        if not self.is_repeatable(arguments, run):
             raise UsageError(
                 "the reference is random, or keeps state: two calls with the same arguments give different results. "
                 "Call .eval() on a module with dropout, or make the random numbers an argument"
             )
         sorts = any(name_of(function) in ("sort", "topk") for function in self.functions)
-        self.uses_orders = sorts and not self.attempt(arguments, spoils_orders=True).is_like(self.attempt(arguments))
+        self.uses_orders = sorts and not self.attempt(arguments, spoils_orders=True).is_like(run)
 
-    def is_repeatable(self, arguments: Mapping[str, Any]) -> bool:
+    def is_repeatable(self, arguments: Mapping[str, Any], first: Run) -> bool:
         """Dropout may drop nothing from a few elements, but then it has still drawn numbers."""
-        first, state = self.attempt(arguments), torch.get_rng_state()
+        state = torch.get_rng_state()
         return first.is_like(self.attempt(arguments)) and torch.equal(state, torch.get_rng_state())
 
     def is_polynomial(self, run: Run | None = None) -> bool:
