@@ -37,7 +37,7 @@ def check(op: Any, kernel: Callable[..., Any], *args: Any, example: Any = None, 
         check(ops.softmax, kernel, dtypes=["float32"], library="numpy", effort="standard", seed=0)
 
     Raises AssertionError, with the whole report, unless the kernel passes. With `raise_exception=False` the report
-    is returned instead. The options are described in docs/checking.md:
+    is returned instead. The options are in docs/check-options.md:
 
     how it is called:  device, precision, dtype_of, out, inplace, overwrites, gradients, no_grad, build
     what it is for:    ranks, sizes, fixed, vary, layouts, index_dtypes, min_size, max_size, finite, requires,

@@ -23,11 +23,20 @@ def faulty(x, residual, weight, eps):
     kernel(x, residual.clone() if weight is None else residual, weight, eps)
 
 
-op = opsem.from_torch(reference, (torch.randn(4, 8), torch.randn(4, 8), torch.randn(8), 1e-6), also={"weight": [None]})
+example = (torch.randn(4, 8), torch.randn(4, 8), torch.randn(8), 1e-6)
+also = {"weight": [None]}
 
 
 def check(kernel, **options):
-    return opsem.check(op, kernel, ["float32", "bfloat16"], "torch", inplace=["x", "residual"], **options)
+    return opsem.check(
+        reference,
+        kernel,
+        example=example,
+        also=also,
+        dtypes=["float32", "bfloat16"],
+        inplace=["x", "residual"],
+        **options,
+    )
 
 
 if __name__ == "__main__":

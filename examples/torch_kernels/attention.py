@@ -65,11 +65,13 @@ class Faulty(Attention):
 
 
 kernel, faulty = Attention.apply, Faulty.apply
-op = opsem.from_torch(reference, [torch.randn(2, 3, 5, 64) for _ in "qkv"])
+example = [torch.randn(2, 3, 5, 64) for _ in "qkv"]
 
 
 def check(kernel, **options):
-    return opsem.check(op, kernel, library="torch", gradients=True, sizes=dict.fromkeys("qv", (..., 64)), **options)
+    return opsem.check(
+        reference, kernel, example=example, gradients=True, sizes=dict.fromkeys("qv", (..., 64)), **options
+    )
 
 
 if __name__ == "__main__":

@@ -43,11 +43,11 @@ class Faulty(CrossEntropy):
 
 kernel, faulty = CrossEntropy.apply, Faulty.apply
 example = torch.randn(4, 8), torch.tensor([1, 7, IGNORED, 0]), 0.1, "mean"
-op = opsem.from_torch(reference, example, also={"reduction": ["sum", "none"], "smoothing": []})
+also = {"reduction": ["sum", "none"], "smoothing": []}
 
 
 def check(kernel, **options):
-    return opsem.check(op, kernel, library="torch", gradients=True, overwrites=["logits"], **options)
+    return opsem.check(reference, kernel, example=example, also=also, gradients=True, overwrites=["logits"], **options)
 
 
 if __name__ == "__main__":

@@ -39,11 +39,11 @@ class Faulty(LayerNorm):
 
 
 kernel, faulty = LayerNorm.apply, Faulty.apply
-op = opsem.from_torch(reference, [torch.randn(shape).half() for shape in ((4, 8), (8,), (8,))])
+example = [torch.randn(shape).half() for shape in ((4, 8), (8,), (8,))]
 
 
 def check(kernel, **options):
-    return opsem.check(op, kernel, library="torch", gradients=True, **options)
+    return opsem.check(reference, kernel, example=example, gradients=True, **options)
 
 
 if __name__ == "__main__":

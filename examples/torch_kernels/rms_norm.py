@@ -36,11 +36,13 @@ class Faulty(RMSNorm):
 
 
 kernel, faulty = RMSNorm.apply, Faulty.apply
-op = opsem.from_torch(reference, (torch.randn(4, 8), torch.randn(8)))
+example = (torch.randn(4, 8), torch.randn(8))
 
 
 def check(kernel, **options):
-    return opsem.check(op, kernel, ["float32", "bfloat16"], "torch", gradients=True, overwrites=["dy"], **options)
+    return opsem.check(
+        reference, kernel, example=example, dtypes=["float32", "bfloat16"], gradients=True, overwrites=["dy"], **options
+    )
 
 
 if __name__ == "__main__":

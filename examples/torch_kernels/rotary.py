@@ -35,12 +35,11 @@ def tables(cos):
 
 
 example = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), torch.randn(5, 8), torch.randn(5, 8)
-op = opsem.from_torch(reference, example)
 
 
 def check(kernel, **options):
     even = {"requires": lambda q: q.shape[-1] % 2 == 0}
-    return opsem.check(op, kernel, library="torch", inplace=["q", "k"], build=tables, **even, **options)
+    return opsem.check(reference, kernel, example=example, inplace=["q", "k"], build=tables, **even, **options)
 
 
 if __name__ == "__main__":
