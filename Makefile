@@ -5,6 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 SOURCES = api compiler differential frontends manual proofs reference spec
 PYTEST_ARGS ?= -q -n auto --maxprocesses 4
 
+extras-demo = [triton]
 extras-test = [test]
 extras-site = [docs]
 extras-all = [benchmarks,browser,cuda,cvc5,dask,docs,lint,onnxruntime,test,triton]
@@ -12,12 +13,19 @@ extras-all = [benchmarks,browser,cuda,cvc5,dask,docs,lint,onnxruntime,test,trito
 .PHONY: demo test test-extras lint docs site clean FORCE
 .PRECIOUS: .venv-%/bin/pip .venv-%/installed
 
-demo: .venv-demo/installed
-	.venv-demo/bin/opsem prove $$(.venv-demo/bin/python -c 'from opsem import ops; print(*ops.__all__)')
-	.venv-demo/bin/opsem check --library numpy
-	@echo; echo "Now a kernel with a fault, which opsem must catch:"
-	.venv-demo/bin/opsem check tile examples/faulty_kernels.py:faulty_tile; test $$? -eq 1
-	@echo; echo "The fault was caught, and that ends the demo."
+demo: .venv-demo/published .venv-demo/installed
+	@echo "== Operators, proved for every size and rank"
+	.venv-demo/bin/opsem prove tile softmax attention paged_attention
+	@echo; echo "== A Triton softmax: a check finds its fault, and the mended one is proved"
+	.venv-demo/bin/python examples/triton_softmax.py
+	@echo; echo "== Two published kernels: one has a fault, and the other is proved"
+	.venv-demo/bin/python examples/published_kernels.py
+
+# PyTorch first and pinned, so that nothing pulls in another build of it.
+.venv-demo/published: .venv-demo/bin/pip
+	.venv-demo/bin/python -m pip install --quiet torch==2.13.0
+	.venv-demo/bin/python -m pip install --quiet --no-deps liger-kernel==0.8.5
+	touch $@
 
 test: .venv-test/installed
 	.venv-test/bin/pytest $(PYTEST_ARGS)
@@ -33,8 +41,8 @@ lint: .venv-all/installed
 	.venv-all/bin/mypy --strict -p opsem
 	.venv-all/bin/lint-imports --no-cache
 
-docs: .venv-demo/installed
-	.venv-demo/bin/opsem docs --out docs/operators --no-site
+docs: .venv-test/installed
+	.venv-test/bin/opsem docs --out docs/operators --no-site
 
 site: .venv-site/installed
 	.venv-site/bin/opsem docs --out site --site
