@@ -52,6 +52,19 @@ def partitioned(x):
 small_x, large_x = np.ones((3, 7), "float32"), np.ones((1500, 700), "float32")
 small_layers, large_layers = 1, 20
 """
+TRITON_FILE = """
+import sys
+sys.path.append({folder!r})
+import triton_kernels
+
+kernel = triton_kernels.{name}
+reference, example = triton_kernels.references()[{name!r}]
+
+def get_inputs():
+    return example
+"""
+TRITON_KERNELS = {"small": "softmax", "large": "causal_attention"}
+TESTS = Path(__file__).resolve().parents[1] / "tests" / "triton"
 # In each call, @ stands for small or large.
 VERBS = {
     "list": ("list mine.py", None),
@@ -59,6 +72,14 @@ VERBS = {
     "shape": ("shape mine.py:@ n,7", "opsem.shape(@, 'n,7')"),
     "prove": ("prove mine.py:@", "opsem.prove(@)"),
     "check": ("check mine.py:@ mine.py:@_kernel --effort quick", "opsem.check(@, @_kernel, effort='quick')"),
+    "check, Triton": (
+        "check @_triton.py:reference @_triton.py:kernel --effort quick --min-size 1",
+        "from @_triton import *; opsem.check(reference, kernel, example=example, effort='quick', min_size=1)",
+    ),
+    "verify": (
+        "verify @_triton.py:reference @_triton.py:kernel --max-size 1000 --layout contiguous",
+        "from @_triton import *; opsem.verify(reference, kernel, example=example, max_size=1000, layouts='contiguous')",
+    ),
     "replay": ("replay saved-@/*", None),
     "export": ("export mine.py:@ --out cases-@ --effort quick", None),
     "docs": ("docs mine.py --out site", None),
@@ -101,6 +122,7 @@ def main():
     Path("mine.py").write_text(FILE)
     sizes = "small", "large"
     for size in sizes:
+        Path(f"{size}_triton.py").write_text(TRITON_FILE.format(folder=str(TESTS), name=TRITON_KERNELS[size]))
         typed(f"check mine.py:{size} mine.py:wrong --effort quick --max-failures 1 --save saved-{size}")
     print("| Verb | Command, small | Command, large | Python, small | Python, large |\n|---|---|---|---|---|")
     print(f"| `--help` | {typed('--help')} | | | |")
