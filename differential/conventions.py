@@ -22,6 +22,7 @@ from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
+from opsem.spec.words import FLOAT8_DTYPES
 
 RESULT = "out"
 """Names the results in `dtype_of`, as `out[1]` names one of them."""
@@ -56,7 +57,7 @@ class Convention:
         for claim in subterms([needed.condition for needed in trace.requirements], _is_conjunctive):
             for cast, value in itertools.permutations(claim.args) if claim.kind is Kind.EQ else ():
                 read = value.args[0] if value.kind is Kind.MATH and value.payload == "finite_or_zero" else value
-                if cast.kind is Kind.CAST and cast.payload and cast.args == (value,) and read.kind is Kind.READ:
+                if cast.kind is Kind.CAST and cast.payload and _operand(cast) is value and read.kind is Kind.READ:
                     required[read.args[0].payload] = dtype_named(cast.payload)
         return replace(self, dtypes={**required, **self.dtypes}) if required else self
 
@@ -113,6 +114,11 @@ class Convention:
 
 
 PLAIN = Convention()
+
+
+def _operand(cast: Term) -> Term:
+    """A cast to a float8 is of a minimum of a maximum, as it saturates."""
+    return cast.args[0].args[0].args[0] if cast.payload in FLOAT8_DTYPES else cast.args[0]
 
 
 def _is_conjunctive(claim: Term) -> bool:

@@ -17,7 +17,7 @@ from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
-from opsem.spec.words import FLOAT8_DTYPES, FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED
+from opsem.spec.words import FLOAT8_DTYPES, FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED, integer_range
 
 Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]
@@ -107,13 +107,30 @@ def accepted_dtypes(trace: Trace) -> Takes:
     return takes(simplify(term, True) for term in (*trace.results, *[r.condition for r in trace.requirements]))
 
 
+def _stays_within(term: Term, dtype: str) -> bool:
+    """Whether each integer is a cast to this dtype, or a number that it holds. Arithmetic on them does not wrap."""
+    kind, args = term.kind, term.args
+    if kind is Kind.CONST:
+        least, greatest = integer_range(dtype)
+        return bool(least <= term.payload <= greatest)
+    if kind is Kind.VAR and type(term.payload) is Table:
+        return _stays_within(term.payload.tensor, dtype)
+    if kind in (Kind.READ, Kind.AT):
+        return _stays_within(args[0], dtype)
+    if kind in (Kind.TENSOR, Kind.SEQ, Kind.LAMBDA, Kind.MAX):
+        return _stays_within(args[-1], dtype)
+    if kind in (Kind.WHERE, Kind.LIST):
+        return all(_stays_within(arg, dtype) for arg in (args[1:] if kind is Kind.WHERE else args))
+    return kind is Kind.CAST
+
+
 def dtype_name(term: Term) -> str:
     """The dtype of a simplified term's entries, or VALUES."""
     sort = scalar_sort(term.sort)
     if sort is BOOL:
         return "bool"
     casts = _sources(term) - {_FRACTION}
-    if len(casts) == 1:
+    if len(casts) == 1 and (sort is not INT or _stays_within(term, *casts)):
         return next(iter(casts))
     if sort is INT:
         return "int64"

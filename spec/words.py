@@ -16,8 +16,8 @@ from opsem.spec.traces import Requirement, record, top_recorder
 Body = Callable[[Expr], Any]
 
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
-FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
-"""Values are kept in these, and never computed in them."""
+FLOAT8_DTYPES = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "float8_e4m3fnuz": 240.0, "float8_e5m2fnuz": 57344.0}
+"""With the greatest value of each. Values are kept in these, and never computed in them."""
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 
 IDENTITIES = ("rounded", "finite_or_zero")
@@ -116,6 +116,8 @@ def cast(value: Any, dtype: str) -> Expr:
         number = where(entry, 1, 0) if entry.term.sort is BOOL else entry
         if not number.term.sort.is_scalar:
             raise DefinitionError(f"cast takes numbers, but {describe(number.term)}")
+        if dtype in FLOAT8_DTYPES:  # to a proof the rounding is nothing, but this is not
+            number = minimum(maximum(number, -FLOAT8_DTYPES[dtype]), FLOAT8_DTYPES[dtype])
         return Expr(make(Kind.CAST, INT if dtype in INTEGER_DTYPES else REAL, (number.term,), dtype))
 
     return each(Expr(lift(value)), one)

@@ -301,3 +301,12 @@ def test_numbers_miss_a_fault_in_what_a_float_means(patch):
     reads_the_shortest_spelling(patch, (smt, sums, calculus, exact))
     patch.setitem(exact._RULES, const(1.0).kind, lambda _, term: exact._constant.__wrapped__(term))
     assert status_anew(scaling_gains) == "proved"
+
+
+def test_a_float8_saturates_in_proofs_too():
+    @theorem
+    def stays_large(x: Real):
+        require(x > 1000)
+        return cast(x, "float8_e4m3fn") > 1000
+
+    assert opsem.prove(stays_large, effort="quick", raise_exception=False).status == "refuted"

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from opsem import SpecError, evaluate, ops
 from opsem.reference.dtypes import Takes, accepted_dtypes
-from opsem.spec import Int, Tensor, cast, operator, recurse, sequence, tensor, where
+from opsem.spec import Indices, Int, Tensor, cast, operator, recurse, require, sequence, tensor, where
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = np.arange(6.0).reshape(2, 3)
@@ -186,3 +186,13 @@ def test_constants_beside_integers_take_the_dtype_of_what_they_meet():
     wrapped, wide = evaluate(scaled, np.int8([1, 2]), 2**40 + 3)
     assert_array_equal(wrapped, np.int8([9, 18]), strict=True)
     assert wide.tolist() == [float((2**40 + 3) ** 2), float(2 * (2**40 + 3) ** 2)]
+
+
+def test_arithmetic_on_a_cast_integer_does_not_wrap():
+    @operator
+    def pack(high: Indices, low: Indices):
+        require(high.shape == low.shape)
+        return tensor(high.shape, lambda i: (cast(high[i], "uint8") << 8) | cast(low[i], "uint8"))
+
+    packed = evaluate(pack, [3], [4])
+    assert (packed.dtype, packed.tolist()) == (np.int64, [772])
