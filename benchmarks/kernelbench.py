@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-LONGEST = 120
+LONGEST = 100
 """The seconds after which a check is stopped."""
 KERNEL = """
 import runpy

@@ -97,7 +97,7 @@ class Core:
         reached = dict.fromkeys(self.frame.dims, 0)
         for size in CORE_SIZES:
             for dim in self.frame.dims:
-                most = min(_CORE_COST, ceiling) if is_axis(dim) else 8 * size + 6000
+                most = min(max(_CORE_COST, 4 * self.frame.least_cost), ceiling) if is_axis(dim) else 8 * size + 6000
                 sizes = self.nearest({dim: size}, most)
                 if sizes is not None and sizes[dim] > reached[dim] and not self.frame.gives_nothing(sizes):
                     reached[dim] = sizes[dim]

@@ -31,6 +31,8 @@ _MOST_STEPS = 200_000
 _STEP, _PRODUCTS_AN_ELEMENT, _SHARING = 100, 64, 4
 """In elements: what an operation costs by itself, and how many terms of a matrix product cost as much as one.
 About `_SHARING` operations cost as much as the generator reckons for one."""
+_WEIGHTS_AN_ELEMENT = 16
+"""Even the smallest case reads every weight, and so many cost as much as one element."""
 _POLYNOMIAL = (Family.EXACT, Family.CAST, Family.ADDITION, Family.PRODUCT)
 
 
@@ -181,6 +183,7 @@ class Reference:
             return Run(error=text, progress=(mode.steps, *[line for file, line in frames if is_users(file)][:1]))
         self.functions = self.functions or mode.functions
         mode.work[STEPS] = _STEP * mode.steps
+        mode.work["weights"] = sum(x.numel() for x in self.state.tensors) // _WEIGHTS_AN_ELEMENT
         return Run(found, progress=(mode.steps,), work=mode.work, dtypes=[name_of_dtype(y.dtype) for y in results])
 
     def settle(self, arguments: Mapping[str, Any]) -> None:
