@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from opsem.differential.cases import DEATHS, Case, Flaw, Verdict
 from opsem.differential.dtypes import is_half
 from opsem.differential.generating.builder import Batch
@@ -29,6 +31,8 @@ _WATCHED_EVERY = 0.1
 """In seconds."""
 _ABOUT_DTYPES = re.compile(r"dtype|type|[Ll]ong|[Ii]nt\d|[Bb]yte|Short|Char")
 """A kernel need not take narrower indices than its example's, however it says so."""
+_TAME = (0.01, 0.1)
+"""Floats in this range neither overflow in any usual formula nor leave its domain."""
 
 
 class Refusing(Exception):
@@ -134,7 +138,18 @@ class Pass:
         # `x.stride(1)` says that a kernel needs a matrix, as plainly as an assertion does.
         lacks_an_axis = any(x.ndim < probed.description.ranks.get(name, 0) for name, x in case.tensors())
         is_about_dtypes = is_narrower and bool(_ABOUT_DTYPES.search(flaw.message))
-        return flaw.is_refusal or is_about_dtypes or (lacks_an_axis and not job.need)
+        if is_about_dtypes or (lacks_an_axis and not job.need):
+            return True
+        return flaw.is_refusal and not self._is_tripped(job)
+
+    def _is_tripped(self, job: Job) -> bool:
+        """Whether the error is down to finite floats that have finite results, as when a guard against NaN fires."""
+        case, oracle = job.case, job.oracle
+        if case.is_degenerate or not case.magnitudes() or not all(np.isfinite(x).all() for x in oracle.values):
+            return False
+        tame = case.with_floats(lambda x: np.linspace(*_TAME, x.size).reshape(x.shape))
+        flaw = self.trials.call(tame, oracle.request(tame)).flaw
+        return flaw is None or flaw.kind != "exception"
 
     def _refused(self, schedule: Schedule, job: Job, flaw: Flaw) -> None:
         """It is listed, and no failure, unless it is the example."""

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
+from types import TracebackType
 
 _INSTALLED = ("<", *[sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
 _FRAMEWORKS = ("torch", "triton", "jax", "numpy", "loky")
@@ -57,24 +58,42 @@ def described(error: BaseException) -> str:
         cause = cause.__cause__
 
 
-_DELIBERATE = {dis.opmap[name] for name in ("RAISE_VARARGS", "UNPACK_SEQUENCE", "UNPACK_EX")}
-"""The instructions behind `assert`, `raise` and `rows, columns = x.shape`."""
 _MISHAP = re.compile(r"error|fail|illegal|memory|status", re.IGNORECASE)
 """A launcher raises RuntimeError both to decline a size and to pass on what went wrong on its device."""
+_SHAPE = re.compile(r"\w*shape|sizes?|strides?|dims")
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    """The error that it was raised from or in handling, unless the kernel's caller was handling that."""
+    context = None if error.__suppress_context__ else error.__context__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_handled = context and context.__traceback__ and context.__traceback__.tb_frame in frames
+    return error.__cause__ or (context if is_handled else None)
+
+
+def _is_deliberate(place: TracebackType) -> bool:
+    """Whether it is at an `assert`, a `raise` or a `rows, columns = x.shape`."""
+    *before, last = [each for each in dis.get_instructions(place.tb_frame.f_code) if each.offset <= place.tb_lasti]
+    if last.opname not in ("UNPACK_SEQUENCE", "UNPACK_EX"):
+        return last.opname == "RAISE_VARARGS"
+    names = [str(each.argval) for each in before if each.positions and each.positions.lineno == place.tb_lineno]
+    return "zip" not in names and any(map(_SHAPE.fullmatch, names))
 
 
 def is_refusal(error: BaseException) -> bool:
     """Whether the kernel's own code has declined its arguments, and no library has stumbled over them."""
-    if error.__cause__ is not None and is_refusal(error.__cause__):
-        return True
     if type(error).__name__ == "CompileTimeAssertionFailure":
         return True
+    cause = _cause(error)
+    if cause is not None and not isinstance(cause, KeyError):  # that is a size missing from a table of kernels
+        return is_refusal(cause)
     place = error.__traceback__
     while place and place.tb_next:
         place = place.tb_next
-    is_declining = type(error) is RuntimeError and error.__cause__ is None and not _MISHAP.search(str(error))
-    if place is None or not (is_declining or isinstance(error, AssertionError | ValueError | NotImplementedError)):
+    is_plain = not _MISHAP.search(str(error))
+    is_declining = isinstance(error, AssertionError | ValueError | NotImplementedError) and (is_plain or cause is None)
+    if place is None or not (is_declining or (type(error) is RuntimeError and is_plain)):
         return False
     code, module = place.tb_frame.f_code, str(place.tb_frame.f_globals.get("__name__"))
     is_own = module.partition(".")[0] not in (*_FRAMEWORKS, "opsem") or code.co_name.endswith("_assert")
-    return is_own and code.co_code[place.tb_lasti] in _DELIBERATE
+    return is_own and _is_deliberate(place)
