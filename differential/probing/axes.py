@@ -71,6 +71,7 @@ class Axes:
         self.prober = prober
         self.leader = {axis: axis for axis in prober.base}
         self._lengthen_ones(widens)
+        self._part_equal_offsets()
         base, usual = prober.base, prober.run(prober.base)
         self.growth = self._growth()
         runs = {axis: prober.run(base | changes) for axis, changes in self.growth.items() if changes}
@@ -153,6 +154,37 @@ class Axes:
             self.tie(axis for axis in changes if prober.base[axis] == 1)
             prober.rebase(prober.base | changes)
 
+    def _part_equal_offsets(self) -> None:
+        """There may be as many keys as queries only in the example. The base then gets more of them."""
+        structures = self.prober.structures
+        measured = {each.follows for each in structures.values() if each.kind == "longest"}
+        for name, structure in structures.items():
+            of = structure.follows
+            if not of or structure.is_longer or structure.kind != "offsets" or (name in measured) != (of in measured):
+                continue  # one `max_seqlen` for both says that they are the same
+            for longer, shorter in ((name, of), (of, name)):
+                if point := self._with_longer_sequences(Axis(longer)):
+                    structure.follows = None
+                    structures[longer].follows, structures[longer].is_longer = shorter, True
+                    self.prober.rebase(point)
+                    break
+
+    def _with_longer_sequences(self, total: Axis) -> Point | None:
+        """Slices past the end raise no error, so all the packed axes grow, and those that need not go back."""
+        prober, size = self.prober, self.prober.base[total]
+        packed = self._packed(total)
+        point = prober.base | dict.fromkeys([total, *packed], 2 * size)
+        full = prober.changed(point, {})
+        needless = [axis for axis in packed if full.starts_like(prober.changed(point | {axis: size}, {}))]
+        point |= dict.fromkeys(needless, size)
+        run = prober.run(point) if 0 < len(needless) < len(packed) else None
+        return point if run and (not run.has_nan or prober.run(prober.base).has_nan) else None
+
+    def _packed(self, total: Axis) -> list[Axis]:
+        """Of each other tensor, the first axis that is as long as the sequences together."""
+        axes = [axis for axis in self.twins(total) if axis.position is not None and axis.name != total.name]
+        return [*{axis.name: axis for axis in reversed(axes)}.values()]
+
     def _is_ignored(self, axis: Axis) -> bool:
         """Whether the reference makes no use of the argument, which a kernel may still need."""
         prober, (name, position) = self.prober, axis
@@ -206,9 +238,8 @@ class Axes:
 
     def _tie_total(self, total: Axis) -> None:
         """Slices past the end raise no error, so the packed axes need not have grown with it."""
-        firsts = {axis.name: axis for axis in reversed(self.twins(total)) if axis.position is not None}
-        firsts.pop(total.name, None)
-        self.tie([total, *([axis for axis in firsts.values() if axis not in self.mixing] or firsts.values())])
+        packed = self._packed(total)
+        self.tie([total, *([axis for axis in packed if axis not in self.mixing] or packed)])
 
     def _broadcasts(self) -> dict[Axis, Axis]:
         """Not for the last axis, or a tensor with one long axis: those are a scale for each row or column."""

@@ -163,7 +163,7 @@ class Description:
             is_example = (total == given[Axis(of)]) & (count == given[Axis(of, 0)]) & (room == structure.most.at(given))
             named.stated(x, ((total <= room) | is_example) & for_all(count, lambda k: length(k) <= x[[k]]))
         else:
-            element = length if kind == "counts" else lambda k: start(k + (kind == "ends"))
+            element = length if kind == "counts" else lambda k: start(k + int(kind == "ends"))
             named.stated(x, for_all(x.shape[0], lambda k: x[[k]] == element(k)))
 
 
