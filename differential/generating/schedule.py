@@ -40,6 +40,7 @@ def _departures(op: ProbedOperator, frame: Frame) -> int:
         value is not op.example[name] and repr(value) != repr(op.example[name])
         for name, value in frame.variant.trace.options.items()
     ]
+    options += [p.is_choice(op.example.get(p.name)) for p in op.parameters if p.name not in frame.variant.trace.options]
     return sum(ranks.get(name) != rank for name, rank in op.description.ranks.items()) + sum(options)
 
 

@@ -61,9 +61,8 @@ class HardCases:
             corner = corner_of(arguments[self.reference.changed[0]], arguments[self._operand].shape)
             return arguments if corner is None else arguments | {self._operand: np.array(corner)}
         turn = sum(x.size for x in arguments.values() if type(x) is np.ndarray)
-        return arguments | {
-            name: values[-1 - turn % 2 * (turn % len(values))] for name, values in self.survey.large_integers.items()
-        }
+        large = {name: values for name, values in self.survey.large_integers.items() if arguments[name] >= 0}
+        return arguments | {name: values[-1 - turn % 2 * (turn % len(values))] for name, values in large.items()}
 
     def layouts(self, fill: str) -> dict[str, str]:
         """Those that a case has in any event."""

@@ -6,7 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from opsem.differential.operators import ProbedOperator
 from opsem.differential.probing.description import Description
 from opsem.differential.probing.probes import RAGGED, Axis, is_integers
 from opsem.differential.probing.surveys import Refusal, Survey
+from opsem.differential.probing.switches import limiting_value, off_value, other_branch
 from opsem.differential.probing.wording import Wording
 from opsem.differential.reporting.snippets import name_of as name_of_function
 from opsem.differential.running.libraries import Adapter
@@ -121,6 +122,14 @@ class Probed(ProbedOperator, HasReference):
         return [name for name in sizes if name not in self._axes]
 
     @cached_property
+    def _switches(self) -> dict[str, int]:
+        """The integers of which a negative value stands for no limit, each with a value that sets one."""
+        prober, known = self.survey.prober, {*self.also, *self._axes, *self.survey.prober.structures}
+        names = [name for name, x in self.example.items() if type(x) is int and name not in known]
+        found = {name: limit for name in names if not self.is_strict and (limit := limiting_value(prober, name))}
+        return dict([*found.items()][:MOST_VARIED])
+
+    @cached_property
     def _axes(self) -> dict[str, list[int]]:
         """For an integer that names an axis of the first tensor: its other spelling, and the first two and the last."""
         rank = next(iter(self._tensors.values())).ndim
@@ -136,11 +145,21 @@ class Probed(ProbedOperator, HasReference):
             reference = Reference(self.reference, self.form, {**self._example, **own}, self._state)
             reference.held, widens = self.weights, not self.is_strict
             example = {**self.example, **own}
-            self._surveys[key] = (
-                reference,
-                Survey(reference, example, self._integers, widens, self._empties, self._stated, self._refusal),
-            )
+            switched = [name for name in own if name in self._switches]
+            integers = [name for name in example if name in (*self._integers, *switched) and example[name] >= 0]
+            survey = partial(Survey, reference, example, integers, widens, self._empties, self._stated)
+            try:
+                self._surveys[key] = reference, survey(self._refusal)
+            except UsageError:
+                if not switched:
+                    raise
+                self._surveys[key] = reference, survey(None)  # the kernel refuses these cases, which the report lists
         return self._surveys[key]
+
+    def _variant(self, options: Mapping[str, Any]) -> tuple[Reference, Survey]:
+        """An integer that is off in the example is on wherever the options do not fix it."""
+        on = {name: limit for name, limit in self._switches.items() if self.example[name] < 0}
+        return self._surveyed({**on, **options})
 
     @property
     def _first(self) -> Reference:
@@ -165,6 +184,11 @@ class Probed(ProbedOperator, HasReference):
             run = prober.accepted(arguments)
             if run and run.dtypes == usual.dtypes and self._first.is_repeatable(arguments, run):
                 choices[name].append(other)
+        branches = [(name, other_branch(prober, name)) for name, value in free if type(value) is float]
+        for name, other in [pair for pair in branches if pair[1] is not None][:MOST_VARIED]:
+            choices[name].append(other)
+        choices |= {name: [] for name in self._integers}
+        choices |= {name: [off_value(self.example[name])] for name in self._switches}
         for name, others in self._axes.items():
             choices[name] += [x for x in others if prober.accepted(prober.arguments(prober.base, {name: x}))]
         return choices
@@ -174,15 +198,16 @@ class Probed(ProbedOperator, HasReference):
         def parameter(name: str, choices: list[Any]) -> Parameter:
             if name in self._tensors:
                 return parameter_for(name, self._tensors[name], choices=tuple(choices))
-            is_varied = name in self._integers
-            return Parameter(name, type_of(Int)) if is_varied else Option(name, None, tuple(dict.fromkeys(choices)))
+            if name in self._integers or name in self._switches:
+                return Parameter(name, type_of(Int), tuple(choices))
+            return Option(name, None, tuple(dict.fromkeys(choices)))
 
         weights = [parameter_for(name, w, default=Weight(w), keyword_only=True) for name, w in self.weights.items()]
         return (*[parameter(name, choices) for name, choices in self._choices().items()], *weights)
 
     def _run(self, trace: Trace, arguments: Mapping[str, Any]) -> Any:
         """Its results are never evaluated. They have the shapes and dtypes of the real ones, and a like arithmetic."""
-        reference, survey = self._surveyed(trace.options)
+        reference, survey = self._variant(trace.options)
         domain, prober = survey.description, survey.prober
         options = {name: x for name, x in trace.options.items() if x != prober.example[name]}
         with recording(Recorder(trace, trace.requirements)):
@@ -226,7 +251,7 @@ class Probed(ProbedOperator, HasReference):
         options = {
             p.name: case.arguments[p.name] for p in self.parameters if p.is_choice(case.arguments.get(p.name, self))
         }
-        reference, survey = self._surveyed(options)
+        reference, survey = self._variant(options)
         is_ragged = any(each.kind in (*RAGGED, "lengths") for each in survey.description.structures.values())
         return TorchOracle(case, precision, reference, self._bounding(case), is_ragged)
 
@@ -278,7 +303,8 @@ class Probed(ProbedOperator, HasReference):
             if p.type is None:
                 return f"{p.name}={' or '.join(map(repr, p.choices))}"
             size = str(wording.sizes.get(Axis(p.name), p.name))
-            return p.name if size == p.name else f"{p.name}={size}"
+            text = p.name if size == p.name else f"{p.name}={size}"
+            return text + "".join(f" or {choice}" for choice in p.choices)
 
         arguments, claims = ", ".join(shown(p) for p in self.parameters if not p.keyword_only), [*wording.claims()]
         return f"{self.name}({arguments})" + f" with {', '.join(claims)}" * bool(claims)
@@ -330,10 +356,11 @@ class Probed(ProbedOperator, HasReference):
         base = prober.arguments(prober.base)
         tensors = {name: base[name] for name in self._tensors if arguments[name] is not None}
         small = {name: x.tolist() for name, x in tensors.items() if is_integers(x) and x.size <= _SAVED_WHOLE}
+        sizes = {name: base[name] for name in self._integers if arguments[name] >= 0}
         return {
             "shapes": [{name: [*x.shape] for name, x in tensors.items()}],
             "dtype_of": {name: name_of_dtype(self._tensors[name].dtype) for name in tensors},
-            "fixed": {k: base[k] if k in self._integers else arguments[k] for k in self.example if k not in tensors},
+            "fixed": {k: sizes.get(k, arguments[k]) for k in self.example if k not in tensors},
             "library": "torch",
             "values": small,
             "form": None if self.is_strict else repr((self.form.args, self.form.keywords, self.form.kinds)),

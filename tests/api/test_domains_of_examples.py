@@ -44,3 +44,32 @@ def test_equal_offsets_vary_apart_unless_they_share_their_longest():
     )
     found = account(lambda q, k, v, cu_q, cu_k, max_seqlen: attention(q, k, v, cu_q, cu_k), *example, 5)
     assert "as in cu_q" in found
+
+
+def capped(x, cap):
+    return cap * torch.tanh(x / cap) if cap > 0 else x
+
+
+def windowed(x, window):
+    behind = torch.arange(len(x))[:, None] - torch.arange(len(x))
+    return ((behind >= 0) & ((behind <= window) | (window < 0))).to(x.dtype) @ x
+
+
+@pytest.mark.parametrize(
+    ("reference", "value", "shown"),
+    [
+        (capped, 30.0, "cap=30.0 or 15.0 or 0.0)"),
+        (capped, -1.0, "cap=-1.0 or -0.5 or 1.0)"),
+        (lambda x, t: x / (t or 1.0), 2.0, "t=2.0 or 1.0 or 0.0)"),
+        (lambda x, eps: x / (x.abs() + eps), 0.5, "eps=0.5 or 0.25)"),
+        (windowed, 2, "window or -1)"),
+        (lambda x, n: x.roll(n, 0), 2, ", n)"),
+        (lambda x, n: x[n], 2, ", n)"),
+    ],
+)
+def test_an_off_value_is_tried_only_where_the_reference_has_one(reference, value, shown):
+    assert shown in account(reference, randn(5, 4), value)
+
+
+def test_a_limit_that_is_off_in_the_example_is_switched_on():
+    assert failing_arguments(windowed, lambda x, window: windowed(x, -1), randn(5, 4), -1)[1] >= 0

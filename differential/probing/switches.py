@@ -1,0 +1,64 @@
+"""Python numbers with a value that switches something off, as `window=-1` and `softcap=0.0` do."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from opsem.differential.probing.probes import Prober, Run
+
+_LIMITS = (2, 4, 1)
+"""One of these cuts something off in nearly any example."""
+_PAST_ANY = 4096
+"""Longer than a sequence that is spread over several axes, as over pages."""
+_TINY = 1e-30
+"""A formula gives the same here as at 0, unless it has a branch."""
+
+
+def off_value(given: int) -> int:
+    return given if given < 0 else -1
+
+
+def _taken(prober: Prober, name: str, value: float) -> Run:
+    """The reference gives numbers, in the usual dtypes."""
+    usual, run = prober.run(prober.base), prober.accepted(prober.arguments(prober.base, {name: value}))
+    return run if run.dtypes == usual.dtypes and (usual.has_nan or not run.has_nan) else Run()
+
+
+def limiting_value(prober: Prober, name: str) -> int | None:
+    """If the integer's off value stands for no limit, a value that sets one."""
+    off = off_value(prober.example[name])
+    unlimited = _taken(prober, name, off)
+
+    @cache
+    def at(value: int) -> Run:
+        return prober.changed(prober.base, {name: value})
+
+    def is_whole(size: int) -> bool:
+        if not at(size).is_like(unlimited) or (at(size + 1) and not at(size + 1).is_like(unlimited)):
+            return False
+        counts_from_the_end = at(off - 1).is_like(at(size - 1)) and not at(off - 1).is_like(unlimited)
+        return not counts_from_the_end
+
+    limit = next((n for n in _LIMITS if unlimited and _taken(prober, name, n) and not at(n).is_like(unlimited)), None)
+    if limit is None or (prober.can_afford(prober.given) and not prober.changed(prober.given, {name: limit})):
+        return None
+    sizes = sorted({size for axis, size in prober.base.items() if axis.position is not None and size > limit})
+    if at(limit + 1).work == at(limit).work:  # or so great a value might take all the memory there is
+        sizes.append(_PAST_ANY)
+    return limit if any(map(is_whole, sizes)) else None
+
+
+def other_branch(prober: Prober, name: str) -> float | None:
+    """0 for a positive float, or a positive one for a negative, if the reference then goes another way."""
+    given = prober.example[name]
+    other = 0.0 if given > 0 else -given
+    usual, run = prober.run(prober.base), _taken(prober, name, other) if given else Run()
+    if not run:
+        return None
+    if run.progress != usual.progress or run.work.keys() != usual.work.keys():
+        return other
+    near = prober.changed(prober.base, {name: _TINY}) if given > 0 else Run()
+    is_finite = near and all(np.isfinite(x).all() for x in near.results or ())
+    return other if is_finite and not near.is_like(run) else None
