@@ -13,6 +13,7 @@ from opsem.differential.generating.fills import teeth
 from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import SMALL, Space
+from opsem.differential.probing.probes import RAGGED, Axis
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Term
 
@@ -98,7 +99,7 @@ class Core:
         for size in CORE_SIZES:
             for dim in self.frame.dims:
                 most = min(max(_CORE_COST, 4 * self.frame.least_cost), ceiling) if is_axis(dim) else 8 * size + 6000
-                sizes = self.nearest({dim: size}, most)
+                sizes = self.nearest(dict.fromkeys([dim, *self._totals(dim)], size), most)
                 if sizes is not None and sizes[dim] > reached[dim] and not self.frame.gives_nothing(sizes):
                     reached[dim] = sizes[dim]
                     yield Step(self.frame, fills, sizes=sizes, need=f"{dim} = {sizes[dim]:,}" if is_axis(dim) else None)
@@ -106,6 +107,20 @@ class Core:
             possible = self._solved({dim: CORE_SIZES[-1]}, BESIDE) if size < CORE_SIZES[-1] // 2 else None
             if is_axis(dim) and possible and possible[dim] > 2 * size and not self.frame.gives_nothing(possible):
                 self.gaps.append(f"{dim} above {size:,}, which would cost too much")
+
+    def _totals(self, dim: Term) -> list[Term]:
+        """If it counts packed sequences: the axes that they lie on. Were those short, nearly all would be empty."""
+        if self.space.probed is None:
+            return []
+        domain, frame = self.space.probed.description, self.frame
+        dims = {
+            Axis(slot.payload, k): frame.solver.leader[size]
+            for slot in frame.tensors
+            for k, size in enumerate(frame.sizes[slot])
+        }
+        ragged = [name for name, each in domain.structures.items() if each.kind in RAGGED]
+        totals = [domain.leader[Axis(name)] for name in ragged if dims.get(Axis(name, 0)) is dim]
+        return [own for axis, own in dims.items() if domain.leader.get(axis) in totals and own in frame.dims]
 
     def wishes_for(self, example: Mapping[str, Any]) -> dict[Term, int]:
         frame, wished = self.frame, dict[Term, int]()

@@ -176,6 +176,14 @@ def test_nan_in_a_slot_that_nobody_should_read():
     assert np.isnan(failure.flaw.actual) and not np.isfinite(failure.args[2]).all()
 
 
+def test_many_sequences_are_not_all_empty():
+    def reference(q, k, cu_q, cu_k):
+        ends = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
+        return torch.cat([(q[a:b] @ k[c:d].T).logsumexp(-1) for (a, b), (c, d) in ends])
+
+    assert checked(reference, reference, VARLEN, max_size=38, layouts=["contiguous"], finite=True).ok
+
+
 def test_a_sentinel_that_the_example_lacks_and_a_structure_that_is_named():
     def kernel(cache, key, slots):
         cache[slots] = key
