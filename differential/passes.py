@@ -86,6 +86,8 @@ class Pass:
             for _ in range(_ROUNDS):
                 if not self.is_over and self._evidence.wants_more:
                     self._follow(main, main.ordinary(_ROUND), is_needed=True)
+            pace.start_part(len(self.schedules), is_hard=True)
+            self._follow(main, main.hard(), is_needed=False)
             for left, schedule in zip(range(len(self.schedules), 0, -1), [*self.schedules[1:], main], strict=True):
                 pace.start_part(left)
                 self._follow(schedule, schedule.rest(), is_needed=False)

@@ -12,11 +12,11 @@ from opsem.differential.cases import Case
 from opsem.differential.dtypes import DType, converted, dtype_named
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.generating.builder import Batch, CaseBuilder
-from opsem.differential.generating.frames import Frame, Recipe
+from opsem.differential.generating.frames import Frame, Recipe, is_axis
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import Space
 from opsem.differential.generating.stages import LONG_FILLS, Stages
-from opsem.differential.generating.steps import BESIDE, ROOMY, Core, Step
+from opsem.differential.generating.steps import BESIDE, CORE_SIZES, ROOMY, Core, Step
 from opsem.differential.operators import ProbedOperator
 from opsem.differential.running.memory import free_memory
 from opsem.differential.settings import Settings
@@ -31,6 +31,8 @@ _STAND_IN = 8
 """Shapes that only stand for the example's prove less, so they may cost only this fraction as much."""
 _HARD_STEPS = 8
 """Enough for each style of indices to come round."""
+_LONG_SIZES = (8203, 65551)
+"""Past the largest usual block, and past 16 bits. The first also shows how a kernel's time grows."""
 
 
 def _departures(op: ProbedOperator, frame: Frame) -> int:
@@ -61,11 +63,16 @@ class Schedule:
         self._large: list[tuple[Frame, Values]] = []
 
     def __iter__(self) -> Iterator[Batch]:
-        return itertools.chain(self.first(), self.rest())
+        return itertools.chain(self.first(), self.hard(), self.rest())
 
     def first(self) -> Iterator[Batch]:
         """What no check may pass without. Each part is planned when it is reached, as most faults show in the first."""
         return self._batches(self._own_shapes() if self.space.domain.shapes else self._core_steps())
+
+    def hard(self) -> Iterator[Batch]:
+        """Every kind of value, the sizes 1 and 0, and very long axes."""
+        is_early = self.effort.starts_wide or self.settings.seconds is not None
+        return self._batches(self._extreme_steps() if is_early and not self.space.domain.shapes else ())
 
     def rest(self) -> Iterator[Batch]:
         return self._batches(self._more_at_own_shapes() if self.space.domain.shapes else self._other_steps())
@@ -171,13 +178,20 @@ class Schedule:
         for frame, sizes in self._large if self.effort.starts_wide else ():
             yield from Core(self.space, frame, self.dtype, self.random).combs(sizes, 128)
 
+    def _extreme_steps(self) -> Iterator[Step]:
+        core = self._core
+        yield from (Step(core.frame, self.fills[k : k + 4], pool=ROOMY) for k in range(0, len(self.fills), 4))
+        yield from (Step(frame, ["normal"], {dim: n}, BESIDE) for n in (1, 0) for frame, dim in self._stages.dims[0])
+        # An operator's check has no clock, so its long axes can wait for their turn.
+        reached = {dim: CORE_SIZES[-1] for dim in core.frame.dims if is_axis(dim) and self.space.probed}
+        for size, dim in itertools.product(_LONG_SIZES, reached):
+            sizes = core.nearest({dim: size}, _CHEAP)
+            if sizes is not None and sizes[dim] > reached[dim] and not core.frame.gives_nothing(sizes):
+                reached[dim] = sizes[dim]
+                yield Step(core.frame, self._among(["normal"]), sizes=sizes)
+
     def _other_steps(self) -> Iterator[Step]:
         core = self._core
-        if self.effort.starts_wide or self.settings.seconds is not None:
-            yield from (Step(core.frame, self.fills[k : k + 4], pool=ROOMY) for k in range(0, len(self.fills), 4))
-            yield from (
-                Step(frame, ["normal"], {dim: n}, BESIDE) for n in (1, 0) for frame, dim in self._stages.dims[0]
-            )
         if self.space.probed and self.effort.starts_wide:
             yield from core.beside(self.space.probed.example, 4 * self.effort.budget)
         if not self.space.moves:

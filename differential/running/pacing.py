@@ -26,6 +26,8 @@ _EMULATED_CALLS = 60
 """On the emulator a long loop takes one turn at a time. A further case may be expected to take 1/60 of its pass."""
 _NEEDED = 30
 """With no budget, a case that no check may pass without may take this many times as long as another."""
+_HARD_SHARE = 0.25
+"""With no budget, making and judging the hard cases gets this much of a pass's time, however late it is."""
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Pace:
         self._end += self._share
         self._seen: dict[Hashable, _Shapes] = {}
         self._fastest, self._compiled, self._compiles = math.inf, 0.0, 0
-        self._is_settled = True
+        self._is_settled, self._waits = True, False
         self._last: dict[Term, int] = {}
         self.skipped = 0
 
@@ -90,9 +92,15 @@ class Pace:
         """The pass at hand will start again."""
         self._end -= self._share
 
-    def start_part(self, left: int) -> None:
-        """Of the cases that the pass can do without. `left` parts share what time it still has."""
+    def start_part(self, left: int, is_hard: bool = False) -> None:
+        """Of the cases that the pass can do without. `left` parts share what time it still has.
+
+        Unless the user has set a budget, a kernel cannot escape the hard cases by being slow.
+        """
         self._part_end = self.spent + (self._end - self.spent) / left
+        self._waits = is_hard and self._budget == math.inf
+        if self._waits:
+            self._part_end = max(self._part_end, self.spent + _HARD_SHARE * self._share)
 
     def is_late(self, is_needed: bool) -> bool:
         if is_needed:  # the next call may show that the last one was compiling
@@ -109,6 +117,8 @@ class Pace:
 
     def took(self, case: Case, seconds: float, own: float) -> None:
         """`seconds` are the kernel's, and `own` ours."""
+        if self._waits:
+            self._part_end += seconds
         if case.origin is None:
             return
         sizes = {dim: abs(case.origin.sizes[dim]) for dim in case.origin.frame.dims}
