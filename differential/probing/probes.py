@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +49,16 @@ class Formula(NamedTuple):
 
     def at(self, sizes: Mapping[Axis, Any]) -> Any:
         return self.function(*[sizes[axis] for axis in self.axes])
+
+
+@dataclass(frozen=True)
+class Among:
+    """The function of a formula which says that a size is one of these."""
+
+    sizes: tuple[int, ...]
+
+    def __call__(self, size: Any) -> Any:
+        return reduce(operator.or_, [size == each for each in self.sizes])
 
 
 def constant(value: int) -> Formula:
@@ -104,6 +116,11 @@ class Run:
 
     def __bool__(self) -> bool:
         return self.results is not None
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the reference has taken the arguments, and the kernel has not."""
+        return self.progress == (math.inf,)
 
     def starts_like(self, other: Run) -> bool:
         """Whether the other's results are the leading corners of ours."""

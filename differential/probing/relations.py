@@ -9,13 +9,12 @@ import bisect
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from functools import cache, partial, reduce
+from functools import cache, partial
 from random import Random
-from typing import Any
 
 from opsem.differential.generating.solver import Solver
 from opsem.differential.probing.axes import Axes
-from opsem.differential.probing.probes import Axis, Formula, Point, Run
+from opsem.differential.probing.probes import Among, Axis, Formula, Point, Run
 from opsem.spec import Expr
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT
@@ -27,11 +26,11 @@ _ROUNDS = 6
 """Each may double a modulus."""
 _CEILINGS, _MOST_WORK = (37, 131, 1031), 1 << 24
 """An integer that sizes the results, as a padding does, stops at one of these before it costs that much."""
-_POWERS = [1 << k for k in range(17)]
-
-
-def _is_power(a: Any) -> Any:
-    return reduce(operator.or_, [a == power for power in _POWERS])
+POWERS = Among(tuple(1 << k for k in range(17)))
+_USUAL = sorted({*range(1, 8), *range(8, 512, 8), *range(512, 8192, 256), *POWERS.sizes})
+"""The sizes that a kernel may have a list of."""
+_USUAL_AXIS, _USUAL_INTEGER, _USUAL_GROWTH = 512, 128, 8
+"""They are tried up to here, or to so many times the base. The work may grow as their square or cube."""
 
 
 def _claims(classes: Sequence[Axis], base: Point) -> Iterator[Formula]:
@@ -49,7 +48,7 @@ def _claims(classes: Sequence[Axis], base: Point) -> Iterator[Formula]:
         yield from (
             Formula(lambda x, m=m: x % m == 0, (a,)) for m in range(2, min(base[a], 4096) + 1) if base[a] % m == 0
         )
-        yield Formula(_is_power, (a,))
+        yield Formula(POWERS, (a,))
     for a, b, c in itertools.permutations(classes, 3):
         yield Formula(lambda x, y, z: x == (y + z - 1) // z, (a, b, c))
         yield Formula(lambda x, y, z: x <= y * z, (a, b, c))
@@ -95,6 +94,8 @@ class Relations:
         for axis in axes.classes:
             if axis not in self.free:
                 self.least[axis] = self.most[axis] = self.prober.given[axis]
+        for axis in axes.classes:
+            self._list(axis)
 
     def _with(self, point: Point, axis: Axis, size: int) -> Point:
         return point | dict.fromkeys(self.axes.members(axis), size)
@@ -225,6 +226,32 @@ class Relations:
             )
             if self.takes(axis, min(beyond)):
                 del self.most[axis]
+
+    def _admits(self, axis: Axis, size: int) -> bool:
+        """As far as the claims of it alone go."""
+        is_within = self.least[axis] <= size <= self.most.get(axis, size)
+        return is_within and all(_holds(claim, {axis: size}) for claim in self.claims if claim.axes == (axis,))
+
+    def _list(self, axis: Axis) -> None:
+        """If the kernel takes usual sizes that the claims leave out, a list of those that it takes replaces them."""
+        base = self.prober.base
+        if all(self._admits(axis, point[axis]) for point in self.bad if self.prober.run(point).is_refused):
+            return
+
+        def is_taken(size: int) -> bool:
+            point = self.solved(axis, size, is_literal=True) if axis in self.free else self._with(base, axis, size)
+            return point is not None and point[axis] == size and self._note(point)
+
+        is_integer = all(each.position is None for each in self.axes.members(axis))
+        most = max(_USUAL_INTEGER if is_integer else _USUAL_AXIS, _USUAL_GROWTH * base[axis])
+        usual = [size for size in _USUAL if size <= most]
+        if not any(is_taken(size) for size in usual if not self._admits(axis, size)):
+            return
+        untried = [size for size in _USUAL if size > most and self._admits(axis, size)]
+        sizes = sorted({*filter(is_taken, usual), *untried, *[point[axis] for point in self.good]})
+        self.claims = [*[claim for claim in self.claims if claim.axes != (axis,)], Formula(Among((*sizes,)), (axis,))]
+        self.least[axis], self.most[axis] = sizes[0], sizes[-1]
+        self.longer.setdefault(axis, next(point for point in reversed(self.good) if point[axis] != base[axis]))
 
     def _limit_work(self, axis: Axis) -> None:
         usual = self.prober.run(self.prober.base).work.total()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from opsem.differential.probing.description import Description
 from opsem.differential.probing.integers import Meaning, ragged
 from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Prober, Run, Structure, is_integers
 from opsem.differential.probing.relations import Relations
+from opsem.spec import Expr, minimum
 
 STEPS = "steps"
 """Among a run's work, what its operations cost apart from their elements."""
@@ -70,7 +72,10 @@ class Survey:
         ignored = [axis for axis in axes.classes if axes.ignored.issuperset(axes.members(axis))]
         if prober.structures:  # they change the arguments at each point
             prober.forget()
+        self._limit_lengths()
         self.usual = prober.run(prober.base)
+        if self.usual.is_refused:  # the check goes on in the reference's own domain
+            raise UsageError(f"the kernel refuses values like the example's: {self.usual.error}")
         self.relations = relations = Relations(axes, self._known(), axes.classes if unknown else ignored)
         for axis in relations.free:
             if relations.least[axis] and self._may_be_empty(axis, empties) and relations.takes(axis, 0):
@@ -135,6 +140,26 @@ class Survey:
         for name, structure in found.items():
             self.axes.tie([Axis(name, 0), Axis(structure.follows, 0)] if structure.follows else [])
         return unknown
+
+    def _limit_lengths(self) -> None:
+        """Probes fill all the room that there is, which a kernel may refuse."""
+        prober = self.prober
+        if not prober.run(prober.base).is_refused:
+            return
+        lengths = {name: each for name, each in prober.structures.items() if each.kind == "lengths"}
+        known = {name: prober.values[name] for name in lengths}
+
+        def is_refused(name: str, length: int) -> bool:
+            changes = known | {name: np.full(known[name].shape, length)}
+            return prober.refusal(prober.arguments(prober.base, changes)) is not None
+
+        for name, structure in lengths.items():
+            if structure.most:
+                longer = range(int(known[name].max()) + 1, structure.most.at(prober.base) + 1)
+                taken = bisect.bisect(longer, False, key=partial(is_refused, name))
+                if taken < len(longer):
+                    structure.most = _capped(structure.most, longer[taken] - 1)
+        prober.forget()
 
     def _known(self) -> list[Formula]:
         """What the sizes need for the structures to exist."""
@@ -287,6 +312,14 @@ class Survey:
 def _at_most(low: Formula, high: Formula) -> Formula:
     n = len(low.axes)
     return Formula(lambda *sizes: low.function(*sizes[:n]) <= high.function(*sizes[n:]), low.axes + high.axes)
+
+
+def _capped(most: Formula, cap: int) -> Formula:
+    def capped(*sizes: Any) -> Any:
+        room = most.function(*sizes)
+        return minimum(room, cap) if isinstance(room, Expr) else min(room, cap)
+
+    return Formula(capped, most.axes)
 
 
 def _prober(subject: Subject, example: Mapping[str, Any], integers: Sequence[str], refusal: Refusal | None) -> Prober:

@@ -7,15 +7,13 @@ import string
 from collections.abc import Iterator, Mapping
 
 from opsem.differential.probing.description import Description
-from opsem.differential.probing.probes import RAGGED, Axis, Formula
+from opsem.differential.probing.probes import RAGGED, Among, Axis, Formula
+from opsem.differential.probing.relations import POWERS
 from opsem.spec import Expr
 from opsem.spec.expr import lift
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT
 from opsem.spec.terms import variable
-
-_LONGEST_CLAIM = 100
-"""Only the claim that a size is a power of two is longer."""
 
 
 class Wording:
@@ -53,8 +51,12 @@ class Wording:
             if axis in self.domain.most:
                 yield f"{self.sizes[axis]} <= {self.domain.most[axis]}"
         for relation in self.domain.relations:
-            text = self._text(relation)
-            yield text if len(text) < _LONGEST_CLAIM else f"{self.sizes[relation.axes[0]]} a power of two"
+            if isinstance(among := relation.function, Among):
+                yield f"{self.sizes[relation.axes[0]]} " + (
+                    "a power of two" if among is POWERS else f"in {among.sizes}"
+                )
+            else:
+                yield self._text(relation)
 
     def varied(self) -> Iterator[str]:
         domain = self.domain

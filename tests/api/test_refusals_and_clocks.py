@@ -1,5 +1,7 @@
 """Neither a kernel's refusals nor the default clock may hide its faults."""
 
+import time
+
 import pytest
 
 import opsem
@@ -20,6 +22,10 @@ def checked(reference, kernel, *example, **options):
 
 def softmax(x):
     return x.softmax(-1)
+
+
+def rms(x, columns=None):
+    return x * torch.rsqrt(x[..., :columns].pow(2).sum(-1, keepdim=True) / x.shape[-1] + 1e-6)
 
 
 def unpacks_a_shape():
@@ -91,3 +97,45 @@ def test_values_that_have_no_result_may_be_refused():
 
     report = checked(torch.log, kernel, torch.rand(6) + 1, max_size=8, ranks=[1])
     assert not report.failures and "x must be positive" in report.refusals()[0]
+
+
+@pytest.mark.parametrize(
+    ("reference", "faulty", "is_telling"),
+    [
+        (softmax, lambda x: x.exp() / x.exp().sum(-1, keepdim=True), lambda x: not (abs(x) < 80).all()),
+        (lambda x: rms(x), lambda x: rms(x, 8192), lambda x: x.shape[-1] > 8192),
+    ],
+    ids=["large values", "long rows"],
+)
+def test_a_slow_kernel_still_gets_the_hard_cases(reference, faulty, is_telling, monkeypatch):
+    clock, calls = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + len(calls))
+
+    def kernel(x):  # each call takes a second
+        calls.append(x.shape)
+        return faulty(x)
+
+    failure = checked(reference, kernel, torch.randn(4, 16), effort="standard", ranks=[2]).failures[0]
+    assert failure.kind == "wrong value" and is_telling(failure.args[0])
+
+
+@pytest.mark.parametrize(("sizes", "wrong"), [((64, 80, 96, 128, 256), 96), ((64, 128, 256), 256), ((64, 80), 80)])
+def test_each_size_on_a_kernels_list_is_tried(sizes, wrong):
+    def kernel(x):
+        assert x.shape[-1] in sizes
+        return x.relu() * (x.shape[-1] != wrong)
+
+    report = checked(torch.relu, kernel, torch.randn(4, 64), ranks=[2])
+    assert report.failures[0].args[0].shape[-1] == wrong and f"in {sizes}" in str(report)
+
+
+def test_a_kernel_may_limit_lengths():
+    def pooled(x, lengths):
+        return torch.stack([x[b, : int(n)].sum(0) for b, n in enumerate(lengths)])
+
+    def kernel(x, lengths):
+        assert (lengths <= 7).all()
+        return pooled(x, lengths)
+
+    report = checked(pooled, kernel, torch.randn(3, 8), torch.tensor([2, 7, 5]), max_size=40)
+    assert report.ok and "lengths from 0 to minimum(b, 7)" in str(report)
