@@ -40,6 +40,9 @@ from opsem.differential.settings import Settings
 from opsem.spec import Operator, SpecError
 from opsem.spec.nesting import recursing
 
+_SLOW = 30.0
+"""The seconds after which a failed check of a reference gives its advice little further time."""
+
 
 class Checker:
     """`report` is up to date at every moment, so that an interrupted check can say what it had found."""
@@ -201,13 +204,15 @@ class Checker:
                     return
 
     def _advise(self, failure: Failure) -> None:
-        end = time.perf_counter() + self._pace.time_to_investigate()
+        allowed = self._pace.time_to_investigate()
+        is_slow = self._pace.spent > _SLOW and probed_of(self.op) is not None
+        end = time.perf_counter() + (allowed / 3 if is_slow else allowed)
 
         def check(settings: Settings) -> Report | None:
             if (left := end - time.perf_counter()) <= 0 or self._runner.is_lost:
                 return None
             # Only a budget that the user gave may change which cases there are.
-            seconds = left / 1.2 if self.settings.seconds or self.report.kernel_seconds > 1 else None
+            seconds = left / 1.2 if self.settings.seconds or self.report.kernel_seconds > 1 or is_slow else None
             again = Checker(
                 self.op, self.kernel, replace(settings, seconds=seconds, max_failures=1, save=None), self._runner
             )
