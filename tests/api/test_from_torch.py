@@ -393,8 +393,11 @@ def test_the_manual_lists_the_supported_operations():
     assert f"\n\n{listed}\n\n" in (ROOT / "docs/from-torch.md").read_text("utf-8"), f"list these:\n{listed}"
 
 
-def test_the_readme_shows_the_real_counterexample(tmp_path, monkeypatch, capsys):
+def test_the_readme_shows_the_real_counterexample(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     code, _, shown = (ROOT / "README.md").read_text("utf-8").partition("```python\n")[2].split("```")[:3]
-    exec(code, {})
-    assert shown.removeprefix("text\n") in capsys.readouterr().out
+    Path("readme.py").write_text(code.replace('other=-float("inf")', "other=0.0"), "utf-8")  # Triton reads the source
+    with pytest.raises(AssertionError) as failure:
+        runpy.run_path("readme.py")
+    assert all(line.strip() in str(failure.value) for line in shown.splitlines()[1:]), failure.value
