@@ -11,32 +11,36 @@ import subprocess
 import sys
 import time
 
-NAMES = ("softmax", "relu_squared", "rms_norm", "add_rms_norm", "layer_norm", "kl_div", "tvd", "jsd")
-"""Those that the interpreter runs with no patch, and that take rows of any width."""
-SHAPES = ((8, 64), (128, 512), (1024, 2048))
+import torch
+from liger_cases import cases
+from triton.runtime.errors import InterpreterError
+
+import opsem
+
+SHAPES = ((8, 64), (64, 512), (512, 2048))
 
 
 def seconds_of_each():
     """Triton reads TRITON_INTERPRET as a kernel is defined, so each side has a process of its own."""
-    import torch
-    from liger_cases import cases
-
-    import opsem
-
     running = contextlib.nullcontext if os.environ.get("TRITON_INTERPRET") else opsem.emulate
     found = {}
-    for name in NAMES:
-        case = cases()[name]
-        for rows, width in SHAPES:
-            times = []
-            for _ in range(2 if rows > 128 else 4):
-                given = [torch.randn((rows, width)[-x.ndim :]) for x in case.example]
-                began = time.process_time()
-                with running():
-                    case.kernel(*given)
-                times.append(time.process_time() - began)
-            found[f"{name} {rows} x {width}"] = min(times)
+    for name, case in cases().items():
+        if all(x.shape in [(6, 40), (40,), (6,)] for x in case.example):
+            with contextlib.suppress(InterpreterError):  # it takes a float argument for Python's, and lacks libdevice
+                found |= {f"{name} {m} x {n}": seconds_of(case, m, n, running) for m, n in SHAPES}
     return found
+
+
+def seconds_of(case, rows, width, running):
+    times = []
+    for _ in range(3 if rows < 64 else 1):
+        shapes = [[rows if size == 6 else width for size in x.shape] for x in case.example]
+        given = [(40 * torch.rand(shape)).to(x.dtype) for shape, x in zip(shapes, case.example, strict=True)]
+        began = time.process_time()
+        with running():
+            case.kernel(*given)
+        times.append(time.process_time() - began)
+    return min(times)
 
 
 def main():
