@@ -28,10 +28,13 @@ from opsem.differential.probing.probes import (
 
 _NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
 _NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
+_NAMES_NATURALS = re.compile(r"pos|len|count|num|size|step|time|id[sx]|ind|tok|offs|mask|shift|^[nt]$")
+"""No caller makes these negative, whatever the reference would give."""
 _FAR = 1 << 20
 """A value that is taken up to here has no limit. It is past any vocabulary."""
-_MODEST = 2048
-"""The greatest integer that is made a float, such as a position. Half precision holds it."""
+_MODEST = 1 << 15
+"""The greatest integer that is made a float, such as a position. It is past int16, and float16 rounds it or its
+neighbours, but does not overflow."""
 _SENTINELS = (-1, -100)
 """The usual ones: of serving kernels, and of PyTorch's losses."""
 _TELLING = 4
@@ -158,7 +161,12 @@ class Meaning:
                         [axis, *[each for each in axes.twins(axis) if each in involved and each not in formula.axes]]
                     )
                 return formula
-        return constant(limit) if self.is_refused and not involved else None
+        return constant(limit) if not involved and (self.is_refused or self._selects_up_to(limit)) else None
+
+    def _selects_up_to(self, limit: int) -> bool:
+        """As in a loop over a constant count of experts: a value on either side of them selects none."""
+        none = self.at(limit + 1)
+        return self.example.max() <= limit and self.at(-1).is_like(none) and not self.at(0).is_like(none)
 
     def likely_bound(self, tables: Mapping[str, Structure]) -> Formula | None:
         """For lengths that also count in other ways, as a mean's divisor does: the room that the example leaves."""
@@ -256,7 +264,8 @@ class Meaning:
         if not (self.at(int(self.known.max())) or self.at(0)):
             return None
         fills_its_bits = high & (high + 1) == 0 and low in (0, -high - 1, -high) and 0 < high < 256
-        if fills_its_bits and self.example.size >= _TELLING * (high + 1) // 2:  # flags, or fields to be packed
+        is_field = fills_its_bits and (low, high) != (0, info.max) and self.example.size >= _TELLING * (high + 1) // 2
+        if is_field:  # flags, or fields to be packed
             least, most = low, high
         elif self.sizes_results:
             least, most = (0 if self.at(0) else low), max(2 * high, 8)
@@ -264,10 +273,18 @@ class Meaning:
             least, most = low, high
         elif any(x.dtype.kind == "f" for x in run.results or ()):
             most = min(max(_MODEST, -low, high), info.max)
-            least = max(-most - 1, info.min) if low < 0 else 0
+            least = max(-most - 1, info.min) if self._is_signed() else 0
         else:
-            return Structure("integers", least=constant(0) if low >= 0 else None)
+            return Structure("integers", least=None if self._is_signed() else constant(0))
         return Structure("integers", constant(most), constant(least))
+
+    def _is_signed(self) -> bool:
+        if self.example.min() < 0:
+            return True
+        if self.example.dtype.kind == "u" or _NAMES_NATURALS.search(self.name):
+            return False
+        negative = self.prober.accepted(self.prober.arguments(self.base, {self.name: -1 - self.known}))
+        return bool(negative) and (self.prober.run(self.base).has_nan or not negative.has_nan)
 
 
 def _bounds(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[Formula]:

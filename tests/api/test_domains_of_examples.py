@@ -73,3 +73,21 @@ def test_an_off_value_is_tried_only_where_the_reference_has_one(reference, value
 
 def test_a_limit_that_is_off_in_the_example_is_switched_on():
     assert failing_arguments(windowed, lambda x, window: windowed(x, -1), randn(5, 4), -1)[1] >= 0
+
+
+def routed(x, ids):
+    return sum(x * (ids == e) * (e + 1) for e in range(8))
+
+
+@pytest.mark.parametrize(
+    ("reference", "integers", "shown"),
+    [
+        (lambda x, packed: x * (packed >> 4 & 15), tensor([3, 90, 17], dtype=torch.int8), "from -128 to 127\n"),
+        (lambda x, positions: x * positions.cos(), tensor([3, 40, 17]), "from 0 to 32768\n"),
+        (lambda x, y: x * y.sqrt(), tensor([3, 40, 17]), "from 0 to 32768\n"),
+        (lambda x, y: x * y.clamp(max=50), tensor([3, 40, 17]), "from -32769 to 32768\n"),
+        (routed, tensor([0, 5, 2]), "indices below 8, or -1\n"),
+    ],
+)
+def test_the_range_of_integers(reference, integers, shown):
+    assert shown in account(reference, randn(3), integers)
