@@ -207,7 +207,8 @@ class Axes:
             twins = self.twins(axis)
             for other in changes or ():
                 is_mutual = axis in (self.growth.get(other) or {axis: 0})
-                if other in twins and (is_mutual or other not in self.mixing or other in vectors):
+                is_used = other in self.mixing or self._is_part(axis, other)
+                if other in twins and (is_mutual or not is_used or other in vectors):
                     self.tie([axis, other])
             if changes is None:
                 self.tie(other for other in twins if not self.growth.get(other) and prober.base[axis] > 1)
@@ -226,6 +227,16 @@ class Axes:
                     self.tie([count, *[each for each in self.twins(count) if each in self.spare and not each.position]])
             if structure.follows and name in prober.tensors:
                 self.tie([Axis(name, 0), Axis(structure.follows, 0)])
+
+    def _is_part(self, part: Axis, whole: Axis) -> bool:
+        """Whether a width is that of a slice, as in a partial rotary embedding. A loop's count is not."""
+        prober = self.prober
+        for name, position in (part, whole):
+            x = prober.tensors.get(name)
+            if x is None or not is_float(x.dtype) or position != x.ndim - 1:
+                return False
+        is_loop = prober.run(prober.base | (self.growth[part] or {})).progress != prober.run(prober.base).progress
+        return whole.position != 0 and whole not in self.spare and not is_loop
 
     def _tie_keys_to_values(self) -> None:
         """No caller gives them other heads, pages or lengths. Their last axes do differ in some models."""

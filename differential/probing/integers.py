@@ -30,6 +30,12 @@ _NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
 _NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
 _NAMES_NATURALS = re.compile(r"pos|len|count|num|size|step|time|id[sx]|ind|tok|offs|mask|shift|^[nt]$")
 """No caller makes these negative, whatever the reference would give."""
+_NAMES_A_PERMUTATION = re.compile(r"perm|order|sort|shuffle")
+_NAMES_EXPERTS = re.compile(r"expert|top_?k|rout|select")
+_NAMES_SEGMENTS = re.compile(r"sort|seg|seq|batch|group|row")
+_ACCUMULATES = re.compile(r"(scatter|index)_(add|reduce)")
+_CHANCE = 0.01
+"""Indices that would be sorted so rarely in a random order are meant to be."""
 _FAR = 1 << 20
 """A value that is taken up to here has no limit. It is past any vocabulary."""
 _MODEST = 1 << 15
@@ -42,12 +48,18 @@ _TELLING = 4
 
 
 def ragged(
-    example: Mapping[str, Any], numbers: Sequence[str], is_full: Callable[[str], bool]
+    example: Mapping[str, Any], numbers: Sequence[str], is_idle: Callable[[str, Any], bool]
 ) -> tuple[dict[str, Structure], dict[str, int]]:
     """The tensors that describe packed sequences, with their totals, and the Python integers that give the longest.
 
-    `is_full` says of a tensor whether one more in its last element is refused or has no effect.
+    `is_idle` says whether another value of an argument is refused or has no effect.
     """
+
+    def is_full(name: str) -> bool:
+        more = example[name].copy()
+        more[-1] += 1
+        return is_idle(name, more)
+
     tensors = {name: x for name, x in example.items() if type(x) is np.ndarray}
     vectors = {name: x.astype(np.int64) for name, x in tensors.items() if is_integers(x) and x.ndim == 1}
     found, totals = {}, {}
@@ -63,7 +75,7 @@ def ragged(
             found[name], totals[name] = Structure("offsets"), last
         elif is_sorted and last in packed and len(x) > 1 and (is_named or is_full(name)):
             found[name], totals[name] = Structure("ends"), last
-        elif x.sum() in packed and len(x) > 1 and (_NAMES_COUNTS.search(name) or is_full(name)):
+        elif x.sum() in packed and len(x) > 1 and (_NAMES_COUNTS.search(name) or (x.sum() != len(x) and is_full(name))):
             found[name], totals[name] = Structure("counts"), int(x.sum())
         elif is_sorted and x[0] == 0 and is_named:
             firsts = [shape[0] for shape in shapes if shape and shape[0] > last]
@@ -81,7 +93,9 @@ def ragged(
     for name in [name for name in numbers if "max" in name and (totals or example[name] not in sizes)]:
         if fitting := [key for key in longest if longest[key] <= example[name] and "pos" not in name]:
             closest = max(fitting, key=lambda key: (longest[key], key.rpartition("_")[2] in name.split("_")))
-            found[name] = Structure("longest", follows=closest)
+            is_exact = example[name] == longest[closest] and "len" in name
+            if is_exact or is_idle(name, longest[closest] - 1):  # otherwise it cuts the sequences short
+                found[name] = Structure("longest", follows=closest)
     return found, totals
 
 
@@ -155,13 +169,20 @@ class Meaning:
                 others = axes.longer(*[each for each in group if each != axis]) or self.base
                 involved += [axis] * (self.limit(others, limit) != moved)
         for formula in _bounds(involved, self.base, limit):
-            if all(formula.at(point) == value for point, value in measured):
+            if all(formula.at(point) == value for point, value in measured) and not self._is_clamp(formula):
                 for axis in formula.axes:
                     axes.tie(
                         [axis, *[each for each in axes.twins(axis) if each in involved and each not in formula.axes]]
                     )
                 return formula
         return constant(limit) if not involved and (self.is_refused or self._selects_up_to(limit)) else None
+
+    def _is_clamp(self, most: Formula) -> bool:
+        """Whether it is only a Python integer at which the reference cuts lengths short, so that it expects longer."""
+        members = [each for axis in most.axes for each in self.axes.members(axis)]
+        if self.is_refused or not _is_length(most) or any(each.name in self.prober.tensors for each in members):
+            return False
+        return self.at(0, self.axes.longer(*most.axes)).shapes == self.at(0).shapes
 
     def _selects_up_to(self, limit: int) -> bool:
         """As in a loop over a constant count of experts: a value on either side of them selects none."""
@@ -187,25 +208,37 @@ class Meaning:
         return next((each for each in found if each.at(given) >= self.example.max()), None)
 
     def bounded(self, most: Formula, written: Collection[str], widens: bool) -> Structure:
-        """Lengths reach their size, and indices stop short of it."""
         prober, values = self.prober, self.example[self.example >= 0]
-        if most.axes and most.function(*[0] * len(most.axes)) == 0:
+        if _is_length(most):
             return self._lengths(most)
         found = Structure("indices", most, sentinel=self._sentinel(most.at(self.base), widens))
         if self.example.min() < 0 and found.sentinel is None:
             is_padding = prober.changed(self.base, {self.name: self.known.clip(0)}).is_like(prober.run(self.base))
             found.least = None if is_padding else Formula(lambda *sizes: -1 - most.function(*sizes), most.axes)
-        repeats = len(np.unique(values)) < len(values)
+        counts = np.unique(values, return_counts=True)[1]
+        repeats = len(counts) < len(values)
         is_written = any(each.name in written for axis in most.axes for each in self.axes.members(axis))
-        is_permutation = _TELLING <= len(values) == most.at(prober.given) + 1 and self.example.ndim == 1
+        is_permutation = len(values) == most.at(prober.given) + 1 and _NAMES_A_PERMUTATION.search(self.name)
         if not repeats and self.example.ndim and (is_permutation or self._needs_distinct(most, is_written)):
             found.distinct = "all"
-        elif repeats and self.example.ndim == 2 and self.example.shape[1] > 1:
-            rows = np.sort(self.example)
-            found.distinct = "" if ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] >= 0)).any() else "rows"
+        elif self.example.ndim == 2 and self.example.shape[1] > 1:
+            found.distinct = "rows" if self._has_distinct_rows(most, repeats) else ""
         elif repeats and self.example.shape == values.shape and len(values) >= _TELLING:
-            found.is_sorted = bool((np.diff(values) >= 0).all() and values[0] < values[-1])
+            log_chance = sum(math.lgamma(n + 1) for n in counts) - math.lgamma(len(values) + 1)
+            is_meant = log_chance < math.log(_CHANCE) or _NAMES_SEGMENTS.search(self.name)
+            found.is_sorted = bool(is_meant and (np.diff(values) >= 0).all() and values[0] < values[-1])
         return found
+
+    def _has_distinct_rows(self, most: Formula, repeats: bool) -> bool:
+        """As `topk` gives them. In a few short rows that is likely to be chance, so there has to be another sign."""
+        axes, rows = self.axes, np.sort(self.example)
+        if ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] >= 0)).any():
+            return False
+        tables = {each.name for axis in most.axes for each in axes.members(axis)}
+        is_shared = tables.isdisjoint(each.name for each in axes.members(Axis(self.name, 0)))
+        if _NAMES_EXPERTS.search(self.name) or (repeats and is_shared):
+            return True
+        return self._order_matters(self.known * 0, 1) and not self._order_matters(self._distinct(most), 1)
 
     def _lengths(self, most: Formula) -> Structure:
         prober, has_nan = self.prober, self.prober.run(self.base).has_nan
@@ -240,22 +273,24 @@ class Meaning:
                 return int(value)
         return None
 
+    def _order_matters(self, indices: Array, position: int = 0) -> bool:
+        prober, peers = self.prober, self.axes.members(Axis(self.name, position))
+        arguments = prober.arguments(self.base, {self.name: indices})
+        flipped = {name: np.flip(arguments[name], k) for name, k in peers if k is not None}
+        a, b = (prober.attempt(each).mapped(lambda x: np.sort(x, None)) for each in (arguments, arguments | flipped))
+        return not a.is_like(b)
+
+    def _distinct(self, most: Formula) -> Array:
+        return np.asarray(np.arange(self.known.size).reshape(self.known.shape) % (most.at(self.base) + 1))
+
     def _needs_distinct(self, most: Formula, is_written: bool) -> bool:
         """Whether the results depend on the order of equal indices, as when the last write wins."""
-        prober, peers = self.prober, self.axes.members(Axis(self.name, 0))
-
-        def order_matters(indices: Array) -> bool:
-            arguments = prober.arguments(self.base, {self.name: indices})
-            flipped = {name: np.flip(arguments[name], k) for name, k in peers if k is not None}
-            a, b = (
-                prober.attempt(each).mapped(lambda x: np.sort(x, None)) for each in (arguments, arguments | flipped)
-            )
-            return not a.is_like(b)
-
-        distinct = np.arange(self.known.size).reshape(self.known.shape) % (most.at(self.base) + 1)
+        distinct = self._distinct(most)
+        if is_written and self.known.ndim > 1:  # a table of pages, whose collisions a probe may miss
+            return not any(map(_ACCUMULATES.search, self.prober.run(self.base).work))
         if is_written:
-            return self.known.ndim > 1 or order_matters(distinct * 0)
-        return order_matters(np.broadcast_to(distinct[:1], distinct.shape)) and not order_matters(distinct)
+            return self._order_matters(distinct * 0)
+        return self._order_matters(np.broadcast_to(distinct[:1], distinct.shape)) and not self._order_matters(distinct)
 
     def plain(self) -> Structure | None:
         """Numbers that select nothing. None if the reference needs a structure that has no name here."""
@@ -265,6 +300,8 @@ class Meaning:
             return None
         fills_its_bits = high & (high + 1) == 0 and low in (0, -high - 1, -high) and 0 < high < 256
         is_field = fills_its_bits and (low, high) != (0, info.max) and self.example.size >= _TELLING * (high + 1) // 2
+        # The least integer divided by -1 ends the process.
+        lowest = info.min + (self.example.itemsize > 2 and any(name.startswith("div") for name in run.work))
         if is_field:  # flags, or fields to be packed
             least, most = low, high
         elif self.sizes_results:
@@ -273,9 +310,11 @@ class Meaning:
             least, most = low, high
         elif any(x.dtype.kind == "f" for x in run.results or ()):
             most = min(max(_MODEST, -low, high), info.max)
-            least = max(-most - 1, info.min) if self._is_signed() else 0
+            least = max(-most - 1, lowest) if self._is_signed() else 0
+        elif self._is_signed():
+            return Structure("integers", least=constant(lowest) if lowest > info.min else None)
         else:
-            return Structure("integers", least=None if self._is_signed() else constant(0))
+            return Structure("integers", least=constant(0))
         return Structure("integers", constant(most), constant(least))
 
     def _is_signed(self) -> bool:
@@ -285,6 +324,11 @@ class Meaning:
             return False
         negative = self.prober.accepted(self.prober.arguments(self.base, {self.name: -1 - self.known}))
         return bool(negative) and (self.prober.run(self.base).has_nan or not negative.has_nan)
+
+
+def _is_length(most: Formula) -> bool:
+    """Lengths reach their size, and indices stop short of it."""
+    return bool(most.axes) and most.function(*[0] * len(most.axes)) == 0
 
 
 def _bounds(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[Formula]:

@@ -327,15 +327,13 @@ def _prober(subject: Subject, example: Mapping[str, Any], integers: Sequence[str
     if is_small:
         subject.settle(example)
 
-    def is_full(name: str) -> bool:
+    def is_idle(name: str, value: Any) -> bool:
         if not is_small:
             return True
-        more = example[name].copy()
-        more[-1] += 1
-        run = subject.attempt({**example, name: more})
+        run = subject.attempt({**example, name: value})
         return not run or run.is_like(subject.attempt(example))
 
-    prober = Prober(subject.attempt, example, integers, *ragged(example, integers, is_full))
+    prober = Prober(subject.attempt, example, integers, *ragged(example, integers, is_idle))
     prober.refusal = refusal or prober.refusal
     if not (run := prober.run(prober.base) if is_small else prober.shrink()):
         raise UsageError(f"the reference fails on its example: {run.error}")

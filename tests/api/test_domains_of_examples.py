@@ -86,8 +86,42 @@ def routed(x, ids):
         (lambda x, positions: x * positions.cos(), tensor([3, 40, 17]), "from 0 to 32768\n"),
         (lambda x, y: x * y.sqrt(), tensor([3, 40, 17]), "from 0 to 32768\n"),
         (lambda x, y: x * y.clamp(max=50), tensor([3, 40, 17]), "from -32769 to 32768\n"),
+        (lambda x, y: y.div(-1, rounding_mode="trunc"), tensor([3, 40, 17]).int(), "from -2147483647\n"),
         (routed, tensor([0, 5, 2]), "indices below 8, or -1\n"),
     ],
 )
 def test_the_range_of_integers(reference, integers, shown):
     assert shown in account(reference, randn(3), integers)
+
+
+TOKENS = tensor([[1, 5, 7], [5, 2, 8]])
+
+
+def summed(x, idx):
+    return torch.zeros_like(x).index_add(0, idx, x)
+
+
+def truncated(x, lengths, max_tokens):
+    return (x * (torch.arange(x.shape[1]) < lengths.clamp(max=max_tokens)[:, None])).sum(1)
+
+
+def rotary(x, cos):
+    return torch.cat([x[:, : cos.shape[1]] * cos, x[:, cos.shape[1] :]], 1)
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "shown"),
+    [
+        (lambda x, i, y: x.scatter_add(1, i, y), (randn(2, 9), TOKENS, randn(2, 3)), "i: indices below"),
+        (lambda x, i, y: x.scatter_add_(1, i, y), (randn(2, 9), TOKENS, randn(2, 3)), "i: indices below"),
+        (lambda x, i, y: x.scatter(1, i, y), (randn(2, 9), TOKENS, randn(2, 3)), "distinct in each row"),
+        (summed, (randn(4), tensor([2, 0, 3, 1])), "idx: indices below"),
+        (summed, (randn(4), tensor([0, 0, 1, 3])), "idx: indices below"),
+        (summed, (randn(6), tensor([0, 0, 1, 2, 2, 5])), "idx: sorted indices"),
+        (lambda x, i: x.index_copy(0, i, x), (randn(4), tensor([2, 0, 3, 1])), "i: distinct slots"),
+        (truncated, (randn(3, 30), tensor([3, 9, 5]), 10), "lengths from 0 to b\n"),
+        (rotary, (randn(5, 8), randn(5, 8)), "(x[a..., b], cos[a..., c])"),
+    ],
+)
+def test_a_coincidence_is_no_requirement(reference, example, shown):
+    assert shown in account(reference, *example)
