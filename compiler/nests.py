@@ -62,7 +62,7 @@ Levels = Sequence[Level]
 
 
 @dataclass(eq=False)
-class Nest:
+class SizedNest:
     body: Body
     slots: list[int]
     """For each operand, the number of its array, or -1."""
@@ -126,7 +126,7 @@ def lay_out(levels: Iterable[Level], operand: int) -> int:
     return length
 
 
-def merging(fold: Nest, levels: Levels, parts: Levels, plan: Plan) -> Nest:
+def merging(fold: SizedNest, levels: Levels, parts: Levels, plan: Plan) -> SizedNest:
     """Sends a fold's totals to a new array, which is laid out along some levels. Those that are `parts` are its own.
 
     Gives the nest that folds the parts into the old target.
@@ -135,7 +135,7 @@ def merging(fold: Nest, levels: Levels, parts: Levels, plan: Plan) -> Nest:
     slot = plan.temporary(lay_out(levels, TARGET) * fold.body.operands[TARGET].size)
     lay_out(own, 1)
     body = reading(Mode.FOLD, fold.body.combine, fold.body.kind)
-    found = Nest(body, [fold.slots[TARGET], slot], [fold.starts[TARGET], 0], [], own, fold.resumes)
+    found = SizedNest(body, [fold.slots[TARGET], slot], [fold.starts[TARGET], 0], [], own, fold.resumes)
     fold.slots[TARGET], fold.starts[TARGET], fold.resumes = slot, 0, False
     return found
 
@@ -158,7 +158,7 @@ class Matrices(NamedTuple):
     rest: list[Level]
 
 
-def matrices(nest: Nest, levels: Levels) -> Matrices | None:
+def matrices(nest: SizedNest, levels: Levels) -> Matrices | None:
     kept = [level for level in levels if not level.role.is_over]
     over = [level for level in levels if level.role.is_over]
     if not (nest.body.is_product and kept and over):
@@ -190,7 +190,7 @@ class Plan(ABC):
         self.reaches.append((0, size))
         return len(self.reaches) - 1
 
-    def checked(self, nest: Nest) -> frozenset[int]:
+    def checked(self, nest: SizedNest) -> frozenset[int]:
         """The operands whose offset may leave their array."""
         found = []
         for k, operand in enumerate(nest.body.operands):
@@ -203,7 +203,7 @@ class Plan(ABC):
                     found.append(k)
         return frozenset(found)
 
-    def for_library(self, nest: Nest, least_side: int) -> list[Any]:
+    def for_library(self, nest: SizedNest, least_side: int) -> list[Any]:
         """For a product's factors and target: the slot, offset, shape, strides and dtype of a batch of matrices."""
         sides = matrices(nest, nest.merged())
         if not sides or nest.resumes or any(level.role.is_over for level in sides.rest) or self.checked(nest):
@@ -238,16 +238,16 @@ class Segment:
     def plan(self, records: bytes, sizes: Ints, has_out: bool, *layouts: Any) -> Plan:
         return self.planner(self._nests(records), layouts, sizes, has_out)
 
-    def _nests(self, records: bytes) -> list[Nest]:
+    def _nests(self, records: bytes) -> list[SizedNest]:
         """Those that have points, without their levels of one point. A fold stands for the fill before it too."""
-        words, nests, start = iter(memoryview(records).cast("q")), list[Nest](), None
+        words, nests, start = iter(memoryview(records).cast("q")), list[SizedNest](), None
 
         def taken(count: int) -> list[int]:
             return [next(words) for _ in range(count)]
 
         for body, roles, is_start in self.outlines:
             count = taken(HEADER)[0]
-            nest = Nest(body, taken(count), taken(count), taken(body.words), [], body.resumes)
+            nest = SizedNest(body, taken(count), taken(count), taken(body.words), [], body.resumes)
             levels = [Level(next(words), taken(count), role) for role in roles]
             nest.levels = [level for level in levels if level.extent != 1]
             if body.mode is Mode.FOLD and not (body.guard or body.resumes or any(e.role.is_over for e in nest.levels)):

@@ -15,7 +15,7 @@ import numpy as np
 from numpy import float32, float64, int64, uint8, uint16, uint32
 
 from opsem.reference.bounds.units import finfo
-from opsem.spec.words import FLOAT8_DTYPES
+from opsem.spec.primitives import FLOAT8_DTYPES
 
 REAL_FUNCTIONS = ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf")
 _AS_BITS = {"float16": "uint16", "bfloat16": "uint16", **dict.fromkeys(FLOAT8_DTYPES, "uint8")}

@@ -18,11 +18,11 @@ from opsem.differential.running.libraries import Autograd, laid_out, library_nam
 from opsem.reference.dtypes import VALUES, dtype_name, result_dtypes, scalar_sort
 from opsem.spec import Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
+from opsem.spec.primitives import FLOAT8_DTYPES
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
-from opsem.spec.words import FLOAT8_DTYPES
 
 RESULT = "out"
 """Names the results in `dtype_of`, as `out[1]` names one of them."""

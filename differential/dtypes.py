@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from opsem.reference.bounds.units import finfo
 from opsem.reference.runtime.numbers import narrow
-from opsem.spec.words import FLOAT8_DTYPES
+from opsem.spec.primitives import FLOAT8_DTYPES
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

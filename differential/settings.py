@@ -22,8 +22,8 @@ from opsem.differential.running.libraries import LIBRARIES
 from opsem.reference.bounds.units import PRECISIONS
 from opsem.spec import Operator
 from opsem.spec.errors import did_you_mean
+from opsem.spec.primitives import FLOAT_DTYPES, INTEGER_DTYPES
 from opsem.spec.simplify import MOST_AXES
-from opsem.spec.words import FLOAT_DTYPES, INTEGER_DTYPES
 
 DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES, "bool")
 _MAPPINGS = {

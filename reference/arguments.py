@@ -14,10 +14,10 @@ from opsem.reference.dtypes import FLOAT8S, FLOAT64, FLOATS, INT64, INTEGERS, Ar
 from opsem.reference.runtime.numbers import integers, narrow
 from opsem.spec.errors import DefinitionError, SpecError
 from opsem.spec.expr import lift
+from opsem.spec.primitives import FLOAT8_DTYPES
 from opsem.spec.sorts import BOOL, INDEX, INT, REAL, Sort, seq_of, tensor_of
 from opsem.spec.terms import Term
 from opsem.spec.traces import Recorder, Trace, recording
-from opsem.spec.words import FLOAT8_DTYPES
 
 
 def _refuse(name: str, wanted: str, value: Any) -> NoReturn:

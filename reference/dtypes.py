@@ -13,11 +13,11 @@ import numpy as np
 from opsem.reference.axes import Table
 from opsem.spec.adjoints import holds_reals
 from opsem.spec.nesting import recursing
+from opsem.spec.primitives import FLOAT8_DTYPES, FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED, integer_range
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
-from opsem.spec.words import FLOAT8_DTYPES, FLOAT_DTYPES, IDENTITIES, INTEGER_DTYPES, KINKED, integer_range
 
 Array = np.ndarray[Any, Any]
 DType = np.dtype[Any]

@@ -6,23 +6,7 @@ from opsem.spec.errors import DefinitionError, SpecError
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import Gradient, Operator, gradient, operator
 from opsem.spec.parameters import Bool, Index, Indices, Int, Mask, Nat, Real, Row, Shape, Tensor, Tensors
-from opsem.spec.terms import Term
-from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
-from opsem.spec.theory.broadcasting import bc_shape, broadcastable, broadcasting, stretches
-from opsem.spec.theory.segments import entries_of, nth, occurrences, offset, segment_of
-from opsem.spec.theory.shapes import (
-    axis_of,
-    compose,
-    flatten,
-    insert,
-    is_permutation,
-    join,
-    numel,
-    remove,
-    setd,
-    unflatten,
-)
-from opsem.spec.words import (
+from opsem.spec.primitives import (
     cast,
     cos,
     count,
@@ -48,6 +32,22 @@ from opsem.spec.words import (
     tanh,
     tensor,
     where,
+)
+from opsem.spec.terms import Term
+from opsem.spec.theorems import Claim, calculation, have, induction, theorem, unfolding, use
+from opsem.spec.theory.broadcasting import bc_shape, broadcastable, broadcasting, stretches
+from opsem.spec.theory.segments import entries_of, nth, occurrences, offset, segment_of
+from opsem.spec.theory.shapes import (
+    axis_of,
+    compose,
+    flatten,
+    insert,
+    is_permutation,
+    join,
+    numel,
+    remove,
+    setd,
+    unflatten,
 )
 
 # Display is built on the language, so the language learns here how it prints.

@@ -200,7 +200,7 @@ class _Merger(Collector):
 
 @lru_cache(maxsize=1 << 10)
 def definedness(terms: tuple[Term, ...]) -> Term:
-    """The conditions of these terms as one truth, those about reals aside. It is quicker to run than their list."""
+    """The conditions of these terms as one predicate, those about reals aside. It is quicker to run than their list."""
     merger = _Merger(RULES, lambda _: False)
     return node(Kind.AND, TRUE, *[condition.claim for term in terms for condition in merger.of(term)])
 

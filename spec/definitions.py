@@ -184,7 +184,7 @@ class Definition:
 
 
 def _argument(value: Any, sort: Sort) -> Term:
-    """A Tensor parameter also takes a tensor of integers or truths, which stay what they are."""
+    """A Tensor parameter also takes a tensor of integers or booleans, which stay what they are."""
     if isinstance(value, Expr) and sort.is_tensor and value.term.sort.is_tensor and sort.element is REAL:
         return value.term
     if sort.is_seq and isinstance(value, list | tuple) and not value and sort.element.is_scalar:

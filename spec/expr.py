@@ -15,7 +15,7 @@ from opsem.spec.traces import Requirement, record, top_recorder, under_binder
 
 
 class Expr:
-    """A symbolic truth, integer, real, sequence, tensor or function."""
+    """A symbolic boolean, integer, real, sequence, tensor or function."""
 
     __slots__ = ("term",)
     __array_priority__ = 1_000  # a NumPy scalar on the left defers to us

@@ -12,11 +12,11 @@ from opsem.spec.definitions import Definition
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr, describe, lift
 from opsem.spec.parameters import Parameter, Tensor, Tensors, parameters_of, type_of
+from opsem.spec.primitives import for_all, tensor
 from opsem.spec.reverse_mode import adjoints
 from opsem.spec.sorts import Sort
 from opsem.spec.terms import Kind, Term, make, substitute
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
-from opsem.spec.words import for_all, tensor
 
 
 class Operator(Definition):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from opsem.spec import words
+from opsem.spec import primitives
 from opsem.spec.adjoints import height, holds_reals, is_tensors
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.errors import DefinitionError
@@ -28,7 +28,7 @@ def _has_kinks(trace: Trace) -> bool:
     compares = any(map(_compares_reals, parts))
     # A maximum beside an exponential is taken for a shift that cancels.
     peaks = any(part.kind is Kind.MAX and part.sort is REAL for part in parts) and "exp" not in names
-    return compares or peaks or not names.isdisjoint(words.KINKED)
+    return compares or peaks or not names.isdisjoint(primitives.KINKED)
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ def _is_shielded(term: Term, context: _Context) -> bool:
 def _ties(part: Term, top: Term) -> Expr:
     """How many terms reach a maximum, and so share its weight. A maximum of maxima is one maximum."""
     if part.kind is Kind.MAX:
-        return words.sum_over(Expr(part.args[0]), lambda k: _ties(apply(part.args[1], k.term), top))
-    return words.where(Expr(part) == Expr(top), 1, 0)
+        return primitives.sum_over(Expr(part.args[0]), lambda k: _ties(apply(part.args[1], k.term), top))
+    return primitives.where(Expr(part) == Expr(top), 1, 0)
 
 
 def _tie_split(weight: Expr, mine: Expr, other: Expr) -> Expr:
     """The loser's share is chosen, not multiplied, since the weight may have no value there: a root's at 0, say."""
-    return words.where(mine < other, 0.0, weight * words.where(mine > other, 1.0, 0.5))
+    return primitives.where(mine < other, 0.0, weight * primitives.where(mine > other, 1.0, 0.5))
 
 
 # For each function, given the weight w, its value y and its operands: each operand's weight.
@@ -79,11 +79,11 @@ _SLOPES: dict[str, Callable[..., Sequence[Expr]]] = {
     "exp": lambda w, y, x: [w * y],
     "log": lambda w, y, x: [w / x],
     "sqrt": lambda w, y, x: [w / (2 * y)],
-    "sin": lambda w, y, x: [w * words.cos(x)],
-    "cos": lambda w, y, x: [-(w * words.sin(x))],
+    "sin": lambda w, y, x: [w * primitives.cos(x)],
+    "cos": lambda w, y, x: [-(w * primitives.sin(x))],
     "tanh": lambda w, y, x: [w * (1 - y * y)],
-    "erf": lambda w, y, x: [w * (2 * words.exp(-(x * x)) / words.sqrt(words.pi))],
-    "abs": lambda w, y, x: [words.where(x > 0, w, words.where(x < 0, -w, 0))],
+    "erf": lambda w, y, x: [w * (2 * primitives.exp(-(x * x)) / primitives.sqrt(primitives.pi))],
+    "abs": lambda w, y, x: [primitives.where(x > 0, w, primitives.where(x < 0, -w, 0))],
     "maximum": lambda w, y, a, b: [_tie_split(w, a, b), _tie_split(w, b, a)],
     "minimum": lambda w, y, a, b: [_tie_split(w, b, a), _tie_split(w, a, b)],
     "rounded": lambda w, y, x: [w],
@@ -160,9 +160,9 @@ class _Sweep:
                 body, context = apply(body.args[1], inner.variable), (*context, inner)
             weight, context = weight / _ties(term, term), (*context, node(Kind.EQ, body, term))
         elif term.kind is Kind.PRODUCT:
-            weight = weight * words.product_over(
+            weight = weight * primitives.product_over(
                 Expr(domain),
-                lambda k: words.where(k == Expr(loop.variable), 1, Expr(apply(function, k.term))),
+                lambda k: primitives.where(k == Expr(loop.variable), 1, Expr(apply(function, k.term))),
             )
         yield from self.uses(body, weight, context)
 
@@ -190,9 +190,9 @@ def _gathered(source: Expr, uses: Sequence[_Use], point: tuple[Expr, ...] = ()) 
     if len(uses) == 1 and not uses[0].point and not point:
         return uses[0].weight
     if sort.is_tensor:
-        return words.tensor(source.shape, lambda j: _gathered(source[j], uses, (*point, j)))
+        return primitives.tensor(source.shape, lambda j: _gathered(source[j], uses, (*point, j)))
     if sort.is_seq:
-        return words.sequence(source.len, lambda p: _gathered(source[p], uses, (*point, p)))
+        return primitives.sequence(source.len, lambda p: _gathered(source[p], uses, (*point, p)))
     parts = []
     for use in uses:
         if not use.point:

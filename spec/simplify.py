@@ -44,7 +44,7 @@ BITWISE = {"bit_and": operator.and_, "bit_or": operator.or_, "xor": operator.xor
 """On integers in two's complement, with as many bits as it takes."""
 
 MOST_AXES = 64
-"""Folds of integers and truths over at most this many positions are written out."""
+"""Folds of integers and booleans over at most this many positions are written out."""
 
 
 @lru_cache(maxsize=1 << 16)

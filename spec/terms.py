@@ -37,7 +37,7 @@ class Kind(IntEnum):
     DIV = auto()  # reals
     FLOORDIV = auto()  # integers, rounding down
     MOD = auto()
-    MATH = auto()  # operands; abs, maximum, minimum, pi, or the name of a real function in `words`
+    MATH = auto()  # operands; abs, maximum, minimum, pi, or the name of a real function in `primitives`
     CAST = auto()  # value; a dtype's name, or None for an integer that joins the values' own dtype
 
     EQ = auto()

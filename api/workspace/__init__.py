@@ -14,7 +14,7 @@ import numpy as np
 from opsem.spec import SpecError
 from opsem.spec.errors import did_you_mean
 from opsem.workspace.devices import Blob, OnDevice, device_of, moved
-from opsem.workspace.operators import OPERATORS, Rule
+from opsem.workspace.operators import OPERATORS, Adapter
 
 __all__ = [
     "BlobDevice",
@@ -108,7 +108,7 @@ def RunOperatorOnce(operator: OperatorDef) -> bool:
     return True
 
 
-def _results(rule: Rule, operator: OperatorDef) -> list[Blob]:
+def _results(rule: Adapter, operator: OperatorDef) -> list[Blob]:
     inputs, outputs = operator.input, operator.output
     parameters = inspect.signature(rule.function).parameters
     attributes = [name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY and name != "shards"]

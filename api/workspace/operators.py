@@ -23,7 +23,7 @@ from opsem.workspace.devices import Blob, OnDevice, device_of, moved
 
 
 @dataclass(frozen=True)
-class Rule:
+class Adapter:
     function: Callable[..., Any]
     outputs: int | None = 1
     """None for one for each input and shard. The function then gets `shards`."""
@@ -211,25 +211,25 @@ def _copy_to_cpu(X: Blob) -> list[Blob]:
 
 
 OPERATORS = {
-    "Tile": Rule(_tile),
-    "TileGradient": Rule(_tile_gradient),
-    "Partition": Rule(_partition, outputs=None),
-    "LengthsPartition": Rule(_lengths_partition, outputs=None),
-    "GatherByKey": Rule(_gather_by_key),
-    "CopyRowsToTensor": Rule(_copy_rows, in_place=True),
-    "CopyRowsToTensorGradient": Rule(
+    "Tile": Adapter(_tile),
+    "TileGradient": Adapter(_tile_gradient),
+    "Partition": Adapter(_partition, outputs=None),
+    "LengthsPartition": Adapter(_lengths_partition, outputs=None),
+    "GatherByKey": Adapter(_gather_by_key),
+    "CopyRowsToTensor": Adapter(_copy_rows, in_place=True),
+    "CopyRowsToTensorGradient": Adapter(
         _copy_rows_gradient,
         outputs=2,
         why_more_inputs=". Caffe2's form without the indices is not the adjoint: it leaves a gradient in the rows "
         "that were overwritten, and gives the row none. The outputs here are (dX, d_row)",
     ),
-    "OneHot": Rule(_one_hot),
-    "BatchOneHot": Rule(_batch_one_hot),
-    "BatchBucketOneHot": Rule(_batch_bucket_one_hot),
-    "SegmentOneHot": Rule(_segment_one_hot),
-    "Identity": Rule(_copy, is_copy=True),
-    "Copy": Rule(_copy, in_place=False, is_copy=True),
-    "CopyOnDeviceLike": Rule(_copy_on_device_like, is_copy=True),
-    "CopyCPUToGPU": Rule(_copy_to_gpu, is_copy=True),
-    "CopyGPUToCPU": Rule(_copy_to_cpu, is_copy=True),
+    "OneHot": Adapter(_one_hot),
+    "BatchOneHot": Adapter(_batch_one_hot),
+    "BatchBucketOneHot": Adapter(_batch_bucket_one_hot),
+    "SegmentOneHot": Adapter(_segment_one_hot),
+    "Identity": Adapter(_copy, is_copy=True),
+    "Copy": Adapter(_copy, in_place=False, is_copy=True),
+    "CopyOnDeviceLike": Adapter(_copy_on_device_like, is_copy=True),
+    "CopyCPUToGPU": Adapter(_copy_to_gpu, is_copy=True),
+    "CopyGPUToCPU": Adapter(_copy_to_cpu, is_copy=True),
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opsem.compiler.bodies import TARGET, reading
 from opsem.compiler.cpu import kernels
 from opsem.compiler.loops import For, Variant
-from opsem.compiler.nests import Level, Levels, Nest, matrices, points, share
+from opsem.compiler.nests import Level, Levels, SizedNest, matrices, points, share
 from opsem.compiler.steps import Mode
 
 SHORT = 16
@@ -41,12 +41,12 @@ def _rest(levels: Levels, *taken: Level) -> list[Level]:
     return sorted([level for level in levels if level not in taken], key=lambda level: share(level) == 1)
 
 
-def arranged(nest: Nest, checked: frozenset[int]) -> Arrangement:
+def arranged(nest: SizedNest, checked: frozenset[int]) -> Arrangement:
     levels = _rest(nest.merged())
     return (not checked and (_product(nest, levels) or _transposition(nest, levels))) or _loops(nest, levels, checked)
 
 
-def _product(nest: Nest, levels: Levels) -> Arrangement | None:
+def _product(nest: SizedNest, levels: Levels) -> Arrangement | None:
     sides = matrices(nest, levels)
     if not sides or (sides.columns.steps[TARGET], sides.columns.steps[sides.right]) != (1, 1):
         return None
@@ -58,12 +58,12 @@ def _product(nest: Nest, levels: Levels) -> Arrangement | None:
     return Arrangement(kernel, [sides.columns, sides.rows, sides.terms, *rest], 3, resumes)
 
 
-def is_copy(nest: Nest) -> bool:
+def is_copy(nest: SizedNest) -> bool:
     kind = nest.body.kind
     return len(nest.body.statements) == 1 and nest.body.operands == reading(Mode.ASSIGN, "", kind).operands
 
 
-def _transposition(nest: Nest, levels: Levels) -> Arrangement | None:
+def _transposition(nest: SizedNest, levels: Levels) -> Arrangement | None:
     if nest.body.mode is not Mode.ASSIGN or not is_copy(nest):
         return None
     sides = [next((level for level in levels if level.steps[operand] == 1), None) for operand in (TARGET, 1)]
@@ -86,7 +86,7 @@ def _short(levels: Levels, most: int) -> list[Level]:
     return found
 
 
-def _inner(nest: Nest, levels: Levels) -> tuple[list[Level], list[Level]]:
+def _inner(nest: SizedNest, levels: Levels) -> tuple[list[Level], list[Level]]:
     """The levels that are unrolled, and the others from the vectorised one outwards."""
     body = nest.body
     if ragged := [level for level in levels if level.role.stops]:
@@ -114,7 +114,7 @@ def _inner(nest: Nest, levels: Levels) -> tuple[list[Level], list[Level]]:
     return unrolled, _rest(rest, *unrolled)
 
 
-def _loops(nest: Nest, levels: Levels, checked: frozenset[int]) -> Arrangement:
+def _loops(nest: SizedNest, levels: Levels, checked: frozenset[int]) -> Arrangement:
     unrolled, rest = _inner(nest, levels)
     is_short = bool(rest) and not rest[0].chunk and rest[0].extent <= SHORT
     loops = [For(_steps(level, SHORT), level.role.is_over, level.extent, hints="unroll.full") for level in unrolled]
@@ -131,7 +131,7 @@ def _loops(nest: Nest, levels: Levels, checked: frozenset[int]) -> Arrangement:
     return Arrangement(kernels.loops(Variant(nest.body, tuple(loops), checked, resumes)), levels, len(loops), resumes)
 
 
-def _hints(nest: Nest, level: Level, has_unrolled: bool) -> str:
+def _hints(nest: SizedNest, level: Level, has_unrolled: bool) -> str:
     """A short row ends with a masked vector and not with single elements, if its operands allow that."""
     operands = zip(nest.body.operands, level.steps, strict=True)
     is_dense = all(abs(step) <= 1 or not operand.type for operand, step in operands) and not has_unrolled

@@ -21,9 +21,9 @@ from opsem.compiler.nests import (
     Ints,
     Level,
     Levels,
-    Nest,
     Plan,
     Role,
+    SizedNest,
     lay_out,
     matrices,
     merging,
@@ -72,7 +72,7 @@ class _Program:
 
 
 class Tasks(Plan):
-    def __init__(self, nests: list[Nest], layouts: Sequence[Any], sizes: Ints, has_out: bool) -> None:
+    def __init__(self, nests: list[SizedNest], layouts: Sequence[Any], sizes: Ints, has_out: bool) -> None:
         super().__init__(layouts, sizes)
         if any(nest.volume >= _MOST_POINTS for nest in nests):
             raise NotCompiled("a loop would never end")
@@ -95,10 +95,10 @@ class Tasks(Plan):
                 return True
         return False
 
-    def _for_blas(self, nest: Nest) -> list[Any]:
+    def _for_blas(self, nest: SizedNest) -> list[Any]:
         return self.for_library(nest, BLAS_SIDE // 4 if max(nest.slots) < self.given else BLAS_SIDE)
 
-    def _with_copies(self, nest: Nest) -> Iterator[Nest]:
+    def _with_copies(self, nest: SizedNest) -> Iterator[SizedNest]:
         """An operand that lies across the target is first transposed, so that both are contiguous along one level."""
         sides, inner = matrices(nest, nest.levels), [level for level in nest.levels if level.steps[TARGET] == 1]
         for operand in range(1, len(nest.slots)) if inner else ():
@@ -112,7 +112,7 @@ class Tasks(Plan):
                 yield self._copied(nest, operand, moving)
         yield nest
 
-    def _copied(self, nest: Nest, operand: int, moving: Levels) -> Nest:
+    def _copied(self, nest: SizedNest, operand: int, moving: Levels) -> SizedNest:
         """The nest that copies an operand to where the given one now reads it."""
         slot, size, levels = nest.slots[operand], nest.body.operands[operand].size, []
         for level in moving:
@@ -122,15 +122,15 @@ class Tasks(Plan):
         lay_out(levels, TARGET)
         copy = self.temporary(lay_out(moving, operand) * size)
         body = reading(Mode.ASSIGN, "", f"uint{8 * size}")
-        found = Nest(body, [copy, slot], [0, nest.starts[operand]], [], levels)
+        found = SizedNest(body, [copy, slot], [0, nest.starts[operand]], [], levels)
         nest.slots[operand], nest.starts[operand] = copy, 0
         return found
 
-    def _programs(self, nests: list[Nest]) -> Iterator[_Program]:
+    def _programs(self, nests: list[SizedNest]) -> Iterator[_Program]:
         for stage in stages(nests, not self.has_out):
             work = sum(nest.volume * (nest.body.cost + 1) for nest in stage.nests)
             workers = min(threads.count, stage.tasks) if work >= SHARED_WORK else 1
-            checked, merges, words, kernels = [*map(self.checked, stage.nests)], list[Nest](), list[int](), []
+            checked, merges, words, kernels = [*map(self.checked, stage.nests)], list[SizedNest](), list[int](), []
             self._shrink(stage, checked, workers)
             for k, nest in enumerate(stage.nests):
                 merges += self._cut(nest, [cut.row[k] for cut in stage.cuts], [cut.chunks for cut in stage.cuts])
@@ -163,7 +163,7 @@ class Tasks(Plan):
                 self._private[slot] = math.prod(extents.values()) + _CACHE_LINE
                 self.reaches[slot] = 0, self._private[slot] * workers * target.size
 
-    def _cut(self, nest: Nest, levels: Levels, counts: Ints) -> Iterator[Nest]:
+    def _cut(self, nest: SizedNest, levels: Levels, counts: Ints) -> Iterator[SizedNest]:
         """Writes the cuts of some levels. A fold that is cut leaves partial totals, and a nest to merge those."""
         parts = {level: Level(n, [0]) for level, n in zip(levels, counts, strict=True) if level.role.is_over}
         if parts:
@@ -175,7 +175,7 @@ class Tasks(Plan):
             steps[TARGET] = parts[level].steps[TARGET] if level in parts else steps[TARGET]
             level.cut = [math.prod(counts[k + 1 :]), counts[k], *steps]
 
-    def _add(self, words: list[int], nest: Nest, arrangement: Arrangement) -> int:
+    def _add(self, words: list[int], nest: SizedNest, arrangement: Arrangement) -> int:
         """Adds a nest's record to a program's words, and gives its kernel."""
         kernel, levels, own, _ = arrangement
         cuts = [[k, level.chunk, *level.cut] for k, level in enumerate(levels) if level.chunk]
@@ -186,7 +186,7 @@ class Tasks(Plan):
         return kernel
 
 
-def _filling(fold: Nest) -> Nest:
+def _filling(fold: SizedNest) -> SizedNest:
     """Fills with the neutral element what one task of a fold writes."""
     value = Statement("value", neutral(fold.body.combine, fold.body.kind), frozenset())
     body = reading(Mode.ASSIGN, "", fold.body.kind)._replace(operands=fold.body.operands[:1], statements=(value,))
@@ -196,4 +196,4 @@ def _filling(fold: Nest) -> Nest:
             levels.append(Level(level.extent, level.steps[:1], chunk=level.chunk, cut=level.cut[:3]))
         elif level.chunk:
             levels.append(Level(level.cut[1], [0], chunk=1, cut=level.cut[:3]))
-    return Nest(body, fold.slots[:1], fold.starts[:1], [], levels)
+    return SizedNest(body, fold.slots[:1], fold.starts[:1], [], levels)

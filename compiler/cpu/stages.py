@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opsem.compiler.bodies import TARGET
-from opsem.compiler.nests import Level, Nest, matrices
+from opsem.compiler.nests import Level, SizedNest, matrices
 from opsem.compiler.steps import Mode
 
 TASK_POINTS = 1 << 15
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
 
 
 class Stage(NamedTuple):
-    nests: list[Nest]
+    nests: list[SizedNest]
     rows: list[Row]
     cuts: list[Cut]
 
@@ -50,7 +50,7 @@ class Stage(NamedTuple):
         return math.prod([cut.chunks for cut in self.cuts])
 
 
-def stages(nests: Sequence[Nest], fuses_checks: bool) -> Iterator[Stage]:
+def stages(nests: Sequence[SizedNest], fuses_checks: bool) -> Iterator[Stage]:
     current: Stage | None = None
     for nest in nests:
         may_join = current and (fuses_checks or current.nests[-1].body.mode is not Mode.CHECK)
@@ -62,12 +62,12 @@ def stages(nests: Sequence[Nest], fuses_checks: bool) -> Iterator[Stage]:
         yield current
 
 
-def _moves(nest: Nest, level: Level) -> set[tuple[int, int]]:
+def _moves(nest: SizedNest, level: Level) -> set[tuple[int, int]]:
     """An array and a step in it stand for one of its dimensions."""
     return {(slot, step) for slot, step in zip(nest.slots, level.steps, strict=True) if step and slot >= 0}
 
 
-def _joined(stage: Stage, nest: Nest) -> Stage | None:
+def _joined(stage: Stage, nest: SizedNest) -> Stage | None:
     """The stage with one more nest, if that leaves it enough tasks. Equal extents alone do not make a row."""
     rows, free = [], list(nest.levels)
     for row in stage.rows:
@@ -82,7 +82,7 @@ def _joined(stage: Stage, nest: Nest) -> Stage | None:
     return joined if joined.tasks >= wanted else None
 
 
-def _are_independent(nests: Sequence[Nest], row: Row) -> bool:
+def _are_independent(nests: Sequence[SizedNest], row: Row) -> bool:
     """Whether no element that is written at one point of a row is touched at another."""
     accesses = defaultdict(list)
     for nest, level in zip(nests, row, strict=True):
@@ -97,7 +97,7 @@ def _are_independent(nests: Sequence[Nest], row: Row) -> bool:
     return all(len(steps) == 1 or (None not in steps and len(set(steps)) == 1) for steps in written)
 
 
-def _least_chunk(nest: Nest, level: Level, largest: int, cuts: Sequence[Cut]) -> int:
+def _least_chunk(nest: SizedNest, level: Level, largest: int, cuts: Sequence[Cut]) -> int:
     least = 1
     if level.role.is_over:
         chunks = {each: cut.chunk for cut in cuts for each in cut.row}
@@ -111,7 +111,7 @@ def _least_chunk(nest: Nest, level: Level, largest: int, cuts: Sequence[Cut]) ->
     return max(least, run // min(steps, default=run))
 
 
-def _stage(nests: list[Nest], rows: list[Row]) -> Stage:
+def _stage(nests: list[SizedNest], rows: list[Row]) -> Stage:
     """It cuts the rows from the outermost in memory inwards, until the tasks are small enough."""
     rows = [row for row in rows if _are_independent(nests, row)]
     lead = max(range(len(nests)), key=lambda k: nests[k].volume)

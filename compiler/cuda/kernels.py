@@ -9,7 +9,7 @@ from typing import Any
 from opsem.compiler.bodies import Body
 from opsem.compiler.cuda import jit
 from opsem.compiler.loops import For, Variant, under, written
-from opsem.compiler.nests import Nest, points
+from opsem.compiler.nests import SizedNest, points
 from opsem.compiler.steps import Mode, NotCompiled
 
 _MOST_WORDS, _MOST_BLOCKS = 4095, 2**31 - 1
@@ -42,7 +42,7 @@ def kernel(variant: Variant, levels: int) -> jit.Kernel:
     return jit.Kernel(source, len(numbers), (*arrays.values(), "uint8"))
 
 
-def launch(nest: Nest, reaches: Sequence[tuple[int, int]], stream: Any) -> Callable[..., None]:
+def launch(nest: SizedNest, reaches: Sequence[tuple[int, int]], stream: Any) -> Callable[..., None]:
     """It serves any buffers with these reaches. The last of them is where a failure is noted."""
     body, levels = nest.body, sorted(nest.merged(), key=lambda level: (not level.role.stops, not level.role.is_over))
     over = [level for level in levels if level.role.is_over]

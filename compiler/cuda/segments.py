@@ -17,14 +17,14 @@ from opsem.compiler.cuda import jit, kernels
 from opsem.compiler.cuda.devices import Buffer, Device
 from opsem.compiler.cuda.updates import without_races
 from opsem.compiler.host import Target
-from opsem.compiler.nests import BYTE, Arrays, Ints, Level, Levels, Nest, Plan, Role, merging, points
+from opsem.compiler.nests import BYTE, Arrays, Ints, Level, Levels, Plan, Role, SizedNest, merging, points
 from opsem.compiler.steps import Mode
 
 BUSY, WARP, LEAST_TERMS = (16, 2, 4) if jit.IS_SIMULATED else (1 << 19, 32, 16)
 """The threads that keep a large GPU busy, those that read memory together, and the fewest terms that repay a thread."""
 
 
-def _along(nest: Nest, old: Level, new: Levels, start: int = 0) -> Nest:
+def _along(nest: SizedNest, old: Level, new: Levels, start: int = 0) -> SizedNest:
     """With other levels in place of one, which begin so far along it."""
     starts = [first + start * step for first, step in zip(nest.starts, old.steps, strict=True)]
     levels = [replace(level, steps=list(level.steps)) for level in (*nest.levels, *new) if level is not old]
@@ -35,7 +35,7 @@ def _scaled(level: Level, extent: int, factor: int, is_over: bool) -> Level:
     return Level(extent, [step * factor for step in level.steps], Role(is_over))
 
 
-def _split(nest: Nest, plan: Plan) -> Iterator[Nest]:
+def _split(nest: SizedNest, plan: Plan) -> Iterator[SizedNest]:
     nest.levels = nest.merged()
     over = [level for level in nest.levels if level.role.is_over]
     rows = nest.volume // points(over)
@@ -50,7 +50,7 @@ def _split(nest: Nest, plan: Plan) -> Iterator[Nest]:
         yield nest
 
 
-def _fold_in_lanes(nest: Nest, long: Level, lanes: int, plan: Plan) -> Iterator[Nest]:
+def _fold_in_lanes(nest: SizedNest, long: Level, lanes: int, plan: Plan) -> Iterator[SizedNest]:
     """Neighbouring threads take neighbouring terms, and each leaves its total in a table, which is folded in turn."""
     turns, left = divmod(long.extent, lanes)
     main = _along(nest, long, [_scaled(long, turns, lanes, True), _scaled(long, lanes, 1, False)])
@@ -64,7 +64,7 @@ def _fold_in_lanes(nest: Nest, long: Level, lanes: int, plan: Plan) -> Iterator[
     yield from _split(merge, plan)
 
 
-def _scan_in_chunks(nest: Nest, long: Level, plan: Plan) -> Iterator[Nest]:
+def _scan_in_chunks(nest: SizedNest, long: Level, plan: Plan) -> Iterator[SizedNest]:
     """Each chunk is scanned alone, then their last totals in place. The others take in the last one before them."""
     size, kind, combine = LEAST_TERMS, nest.body.kind, nest.body.combine
     count, left = divmod(long.extent, size)
@@ -73,7 +73,7 @@ def _scan_in_chunks(nest: Nest, long: Level, plan: Plan) -> Iterator[Nest]:
         yield _along(nest, long, [_scaled(long, left, 1, True)], count * size)
     levels = [Level(level.extent, [level.steps[TARGET]] * 2, level.role) for level in nest.levels]
     long, slot, start = levels[nest.levels.index(long)], nest.slots[TARGET], nest.starts[TARGET]
-    totals = Nest(reading(Mode.SCAN, combine, kind), [slot, slot], [start, start], [], levels)
+    totals = SizedNest(reading(Mode.SCAN, combine, kind), [slot, slot], [start, start], [], levels)
     yield from _split(_along(totals, long, [_scaled(long, count, size, True)], size - 1), plan)
     carry = replace(
         totals, body=reading(Mode.FOLD, combine, kind), starts=[start + long.steps[TARGET], start], resumes=True
@@ -86,7 +86,9 @@ def _scan_in_chunks(nest: Nest, long: Level, plan: Plan) -> Iterator[Nest]:
 
 
 class Launches(Plan):
-    def __init__(self, device: Device, nests: list[Nest], layouts: Sequence[Any], sizes: Ints, has_out: bool) -> None:
+    def __init__(
+        self, device: Device, nests: list[SizedNest], layouts: Sequence[Any], sizes: Ints, has_out: bool
+    ) -> None:
         super().__init__(layouts, sizes)
         self.device, self.can_fail = device, any(kernels.can_fail(nest.body) for nest in nests)
         for nest in nests:

@@ -90,13 +90,15 @@ class Ranks:
     def drawn(self, rank: int, turn: int, random: Random, ahead: int = 0) -> Layout | None:
         """With the ranks at `rank`, or some of them below it. As `turn` counts up, each axis comes round."""
         is_even = turn % 3 == 0
-        wishes = {extent: rank if is_even else random.randint(0, rank) for extent in self.extents.values()}
+        preferences = {extent: rank if is_even else random.randint(0, rank) for extent in self.extents.values()}
         own = [self.solver.leader[extent] for slot, extent in self.extents.items() if slot not in self.cotangents]
-        wishes |= dict.fromkeys(own and [random.choice(own)], rank)
-        wishes |= {axis: random.randint(-rank, max(rank - 1, 0)) for axis in self.axes}
+        preferences |= dict.fromkeys(own and [random.choice(own)], rank)
+        preferences |= {axis: random.randint(-rank, max(rank - 1, 0)) for axis in self.axes}
         if self.axes and rank:
-            wishes[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][(turn + ahead) % (2 * rank)]
-        found = self.solver.solve(wishes, random)
+            preferences[self.axes[0]] = [k for axis in range(rank) for k in (-1 - axis, axis)][
+                (turn + ahead) % (2 * rank)
+            ]
+        found = self.solver.solve(preferences, random)
         if found is None or any(found[k] > MOST_AXES for slot, k in self.extents.items() if slot.sort.is_tensor):
             return None
         fixes = {slot: found[extent] for slot, extent in self.extents.items()} | {a: found[a] for a in self.axes}
@@ -213,15 +215,15 @@ class Frame:
         parts = subterms([term.args[0] for term in sums])
         return frozenset(self.solver.leader[part] for part in parts if part in self.solver.leader)
 
-    def wishes(self, random: Random, dtype: DType, moves: bool, sizes: Sequence[int]) -> Values:
+    def preferences(self, random: Random, dtype: DType, moves: bool, sizes: Sequence[int]) -> Values:
         reals: Sequence[Any] = _WHOLE if not is_float(dtype) else _MOVED_REALS if moves else _REALS
         pools = {INT: sizes, BOOL: (False, True), REAL: reals[:2] if dtype.kind == "b" else reals}
-        wishes = {unknown: random.choice(pools[unknown.sort]) for unknown in self.solver.unknowns}
+        preferences = {unknown: random.choice(pools[unknown.sort]) for unknown in self.solver.unknowns}
         for unknown in self.dims:
             # An offset or a count is often 0, and an integer that is not a size may be negative.
             if not is_axis(unknown) and random.random() < 0.2:
-                wishes[unknown] = random.choice((0, 0, -1, -3) if unknown.kind is Kind.VAR else (0, 1))
-        return wishes
+                preferences[unknown] = random.choice((0, 0, -1, -3) if unknown.kind is Kind.VAR else (0, 1))
+        return preferences
 
     def gives_nothing(self, sizes: Values) -> bool:
         """Whether the first result is sure to be empty."""

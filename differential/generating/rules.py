@@ -247,7 +247,7 @@ class Rules:
                 yield op(Kind.OR, *no_lines, *excuse, op(Kind.LE, *pair))
 
     def solved(self, values: Values, sizes: Values, random: Random) -> Values | None:
-        """The tensors, by the solver, with the entries that they have now as wishes."""
+        """The tensors, by the solver, with the entries that they have now as preferences."""
         tensors = [tensor for tensor in self.tensors if tensor in self._read]
         if any(values[tensor].size > _MOST_SOLVED for tensor in tensors):
             return None
@@ -255,8 +255,12 @@ class Rules:
         solver, cells = _spelt_out(tuple(self.constraints), known, tuple((t, values[t].shape) for t in tensors))
         if solver is None:
             return None
-        wishes = {cell: wish for t in tensors for cell, wish in zip(cells[t], values[t].ravel().tolist(), strict=True)}
-        found = solver.solve(wishes, random)
+        preferences = {
+            cell: preference
+            for t in tensors
+            for cell, preference in zip(cells[t], values[t].ravel().tolist(), strict=True)
+        }
+        found = solver.solve(preferences, random)
         if found is None:
             return None
         return {

@@ -123,15 +123,15 @@ class Schedule:
 
     def _example_steps(self, op: ProbedOperator) -> Iterator[Step]:
         core, frame, example = self._core, self._core.frame, op.example
-        wishes, own = core.wishes_for(example), [slot for slot in frame.tensors if slot.payload in example]
+        preferences, own = core.preferences_for(example), [slot for slot in frame.tensors if slot.payload in example]
 
         def is_example(sizes: Values | None) -> bool:
             return sizes is not None and all(frame.shape(slot, sizes) == example[slot.payload].shape for slot in own)
 
-        sizes, most = core.nearest(wishes, math.inf), min(self.effort.example, free_memory() / _BYTES_AN_ENTRY)
+        sizes, most = core.nearest(preferences, math.inf), min(self.effort.example, free_memory() / _BYTES_AN_ENTRY)
         self.excludes_example = not is_example(sizes)
         if sizes is not None and frame.cost(sizes) > most:
-            sizes = core.nearest(wishes, most / _STAND_IN)
+            sizes = core.nearest(preferences, most / _STAND_IN)
         if sizes is None:
             return
         self.example_shapes = {slot.payload: frame.shape(slot, sizes) for slot in own}

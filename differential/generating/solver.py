@@ -1,6 +1,6 @@
-"""Numbers that meet constraints, as near to given wishes as they can be.
+"""Numbers that meet constraints, as near to given preferences as they can be.
 
-An unknown whose wish fails tries the values at which its comparisons change their truth. Z3 does what that misses.
+An unknown whose preference fails tries the values at which its comparisons flip. Z3 does what that misses.
 """
 
 from __future__ import annotations
@@ -91,9 +91,9 @@ class Solver:
             self._groups.update(dict.fromkeys(joined, joined))
         self._impossible = not all(formula(c)({}) for c in constraints if not self._over[c])
 
-    def solve(self, wishes: Mapping[Term, Any], random: Random, first: Sequence[Term] = ()) -> Values | None:
-        """`wishes` has a value for each of `self.unknowns`. Those in `first` give way last."""
-        values = {unknown: wishes[lead] for unknown, lead in self.leader.items()}
+    def solve(self, preferences: Mapping[Term, Any], random: Random, first: Sequence[Term] = ()) -> Values | None:
+        """`preferences` has a value for each of `self.unknowns`. Those in `first` give way last."""
+        values = {unknown: preferences[lead] for unknown, lead in self.leader.items()}
         order = list(dict.fromkeys([*first, *self.unknowns]))
         broken = [c for c in self.constraints if not formula(c)(values)]
         random = Random(random.getrandbits(32)) if broken else random  # the caller's stream is the same however we fare
@@ -104,9 +104,11 @@ class Solver:
         return None if self._impossible else values
 
     def _repair(self, values: Values, order: list[Term], first: Collection[Term], random: Random) -> bool:
-        wishes = {lead: values[lead] for lead in order}
-        modest = {lead: wish if lead in first or lead.sort is not INT else 1 for lead, wish in wishes.items()}
-        for wanted in (wishes, modest):
+        preferences = {lead: values[lead] for lead in order}
+        modest = {
+            lead: preference if lead in first or lead.sort is not INT else 1 for lead, preference in preferences.items()
+        }
+        for wanted in (preferences, modest):
             for lead in order:
                 self._set(values, lead, wanted[lead])
             if self._search(values, order, random, [_STEPS]):
@@ -114,7 +116,7 @@ class Solver:
         from opsem.differential.generating.smt import nearest
 
         constraints = [c for c in self.constraints if not self._over[c].isdisjoint(order)]
-        found = nearest(constraints, wishes)
+        found = nearest(constraints, preferences)
         self._impossible = found is False
         if isinstance(found, dict):
             for lead, value in found.items():
@@ -126,13 +128,13 @@ class Solver:
             values[unknown] = value
 
     def _search(self, values: Values, open_: list[Term], random: Random, steps: list[int]) -> bool:
-        """The unknowns that are still open hold their wishes meanwhile."""
+        """The unknowns that are still open hold their preferences meanwhile."""
         if not open_:
             return True
         lead, rest = open_[0], open_[1:]
         settled = [c for c in self._about[lead] if self._over[c].isdisjoint(rest)]
         products = [c for c in self._about[lead] if c.kind is Kind.EQ and c.args[0].sort is INT and c not in settled]
-        wish, tried = values[lead], set()
+        preference, tried = values[lead], set()
         for candidate in self._candidates(values, lead, settled, rest, random):
             if candidate in tried:
                 continue
@@ -144,7 +146,7 @@ class Solver:
                 return True
             if steps[0] < 0:
                 break
-        self._set(values, lead, wish)
+        self._set(values, lead, preference)
         return False
 
     def _divides(self, equation: Term, values: Values, rest: list[Term]) -> bool:
@@ -158,10 +160,10 @@ class Solver:
     def _candidates(
         self, values: Values, lead: Term, settled: list[Term], rest: list[Term], random: Random
     ) -> Iterator[Any]:
-        wish, trial = values[lead], dict(values)
-        yield wish
+        preference, trial = values[lead], dict(values)
+        yield preference
         if lead.sort is BOOL:
-            yield not wish
+            yield not preference
             return
         broken = [c for c in settled if not formula(c)(trial)]
         if broken and broken[0].kind is Kind.EQ and lead.sort is INT:
@@ -174,12 +176,14 @@ class Solver:
             for other in rest if filler is not None else ():
                 self._set(trial, other, filler)
             yield from self._turning_points(trial, lead, pending, random)
-        yield from (1.0, 0.5, 0.0, -1.0) if lead.sort is REAL else (1, 0, 2, 3, 4, 5, wish + 1, wish - 1, -1)
+        yield from (
+            (1.0, 0.5, 0.0, -1.0) if lead.sort is REAL else (1, 0, 2, 3, 4, 5, preference + 1, preference - 1, -1)
+        )
 
     def _turning_points(self, values: Values, lead: Term, constraints: list[Term], random: Random) -> list[Any]:
-        """Where each comparison in the constraints changes its truth, if it is linear in the unknown."""
-        wish, moved = values[lead], dict(values)
-        self._set(moved, lead, wish + 1)
+        """Where each comparison in the constraints flips, if it is linear in the unknown."""
+        preference, moved = values[lead], dict(values)
+        self._set(moved, lead, preference + 1)
         found: list[Any] = []
         for part in subterms(constraints, lambda term: _operation(term) is not None):
             if part.kind not in (*_COMPARISONS, Kind.MOD) or part.args[0].sort is BOOL:
@@ -189,19 +193,19 @@ class Solver:
             if not slope or not math.isfinite(slope):
                 continue
             if part.kind is Kind.MOD:
-                found += _divisors(abs(a)) if next_b != b else [wish + -a % b] if b else []
+                found += _divisors(abs(a)) if next_b != b else [preference + -a % b] if b else []
             elif lead.sort is REAL or not isinstance(slope, int):
-                root = wish - (a - b) / slope
+                root = preference - (a - b) / slope
                 near = [root, root + 0.25, root - 0.25, root + 2, root - 2]
                 found += near if lead.sort is REAL else map(round, near)
             elif part.kind is Kind.EQ:
-                root = wish - (a - b) // slope
+                root = preference - (a - b) // slope
                 # In a product of several unknowns, this one can be any factor.
                 is_factor = any(side.kind is Kind.MUL for side in part.args) and len(self._over_of(part)) > 2
-                found += [root, *(_divisors(abs(a - b - slope * wish)) if is_factor else [])]
+                found += [root, *(_divisors(abs(a - b - slope * preference)) if is_factor else [])]
             else:
-                root = wish - (a - b) // slope
-                found += [root, root + 1, root - 1, random.randint(0, root) if 0 < root < wish else root]
+                root = preference - (a - b) // slope
+                found += [root, root + 1, root - 1, random.randint(0, root) if 0 < root < preference else root]
         random.shuffle(found)
         return found
 

@@ -151,7 +151,9 @@ class Space:
         for turn, smaller in enumerate((pool, (2, 2, 3), (2,), (1, 1, 2), *[(1,)] * 9)):
             if turn > 4:
                 focus = {dim: size // 2 | 1 for dim, size in focus.items()}
-            sizes = frame.solver.solve(frame.wishes(random, dtype, self.moves, smaller) | {**focus}, random, [*focus])
+            sizes = frame.solver.solve(
+                frame.preferences(random, dtype, self.moves, smaller) | {**focus}, random, [*focus]
+            )
             if sizes is not None and (cost := frame.cost(sizes)) <= budget:
                 # A stride far beyond every axis shows nothing new, and some libraries take minutes over it.
                 return sizes if all(sizes[dim] <= max(cost, 300) for dim in focus) else None

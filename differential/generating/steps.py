@@ -83,11 +83,11 @@ class Core:
         return halved is not None and halved[dim] < sizes[dim] and sizes[dim] // 2 < focus[dim]
 
     def _solved(self, focus: Mapping[Term, int], pool: Sequence[int]) -> Values | None:
-        """Where a wish cannot be granted, the solver's choice is random, so it gets a few."""
+        """Where a preference cannot be granted, the solver's choice is random, so it gets a few."""
         frame, found = self.frame, []
         for _ in range(6):
-            wishes = frame.wishes(self.random, self.dtype, self.space.moves, pool) | dict(focus)
-            if (sizes := frame.solver.solve(wishes, self.random, [*focus])) is not None:
+            preferences = frame.preferences(self.random, self.dtype, self.space.moves, pool) | dict(focus)
+            if (sizes := frame.solver.solve(preferences, self.random, [*focus])) is not None:
                 found.append((frame.gives_nothing(sizes), sum(abs(sizes[dim] - n) for dim, n in focus.items()), sizes))
                 if found[-1][:2] == (False, 0):
                     break
@@ -122,7 +122,7 @@ class Core:
         totals = [domain.leader[Axis(name)] for name in ragged if dims.get(Axis(name, 0)) is dim]
         return [own for axis, own in dims.items() if domain.leader.get(axis) in totals and own in frame.dims]
 
-    def wishes_for(self, example: Mapping[str, Any]) -> dict[Term, int]:
+    def preferences_for(self, example: Mapping[str, Any]) -> dict[Term, int]:
         frame, wished = self.frame, dict[Term, int]()
         for slot in [slot for slot in (*frame.tensors, *frame.scalars) if slot.payload in example]:
             own = example[slot.payload]
@@ -131,10 +131,10 @@ class Core:
 
     def beside(self, example: Mapping[str, Any], most: int) -> Iterator[Step]:
         """One size of the example halved, doubled or in between. Kernels dispatch on the sizes of real models."""
-        wishes = self.wishes_for(example)
-        for dim, size in wishes.items():
+        preferences = self.preferences_for(example)
+        for dim, size in preferences.items():
             for other in dict.fromkeys([2 * size, size // 2, size * 3 // 2, 4 * size]):
-                sizes = self._solved({dim: other} | wishes | {dim: other}, BESIDE) if other > 1 else None
+                sizes = self._solved({dim: other} | preferences | {dim: other}, BESIDE) if other > 1 else None
                 if sizes is not None and sizes[dim] != size and self.frame.cost(sizes) <= most:
                     yield Step(self.frame, ["normal"], sizes=sizes)
 

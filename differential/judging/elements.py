@@ -123,7 +123,7 @@ class Outliers:
         return np.asarray(self._floor + leeway * np.maximum(GAIN * self._natural, self._amplified))
 
     def left(self, among: Array | None, leeway: float = 1.0) -> Array:
-        """Which of `places` are still not explained. `among` has a truth for each element of the result."""
+        """Which of `places` are still not explained. `among` has a boolean for each element of the result."""
         if not len(self.places):
             return np.zeros(0, bool)
         found = ~self._is_open & (self._error > self.allowed(leeway))

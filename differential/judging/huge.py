@@ -105,7 +105,7 @@ class Spots(Expectation):
 def _sizes(frame: Frame, space: Space, dtype: DType, random: Random) -> Iterator[Values]:
     pairs = itertools.permutations(frame.dims, 2)
     for focus in (*[{a: 65_599, b: 32_771} for a, b in pairs], *[{dim: LIMIT + 9} for dim in frame.dims]):
-        sizes = frame.solver.solve(frame.wishes(random, dtype, space.moves, (1,)) | focus, random, [*focus])
+        sizes = frame.solver.solve(frame.preferences(random, dtype, space.moves, (1,)) | focus, random, [*focus])
         if sizes is not None:
             yield sizes
 

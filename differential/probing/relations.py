@@ -168,8 +168,10 @@ class Relations:
             if other != axis and other in self.most:
                 terms.append(simplify((Expr(symbol) <= self.most[other]).term))
         solver = Solver(terms, [*symbols.values()])
-        wishes = {symbol: size if other == axis else base[other] for other, symbol in symbols.items()}
-        found = solver.solve(wishes | {solver.leader[symbols[axis]]: size}, Random(0), [solver.leader[symbols[axis]]])
+        preferences = {symbol: size if other == axis else base[other] for other, symbol in symbols.items()}
+        found = solver.solve(
+            preferences | {solver.leader[symbols[axis]]: size}, Random(0), [solver.leader[symbols[axis]]]
+        )
         return {other: found[symbols[lead]] for other, lead in self.axes.leader.items()} if found else None
 
     def _explore(self, axis: Axis, turn: int) -> bool:

@@ -83,8 +83,8 @@ class Shrinker:
         """The case with other sizes: its start, its end, its middle, and values drawn anew."""
         origin = self.origin
         frame = frame or origin.frame
-        wishes = {unknown: origin.sizes.get(unknown, 1) for unknown in frame.solver.unknowns} | dict(changes)
-        sizes = frame.solver.solve(wishes, self.random, [*changes])
+        preferences = {unknown: origin.sizes.get(unknown, 1) for unknown in frame.solver.unknowns} | dict(changes)
+        sizes = frame.solver.solve(preferences, self.random, [*changes])
         if sizes is not None:
             for share in () if self._is_plain else (0, 1, 0.5)[: 2 + (frame.cost(sizes) < 100)]:
                 yield self.variation(frame, sizes, frame.resized(sizes, origin.recipe, origin.values, share))
@@ -137,14 +137,14 @@ class Shrinker:
 
         for frame in sorted(self.space.below(old), key=order):
             if order(frame) < order(old) and not self._is_below_example(frame):
-                wishes: dict[Term, int] = {}
+                preferences: dict[Term, int] = {}
                 shapes = {slot.payload: list(old.shape(slot, sizes)) for slot in old.sizes}
                 for slot, unknowns in frame.sizes.items():
                     shape = shapes.get(slot.payload, [])
                     while len(shape) > len(unknowns):
                         shape.remove(min(shape, key=lambda size: size or np.inf))
-                    wishes |= {u: size for u, size in zip(unknowns, shape, strict=False) if u in frame.dims}
-                cases = self.resizings(wishes, frame)
+                    preferences |= {u: size for u, size in zip(unknowns, shape, strict=False) if u in frame.dims}
+                cases = self.resizings(preferences, frame)
                 if any(
                     c and c.origin and frame.cost(c.origin.sizes) <= old.cost(sizes) and self._adopts(c) for c in cases
                 ):

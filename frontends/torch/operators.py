@@ -29,11 +29,11 @@ from opsem.spec import DefinitionError, Expr, Gradient, Operator
 from opsem.spec.expr import lift
 from opsem.spec.nesting import recursing
 from opsem.spec.parameters import Parameter
+from opsem.spec.primitives import FLOAT_DTYPES
 from opsem.spec.simplify import rewrite
 from opsem.spec.sorts import INT
 from opsem.spec.terms import substitute, variable
 from opsem.spec.traces import Requirement, Trace
-from opsem.spec.words import FLOAT_DTYPES
 
 _BATCH = 13
 """Stands in for a batch of one while tracing."""

@@ -22,7 +22,7 @@ from opsem.frontends.torch.rounding import Family, family_of, name_of
 from opsem.frontends.torch.state import State
 from opsem.frontends.torch.widening import Wide, Widening, as_array, handed, name_of_dtype, taken, tensors_in
 from opsem.reference.dtypes import Array
-from opsem.spec.words import FLOAT_DTYPES
+from opsem.spec.primitives import FLOAT_DTYPES
 
 WIDENS_INDICES = "a cast of narrow integers"
 """Among a run's work, if it has one."""

@@ -36,11 +36,11 @@ from opsem.frontends.torch.widening import name_of_dtype
 from opsem.reference.dtypes import VALUES, dtype_name
 from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
 from opsem.spec.parameters import Parameter, type_of
+from opsem.spec.primitives import FLOAT_DTYPES, integer_range
 from opsem.spec.simplify import call, op, over, replace, simplify
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import ZERO, Kind, Term, conjuncts, const, subterms, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
-from opsem.spec.words import FLOAT_DTYPES, integer_range
 
 ASSUMED = "the reference assumes it"
 _MOST_SUMS, _MOST_OPERATIONS = 6, 120

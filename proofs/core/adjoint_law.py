@@ -12,16 +12,16 @@ from opsem.proofs.core.facts import conjunction, equal, normal
 from opsem.proofs.core.infinities import extended, has_infinity
 from opsem.proofs.core.kinks import assumable, kinks, roots
 from opsem.proofs.core.lines import ADJOINT, STEPS, Library, Line, Role, Unproved, law_of
-from opsem.proofs.core.sums import Expander, Loop, nested, total
+from opsem.proofs.core.sums import Expander, SumLoop, nested, total
 from opsem.spec.adjoints import differentiable_inputs, holds_reals, is_tensors
 from opsem.spec.conditions import Condition, Topic
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import DerivedGradient, Gradient, same_shape
+from opsem.spec.primitives import for_all
 from opsem.spec.simplify import implies, length, op
 from opsem.spec.terms import Kind, Term, make, node, substitute, subterms, with_args
 from opsem.spec.theorems import Claim
 from opsem.spec.traces import Trace
-from opsem.spec.words import for_all
 
 
 def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[Line]:
@@ -178,9 +178,9 @@ def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chaine
     return Line(Role.GOAL, partial(law, lambda term: term), ADJOINT, partial(law_of, given), False, forms, has_kinks)
 
 
-def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
+def _entry(whole: Term) -> tuple[list[SumLoop], Callable[[Term], Term]]:
     """Loops over a tensor or a list of them, and the way to that entry in anything of its shape."""
-    loops: list[Loop] = []
+    loops: list[SumLoop] = []
 
     def entry(value: Term) -> Term:
         for loop in loops:
@@ -188,7 +188,7 @@ def _entry(whole: Term) -> tuple[list[Loop], Callable[[Term], Term]]:
         return value
 
     while (part := entry(whole)).sort.parts:
-        loops.append(Loop.over(length(part) if part.sort.is_seq else op(Kind.SHAPE, part)))
+        loops.append(SumLoop.over(length(part) if part.sort.is_seq else op(Kind.SHAPE, part)))
     return loops, entry
 
 

@@ -16,11 +16,11 @@ from opsem.spec.adjoints import differentiable_inputs, height, holds_reals
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.expr import Expr
 from opsem.spec.gradients import Gradient
+from opsem.spec.primitives import tensor
 from opsem.spec.simplify import op, over
 from opsem.spec.sorts import REAL, tensor_of
 from opsem.spec.terms import Kind, Term, make, node, rewrite_with, substitute, subterms, variable
 from opsem.spec.traces import Trace, body_of
-from opsem.spec.words import tensor
 
 VALUES = tensor_of(REAL)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from opsem.proofs.core.calculus import SMOOTH, slope
 from opsem.proofs.core.facts import RuleError, conjunction, equal, root
 from opsem.proofs.core.sums import total
+from opsem.spec.primitives import IDENTITIES
 from opsem.spec.simplify import call, op, over, unfold
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Kind, Term, const
-from opsem.spec.words import IDENTITIES
 
 _ZERO, _HALF, _ONE = const(0.0), const(0.5), const(1.0)
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from opsem.proofs.core.facts import SEAL, Fact, conjunction, equal, normal
 from opsem.proofs.core.infinities import INDETERMINATE, LIMITS, has_infinity
-from opsem.proofs.core.sums import Expander, Loop
+from opsem.proofs.core.sums import Expander, SumLoop
 from opsem.spec.conditions import RULES, Collector, Condition, Own, Topic
 from opsem.spec.expr import Expr
 from opsem.spec.simplify import call, implies, op, over, unfold
@@ -68,7 +68,7 @@ class Sites(Collector):
         if term.kind is Kind.CALL and not self.is_sound(term):
             yield from self.of(unfold(term) if self.is_simplified else body_of(term))
         elif term.kind is Kind.TENSOR and self.is_simplified:
-            loop = Loop.over(term.args[0])
+            loop = SumLoop.over(term.args[0])
             for found in self.of(op(Kind.READ, term, loop.point)):
                 yield found.weakened(node(Kind.ALL, loop.domain, bind([loop.variable], found.claim)))
         else:

@@ -18,9 +18,9 @@ from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 from opsem.proofs.core.numbers import Arithmetic, Enclosure, NoValue, TooLarge, Undecided, Undefined, real
+from opsem.spec.primitives import integer_range
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import POWER, Kind, Term
-from opsem.spec.words import integer_range
 from opsem.spec.work import spend
 
 __all__ = ["Formula", "Interpreter", "Lazy", "Undecided", "Undefined", "exact", "listed", "points", "size"]
@@ -218,10 +218,10 @@ def _cast(scope: _Scope, term: Term) -> Any:
     return (scope.run.arithmetic.truncated(value) - least) % (most - least + 1) + least
 
 
-def _every(truths: Iterable[Callable[[], bool]]) -> bool:
+def _every(booleans: Iterable[Callable[[], bool]]) -> bool:
     """One falsehood decides it, even after something that could not be decided."""
     doubt = None
-    for truth in truths:
+    for truth in booleans:
         try:
             if not truth():
                 return False

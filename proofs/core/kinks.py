@@ -20,10 +20,10 @@ from opsem.proofs.core.sums import Expander, as_real
 from opsem.spec.adjoints import holds_reals
 from opsem.spec.conditions import Condition, Own, Topic, each_entry
 from opsem.spec.expr import Expr
+from opsem.spec.primitives import IDENTITIES, KINKED
 from opsem.spec.simplify import call, implies, op, over
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, TRUE, Kind, Term, const, outside_binders
-from opsem.spec.words import IDENTITIES, KINKED
 
 _ZERO = const(0.0)
 _ZERO_KEEPING = ("abs", "sqrt", "tanh", "erf", *IDENTITIES)

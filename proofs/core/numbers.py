@@ -14,8 +14,8 @@ from typing import Any
 import mpmath
 from mpmath.ctx_iv import MPIntervalContext
 
+from opsem.spec.primitives import IDENTITIES
 from opsem.spec.simplify import BITWISE
-from opsem.spec.words import IDENTITIES
 from opsem.spec.work import spend
 
 PRECISION = 160

@@ -16,10 +16,10 @@ from threading import Thread
 import z3
 
 from opsem.proofs.core.numbers import real
+from opsem.spec.primitives import IDENTITIES, integer_range
 from opsem.spec.simplify import minus, op
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, make
-from opsem.spec.words import IDENTITIES, integer_range
 from opsem.spec.work import spend
 
 # The limit on a query is a count of Z3's steps. This clock only stops the few loops that Z3 does not count.

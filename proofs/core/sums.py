@@ -12,10 +12,10 @@ from itertools import combinations
 
 from opsem.proofs.core.facts import SEAL, Fact, RuleError, conjunction, equal, insist, pruned, tidy_index
 from opsem.proofs.core.numbers import real
+from opsem.spec.primitives import IDENTITIES
 from opsem.spec.simplify import at, build, call, implies, inside, length, op, over, point_of, replace
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, FOLDS, ONE, ZERO, Kind, Term, bind, conjuncts, const, subterms, variable
-from opsem.spec.words import IDENTITIES
 
 _MOST_TERMS = 2_000
 _MOST_UNROLLED = 8
@@ -25,32 +25,32 @@ _NOTHING = const(0.0)
 
 
 @dataclass(frozen=True)
-class Loop:
+class SumLoop:
     variable: Term
     domain: Term
     """It may mention the loops before this one."""
 
     @staticmethod
-    def over(domain: Term) -> Loop:
-        return Loop(variable("k" if domain.sort is INT else "i", domain.sort), domain)
+    def over(domain: Term) -> SumLoop:
+        return SumLoop(variable("k" if domain.sort is INT else "i", domain.sort), domain)
 
     @staticmethod
-    def of(binder: Term) -> Loop:
+    def of(binder: Term) -> SumLoop:
         """Named after its binder: terms are ordered by digest, and variables of one name have one digest."""
-        return Loop(variable(f"k{binder.digest}", binder.args[0].sort), binder.args[0])
+        return SumLoop(variable(f"k{binder.digest}", binder.args[0].sort), binder.args[0])
 
     @cached_property
     def point(self) -> Term:
         return point_of(self.variable, self.domain)
 
 
-def nested(kind: Kind, loops: Sequence[Loop], body: Term) -> Term:
+def nested(kind: Kind, loops: Sequence[SumLoop], body: Term) -> Term:
     for loop in reversed(loops):
         body = op(kind, loop.domain, bind([loop.variable], body, build))
     return body
 
 
-def generalised(fact: Fact, loop: Loop) -> Fact:
+def generalised(fact: Fact, loop: SumLoop) -> Fact:
     """A ∀, from its body at a variable of which nothing is assumed but that it is in the domain."""
     insist(isinstance(fact, Fact) and loop.variable.kind is Kind.VAR, "that is not a fact about a variable")
     placed = conjuncts(inside(loop.point, loop.domain))
@@ -88,7 +88,7 @@ class Monomial:
     """coefficient · Σ over the loops of (the product of the powers where all guards hold, and otherwise 0)."""
 
     coefficient: Fraction = Fraction(1)
-    loops: tuple[Loop, ...] = ()
+    loops: tuple[SumLoop, ...] = ()
     guards: tuple[Term, ...] = ()
     powers: tuple[tuple[Term, int], ...] = ()
     """A factor may stand twice, with both signs: x / x is not 1 at 0."""
@@ -108,7 +108,7 @@ class Monomial:
         """Without the coefficient."""
         return nested(Kind.SUM, self.loops, self.body)
 
-    def at(self, values: Mapping[Term, Term], loops: Sequence[Loop]) -> Monomial:
+    def at(self, values: Mapping[Term, Term], loops: Sequence[SumLoop]) -> Monomial:
         guards = conjuncts(pruned(replace(conjunction(self.guards), values)))
         powers = tuple((pruned(replace(factor, values)), power) for factor, power in self.powers)
         return Monomial(self.coefficient, tuple(loops), guards, powers)
@@ -117,7 +117,7 @@ class Monomial:
         values: dict[Term, Term] = {}
         loops = []
         for old in self.loops:
-            loops.append(Loop.over(replace(old.domain, values)))
+            loops.append(SumLoop.over(replace(old.domain, values)))
             values[old.variable] = loops[-1].variable
         return self.at(values, loops) if loops else self
 
@@ -218,7 +218,7 @@ class Expander:
     def _sum(self, domain: Term, function: Term) -> list[Monomial]:
         if domain.kind is Kind.CONST and domain.payload <= _MOST_UNROLLED:
             return [m for k in range(domain.payload) for m in self(call(function, const(k)))]
-        loop = Loop.over(domain)
+        loop = SumLoop.over(domain)
         parts = []
         for m in self(call(function, loop.point)):
             if loop.variable in m.term.free:
@@ -337,7 +337,9 @@ def expansion(term: Term) -> tuple[list[Monomial], Fact]:
     return monomials, Fact(SEAL, equal(as_real(term), written(monomials)))
 
 
-def _placed(loops: Sequence[Loop], points: Sequence[Term], own: Sequence[Loop]) -> tuple[dict[Term, Term], list[Term]]:
+def _placed(
+    loops: Sequence[SumLoop], points: Sequence[Term], own: Sequence[SumLoop]
+) -> tuple[dict[Term, Term], list[Term]]:
     """Each loop's variable set to a point written in the `own` loops, and that the points are in the domains."""
     values: dict[Term, Term] = {}
     inside_domains = []
@@ -351,7 +353,7 @@ def _placed(loops: Sequence[Loop], points: Sequence[Term], own: Sequence[Loop]) 
 
 
 def reindexing(
-    m: Monomial, loops: Sequence[Loop], forward: Sequence[Term], backward: Sequence[Term]
+    m: Monomial, loops: Sequence[SumLoop], forward: Sequence[Term], backward: Sequence[Term]
 ) -> tuple[Monomial, Fact]:
     """The same sum over other loops, provided that `backward` undoes `forward` wherever the guards hold.
 

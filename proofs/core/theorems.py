@@ -9,7 +9,7 @@ from opsem.proofs.core.facts import SEAL, Fact, conjunction, equal, insist, norm
 from opsem.proofs.core.infinities import has_infinity, over_reals
 from opsem.proofs.core.lines import Line, Role
 from opsem.proofs.core.obligations import obligations
-from opsem.proofs.core.sums import Expander, Loop, nested
+from opsem.proofs.core.sums import Expander, SumLoop, nested
 from opsem.spec.gradients import Gradient
 from opsem.spec.simplify import call, implies, length, op, replace, rewrite
 from opsem.spec.sorts import INDEX, INT
@@ -184,7 +184,7 @@ def _premise_and_rest(claim: Term) -> tuple[Term, Term]:
         premises, rests = zip(*map(_premise_and_rest, claim.args), strict=True)
         return conjunction(premises), conjunction(rests)
     if claim.kind is Kind.ALL:
-        loop = Loop.over(claim.args[0])
+        loop = SumLoop.over(claim.args[0])
         premise, rest = _premise_and_rest(call(claim.args[1], loop.point))
         return nested(Kind.ALL, [loop], premise), nested(Kind.ALL, [loop], rest)
     if claim.kind is Kind.OR and claim.args[-2].kind is Kind.NOT:

@@ -9,7 +9,7 @@ from itertools import combinations
 
 from opsem.proofs.core.calculus import INCREASING, same_order
 from opsem.proofs.core.facts import Fact, equal, sum_sign
-from opsem.proofs.core.sums import Loop, Monomial, expansion, nested, scale, size_of, total, written
+from opsem.proofs.core.sums import Monomial, SumLoop, expansion, nested, scale, size_of, total, written
 from opsem.proofs.tactics.plans import Lemmas, Plan
 from opsem.proofs.theorems.arithmetic import clear_divisor
 from opsem.spec.simplify import call, minus, op, over
@@ -57,7 +57,7 @@ def by_clearing(goal: Term, lemmas: Lemmas) -> Plan | None:
     return ([*signs, op(goal.kind, _ZERO, written(monomials))], facts) if signs else None
 
 
-def _spread(m: Monomial, loops: tuple[Loop, ...]) -> Term | None:
+def _spread(m: Monomial, loops: tuple[SumLoop, ...]) -> Term | None:
     """The term that adds up to a monomial over these loops, if it has their sizes for factors."""
     powers = dict(m.powers)
     for loop in loops:

@@ -10,9 +10,9 @@ from opsem.proofs.core.facts import alike, congruence, equal, root
 from opsem.proofs.tactics.choices import without_idle_choices
 from opsem.proofs.tactics.plans import Plan
 from opsem.proofs.tactics.reductions import needs_normalising
+from opsem.spec.primitives import IDENTITIES
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import FOLDS, Kind, Term, const, contains, subterms
-from opsem.spec.words import IDENTITIES
 
 _ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.DIV, Kind.MATH, Kind.CAST, Kind.WHERE)
 _MOST_PAIRS = 3

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, permutations, product
 
 from opsem.proofs.core.facts import equal, root
-from opsem.proofs.core.sums import Loop
+from opsem.proofs.core.sums import SumLoop
 from opsem.proofs.tactics.solving import first_point, intricacy, solve
 from opsem.spec.simplify import replace
 from opsem.spec.sorts import INT, REAL
@@ -39,7 +39,7 @@ def _is_listed(read: Term) -> bool:
     return read.kind is Kind.READ and read.args[0].kind is Kind.VAR and read.args[1].kind is Kind.LIST
 
 
-def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[Loop]) -> Iterator[list[Term]]:
+def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[SumLoop]) -> Iterator[list[Term]]:
     """Ways to say that two groups of terms read the same entries."""
     ours, theirs = (_reads(terms, {loop.variable for loop in loops}) for terms in (a, b))
     options = [
@@ -66,7 +66,7 @@ def _place(read: Term) -> tuple[Term, ...]:
     return (*source.args[1:], *read.args[1:]) if read.kind is Kind.READ and source.kind is Kind.AT else read.args[1:]
 
 
-def points(loops: Sequence[Loop], equations: list[Term], others: Sequence[Loop]) -> list[Term]:
+def points(loops: Sequence[SumLoop], equations: list[Term], others: Sequence[SumLoop]) -> list[Term]:
     """A guess at each loop's point, written in the other loops. The simplest is taken first."""
     unknowns = {loop.variable: loop.domain for loop in loops}
     guesses = [(given, value) for given in unknowns if (value := solve(given, unknowns, equations))]

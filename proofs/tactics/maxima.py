@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opsem.proofs.core.facts import conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
-from opsem.proofs.core.sums import Loop
+from opsem.proofs.core.sums import SumLoop
 from opsem.proofs.tactics.matching import pairings, points
 from opsem.proofs.tactics.plans import Plan
 from opsem.spec.simplify import call, implies, inside, op, over
@@ -29,7 +29,7 @@ def by_maxima(goal: Term) -> Plan | None:
 def _under(value: Term, maximum: Term) -> Plan:
     loops, body = [], maximum
     while body.kind is Kind.MAX:
-        loops.append(Loop.over(body.args[0]))
+        loops.append(SumLoop.over(body.args[0]))
         body = call(body.args[1], loops[-1].point)
     chosen = points(loops, next(pairings([body], [value], loops), []), [])
     goals, facts = [], []

@@ -11,7 +11,7 @@ from functools import reduce
 
 from opsem.proofs.core.domains import multiplied_out
 from opsem.proofs.core.facts import Fact, RuleError, conjunction, decide, equal, is_state, unfolded, unfolding
-from opsem.proofs.core.sums import Expander, Loop, Monomial, generalised, nested, written
+from opsem.proofs.core.sums import Expander, Monomial, SumLoop, generalised, nested, written
 from opsem.proofs.tactics.plans import Hypotheses, Lemmas, Plan, Prove, rewritten
 from opsem.proofs.tactics.rewriting import Equation, Rewriter, Rule, assuming, equation
 from opsem.proofs.theorems import loops
@@ -88,7 +88,7 @@ class _Step:
 
     def __init__(self, state: Term, hypotheses: Hypotheses, guess: Prove) -> None:
         self.state, self.guess = state, guess
-        self.loop = Loop.of(_recursion(state))
+        self.loop = SumLoop.of(_recursion(state))
         self.t, self.next = self.loop.variable, op(Kind.ADD, self.loop.variable, ONE)
         self.hypotheses = assuming(hypotheses, inside(self.t, self.loop.domain))
         self.before, self.after = _after(state, self.t), _after(state, self.next)
@@ -332,10 +332,10 @@ class Reductions:
         return None
 
     def _joined(self, hypotheses: Hypotheses, total: Term) -> Equation | None:
-        outer = Loop.of(total)
+        outer = SumLoop.of(total)
         body = call(total.args[1], outer.variable)
         if body.kind is Kind.SUM and outer.variable not in body.args[0].free and body.args[0].sort is INT:
-            inner = Loop.of(body)
+            inner = SumLoop.of(body)
             tile = call(body.args[1], inner.variable)
             for block, lane in ((outer, inner), (inner, outer)):
                 if found := self._blocks_joined(hypotheses, total, tile, block, lane):
@@ -346,13 +346,13 @@ class Reductions:
             if _without_zeros(rewrite(body, dict.fromkeys(tests, FALSE))) is _NOTHING:
                 sides = [inside(end, op(Kind.ADD, outer.domain, ONE)), _everywhere([outer], body, masked)]
                 arguments = [total.args[1], _function(term, outer.variable), outer.domain, end]
-                new = nested(Kind.SUM, [Loop(outer.variable, end)], term)
+                new = nested(Kind.SUM, [SumLoop(outer.variable, end)], term)
                 if shown := self.guess(hypotheses, conjunction(sides)):
                     return self._by_lemma(hypotheses, total, new, loops.masked_sum, arguments, [shown])
         return None
 
     def _blocks_joined(
-        self, hypotheses: Hypotheses, total: Term, tile: Term, block: Loop, lane: Loop
+        self, hypotheses: Hypotheses, total: Term, tile: Term, block: SumLoop, lane: SumLoop
     ) -> Equation | None:
         t, j = block.variable, lane.variable
         term = replace(tile, {t: ZERO})
@@ -361,12 +361,12 @@ class Reductions:
             return None
         sides = [op(Kind.LE, ZERO, block.domain), op(Kind.LE, ZERO, lane.domain)]
         shown = self.guess(hypotheses, conjunction([*sides, _everywhere([block, lane], tile, again)]))
-        new = nested(Kind.SUM, [Loop(j, op(Kind.MUL, block.domain, lane.domain))], term)
+        new = nested(Kind.SUM, [SumLoop(j, op(Kind.MUL, block.domain, lane.domain))], term)
         arguments = [_function(tile, t, j), _function(term, j), block.domain, lane.domain]
         return self._by_lemma(hypotheses, total, new, loops.blocked_sum, arguments, [shown])
 
 
-def _everywhere(loops: list[Loop], a: Term, b: Term) -> Term:
+def _everywhere(loops: list[SumLoop], a: Term, b: Term) -> Term:
     """As a lemma's hypothesis spells it, which keeps an equation of a real with itself."""
     return nested(Kind.ALL, loops, op(Kind.EQ, a, b))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from opsem.proofs.core.facts import Fact, congruence, conjunction, decide, equal
-from opsem.proofs.core.sums import Loop, generalised, nested
+from opsem.proofs.core.sums import SumLoop, generalised, nested
 from opsem.proofs.tactics.plans import Hypotheses, Plan, rewritten
 from opsem.spec.simplify import call, inside, op, rewrite
 from opsem.spec.terms import FOLDS, Kind, Term, conjuncts, subterms
@@ -84,7 +84,7 @@ class Rewriter:
 
     def _opened(self, hypotheses: Hypotheses, term: Term) -> Equation | None:
         if term.kind in FOLDS and self._has_any(term.args[1]):
-            loop = Loop.of(term)
+            loop = SumLoop.of(term)
             body = self.converted(assuming(hypotheses, inside(loop.point, loop.domain)), call(term.args[1], loop.point))
             if body and (new := nested(term.kind, [loop], body.new)).kind is term.kind:
                 return equation(hypotheses, term, new, [generalised(body.fact, loop), congruence(term, new)])

@@ -98,7 +98,7 @@ class Saturation:
             self._claim(scanned or fact.claim, True)
 
     def _claim(self, claim: Term, holds: bool) -> None:
-        """Note a truth that the solver may have to take as true, or as false."""
+        """Note a predicate that the solver may have to take as true, or as false."""
         if (claim, holds) in self.signs:
             return
         self.signs.add((claim, holds))

@@ -8,7 +8,7 @@ from dataclasses import replace as change
 from itertools import islice, product
 
 from opsem.proofs.core.facts import Fact, RuleError, conjunction, decide, equal, root
-from opsem.proofs.core.sums import Loop, Monomial, cancellation, expansion, nested, reindexing, scale, total, written
+from opsem.proofs.core.sums import Monomial, SumLoop, cancellation, expansion, nested, reindexing, scale, total, written
 from opsem.proofs.tactics.matching import MOST_PAIRINGS, pairings, points
 from opsem.proofs.tactics.solving import first_point, solve
 from opsem.spec.polynomials import as_term, divided, polynomial
@@ -51,7 +51,7 @@ def _sum_divisors(m: Monomial) -> int:
     return sum(power for factor, power in m.powers if power < 0 and contains(factor, Kind.SUM))
 
 
-def _radix(m: Monomial, loop: Loop) -> tuple[Term, Term] | None:
+def _radix(m: Monomial, loop: SumLoop) -> tuple[Term, Term] | None:
     """Sizes (t, d) with t·d the loop's own, where the sum divides the loop's point by d."""
     axis = variable("axis", INT)
     is_count = loop.domain.sort is INT
@@ -77,11 +77,11 @@ def _is_like(size: Term, division: Term) -> bool:
     return size.kind is Kind.AT and root(size) is root(division.args[1])
 
 
-def _along(loop: Loop, axis: Term, size: Term) -> Term:
+def _along(loop: SumLoop, axis: Term, size: Term) -> Term:
     return sequence(length(loop.domain), lambda k: replace(size, {axis: k}))
 
 
-def _only_point(loop: Loop, guards: Sequence[Term]) -> Term | None:
+def _only_point(loop: SumLoop, guards: Sequence[Term]) -> Term | None:
     """The first point, if a guard rules out the second."""
     is_count = loop.domain.sort is INT
     return ZERO if is_count and replace(conjunction(guards), {loop.variable: ONE}) is FALSE else None
@@ -137,7 +137,7 @@ class Summation:
         return proof and decide(self.hypotheses, fact.claim, [proof, fact])
 
     def _moved(
-        self, m: Monomial, loops: Sequence[Loop], there: list[Term], back: list[Term]
+        self, m: Monomial, loops: Sequence[SumLoop], there: list[Term], back: list[Term]
     ) -> tuple[Monomial, Fact] | None:
         try:
             moved, fact = reindexing(m, loops, there, back)
@@ -153,10 +153,10 @@ class Summation:
             value = value or _only_point(loop, m.guards)
             if value is None:
                 continue
-            kept: dict[Term, Loop] = {}
+            kept: dict[Term, SumLoop] = {}
             values = {loop.variable: self._decided(value, m)}
             for old in (*m.loops[:position], *m.loops[position + 1 :]):
-                kept[old.variable] = Loop.over(replace(old.domain, values))
+                kept[old.variable] = SumLoop.over(replace(old.domain, values))
                 renamed = {old.variable: kept[old.variable].variable}
                 values = {**renamed, **{key: replace(known, renamed) for key, known in values.items()}}
             there = [old.point for old in m.loops if old is not loop]
@@ -234,7 +234,7 @@ class Summation:
     def _in_digits(self, m: Monomial) -> Monomial:
         """A loop over t·d whose point is divided by d, as a loop over t and one over d."""
         if len(m.loops) == 1 and (radix := _radix(m, m.loops[0])):
-            (old,), (high, low) = m.loops, map(Loop.over, radix)
+            (old,), (high, low) = m.loops, map(SumLoop.over, radix)
             there = [op(kind, old.point, low.domain) for kind in (Kind.FLOORDIV, Kind.MOD)]
             back = op(Kind.ADD, op(Kind.MUL, high.point, low.domain), low.point)
             if found := self._moved(m, [high, low], there, [back]):

@@ -13,13 +13,13 @@ from opsem.spec import (
     have,
     implies,
     insert,
+    primitives,
     remove,
     require,
     sum_over,
     tensor,
     theorem,
     where,
-    words,
 )
 from opsem.spec.operators.attention import Alignment, attention, grouped_attention, rope
 from opsem.spec.operators.broadcast import add, div, mul, sub
@@ -170,7 +170,7 @@ def attention_matrices(q: Tensor, k: Tensor, v: Tensor, scale: Real) -> Bool:
 def attention_default_scale(q: Tensor, k: Tensor, v: Tensor) -> Bool:
     """Unless it is given, the scale is 1/√d."""
     _require_heads(q, k, v, 2)
-    return attention(q, k, v, False) == attention(q, k, v, False, scale=1 / words.sqrt(q.shape[1]))
+    return attention(q, k, v, False) == attention(q, k, v, False, scale=1 / primitives.sqrt(q.shape[1]))
 
 
 @theorem
@@ -182,7 +182,7 @@ def attention_causal(q: Tensor, k: Tensor, v: Tensor, r: Nat, c: Nat, align: Ali
     last = r + (keys - q.shape[0] if align == "end" else 0)
 
     def weight(s: Int) -> Real:
-        return where(s <= last, words.exp(sum_over(q.shape[1], lambda t: q[r, t] * k[s, t])), 0)
+        return where(s <= last, primitives.exp(sum_over(q.shape[1], lambda t: q[r, t] * k[s, t])), 0)
 
     mean = sum_over(keys, lambda s: weight(s) * v[s, c]) / sum_over(keys, weight)
     return attention(q, k, v, True, scale=1, align=align)[r, c] == where(last >= 0, mean, 0)

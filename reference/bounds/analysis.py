@@ -33,10 +33,10 @@ from opsem.reference.bounds.terms import (
     times,
 )
 from opsem.reference.bounds.units import FUNCTIONS, UNITS, unit_roundoff
+from opsem.spec.primitives import FLOAT8_DTYPES
 from opsem.spec.simplify import at, op
 from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import FALSE, ONE, ZERO, Kind, Term, apply, bind, const, node, subterms, variable, with_args
-from opsem.spec.words import FLOAT8_DTYPES
 
 _WHOLE_SHARE = const(1.25)
 """The most that a weight of a softmax can be off by: all of it, and a quarter for a sum that has rounded down."""

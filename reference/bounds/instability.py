@@ -1,4 +1,4 @@
-"""Whether rounding, or a kink, could change a truth, an integer or an index. The answer is a term too."""
+"""Whether rounding, or a kink, could change a boolean, an integer or an index. The answer is a term too."""
 
 from __future__ import annotations
 

@@ -9,9 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import ml_dtypes
 
+from opsem.spec.primitives import FLOAT_DTYPES
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Term, variable
-from opsem.spec.words import FLOAT_DTYPES
 
 T = TypeVar("T")
 finfo: Callable[[Any], Any] = ml_dtypes.finfo

@@ -1,6 +1,6 @@
 """Broadcasting, its adjoint, and arithmetic that broadcasts."""
 
-from opsem.spec import Mask, Shape, Tensor, gradient, operator, require, sequence, sum_over, tensor, words
+from opsem.spec import Mask, Shape, Tensor, gradient, operator, primitives, require, sequence, sum_over, tensor
 from opsem.spec.theory.broadcasting import aligned, bc_index, broadcasting, stretches
 
 
@@ -42,10 +42,12 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """
     require(stretches(shape, x.shape), "the shape broadcasts to x")
     lead, kept = x.rank - shape.len, aligned(shape, x.rank)
-    copies = sequence(x.rank, lambda k: words.where(kept[k] == 1, x.shape[k], 1))
+    copies = sequence(x.rank, lambda k: primitives.where(kept[k] == 1, x.shape[k], 1))
     return tensor(
         shape,
-        lambda j: sum_over(copies, lambda t: x[t + sequence(x.rank, lambda k: words.where(k < lead, 0, j[k - lead]))]),
+        lambda j: sum_over(
+            copies, lambda t: x[t + sequence(x.rank, lambda k: primitives.where(k < lead, 0, j[k - lead]))]
+        ),
     )
 
 
@@ -154,7 +156,7 @@ def where(mask: Mask, x: Tensor, y: Tensor) -> Tensor:
     Example:
         where(mask=[True, False, True], x=[[1, 2, 3], [4, 5, 6]], y=[[-1], [-2]])
     """
-    return broadcasting(words.where, mask, x, y)
+    return broadcasting(primitives.where, mask, x, y)
 
 
 where_grad = where.gradient

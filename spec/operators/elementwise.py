@@ -1,15 +1,15 @@
 """Functions of each element on its own."""
 
-from opsem.spec import Index, Real, Tensor, gradient, operator, pi, require, tensor, where, words
+from opsem.spec import Index, Real, Tensor, gradient, operator, pi, primitives, require, tensor, where
 from opsem.spec.theory.broadcasting import broadcasting
 
 
 def _logistic(value: Real) -> Real:
-    return 1 / (1 + words.exp(-value))
+    return 1 / (1 + primitives.exp(-value))
 
 
 def _normal_share(value: Real) -> Real:
-    return 0.5 * (1 + words.erf(value / words.sqrt(2)))
+    return 0.5 * (1 + primitives.erf(value / primitives.sqrt(2)))
 
 
 @operator
@@ -27,7 +27,7 @@ def maximum(x: Tensor, y: Tensor) -> Tensor:
     Example:
         maximum(x=[[1], [4]], y=[0, 2, 5])
     """
-    return broadcasting(words.maximum, x, y)
+    return broadcasting(primitives.maximum, x, y)
 
 
 @operator
@@ -45,7 +45,7 @@ def relu(x: Tensor) -> Tensor:
     Example:
         relu(x=[[-2, -1, 0], [0.5, 1, 3]])
     """
-    return words.maximum(x, 0)
+    return primitives.maximum(x, 0)
 
 
 @gradient(relu)
@@ -69,7 +69,7 @@ def exp(x: Tensor) -> Tensor:
     Example:
         exp(x=[[-2, -1, 0], [0.5, 1, 3]])
     """
-    return words.exp(x)
+    return primitives.exp(x)
 
 
 @operator
@@ -87,7 +87,7 @@ def log(x: Tensor) -> Tensor:
     Example:
         log(x=[[0, 0.5, 1], [2, 10, 100]])
     """
-    return words.log(x)
+    return primitives.log(x)
 
 
 @operator
@@ -105,7 +105,7 @@ def sqrt(x: Tensor) -> Tensor:
     Example:
         sqrt(x=[[0, 0.25, 1], [2, 4, 9]])
     """
-    return words.sqrt(x)
+    return primitives.sqrt(x)
 
 
 @operator
@@ -123,7 +123,7 @@ def rsqrt(x: Tensor) -> Tensor:
     Example:
         rsqrt(x=[[0.01, 0.25, 1], [2, 4, 16]])
     """
-    return 1 / words.sqrt(x)
+    return 1 / primitives.sqrt(x)
 
 
 @operator
@@ -141,7 +141,7 @@ def sin(x: Tensor) -> Tensor:
     Example:
         sin(x=[[-2, -1, 0], [0.5, 1, 3]])
     """
-    return words.sin(x)
+    return primitives.sin(x)
 
 
 @operator
@@ -159,7 +159,7 @@ def cos(x: Tensor) -> Tensor:
     Example:
         cos(x=[[-2, -1, 0], [0.5, 1, 3]])
     """
-    return words.cos(x)
+    return primitives.cos(x)
 
 
 @operator
@@ -177,7 +177,7 @@ def tanh(x: Tensor) -> Tensor:
     Example:
         tanh(x=[[-2, -1, 0], [0.5, 1, 3]])
     """
-    return words.tanh(x)
+    return primitives.tanh(x)
 
 
 @operator
@@ -227,7 +227,7 @@ def gelu_grad(dy: Tensor, x: Tensor) -> Tensor:
     """dy times the normal distribution's share below x, plus x times its density there."""
 
     def density(j: Index) -> Real:
-        return words.exp(-0.5 * x[j] * x[j]) / (words.sqrt(2) * words.sqrt(pi))
+        return primitives.exp(-0.5 * x[j] * x[j]) / (primitives.sqrt(2) * primitives.sqrt(pi))
 
     return tensor(x.shape, lambda j: dy[j] * (_normal_share(x[j]) + x[j] * density(j)))
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from opsem.spec.gradients import gradient, operator
 from opsem.spec.parameters import Index, Int, Nat, Real, Shape, Tensor
+from opsem.spec.primitives import exp, max_over, require, sum_over, tensor, where
 from opsem.spec.theory.shapes import setd
-from opsem.spec.words import exp, max_over, require, sum_over, tensor, where
 
 
 def _swapped(i: Index) -> Index:

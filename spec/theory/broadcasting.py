@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from opsem.spec.definitions import definition
 from opsem.spec.parameters import Bool, Index, Nat, Real, Shape, Tensor
+from opsem.spec.primitives import for_all, maximum, require, sequence, tensor, where
 from opsem.spec.theory.shapes import ones_then, pad
-from opsem.spec.words import for_all, maximum, require, sequence, tensor, where
 
 
 @definition

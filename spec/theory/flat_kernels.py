@@ -5,10 +5,10 @@ from typing import Any
 
 from opsem.spec.definitions import definition
 from opsem.spec.parameters import Int, Nat, Real, Row, Shape, Tensor
+from opsem.spec.primitives import for_all, max_over, require, sequence, sum_over, tensor, where
 from opsem.spec.theory.broadcasting import bc_shape, broadcasting, stretches
 from opsem.spec.theory.index_maps import bmap, imap
 from opsem.spec.theory.shapes import flatten, numel, unflatten
-from opsem.spec.words import for_all, max_over, require, sequence, sum_over, tensor, where
 
 Map = Callable[[Int], Int]
 Binary = Callable[[Real, Real], Real]

@@ -5,9 +5,9 @@ An axis is a size and a stride. A map is a base, the sizes and the strides, so `
 
 from opsem.spec.definitions import definition
 from opsem.spec.parameters import Index, Int, Nat, Shape
+from opsem.spec.primitives import require, sequence, sum_over, where
 from opsem.spec.theory.broadcasting import stretches
 from opsem.spec.theory.shapes import at1, inner, unflatten
-from opsem.spec.words import require, sequence, sum_over, where
 
 Axes = tuple[Shape, Index]
 IMap = tuple[Int, Shape, Index]

@@ -11,7 +11,7 @@ from typing import Any
 from opsem.spec.definitions import definition
 from opsem.spec.operators.linear import mtv, mv, outer
 from opsem.spec.parameters import Int, Real, Row, Tensor
-from opsem.spec.words import maximum, minimum, sequence, sum_over, tensor, where
+from opsem.spec.primitives import maximum, minimum, sequence, sum_over, tensor, where
 
 Backward = Callable[[Any], tuple[Any, list[Tensor]]]
 Layer = Callable[[Any], tuple[Any, Backward]]

@@ -2,8 +2,8 @@
 
 from opsem.spec.definitions import abstraction, definition
 from opsem.spec.parameters import Index, Indices, Int, Nat, Tensor, Tensors
+from opsem.spec.primitives import count, for_all, require, sequence, sum_over, tensor
 from opsem.spec.theory.shapes import setd
-from opsem.spec.words import count, for_all, require, sequence, sum_over, tensor
 
 
 def entries_of(vector: Indices) -> Index:

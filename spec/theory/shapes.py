@@ -5,8 +5,8 @@ from typing import Any
 from opsem.spec.definitions import abstraction, definition
 from opsem.spec.expr import Expr, lift
 from opsem.spec.parameters import Bool, Index, Int, Nat, Shape, Tensor
+from opsem.spec.primitives import for_all, implies, max_over, product_over, require, sequence, sum_over, where
 from opsem.spec.sorts import INT
-from opsem.spec.words import for_all, implies, max_over, product_over, require, sequence, sum_over, where
 
 
 @definition

@@ -2,7 +2,7 @@
 
 from opsem.spec.definitions import abstraction
 from opsem.spec.parameters import Nat, Real, Row
-from opsem.spec.words import exp, maximum, recurse, require
+from opsem.spec.primitives import exp, maximum, recurse, require
 
 
 @abstraction

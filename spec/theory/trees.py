@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from opsem.spec.definitions import abstraction, definition
 from opsem.spec.parameters import Int, Nat, Real, Row
-from opsem.spec.words import maximum, recurse, require, sequence, where
+from opsem.spec.primitives import maximum, recurse, require, sequence, where
 
 Addition = Callable[[Real, Real], Real]
 

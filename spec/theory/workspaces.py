@@ -2,8 +2,8 @@
 
 from opsem.spec.definitions import definition
 from opsem.spec.parameters import Bool, Index, Int, Tensor, Tensors
+from opsem.spec.primitives import exists, max_over, require, sequence, where
 from opsem.spec.theory.shapes import join
-from opsem.spec.words import exists, max_over, require, sequence, where
 
 
 @definition

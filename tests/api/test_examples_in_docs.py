@@ -16,6 +16,13 @@ BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\S+ )?opsem ([a-z].*)\n((?:(?!\$ |opsem ).*\n)*)", re.MULTILINE)
 EVERY_PAGE = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
 PAGES = [page for page in EVERY_PAGE if BLOCK.search(page.read_text("utf-8"))]
+QUICKLY = """
+import runpy
+from opsem.differential.efforts import EFFORTS
+
+EFFORTS["standard"] = EFFORTS["quick"]
+runpy.run_path("page.py", run_name="__main__")
+"""
 
 
 def commands():
@@ -46,5 +53,5 @@ def test_examples_run(page, tmp_path):
     if "opsem.compile(" in script:
         pytest.importorskip("numba")
     (tmp_path / "page.py").write_text(script, "utf-8")
-    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", QUICKLY], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

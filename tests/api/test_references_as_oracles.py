@@ -32,6 +32,7 @@ def mlp():
     return module, opsem.from_torch(module, torch.randn(4, 48))
 
 
+@pytest.mark.usefixtures("unshrunk")
 @pytest.mark.parametrize("dtype", LEAST_BIAS)
 def test_a_deep_network_is_judged(mlp, dtype):
     module, op = copy.deepcopy(mlp[0]).to(getattr(torch, dtype)), mlp[1]

@@ -10,7 +10,7 @@ from opsem.spec.terms import Kind, const, variable
 m, n, rate = variable("m", INT), variable("n", INT), variable("rate", REAL)
 
 
-def test_the_first_wish_is_the_last_to_give_way():
+def test_the_first_preference_is_the_last_to_give_way():
     product = op(Kind.EQ, op(Kind.MUL, m, n), const(36))
     assert nearest([product], {m: 4, n: 5}) == {m: 4, n: 9}
     assert nearest([product], {m: 5, n: 3}) == {m: 12, n: 3}

@@ -13,7 +13,7 @@ from opsem.proofs.core.derivatives import Derivative
 from opsem.proofs.core.exact import Lazy, points
 from opsem.proofs.core.facts import RuleError, equal, normal, pruned
 from opsem.proofs.core.kinks import kinks
-from opsem.proofs.core.sums import Expander, Loop, Monomial
+from opsem.proofs.core.sums import Expander, Monomial, SumLoop
 from opsem.proofs.core.theorems import call_congruence, call_length
 from opsem.spec import (
     Expr,
@@ -255,7 +255,7 @@ def summand(w, loops):
 
 
 def loop_over(domain):
-    return Loop.over(normal(domain.term))
+    return SumLoop.over(normal(domain.term))
 
 
 def reindexings(w):

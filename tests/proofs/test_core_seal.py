@@ -10,7 +10,7 @@ import pytest
 
 from opsem.proofs.attempts import Available, attempt
 from opsem.proofs.core.facts import Fact, RuleError, decide, for_all_elim, for_all_intro, within, witness
-from opsem.proofs.core.sums import Loop, Monomial, reindexing
+from opsem.proofs.core.sums import Monomial, SumLoop, reindexing
 from opsem.proofs.core.theorems import Stuck, Theorem, establish, specialisation
 from opsem.proofs.tactics.auto import Auto
 from opsem.spec import Expr, Index, Nat, Real, Tensor, definition, gradient, operator, require, theorem
@@ -125,8 +125,8 @@ def test_only_a_theorem_restates_an_operator():
 
 def test_a_map_cannot_hold_a_witness_that_depends_on_a_loop():
     """A witness is chosen once, so under the loop it would not be 0 past the ends of each shorter shape."""
-    old, rank = Loop.over(ONE), Loop.over(ONE)
-    index = Loop.over(sequence(rank.variable, lambda _: const(2)))
+    old, rank = SumLoop.over(ONE), SumLoop.over(ONE)
+    index = SumLoop.over(sequence(rank.variable, lambda _: const(2)))
     claim = over(Kind.ALL, sequence(old.variable, lambda _: const(2)), lambda i: op(Kind.EQ, at(i, ZERO), ZERO))
     assert within(claim, witness(claim)) is not TRUE
     backward = op(Kind.ADD, at(index.point, ZERO), const(-1))
@@ -135,7 +135,7 @@ def test_a_map_cannot_hold_a_witness_that_depends_on_a_loop():
 
 
 def test_a_map_cannot_capture_a_free_variable():
-    old, k = Loop.over(variable("n", INT)), variable("k", INT)
+    old, k = SumLoop.over(variable("n", INT)), variable("k", INT)
     summand = Monomial(loops=(old,), guards=(op(Kind.LT, old.variable, k),))
     with pytest.raises(RuleError):
-        reindexing(summand, [Loop(k, old.domain)], [old.variable], [k])
+        reindexing(summand, [SumLoop(k, old.domain)], [old.variable], [k])

@@ -81,7 +81,7 @@ def min_over(domain: Any, value: Callable[[Expr], Any]) -> Number:
 
 
 def converted(number: Number, sort: Sort) -> Expr:
-    """As PyTorch converts between truths, integers and floats."""
+    """As PyTorch converts between booleans, integers and floats."""
     value = Expr(lift(number))
     if value.term.sort is sort:
         return value
