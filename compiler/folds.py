@@ -30,7 +30,7 @@ from opsem.compiler.shorthands import (
 from opsem.compiler.steps import Axes, Loop, Mode, is_static, reads_data
 from opsem.reference import patterns
 from opsem.reference.dtypes import FLOATS
-from opsem.reference.patterns import SizedNest, axes_in, both_ways, conjuncts, in_order, read, slack
+from opsem.reference.patterns import Nest, axes_in, both_ways, conjuncts, in_order, read, slack
 from opsem.spec.polynomials import polynomial
 from opsem.spec.simplify import build, inside, minus, op, replace
 from opsem.spec.sorts import REAL
@@ -40,12 +40,12 @@ _MOST_SCANS = 512
 """A search that passes over its keys more often than this is slower than the sort that `evaluate` would use."""
 
 
-def opened(builder: Builder, fold: Term) -> SizedNest:
+def opened(builder: Builder, fold: Term) -> Nest:
     nest = patterns.nest(fold)
     return changed(nest, guards=tuple(guard for guard in nest.guards if not builder.ranges.holds(guard)))
 
 
-def folded(builder: Builder, nest: SizedNest) -> Term:
+def folded(builder: Builder, nest: Nest) -> Term:
     if not nest.axes:
         return _guarded(builder, nest, builder.value(nest.body))
     rules = _plain_count, keys.counted, _running, _claim, _scatter, _below, keys.joined, _intervals, _contraction
@@ -55,19 +55,19 @@ def folded(builder: Builder, nest: SizedNest) -> Term:
     return _dense(builder, nest)
 
 
-def _neutral(builder: Builder, nest: SizedNest) -> Term:
+def _neutral(builder: Builder, nest: Nest) -> Term:
     return builder.neutral(nest.kind, nest.body.sort)
 
 
-def _guard(builder: Builder, nest: SizedNest) -> Term:
+def _guard(builder: Builder, nest: Nest) -> Term:
     return builder.value(both(*nest.guards))
 
 
-def _kept(nest: SizedNest) -> Axes:
+def _kept(nest: Nest) -> Axes:
     return without(axes_of(*nest.grid), nest.axes)
 
 
-def _dense(builder: Builder, nest: SizedNest) -> Term:
+def _dense(builder: Builder, nest: Nest) -> Term:
     """A loop over every point. If it counts keys that may be sorted, each call runs that or a binary search."""
     kept, bisection = _kept(nest), searches.bisection(builder, nest)
     target, limit = builder.buffer(map(extent, kept), nest.body.sort), patterns.ragged(nest)
@@ -88,13 +88,13 @@ def _dense(builder: Builder, nest: SizedNest) -> Term:
     return _guarded(builder, nest, read(target, kept))
 
 
-def _guarded(builder: Builder, nest: SizedNest, total: Term) -> Term:
+def _guarded(builder: Builder, nest: Nest, total: Term) -> Term:
     """Under the guards that mention no axis of the fold."""
     outer = [guard for guard in nest.guards if not nest.is_inner(guard)]
     return where(builder.value(both(*outer)), total, _neutral(builder, nest))
 
 
-def _plain_count(builder: Builder, nest: SizedNest) -> Term | None:
+def _plain_count(builder: Builder, nest: Nest) -> Term | None:
     if nest.kind is Kind.SUM and nest.body is ONE and not nest.guards:
         return builder.value(times(*[greatest(extent(axis), ZERO) for axis in nest.axes]))
     return None
@@ -114,12 +114,12 @@ def _scanned(builder: Builder, kind: Kind, terms: Term, axis: Term, is_forward: 
     return read(target, axes)
 
 
-def _running(builder: Builder, nest: SizedNest) -> Term | None:
+def _running(builder: Builder, nest: Nest) -> Term | None:
     limit = patterns.running(nest)
     if limit is None:
         return None
     if later := tuple(axis for axis in nest.axes if axis in limit.bound.free):
-        return _dense(builder, SizedNest(nest.kind, later, (), folded(builder, nest.without(*later))))
+        return _dense(builder, Nest(nest.kind, later, (), folded(builder, nest.without(*later))))
     rest, axis = nest.without(limit.guard, limit.axis), limit.axis
     if limit.is_upper and not (rest.guards or rest.axes):
         whole = keys.widened(builder, axis, rest.body)
@@ -140,12 +140,12 @@ def _running(builder: Builder, nest: SizedNest) -> Term | None:
     return builder.ranges.pruned(builder.ranges.pruned(found))
 
 
-def _failures(nest: SizedNest) -> SizedNest:
+def _failures(nest: Nest) -> Nest:
     """A ∀ can only fail where its opposite holds, which a key may pin down."""
     return changed(nest, guards=nest.guards + conjuncts(negated(nest.body)), body=FALSE)
 
 
-def _claim(builder: Builder, nest: SizedNest) -> Term | None:
+def _claim(builder: Builder, nest: Nest) -> Term | None:
     if nest.kind is not Kind.ALL or nest.body is FALSE:
         return None
     return _scatter(builder, _failures(nest)) or keys.joined(builder, _failures(nest))
@@ -161,18 +161,18 @@ def marked(builder: Builder, choice: Term) -> Term | None:
     return None
 
 
-def _scatter(builder: Builder, nest: SizedNest) -> Term | None:
+def _scatter(builder: Builder, nest: Nest) -> Term | None:
     return scattered(builder, nest) if patterns.scatter(nest)[0] else None
 
 
-def scattered(builder: Builder, nest: SizedNest, start: Term | None = None, is_combined: bool = True) -> Term:
+def scattered(builder: Builder, nest: Nest, start: Term | None = None, is_combined: bool = True) -> Term:
     """A fold under equations that give some outer axes. Each element begins with `start`."""
     found, rest = patterns.scatter(nest)
     kept = _kept(nest)
     # The axes that move no key are folded first, if that is a matrix product.
     keyed = [axis for axis in rest.axes if axis in axes_in(*found.values())]
     if len(keyed) < len(rest.axes) and patterns.contraction(inner := rest.without(*keyed)):
-        rest = SizedNest(rest.kind, tuple(keyed), (), folded(builder, inner))
+        rest = Nest(rest.kind, tuple(keyed), (), folded(builder, inner))
     index = tuple(builder.value(found.get(axis, axis)) for axis in kept)
     fits = [inside(key, builder.length(axis)) for axis, key in zip(kept, index, strict=True) if axis in found]
     value, guard = builder.value(rest.body), both(_guard(builder, rest), *fits)
@@ -182,7 +182,7 @@ def scattered(builder: Builder, nest: SizedNest, start: Term | None = None, is_c
     return read(target, kept)
 
 
-def _below(builder: Builder, nest: SizedNest) -> Term | None:
+def _below(builder: Builder, nest: Nest) -> Term | None:
     """A fold over the points whose key is at most an outer axis: scatter them to their keys, and accumulate."""
     for guard in filter(nest.is_inner, nest.guards):
         rest, gap = nest.without(guard), slack(guard) or ZERO
@@ -197,12 +197,12 @@ def _below(builder: Builder, nest: SizedNest) -> Term | None:
     return None
 
 
-def _intervals(builder: Builder, nest: SizedNest) -> Term | None:
+def _intervals(builder: Builder, nest: Nest) -> Term | None:
     found = patterns.intervals(nest)
     return _scatter(builder, found) if found else None
 
 
-def _contraction(builder: Builder, nest: SizedNest) -> Term | None:
+def _contraction(builder: Builder, nest: Nest) -> Term | None:
     """A sum of the products of two affine reads, which the back ends know as a matrix product."""
     factors = patterns.contraction(nest)
     if factors is None or builder.work not in FLOATS:

@@ -25,7 +25,7 @@ from opsem.compiler.shorthands import (
 )
 from opsem.compiler.steps import Loop, Mode, Sort, Terms, is_static, reads_data
 from opsem.reference import patterns
-from opsem.reference.patterns import Grouping, Selection, SizedNest, axes_in, ceiling, new_axis, read
+from opsem.reference.patterns import Grouping, Nest, Selection, axes_in, ceiling, new_axis, read
 from opsem.spec.simplify import inside, minus, replace
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, const, subterms
@@ -111,7 +111,7 @@ def _is_keyed(grouping: Grouping) -> bool:
     return all(key.sort is INT for key in grouping.keys) and any(map(reads_data, grouping.keys))
 
 
-def counted(builder: Builder, nest: SizedNest) -> Term | None:
+def counted(builder: Builder, nest: Nest) -> Term | None:
     if nest.kind is not Kind.SUM or nest.body is not ONE:
         return None
     if (chosen := patterns.selection(nest)) and _is_keyed(chosen.grouping):
@@ -150,7 +150,7 @@ def _selected(builder: Builder, found: Selection) -> Term:
     return builder.ranges.pruned(where(less(number, ZERO), ZERO, chosen))
 
 
-def joined(builder: Builder, nest: SizedNest) -> Term | None:
+def joined(builder: Builder, nest: Nest) -> Term | None:
     """A fold over the points whose keys equal values from outside: fold each key's points once, then look up."""
     found = patterns.search(nest)
     if not found or found.cut or not _is_keyed(found.grouping):

@@ -93,7 +93,7 @@ class Lowering(Builder):
         axes: Axes = ()
         waiting = TRUE
         for claim in claims:
-            nest = folds.opened(self, claim) if claim.kind is Kind.ALL else patterns.SizedNest(Kind.ALL, (), (), claim)
+            nest = folds.opened(self, claim) if claim.kind is Kind.ALL else patterns.Nest(Kind.ALL, (), (), claim)
             if nest.axes != axes:
                 self.loop(Loop(Mode.CHECK, axes, waiting))
                 axes, waiting = nest.axes, TRUE

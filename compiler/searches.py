@@ -22,7 +22,7 @@ from opsem.compiler.shorthands import (
     without,
 )
 from opsem.compiler.steps import STATE, Axes, Loop, Mode
-from opsem.reference.patterns import SizedNest, axes_in, ceiling, new_axis, read, slack
+from opsem.reference.patterns import Nest, axes_in, ceiling, new_axis, read, slack
 from opsem.spec.simplify import minus, replace
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, variable
@@ -41,7 +41,7 @@ class Bisection(NamedTuple):
     is_at_start: bool
 
 
-def bisection(builder: Builder, nest: SizedNest) -> Bisection | None:
+def bisection(builder: Builder, nest: Nest) -> Bisection | None:
     """For a count under one comparison and any upper limits, in which several queries meet the same keys."""
     if nest.kind is not Kind.SUM or nest.body is not ONE or len(nest.axes) != 1 or builder.is_nested:
         return None
