@@ -33,7 +33,7 @@ def seconds_of_each():
 
 def seconds_of(case, rows, width, running):
     times = []
-    for _ in range(3 if rows < 64 else 1):
+    for _ in range(2):  # the first compiles
         shapes = [[rows if size == 6 else width for size in x.shape] for x in case.example]
         given = [(40 * torch.rand(shape)).to(x.dtype) for shape, x in zip(shapes, case.example, strict=True)]
         began = time.process_time()

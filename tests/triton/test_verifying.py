@@ -43,6 +43,15 @@ def test_with_no_reference_there_are_four_goals_and_the_assumptions_are_printed(
     assert "no two arguments share memory" in str(proof)
 
 
+def test_a_launcher_may_round_up_to_a_power_of_two_by_itself():
+    def softmax(x):
+        out, width = x.new_empty(x.shape), x.shape[1]
+        triton_kernels._softmax[(len(x),)](x, out, width, *x.stride(), 1 << (width - 1).bit_length())
+        return out
+
+    assert verified(None, softmax, torch.randn(3, 5), **MODEST).ok
+
+
 def test_an_operator_can_be_the_reference():
     assert verified(ops.softmax, lambda x, axis: triton_kernels.online_softmax(x), torch.randn(3, 5), -1, **MODEST).ok
 

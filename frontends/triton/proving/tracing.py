@@ -81,6 +81,26 @@ class Unknowns:
                 yield op(Kind.OR, *choices, at_least(power, const(1 << _LARGEST_POWER)))
 
 
+@dataclass(eq=False)
+class _BitLength:
+    """In `1 << (n - 1).bit_length()`, which is a launcher's own `next_power_of_2(n)`. It has no other use."""
+
+    number: Any
+    next_power: Callable[[Any], Any]
+
+    def __rlshift__(self, one: int) -> Any:
+        return one * self.next_power(1 - self.number if self.number < 0 else 1 + self.number)
+
+    def __rpow__(self, two: int) -> Any:
+        return 1 << self if two == 2 else NotImplemented
+
+    def __bool__(self) -> bool:
+        return bool(self.number != 0)
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("the length in bits of a size cannot be compared")
+
+
 class Tracer(Launches):
     def __init__(self, domain: CallDomain, unknowns: Unknowns, hints: Sizes, variant: Variant) -> None:
         """`hints` say which way each of the launcher's tests goes."""
@@ -201,7 +221,10 @@ class Tracer(Launches):
             self._unknowns.powers[power], self._hints[power] = size, usual(n.node.hint)
             return self._integer(power, 1)
 
-        with replaced(triton.next_power_of_2, {"fn": next_power}):
+        with (
+            replaced(triton.next_power_of_2, {"fn": next_power}),
+            replaced(torch.SymInt, {"bit_length": lambda n: _BitLength(n, next_power)}),
+        ):
             yield
 
     def strides(self, x: Any) -> tuple[Any, ...]:
