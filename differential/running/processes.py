@@ -24,6 +24,8 @@ _NO_RECYCLING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 """loky would take a library's import or a large case for a leak, and start the process anew."""
 _QUIET_TRACKER = "ignore:resource_tracker"
 """It clears up after a process that was killed, which needs no word to the user."""
+_STOPPING = 0.5
+"""Seconds that a process gets to stop. The signal takes effect only when it next runs."""
 
 
 class Child(Executor):
@@ -75,12 +77,16 @@ class Child(Executor):
 
 
 def _kill_with_descendants(pid: int) -> None:
+    """Each is stopped first, or it would replace the children that it loses, and the new ones would be missed."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        process.suspend()  # or it would replace the children that it loses, and the new ones would be missed
-        for each in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
+        process.suspend()
+        deadline = time.monotonic() + _STOPPING
+        while process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        for child in process.children():
+            _kill_with_descendants(child.pid)
+        process.kill()
 
 
 def ending(error: BrokenExecutor) -> str:
