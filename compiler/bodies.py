@@ -103,7 +103,7 @@ def _split(term: Term) -> tuple[dict[Term, Term], Term]:
 
 
 class Writer:
-    """Writes a loop's `body`, and lists the `accesses` and `primitives` that the host must supply to run it."""
+    """Writes a loop's `body`, and lists the `accesses` and `words` that the host must supply to run it."""
 
     def __init__(self, loop: Loop, host: Statics) -> None:
         self.loop, self.host, self.work = loop, host, host.lowered.work

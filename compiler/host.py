@@ -261,7 +261,7 @@ class Host(Statics):
         self.decline_if(f"({run})", FAILED)
 
     def _record(self, writer: Writer, slots: Terms, words: list[str]) -> list[Role]:
-        """Adds a loop's record to `primitives`."""
+        """Adds a loop's record to `words`."""
         loop, accesses, roles = writer.loop, writer.accesses, []
         axes = [*_order(loop, accesses)]
         if extent(writer.pieces) is not ONE:

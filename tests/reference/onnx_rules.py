@@ -272,7 +272,7 @@ RULES = {
     **{name: _named(name.lower()) for name in ("Exp", "Log", "Sqrt", "Sin", "Cos", "Tanh")},
     "Div": _div,
     "Gelu": _gelu,
-    "Spreference": _swish,
+    "Swish": _swish,
     "SwiGLU": _swish,
     "Sum": lambda *inputs: reduce(our.add, inputs),
     "Mean": lambda *inputs: our.div(reduce(our.add, inputs), len(inputs)),
