@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-LONGEST = 100
+LONGEST = 90
 """The seconds after which a check is stopped."""
 KERNEL = """
 import runpy
@@ -63,11 +63,11 @@ def main():
     for problem in problems[: given.sample]:
         both = checked(problem, ""), checked(problem, " * 1.001")
         right += both[0][0].startswith("passed") and both[1][0].startswith("failed")
-        times.append(both[0][1])
-        shown = "; ".join(f"{verdict} in {cpu:.1f} s ({clock:.0f} s on the clock)" for verdict, cpu, clock in both)
+        times.append(both[0][2])
+        shown = "; ".join(f"{verdict} in {clock:.1f} s ({cpu:.0f} s of CPU)" for verdict, cpu, clock in both)
         print(f"{problem.parent.name}/{problem.stem}: {shown}", flush=True)
     print(f"{right} of {len(times)} pass as their own kernel, and fail when too large")
-    print(f"CPU time of the first check: median {statistics.median(times):.1f} s, at most {max(times):.1f} s")
+    print(f"The first check takes: median {statistics.median(times):.1f} s, at most {max(times):.1f} s")
 
 
 if __name__ == "__main__":

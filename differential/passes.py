@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -82,10 +83,12 @@ class Pass:
             schedule.builder.allows, schedule.builder.reuses_shapes = pace.allows, pace.reuses_shapes
         try:
             for schedule in self.schedules:
-                self._follow(schedule, schedule.first(), is_needed=True)
+                self._follow(schedule, self._one_each_once_late(schedule.first()), is_needed=True)
+            for need in [need for need in main.builder.needs if need in self._tried - self._met]:
+                self._follow(main, self._until_met(main.again(need)), is_needed=True)
             for _ in range(_ROUNDS):
                 if not self.is_over and self._evidence.wants_more:
-                    self._follow(main, main.ordinary(_ROUND), is_needed=True)
+                    self._follow(main, takewhile(lambda _: not pace.is_behind(), main.ordinary(_ROUND)), is_needed=True)
             pace.start_part(len(self.schedules), is_hard=True)
             self._follow(main, main.hard(), is_needed=False)
             for left, schedule in zip(range(len(self.schedules), 0, -1), [*self.schedules[1:], main], strict=True):
@@ -100,6 +103,17 @@ class Pass:
                 self._add(failure, schedule)
         self.trials.set_aside = []
         self._sum_up()
+
+    def _one_each_once_late(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """A costly reference gets one case for each long axis, and more only if that one decides nothing."""
+        seen = set()
+        for batch in batches:
+            if batch.need in (None, EXAMPLE, EXAMPLE_SHAPES) or batch.need not in seen or not self.pace.is_behind():
+                seen.add(batch.need)
+                yield batch
+
+    def _until_met(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return takewhile(lambda batch: batch.need not in self._met, batches)
 
     def _follow(self, schedule: Schedule, batches: Iterable[Batch], is_needed: bool) -> None:
         if self.is_over or self._is_late(is_needed):

@@ -1,6 +1,7 @@
 """The command line. Each verb is a module of this package, which is imported only when the verb is used."""
 
 import importlib
+import os
 import sys
 from typing import Any, cast
 
@@ -80,3 +81,5 @@ def main() -> None:
 
     The exit status is 0 if all is well, 1 for a finding and 2 for a wrong call.
     """
+    # PyTorch then takes huge pages, as NumPy does. Page faults would be a third of the time of a large reference.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -69,6 +69,11 @@ class Schedule:
         """What no check may pass without. Each part is planned when it is reached, as most faults show in the first."""
         return self._batches(self._own_shapes() if self.space.domain.shapes else self._core_steps())
 
+    def again(self, need: str) -> Iterator[Batch]:
+        """For what the first cases of a reference have left undecided."""
+        probed = self.space.probed
+        return self._batches(self._core.again(need, probed.example, self.effort.example) if probed else ())
+
     def hard(self) -> Iterator[Batch]:
         """Every kind of value, the sizes 1 and 0, and very long axes."""
         is_early = self.effort.starts_wide or self.settings.seconds is not None

@@ -63,6 +63,8 @@ class Core:
     def __init__(self, space: Space, frame: Frame, dtype: DType, random: Random) -> None:
         self.space, self.frame, self.dtype, self.random = space, frame, dtype, random
         self.gaps: list[str] = []
+        self._long: dict[str | None, tuple[Term, Values, Sequence[str]]] = {}
+        """For each need, the axis that it is about, and the sizes and fills that it got."""
 
     def nearest(self, focus: Mapping[Term, int], most: float, pool: Sequence[int] = BESIDE) -> Values | None:
         """The sizes that come nearest to these in the domain. The longest are halved until they cost at most `most`."""
@@ -102,11 +104,23 @@ class Core:
                 sizes = self.nearest(dict.fromkeys([dim, *self._totals(dim)], size), most)
                 if sizes is not None and sizes[dim] > reached[dim] and not self.frame.gives_nothing(sizes):
                     reached[dim] = sizes[dim]
-                    yield Step(self.frame, fills, sizes=sizes, need=f"{dim} = {sizes[dim]:,}" if is_axis(dim) else None)
+                    need = f"{dim} = {sizes[dim]:,}" if is_axis(dim) else None
+                    self._long[need] = dim, sizes, fills
+                    yield Step(self.frame, fills, sizes=sizes, need=need)
         for dim, size in reached.items():
             possible = self._solved({dim: CORE_SIZES[-1]}, BESIDE) if size < CORE_SIZES[-1] // 2 else None
             if is_axis(dim) and possible and possible[dim] > 2 * size and not self.frame.gives_nothing(possible):
                 self.gaps.append(f"{dim} above {size:,}, which would cost too much")
+
+    def again(self, need: str, example: Mapping[str, Any], most: float) -> Iterator[Step]:
+        """One of those with the other axes nearer to the example's. Norms over two elements amplify rounding."""
+        if need not in self._long:
+            return
+        dim, first, fills = self._long[need]
+        others = {other: min(size, _WIDE) for other, size in self.preferences_for(example).items() if other is not dim}
+        sizes = self._solved({dim: first[dim], **others}, BESIDE)
+        is_fit = sizes is not None and sizes[dim] == first[dim] and self.frame.cost(sizes) <= most
+        yield Step(self.frame, fills, sizes=sizes if is_fit else first, need=need)
 
     def _totals(self, dim: Term) -> list[Term]:
         """If it counts packed sequences: the axes that they lie on. Were those short, nearly all would be empty."""

@@ -107,7 +107,7 @@ class Evidence:
         names = [*_names(oracle)]
         self._expected.update(_results(oracle))
         self._has_cheap_cases |= not oracle.is_costly
-        if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_costly and self._caught):
+        if verdict.is_repeat or not _is_decided(verdict) or (oracle.is_costly and self._suffices()):
             return None
         slots = slots_in(oracle.slots)
         for name in dict.fromkeys(names):
@@ -120,6 +120,9 @@ class Evidence:
             for k, (name, slope) in enumerate(zip(names, slopes, strict=False))
         ]
         return next(filter(None, flaws), None)
+
+    def _suffices(self) -> bool:
+        return next(self.lacks(), None) is None
 
     def _pool(self, oracle: Oracle, name: str, k: int, slope: float, way: str) -> Flaw | None:
         if not oracle.case.is_ordinary or oracle.is_large or oracle.are_discrete[k] or not typical(oracle.centres[k]):
@@ -155,6 +158,8 @@ class Evidence:
 
         for way, spoil in _SPOILS.items():
             is_settled = way in self._caught[name] or (way == "ones" and self._caught[name])
+            if "neighbour" in way and not oracle.case.is_ordinary:  # only extremes may tell some results' rows apart
+                continue
             if is_settled or self._tries[name, way] >= _LAST_TRY or not any(_is_changed(oracle, k, spoil) for k in own):
                 continue
             self._tries[name, way] += 1
@@ -163,7 +168,8 @@ class Evidence:
                 self._caught[name].add(way)
         size = sum(oracle.rounded[k].size for k in own)
         dtype = oracle.rounded[own[0]].dtype
-        if not is_float(dtype) or self._is_sharp(name) or size <= _GROWTH * self._tested_on[name]:
+        is_lacking = oracle.is_costly and self._resolutions.get(name) == math.inf
+        if not is_float(dtype) or self._is_sharp(name) or (size <= _GROWTH * self._tested_on[name] and not is_lacking):
             return
         is_usable = oracle.case.is_ordinary or not self._tested_on[name]
         if is_usable and any(_is_changed(oracle, k, np.zeros_like) for k in own):
@@ -235,6 +241,9 @@ def _is_changed(oracle: Oracle, k: int, spoil: Callable[[Array], Array]) -> bool
     greatest = float(np.max(change, initial=0, where=np.isfinite(change)))
     if greatest <= oracle.units.underflow / oracle.bias:
         return False
+    largest = float(np.max(np.abs(centre), initial=0, where=np.isfinite(centre)))
+    if greatest <= min(MARGIN * oracle.bias, _COARSEST) * largest:  # the rows of a deep network may be that alike
+        return False
     scale = max(oracle.case.magnitudes(), default=1.0)
     return greatest > _NOTHING * scale or (oracle.case.is_ordinary and greatest > _float64_noise(oracle, k))
 
@@ -254,7 +263,7 @@ def is_telling(oracle: Oracle, verdict: Verdict) -> bool:
     if not _is_decided(verdict) or any(verdict.entries.get(how) for how in ("bits", "exactly", "within a bound")):
         return _is_decided(verdict)
     assert verdict.entries[BY_SIMULATION]
-    if oracle.is_costly:  # a run would double its cost, and the smaller cases have shown that the judges see
+    if oracle.is_costly and not oracle.has_deviations:  # a run would double its cost, and the kernel needed none
         return any(np.isfinite(centre).any() for centre in oracle.centres)
     runs = [
         sums(*pair, are_errors=True) for pair in zip(oracle.deviations(0), oracle.centres, strict=True) if pair[1].size

@@ -173,6 +173,11 @@ class Oracle(ABC):
             self._deviations[number, gain] = found
         return found
 
+    @property
+    def has_deviations(self) -> bool:
+        """Whether those of the first simulated kernel are at hand."""
+        return (0, 1.0) in self._deviations
+
     def kinks(self, number: int) -> list[Array]:
         """The elements of each result that one way to settle a gradient's ties changes."""
         each = zip(self.run(_shaken(self.case, number), None), self.centres, strict=True)

@@ -28,6 +28,7 @@ _RANGES = ((0.0, None), (0.0, 1.0))
 """Those that a reference may insist on, as for a probability."""
 _LARGE_INTEGERS = (2**24 + 1, 2**31 + 1, 2**53 + 1)
 """Past what float32, int32 and float64 hold."""
+_FLOAT32_UNIT = 2.0**-24
 _WELL_PAST = 4096
 """An integer that is this much greater shows whether the work depends on it."""
 
@@ -305,8 +306,11 @@ class Survey:
 
     @cached_property
     def is_constant(self) -> bool:
-        """Whether other values of the floats give the same results."""
-        return len(self._wild) == len(self.prober.values) and self._wild_run.is_like(self.usual)
+        """Whether other values of the floats give the same results, as far as float32 can tell."""
+        if len(self._wild) < len(self.prober.values) or self._wild_run.shapes != self.usual.shapes:
+            return False
+        pairs = zip(self._wild_run.results or (), self.usual.results or (), strict=True)
+        return all(np.allclose(a, b, 0, _FLOAT32_UNIT * np.abs(b).max(initial=0) * is_float(b.dtype)) for a, b in pairs)
 
 
 def _at_most(low: Formula, high: Formula) -> Formula:

@@ -26,6 +26,7 @@ _EMULATED_CALLS = 60
 """On the emulator a long loop takes one turn at a time. A further case may be expected to take 1/60 of its pass."""
 _NEEDED = 30
 """With no budget, a case that no check may pass without may take this many times as long as another."""
+_NEEDED_SHARE = 0.3
 _HARD_SHARE = 0.25
 """With no budget, making and judging the hard cases gets this much of a pass's time, however late it is."""
 
@@ -106,6 +107,10 @@ class Pace:
         if is_needed:  # the next call may show that the last one was compiling
             return self._is_settled and self.spent >= self._budget
         return self.spent >= self._part_end
+
+    def is_behind(self) -> bool:
+        """Whether the needed cases have had their share of a clock of our own, and so should be as few as will do."""
+        return self._budget == math.inf and not self._is_emulated and self.position > _NEEDED_SHARE
 
     def time_to_investigate(self) -> float:
         return min(self._effort.patience / 2, _SHRINKING * self._budget - self.spent)

@@ -18,7 +18,7 @@ from opsem.differential.conventions import PLAIN
 from opsem.differential.generating.domain import Domain, variants
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
-from opsem.frontends.torch.references import Reference
+from opsem.frontends.torch.references import SMALL, Reference
 from opsem.frontends.torch.rules.orders import RANKED
 from opsem.frontends.torch.tracing import failure, refusal
 from opsem.frontends.torch.translation import Translation
@@ -32,8 +32,6 @@ from opsem.spec.sorts import INT
 from opsem.spec.terms import FALSE, Kind, Term, const, subterms
 from opsem.spec.traces import Requirement
 
-SMALL = 1 << 18
-"""The most entries of an example that is run as it is."""
 _AGREEMENT = 1e-6
 """The constants of a reference may have been rounded to float32, or be chosen by the dtype."""
 LONG_ENOUGH, OTHERWISE = "the axis is long enough", "the reference fails or takes another path otherwise"

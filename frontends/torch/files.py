@@ -5,23 +5,28 @@ from __future__ import annotations
 import ast
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from opsem.differential.running.memory import whole_memory
 from opsem.frontends.torch.calls import Form
-from opsem.frontends.torch.comparison import SMALL
 from opsem.frontends.torch.modules import Following
+from opsem.frontends.torch.references import SMALL
 from opsem.frontends.torch.weights import Weights
 from opsem.spec import DefinitionError
 from opsem.spec.errors import did_you_mean
 
 _SEED = 0
+_BYTES_A_WEIGHT = 32
+"""Four copies in float32, between the two processes, and two in float64."""
 _FACTORIES = (torch.rand, torch.randn, torch.randint, torch.zeros, torch.ones, torch.full, torch.empty)
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
 
@@ -103,6 +108,24 @@ def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> l
     return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
 
 
+@contextmanager
+def _within_memory(name: str) -> Iterator[None]:
+    """The system would otherwise end the check without a word, after a minute. A weight takes none until it is set."""
+    sizes: dict[int, int] = {}
+    total_memory = whole_memory()
+
+    def count(_layer: Any, _name: str, weight: torch.Tensor | None) -> None:
+        sizes[id(weight)] = 0 if weight is None or is_lazy(weight) else weight.numel()
+        if (total := sum(sizes.values())) * _BYTES_A_WEIGHT > total_memory:
+            raise DefinitionError(
+                f"{name} has {total:,} weights or more, which take {total * _BYTES_A_WEIGHT / 1e9:.0f} GB to check, "
+                f"and there are {total_memory / 1e9:.0f}: make get_init_inputs() and get_inputs() smaller"
+            )
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
 def constructed(found: Any, home: ModuleType) -> Any:
     """A class of modules, with the arguments that `get_init_inputs` gives. Anything else is left as it is."""
     if not isinstance(found, type):
@@ -115,7 +138,8 @@ def constructed(found: Any, home: ModuleType) -> Any:
     except TypeError as error:
         advice = "get_init_inputs(), beside the reference, has to return its arguments"
         raise DefinitionError(f"{found.__name__} cannot be constructed ({error}): {advice}") from None
-    module = _seeded(lambda: found(*given))
+    with _within_memory(found.__name__):
+        module = _seeded(lambda: found(*given))
     return module.eval() if any(isinstance(layer, _RANDOM_LAYERS) for layer in module.modules()) else module
 
 

@@ -21,9 +21,10 @@ from opsem.frontends.torch.calls import Form, named
 from opsem.frontends.torch.comparison import Comparison
 from opsem.frontends.torch.probed import MOST_VARIED, Option, Probed, Weight, other_value, require_choices
 from opsem.frontends.torch.references import Reference
+from opsem.frontends.torch.signatures import parameter_for
 from opsem.frontends.torch.state import State
 from opsem.frontends.torch.tracing import Wrapped, exported, quietly, refusal
-from opsem.frontends.torch.translation import Translation, parameter_for
+from opsem.frontends.torch.translation import Translation
 from opsem.frontends.torch.widening import name_of_dtype
 from opsem.spec import DefinitionError, Expr, Gradient, Operator
 from opsem.spec.expr import lift

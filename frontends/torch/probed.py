@@ -32,8 +32,8 @@ from opsem.frontends.torch.oracle import TorchOracle
 from opsem.frontends.torch.references import Reference, as_arrays
 from opsem.frontends.torch.rounding import Family, family_of, name_of
 from opsem.frontends.torch.rules.values import Value, sort_of
+from opsem.frontends.torch.signatures import parameter_for, typed
 from opsem.frontends.torch.state import State
-from opsem.frontends.torch.translation import parameter_for, typed
 from opsem.frontends.torch.widening import as_array, name_of_dtype
 from opsem.spec import Expr, Int, Operator, exp, join, maximum, require, sequence, sqrt, sum_over, tensor
 from opsem.spec.expr import lift

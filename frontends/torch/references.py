@@ -24,6 +24,8 @@ from opsem.frontends.torch.widening import Wide, Widening, as_array, handed, nam
 from opsem.reference.dtypes import Array
 from opsem.spec.primitives import FLOAT_DTYPES
 
+SMALL = 1 << 18
+"""The most entries of an example that is run as it is."""
 WIDENS_INDICES = "a cast of narrow integers"
 """Among a run's work, if it has one."""
 _MOST_STEPS = 200_000

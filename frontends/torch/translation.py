@@ -30,15 +30,14 @@ from opsem.frontends.torch.rules.values import (
     sort_of,
     with_axis,
 )
+from opsem.frontends.torch.signatures import parameter_for, typed
 from opsem.frontends.torch.sizes import Sizes
 from opsem.frontends.torch.tracing import is_random, line_of, name_of, refusal
 from opsem.frontends.torch.widening import name_of_dtype
-from opsem.reference.dtypes import VALUES, dtype_name
-from opsem.spec import Expr, Indices, Mask, Operator, Tensor, cast, implies, require, tensor
-from opsem.spec.parameters import Parameter, type_of
+from opsem.spec import Expr, Operator, cast, implies, require, tensor
 from opsem.spec.primitives import FLOAT_DTYPES, integer_range
 from opsem.spec.simplify import call, op, over, replace, simplify
-from opsem.spec.sorts import BOOL, INT, REAL
+from opsem.spec.sorts import INT, REAL
 from opsem.spec.terms import ZERO, Kind, Term, conjuncts, const, subterms, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, recording
 
@@ -46,10 +45,6 @@ ASSUMED = "the reference assumes it"
 _MOST_SUMS, _MOST_OPERATIONS = 6, 120
 """The time to plan a formula's bound grows quickly with the sums in it, and beyond a few the bound says nothing."""
 _SUMMING = (Family.PRODUCT, Family.SOFTMAX, Family.OTHER)
-
-
-def parameter_for(name: str, example: Any, **more: Any) -> Parameter:
-    return Parameter(name, type_of({REAL: Tensor, INT: Indices, BOOL: Mask}[sort_of(example.dtype)]), **more)
 
 
 def _ancestors(nodes: Sequence[Node]) -> set[Node]:
@@ -273,13 +268,6 @@ def _require_shape(x: Expr, shape: Sequence[Any]) -> None:
     for k, size in enumerate(shape):
         if not same_shape([own[k]], [size]):
             require(own[k] == size, "the sizes agree" if isinstance(size, Expr) else "the size is fixed")
-
-
-def typed(value: Value, dtype: Any, fixed: str | None) -> Expr:
-    wanted = VALUES if sort_of(dtype) is REAL and fixed not in FLOAT_DTYPES else name_of_dtype(fixed or dtype)
-    if wanted == VALUES or dtype_name(simplify(value.tensor.term)) == wanted:
-        return value.tensor
-    return value.map(lambda entry: cast(entry, wanted)).tensor
 
 
 def _for_the_caller(claim: Term) -> Iterator[Term]:

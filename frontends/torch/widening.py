@@ -192,7 +192,7 @@ class Widening(TorchDispatchMode):
                 result = self.call(function, wide_args, wide_kwargs, dtype)
         if function.overloadpacket in _BLANK:
             result.fill_(self.blank)
-            self.has_blanks = True
+            self.has_blanks |= bool(result.numel())
         elif is_bit_cast:
             self._bit_casts[result.untyped_storage().data_ptr()] = result, args[1], wide_args[0], args[0].dtype
         elif self.rounds_to(dtype) and self.is_converting:

@@ -368,6 +368,13 @@ def test_a_kernelbench_pair(cli, write):
     assert "x.shape[1] == 8" in cli("show", "pair.py:Model").output
 
 
+def test_a_module_that_would_fill_the_memory_is_refused(cli, write, monkeypatch):
+    monkeypatch.setattr("opsem.frontends.torch.files.whole_memory", lambda: 100)
+    write("heavy.py", PAIR)
+    result = cli("check", "heavy.py")
+    assert result.exit_code == 2 and "weights or more" in result.stderr and "get_init_inputs()" in result.stderr
+
+
 def test_functions_on_the_command_line(cli, write):
     write("mine.py", "import torch\ndef f(x, w, eps): return x * w + eps\ndef g(x, w, eps): return x * w[:9] + eps")
     result = cli("check", "mine.py:f", "mine.py:g")
@@ -378,6 +385,7 @@ def test_functions_on_the_command_line(cli, write):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/torch_kernels/*.py")), ids=lambda file: file.stem)
+@pytest.mark.usefixtures("unshrunk")
 def test_each_example_passes_and_catches_its_fault(file):
     example = runpy.run_path(str(file))
     options = {"effort": "quick", "max_size": 100, "save": None, "raise_exception": False}

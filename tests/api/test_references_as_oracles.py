@@ -177,3 +177,28 @@ def test_a_bias_in_one_number_shows_over_many_cases():
     op = opsem.from_torch(lambda z, y: F.cross_entropy(z, y), (torch.randn(6, 10), torch.arange(6)))
     report = check(op, lambda z, y: (F.cross_entropy(z.float(), y) * (1 + 2**-6)).to(z.dtype), "bfloat16")
     assert why(report).startswith("over ") and "too large" in why(report)
+
+
+def chaotic_in_small_batches(x):
+    """As a deep network with batch norms is."""
+    gain = 1 + 64 / x.shape[0] ** 2
+    for _ in range(16):
+        x = (gain * x).sin()
+    return x
+
+
+def test_a_long_axis_is_tried_again_beside_the_examples_sizes():
+    def drops_columns(x):
+        return chaotic_in_small_batches(x) * (torch.arange(x.shape[1]) < 900)
+
+    options = {"example": [torch.randn(64, 8)], "effort": "quick", "save": None, "raise_exception": False}
+    assert opsem.check(chaotic_in_small_batches, chaotic_in_small_batches, **options).ok
+    assert "but is" in why(opsem.check(chaotic_in_small_batches, drops_columns, **options))
+
+
+def test_a_network_in_which_the_input_fades_passes_and_is_called_constant():
+    def fading(x):
+        return (x * 1e-9).sum(-1, keepdim=True) + torch.arange(1.0, 9.0).sqrt()
+
+    report = opsem.check(fading, fading, example=[torch.randn(4, 8)], effort="quick", save=None)
+    assert "does not depend on its inputs" in str(report)
