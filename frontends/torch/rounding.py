@@ -64,6 +64,8 @@ _MERGING = (Family.FUNCTION, Family.ACTIVATION, Family.SOFTMAX)
 """These are flat in places, where float64 gives one result for arguments that differ."""
 _TIMES_INPUT = ("gelu", "glu", "hardswish", "mish", "silu")
 """Activations that multiply such a formula by their input."""
+_LOPSIDED, _COSTLY_FACTOR = 16, 1 << 18
+"""A factor with so many times the other's elements, and so many in all, costs far more to change than to multiply."""
 _IN_STEPS = ("layer_norm", "group_norm", "_norm_backward", "softmax_backward_data")
 _LIKE = {"exp2": "exp", "pow": "exp", "sinh": "exp", "cosh": "exp", "log2": "log", "log10": "log", "erfc": "erf"}
 """Functions that have the allowance of another."""
@@ -219,7 +221,17 @@ class _Call:
         def operand(x: Array, k: int) -> Array:
             return np.asarray(run.summand(run.factor(x), count, True) if k == noisy or run.number else run.factor(x))
 
-        result = self._with(operand, range(first, first + 2) if run.rounds_factors or run.number else [noisy])
+        def for_both(x: Array, k: int) -> Array:
+            """The second errors depend on the place, so they differ between equal elements too."""
+            scales = np.random.default_rng(run.number).uniform(0.5, 1, x.shape)
+            return np.asarray(operand(operand(x, k) * scales, k) / scales)
+
+        small, large = sorted([a.numel(), b.numel()])
+        is_lopsided = large > max(_LOPSIDED * small, _COSTLY_FACTOR) and not self.name.endswith("backward")
+        if run.rounds_factors or (run.number and not is_lopsided):
+            result = self._with(operand, range(first, first + 2))
+        else:
+            result = self._with(for_both if run.number else operand, [noisy])
         return _change(lambda x: run.total(x, count, True), result)
 
     def softmax(self) -> Any:

@@ -202,3 +202,20 @@ def test_a_network_in_which_the_input_fades_passes_and_is_called_constant():
 
     report = opsem.check(fading, fading, example=[torch.randn(4, 8)], effort="quick", save=None)
     assert "does not depend on its inputs" in str(report)
+
+
+def test_a_wide_layer_may_add_its_terms_one_by_one():
+    weight = torch.randn(2048, 160, generator=torch.Generator().manual_seed(0))
+
+    def layer(x):
+        return x @ weight
+
+    def one_by_one(x):
+        total = x.new_zeros(len(x), 160)
+        for k, row in enumerate(weight):
+            total += x[:, k, None] * row
+        return total
+
+    options = {"example": [torch.randn(4, 2048)], "effort": "quick", "ranks": [2], "save": None}
+    assert opsem.check(layer, one_by_one, **options).ok
+    assert why(opsem.check(layer, lambda x: x[:, 1:] @ weight[1:], raise_exception=False, **options))
