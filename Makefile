@@ -24,7 +24,7 @@ demo: .venv-demo/published .venv-demo/installed
 # PyTorch first and pinned, so that nothing pulls in another build of it.
 .venv-demo/published: .venv-demo/bin/pip
 	.venv-demo/bin/python -m pip install --quiet torch==2.13.0
-	.venv-demo/bin/python -m pip install --quiet --no-deps liger-kernel==0.8.5
+	.venv-demo/bin/python -m pip install --quiet --no-deps liger-kernel==0.8.5 packaging
 	touch $@
 
 test: .venv-test/installed

@@ -39,10 +39,12 @@ def _is_module(target: str) -> bool:
 
 
 def _is_torch(found: Any, target: str, options: Mapping[str, Any]) -> bool:
-    """Whether it is meant as a PyTorch reference: its file speaks of torch, or the check does."""
+    """Whether it is meant as a PyTorch reference: it has an example, or its file or the check speaks of torch."""
     if isinstance(found, Definition) or not callable(found):
         return False
-    near = [found, *vars(home_of(target)).values()]
+    if "example" in options or hasattr(home_of(target), "get_inputs"):
+        return True
+    near = [found, *vars(home_of(target)).values(), *getattr(found, "__globals__", {}).values()]
     homes = [each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", "") for each in near]
     return "torch" in [options.get("library"), *[str(home).partition(".")[0] for home in homes]]
 

@@ -375,6 +375,13 @@ def test_a_module_that_would_fill_the_memory_is_refused(cli, write, monkeypatch)
     assert result.exit_code == 2 and "weights or more" in result.stderr and "get_init_inputs()" in result.stderr
 
 
+def test_a_reference_whose_file_never_names_torch(cli, write):
+    write("inputs.py", "import torch\ndef get_inputs(): return [torch.randn(4, 8)]")
+    write("mine.py", "from inputs import get_inputs\ndef f(x): return x.relu()\ndef g(x): return x.abs()")
+    result = cli("check", "mine.py:f", "mine.py:g", "--effort", "quick", "--max-failures", "1")
+    assert result.exit_code == 1 and "wrong value" in result.output
+
+
 def test_functions_on_the_command_line(cli, write):
     write("mine.py", "import torch\ndef f(x, w, eps): return x * w + eps\ndef g(x, w, eps): return x * w[:9] + eps")
     result = cli("check", "mine.py:f", "mine.py:g")

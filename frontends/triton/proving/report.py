@@ -94,7 +94,8 @@ class Verification:
     @property
     def headline(self) -> str:
         subject = self.launcher if self.reference is None else f"{self.launcher} as {self.reference}"
-        counts = f"{self.paths} paths, {self.theorems} theorems, {self.runs} runs, {self.seconds:.1f} s"
+        paths = f"{self.paths} path{'s' * (self.paths != 1)}"
+        counts = f"{paths}, {self.theorems} theorems, {self.runs} runs, {self.seconds:.1f} s"
         where = " and ".join(f"{size} is {value}" for size, value in self.fixed.items())
         return f"{subject}: {self.status}{f' where {where}' if where and self.ok else ''} ({counts})"
 
