@@ -49,7 +49,7 @@ class Timer:
             return None
         self.seen.add(key)
         draws = 1 if self.is_hasty else min(ROTATED // case.size, MOST_DRAWS)
-        stored, expected = on_arrays(case.stored, args), None
+        stored, expected, timed = on_arrays(case.stored, args), None, {}
         others = [on_arrays(case.stored, case.arguments(draw)) for draw in range(1, draws)]
         for name in [*self.interfaces, *self.peers]:
             size, seconds = self.smaller.get(variant := (name, replace(case, size=0)), (0, 0))
@@ -66,11 +66,14 @@ class Timer:
                 expected = expected or [*map(_sampled, found)]
                 _compare([*map(_sampled, found)], expected)
                 del result, found
-                calls = [call, *[self._prepared(name, case, each) for each in others]]
+                timed[name] = calls = [call, *[self._prepared(name, case, each) for each in others]]
                 row["seconds"][name] = first if self.is_hasty else self.seconds(calls)
                 self.smaller[variant] = case.size, row["seconds"][name]
             except Exception as error:
                 row["faults"][name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
+        # Whoever comes first meets memory that a virtual machine has not mapped yet.
+        for name, calls in () if self.is_hasty else timed.items():
+            row["seconds"][name] = min(row["seconds"][name], self.seconds(calls))
         row["read"] = _bytes_read(case, args, row.setdefault("written", 0))
         return {**row, "is_contraction": case.forward.name in CONTRACTIONS}
 
