@@ -18,6 +18,8 @@ _GRADIENT_MARGIN = 4.0
 """Formulas for a gradient differ more in what they cancel."""
 _FEWEST = 8
 """A group of fewer elements is left to the test of single elements."""
+_FEWEST_DISCRETE = 4096
+"""Among the rows of a large result, some have an exact tie that goes the other way, which is a whole step."""
 _BLOCK = 32
 """The rows or columns of a block, as in the smallest tiles that kernels use."""
 _CHUNK = 1 << 15
@@ -119,6 +121,7 @@ class Typical:
         self.oracle, self.k, self.actual = oracle, k, actual
         self.own = sums(actual, oracle.centres[k], are_errors=False)
         self._left_out = 0
+        self._is_judged = self.own.counts >= (_FEWEST_DISCRETE if oracle.is_large and oracle.are_discrete[k] else 0)
         self._squares = np.zeros_like(self.own.squares)
         self._slopes: list[Array] = []
         self._cast = 0.0
@@ -173,7 +176,8 @@ class Typical:
         slack = self.oracle.bias + MARGIN * spread + self._underflow() / np.sqrt(own.sizes)
         # What runs share, such as truncation, a kernel may have twice over or not at all.
         allowed = slack + 2 * np.maximum(mean * np.sign(own.slopes), 0)
-        for group in np.flatnonzero(np.abs(own.slopes) > allowed + (leeway - 1) * MARGIN * spread).tolist():
+        is_beyond = np.abs(own.slopes) > allowed + (leeway - 1) * MARGIN * spread
+        for group in np.flatnonzero(is_beyond & self._is_judged).tolist():
             if abs(own.slopes[group]) > MARGIN * leeway * self._unaveraged(group):
                 return biased(_name(result, self.actual.shape, group), own.slopes[group], allowed[group])
         return None
@@ -192,7 +196,7 @@ class Typical:
         margin = _GRADIENT_MARGIN if self.oracle.is_gradient else MARGIN
         smallness = _FEWEST / np.maximum(own.counts, _FEWEST)  # one element may outweigh a small group
         simulated = margin * (1 + smallness) * np.sqrt(self._squares)
-        for group in np.flatnonzero(noise > floor + leeway * simulated)[:1].tolist():
+        for group in np.flatnonzero((noise > floor + leeway * simulated) & self._is_judged)[:1].tolist():
             given = math.sqrt(own.squares[group] / own.counts[group])
             explained = (floor + simulated)[group] / math.sqrt(own.counts[group])
             name = _name(result, self.actual.shape, group)

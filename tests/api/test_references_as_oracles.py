@@ -219,3 +219,20 @@ def test_a_wide_layer_may_add_its_terms_one_by_one():
     options = {"example": [torch.randn(4, 2048)], "effort": "quick", "ranks": [2], "save": None}
     assert opsem.check(layer, one_by_one, **options).ok
     assert why(opsem.check(layer, lambda x: x[:, 1:] @ weight[1:], raise_exception=False, **options))
+
+
+def test_exact_ties_in_a_large_float8_result_may_go_either_way():
+    def quantised(x, scale_of=lambda peak: peak / 448):
+        scale = scale_of(x.float().abs().amax(-1, keepdim=True)).clamp(min=1e-12)
+        return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    def by_reciprocal(x):
+        return quantised(x, lambda peak: peak * (1 / 448))
+
+    def too_small_when_tall(x):
+        return quantised(x, lambda peak: peak / (440 if len(x) > 60_000 else 448))[0], quantised(x)[1]
+
+    example = [torch.randn(4, 32).bfloat16()]
+    options = {"example": example, "shapes": [(65_551, 32)], "max_size": 8, "effort": "quick", "save": None}
+    assert opsem.check(lambda x: quantised(x), by_reciprocal, **options).ok
+    assert why(opsem.check(lambda x: quantised(x), too_small_when_tall, raise_exception=False, **options))
