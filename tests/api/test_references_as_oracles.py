@@ -236,3 +236,26 @@ def test_exact_ties_in_a_large_float8_result_may_go_either_way():
     options = {"example": example, "shapes": [(65_551, 32)], "max_size": 8, "effort": "quick", "save": None}
     assert opsem.check(lambda x: quantised(x), by_reciprocal, **options).ok
     assert why(opsem.check(lambda x: quantised(x), too_small_when_tall, raise_exception=False, **options))
+
+
+def winograd(x, w, points=(0.0, 1.0, -1.0, 2.0, -2.0)):
+    """Tiles of 4 × 4 results, by interpolation at the points and at infinity."""
+
+    def powers(count):
+        return torch.tensor([[p**k for k in range(count)] for p in points] + [[0.0] * (count - 1) + [1.0]])
+
+    a, g, b = powers(4).T, powers(3), powers(6).double().inverse().T.float()
+    height, width = x.shape[2] - 2, x.shape[3] - 2
+    tiles = F.pad(x, (0, -width % 4, 0, -height % 4)).unfold(2, 6, 4).unfold(3, 6, 4)
+    y = a @ torch.einsum("nchwij,ocij->nohwij", b @ tiles @ b.T, g @ w @ g.T) @ a.T
+    return y.transpose(3, 4).flatten(4).flatten(2, 3)[..., :height, :width]
+
+
+def test_fast_precision_admits_winograds_method_and_no_bias():
+    def convolved(x, w):
+        return F.conv2d(x, w)
+
+    options = {"example": [torch.randn(2, 4, 10, 12), torch.randn(5, 4, 3, 3)], "sizes": {"w": (None, None, 3, 3)}}
+    options |= {"ranks": [4], "min_size": 1, "precision": "fast", "effort": "quick", "save": None}
+    assert opsem.check(convolved, winograd, **options).ok
+    assert why(opsem.check(convolved, lambda x, w: winograd(x, w) * 1.001, raise_exception=False, **options))
