@@ -11,6 +11,7 @@ from corpus.parts import erf, tanh_gelu
 
 import opsem
 from opsem import ops
+from opsem.differential.bindings import own_kernels
 from opsem.spec.operators import catalogue
 
 
@@ -36,9 +37,11 @@ def test_a_correct_kernel_passes(entry):
 
 
 OWN = [own.pieces, own.segment_sums, own.shuffled, own.even_entries, own.blocks, own.smoothed, own.pieces.gradient]
+UNBOUND = [op for name, op in catalogue().items() if name.removesuffix("_grad") not in own_kernels("torch")]
+"""test_libraries.py checks PyTorch's kernels against the others."""
 
 
-@pytest.mark.parametrize("op", [*catalogue().values(), *OWN], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*UNBOUND, *OWN], ids=lambda op: op.name)
 def test_every_operator_gets_valid_cases(op):
     report = opsem.check(op, partial(opsem.evaluate, op), effort="quick", max_size=40)
     assert report.cases > 100
