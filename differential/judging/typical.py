@@ -28,6 +28,8 @@ _CAST = 0.35
 """The least part of a hidden cast's error that has to reach the result, for it to count."""
 _ALIGNED = 0.6
 """The share of a right kernel's squared error that may lie along a cast's: an addition drops low bits too."""
+_SCALED = 0.8
+"""Errors of which this share lies along the result itself are a scaling."""
 _CAST_ELEMENTS = 256
 """Fewer cannot show the direction of their errors."""
 _CAST_UNITS = 8 * 0.43
@@ -173,6 +175,8 @@ class Typical:
         spread = np.abs(runs - mean).max(0)
         if self.oracle.is_large and len(runs) == 1:  # a slope is at most the relative error
             spread = np.sqrt(self._squares / own.sizes) / MARGIN
+            if own.products[0] ** 2 > _SCALED * own.squares[0] * own.sizes[0]:  # that is no noise: further runs decide
+                spread[0] = 0
         slack = self.oracle.bias + MARGIN * spread + self._underflow() / np.sqrt(own.sizes)
         # What runs share, such as truncation, a kernel may have twice over or not at all.
         allowed = slack + 2 * np.maximum(mean * np.sign(own.slopes), 0)

@@ -259,3 +259,15 @@ def test_fast_precision_admits_winograds_method_and_no_bias():
     options |= {"ranks": [4], "min_size": 1, "precision": "fast", "effort": "quick", "save": None}
     assert opsem.check(convolved, winograd, **options).ok
     assert why(opsem.check(convolved, lambda x, w: winograd(x, w) * 1.001, raise_exception=False, **options))
+
+
+def test_a_scaling_of_a_large_result_is_not_taken_for_noise():
+    def noisy(x):
+        return (x + 1024) - 1024
+
+    def too_large_when_large(x):
+        return x * (1.00003 if x.numel() > 500_000 else 1)
+
+    options = {"example": [torch.randn(4, 8)], "shapes": [(800, 800)], "max_size": 8, "effort": "quick", "save": None}
+    assert opsem.check(noisy, torch.clone, **options).ok
+    assert "too large" in why(opsem.check(noisy, too_large_when_large, raise_exception=False, **options))
