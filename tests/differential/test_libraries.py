@@ -23,7 +23,7 @@ def reports(library, *only, **options):
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_every_binding_passes_in_float32(library):
-    found = reports(library, effort="quick", max_size=12, layouts=["contiguous", "transposed"])
+    found = reports(library, effort="quick", max_size=40)
     assert len(found) > 20 and [report for report in found if not report.ok] == []
 
 
