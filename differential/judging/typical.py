@@ -123,7 +123,8 @@ class Typical:
         self.oracle, self.k, self.actual = oracle, k, actual
         self.own = sums(actual, oracle.centres[k], are_errors=False)
         self._left_out = 0
-        self._is_judged = self.own.counts >= (_FEWEST_DISCRETE if oracle.is_large and oracle.are_discrete[k] else 0)
+        fewest = min(_FEWEST_DISCRETE, actual.size) if oracle.is_large and oracle.are_discrete[k] else 0
+        self._is_judged = self.own.counts >= fewest
         self._squares = np.zeros_like(self.own.squares)
         self._slopes: list[Array] = []
         self._cast = 0.0

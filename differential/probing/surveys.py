@@ -18,6 +18,7 @@ from opsem.differential.probing.description import Description
 from opsem.differential.probing.integers import Meaning, ragged
 from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Prober, Run, Structure, is_integers
 from opsem.differential.probing.relations import Relations
+from opsem.reference.bounds.units import unit_roundoff
 from opsem.spec import Expr, minimum
 
 STEPS = "steps"
@@ -28,7 +29,6 @@ _RANGES = ((0.0, None), (0.0, 1.0))
 """Those that a reference may insist on, as for a probability."""
 _LARGE_INTEGERS = (2**24 + 1, 2**31 + 1, 2**53 + 1)
 """Past what float32, int32 and float64 hold."""
-_FLOAT32_UNIT = 2.0**-24
 _WELL_PAST = 4096
 """An integer that is this much greater shows whether the work depends on it."""
 
@@ -310,7 +310,14 @@ class Survey:
         if len(self._wild) < len(self.prober.values) or self._wild_run.shapes != self.usual.shapes:
             return False
         pairs = zip(self._wild_run.results or (), self.usual.results or (), strict=True)
-        return all(np.allclose(a, b, 0, _FLOAT32_UNIT * np.abs(b).max(initial=0) * is_float(b.dtype)) for a, b in pairs)
+        return all(_is_same_in_float32(a, b) for a, b in pairs)
+
+
+def _is_same_in_float32(a: Array, b: Array) -> bool:
+    if not is_float(b.dtype):
+        return np.array_equal(a, b)
+    largest = np.max(np.abs(b), initial=0, where=np.isfinite(b))
+    return np.allclose(a, b, 0, unit_roundoff("float32") * largest, equal_nan=True)
 
 
 def _at_most(low: Formula, high: Formula) -> Formula:

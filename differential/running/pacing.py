@@ -27,6 +27,7 @@ _EMULATED_CALLS = 60
 _NEEDED = 30
 """With no budget, a case that no check may pass without may take this many times as long as another."""
 _NEEDED_SHARE = 0.3
+"""Past this much of a pass's time, further values at the same sizes would leave none for the other cases."""
 _HARD_SHARE = 0.25
 """With no budget, making and judging the hard cases gets this much of a pass's time, however late it is."""
 

@@ -271,3 +271,23 @@ def test_a_scaling_of_a_large_result_is_not_taken_for_noise():
     options = {"example": [torch.randn(4, 8)], "shapes": [(800, 800)], "max_size": 8, "effort": "quick", "save": None}
     assert opsem.check(noisy, torch.clone, **options).ok
     assert "too large" in why(opsem.check(noisy, too_large_when_large, raise_exception=False, **options))
+
+
+def test_a_small_integer_result_of_a_large_case_is_judged():
+    def rounded_sums(x):
+        return (x.sum(-1) * 4).round().int()
+
+    def one_more_when_large(x):
+        return rounded_sums(x) + (rounded_sums(x) > 0).int() * (x.numel() > 500_000)
+
+    options = {"example": [torch.randn(4, 8)], "shapes": [(1000, 1000)], "max_size": 8, "effort": "quick", "save": None}
+    assert opsem.check(rounded_sums, rounded_sums, **options).ok
+    assert why(opsem.check(rounded_sums, one_more_when_large, raise_exception=False, **options))
+
+
+def test_an_infinite_element_does_not_make_a_result_constant():
+    def masked(x):
+        return x.masked_fill(torch.arange(x.shape[-1]) == 0, -torch.inf)
+
+    report = opsem.check(masked, masked, example=[torch.randn(4, 8)], max_size=8, effort="quick", save=None)
+    assert "does not depend" not in str(report)
