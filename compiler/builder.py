@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opsem.compiler.pieces import DIVISIONS, Cutter, divisions, mapped, shortened
+from opsem.compiler.pieces import DIVISIONS, Cutter, divisions, mapped, shortened, varying_parts
 from opsem.compiler.shorthands import (
     add,
     at_most,
@@ -273,6 +273,8 @@ class Builder:
 
         def is_ready(term: Term) -> bool:
             is_apart = term.sort.is_scalar and len(axes_in(term)) < spanned and not has_state(term)
+            if term.kind is Kind.READ and not any(map(reads_data, term.args[1].args[-1:])):
+                return False  # a gathered row is read as quickly as its copy would be
             return is_apart and cost(term) >= _WORTH_HOISTING * (1 + (term.sort is BOOL))
 
         parts = subterms(terms, lambda part: not (is_ready(part) or is_static(part)))
@@ -308,6 +310,28 @@ class Builder:
 
         list(subterms([term], is_mixed))
         return rewrite(term, tables)
+
+    def padded(self, term: Term) -> Term:
+        """A choice that sees some axes only through the positions of a sliding window is laid out along those."""
+        reads = [part for part in varying_parts(term) if part.kind is Kind.READ and part.args[0] in self.dtypes]
+        if term.kind is not Kind.WHERE or len(reads) != 1:
+            return term
+        (source, index), moved = reads[0].args, term
+        lines, digits, sizes = dict[Term, Term](), set[Term](), []
+        for position, size in zip(index.args, self.shape_of(source), strict=True):
+            steps, ends = static_steps(position) or {}, self.ranges.ends(position)
+            units = [axis for axis in axes_of(position) if steps.get(axis) is ONE]
+            if ends and units and len(axes_in(position)) > 1:
+                line = new_axis(add(minus(ends[1], ends[0]), ONE), axes_in(term, moved))
+                lines[line] = minus(position, ends[0])
+                moved = replace(moved, {units[0]: minus(add(units[0], line), lines[line])})
+                digits |= axes_in(position)
+                sizes.append(size)
+        if not lines or moved.free & digits:
+            return term
+        self.assume_within(volume(lines), 4, add(volume(digits), times(*sizes)), "the windows are far apart")
+        axes = [axis for axis in axes_of(moved) if axis not in lines] + [*lines]
+        return replace(read(self.table(axes, moved, self.work), axes), lines)
 
     def kept(self, axes: Axes, value: Term, dtype: DType, packing: Packing = Packing.WHOLE) -> Result:
         """A result with a lowered scalar's values. A buffer that already holds them, in order, becomes that result."""

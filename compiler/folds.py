@@ -233,7 +233,7 @@ def _factor(builder: Builder, factor: Term, axes: Axes, mask: Term, other_mask: 
     factor = builder.unflattened(where(mask, builder.value(factor), const(0.0)))
     is_read = factor.kind is Kind.READ and builder.dtypes.get(factor.args[0]) == builder.work
     if not (is_read and all(map(static_steps, factor.args[1].args))):
-        factor = read(builder.table(axes, factor, builder.work), axes)
+        factor = read(builder.table(axes, builder.padded(factor), builder.work), axes)
     if other_mask is not TRUE:  # the zeros that stand for a guard must not meet an infinity
         is_finite = less(build(Kind.MATH, REAL, (factor,), "abs"), const(math.inf))
         builder.loop(Loop(Mode.CHECK, axes_of(factor), is_finite))

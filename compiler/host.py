@@ -57,7 +57,7 @@ class Target(NamedTuple):
     """Takes the parts of a `Sort` in order."""
     zeros: Any = None
     unplanned: Any = None
-    """Given a segment's outlines, an object whose `run` takes the records and the arrays, temporaries included."""
+    """Given a segment's outlines, a function that takes the records and the arrays, temporaries included."""
     small: int = 0
     """A segment with fewer points is run by that."""
 
@@ -250,14 +250,16 @@ class Host(Statics):
         ]
         pack = struct.Struct("".join("d" if isinstance(word, Float) else "q" for word in words)).pack
         records, arrays = self.let(f"{self.constant(pack)}{_listed(words)}"), [*map(self.value, given)]
-        segment = self.constant(Segment(outlines, self.target.plan))
-        run = f"{segment}.run({records}, {_listed(arrays)}, {_listed(own.values())}, out is not None)"
+        segment = Segment(outlines, self.target.plan, [self.lowered.dtype_of(source).itemsize for source in given])
+        sides = "".join(f", {array}.shape, {array}.strides" for array in arrays)
+        plan = f"{self.constant(segment.plan)}({records}, {_listed(own.values())}, out is not None{sides})"
+        run = f"{plan}({_listed(arrays)})"
         if self.target.small:
             arrays += [f"empty({size}, {self.constant(BYTE)})" for size in own.values()]
             volumes = dict.fromkeys(product(*map(self.value, map(extent, each.loop.axes))) for each, _ in writers)
             is_small = " and ".join(f"{points} < small" for points in volumes)
             unplanned = self.constant(self.target.unplanned(outlines))
-            run = f"{unplanned}.run({records}, {_listed(arrays)}) if {is_small} else {run}"
+            run = f"{unplanned}({records}, {_listed(arrays)}) if {is_small} else {run}"
         self.decline_if(f"({run})", FAILED)
 
     def _record(self, writer: Writer, slots: Terms, words: list[str]) -> list[Role]:

@@ -24,6 +24,8 @@ class For(NamedTuple):
     """Whether it ends at the body's `stop`."""
     hints: str = "unroll.disable"
     """For LLVM's vectoriser."""
+    block: int = 0
+    """If it is not 0, the loop goes so many points at a time, and its last block steps back to fit."""
 
 
 class Variant(NamedTuple):
@@ -120,7 +122,12 @@ class _Loops:
         ]
         hints = [f"hint({loop.hints!r})"] if loop.hints else []
         end = f"min({extent}, {self.body.stop})" if loop.stops else extent
-        return under(f"for i{depth} in range({end})", [*moves, *self.inside(depth), *hints])
+        lines = [*moves, *self.inside(depth), *hints]
+        if not loop.block:
+            return under(f"for i{depth} in range({end})", lines)
+        lanes = under(f"for lane in range({loop.block})", [f"i{depth} = first + lane", *lines])
+        lines = [f"first = min(block, {end} - {loop.block})", *lanes, "hint('unroll.disable')"]
+        return under(f"for block in range(0, {end}, {loop.block})", lines)
 
     def _action(self) -> list[str]:
         body, value = self.body, self.body.value

@@ -176,9 +176,9 @@ class Plan(ABC):
     """Runs some nests at known sizes. The arrays of a call come first, and then the temporaries, which hold bytes."""
 
     def __init__(self, layouts: Sequence[Any], sizes: Ints) -> None:
-        """Each array's layout is its shape, its strides and its dtype."""
+        """Each array's layout is its shape, its strides and the size of an element."""
         self.given = len(layouts)
-        self.reaches = [reach_of(zip(shape, strides, strict=True), dtype.itemsize) for shape, strides, dtype in layouts]
+        self.reaches = [reach_of(zip(shape, strides, strict=True), size) for shape, strides, size in layouts]
         self.reaches += [(0, size) for size in sizes]
         self.actions = list[Callable[..., Any]]()
 
@@ -228,14 +228,17 @@ class Segment:
 
     outlines: Sequence[Outline]
     planner: Callable[..., Plan]
-
-    def run(self, records: bytes, arrays: Arrays, sizes: Ints, has_out: bool) -> Any:
-        """`sizes` are those of the temporaries. If it `has_out`, each check must end before the next nest starts."""
-        return self.plan(records, sizes, has_out, *[(each.shape, each.strides, each.dtype) for each in arrays])(arrays)
+    element_sizes: Ints
+    """Of the arrays, in bytes."""
 
     @lru_cache(maxsize=1 << 12)  # noqa: B019  (a segment lives as long as its kernel does)
     @recursing
-    def plan(self, records: bytes, sizes: Ints, has_out: bool, *layouts: Any) -> Plan:
+    def plan(self, records: bytes, sizes: Ints, has_out: bool, *sides: Ints) -> Plan:
+        """`sizes` are those of the temporaries, and `sides` each array's shape and strides in turn.
+
+        If it `has_out`, each check must end before the next nest starts.
+        """
+        layouts = [*zip(sides[::2], sides[1::2], self.element_sizes, strict=True)]
         return self.planner(self._nests(records), layouts, sizes, has_out)
 
     def _nests(self, records: bytes) -> list[SizedNest]:

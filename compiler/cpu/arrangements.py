@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from opsem.compiler.bodies import TARGET, reading
 from opsem.compiler.cpu import kernels
 from opsem.compiler.loops import For, Variant
@@ -20,9 +22,14 @@ MOST_UNROLLED = 8
 """LLVM shuffles no more neighbours apart."""
 LEAST_SQUARE = 4
 """The side of the smallest square that is worth transposing in registers."""
+_TILE_ROWS = 8
+"""Each takes one of the general registers for its address."""
 _COSTLY = 12
 """A body of this cost is worth masks, where a cheaper one ends its row with single elements."""
-MASKED = "vectorize.predicate.enable=1 interleave.count=1 unroll.disable"
+_LEAST_LANES = 4
+_MEDIUM = 128
+"""In a longer row, the end matters less than keeping several vectors in flight."""
+_MASKED = "vectorize.predicate.enable=1 interleave.count=1 unroll.disable"
 
 
 class Arrangement(NamedTuple):
@@ -50,12 +57,22 @@ def _product(nest: SizedNest, levels: Levels) -> Arrangement | None:
     sides = matrices(nest, levels)
     if not sides or (sides.columns.steps[TARGET], sides.columns.steps[sides.right]) != (1, 1):
         return None
-    size, rest = nest.body.operands[TARGET].size, _rest(sides.rest)
-    lanes = min(max(1 << (share(sides.columns) - 1).bit_length(), 32 // size), kernels.TILE_BYTES // size)
-    height = kernels.TILE_ROWS if share(sides.rows) > 8 else 4
+    rest = _rest(sides.rest)
     resumes = nest.resumes or any(level.role.is_over for level in rest)
-    kernel = kernels.product(nest.body, sides.left, sides.right, lanes, height, resumes)
+    tile = _tile(sides.columns, sides.rows, nest.body.operands[TARGET].size)
+    kernel = kernels.product(nest.body, sides.left, sides.right, tile, resumes)
     return Arrangement(kernel, [sides.columns, sides.rows, sides.terms, *rest], 3, resumes)
+
+
+def _tile(columns: Level, rows: Level, size: int) -> kernels.Tile:
+    """The widest that wastes the fewest vectors. Its totals leave a quarter of the registers to the factors."""
+    lanes = (kernels.VECTOR_BYTES if share(columns) * size >= kernels.VECTOR_BYTES else 32) // size
+    needed, is_masked = -(-share(columns) // lanes), _least_share(columns) < lanes
+    widths = (4, 3, 2) if kernels.HAS_MASKS else (2,) if is_masked else (3, 2)  # a mask takes a register there
+    vectors = 1 if needed == 1 else min(widths, key=lambda width: -needed % width)
+    most = min(kernels.REGISTERS * 3 // 4 // vectors, _TILE_ROWS)
+    height = min((most, most - 2, 2), key=lambda height: -(-share(rows) // height) * (height + 2))
+    return kernels.Tile(lanes, vectors, height, is_masked)
 
 
 def is_copy(nest: SizedNest) -> bool:
@@ -90,7 +107,9 @@ def _inner(nest: SizedNest, levels: Levels) -> tuple[list[Level], list[Level]]:
     """The levels that are unrolled, and the others from the vectorised one outwards."""
     body = nest.body
     if ragged := [level for level in levels if level.role.stops]:
-        return [], [*ragged, *_rest(levels, *ragged)]
+        moves_stop = any(levels[0].steps[operand] for operand in body.depends_on(body.stop))
+        first = ragged if moves_stop or levels[0] in ragged or share(levels[0]) < SHORT else [levels[0], *ragged]
+        return [], [*first, *_rest(levels, *first)]
     if body.mode is Mode.SCAN:  # the kernel itself must run the level that is scanned
         over = [level for level in levels[1:] if level.role.is_over]
         return [], [*levels[:1], *over, *_rest(levels[1:], *over)]
@@ -121,8 +140,8 @@ def _loops(nest: SizedNest, levels: Levels, checked: frozenset[int]) -> Arrangem
     for depth, level in enumerate(rest[: 3 if is_short else 2]):
         loop = For(_steps(level, 0), level.role.is_over, stops=level.role.stops)
         if depth == 0:
-            hints = _hints(nest, level, bool(unrolled))
-            loop = loop._replace(steps=_steps(level, SHORT), extent=level.extent if is_short else None, hints=hints)
+            loop = loop._replace(steps=_steps(level, SHORT), extent=level.extent if is_short else None)
+            loop = _vectorised(loop, nest, level, bool(unrolled))
         loops.append(loop)
     levels = unrolled + rest
     overs = [level.role.is_over for level in levels]
@@ -131,16 +150,22 @@ def _loops(nest: SizedNest, levels: Levels, checked: frozenset[int]) -> Arrangem
     return Arrangement(kernels.loops(Variant(nest.body, tuple(loops), checked, resumes)), levels, len(loops), resumes)
 
 
-def _hints(nest: SizedNest, level: Level, has_unrolled: bool) -> str:
-    """A short row ends with a masked vector and not with single elements, if its operands allow that."""
+def _vectorised(loop: For, nest: SizedNest, level: Level, has_unrolled: bool) -> For:
+    """A short row does not end with single elements, if it can help it: its last vector is masked, or steps back."""
     operands = zip(nest.body.operands, level.steps, strict=True)
     is_dense = all(abs(step) <= 1 or not operand.type for operand, step in operands) and not has_unrolled
     moving = {k for k, step in enumerate(level.steps) if step}
     is_dense &= all(moving.isdisjoint(nest.body.depends_on(each.shift)) for each in nest.body.operands)
-    if is_dense and share(level) <= (2 * SHORT if nest.body.cost >= _COSTLY else SHORT):
-        return MASKED
+    body, is_costly = nest.body, nest.body.cost >= _COSTLY
+    if is_dense and kernels.HAS_MASKS and share(level) <= (2 * SHORT if is_costly else SHORT):
+        return loop._replace(hints=_MASKED)
+    lanes = min(kernels.VECTOR_BYTES // np.dtype(body.kind).itemsize, 1 << _least_share(level).bit_length() - 1)
+    if is_dense and body.mode is Mode.ASSIGN and share(level) <= _MEDIUM and lanes >= _LEAST_LANES:
+        return loop._replace(block=lanes, hints=f"vectorize.width={lanes} interleave.count=1 unroll.disable")
+    if is_dense and loop.extent and not is_costly:  # LLVM would mask so short a loop
+        return loop._replace(hints="unroll.full")
     count = 1 if has_unrolled or share(level) < 128 else 2 if share(level) < 512 else 4
-    return f"interleave.count={count} unroll.disable"
+    return loop._replace(hints=f"interleave.count={count} unroll.disable")
 
 
 def _steps(level: Level, most: int) -> tuple[int | None, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -81,6 +81,10 @@ def _unboxed(builder: Any, arrays: Any, position: Any) -> Any:
     return cgutils.pack_array(builder, [array.itemsize, *[builder.ptrtoint(each, _I64) for each in fields]])
 
 
+def _write(builder: Any, address: Any, word: Any) -> None:
+    builder.store(word, builder.inttoptr(address, _I64.as_pointer()))
+
+
 def _vector(builder: Any, array: Any, offset: Any) -> Any:
     kind = ir.VectorType(array.type.pointee, _literal(builder))
     return builder.bitcast(builder.gep(array, [offset]), kind.as_pointer())
@@ -98,24 +102,32 @@ def _mask(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", limit.type([*range(limit.type.count)]), limit)
 
 
-def _registers(builder: Any, _: Any, array: Any) -> Any:
-    zeros = ir.VectorType(array.type.pointee, _literal(builder))(None)
+def _registers(builder: Any, _: Any, array: Any, columns: Any) -> Any:
+    zeros = ir.ArrayType(ir.VectorType(array.type.pointee, _literal(builder)), columns.type.count)(None)
     return builder.bitcast(cgutils.alloca_once_value(builder, zeros), array.type)
 
 
-def _add_scaled(builder: Any, _: Any, totals: Any, scale: Any, array: Any, offset: Any, count: Any) -> None:
-    scales, totals = _spread(builder, scale), _vector(builder, totals, _I64(0))
+def _pairs(builder: Any, totals: Any, array: Any, offset: Any, columns: Any) -> Iterator[tuple[Any, Any]]:
+    """For each column, where its vector of totals is, and where its vector in the array."""
+    for k, column in enumerate(cgutils.unpack_tuple(builder, columns)):
+        yield (
+            _vector(builder, totals, _I64(k * _literal(builder))),
+            _vector(builder, array, builder.add(offset, column)),
+        )
+
+
+def _add_scaled(builder: Any, _: Any, totals: Any, scale: Any, array: Any, at: Any, columns: Any, count: Any) -> None:
+    scales = _spread(builder, scale)
     kind, name = scales.type, f"v{scales.type.count}{scale.type.intrinsic_name}"
-    row = _call(
-        builder, f"llvm.masked.load.{name}.p0", kind, _vector(builder, array, offset), _mask(builder, count), kind(None)
-    )
-    builder.store(_call(builder, f"llvm.fmuladd.{name}", kind, scales, row, builder.load(totals)), totals)
+    for held, place in _pairs(builder, totals, array, at, columns):
+        row = _call(builder, f"llvm.masked.load.{name}.p0", kind, place, _mask(builder, count), kind(None))
+        builder.store(_call(builder, f"llvm.fmuladd.{name}", kind, scales, row, builder.load(held)), held)
 
 
-def _store_vector(builder: Any, _: Any, totals: Any, array: Any, offset: Any, count: Any) -> None:
-    row = builder.load(_vector(builder, totals, _I64(0)))
-    name = f"llvm.masked.store.v{row.type.count}{row.type.element.intrinsic_name}.p0"
-    _call(builder, name, ir.VoidType(), row, _vector(builder, array, offset), _mask(builder, count))
+def _store_vectors(builder: Any, _: Any, totals: Any, array: Any, at: Any, columns: Any, count: Any) -> None:
+    name = f"llvm.masked.store.v{_literal(builder)}{array.type.pointee.intrinsic_name}.p0"
+    for held, place in _pairs(builder, totals, array, at, columns):
+        _call(builder, name, ir.VoidType(), builder.load(held), place, _mask(builder, count))
 
 
 def _transpose(builder: Any, _: Any, target: Any, to: Any, to_step: Any, source: Any, at: Any, step: Any) -> None:
@@ -130,7 +142,8 @@ def _transpose(builder: Any, _: Any, target: Any, to: Any, to_step: Any, source:
         builder.store(row, _vector(builder, target, builder.add(to, builder.mul(to_step, _I64(k)))), align=1)
 
 
-# Arithmetic. `moved` is start + count · step, which may wrap. In a maximum, a NaN wins.
+# Arithmetic. `moved` is start + count · step, which may wrap. In a maximum, a NaN wins;
+# with the total first, LLVM would store it under a mask, which is slow on AMD's processors.
 moved = _intrinsic(lambda start, count, step: int64(int64, int64, int64), lambda b, x, n, d: b.add(x, b.mul(n, d)))
 select = _intrinsic(lambda test, x, y: (kind := types.unliteral(x))(types.boolean, kind, kind), _select)
 fma = _intrinsic(
@@ -140,7 +153,7 @@ reordered_SUM = _intrinsic(lambda x, y: x(x, x), lambda b, x, y: b.fadd(x, y, fl
 reordered_PRODUCT = _intrinsic(lambda x, y: x(x, x), lambda b, x, y: b.fmul(x, y, flags=["reassoc"]))
 reordered_MAX = _intrinsic(
     lambda x, y: x(x, x),
-    lambda b, x, y: _call(b, f"llvm.maximum.{x.type.intrinsic_name}", x.type, x, y, fastmath=["nsz"]),
+    lambda b, x, y: _call(b, f"llvm.maximum.{x.type.intrinsic_name}", x.type, y, x, fastmath=["nsz"]),
 )
 from_float16 = _intrinsic(lambda x: float32(uint16), lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), ir.FloatType()))
 to_float16 = _intrinsic(lambda x: uint16(float32), lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), ir.IntType(16)))
@@ -159,6 +172,10 @@ pointer = _intrinsic(
 )
 stack = _intrinsic(lambda count: int64(int64), lambda b, count: b.ptrtoint(b.alloca(_I64, count), _I64))
 """The address of so many words, until the function returns."""
+write = _intrinsic(lambda address, word: none(int64, int64), _write)
+"""A parallel function would take a store through a `pointer` for dead code."""
+release_gil = _intrinsic(lambda: types.voidptr(), lambda b: b.context.get_python_api(b).save_thread())
+restore_gil = _intrinsic(lambda state: none(state), lambda b, state: b.context.get_python_api(b).restore_thread(state))
 call = _intrinsic(
     lambda address, words: int64(int64, types.UniTuple(int64, len(words))),
     lambda b, address, words: b.call(
@@ -176,16 +193,17 @@ unboxed = _intrinsic(lambda arrays, position: types.UniTuple(int64, 3)(OBJECT, i
 """One of a Python tuple's arrays, of any dtype: its element's size, its address, and that of its shape and strides."""
 
 # Whole vectors, for the tiles of a product and the squares of a transposition, which LLVM does not find by itself.
-registers = _intrinsic(lambda lanes, array: array(lanes, array), _registers)
-"""A vector of zeros, with the elements of an array."""
+registers = _intrinsic(lambda lanes, array, columns: array(lanes, array, columns), _registers)
+"""A vector of zeros for each column, with the elements of an array."""
 add_scaled = _intrinsic(
-    lambda lanes, totals, scale, array, offset, count: none(lanes, totals, scale, array, int64, int32), _add_scaled
+    lambda lanes, totals, scale, array, at, columns, count: none(lanes, totals, scale, array, int64, columns, int32),
+    _add_scaled,
 )
-"""totals[:count] += scale · array[offset:][:count]."""
-store_vector = _intrinsic(
-    lambda lanes, totals, array, offset, count: none(lanes, totals, array, int64, int32), _store_vector
+"""For each column, its totals[:count] += scale · array[at + column:][:count]."""
+store_vectors = _intrinsic(
+    lambda lanes, totals, array, at, columns, count: none(lanes, totals, array, int64, columns, int32), _store_vectors
 )
-"""array[offset:][:count] = totals[:count]."""
+"""For each column, array[at + column:][:count] = its totals[:count]."""
 transpose = _intrinsic(
     lambda side, target, to, to_step, source, at, step: none(side, target, int64, int64, source, int64, int64),
     _transpose,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import cache, partial
+from typing import NamedTuple
 
 import numba
 from llvmlite import binding
@@ -16,9 +17,9 @@ from opsem.compiler.cpu.intrinsics import WORDS
 from opsem.compiler.loops import Variant, under, written
 from opsem.compiler.nests import HEADER
 
-TILE_ROWS = 6
-"""With four vectors in each, a product's totals take 24 of AVX-512's 32 registers. With two, 12 of AVX2's 16."""
-TILE_BYTES = 256 if binding.get_host_cpu_features().get("avx512f") else 64
+HAS_MASKS = bool(binding.get_host_cpu_features().get("avx512f"))
+"""Whether a masked vector is as quick as a whole one. Under AVX2 it takes several times as long."""
+VECTOR_BYTES, REGISTERS = (64, 32) if HAS_MASKS else (32, 16)
 
 _LOADED: list[object] = []
 """Machine code lives as long as its object does."""
@@ -71,23 +72,38 @@ def transposition(body: Body, side: int) -> int:
     return _address(body, 2, ["failed = False", *columns])
 
 
+class Tile(NamedTuple):
+    """The totals of a product that stay in registers."""
+
+    lanes: int
+    vectors: int
+    """In each row. There must be two or more, unless one holds all the columns."""
+    rows: int
+    is_masked: bool
+    """Whether there may be fewer columns than lanes."""
+
+
 @cache
-def product(body: Body, left: int, right: int, lanes: int, height: int, resumes: bool) -> int:
+def product(body: Body, left: int, right: int, tile: Tile, resumes: bool) -> int:
     """For levels that are the columns, rows and terms. The target and the right factor are contiguous along the first.
 
-    The totals of a tile stay in registers. A tile at the lower edge computes the last row several times.
+    At an edge a row or a vector steps back, and so some totals are computed twice. Both are then in the same tile.
     """
-    rows, tile = range(height), []
+    lanes, rows, lines = tile.lanes, range(tile.rows), []
+    which = f"columns, min(extent0, {lanes})" if tile.is_masked else f"columns, {lanes}"
     for k in rows:
-        tile += [
+        lines += [
             f"row{k} = min(i + {k}, extent1 - 1)",
-            f"to{k}, from{k} = at0 + row{k} * step1_0 + j, at{left} + row{k} * step1_{left}",
-            f"totals{k} = registers({lanes}, array0)",
-            *[f"add_scaled({lanes}, totals{k}, {body.kind}(1), array0, to{k}, count)"] * resumes,
+            f"to{k}, from{k} = at0 + row{k} * step1_0, at{left} + row{k} * step1_{left}",
+            f"totals{k} = registers({lanes}, array0, columns)",
         ]
-    factors = f"array{left}[from{{}} + k * step2_{left}], array{right}, at{right} + k * step2_{right} + j"
-    terms = [f"add_scaled({lanes}, totals{k}, {factors.format(k)}, count)" for k in rows]
-    tile += under("for k in range(extent2)", [*terms, "hint('unroll.disable')"])
-    tile += [f"store_vector({lanes}, totals{k}, array0, to{k}, count)" for k in rows]
-    panel = [f"count = min(extent0 - j, {lanes})", *under(f"for i in range(0, extent1, {height})", tile)]
-    return _address(body, 3, ["failed = False", *under(f"for j in range(0, extent0, {lanes})", panel)])
+        if resumes:
+            lines.append(f"add_scaled({lanes}, totals{k}, {body.kind}(1), array0, to{k}, {which})")
+    factors = f"array{left}[from{{}} + k * step2_{left}], array{right}, at{right} + k * step2_{right}"
+    terms = [f"add_scaled({lanes}, totals{k}, {factors.format(k)}, {which})" for k in rows]
+    lines += under("for k in range(extent2)", [*terms, "hint('unroll.disable')"])
+    lines += [f"store_vectors({lanes}, totals{k}, array0, to{k}, {which})" for k in rows]
+    columns = "".join(f"max(min(j + {k * lanes}, extent0 - {lanes}), 0), " for k in range(tile.vectors))
+    panel = [f"columns = {columns}", *under(f"for i in range(0, extent1, {tile.rows})", lines)]
+    panels = under(f"for j in range(extent0 % -{lanes}, extent0, {lanes * tile.vectors})", panel)
+    return _address(body, 3, ["failed = False", *panels])

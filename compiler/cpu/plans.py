@@ -32,7 +32,7 @@ from opsem.compiler.nests import (
 )
 from opsem.compiler.scalars import neutral
 from opsem.compiler.steps import Mode, NotCompiled
-from opsem.reference.dtypes import INT64, Array
+from opsem.reference.dtypes import INT64
 
 SHARED_WORK = 1 << 16
 """Points times their cost. Less than this takes about as long as waking the other threads."""
@@ -46,7 +46,7 @@ _MOST_POINTS = 1 << 56
 
 
 @np.errstate(all="ignore")
-def _multiply(views: list[Any], arrays: Arrays, table: Array) -> None:
+def _multiply(views: list[Any], ranks: bytes, arrays: Arrays) -> None:
     np.matmul(*[viewed(arrays[slot].ctypes.data + offset, *layout) for slot, offset, *layout in views])
 
 
@@ -55,20 +55,20 @@ class _Program:
 
     def __init__(self, words: Ints, kernels: Ints, tasks: int, workers: int) -> None:
         self.arrays = np.array(words, INT64), np.array([len(kernels), *kernels], INT64)
-        run = runtime.entry("run_tasks", nogil=True, parallel=workers > 1)
-        self.addresses = runtime.runner(), *[array.ctypes.data for array in self.arrays]
-        self.run, self.tasks, self.workers = partial(run, *self.addresses), tasks, workers
+        run = runtime.entry("run_tasks", parallel=workers > 1)
+        self.known = runtime.runner(), *[array.ctypes.data for array in self.arrays], tasks
+        self.run, self.workers = partial(run, *self.known, workers), workers
 
-    def __call__(self, arrays: Arrays, table: Array) -> None:
+    def __call__(self, ranks: bytes, arrays: Arrays) -> Any:
+        """Whether a nest failed."""
         if self.workers == 1:
-            self.run(table, self.tasks, 1)
-        elif threads.lock.acquire(False):
-            try:
-                self.run(table, self.tasks, self.workers)
-            finally:
-                threads.lock.release()
-        else:
-            runtime.entry("run_tasks", nogil=True, parallel=False)(*self.addresses, table, self.tasks, 1)
+            return self.run(ranks, arrays)
+        if not threads.lock.acquire(False):
+            return runtime.entry("run_tasks", parallel=False)(*self.known, 1, ranks, arrays)
+        try:
+            return self.run(ranks, arrays)
+        finally:
+            threads.lock.release()
 
 
 class Tasks(Plan):
@@ -86,12 +86,10 @@ class Tasks(Plan):
         self.ranks = runtime.counted([len(shape) for shape, _, _ in layouts] + [1] * len(self.sizes))
 
     def __call__(self, arrays: Arrays) -> Any:
-        arrays += tuple([np.empty(size, BYTE) for size in self.sizes])
-        table = np.empty(3 * len(arrays) + 1, INT64)
-        runtime.entry("fill_table")(self.ranks, arrays, table)
-        for action in self.actions:
-            action(arrays, table)
-            if table[-1]:
+        for size in self.sizes:
+            arrays += (np.empty(size, BYTE),)
+        for action in self.actions:  # noqa: SIM110  (a generator would cost a small call a tenth of its time)
+            if action(self.ranks, arrays):
                 return True
         return False
 

@@ -17,14 +17,28 @@ from typing import Any
 
 import numba
 from numba import prange, types
-from numpy import int64, uint64
+from numpy import float64, int64, uint64
 
 from opsem.compiler.cpu import jit
-from opsem.compiler.cpu.intrinsics import OBJECT, address_of, call, keep_small, moved, pointer, stack, unboxed
+from opsem.compiler.cpu.intrinsics import (
+    OBJECT,
+    address_of,
+    call,
+    keep_small,
+    moved,
+    pointer,
+    release_gil,
+    restore_gil,
+    stack,
+    unboxed,
+    write,
+)
 from opsem.compiler.nests import HEADER
 
 BY_WORKER = 0
 """As a cut's divisor: it is the worker's number that moves the operands, and no level is cut."""
+STRAYS = 2
+"""Nothing was run, since an operand's offset would leave its array."""
 _FRAME_WORDS = 1024
 """Room for the offsets of the most operands, twice, and for the extents of any nest."""
 
@@ -87,25 +101,44 @@ def _run_task(program: Any, kernels: Any, table: Any, task: Any, worker: Any) ->
     return False
 
 
-def _run_small(runner: Any, kernels: Any, ranks: Any, program: Any, arrays: Any) -> Any:
-    table = stack(3 * pointer(address_of(ranks), int64)[0] + 1)
+def _run_small(runner: Any, kernels: Any, ranks: Any, units: Any, program: Any, arrays: Any) -> Any:
+    """Whether a nest failed, or STRAYS. `units` has the bytes in an element of each operand that must stay inside."""
+    keep_small()
+    table_at, place, unit_at = stack(3 * pointer(address_of(ranks), int64)[0]), address_of(program), address_of(units)
+    _locate(arrays, address_of(ranks), table_at)
+    table = pointer(table_at, int64)
+    for _ in range(pointer(address_of(kernels), int64)[0]):
+        record = pointer(place, int64)
+        operands = record[0]
+        first = HEADER + 2 * operands + record[1]
+        end = first + record[2] * (operands + 1)
+        for k in range(operands):
+            unit_at += 8
+            low = high = float64(record[HEADER + operands + k])  # which cannot wrap
+            unit = pointer(unit_at, int64)[0]
+            for level in range(first, end, operands + 1):
+                reach = float64(record[level] - 1) * record[level + 1 + k]
+                low, high, unit = low + min(reach, 0.0), high + max(reach, 0.0), unit * (record[level] > 0)
+            slot = 3 * record[HEADER + k]
+            if unit and (table[slot + 1] + low * unit < 0 or table[slot + 1] + (high + 1) * unit > table[slot + 2]):
+                return STRAYS
+        place += 8 * end
+    return call(runner, (address_of(program), address_of(kernels), table_at, 0, 0))
+
+
+def _run_tasks(runner: Any, program: Any, kernels: Any, tasks: Any, workers: Any, ranks: Any, arrays: Any) -> Any:
+    """Whether a nest failed. Other threads may run Python meanwhile."""
+    table, failed = stack(3 * pointer(address_of(ranks), int64)[0]), stack(1)
     _locate(arrays, address_of(ranks), table)
-    return call(runner, (address_of(program), address_of(kernels), table, 0, 0))
-
-
-def _fill_table(ranks: Any, arrays: Any, table: Any) -> Any:
-    """Its last word is set once a task has failed."""
-    _locate(arrays, address_of(ranks), int64(table.ctypes.data))
-    table[-1] = 0
-
-
-def _run_tasks(runner: Any, program: Any, kernels: Any, table: Any, tasks: Any, workers: Any) -> Any:
-    address = int64(table.ctypes.data)
+    write(failed, 0)
+    state = release_gil()
     for each in prange(workers):
         worker = int64(each)
         for task in range(tasks * worker // workers, tasks * (worker + 1) // workers):
-            if call(runner, (program, kernels, address, task, worker)):
-                table[-1] = 1
+            if call(runner, (program, kernels, table, task, worker)):
+                write(failed, 1)
+    restore_gil(state)
+    return pointer(failed, int64)[0]
 
 
 def _sort(keys: Any, buckets: Any, starts: Any, order: Any, places: Any) -> Any:
@@ -130,9 +163,8 @@ def _sort(keys: Any, buckets: Any, starts: Any, order: Any, places: Any) -> Any:
 _WORD, _VECTOR = types.int64, types.int64[::1]
 _SIGNATURES = {
     "locate": (OBJECT, _WORD, _WORD),
-    "fill_table": (OBJECT, OBJECT, _VECTOR),
-    "run_small": (_WORD, *[OBJECT] * 4),
-    "run_tasks": (_WORD, _WORD, _WORD, _VECTOR, _WORD, _WORD),
+    "run_small": (_WORD, *[OBJECT] * 5),
+    "run_tasks": (*[_WORD] * 5, OBJECT, OBJECT),
     "sort": (types.Array(_WORD, 1, "A", readonly=True), _WORD, _VECTOR, _VECTOR, _VECTOR),
 }
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opsem.compiler.bodies import Body
 from opsem.compiler.cpu import kernels, runtime
-from opsem.compiler.cpu.arrangements import MASKED
 from opsem.compiler.cpu.plans import Tasks
 from opsem.compiler.cpu.runtime import counted
 from opsem.compiler.host import KERNEL_LOOPS, Target
@@ -21,26 +20,47 @@ from opsem.reference.dtypes import INT64, Array
 
 SMALL = 1 << 15
 """Fewer points than this take less time than a plan does to make."""
+_HINTS = "interleave.count=1 unroll.disable"
 _NOTHING = np.empty(0, INT64)
 
 
-def _small_kernel(outline: Outline) -> int:
-    """It serves every size and layout, and so checks each access."""
+def _trusted(body: Body) -> list[int]:
+    """The operands whose offsets depend on no data, so that the runtime can tell whether they stay in their arrays."""
+    return [k for k, operand in enumerate(body.operands) if operand.type and not operand.shift]
+
+
+def _small_kernel(outline: Outline, may_stray: bool) -> int:
+    """It serves every size and layout. LLVM adds a vectorised loop for when all the unknown steps are 1."""
     body, (inner, outer) = outline.body, outline.roles[:KERNEL_LOOPS]
-    steps = tuple(0 if step == "0" else None for step in inner.steps)
-    loops = For(steps, inner.is_over, stops=inner.stops, hints=MASKED), For((None,) * len(steps), outer.is_over)
-    return kernels.loops(Variant(body, loops, frozenset(range(len(steps))), body.resumes or body.mode is Mode.FOLD))
+    steps = tuple({"0": 0, "1": 1}.get(step) for step in inner.steps)
+    loops = For(steps, inner.is_over, stops=inner.stops, hints=_HINTS), For((None,) * len(steps), outer.is_over)
+    checked = frozenset(range(len(steps))).difference([] if may_stray else _trusted(body))
+    return kernels.loops(Variant(body, loops, checked, body.resumes or body.mode is Mode.FOLD))
 
 
-@dataclass
-class _Unplanned:
-    outlines: Sequence[Outline]
+def _small_program(outlines: Sequence[Outline], arrays: Arrays, may_stray: bool) -> Callable[[bytes, Arrays], Any]:
+    addresses, units = [_small_kernel(outline, may_stray) for outline in outlines], []
+    for body, _, _ in outlines:
+        trusted = [] if may_stray else _trusted(body)
+        units += [operand.size if k in trusted else 0 for k, operand in enumerate(body.operands)]
+    known = map(counted, (addresses, [array.ndim for array in arrays], units))
+    return partial(runtime.entry("run_small"), runtime.runner(), *known)
 
-    def run(self, records: bytes, arrays: Arrays) -> Any:
-        """The first call compiles the kernels, and leaves machine code in this method's place."""
-        addresses, ranks = [*map(_small_kernel, self.outlines)], [array.ndim for array in arrays]
-        vars(self)["run"] = partial(runtime.entry("run_small"), runtime.runner(), counted(addresses), counted(ranks))
-        return self.run(records, arrays)
+
+def _unplanned(outlines: Sequence[Outline]) -> Callable[[bytes, Arrays], Any]:
+    """Each of its two programs is compiled by the first call that needs it."""
+    inside = straying = None
+
+    def run(records: bytes, arrays: Arrays) -> Any:
+        nonlocal inside, straying
+        inside = inside or _small_program(outlines, arrays, False)
+        failed = inside(records, arrays)
+        if failed != runtime.STRAYS:
+            return failed
+        straying = straying or _small_program(outlines, arrays, True)
+        return straying(records, arrays)
+
+    return run
 
 
 def _sort(keys: Array, buckets: int, *buffers: Array | None) -> None:
@@ -48,4 +68,4 @@ def _sort(keys: Array, buckets: int, *buffers: Array | None) -> None:
     runtime.entry("sort", nogil=True)(keys.reshape(-1), buckets, *flat)
 
 
-CPU = Target(Tasks, lambda builder, loop: loop, np.empty, np.asarray, np.asarray, _sort, np.zeros, _Unplanned, SMALL)
+CPU = Target(Tasks, lambda builder, loop: loop, np.empty, np.asarray, np.asarray, _sort, np.zeros, _unplanned, SMALL)

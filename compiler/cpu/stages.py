@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opsem.compiler.bodies import TARGET
-from opsem.compiler.nests import Level, SizedNest, matrices
+from opsem.compiler.nests import Level, SizedNest, matrices, reach_of
 from opsem.compiler.steps import Mode
 
 TASK_POINTS = 1 << 15
@@ -51,15 +51,32 @@ class Stage(NamedTuple):
 
 
 def stages(nests: Sequence[SizedNest], fuses_checks: bool) -> Iterator[Stage]:
-    current: Stage | None = None
+    grown: list[Stage] = []  # the current stage, after each of its nests
     for nest in nests:
-        may_join = current and (fuses_checks or current.nests[-1].body.mode is not Mode.CHECK)
-        joined = _joined(current, nest) if current and may_join else None
-        if current and not joined:
-            yield current
-        current = joined or _stage([nest], [(level,) for level in nest.levels])
-    if current:
-        yield current
+        may_join = grown and (fuses_checks or grown[-1].nests[-1].body.mode is not Mode.CHECK)
+        joined = _joined(grown[-1], nest) if may_join else None
+        if joined:
+            grown.append(joined)
+            continue
+        if len(grown) > 1 and _feeds(grown[-1], nest):
+            joined = _joined(_alone(grown[-1].nests[-1]), nest)
+        if grown:
+            yield grown[-2] if joined else grown[-1]
+        grown = [joined or _alone(nest)]
+    yield from grown[-1:]
+
+
+def _alone(nest: SizedNest) -> Stage:
+    return _stage([nest], [(level,) for level in nest.levels])
+
+
+def _feeds(stage: Stage, nest: SizedNest) -> bool:
+    """Whether a stage's last nest is better run with this one: it hands on more than it takes from the others."""
+    *others, last = stage.nests
+    written = {other.slots[TARGET] for other in others}
+    lengths = [reach_of((level.extent, level.steps[k]) for level in last.levels)[1] for k in range(len(last.slots))]
+    taken = sum(length for slot, length in zip(last.slots, lengths, strict=True) if slot in written)
+    return last.body.mode is Mode.ASSIGN and last.slots[TARGET] in nest.slots and taken < lengths[TARGET]
 
 
 def _moves(nest: SizedNest, level: Level) -> set[tuple[int, int]]:

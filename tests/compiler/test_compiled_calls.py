@@ -140,6 +140,7 @@ def test_results_do_not_depend_on_threads_or_callers(monkeypatch):
     expected = results()
     for count in (5, 2):
         compiling.set_threads(count)
+        assert not any(opsem.compile(op).why_not(*args) for op, *args in calls)
         with ThreadPoolExecutor(3) as pool:
             assert all(found == expected for found in pool.map(results, range(9)))
 

@@ -295,3 +295,44 @@ def test_random_operators(seed, request):
                 function(*args)
         else:
             assert_allclose(function(*args), expected, 1e-9, strict=True)
+
+
+@operator
+def blurred(x: Tensor, weights: Tensor, step: Int, margin: Int) -> Tensor:
+    """Each filter slides over x, which goes on with ones."""
+    (length,), (filters, width) = x.dims(1), weights.dims(2)
+    require((step >= 1) & (margin >= 0) & (width <= length + 2 * margin), "a window fits")
+
+    def at(position):
+        return where((0 <= position) & (position < length), x[position], 1.0)
+
+    windows = (length + 2 * margin - width) // step + 1
+    return tensor(
+        [filters, windows], lambda i: sum_over(width, lambda k: weights[i[0], k] * at(i[1] * step + k - margin))
+    )
+
+
+def test_windows_that_reach_past_the_edges():
+    kernel = compiled(blurred)
+    for length, width, step, margin in (50, 3, 1, 1), (50, 2, 7, 9), (0, 2, 1, 3), (5, 0, 2, 0), (9000, 5, 2, 2):
+        agrees(blurred, rng.standard_normal(length), rng.standard_normal((4, width)), step, margin, kernel=kernel)
+    far = np.ones(4), np.ones((2, 1)), 1 << 40, 1 << 40
+    assert kernel[1](*far) == "the windows are far apart"
+    assert kernel[0](*far).tolist() == [[1, 1, 1]] * 2
+
+
+@operator
+def product_over_two_axes(a: Tensor, b: Tensor) -> Tensor:
+    (rows, *inner), (*_, columns) = a.dims(3), b.dims(3)
+    require(b.shape[:2] == a.shape[1:], "the inner axes agree")
+    return tensor([rows, columns], lambda i: sum_over(inner, lambda k: a[i[0], k[0], k[1]] * b[k[0], k[1], i[1]]))
+
+
+def test_a_vector_that_steps_back_adds_no_term_twice(monkeypatch):
+    """The inner axes cannot be merged, so the tiles add to what the result holds."""
+    monkeypatch.setattr(calling, "CPU", calling.CPU._replace(small=0))
+    function, _ = compiled(product_over_two_axes)
+    a = rng.integers(-3, 4, (13, 3, 6)).astype("float32")[:, :, :5]
+    for columns in 5, 9, 17, 25, 33, 65:
+        b = rng.integers(-3, 4, (3, 5, columns)).astype("float32")
+        assert_array_equal(function(a, b), np.tensordot(a, b))
