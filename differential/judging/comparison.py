@@ -12,6 +12,7 @@ from opsem.differential.dtypes import Array, is_float, is_half
 from opsem.differential.judging.bounded import bounded
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.flaws import first_wrong
+from opsem.differential.judging.gradients import gross_flaw
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import formula_of
 from opsem.differential.judging.simulated import ALL_RUNS, Simulated
@@ -101,7 +102,7 @@ def _by_own_formula(oracle: Expectation, arrays: Mapping[str, Array], most_runs:
 
 def _by_simulation(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int) -> Verdict:
     if oracle.is_gradient and not oracle.case.is_ordinary and not isinstance(oracle, Expectation):
-        return Verdict(entries={"undecided": oracle.size})  # autograd has its own way with kinks and extremes
+        return Verdict(gross_flaw(oracle, arrays, most_runs), entries={"undecided": oracle.size})
     simulated = Simulated(oracle, arrays, [None] * len(arrays))
     if oracle.is_large and oracle.cost <= _BOUNDED_IN_DOUBT and oracle.case.is_ordinary:
         simulated.flaw(2)

@@ -15,6 +15,8 @@ _JUMP = 8 * GAIN
 """An element that moves this much further in a run with a gain has crossed a boundary."""
 _SAVED_RUNS = 8
 """The runs behind the bounds that a saved case gives, where no formula does."""
+_POSITIONS = np.int32, np.int64
+"""The dtypes of results that may be indices."""
 _CHUNK = 1 << 14
 """So many elements stay in the cache. In a large result they also vouch for each other, which saves runs."""
 
@@ -102,13 +104,16 @@ class Outliers:
 
     def note_kinks(self, marks: Array) -> None:
         self._jumps |= marks
-        if len(self.places):
-            self._is_open |= self._at(marks)
+        if len(self.places):  # any subgradient will do, but none is NaN
+            self._is_open |= self._at(marks) & np.isfinite(self._error)
 
     def _nearby(self, deviations: Array, centre: Array) -> Array:
         """The errors round each element, scaled up where the element is greater than those round it."""
         if self.oracle.are_discrete[self.k]:
-            return np.asarray(np.nan_to_num(np.abs(deviations)).max())
+            greatest = np.nan_to_num(np.abs(deviations)).max()
+            if self.actual.dtype in _POSITIONS:  # how far a tie moves one row's index says nothing of another row
+                greatest = 0 if self.oracle.has_free_choices else min(greatest, 1)
+            return np.asarray(greatest)
         chunks, which = np.unique(self.places // _CHUNK, return_inverse=True)
         noise, size = (
             np.array([typical(array.reshape(-1)[k * _CHUNK : (k + 1) * _CHUNK]) for k in chunks])[which]
@@ -135,7 +140,7 @@ class Outliers:
             return self._jumps
         is_beyond = self._error > self._floor + GAIN * self._natural
         has_jumped = is_beyond & (self._amplified > _JUMP * self._natural) & self.oracle.may_jump
-        if self.oracle.has_free_choices and self.actual.dtype in (np.int32, np.int64):  # no position is nearer
+        if self.oracle.has_free_choices and self.actual.dtype in _POSITIONS:  # no position is nearer
             self._is_open |= np.maximum(self._natural, self._amplified) > 0
         elif self.oracle.has_free_choices:
             self._is_open |= has_jumped & (self._amplified > self._floor)

@@ -81,7 +81,7 @@ class Oracle(ABC):
         return None
 
     def following(self, arrays: Sequence[Array]) -> Oracle | None:
-        """If the results depend on how ties are ordered: the oracle for the order that a kernel has chosen."""
+        """The oracle for the choices that a kernel's results show, such as the order of ties."""
         return None
 
     def open_elements(self, k: int) -> Array | None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opsem.differential.dtypes import Array, is_float
+from opsem.differential.dtypes import Array, is_float, is_half
 from opsem.differential.errors import UsageError
 from opsem.differential.probing.axes import NAMES_A_SIZE, Axes
 from opsem.differential.probing.description import Description
@@ -306,18 +306,19 @@ class Survey:
 
     @cached_property
     def is_constant(self) -> bool:
-        """Whether other values of the floats give the same results, as far as float32 can tell."""
+        """Whether other values of the floats give the same results, as far as their dtypes can tell."""
         if len(self._wild) < len(self.prober.values) or self._wild_run.shapes != self.usual.shapes:
             return False
-        pairs = zip(self._wild_run.results or (), self.usual.results or (), strict=True)
-        return all(_is_same_in_float32(a, b) for a, b in pairs)
+        each = zip(self._wild_run.results or (), self.usual.results or (), self.usual.dtypes, strict=True)
+        return all(_is_same_in(dtype, a, b) for a, b, dtype in each)
 
 
-def _is_same_in_float32(a: Array, b: Array) -> bool:
+def _is_same_in(dtype: str, a: Array, b: Array) -> bool:
+    """Within a step of the greatest element."""
     if not is_float(b.dtype):
         return np.array_equal(a, b)
     largest = np.max(np.abs(b), initial=0, where=np.isfinite(b))
-    return np.allclose(a, b, 0, unit_roundoff("float32") * largest, equal_nan=True)
+    return np.allclose(a, b, 0, 2 * unit_roundoff(dtype if is_half(dtype) else "float32") * largest, equal_nan=True)
 
 
 def _at_most(low: Formula, high: Formula) -> Formula:

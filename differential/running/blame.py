@@ -65,7 +65,8 @@ _SHAPE = re.compile(r"\w*shape|sizes?|strides?|dims")
 
 def _cause(error: BaseException) -> BaseException | None:
     """The error that it was raised from or in handling, unless the kernel's caller was handling that."""
-    context = None if error.__suppress_context__ else error.__context__
+    is_disowned = error.__suppress_context__ and not _MISHAP.search(str(error))
+    context = None if is_disowned else error.__context__
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_handled = context and context.__traceback__ and context.__traceback__.tb_frame in frames
     return error.__cause__ or (context if is_handled else None)

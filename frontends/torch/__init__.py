@@ -35,9 +35,9 @@ def from_example(
     `options` are those of the check, and `also`. If they ask for gradients, and the kernel is a module with the
     same parameters, those become arguments too.
     """
-    torch = imported("torch", "torch")
+    imported("torch", "torch")
     from opsem.frontends.torch.calls import taken_apart
-    from opsem.frontends.torch.modules import weight_name
+    from opsem.frontends.torch.modules import twins, weight_name
     from opsem.frontends.torch.probed import Probed
     from opsem.frontends.torch.state import State
 
@@ -50,7 +50,8 @@ def from_example(
         *(leaves if callable(build) else build),
     ]
     made = Probed(reference, form, leaves, options.get("also") or {}, state, stated, options.get("min_size") == 0)
-    if options.get("gradients") and isinstance(kernel, torch.nn.Module):
-        theirs = {name: x.shape for name, x in kernel.named_parameters() if x.requires_grad}
-        made.weights = {weight_name(name): x for name, x in state.parameters.items() if theirs.get(name) == x.shape}
+    if options.get("gradients"):
+        shared = twins(state.parameters, kernel)
+        made.weights = {weight_name(theirs): state.parameters[own] for own, theirs in shared.items()}
+        made.unchecked = [name for name in state.trained if name not in shared]
     return made

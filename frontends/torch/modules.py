@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,6 +19,20 @@ def weight_name(path: str) -> str:
 def is_neutral(weight: torch.Tensor) -> bool:
     """A norm starts with weights of 1 and 0, at which a kernel that forgot them would pass."""
     return weight.is_floating_point() and weight.numel() > 0 and bool((weight == 1).all() or (weight == 0).all())
+
+
+def twins(weights: Mapping[str, torch.Tensor], kernel: Any) -> dict[str, str]:
+    """The name of a kernel's parameter for each of these that it has: by name, or else by values that are unique."""
+    is_module = isinstance(kernel, torch.nn.Module)
+    theirs = {name: x for name, x in kernel.named_parameters() if x.requires_grad} if is_module else {}
+    found = {name: name for name, x in weights.items() if name in theirs and theirs[name].shape == x.shape}
+    pairs = [
+        (own, other)
+        for own, other in product(weights, theirs)
+        if own not in found and other not in found and torch.equal(weights[own].to(theirs[other]), theirs[other])
+    ]
+    owns, others = Counter(own for own, _ in pairs), Counter(other for _, other in pairs)
+    return found | {own: other for own, other in pairs if owns[own] == others[other] == 1}
 
 
 class Following:

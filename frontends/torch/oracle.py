@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -53,7 +54,7 @@ class TorchOracle(ReferenceOracle):
     ) -> None:
         super().__init__(case, precision)
         self._reference, self._bounding, self._orders = reference, bounding, orders or {}
-        self._is_ragged, self._has_blanks = is_ragged, False
+        self._is_ragged, self._has_blanks, self._heeds_ranges = is_ragged, False, False
         trace = case.op.trace(case.op.variant(case.arguments))
         self._formats = formats = formats_of(trace, case.dtype or dtype_named("float32"), case.convention)
         self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
@@ -83,7 +84,7 @@ class TorchOracle(ReferenceOracle):
         dtype = str(case.dtype) if case.dtype and self._formats.coarsest else None
         weights = reference.weights(dtype, rounds=simulation is not None and simulation.is_odd)
         mode = Watching(weights, reference.dtype, simulation, self._orders, self._half)
-        mode.blank = blank
+        mode.blank, mode.heeds_ranges = blank, self._heeds_ranges
         if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
             mode.follow([x for x in tensors.values() if isinstance(x, torch.Tensor)])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
@@ -207,10 +208,20 @@ class TorchOracle(ReferenceOracle):
         return mode.found.computes_in_half
 
     def following(self, arrays: Sequence[Array]) -> Oracle | None:
-        if not self._shown_ties:
-            return None
-        orders = {number: torch.asarray(arrays[k].astype(np.int64)) for number, k in self._shown_ties.items()}
-        return TorchOracle(self.case, self.precision, self._reference, None, self._is_ragged, orders)
+        found = self
+        if self._shown_ties:
+            orders = {number: torch.asarray(arrays[k].astype(np.int64)) for number, k in self._shown_ties.items()}
+            found = TorchOracle(self.case, self.precision, self._reference, None, self._is_ragged, orders)
+        # A kernel may hold a value in float16 that the reference widens, but only if its overflow shows in a result.
+        if self._half is torch.float16 and not self.case.is_ordinary and all(np.isfinite(x).all() for x in arrays):
+            return found._heeding_ranges
+        return found
+
+    @cached_property
+    def _heeding_ranges(self) -> TorchOracle:
+        made = copy.copy(self)
+        made._heeds_ranges, made._deviations = True, {}
+        return made
 
     def open_elements(self, k: int) -> Array | None:
         if max(self._hidden_ties, default=0) <= _MOST_EQUAL:

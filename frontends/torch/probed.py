@@ -73,6 +73,10 @@ def other_value(value: Any) -> Any:
     return not value if type(value) is bool else value / 2 if math.isfinite(value) else value
 
 
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+
+
 def require_choices(also: Mapping[str, Any], example: Mapping[str, Any], error: type[Exception]) -> None:
     for name, values in also.items():
         if name not in example or not isinstance(values, list | tuple):
@@ -112,6 +116,8 @@ class Probed(ProbedOperator, HasReference):
         self.has_values = not any(x.is_meta for x in self._tensors.values())
         self.weights: Mapping[str, torch.Tensor] = {}
         """The reference's own tensors that are keyword parameters."""
+        self.unchecked: Sequence[str] = ()
+        """Those whose gradients are asked for, but that the kernel has no parameter for."""
         self._refusal: Refusal | None = None
         self._surveys: dict[Any, tuple[Reference, Survey]] = {}
 
@@ -323,10 +329,11 @@ class Probed(ProbedOperator, HasReference):
             self._first.restless
         )
         if neutral := [name for name, x in self._state.parameters.items() if is_neutral(x)]:
-            listed = ", ".join(neutral[:4]) + f" and {len(neutral) - 4} more" * (len(neutral) > 4)
-            found.append(
-                f"a kernel that leaves out weights of all ones or zeros ({listed}): give them other values first"
-            )
+            advice = "give them other values first"
+            found.append(f"a kernel that leaves out weights of all ones or zeros ({_listed(neutral)}): {advice}")
+        if self.unchecked:
+            advice = "make them arguments, or give opsem.check a module that has them"
+            found.append(f"the gradients of weights ({_listed(self.unchecked)}): {advice}")
         return found
 
     def adapted(self, kernel: Callable[..., Any]) -> Callable[..., Any]:

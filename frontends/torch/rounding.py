@@ -67,6 +67,7 @@ _TIMES_INPUT = ("gelu", "glu", "hardswish", "mish", "silu")
 _LOPSIDED, _COSTLY_FACTOR = 16, 1 << 18
 """A factor with so many times the other's elements, and so many in all, costs far more to change than to multiply."""
 _IN_STEPS = ("layer_norm", "group_norm", "_norm_backward", "softmax_backward_data")
+_SPREADS = ("var", "var_mean", "std", "std_mean")
 _LIKE = {"exp2": "exp", "pow": "exp", "sinh": "exp", "cosh": "exp", "log2": "log", "log10": "log", "erfc": "erf"}
 """Functions that have the allowance of another."""
 
@@ -128,12 +129,26 @@ def simulated(simulation: Simulation, function: Any, args: list[Any], kwargs: di
     if simulation.number and name.endswith(_IN_STEPS) and function in decomposition_table:
         with _Steps(simulation):
             return decomposition_table[function](*args, **kwargs)
+    if simulation.number and name in _SPREADS:
+        with _Steps(simulation):
+            return _in_two_passes(name, by_name(function, args, kwargs))
     may_merge = family in _MERGING and simulation.gain > 1 and _is_float(args[0])
     source = args[0].abs() if may_merge else None
     result = _RULES[family](_Call(simulation, function, name, args, kwargs))
     if source is not None and _is_float(result) and result.shape == source.shape:
         result *= torch.asarray(simulation.apart(source.numpy()))
     return result
+
+
+def _in_two_passes(name: str, given: Mapping[str, Any]) -> Any:
+    """PyTorch's own way gives equal elements no variance at all, and never underflows."""
+    x, axes, correction = given["self"], given["dim"], given["correction"]
+    mean = x.mean(axes, keepdim=True)
+    squares = ((x - mean) ** 2).sum(axes, keepdim=given["keepdim"])
+    count = x.numel() // max(squares.numel(), 1)
+    variance = squares / max(count - (1 if correction is None else correction), 0)
+    spread = variance.sqrt() if "std" in name else variance
+    return (spread, mean.reshape(spread.shape)) if "mean" in name else spread
 
 
 class _Steps(TorchDispatchMode):

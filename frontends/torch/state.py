@@ -66,6 +66,7 @@ class State:
         self._copies = [copies[id(_read(place))] for place in self._places]
         self.tensors = [*copies.values()]
         self.parameters = {name: copies[id(x)] for name, x in owner.named_parameters()}
+        self.trained = [name for name, x in owner.named_parameters() if x.requires_grad]
         self._modes = [(layer, layer.training) for layer in owner.modules()]
 
     @contextmanager

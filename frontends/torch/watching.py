@@ -63,6 +63,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         super().__init__(weights, example)
         self.simulation, self.orders, self.found = simulation, orders, Findings()
         self._sorts, self._half, self._is_literal = 0, half, half is not None
+        self.heeds_ranges = False
+        """Whether what the reference computes in float32 must not overflow as a half would."""
         self._follows_data = self._has_infinite_product = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
@@ -86,6 +88,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
             format = max(simulation.format, name_of_dtype(dtype), key=unit_roundoff)
         elif self._is_literal and not any(_Source.HALF in _sources(x) for x in tensors_in(args)):
             format = min(simulation.format, "float32", key=unit_roundoff)
+        elif self._is_literal and self.heeds_ranges:
+            return replace(simulation, has_room=True)
         else:
             format = simulation.format
         return simulation if format == simulation.format else simulation.in_format(format)

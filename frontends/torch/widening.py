@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from opsem.differential.running.libraries import library_named
 from opsem.reference.dtypes import Array
 
+_MOST_PARTS = 4096
+"""PyTorch gives each view of a `Wide` its own copy of the list of sizes. So many take 270 MB."""
 _BLANK = {getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided", "new_empty")}
 
 
@@ -172,6 +174,8 @@ class Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is torch.ops.aten.split_with_sizes.default and len(args[1]) > _MOST_PARTS:
+            raise RuntimeError(f"it splits a tensor into more than {_MOST_PARTS:,} parts")
         if body := _body(function):
             with self:
                 return body(*args, **kwargs)

@@ -72,6 +72,8 @@ class Simulation:
     gain: float = 1.0
     """Above 1, the errors are that much larger, and values near the format's limit overflow."""
     is_backward: bool = False
+    has_room: bool = False
+    """Whether it overflows only where the accumulator does, though it rounds to the format."""
 
     @cached_property
     def units(self) -> Units[float]:
@@ -203,7 +205,7 @@ class Simulation:
 
     @cached_property
     def _limit(self) -> float:
-        own = math.inf if self.precision == "fused" else float(finfo(self.format).max) / _HEADROOM
+        own = math.inf if self.has_room or self.precision == "fused" else float(finfo(self.format).max) / _HEADROOM
         return min(own, self.units.sum_limit)
 
     def in_format(self, format: str) -> Simulation:

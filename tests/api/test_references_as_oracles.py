@@ -2,9 +2,11 @@
 
 import copy
 
+import numpy as np
 import pytest
 
 import opsem
+from opsem.differential.errors import UsageError
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -291,3 +293,104 @@ def test_an_infinite_element_does_not_make_a_result_constant():
 
     report = opsem.check(masked, masked, example=[torch.randn(4, 8)], max_size=8, effort="quick", save=None)
     assert "does not depend" not in str(report)
+
+
+def small_check(reference, kernel, *example, **options):
+    options = {"max_size": 9, "ranks": [1, 2], "save": None, "raise_exception": False, **options}
+    return opsem.check(reference, kernel, example=example, **options)
+
+
+def with_backward(forward, backward):
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(context, dy):
+            return backward(dy, *context.saved_tensors)
+
+    return lambda x: Kernel.apply(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "right", "wrong", "message"),
+    [
+        (lambda x: x.clamp(-30, 30) * 2, lambda dy, x: dy * 2 * (x.abs() <= 30), lambda dy, x: dy * 2, "should be 0.0"),
+        (
+            lambda x: x.logsumexp(-1, keepdim=True),
+            lambda dy, x: dy * (x - x.logsumexp(-1, keepdim=True)).exp(),
+            lambda dy, x: dy * x.exp() / x.exp().sum(-1, keepdim=True),
+            "but is ",
+        ),
+    ],
+)
+def test_a_backward_pass_is_judged_on_large_values(forward, right, wrong, message):
+    assert small_check(forward, with_backward(forward, right), torch.randn(4, 8), gradients=True).ok
+    report = small_check(forward, with_backward(forward, wrong), torch.randn(4, 8), gradients=True)
+    assert message in why(report) and np.abs(report.failures[0].case.args[-1]).max() > 30
+
+
+def test_an_overflow_of_float16_that_the_reference_avoids_must_not_be_silent():
+    def normed(x, squared=lambda x: x.float() ** 2):
+        return (x.float() * torch.rsqrt(squared(x).float().mean(-1, keepdim=True) + 1e-3)).half()
+
+    x = torch.randn(4, 8).half()
+    assert small_check(normed, normed, x).ok
+    assert "0.0: off by" in why(small_check(normed, lambda x: normed(x, torch.square), x))
+    assert small_check(lambda x: normed(x, torch.square), normed, x).ok
+
+
+def test_a_tie_in_one_row_of_a_large_case_frees_no_other_row():
+    def greedy(x):
+        return (x + 1).argmax(-1)
+
+    def skips_the_tail(x):
+        return greedy(x[..., :8192])
+
+    options = {"shapes": [(128, 8700)], "effort": "quick", "ranks": [2]}
+    assert small_check(greedy, greedy, torch.randn(4, 8).bfloat16(), **options).ok
+    assert "should be 8" in why(small_check(greedy, skips_the_tail, torch.randn(4, 8).bfloat16(), **options))
+
+
+@pytest.mark.parametrize("power", [1, 0.5])
+def test_equal_elements_may_have_the_variance_of_two_passes(power):
+    def reference(x):
+        return (x.var if power == 1 else x.std)(-1, correction=0)
+
+    def two_passes(x):
+        return ((x - x.mean(-1, keepdim=True)) ** 2).mean(-1) ** power
+
+    def one_pass(x):
+        return ((x**2).mean(-1) - x.mean(-1) ** 2).abs() ** power
+
+    assert small_check(reference, two_passes, torch.randn(4, 8), finite=True).ok
+    assert why(small_check(reference, one_pass, torch.randn(4, 8), finite=True))
+
+
+def test_weights_under_other_names_get_their_gradients_checked_and_missing_ones_are_named():
+    class Scale(nn.Module):
+        def __init__(self, name, share=1.0):
+            super().__init__()
+            self.name, self.share = name, share
+            self.register_parameter(name, nn.Parameter(torch.linspace(1, 2, 8)))
+
+        def forward(self, x):
+            weight = getattr(self, self.name)
+            return x * (weight.detach() + self.share * (weight - weight.detach()))
+
+    x, options = torch.randn(4, 8), {"gradients": True, "effort": "quick"}
+    assert "gradients of weights" not in str(small_check(Scale("weight"), Scale("gamma"), x, **options))
+    assert "out[1]" in why(small_check(Scale("weight"), Scale("gamma", 2.0), x, **options))
+    report = small_check(Scale("weight"), Scale("weight").forward, x, **options)
+    assert report.ok and "not covered: the gradients of weights (weight)" in str(report)
+
+
+def test_a_split_into_more_parts_than_memory_holds_is_refused():
+    def sums(x, counts):
+        return torch.stack([part.sum(0) for part in x.split(counts.tolist())])
+
+    example = torch.randn(9, 2), torch.tensor([2, 3, 4])
+    with pytest.raises(UsageError, match="more than 4,096 parts"):
+        small_check(sums, sums, *example, effort="quick", shapes=[{"counts": (5000,)}])

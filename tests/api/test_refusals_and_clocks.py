@@ -61,11 +61,18 @@ def handles_a_crash():
         raise ValueError(str(error))  # noqa: B904
 
 
+def hides_a_crash():
+    try:
+        return torch.ones(0)[-1]
+    except IndexError:
+        raise ValueError("the launch failed") from None
+
+
 @pytest.mark.parametrize(
     ("kernel", "refuses"),
     [
         *[(kernel, True) for kernel in (unpacks_a_shape, exceeds_a_limit, misses_a_table)],
-        *[(kernel, False) for kernel in (unpacks_nothing, wraps_a_crash, handles_a_crash)],
+        *[(kernel, False) for kernel in (unpacks_nothing, wraps_a_crash, handles_a_crash, hides_a_crash)],
     ],
 )
 def test_a_crash_is_no_refusal(kernel, refuses):
