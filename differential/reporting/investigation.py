@@ -21,6 +21,9 @@ from opsem.spec import SpecError
 
 _USUAL_TRIES, _TRIES = 900, {"crash": 24, "hang": 6}
 """For shrinking. A try that ends the worker costs a new one."""
+_REFERENCE_SHARE = 0.15
+"""Of the time, for running a reference while the case shrinks, and again for the causes. A network's smallest case
+may take a second to judge, and its values are too many to read anyway."""
 
 
 def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) -> None:
@@ -36,16 +39,20 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
     primed, repeats = (False, 1) if kind in DEATHS else _how_to_repeat(failure, trials)
 
     def run(case: Case) -> Flaw | None:
-        if time.perf_counter() > deadline or trials.runner.is_lost:
+        if time.perf_counter() > deadline or own_time() > own_deadline or trials.runner.is_lost:
             raise OutOfTries
         return next(filter(None, (trials.flaw_of(case, primed) for _ in range(repeats))), None)
 
-    tries = _TRIES.get(kind, _USUAL_TRIES)
+    def own_time() -> float:
+        return time.perf_counter() - trials.report.kernel_seconds
+
+    tries, own_share = _TRIES.get(kind, _USUAL_TRIES), _REFERENCE_SHARE * seconds if space.probed else seconds
     shrinker = Shrinker(space, found, failure.flaw, run, tries)
     try:
+        own_deadline = own_time() + own_share
         with contextlib.suppress(OutOfTries):
             shrinker.shrink("contiguous" in settings.layouts)
-        shrinker.tries = tries // 2
+        shrinker.tries, own_deadline = tries // 2, own_time() + own_share
         with contextlib.suppress(OutOfTries):
             failure.causes += causes(shrinker)
     finally:

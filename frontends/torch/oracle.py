@@ -139,7 +139,7 @@ class TorchOracle(ReferenceOracle):
 
     @property
     def may_jump(self) -> bool:
-        return self._found.jumps or self.has_free_choices
+        return self._found.jumps or self.has_free_choices or (self._found.rounds and any(self.are_discrete))
 
     @property
     def has_free_choices(self) -> bool:

@@ -129,7 +129,12 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
         is_cast = family is Family.CAST and self.rounds_to(dtype)
         has_floats = any(x.is_floating_point() for x in tensors_in(args))
-        found.jumps |= has_floats and (is_step or is_cast or not all(x.is_floating_point() for x in made) or not made)
+        is_discrete = not all(x.is_floating_point() for x in made) or not made
+        if is_discrete and "max_pool" in name_of(function):  # it gives the places of its maxima even if nobody asks
+            _sources(made[1]).add(_Source.PLACES)
+        elif has_floats:
+            found.jumps |= is_step or is_cast or is_discrete
+        found.jumps |= any(_Source.PLACES in _sources(x) for x in tensors_in(args) if x.dtype is torch.int64)
         if found.rounds and has_floats and _is_argmax(function):
             found.has_tied_peak |= _has_tied_peak(function, args, kwargs)
         if self._follows_data:
@@ -166,6 +171,7 @@ class _Source(Enum):
 
     DATA = auto()
     HALF = auto()
+    PLACES = auto()
 
 
 def _sources(x: torch.Tensor) -> set[_Source]:
