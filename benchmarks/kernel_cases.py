@@ -15,7 +15,7 @@ from opsem.spec.adjoints import float_results
 
 SHAPES = ("square", "tall", "wide", "odd", "deep")
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
-# How an array is stored, and the view of the stored array that has its entries.
+# How an array is stored, and the view of the stored array that has its elements.
 LAYOUTS = {
     "contiguous": (lambda x: x, lambda stored: stored),
     "transposed": (lambda x: x.T.copy(), lambda stored: stored.T),
@@ -96,7 +96,7 @@ def assigned(out, where, values):
 
 
 def spaced(x, before, between):
-    """Where the entries of x are, once it is padded."""
+    """Where the elements of x are, once it is padded."""
     return tuple(slice(a, a + (n - 1) * (b + 1) + 1, b + 1) for n, a, b in zip(x.shape, before, between, strict=True))
 
 

@@ -23,7 +23,7 @@ from opsem.spec.terms import Kind, subterms
 INTERFACES, PEERS = ("evaluate", "compile"), ("numpy", "torch", "jax")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
-"""As a share of the largest entry. It shows that both compute the same thing; `opsem check` judges accuracy."""
+"""As a share of the largest element. It shows that both compute the same thing; `opsem check` judges accuracy."""
 SAMPLE = 20_000
 MOST_DRAWS, ROTATED = 8, 3 * 10**6
 """Calls go round several draws of the data, until those have so many elements, and outgrow a core's caches."""
@@ -55,7 +55,7 @@ class Timer:
             size, seconds = self.smaller.get(variant := (name, replace(case, size=0)), (0, 0))
             try:
                 if size >= 10**4 and seconds * case.size / size > HOPELESS:
-                    raise TimeoutError(f"not run, as {size:,} entries took {seconds:.2f} s")
+                    raise TimeoutError(f"not run, as {size:,} elements took {seconds:.2f} s")
                 if (call := self._prepared(name, case, stored)) is None:
                     continue
                 result, first = self._once([call])
@@ -171,7 +171,7 @@ def _compare(found, expected):
         allowed = TOLERANCES.get(form[1].name, 0) * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         allowed += 2**-24 * (form[1] == np.float16)  # the spacing of its subnormal numbers
         if not np.allclose(values, wanted, 0, allowed, equal_nan=True):
-            raise ValueError(f"an entry is off by {np.abs(values - wanted).max():.2g}, with {allowed:.2g} allowed")
+            raise ValueError(f"an element is off by {np.abs(values - wanted).max():.2g}, with {allowed:.2g} allowed")
 
 
 def _bytes_read(case, args, written):

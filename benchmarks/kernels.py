@@ -62,7 +62,7 @@ def options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("operators", nargs="*", default=["*"], help="names or patterns; a gradient is NAME_grad")
-    add("--size", nargs="+", type=lambda text: int(float(text)), default=SIZES, help="entries, as in 1e4")
+    add("--size", nargs="+", type=lambda text: int(float(text)), default=SIZES, help="elements, as in 1e4")
     add("--interface", nargs="+", choices=INTERFACES, default=["compile"])
     add("--peer", nargs="+", choices=PEERS, default=PEERS)
     add("--shape", nargs="+", choices=SHAPES)

@@ -119,7 +119,7 @@ def copy_rows_to_tensor_grad(dy, x, rows, row):
 
 
 def _kept(x, lengths):
-    """Which cells of the padded pieces, and of x, hold an entry."""
+    """Which cells of the padded pieces, and of x, hold an element."""
     return np.arange(lengths.max()) < lengths[..., None], np.arange(x.shape[1]) < lengths.sum(1, keepdims=True)
 
 

@@ -120,7 +120,7 @@ def copy_rows_to_tensor_grad(dy, x, rows, row):
 
 
 def _kept(x, lengths):
-    """Which cells of the padded pieces, and of x, hold an entry."""
+    """Which cells of the padded pieces, and of x, hold an element."""
     return _range(lengths.max(), x) < lengths[..., None], _range(x.shape[1], x) < lengths.sum(1, keepdim=True)
 
 

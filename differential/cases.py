@@ -108,12 +108,12 @@ class Case:
         return [float(np.abs(x[np.isfinite(x)]).max(initial=1)) for _, x in self.tensors() if is_float(x.dtype)]
 
     def holds(self, test: Callable[[Array], Any]) -> bool:
-        """Whether some float entry passes the test."""
+        """Whether some float element passes the test."""
         return any(is_float(array.dtype) and test(array).any() for _, array in self.tensors())
 
 
 def built(op: Operator, frame: Frame, sizes: Values, recipe: Recipe, values: Values | None = None) -> Case | None:
-    """None if no entries were found that meet the requirements at these sizes."""
+    """None if no elements were found that meet the requirements at these sizes."""
     is_ordinary = values is None and recipe.is_ordinary
     values = frame.mended(frame.drawn(sizes, recipe) if values is None else values, sizes, recipe)
     if values is None:

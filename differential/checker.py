@@ -240,10 +240,10 @@ class Checker:
     def _try_huge(self, space: Space, trials: Trials, dtype: str) -> None:
         settings, harness, gap = self.settings, trials.harness, "the domain or the free memory allows no such case"
         if space.probed:
-            self.report.gaps.append(f"more than 2³¹ {dtype} entries: a reference cannot compute only some")
+            self.report.gaps.append(f"more than 2³¹ {dtype} elements: a reference cannot compute only some")
             return
         if settings.out or settings.inplace or settings.dtype_of or settings.build:
-            self.report.gaps.append(f"more than 2³¹ {dtype} entries: not with out, inplace, dtype_of or build")
+            self.report.gaps.append(f"more than 2³¹ {dtype} elements: not with out, inplace, dtype_of or build")
             return
         sampler = huge.Sampler(harness.kernel, harness.keywords, harness.indices, harness.library, harness.device)
         self._runner.use(sampler, 20 * settings.timeout)
@@ -256,11 +256,11 @@ class Checker:
             self.report.note(spots.case, dtype, verdict, math.prod(spots.whole.shape))
             gap = ""
             if verdict.flaw:
-                cause = Cause("it shows past 2³¹ entries, so it is neither shrunk nor saved", "max_size=32768")
+                cause = Cause("it shows past 2³¹ elements, so it is neither shrunk nor saved", "max_size=32768")
                 self.report.failures.append(Failure(spots.case, spots.located(verdict.flaw), dtype, [cause]))
                 break
         if gap:
-            self.report.gaps.append(f"more than 2³¹ {dtype} entries: {gap}")
+            self.report.gaps.append(f"more than 2³¹ {dtype} elements: {gap}")
         self._runner.use(harness, settings.timeout)
 
 

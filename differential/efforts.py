@@ -23,13 +23,13 @@ class Effort:
     blocks: int
     """How many cases have several long axes."""
     budget: int
-    """The most entries of such a case."""
+    """The most elements of such a case."""
     own_fills: int
     """How many fills each of the user's own shapes gets."""
     longest_call: float
     """The seconds that a call may be expected to take, where the check has no time budget."""
     example: int
-    """The most that the example's own shapes may cost, in entries."""
+    """The most that the example's own shapes may cost, in elements."""
     patience: float
     """With no time budget: the seconds for the further cases of a reference (half as many for a single pass), for new
     shapes that have to be compiled, and for looking into a failure."""
@@ -38,7 +38,7 @@ class Effort:
     starts_wide: bool = True
     """Whether every fill and each empty axis come early, for a run that may be cut short."""
     tries_huge: bool = False
-    """Whether there are cases of more than 2³¹ entries."""
+    """Whether there are cases of more than 2³¹ elements."""
 
 
 EFFORTS = {

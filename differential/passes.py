@@ -61,7 +61,7 @@ class Pass:
         self.report, self._unsupported = trials.report, unsupported
         self._evidence = Evidence()
         self._known, self._decided = len(self.report.failures), self.report.dtypes.setdefault(dtype, 0)
-        """The failures and the decided entries of earlier passes."""
+        """The failures and the decided elements of earlier passes."""
         self._tried: set[str | None] = set()
         self._met: set[str | None] = set()
         self._deferred: dict[bool, tuple[Failure, Schedule]] = {}

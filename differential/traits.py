@@ -35,7 +35,7 @@ class Traits:
     is_single: bool
     """It has at most one operation that rounds, so IEEE 754 fixes what infinities give."""
     keeps_signs: bool
-    """It is one product or quotient of matching entries, so a zero has a sign."""
+    """It is one product or quotient of matching elements, so a zero has a sign."""
     folds: bool
     reuses_folds: bool
     """It computes further with a sum or a maximum, as a normalisation does."""

@@ -40,7 +40,7 @@ def first_half_is_every_other(x: Tensor, value: Real) -> Bool:
 
 @theorem
 def reshape_is_transpose(x: Tensor) -> Bool:
-    """Both have shape [k, m], but the entries are in another order."""
+    """Both have shape [k, m], but the elements are in another order."""
     m, k = x.dims(2)
     return ops.reshape(x, [k, m]) == ops.permute(x, [1, 0])
 

@@ -43,7 +43,7 @@ _DIFFERENCES = {
     ],
     "copy_rows_to_tensor": [
         (
-            "The gradient passes dY on without looking at the rows, and copies only as many entries as dY has rows. "
+            "The gradient passes dY on without looking at the rows, and copies only as many elements as dY has rows. "
             "The new row gets no gradient.",
             "An overwritten row cannot affect the result, so its gradient is 0, and its part of dy goes to row. With "
             "x = [[1], [2]], rows = [1], row = [0] and dy all ones, ⟨out, dy⟩ is 1. Caffe2's ⟨x, dx⟩ is 3.",

@@ -59,7 +59,7 @@ def _visited(grid: frozenset[Term], parts: Iterable[Term]) -> list[Term]:
 
 
 class _Sizes:
-    """Products of extents, written with the numbers of entries of whole tensors where they can be."""
+    """Products of extents, written with the numbers of elements of whole tensors where they can be."""
 
     def __init__(self, requirements: Iterable[Term], wholes: Mapping[str, Sequence[Term]]) -> None:
         facts = [fact for needed in requirements for fact in conjuncts(needed)]

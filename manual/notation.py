@@ -12,13 +12,13 @@ _SIGNS = (
     # As text, laid out, what it means, and the text that makes a page repeat it, if a porter could guess wrongly.
     ("x[i], i < s", "x[i], i < s", "The element at index i, and an index of the shape s. Both count from 0.", ""),
     ("x[()]", "x[()]", "The one element of a tensor of rank 0.", ""),
-    ("x[*b, i]", "x[*b, i]", "∗b stands for all the entries of the sequence b: any number of axes.", r"(\[|, )\*\w"),
+    ("x[*b, i]", "x[*b, i]", "∗b stands for all the elements of the sequence b: any number of axes.", r"(\[|, )\*\w"),
     ("s[-1], s[:-2]", "s[-1], s[:-2]", "Positions of a sequence, counted from its end, as in Python.", ""),
     ("[f for k < n]", "[f for k < n]", "A sequence of length n. A vector stands for the sequence of its elements.", ""),
     (
         "s + t, s < t",
         "s + t, s < t",
-        "Arithmetic on shapes and indices is entry by entry. A comparison must hold of every entry, also of a tensor.",
+        "Arithmetic on shapes and indices is elementwise. A comparison must hold of every element, also of a tensor.",
         "",
     ),
     (

@@ -82,7 +82,7 @@ class Proof:
 
 @dataclass(frozen=True)
 class LargeTensor:
-    """Stands in a counterexample for a tensor that is too large to build. Indexing gives one entry."""
+    """Stands in a counterexample for a tensor that is too large to build. Indexing gives one element."""
 
     shape: tuple[int, ...]
     entries: Lazy = field(repr=False)
@@ -110,7 +110,7 @@ def _plain(value: Any, sort: Sort) -> Any:
         return (tuple if sort is INDEX else list)(_plain(item, sort.element) for item in value)
     shape = _shape(value)
     if size(shape) <= _MOST_BUILT:
-        with suppress(OverflowError, ValueError):  # an entry or an axis is beyond int64
+        with suppress(OverflowError, ValueError):  # an element or an axis is beyond int64
             return np.array([_plain(item, sort.element) for item in value], _DTYPES[sort.element]).reshape(shape)
     return LargeTensor(shape, value)
 

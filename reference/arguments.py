@@ -50,7 +50,7 @@ def _converted(name: str, value: Any) -> Array:
         raise SpecError(f"{name} is not a tensor: {cause}") from None
     if isinstance(value, list | tuple) and array.dtype == FLOAT64 and array.size and np.abs(array).max() >= 2**63:
         exact = np.array(value, object)  # NumPy reads [2**63, -1] as floats
-        return exact if all(type(entry) is int for entry in exact.flat) else array
+        return exact if all(type(element) is int for element in exact.flat) else array
     return array
 
 
@@ -75,7 +75,9 @@ def _boolean(name: str, value: Any) -> bool:
 def _index(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, tuple | list | range) and getattr(value, "ndim", None) != 1:
         _refuse(name, "a sequence of integers", value)
-    return tuple([entry if type(entry) is int else _integer(f"each entry of {name}", entry) for entry in value])
+    return tuple(
+        [element if type(element) is int else _integer(f"each element of {name}", element) for element in value]
+    )
 
 
 def _indices(name: str, value: Any) -> Array:

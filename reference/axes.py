@@ -60,7 +60,7 @@ def tabulated(axes: Sequence[Term], body: Term) -> Term:
 
 
 def opened(tensor: Term) -> tuple[list[Term], Term]:
-    """The axes of a tensor that is given by a formula, and its entry along them."""
+    """The axes of a tensor that is given by a formula, and its element along them."""
     axes: list[Term] = []
     for size in tensor.args[0].args:
         axes.append(new_axis(size, axes))

@@ -28,12 +28,12 @@ class Blame:
         return _program(tuple(self.known), term).run(self.dtype, list(self.known.values()))[0]
 
     def explain(self, stated: Term, ranked: Term) -> str:
-        """The arguments that a false predicate speaks of, and the first entries at which it fails."""
+        """The arguments that a false predicate speaks of, and the first elements at which it fails."""
         given = [_shown(symbol, value) for symbol, value in self.known.items() if symbol in stated.free]
         count = len(self.known)
         part = self._culprit(ranked)
         reads = [term for term in subterms([part]) if term.kind is Kind.READ and not term.level]
-        entries = [self._entry(term) for term in reads if term.args[0].kind is Kind.VAR]
+        entries = [self._element(term) for term in reads if term.args[0].kind is Kind.VAR]
         points = [str(value) for value in list(self.known.values())[count:]]
         first = [f"it first fails at [{', '.join(points)}]"] if points and not entries else []
         return ", ".join(dict.fromkeys([*entries, *filter(None, given), *first]))
@@ -56,7 +56,7 @@ class Blame:
         self.known[point] = low
         return self._culprit(call(function, point))
 
-    def _entry(self, term: Term) -> str:
+    def _element(self, term: Term) -> str:
         tensor, index = term.args
         place, array = self.value(index), self.known[tensor]
         text = f"{tensor.payload}[{', '.join(map(str, place)) or '()'}]"

@@ -76,7 +76,7 @@ class Call:
 
     @recursing
     def shapes(self) -> tuple[Any, ...]:
-        """For each result its shape, or a list of shapes. No entry is computed."""
+        """For each result its shape, or a list of shapes. No element is computed."""
         self._check_defined()
         return self.run(self.plan.shapes)
 

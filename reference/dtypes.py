@@ -62,7 +62,7 @@ def _sources(term: Term) -> frozenset[str]:
         return frozenset([VALUES] if is_values(term) else [])
     if kind is Kind.CAST:
         return frozenset([term.payload] if term.payload else [])
-    if sort is INT:  # positions and sizes say nothing of an entry's dtype
+    if sort is INT:  # positions and sizes say nothing of an element's dtype
         parts = {Kind.READ: term.args[:1], Kind.AT: term.args[:1]}.get(kind, term.args)
         parts = term.args[1:] if term.args and term.args[-1].kind is Kind.LAMBDA else parts
     else:
@@ -125,7 +125,7 @@ def _stays_within(term: Term, dtype: str) -> bool:
 
 
 def dtype_name(term: Term) -> str:
-    """The dtype of a simplified term's entries, or VALUES."""
+    """The dtype of a simplified term's elements, or VALUES."""
     sort = scalar_sort(term.sort)
     if sort is BOOL:
         return "bool"

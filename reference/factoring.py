@@ -42,7 +42,7 @@ def _entries_rearranged(tensor: Term) -> Term:
 
 @lru_cache(maxsize=1 << 12)
 def _rearranged(term: Term) -> Term:
-    """What is compared, or under a maximum, stays as it is: a gradient looks for the entry that equals the maximum."""
+    """What is compared, or under a maximum, stays as it is: a gradient looks for the element that is the maximum."""
     if term.kind in FOLDS and term.sort is REAL:
         return _tabled(term) or (_sum(patterns.nest(term)) if term.kind is Kind.SUM else term)
     if term.sort is not REAL or not term.args or term.kind in (Kind.RECURSE, Kind.READ):

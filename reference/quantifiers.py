@@ -1,4 +1,4 @@
-"""Cheaper ways to decide a ∀: miniscoping, and a test of the ends of each range before its entries."""
+"""Cheaper ways to decide a ∀: miniscoping, and a test of the ends of each range before its elements."""
 
 from __future__ import annotations
 

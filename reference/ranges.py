@@ -169,7 +169,7 @@ class Ranges:
                 self._note(self.named(claim))
 
     def _note(self, claim: Term) -> None:
-        """What a ∀ says of every entry of a tensor of integers."""
+        """What a ∀ says of every element of a tensor of integers."""
         axes: list[Term] = []
         while claim.kind is Kind.ALL and not axes_in(claim.args[0]):
             axes.append(new_axis(claim.args[0], axes))
@@ -177,19 +177,19 @@ class Ranges:
         gap = slack(claim)
         if gap is None:
             return
-        for entry in [part for part in subterms([gap]) if part.kind is Kind.READ]:
-            tensor, index = entry.args[0], list(entry.args[1].args)
+        for element in [part for part in subterms([gap]) if part.kind is Kind.READ]:
+            tensor, index = element.args[0], list(element.args[1].args)
             sizes = [self.named(at(op(Kind.SHAPE, tensor), const(k))) for k in range(len(index))]
             if index != axes or sizes != [axis.payload.extent for axis in axes]:
                 continue
-            bound = op(Kind.ADD, gap, entry, ONE)
-            if gap is entry:
+            bound = op(Kind.ADD, gap, element, ONE)
+            if gap is element:
                 self._natural_tensors.add(tensor)
             elif _is_static(bound):
                 self._entry_bounds[tensor] = bound
 
     def bound(self, term: Term) -> Term | None:
-        """For an entry of a tensor that is required to hold naturals below some size, that size."""
+        """For an element of a tensor that is required to hold naturals below some size, that size."""
         if term.kind is Kind.READ and term.args[0] in self._natural_tensors:
             return self._entry_bounds.get(term.args[0])
         return None

@@ -227,7 +227,7 @@ def _same_extent(term: Term, *operands: Expr) -> Own:
 def _division(term: Term, a: Expr, b: Expr) -> Own:
     yield from _same_extent(term, a, b)
     topic = Topic.REALS if term.kind is Kind.DIV else Topic.READS
-    yield topic, lambda: f"the divisor {b} is not 0", each_entry(b, lambda entry: entry != 0)
+    yield topic, lambda: f"the divisor {b} is not 0", each_entry(b, lambda element: element != 0)
 
 
 def each_entry(value: Expr, holds: Callable[[Expr], Expr]) -> Expr:

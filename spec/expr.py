@@ -76,7 +76,7 @@ class Expr:
         return arithmetic(Kind.ADD, other, self)
 
     def __sub__(self, other: Any) -> Expr:
-        return entrywise(lambda a, b: node(Kind.ADD, a, node(Kind.NEG, b)), self, other)
+        return elementwise(lambda a, b: node(Kind.ADD, a, node(Kind.NEG, b)), self, other)
 
     def __rsub__(self, other: Any) -> Expr:
         return Expr(lift(other)) - self
@@ -246,7 +246,7 @@ def convert(term: Term, sort: Sort) -> Term:
         exact = term.kind is Kind.CONST and abs(term.payload) <= 2**53
         return const(float(term.payload)) if exact else make(Kind.CAST, REAL, (term,))
     if term.sort.parts == (INT,) and sort.parts == (REAL,) and term.sort.name == sort.name:
-        return each(Expr(term), lambda entry: Expr(lift(entry, REAL))).term
+        return each(Expr(term), lambda part: Expr(lift(part, REAL))).term
     raise DefinitionError(f"expected {'an' if sort is INT else 'a'} {sort}, but {describe(term)}")
 
 
@@ -278,13 +278,13 @@ def binder(kind: Kind, domain: Any, body: Callable[[Expr], Any], payload: str | 
     bound = function([over.sort], body)
     allowed = {Kind.ALL: (BOOL,), Kind.TENSOR: (BOOL, INT, REAL)}.get(kind, (INT, REAL))
     if kind is not Kind.SEQ and bound.body.sort not in allowed:
-        entry = apply(bound, variable("i", over.sort))
-        raise DefinitionError(f"each entry must be {' or '.join(map(str, allowed))}, but {describe(entry)}")
+        found = apply(bound, variable("i", over.sort))
+        raise DefinitionError(f"each element must be {' or '.join(map(str, allowed))}, but {describe(found)}")
     return Expr(node(kind, over, bound, payload=payload))
 
 
 def each(whole: Expr, change: Callable[[Expr], Any]) -> Expr:
-    """The scalar changed, or each entry of the sequence or tensor."""
+    """The scalar changed, or each element of the sequence or tensor."""
     if whole.term.sort.is_tensor:
         return binder(Kind.TENSOR, whole.shape, lambda i: change(whole[i]))
     if whole.term.sort.is_seq:
@@ -293,7 +293,7 @@ def each(whole: Expr, change: Callable[[Expr], Any]) -> Expr:
 
 
 def _numbers(operands: Sequence[Any], of: Sort | None = None) -> list[Term]:
-    """Numbers, and sequences and tensors of them, all with one sort of entry."""
+    """Numbers, and sequences and tensors of them, all with one sort of element."""
     terms = [lift(operand) for operand in operands]
     elements = [term.sort.element if term.sort.parts else term.sort for term in terms]
     for term, element in zip(terms, elements, strict=True):
@@ -306,12 +306,12 @@ def _numbers(operands: Sequence[Any], of: Sort | None = None) -> list[Term]:
     if element is INT:
         return terms
     return [
-        term if was is REAL else each(Expr(term), lambda entry: Expr(lift(entry, REAL))).term
+        term if was is REAL else each(Expr(term), lambda part: Expr(lift(part, REAL))).term
         for term, was in zip(terms, elements, strict=True)
     ]
 
 
-def entrywise(combine: Callable[..., Term], *operands: Any, of: Sort | None = None) -> Expr:
+def elementwise(combine: Callable[..., Term], *operands: Any, of: Sort | None = None) -> Expr:
     terms = _numbers(operands, of)
     tensors = [term for term in terms if term.sort.is_tensor]
     if not tensors:
@@ -321,11 +321,11 @@ def entrywise(combine: Callable[..., Term], *operands: Any, of: Sort | None = No
             "arithmetic on a whole tensor takes a scalar: for two tensors write ops.add(x, y) and its kin, "
             "which broadcast, or tensor(x.shape, lambda i: x[i] + y[i])"
         )
-    return each(Expr(tensors[0]), lambda entry: Expr(combine(*[entry.term if t.sort.parts else t for t in terms])))
+    return each(Expr(tensors[0]), lambda part: Expr(combine(*[part.term if t.sort.parts else t for t in terms])))
 
 
 def arithmetic(kind: Kind, *operands: Any, of: Sort | None = None, payload: str | None = None) -> Expr:
-    return entrywise(lambda *terms: node(kind, *terms, payload=payload), *operands, of=of)
+    return elementwise(lambda *terms: node(kind, *terms, payload=payload), *operands, of=of)
 
 
 def _compare(kind: Kind, left: Any, right: Any) -> Expr:

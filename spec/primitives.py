@@ -38,14 +38,14 @@ def require(condition: Any, label: str | None = None) -> None:
     record(Requirement(term, label or repr(term)), top_recorder("require"))
 
 
-def tensor(shape: Any, entry: Body) -> Expr:
-    """The tensor of this shape that holds `entry(i)` at each index `i`."""
-    return binder(Kind.TENSOR, Expr(lift(shape, INDEX)), entry)
+def tensor(shape: Any, element: Body) -> Expr:
+    """The tensor of this shape that holds `element(i)` at each index `i`."""
+    return binder(Kind.TENSOR, Expr(lift(shape, INDEX)), element)
 
 
-def sequence(length: Any, entry: Body) -> Expr:
-    """The sequence that holds `entry(k)` at each position `k`: a shape, an index, or a list of tensors."""
-    return binder(Kind.SEQ, Expr(lift(length, INT)), entry)
+def sequence(length: Any, element: Body) -> Expr:
+    """The sequence that holds `element(k)` at each position `k`: a shape, an index, or a list of tensors."""
+    return binder(Kind.SEQ, Expr(lift(length, INT)), element)
 
 
 def sum_over(domain: Any, term: Body) -> Expr:
@@ -105,15 +105,15 @@ def recurse(steps: Any, start: Any, step: Callable[[Expr, Expr], Any]) -> Expr:
 
 
 def cast(value: Any, dtype: str) -> Expr:
-    """The value, or each entry, in another dtype. Integers wrap, reals are cut toward zero, and a float8 saturates."""
+    """The value, or each element, in another dtype. Integers wrap, reals are cut toward 0, and a float8 saturates."""
     names = (*FLOAT_DTYPES, *FLOAT8_DTYPES, *INTEGER_DTYPES, "bool")
     if dtype not in names:
         raise DefinitionError(f"cast takes the name of a dtype ({', '.join(names)}), not {dtype!r}")
 
-    def one(entry: Expr) -> Expr:
+    def one(element: Expr) -> Expr:
         if dtype == "bool":
-            return entry if entry.term.sort is BOOL else entry != 0
-        number = where(entry, 1, 0) if entry.term.sort is BOOL else entry
+            return element if element.term.sort is BOOL else element != 0
+        number = where(element, 1, 0) if element.term.sort is BOOL else element
         if not number.term.sort.is_scalar:
             raise DefinitionError(f"cast takes numbers, but {describe(number.term)}")
         if dtype in FLOAT8_DTYPES:  # to a proof the rounding is nothing, but this is not

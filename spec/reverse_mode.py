@@ -167,7 +167,7 @@ class _Sweep:
         yield from self.uses(body, weight, context)
 
     def whole(self, term: Term, cotangent: Expr) -> Iterator[_Use]:
-        """The uses inside a tensor or list, each entry of which has a weight in `cotangent`."""
+        """The uses inside a tensor or list, each element of which has a weight in `cotangent`."""
         written = term.kind is Kind.CALL and term.payload[0].definition.written_gradient()
         # A gradient says nothing of how its operator varies with a scalar argument.
         scalars = [arg for arg in term.args if holds_reals(arg.sort) and not is_tensors(arg.sort)]
@@ -177,15 +177,15 @@ class _Sweep:
                 yield from self.uses(argument, Expr(weight), ())
             return
         loops: list[_Loop] = []
-        entry = Expr(term)
-        while entry.term.sort.parts:
-            loops.append(self.loop((entry.len if entry.term.sort.is_seq else entry.shape).term))
-            entry, cotangent = entry[Expr(loops[-1].variable)], cotangent[Expr(loops[-1].variable)]
+        element = Expr(term)
+        while element.term.sort.parts:
+            loops.append(self.loop((element.len if element.term.sort.is_seq else element.shape).term))
+            element, cotangent = element[Expr(loops[-1].variable)], cotangent[Expr(loops[-1].variable)]
         yield from self.inside(term, cotangent, tuple(loops), tuple(loop.variable for loop in loops))
 
 
 def _gathered(source: Expr, uses: Sequence[_Use], point: tuple[Expr, ...] = ()) -> Expr:
-    """The total weight at each entry of the source."""
+    """The total weight at each element of the source."""
     sort = source.term.sort
     if len(uses) == 1 and not uses[0].point and not point:
         return uses[0].weight

@@ -113,8 +113,8 @@ def point_of(point: Term, domain: Term) -> Term:
     return point if domain.sort is INT else sequence(length(domain), lambda k: at(point, k))
 
 
-def sequence(count: Term, entry: Callable[[Term], Term]) -> Term:
-    return over(Kind.SEQ, count, entry)
+def sequence(count: Term, element: Callable[[Term], Term]) -> Term:
+    return over(Kind.SEQ, count, element)
 
 
 def length(seq: Term) -> Term:
@@ -143,14 +143,14 @@ def inside(point: Term, domain: Term) -> Term:
 
 
 def entries(seq: Term) -> list[Term] | None:
-    """The entries of a sequence whose length is a small number."""
+    """The elements of a sequence whose length is a small number."""
     count = length(seq)
     if count.kind is Kind.CONST and 0 <= count.payload <= MOST_AXES:
         return [at(seq, const(k)) for k in range(count.payload)]
     return None
 
 
-def _entry(value: Term, point: Term) -> Term:
+def _element(value: Term, point: Term) -> Term:
     if value.sort.is_scalar:
         return value
     return op(Kind.AT if value.sort.is_seq else Kind.READ, value, point)
@@ -160,14 +160,16 @@ def _extent(value: Term) -> Term:
     return op(Kind.LEN if value.sort.is_seq else Kind.SHAPE, value)
 
 
-def _entrywise(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:
+def _elementwise(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term:
     whole = next(arg for arg in args if arg.sort.parts)
-    return sequence(length(whole), lambda k: build(kind, sort.element, tuple(_entry(arg, k) for arg in args), payload))
+    return sequence(
+        length(whole), lambda k: build(kind, sort.element, tuple(_element(arg, k) for arg in args), payload)
+    )
 
 
 def _arithmetic(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term | None:
     if sort.parts:
-        return _entrywise(kind, sort, args, payload)
+        return _elementwise(kind, sort, args, payload)
     if sort is not INT:
         return None
     if kind is Kind.MATH and payload in BITWISE:
@@ -196,7 +198,7 @@ def _bitwise(name: str, a: Term, b: Term) -> Term:
 
 def _division(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term | None:
     if sort.parts:
-        return _entrywise(kind, sort, args, payload)
+        return _elementwise(kind, sort, args, payload)
     a, b = args
     if b is ONE:
         quotient = a
@@ -226,7 +228,7 @@ def _compare(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Te
         extents = [_extent(whole) for whole in wholes]
         # A known length lets the comparison be written out.
         extent = next((extent for extent in extents if extent.kind is Kind.CONST), extents[0])
-        each = over(Kind.ALL, extent, lambda k: op(kind, _entry(a, k), _entry(b, k)))
+        each = over(Kind.ALL, extent, lambda k: op(kind, _element(a, k), _element(b, k)))
         return op(Kind.AND, op(Kind.EQ, *extents), each) if len(wholes) == 2 else each
     if a.sort is INT:
         gap = difference(a, b)
@@ -261,7 +263,7 @@ def _where(kind: Kind, sort: Sort, args: tuple[Term, ...], payload: Any) -> Term
     if sort.parts:
         extent = op(kind, condition, _extent(a), _extent(b))
         binder = Kind.SEQ if sort.is_seq else Kind.TENSOR
-        return over(binder, extent, lambda k: op(kind, condition, _entry(a, k), _entry(b, k)))
+        return over(binder, extent, lambda k: op(kind, condition, _element(a, k), _element(b, k)))
     if condition.kind is Kind.NOT:
         return op(kind, condition.args[0], b, a)
     then, otherwise = _given(condition, a, 1), _given(condition, b, 2)

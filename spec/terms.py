@@ -48,7 +48,7 @@ class Kind(IntEnum):
     OR = auto()
     WHERE = auto()  # condition, then, otherwise
 
-    LIST = auto()  # the entries of a sequence
+    LIST = auto()  # the elements of a sequence
     SEQ = auto()  # length, lambda of the position
     SLICE = auto()  # sequence, start, stop
     LEN = auto()

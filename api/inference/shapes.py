@@ -111,7 +111,7 @@ def _fixed(given: Term, name: str, form: Any, slots: dict[Term, str]) -> Term:
     if given.sort is INT:
         return form or slot(name)
     if given.sort is INDEX:
-        return make(Kind.LIST, INDEX, tuple(entry or slot(f"entry {k} of {name}") for k, entry in enumerate(form)))
+        return make(Kind.LIST, INDEX, tuple(entry or slot(f"element {k} of {name}") for k, entry in enumerate(form)))
     if given.sort.is_tensor:
         sizes = make(Kind.LIST, INDEX, tuple(slot(f"axis {k} of {name}") for k in range(len(form))))
         return over(Kind.TENSOR, sizes, lambda i: op(Kind.READ, given, i))
@@ -143,7 +143,7 @@ def _size_conditions(trace: Trace) -> list[Condition]:
 
 class _OfSizes(Collector):
     def _bound(self, function: Term, domain: Term | None) -> Iterator[Condition]:
-        """Conditions on entries are each a ∀, and are left out."""
+        """Conditions on elements are each a ∀, and are left out."""
         return iter(())
 
     def _call(self, term: Term) -> Iterator[Condition]:

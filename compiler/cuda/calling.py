@@ -112,7 +112,7 @@ class Caller:
         if found != wanted or len(given) < len([*leaves(out)]):
             raise SpecError(f"{self.op.name}: out must be on the GPU, and hold {', and '.join(wanted)}")
         if not all(map(device.can_receive, given)):
-            raise SpecError(f"{self.op.name}: out must be contiguous, or a PyTorch tensor that repeats no entry")
+            raise SpecError(f"{self.op.name}: out must be contiguous, or a PyTorch tensor that repeats no element")
         for source, place in zip(made, given, strict=True):
             device.copy(source, place)
         return out

@@ -279,7 +279,9 @@ _TABLE: dict[str, dict[tuple[str, ...], Spelling | str | None]] = {
     "mse": {
         TORCH: Kernel("functional.mse_loss(x, target)"),
         NUMPY + JAX: "xp.mean((x - target) ** 2)",
-        ONNX: Spelling("ReduceMean(Pow(Sub(x, target), 2), keepdims=0)", "ReduceMean needs an entry", {"min_size": 1}),
+        ONNX: Spelling(
+            "ReduceMean(Pow(Sub(x, target), 2), keepdims=0)", "ReduceMean needs an element", {"min_size": 1}
+        ),
     },
     "cross_entropy": {
         TORCH: Kernel("""
@@ -520,18 +522,18 @@ _TABLE: dict[str, dict[tuple[str, ...], Spelling | str | None]] = {
     "pad": {
         NUMPY: Kernel(
             "np.pad(x, list(zip(before, after)), constant_values=value)",
-            "np.pad needs an axis, and puts nothing between entries",
+            "np.pad needs an axis, and puts nothing between elements",
             {"requires": lambda x, between: (x.rank >= 1) & (between == 0)},
         ),
         TORCH: Kernel(
             "functional.pad(x, [n for pair in zip(before[::-1], after[::-1]) for n in pair], value=value)",
-            "F.pad puts nothing between entries",
+            "F.pad puts nothing between elements",
             {"requires": lambda between: between == 0},
         ),
         JAX: Kernel("lax.pad(x, jnp.asarray(value, x.dtype), list(zip(before, after, between)))"),
         ONNX: Kernel(
             "Pad(x, [*before, *after], np.array(value, x.dtype))",
-            "Pad puts nothing between entries",
+            "Pad puts nothing between elements",
             {"requires": lambda between: between == 0},
         ),
     },

@@ -47,7 +47,7 @@ class CaseBuilder:
         self.ceiling = math.inf
         """The cost beyond which the definition has proved too slow."""
         self.unbuilt = 0
-        """How many cases were dropped because no entries were found for them."""
+        """How many cases were dropped because no elements were found for them."""
         self.unheld = 0
         """How many were dropped because their results would not fit in memory."""
         self.refused = 0
@@ -162,9 +162,9 @@ class CaseBuilder:
     def gaps(self) -> Iterator[str]:
         """What it has had to leave out."""
         if self.ceiling < math.inf:
-            yield f"cases of over {self.ceiling:,.0f} entries, on which the definition is too slow"
+            yield f"cases of over {self.ceiling:,.0f} elements, on which the definition is too slow"
         if self.unbuilt:
-            yield f"{self.unbuilt} {self.dtype} cases, for whose sizes no valid entries were found"
+            yield f"{self.unbuilt} {self.dtype} cases, for whose sizes no valid elements were found"
         if self.refused:
             yield f"{self.refused} {self.dtype} cases, which the reference does not take"
         if self.unheld:

@@ -53,7 +53,7 @@ class Variant:
     sources: Mapping[str, Any]
     """For each argument of the kernel: its variable, a list of variables, or its value."""
     given: Mapping[Term, Any]
-    """The tensors whose entries are fixed."""
+    """The tensors whose elements are fixed."""
     convention: Convention
 
     @property

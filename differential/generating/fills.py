@@ -302,7 +302,7 @@ _TRUE_SHARE = {"equal": 1.0, "limits": 0.02}
 
 
 VAST = 1 << 22
-"""In the fill "vast", a tensor of more entries than this is left nearly all zeros, which take no memory."""
+"""In the fill "vast", a tensor of more elements than this is left nearly all zeros, which take no memory."""
 
 
 def mark_vast(zeros: Array) -> Array:

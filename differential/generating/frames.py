@@ -1,4 +1,4 @@
-"""Valid arguments, built from an operator's requirements: first the ranks and axes, then the sizes, then entries.
+"""Valid arguments, built from an operator's requirements: first the ranks and axes, then the sizes, then elements.
 
 A slot is a variable of the operator's trace: an argument, or an item of one that is a list.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from opsem.differential.dtypes import Array, DType, Shape, converted, is_float
 from opsem.differential.generating.costs import Cost
 from opsem.differential.generating.domain import Variant, unnarrowed
-from opsem.differential.generating.entries import Evaluate, evaluator
+from opsem.differential.generating.elements import Evaluate, evaluator
 from opsem.differential.generating.fills import FILLS, Blank, filled
 from opsem.differential.generating.rules import Rules
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
@@ -137,7 +137,7 @@ def _entries(seq: Term, count: int) -> list[Term]:
 
 
 class Frame:
-    """A variant with its ranks and axes fixed. What is left to choose are the sizes and the entries."""
+    """A variant with its ranks and axes fixed. What is left to choose are the sizes and the elements."""
 
     def __init__(self, variant: Variant, layout: Layout) -> None:
         trace = variant.trace
@@ -200,7 +200,7 @@ class Frame:
 
     @cached_property
     def _sizing(self) -> frozenset[Term]:
-        """The tensors whose entries add up to a size, and so have to be small."""
+        """The tensors whose elements add up to a size, and so have to be small."""
         binders = (Kind.TENSOR, Kind.SEQ, Kind.SUM, Kind.MAX, Kind.PRODUCT, Kind.RECURSE)
         extents = [term.args[0] for term in subterms(self.ranked.results) if term.kind in binders]
         reached = subterms(
@@ -325,7 +325,7 @@ class Frame:
         return [size for size, lead in self.solver.leader.items() if lead in leads]
 
     def mended(self, values: Values, sizes: Values, recipe: Recipe) -> Values | None:
-        """The values if they meet the requirements on entries, and otherwise the solver's if it finds any."""
+        """The values if they meet the requirements on elements, and otherwise the solver's if it finds any."""
         if not self.rules.constraints or self._holds(values, recipe):
             return values
         solved = self.rules.solved(values, sizes, Random(recipe.seed))

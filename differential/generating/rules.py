@@ -1,4 +1,4 @@
-"""Reading a `Rule` for each tensor off the requirements that speak of entries. For any other, the solver takes over."""
+"""Reading a `Rule` for each tensor off the requirements on elements. For any other, the solver takes over."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.dtypes import Shape
-from opsem.differential.generating.entries import Limit, Rule
+from opsem.differential.generating.elements import Limit, Rule
 from opsem.differential.generating.solver import Solver, Values, leaves
 from opsem.spec.polynomials import as_term, difference, scaled
 from opsem.spec.simplify import at, build, op, over, replace, rewrite
@@ -34,7 +34,7 @@ from opsem.spec.terms import (
 )
 
 _MOST_SOLVED = 48
-"""The solver is given at most this many entries of one tensor."""
+"""The solver is given at most this many elements of one tensor."""
 
 
 def _reads_in(term: Term) -> list[Term]:
@@ -42,16 +42,16 @@ def _reads_in(term: Term) -> list[Term]:
 
 
 class Rules:
-    """The requirements that speak of entries, sorted by the tensor that has to give way."""
+    """The requirements that speak of elements, sorted by the tensor that has to give way."""
 
     def __init__(self, constraints: Sequence[Term], tensors: Sequence[Term], sizes: Sequence[Term]) -> None:
         self.constraints, self.tensors, self._sizes = constraints, tensors, frozenset(sizes)
         self._variables = frozenset().union(*[constraint.free for constraint in constraints])
         self.of = {tensor: Rule() for tensor in tensors}
         self.implied: list[Term] = []
-        """What the sizes have to meet for there to be any such entries."""
+        """What the sizes have to meet for there to be any such elements."""
         self.derived: dict[Term, Term] = {}
-        """The sizes that are whatever the entries make them."""
+        """The sizes that are whatever the elements make them."""
         self._read = {read.args[0] for constraint in constraints for read in _reads_in(constraint)}
         self._extents: dict[Term, Term] = {}
         """For the variable of each ∀, its count."""
@@ -127,7 +127,7 @@ class Rules:
                 rule.exempt.append(value)
 
     def _note_unused(self, excuses: list[Term], claim: Term, loops: list[Term]) -> None:
-        """Note where a claim about each entry is waived because of other tensors, as for the end of a block table."""
+        """Note where a claim about each element is waived because of other tensors, as for the end of a block table."""
         excused, (read, *more) = op(Kind.OR, const(False), *excuses), _reads_in(claim) or [claim]
         if more or read.kind is not Kind.READ or read.args[0] not in self.of or read.args[0] in excused.free:
             return
@@ -141,7 +141,7 @@ class Rules:
         self._ordered(a, b, distinct=True, sorts=False)
 
     def _ordered(self, a: Term, b: Term, distinct: bool, sorts: bool) -> bool:
-        """Note a comparison of two entries of one tensor, and say whether it is one."""
+        """Note a comparison of two elements of one tensor, and say whether it is one."""
         if not (a.kind is b.kind is Kind.READ and a.args[0] is b.args[0] and a.args[0] in self.of):
             return False
         rule = self.of[a.args[0]]
@@ -172,7 +172,7 @@ class Rules:
         if self._outgrows(found):
             return
         owned = [each for each in found if _summand(each[0])[0].args[0] in self.of]
-        # The later tensor gives way, unless only the earlier has an entry for each instance of the claim.
+        # The later tensor gives way, unless only the earlier has an element for each instance of the claim.
         owned.sort(key=lambda each: self._aptness(each[0], each[1], loops))
         for target, value, is_lower in (each for each in owned if each[0] is owned[-1][0]):
             read, summed = _summand(target)
@@ -212,7 +212,7 @@ class Rules:
         return True
 
     def _defines(self, a: Term, b: Term) -> bool:
-        """Note an equation that gives a size from entries, and say whether it is one."""
+        """Note an equation that gives a size from elements, and say whether it is one."""
         for size, value in ((a, b), (b, a)):
             is_closed = value.free <= self._variables and size not in subterms([value])
             if size in self._sizes and size.free.isdisjoint(self._read) and is_closed:
@@ -247,7 +247,7 @@ class Rules:
                 yield op(Kind.OR, *no_lines, *excuse, op(Kind.LE, *pair))
 
     def solved(self, values: Values, sizes: Values, random: Random) -> Values | None:
-        """The tensors, by the solver, with the entries that they have now as preferences."""
+        """The tensors, by the solver, with the elements that they have now as preferences."""
         tensors = [tensor for tensor in self.tensors if tensor in self._read]
         if any(values[tensor].size > _MOST_SOLVED for tensor in tensors):
             return None
@@ -272,7 +272,7 @@ class Rules:
 def _spelt_out(
     constraints: tuple[Term, ...], sizes: tuple[tuple[Term, Any], ...], shapes: tuple[tuple[Term, Shape], ...]
 ) -> tuple[Solver | None, Mapping[Term, list[Term]]]:
-    """The constraints on a variable for each entry. No solver if they use what it does not know."""
+    """The constraints on a variable for each element. No solver if they use what it does not know."""
     cells = {t: [variable("entry", t.sort.element) for _ in range(math.prod(shape))] for t, shape in shapes}
     stand_ins = {tensor: _table(shape, cells[tensor], tensor) for tensor, shape in shapes}
     numbers = {size: const(value) for size, value in sizes}

@@ -233,7 +233,7 @@ class Stages:
         return steps
 
     def _blocks(self, major: _Dims) -> list[Step]:
-        """Several long axes at once, as tiled kernels need, and one case with very many entries."""
+        """Several long axes at once, as tiled kernels need, and one case with very many elements."""
         frames = [frame for frame in self.space.frames if len(frame.dims) > 1 and frame.variant.shortest_list > 1]
         simplest = [frame for frame in dict.fromkeys(frame for frame, _ in major) if frame in frames]
         steps = []

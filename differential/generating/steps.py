@@ -29,7 +29,7 @@ _CORE_COST = 1 << 23
 _LONG_SUM = 4096
 """A sum of this many terms is shown to lose none."""
 _COMB_COST, _COMB_CASES = 1 << 22, 512
-"""The most entries, and the most cases, that go to the terms of one sum."""
+"""The most elements, and the most cases, that go to the terms of one sum."""
 _SLIGHT = 2.0**-12
 """A parameter that is added to the mean of so few terms, as eps is, must not drown them."""
 _WIDE = 96

@@ -18,7 +18,7 @@ from opsem.differential.running.outcomes import Outcome
 
 
 def agrees_with_reference(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
-    """Whether the reference gives the very same value at each entry that is wrong. A like fault is still a fault."""
+    """Whether the reference gives the very same value at each element that is wrong. A like fault is still a fault."""
     if not isinstance(case.op, ProbedOperator) or flaw.kind not in ("wrong value", "exception"):
         return False
     if (harness.library, oracle.precision) != ("torch", "standard") or OVERLAPPING in case.layouts.values():

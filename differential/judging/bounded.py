@@ -96,7 +96,7 @@ def _beyond(
 
 
 def _is_fixed(expectation: Expectation, k: int, given: Array, value: Array, allowed: Array) -> Array:
-    """The entries on which all correct kernels agree. They differ where a formula meets ∞ - ∞ or 0·∞."""
+    """The elements on which all correct kernels agree. They differ where a formula meets ∞ - ∞ or 0·∞."""
     found = expectation.traits
     is_plain = found.is_single and not found.folds
     infinite_input = expectation.case.holds(np.isinf)

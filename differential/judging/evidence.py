@@ -209,7 +209,7 @@ class Evidence:
     def lacks(self) -> Iterator[str]:
         """Why these cases are no pass."""
         if not any(self._caught.values()) and not self._tries:
-            yield "no entry could be decided"
+            yield "no element could be decided"
             return
         for name in sorted(self._expected):
             tried = [way for way in _SPOILS if self._tries[name, way] and way != "ones"] or ["ones"]

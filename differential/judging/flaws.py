@@ -31,5 +31,5 @@ def wrong_element(name: str, expected: Array, actual: Array, place: int, count: 
     if limit and np.isfinite(given):
         message += f": off by {abs(float(given) - float(expected[index])):.3g}, where rounding explains {limit:.3g}"
     if actual.size > 1:
-        message += f" ({count} of {actual.size} entries wrong)"
+        message += f" ({count} of {actual.size} elements wrong)"
     return Flaw("wrong value", message, name, index, right.item(), given.item(), limit)

@@ -1,4 +1,4 @@
-"""Cases of more than 2³¹ entries. Their tensors are nearly all untouched zeros, and only some entries are judged."""
+"""Cases of more than 2³¹ elements. Their tensors are nearly all untouched zeros, and only some elements are judged."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import psutil
 from opsem.differential.cases import Case, Flaw, built
 from opsem.differential.dtypes import Array, DType
 from opsem.differential.generating.costs import Cost
-from opsem.differential.generating.entries import Rule
+from opsem.differential.generating.elements import Rule
 from opsem.differential.generating.fills import VAST, mark_vast
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values, formula, leaves
@@ -50,7 +50,7 @@ def _rationed() -> Iterator[None]:
 
 @dataclass
 class Sampler(Harness):
-    """Builds the large arguments where the kernel runs, and brings back only some entries of its first result."""
+    """Builds the large arguments where the kernel runs, and brings back only some elements of its first result."""
 
     def __call__(self, request: Request) -> Outcome:
         library, (slot, points) = library_named(self.library, self.device), request.results
@@ -76,7 +76,7 @@ class Sampler(Harness):
 
 
 class Spots(Expectation):
-    """Some entries of the first result: at its ends, and beside positions 2³¹ and 2³²."""
+    """Some elements of the first result: at its ends, and beside positions 2³¹ and 2³²."""
 
     def __init__(self, case: Case, precision: str) -> None:
         super().__init__(case, precision)

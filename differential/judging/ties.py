@@ -1,4 +1,4 @@
-"""A gradient at a tie, where each entry may be any subgradient but their total is fixed."""
+"""A gradient at a tie, where each element may be any subgradient but their total is fixed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _STEPS = 4
 
 
 def unshared(expectation: Expectation, arrays: list[Array], values: list[Array], bounds: list[Array]) -> Flaw | None:
-    """Entries that tie may share their gradient in any way, but moving them together has one derivative."""
+    """Elements that tie may share their gradient in any way, but moving them together has one derivative."""
     inputs = [expectation.case.arguments[name] for name in expectation.traits.tied]
     together = np.concatenate([x.astype(np.float64).ravel() for x in inputs])
     if expectation.case.holds(lambda x: ~np.isfinite(x)) or len(np.unique(together)) == len(together):
@@ -39,7 +39,7 @@ def unshared(expectation: Expectation, arrays: list[Array], values: list[Array],
     actual, expected, slack = (np.bincount(which, part) for part in (actual, expected, slack))
     for level in np.flatnonzero((np.abs(actual - expected) > slack) | (np.isnan(actual) & (slack < 1e30)))[:1]:
         message = (
-            f"the entries that tie at {levels[level]:g} may share their gradient in any way, "
+            f"the elements that tie at {levels[level]:g} may share their gradient in any way, "
             f"but it has to add up to {expected[level]:.7g}, not {actual[level]:.7g}"
         )
         return Flaw("wrong value", message, "out", None, expected[level], actual[level], slack[level])

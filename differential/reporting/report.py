@@ -117,9 +117,9 @@ class Report:
     """How many times the kernel was called."""
     failures: list[Failure] = field(default_factory=list)
     entries: Counter[str] = field(default_factory=Counter)
-    """How many entries were compared by "bits", "exactly", "within a bound" and so on, or left "undecided"."""
+    """How many elements were compared by "bits", "exactly", "within a bound" and so on, or left "undecided"."""
     worst: float = 0.0
-    """The greatest error among the entries that passed, as a share of its bound."""
+    """The greatest error among the elements that passed, as a share of its bound."""
     fused: bool | None = None
     """In half precision, whether the kernel also kept to the bound of precision="fused"."""
     ranks: set[int] = field(default_factory=set)
@@ -127,7 +127,7 @@ class Report:
     most_entries: int = 0
     layouts: set[str] = field(default_factory=set)
     dtypes: Counter[str] = field(default_factory=Counter)
-    """For each dtype that was tried, how many entries were decided."""
+    """For each dtype that was tried, how many elements were decided."""
     undecided: list[str] = field(default_factory=list)
     """What evidence a pass would still need."""
     resolution: float | None = None
@@ -225,16 +225,16 @@ class Report:
         compared = [f"{count:,} {how.replace('bits', 'bit for bit')}" for how, count in self.entries.items() if count]
         lines = [
             f"covered: {', '.join(self.dtypes) or 'nothing'}; seed {self.seed}; ranks {_span(self.ranks)}; "
-            f"{len(self.sizes)} sizes, {_span(self.sizes)}; up to {self.most_entries:,} entries",
+            f"{len(self.sizes)} sizes, {_span(self.sizes)}; up to {self.most_entries:,} elements",
             f"layouts: {', '.join(sorted(self.layouts)) or 'none'}",
-            f"entries: {', '.join(sorted(compared, key=lambda text: 'undecided' in text)) or 'none'}",
+            f"elements: {', '.join(sorted(compared, key=lambda text: 'undecided' in text)) or 'none'}",
         ]
         if self.emulated:
             ways = f", in {len(self.ways)} ways (configurations, tuning, orders of atomics)" * (len(self.ways) > 1)
             lines.append(f"Triton kernels run on NumPy{ways}: {', '.join(self.emulated)}")
         if self.entries["within a bound"]:
             fused = {None: "", True: '; it also meets precision="fused"', False: '; it does not meet precision="fused"'}
-            lines.append(f"worst passing entry: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
+            lines.append(f"worst passing element: {self.worst:.2f} of its {self.precision} bound{fused[self.fused]}")
         lines += [*self.domain, *[f"refused by the kernel: {refusal}" for refusal in self.refusals()]]
         return lines + [f"not covered: {gap}" for gap in self.gaps]
 

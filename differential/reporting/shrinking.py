@@ -20,7 +20,7 @@ from opsem.spec.terms import Term
 _RUNGS = [1, 2, 3, *[(1 << power) + more for power in range(2, 31) for more in (0, 1)]]
 """The sizes that are tried first, in rising order."""
 _FEW = 12
-"""The entries of a tensor this small are simplified one by one."""
+"""The elements of a tensor this small are simplified one by one."""
 
 
 class OutOfTries(Exception):

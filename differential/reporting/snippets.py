@@ -24,7 +24,7 @@ from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import catalogue
 
 _WRITTEN_OUT = 48
-"""A tensor of more entries is loaded from the saved case, unless it has a simple pattern."""
+"""A tensor of more elements is loaded from the saved case, unless it has a simple pattern."""
 _IMPORTS = {
     "bfloat16": "import ml_dtypes",
     "float8": "import ml_dtypes",

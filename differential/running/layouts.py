@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 
 
 def _packed(shape: Shape, order: Sequence[int], step: int = 1, gap: int = 0) -> list[int]:
-    """Strides in entries, with the axes in `order` from slowest to fastest."""
+    """Strides in elements, with the axes in `order` from slowest to fastest."""
     strides = [0] * len(shape)
     for axis in reversed(order):
         strides[axis] = step
@@ -42,7 +42,7 @@ LAYOUTS: dict[str, Callable[[Shape], list[int]]] = {
     "broadcast": _rows,
     "overlapping": _rows,
 }
-"""Beside these strides, `offset` starts three entries into its storage, and `broadcast` has stride 0 on each axis
+"""Beside these strides, `offset` starts three elements into its storage, and `broadcast` has stride 0 on each axis
 along which the values repeat. An `overlapping` tensor is a view of the corner of the one that is written."""
 
 
@@ -56,7 +56,7 @@ def corner_of(whole: Any, shape: Shape) -> Any:
 
 @lru_cache(maxsize=1 << 12)
 def _geometry(layout: str, shape: Shape, repeated: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
-    """The strides, the place of the first entry, and how many cells are spanned."""
+    """The strides, the place of the first element, and how many cells are spanned."""
     strides = LAYOUTS[layout](tuple(1 if axis in repeated else size for axis, size in enumerate(shape)))
     strides = [0 if axis in repeated else stride for axis, stride in enumerate(strides)]
     reaches = [stride * max(size - 1, 0) for size, stride in zip(shape, strides, strict=True)]

@@ -95,11 +95,11 @@ static Tensor tensor_argument(const Export *e, const char *test, const char *nam
     memcpy(&header_length, e->tensors, 8);
     const char *quoted = json_member(json_member(json_member(test, "arguments"), name), "tensor");
     memcpy(key, quoted, strcspn(quoted + 1, "\"") + 2);
-    const char *entry = json_next(need(strstr(e->tensors + 8, key), key));
-    sscanf(json_member(entry, "dtype"), "\"%7[^\"]", t.dtype);
-    for (const char *size = json_first(json_member(entry, "shape")); size; size = json_next(size))
+    const char *element = json_next(need(strstr(e->tensors + 8, key), key));
+    sscanf(json_member(element, "dtype"), "\"%7[^\"]", t.dtype);
+    for (const char *size = json_first(json_member(element, "shape")); size; size = json_next(size))
         t.shape[t.rank++] = strtoll(size, NULL, 10);
-    const char *start = json_first(json_member(entry, "data_offsets"));
+    const char *start = json_first(json_member(element, "data_offsets"));
     t.data = e->tensors + 8 + header_length + strtoll(start, NULL, 10);
     t.bytes = strtoll(json_next(start), NULL, 10) - strtoll(start, NULL, 10);
     return t;

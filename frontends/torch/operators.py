@@ -55,11 +55,11 @@ class _Variant:
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         if not value.numel() or value.is_complex() or value.is_sparse:
-            raise DefinitionError(f"the example of {name} is empty, complex or sparse: pass a dense one with entries")
+            raise DefinitionError(f"the example of {name} is empty, complex or sparse: pass a dense one with elements")
         return value.detach() if value.is_meta else value.detach().cpu().contiguous()
     if isinstance(value, np.ndarray | np.generic):
         return _plain(name, torch.as_tensor(value) if value.ndim else value.item())
-    if isinstance(value, list | tuple) and all(isinstance(entry, int | float) for entry in value):
+    if isinstance(value, list | tuple) and all(isinstance(element, int | float) for element in value):
         return tuple(value)
     if value is None or isinstance(value, int | float | str):
         return value

@@ -230,8 +230,8 @@ class Probed(ProbedOperator, HasReference):
                 shape: Any = [size if isinstance(size, int) else sizes.get(size, 1) for size in own]
                 if own[:1] == [domain.batch] and domain.batch not in sizes:
                     shape = join(domain.batch_shape(arguments), shape[1:]) if own[1:] else domain.batch_shape(arguments)
-                entry = typed(Value([], lambda _: element).to(sort_of(dtype)), dtype, fixed)[[]]
-                results.append(tensor(shape, lambda _, entry=entry: entry))  # type: ignore[misc]
+                held = typed(Value([], lambda _: element).to(sort_of(dtype)), dtype, fixed)[[]]
+                results.append(tensor(shape, lambda _, held=held: held))  # type: ignore[misc]
         return tuple(results) if reference.is_tuple or len(results) > 1 else results[0]
 
     def _element(self, reference: Reference, floats: Sequence[Expr], summed: Sequence[Expr]) -> Expr:

@@ -25,7 +25,7 @@ from opsem.reference.dtypes import Array
 from opsem.spec.primitives import FLOAT_DTYPES
 
 SMALL = 1 << 18
-"""The most entries of an example that is run as it is."""
+"""The most elements of an example that is run as it is."""
 WIDENS_INDICES = "a cast of narrow integers"
 """Among a run's work, if it has one."""
 _MOST_STEPS = 200_000

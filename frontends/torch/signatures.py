@@ -22,4 +22,4 @@ def typed(value: Value, dtype: Any, fixed: str | None) -> Expr:
     wanted = VALUES if sort_of(dtype) is REAL and fixed not in FLOAT_DTYPES else name_of_dtype(fixed or dtype)
     if wanted == VALUES or dtype_name(simplify(value.tensor.term)) == wanted:
         return value.tensor
-    return value.map(lambda entry: cast(entry, wanted)).tensor
+    return value.map(lambda element: cast(element, wanted)).tensor

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from opsem.frontends.torch.rules.entrywise import floor, power
+from opsem.frontends.torch.rules.elementwise import floor, power
 from opsem.frontends.torch.rules.values import Number, Unsupported, converted, tidy
 from opsem.frontends.torch.tracing import is_users
 from opsem.spec import Expr, maximum, minimum, sqrt

@@ -169,7 +169,7 @@ class Translation(Operator):
         return tuple(results) if self.is_tuple else results[0]
 
     def _inherit(self, trace: Trace, needed: Requirement, simplified: Term) -> None:
-        """What a rule requires of sizes is one of the guards. What it requires of entries is stated at once."""
+        """What a rule requires of sizes is one of the guards. What it requires of elements is stated at once."""
         is_computed = any(read.args[0].kind is Kind.TENSOR for read in reads(simplified))
         for claim in [needed.condition] if is_computed else _for_the_caller(simplified):
             if not is_computed and not reads(claim):
@@ -249,12 +249,12 @@ class Translation(Operator):
             value = Value(shape, value.__getitem__, value.whole if value.rank == len(shape) else None)
         if dtype.is_floating_point and torch.finfo(dtype).eps > max(torch.finfo(self.dtype).eps, 2.0**-23):
             if name_of_dtype(dtype) in FLOAT_DTYPES:
-                value, self.rounds = value.map(lambda entry: cast(entry, name_of_dtype(dtype))), True
+                value, self.rounds = value.map(lambda element: cast(element, name_of_dtype(dtype))), True
             elif node not in self.outputs:
                 raise Unsupported(f"to {name_of_dtype(dtype)}, other than as the last step,")
         is_new = value.sample.kind is not Kind.READ or "dtype" in node.kwargs
         if sort_of(dtype) is INT and dtype.itemsize < 4 and is_new:  # only these wrap in practice
-            value = value.map(lambda entry: cast(entry, name_of_dtype(dtype)))
+            value = value.map(lambda element: cast(element, name_of_dtype(dtype)))
         is_shared = len(self.needed.intersection(node.users)) > 1
         return value.stored() if is_shared and value.sample.args and value.sample.kind is not Kind.READ else value
 

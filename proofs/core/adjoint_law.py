@@ -1,4 +1,4 @@
-"""What a gradient must equal: the derivative of Σ dy·out, entry by entry."""
+"""What a gradient must equal: the derivative of Σ dy·out, element by element."""
 
 from __future__ import annotations
 
@@ -56,9 +56,9 @@ def adjoint_law(trace: Trace, gradient: Gradient, library: Library) -> Iterator[
         parts = []
         for dy, output in pairs:
             value = normal(_restated(output, library, {}) if is_plain else output)
-            loops, entry = _entry(value)
-            number = extended(entry(value))
-            parts.append(nested(Kind.SUM, loops, op(Kind.MUL, entry(dy), number.unless_infinite(number.value))))
+            loops, element = _element(value)
+            number = extended(element(value))
+            parts.append(nested(Kind.SUM, loops, op(Kind.MUL, element(dy), number.unless_infinite(number.value))))
         return total(parts)
 
     bodies = [(dy, substitute(forward.results[output.payload[1]], ours)) for dy, output in pairs]
@@ -153,7 +153,7 @@ def _off_roots(
 
 
 def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chained | None, has_flat_roots: bool) -> Line:
-    loops, entry = _entry(given)
+    loops, element = _element(given)
     derivative = Derivative(given, [loop.point for loop in loops], has_flat_roots)
     tidy = Expander(defined=True).tidy
 
@@ -164,7 +164,7 @@ def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chaine
         return found if found and kinks(derivative, tidy(pairing())) else []
 
     def law(spelt: Callable[[Term], Term]) -> Term:
-        claimed = extended(entry(normal(result)))
+        claimed = extended(element(normal(result)))
         is_right = equal(spelt(claimed.value), spelt(derivative(spelt(pairing()))))
         smooth = spelt(conjunction(map(normal, premises())))
         return nested(Kind.ALL, loops, implies(smooth, conjunction([op(Kind.NOT, claimed.infinite), is_right])))
@@ -178,18 +178,18 @@ def _law(pairing: Callable[[], Term], given: Term, result: Term, chained: Chaine
     return Line(Role.GOAL, partial(law, lambda term: term), ADJOINT, partial(law_of, given), False, forms, has_kinks)
 
 
-def _entry(whole: Term) -> tuple[list[SumLoop], Callable[[Term], Term]]:
-    """Loops over a tensor or a list of them, and the way to that entry in anything of its shape."""
+def _element(whole: Term) -> tuple[list[SumLoop], Callable[[Term], Term]]:
+    """Loops over a tensor or a list of them, and the way to that element in anything of its shape."""
     loops: list[SumLoop] = []
 
-    def entry(value: Term) -> Term:
+    def element(value: Term) -> Term:
         for loop in loops:
             value = op(Kind.AT if value.sort.is_seq else Kind.READ, value, loop.point)
         return value
 
-    while (part := entry(whole)).sort.parts:
+    while (part := element(whole)).sort.parts:
         loops.append(SumLoop.over(length(part) if part.sort.is_seq else op(Kind.SHAPE, part)))
-    return loops, entry
+    return loops, element
 
 
 def _restated(term: Term, library: Library, done: dict[Term, Term]) -> Term:

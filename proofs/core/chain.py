@@ -89,7 +89,7 @@ def by_chain_rule(
 
 
 class _Chain:
-    """Carries a weight for each entry of a tensor back to one input."""
+    """Carries a weight for each element of a tensor back to one input."""
 
     def __init__(self, source: Term, smooth: Smooth, has_flat_roots: bool) -> None:
         self.source, self.smooth, self.has_flat_roots = source, smooth, has_flat_roots

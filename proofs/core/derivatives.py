@@ -1,4 +1,4 @@
-"""The partial derivative of a term by one entry of a tensor. It shares no code with `spec.reverse_mode`."""
+"""The partial derivative of a term by one element of a tensor. It shares no code with `spec.reverse_mode`."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class Lazy:
     """A sequence, whose extent is its length, or a tensor, whose extent is its shape."""
 
     extent: Extent
-    entry: Callable[[Any], Any]
+    element: Callable[[Any], Any]
 
     def __getitem__(self, point: Any) -> Any:
         if isinstance(self.extent, int):
@@ -46,10 +46,10 @@ class Lazy:
             is_inside = len(point) == len(self.extent) and all(map(_is_below, point, self.extent))
         if not is_inside:
             raise Undefined(f"{point} is outside {self.extent}")
-        return self.entry(point)
+        return self.element(point)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.entry, points(self.extent))
+        return map(self.element, points(self.extent))
 
 
 def _is_below(k: int, count: int) -> bool:
@@ -249,7 +249,7 @@ def _compare(scope: _Scope, term: Term) -> bool:
                 return False
             raise Undefined("the lengths differ")
         return _every(
-            partial(lambda k: holds(*[v.entry(k) if isinstance(v, Lazy) else v for v in values]), k)
+            partial(lambda k: holds(*[v.element(k) if isinstance(v, Lazy) else v for v in values]), k)
             for k in scope.run.search(extents.pop())
         )
 
@@ -335,7 +335,7 @@ def _apply(scope: _Scope, term: Term) -> Any:
 
 def _computed(scope: _Scope, value: Any) -> Any:
     """A scalar, or a sequence with each of its elements computed."""
-    return listed(map(value.entry, scope.run.visit(value.extent))) if isinstance(value, Lazy) else value
+    return listed(map(value.element, scope.run.visit(value.extent))) if isinstance(value, Lazy) else value
 
 
 def _recurse(scope: _Scope, term: Term) -> Any:

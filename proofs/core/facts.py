@@ -1,8 +1,8 @@
 """Facts, the one rule that combines them, and the axioms of quantifiers, functions and recursion.
 
-A fact is about simplified terms, in which everything has a value: a sequence has some entry at every integer,
+A fact is about simplified terms, in which everything has a value: a sequence has some element at every integer,
 x // 0 and x / 0 are 0, and so is an empty maximum. The indices of a shape are 0 past their ends. A tensor or a
-function that is a variable sees only the entries of a sequence that are in bounds.
+function that is a variable sees only the elements of a sequence that are in bounds.
 """
 
 from __future__ import annotations

@@ -71,7 +71,7 @@ def _same_slope(derivative: Derivative, a: Term, b: Term = _ZERO) -> Term:
 
 
 def kinks(derivative: Derivative, term: Term) -> list[Term]:
-    """One claim for each comparison in a simplified term that the source takes part in: it is no kink by this entry."""
+    """One claim for each comparison in a simplified term that the source takes part in: this element has no kink."""
 
     def apart(a: Term, b: Term) -> Term:
         if _ZERO in (a, b):

@@ -63,7 +63,7 @@ def changed(whole: Any, place: Place, change: Any) -> Any:
     """With `change(place, value)` for each element."""
     if not isinstance(whole, Lazy):
         return change(place, whole)
-    return Lazy(whole.extent, lambda point: changed(whole.entry(point), (*place, point), change))
+    return Lazy(whole.extent, lambda point: changed(whole.element(point), (*place, point), change))
 
 
 def scale_bits(numbers: Sequence[Fraction]) -> int:

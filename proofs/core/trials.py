@@ -267,4 +267,4 @@ def _compute(whole: Callable[[], Any], run: Interpreter) -> None:
     with suppress(NoValue):
         value = whole()
         for point in run.search(value.extent) if isinstance(value, Lazy) else ():
-            _compute(partial(value.entry, point), run)
+            _compute(partial(value.element, point), run)

@@ -1,4 +1,4 @@
-"""An argument on its way from a symbol to a value: it gets a rank, then sizes, then entries."""
+"""An argument on its way from a symbol to a value: it gets a rank, then sizes, then elements."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def sizes_of(value: Term) -> list[Term]:
 
 
 def entry_count(value: Term) -> int:
-    """How many entries a sized argument has."""
+    """How many elements a sized argument has."""
     if value.kind is Kind.TENSOR:
         return math.prod(map(_number, value.args[0].args))
     return _number(value.args[0]) if value.kind is Kind.SEQ else sum(map(entry_count, value.args))
@@ -100,28 +100,28 @@ ON_A_CIRCLE = [Fraction(3, 5), Fraction(-4, 5), Fraction(5, 13), Fraction(-12, 1
 """Beside one of these, a requirement such as c² + s² == 1 has a rational solution, which can be run."""
 
 
-def value_of(value: Term, entry: Fill) -> Any:
+def value_of(value: Term, element: Fill) -> Any:
     """A ranked and sized argument, as the exact interpreter takes it."""
     if value.kind is Kind.CONST:
         return value.payload
     if value.kind is Kind.LIST:
-        return listed(value_of(item, entry) for item in value.args)
+        return listed(value_of(item, element) for item in value.args)
     if value.kind is Kind.TENSOR:
         shape, cell = tuple(map(_number, value.args[0].args)), value.args[1].body
-        return Lazy(shape, lambda i: entry(cell.args[0], cell.sort, i, _flat(i, shape)))
+        return Lazy(shape, lambda i: element(cell.args[0], cell.sort, i, _flat(i, shape)))
     if value.kind is Kind.SEQ:
         cell = value.args[1].body
-        return Lazy(_number(value.args[0]), lambda k: entry(cell.args[0], cell.sort, (k,), k))
+        return Lazy(_number(value.args[0]), lambda k: element(cell.args[0], cell.sort, (k,), k))
     if value.sort.is_function:
-        return Table(value, entry)
-    return entry(value, value.sort, (), 1)
+        return Table(value, element)
+    return element(value, value.sort, (), 1)
 
 
 class Table:
     """A made-up function, which remembers where it was asked so that it can be shown."""
 
-    def __init__(self, function: Term, entry: Fill) -> None:
-        self.function, self.entry = function, entry
+    def __init__(self, function: Term, element: Fill) -> None:
+        self.function, self.element = function, element
         self.asked: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -132,7 +132,7 @@ class Table:
                 size = next((len(part) for part in key if isinstance(part, tuple)), 1)
                 self.asked[key] = listed(drawn(noise, WHOLE)(self.function, sort.element, key, k) for k in range(size))
             else:
-                self.asked[key] = self.entry(self.function, sort, key, noise)
+                self.asked[key] = self.element(self.function, sort, key, noise)
         return self.asked[key]
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Guesses which point of some loops makes two terms read the same entries."""
+"""Guesses which point of some loops makes two terms read the same elements."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _is_listed(read: Term) -> bool:
 
 
 def pairings(a: Sequence[Term], b: Sequence[Term], loops: Sequence[SumLoop]) -> Iterator[list[Term]]:
-    """Ways to say that two groups of terms read the same entries."""
+    """Ways to say that two groups of terms read the same elements."""
     ours, theirs = (_reads(terms, {loop.variable for loop in loops}) for terms in (a, b))
     options = [
         [list(zip(ours[key], order, strict=False)) for order in islice(permutations(theirs[key]), MOST_PAIRINGS)]

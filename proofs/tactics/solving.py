@@ -24,7 +24,7 @@ Unknowns = Mapping[Term, Term | None]
 
 @dataclass(frozen=True)
 class _Hit:
-    """The unknown, or its entry at `position`, is `value`, given the conditions."""
+    """The unknown, or its element at `position`, is `value`, given the conditions."""
 
     position: Term | None
     value: Term
@@ -78,7 +78,7 @@ class _Undoing:
         if term is self.wanted:
             yield _Hit(None, value, conditions)
         elif kind is Kind.AT:
-            yield from self._entry(args[0], args[1], value, conditions)
+            yield from self._element(args[0], args[1], value, conditions)
         elif kind is Kind.WHERE:
             for test, branch in zip((args[0], op(Kind.NOT, args[0])), args[1:], strict=True):
                 yield from self.undo(branch, value, (*conditions, test) if self.is_known(test) else conditions)
@@ -99,7 +99,7 @@ class _Undoing:
             index = called(unflatten, args[0], value)
             yield from self.undo(at(args[1], _AXIS), at(index, _AXIS), (inside(_AXIS, length(args[0])),))
 
-    def _entry(self, seq: Term, position: Term, value: Term, conditions: tuple[Term, ...]) -> Iterator[_Hit]:
+    def _element(self, seq: Term, position: Term, value: Term, conditions: tuple[Term, ...]) -> Iterator[_Hit]:
         if seq is self.wanted and self.is_known(position):
             yield _Hit(position, value, conditions)
         elif is_call(seq, unflatten) and position is _AXIS and self.is_known(seq.args[0]):
@@ -153,7 +153,7 @@ def _is_multiple(a: Term, b: Term) -> bool:
 
 
 def _on_axis(hit: _Hit, place: Term | None) -> tuple[Term, Term] | None:
-    """The condition and the value of a hit, for the entry at `place` or for a scalar."""
+    """The condition and the value of a hit, for the element at `place` or for a scalar."""
     condition = conjunction(hit.conditions)
     located = [] if hit.position is None else [op(Kind.EQ, hit.position, place or ZERO)]
     moves = hit.position is not None and _AXIS in hit.position.free

@@ -48,7 +48,7 @@ def _match(pattern: Term, term: Term, values: Values) -> Iterator[Values]:
 
 @lru_cache(maxsize=1 << 10)
 def _whole(pattern: Term) -> Term:
-    """The parameter, if the pattern only spells out its entries."""
+    """The parameter, if the pattern only spells out its elements."""
     spelt = {sequence(length(given), partial(at, given)): given for given in pattern.free if given.sort.is_seq}
     return spelt.get(pattern, pattern)
 

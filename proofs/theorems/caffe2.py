@@ -231,7 +231,7 @@ def _require_columns(x: Tensor, lengths: Indices, table: Tensor, r: Int, c: Int)
 
 @theorem
 def batch_one_hot_column(x: Tensor, lengths: Indices, values: Tensor, r: Nat, c: Nat, t: Nat) -> Bool:
-    """A column is compared with each entry of its own dictionary."""
+    """A column is compared with each element of its own dictionary."""
     cuts = _require_columns(x, lengths, values, r, c)
     require(t < cuts[c])
     q = offset(cuts, c) + t

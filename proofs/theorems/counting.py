@@ -32,7 +32,7 @@ def numel_last(s: Shape) -> Bool:
 
 @Lemma
 def numel_sign(s: Shape) -> Bool:
-    """A shape has entries exactly if no size is 0, and one entry if every size is 1."""
+    """A shape has elements exactly if no size is 0, and one element if every size is 1."""
     trigger(numel(s))
     induction(s.len)
     use(numel_last(s), implies(s.len >= 1, numel_sign(s[:-1])))
@@ -112,20 +112,20 @@ def numel_mul(s: Shape, r: Shape) -> Bool:
 
 @theorem
 def numel_pair(r: Nat, c: Nat) -> Bool:
-    """A matrix has rows times columns entries."""
+    """A matrix has rows times columns elements."""
     return numel([r, c]) == r * c
 
 
 @theorem
 def inner_numel(s: Shape, k: Nat) -> Bool:
-    """A stride counts the entries of the axes after its own."""
+    """A stride counts the elements of the axes after its own."""
     unfolding(inner, numel)
     return inner(s, k) == where(k < s.len, numel(s[k + 1 :]), 1)
 
 
 @Lemma
 def inner_sign(s: Shape, k: Nat) -> Bool:
-    """The strides of a shape that has entries are positive."""
+    """The strides of a shape that has elements are positive."""
     trigger(inner(s, k))
     use(inner_numel(s, k))
     return (inner(s, k) >= 0) & implies(s >= 1, inner(s, k) >= 1)

@@ -80,7 +80,7 @@ def to_mat_of_mat(x: Tensor) -> Bool:
 
 @theorem
 def gather_position(x: Tensor, i: Index) -> Bool:
-    """The flat data holds each entry at its position."""
+    """The flat data holds each element at its position."""
     require(is_in(i, x.shape))
     return of_mat(x)[flatten(x.shape, i)] == x[i]
 
@@ -113,7 +113,7 @@ def _use_each(shape: Shape, instance: Callable[..., Bool]) -> None:
 
 @theorem
 def scatter_l_sums_fibres(x: Tensor, shape: Shape, m: Map, g: Callable[[Index], Index], p: Nat) -> Bool:
-    """If a map on positions stands for a map g on indices, scatter_l adds the entries that g sends to one place."""
+    """If a map on positions stands for a map g on indices, scatter_l adds the elements that g sends to one place."""
     require(p < numel(shape))
     require(for_all(x.shape, lambda i: is_in(g(i), shape) & (m(flatten(x.shape, i)) == flatten(shape, g(i)))))
     cells = sum_over(numel(x.shape), lambda j: where(m(j) == p, x[unflatten(x.shape, j)], 0))
@@ -136,7 +136,7 @@ def bmap_at_index(a: Shape, o: Shape, i: Index) -> Bool:
 
 @theorem
 def sum_to_fibre(x: Tensor, shape: Shape, q: Index) -> Bool:
-    """sum_to adds the entries at which a broadcast would read q."""
+    """sum_to adds the elements at which a broadcast would read q."""
     require(stretches(shape, x.shape) & is_in(q, shape))
     return sum_to(x, shape)[q] == sum_over(x.shape, lambda i: where(bc_index(shape, i) == q, x[i], 0))
 
@@ -159,7 +159,7 @@ def _slopes(f: Slope, dz: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @theorem
 def grad2_scatters(f: Slope, shape: Shape, dz: Tensor, x: Tensor, y: Tensor) -> Bool:
-    """grad2 scatters f, at each entry of the broadcast, over bmap. By the law above, that is sum_to."""
+    """grad2 scatters f, at each element of the broadcast, over bmap. By the law above, that is sum_to."""
     require(broadcastable(x.shape, y.shape) & (dz.shape == bc_shape(x.shape, y.shape)) & stretches(shape, dz.shape))
     o = dz.shape
     have(stretches(x.shape, o) & stretches(y.shape, o))
@@ -182,7 +182,7 @@ def drop_map_at_index(s: Shape, k: Nat, i: Index) -> Bool:
 
 @theorem
 def sum_axis_fibre(x: Tensor, k: Nat, q: Index) -> Bool:
-    """sum_axis adds the entries whose index is q once axis k is taken out."""
+    """sum_axis adds the elements whose index is q once axis k is taken out."""
     require((k < x.rank) & is_in(q, remove(x.shape, k)))
     return sum_axis(x, k)[q] == sum_over(x.shape, lambda i: where(remove(i, k) == q, x[i], 0))
 

@@ -55,7 +55,7 @@ def softmax_sums_to_one(x: Tensor, axis: Int) -> Bool:
 
 @theorem
 def online_peak_is_maximum(row: Row, n: Nat) -> Bool:
-    """The shift is an entry, and no entry so far is above it. So no exponential overflows."""
+    """The shift is an element, and no element so far is above it. So no exponential overflows."""
     require((1 <= n) & (n <= row.len))
     unfolding(online_peak)
     induction(n)
@@ -117,7 +117,7 @@ def welford_algebra(n: Nat, x: Real, old: Real, new: Real) -> Bool:
 
 @theorem
 def welford_step(row: Row, n: Nat) -> Bool:
-    """One entry more."""
+    """One element more."""
     require(n < row.len)
     unfolding(welford_mean, welford_squares)
     old, new = welford_mean(row, n), welford_mean(row, n + 1)
@@ -130,7 +130,7 @@ def welford_step(row: Row, n: Nat) -> Bool:
 
 @theorem
 def welford_sums(row: Row, n: Nat) -> Bool:
-    """At every step, the state holds the sum of the entries so far, and that of their squares."""
+    """At every step, the state holds the sum of the elements so far, and that of their squares."""
     require(n <= row.len)
     induction(n)
     use(implies(n >= 1, welford_step(row, n - 1) & welford_sums(row, n - 1)))
@@ -142,7 +142,7 @@ def welford_sums(row: Row, n: Nat) -> Bool:
 
 @theorem
 def variance_from_sums(n: Int, total: Real, squares: Real, mean: Real, spread: Real) -> Bool:
-    """The mean and the variance, from the sum of some entries and that of their squares."""
+    """The mean and the variance, from the sum of some elements and that of their squares."""
     require((n >= 1) & (n * mean == total) & (spread + n * mean * mean == squares))
     have(mean == total / n)
     return (mean == total / n) & (spread / n == squares / n - (total / n) ** 2)
@@ -176,10 +176,10 @@ def blocked_cumsum(x: Tensor, axis: Int, size: Int) -> Bool:
     a = axis_of(x, axis)
     require(size >= 1)
 
-    def entry(i: Index) -> Real:
+    def element(i: Index) -> Real:
         def block(b: Int, n: Int) -> Real:
             return sum_over(n, lambda t: x[setd(i, a, b * size + t)])
 
         return sum_over(i[a] // size, lambda b: block(b, size)) + block(i[a] // size, i[a] % size + 1)
 
-    return cumsum(x, axis) == tensor(x.shape, entry)
+    return cumsum(x, axis) == tensor(x.shape, element)

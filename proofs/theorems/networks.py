@@ -127,7 +127,7 @@ def cumsum_last(x: Tensor, axis: Int) -> Bool:
 
 @theorem
 def gather_scatter_add(x: Tensor, updates: Tensor, axis: Int) -> Bool:
-    """With each entry's own place for its index, gather copies and scatter_add adds."""
+    """With each element's own place for its index, gather copies and scatter_add adds."""
     a = axis_of(x, axis)
     require(updates.shape == x.shape)
     places = tensor(x.shape, lambda i: i[a])

@@ -113,14 +113,14 @@ def mv_matmul(a: Tensor, b: Tensor, x: Tensor) -> Bool:
 
 @theorem
 def mean_axis_constant(shape: Shape, axis: Int, value: Real) -> Bool:
-    """The mean of equal entries is that entry."""
+    """The mean of equal elements is that element."""
     x = _filled(shape, value)
     return mean_axis(x, axis) == _filled(remove(shape, nonempty_axis(x, axis)), value)
 
 
 @theorem
 def max_axis_bounds(x: Tensor, axis: Int, k: Nat) -> Bool:
-    """No entry is above its line's maximum."""
+    """No element is above its line's maximum."""
     a = axis_of(x, axis)
     require(k < x.shape[a])
     top = max_axis(x, axis)
@@ -151,7 +151,7 @@ def logsumexp_unshifted(x: Tensor, axis: Int) -> Bool:
 
 @theorem
 def mse_offset(x: Tensor, c: Real) -> Bool:
-    """An error of c in every entry gives c²."""
+    """An error of c in every element gives c²."""
     require(x.shape >= 1)
     return mse(x + c, x)[()] == c * c
 

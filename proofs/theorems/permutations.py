@@ -27,13 +27,13 @@ from opsem.spec.theory.shapes import inverse
 
 
 def _without_last(p: Index) -> Index:
-    """A permutation of one number fewer: the last entry is dropped, and the greater ones close the gap."""
+    """A permutation of one number fewer: the last element is dropped, and the greater ones close the gap."""
     return sequence(p.len - 1, lambda k: where(p[k] < p[-1], p[k], p[k] - 1))
 
 
 @theorem
 def permutation_shrinks(p: Index) -> Bool:
-    """Dropping the last entry and closing the gap leaves a permutation."""
+    """Dropping the last element and closing the gap leaves a permutation."""
     require(is_permutation(p) & (p.len >= 1))
     return is_permutation(_without_last(p))
 

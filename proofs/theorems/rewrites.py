@@ -108,7 +108,7 @@ def strided_slice_concat(x: Tensor, y: Tensor, axis: Int, start: Shape, stop: Sh
 
 @theorem
 def strided_slice_pad(x: Tensor, before: Shape, after: Shape, between: Shape, value: Real) -> Bool:
-    """Slicing the original entries out of a padded tensor gives the input."""
+    """Slicing the original elements out of a padded tensor gives the input."""
     _require_ranks(x, before, after, between)
     padded = pad(x, before, after, between, value)
     return strided_slice(padded, before, padded.shape - after, between + 1) == x
@@ -184,7 +184,7 @@ def reshape_reshape(x: Tensor, a: Shape, b: Shape) -> Bool:
 
 @theorem
 def sum_by_tiles(x: Tensor, m: Nat, k: Nat) -> Bool:
-    """Summing a vector of m·k entries tile by tile is summing it."""
+    """Summing a vector of m·k elements tile by tile is summing it."""
     require(x.shape == [m * k])
     return sum_axis(sum_axis(reshape(x, [m, k]), 1), 0) == sum_axis(x, 0)
 

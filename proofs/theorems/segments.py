@@ -28,7 +28,7 @@ from opsem.spec.theory.segments import sequence_at
 
 @theorem
 def count_sorted(values: Index, n: Nat, q: Int) -> Bool:
-    """In a sorted sequence, the entries that are at most q come first."""
+    """In a sorted sequence, the elements that are at most q come first."""
     require(n <= values.len)
     require(for_all(values.len - 1, lambda k: values[k] <= values[k + 1]), "the values are sorted")
     induction(n)

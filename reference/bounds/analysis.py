@@ -1,6 +1,6 @@
 """The bound of a ranked term, as another term, with one rule for each kind of node.
 
-A bound of NaN leaves an entry undecided. An infinite bound says only that the entry is finite.
+A bound of NaN leaves an element undecided. An infinite bound says only that the element is finite.
 """
 
 from __future__ import annotations
@@ -58,16 +58,16 @@ class Freedoms(NamedTuple):
     recomputes: bool = False
     """Compute a value twice, with other roundings, as a backward pass does."""
     finer: frozenset[Term] = frozenset()
-    """Round the entries of these tensors, which have more digits than its format."""
+    """Round the elements of these tensors, which have more digits than its format."""
     scaled: frozenset[Term] = frozenset()
-    """Apply a constant factor to these tensors first, so that their smallest entries underflow."""
+    """Apply a constant factor to these tensors first, so that their smallest elements underflow."""
     regroups: bool = False
     """Multiply three factors in another order, in a format so narrow that the first two may underflow."""
 
 
 @lru_cache(maxsize=1 << 12)
 def bound(result: Term, freedoms: Freedoms) -> Term:
-    """A bound for each entry of a tensor or of a list of them."""
+    """A bound for each element of a tensor or of a list of them."""
     return _Analysis(result, freedoms).each(result)
 
 
@@ -284,7 +284,7 @@ class _Analysis:
                 body = node(Kind.SUM, limit, bind([k], body)) if k else choice(limit, body, NONE)
             return body
 
-        if forms.is_one_point(layers):  # a derived gradient picks an entry in this way, and nothing is added
+        if forms.is_one_point(layers):  # a derived gradient picks an element in this way, and nothing is added
             one = self.of(core)
             peak = one.peak and summed(one.peak)
             return _Bounded(summed(one.error), summed(one.mass), summed(one.count), peak, one.limit)

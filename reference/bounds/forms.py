@@ -65,7 +65,7 @@ def is_peak(term: Term) -> bool:
 
 
 def share_exponent(above: Term, below: Term) -> Term | None:
-    """If a quotient is an entry of a softmax, exp(a - max) over the sum that has it for a term: its a - max."""
+    """If a quotient is an element of a softmax, exp(a - max) over the sum that has it for a term: its a - max."""
     above, below = opened(above), opened(below)
     if not (is_exp(above) and below.kind is Kind.SUM):
         return None

@@ -21,11 +21,11 @@ def with_errors(term: Term, error_of: Callable[[Term], Term], carried: dict[Term
         if state.sort is REAL:
             return node(Kind.LIST, state, error_of(state))
 
-        def entry(p: Term) -> Term:
+        def element(p: Term) -> Term:
             value = at(state, op(Kind.FLOORDIV, p, two))
             return op(Kind.WHERE, op(Kind.EQ, op(Kind.MOD, p, two), ZERO), value, error_of(value))
 
-        return sequence(op(Kind.MUL, two, length(state)), entry)
+        return sequence(op(Kind.MUL, two, length(state)), element)
 
     def half(state: Term, which: Term) -> Term:
         if start.sort is REAL:

@@ -196,7 +196,7 @@ def ragged(whole: Nest) -> Limit | None:
 
 
 def is_data(term: Term) -> bool:
-    """Whether it moves with the entries of a tensor or a sequence."""
+    """Whether it moves with the elements of a tensor or a sequence."""
 
     def moves(part: Term) -> bool:
         return part.kind is not Kind.RECURSE and bool(part.kind is Kind.LAMBDA or part.level or axes_in(part))

@@ -27,7 +27,7 @@ def formula(term: Term, taken: Iterable[str] = (), rules: Rules | None = None) -
 
 
 def equations(name: str, term: Term, taken: Iterable[str] = (), rules: Rules | None = None) -> list[str]:
-    """Lines that define a name: its shape or length, and then its entries."""
+    """Lines that define a name: its shape or length, and then its elements."""
     printer = Printer(term, taken, rules)
     lines = []
     if term.kind is Kind.LAMBDA:
@@ -215,7 +215,7 @@ def _shape(printer: Printer, term: Term, tensor: Term) -> Text:
     return f"{printer.text(tensor, ATOM)}.shape", ATOM
 
 
-def _entry(printer: Printer, term: Term, whole: Term, point: Term) -> Text:
+def _element(printer: Printer, term: Term, whole: Term, point: Term) -> Text:
     if term.kind is Kind.AT:
         key = _position(printer, whole, point)
     else:
@@ -309,10 +309,10 @@ RULES: dict[Kind, Callable[..., Text]] = {
     Kind.SEQ: _binder("[{body} for {names} < {over}]", ATOM),
     Kind.SLICE: _slice,
     Kind.LEN: _length,
-    Kind.AT: _entry,
+    Kind.AT: _element,
     Kind.TENSOR: _binder("tensor({over}, {names} ↦ {body})", ATOM),
     Kind.SHAPE: _shape,
-    Kind.READ: _entry,
+    Kind.READ: _element,
     Kind.LAMBDA: lambda printer, term, *_: (printer.bound(term, "({names}) ↦ {body}"), BINDER),
     Kind.APPLY: lambda printer, term, f, *args: (f"{printer.text(f, ATOM)}({printer.listed(args)})", ATOM),
     Kind.CALL: lambda printer, term, *_: call(printer, term, str(term.payload[0])),

@@ -15,7 +15,7 @@ from opsem.spec.theory.shapes import append
 
 Parts = list[Term]
 MOST_SPELT = 8
-"""The entries of a sequence that are written one by one."""
+"""The elements of a sequence that are written one by one."""
 
 
 def parts_of(seq: Term) -> Parts:
@@ -35,7 +35,7 @@ def place_of(seq: Term, k: Term) -> int | None:
 
 
 def _run(part: Term) -> tuple[Term, int, int]:
-    """A sequence, and how many of its entries the part leaves out in front and behind."""
+    """A sequence, and how many of its elements the part leaves out in front and behind."""
     if part.kind is Kind.SLICE:
         whole, start, stop = part.args
         front, back = place_of(whole, start), place_of(whole, stop)
@@ -50,7 +50,7 @@ def _sliced(whole: Term, front: int, back: int) -> Term:
 
 
 def peeled(part: Term, first: int, last: int) -> Parts:
-    """A run, with some of its first and last entries on their own."""
+    """A run, with some of its first and last elements on their own."""
     whole, front, back = _run(part)
     heads = [node(Kind.AT, whole, position(whole, front + k)) for k in range(first)]
     tails = [node(Kind.AT, whole, position(whole, k - back - last)) for k in range(last)]

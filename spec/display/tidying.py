@@ -32,7 +32,7 @@ from opsem.spec.traces import body_of
 
 _ARITHMETIC = (Kind.ADD, Kind.MUL, Kind.NEG, Kind.FLOORDIV, Kind.MOD, Kind.MATH)
 _REPLACED = {setd: 1, remove: 1, insert: 0}
-"""How many entries each takes out at its position, where it puts its further arguments."""
+"""How many elements each takes out at its position, where it puts its further arguments."""
 
 
 def _number(term: Term) -> int:
@@ -148,9 +148,9 @@ class Tidier:
         if term.kind is Kind.LEN and seq.kind in _ARITHMETIC:
             return self.tidy(node(Kind.LEN, next(arg for arg in seq.args if arg.sort is INDEX)))
         if term.kind is Kind.AT and seq.kind in _ARITHMETIC:
-            return self._entry(seq, *rest)
+            return self._element(seq, *rest)
         if term.kind in _ARITHMETIC and (lists := [arg for arg in term.args if arg.kind is Kind.LIST]):
-            return node(Kind.LIST, *[self._entry(term, const(k)) for k in range(len(lists[0].args))])
+            return node(Kind.LIST, *[self._element(term, const(k)) for k in range(len(lists[0].args))])
         if term.kind is Kind.AT and (split := self._split(seq, rest[0], 1)):
             return split[1][0] if [part.sort for part in split[1]] == [INT] else None
         if term.kind is Kind.SLICE and (split := self.sizes.split(seq, *rest)):
@@ -160,7 +160,7 @@ class Tidier:
             return joined([*split[0], *rest[1:], *split[2]])
         return joined(list(filter(self.sizes.length, parts_of(term)))) if called is append else None
 
-    def _entry(self, arithmetic: Term, k: Term) -> Term:
+    def _element(self, arithmetic: Term, k: Term) -> Term:
         operands = tuple(node(Kind.AT, arg, k) if arg.sort is INDEX else arg for arg in arithmetic.args)
         return self.tidy(make(arithmetic.kind, INT, operands, arithmetic.payload))
 

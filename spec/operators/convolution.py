@@ -6,15 +6,17 @@ from opsem.spec import Index, Int, Real, Shape, Tensor, max_over, operator, requ
 from opsem.spec.operators.windows import pad
 
 
-def _slid(x: Tensor, channels: Int, size: list[Int], stride: Shape, entry: Callable[[Index, Int, Int], Real]) -> Tensor:
-    """`entry` takes the index of a result, and the row and column where its window starts."""
+def _slid(
+    x: Tensor, channels: Int, size: list[Int], stride: Shape, element: Callable[[Index, Int, Int], Real]
+) -> Tensor:
+    """`element` takes the index of a result, and the row and column where its window starts."""
     n, _, height, width = x.dims(4)
     require(stride.len == 2, "one stride for the height and one for the width")
     require(stride >= 1, "the strides are positive")
     require((size[0] >= 1) & (size[1] >= 1), "the window is not empty")
     require((size[0] <= height) & (size[1] <= width), "the window fits in the image")
     places = (height - size[0]) // stride[0] + 1, (width - size[1]) // stride[1] + 1
-    return tensor([n, channels, *places], lambda i: entry(i, i[2] * stride[0], i[3] * stride[1]))
+    return tensor([n, channels, *places], lambda i: element(i, i[2] * stride[0], i[3] * stride[1]))
 
 
 @operator

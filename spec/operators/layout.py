@@ -61,7 +61,7 @@ def permute(x: Tensor, perm: Shape) -> Tensor:
     Example:
         permute(x=[[[1, 2, 3], [4, 5, 6]], [[7, 8, 9], [10, 11, 12]]], perm=[2, 0, 1])
     """
-    require(perm.len == x.rank, "one entry for each axis")
+    require(perm.len == x.rank, "one element for each axis")
     require(is_permutation(perm), "each axis is listed once")
     return tensor(sequence(x.rank, lambda k: x.shape[perm[k]]), lambda i: x[compose(i, inverse(perm))])
 

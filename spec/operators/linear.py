@@ -21,7 +21,7 @@ def mv(w: Tensor, x: Tensor) -> Tensor:
         mv(w=[[1, 2, 3], [4, 5, 6]], x=[1, 2, -1])
     """
     m, n = w.dims(2)
-    require(x.shape == [n], "one entry for each column")
+    require(x.shape == [n], "one element for each column")
     return tensor([m], lambda i: sum_over([n], lambda k: w[i[0], k[0]] * x[k[0]]))
 
 
@@ -42,7 +42,7 @@ def mtv(w: Tensor, g: Tensor) -> Tensor:
         mtv(w=[[1, 2, 3], [4, 5, 6]], g=[2, -1])
     """
     m, n = w.dims(2)
-    require(g.shape == [m], "one entry for each row")
+    require(g.shape == [m], "one element for each row")
     return tensor([n], lambda i: sum_over(m, lambda k: w[k, i[0]] * g[k]))
 
 

@@ -23,7 +23,7 @@ def _spread(x: Tensor, i: Index, eps: Real) -> Real:
 
 def _require_rows(x: Tensor, weight: Tensor, eps: Real) -> None:
     require(x.rank >= 1, "x has a last axis")
-    require(weight.shape == [x.shape[-1]], "one weight for each entry of a row")
+    require(weight.shape == [x.shape[-1]], "one weight for each element of a row")
     require(eps > 0, "eps is positive")
 
 

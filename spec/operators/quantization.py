@@ -209,9 +209,9 @@ def unpack_int4(packed: Indices, *, signed: bool = True) -> Indices:
     require(packed.rank >= 1, "there is a last axis")
     _require_dtype(packed, "packed", "uint8")
 
-    def entry(i: Index) -> Int:
+    def element(i: Index) -> Int:
         byte = packed[_last(i, i[-1] // 2)]
         bits = where(i[-1] % 2 == 0, byte & 15, byte >> 4)
         return cast((bits ^ 8) - 8 if signed else bits, "int8")
 
-    return tensor(_last(packed.shape, 2 * packed.shape[-1]), entry)
+    return tensor(_last(packed.shape, 2 * packed.shape[-1]), element)

@@ -99,7 +99,7 @@ def varlen_attention(
     cumulative_lengths(cu_seqlens_k, keys, "cu_seqlens_k rises from 0 to the number of keys")
     require(cu_seqlens_k.shape == cu_seqlens_q.shape, "q and k have the same number of sequences")
 
-    def entry(i: Index) -> Real:
+    def element(i: Index) -> Real:
         b, head = sequence_at(starts, i[0]), i[1] // group
         first, stop = cu_seqlens_k[b], cu_seqlens_k[b + 1]
         own = stop - (cu_seqlens_q[b + 1] - i[0])
@@ -110,7 +110,7 @@ def varlen_attention(
             lambda j: v[j, head, i[2]],
         )
 
-    return tensor([queries, heads, width], entry)
+    return tensor([queries, heads, width], element)
 
 
 @operator
@@ -162,7 +162,7 @@ def paged_attention(
         "each page that is in use is in the cache",
     )
 
-    def entry(i: Index) -> Real:
+    def element(i: Index) -> Real:
         def cached(cache: Tensor, j: Int, c: Int) -> Real:
             return cache[block_table[i[0], j // size], j % size, i[1] // group, c]
 
@@ -173,7 +173,7 @@ def paged_attention(
             lambda j: cached(v_cache, j, i[2]),
         )
 
-    return tensor([batch, heads, width], entry)
+    return tensor([batch, heads, width], element)
 
 
 @operator
@@ -202,8 +202,8 @@ def write_paged_cache(cache: Tensor, x: Tensor, slots: Indices) -> Tensor:
         "no slot is written twice",
     )
 
-    def entry(i: Index) -> Real:
+    def element(i: Index) -> Real:
         slot = i[0] * size + i[1]
         return where(occurrences(ids, slot, ids.len) >= 1, x[join(nth(ids, slot, 0), i[2:])], cache[i])
 
-    return tensor(cache.shape, entry)
+    return tensor(cache.shape, element)

@@ -105,11 +105,11 @@ def logsumexp(x: Tensor, axis: Int) -> Tensor:
     """
     a = nonempty_axis(x, axis)
 
-    def entry(i: Index) -> Real:
+    def element(i: Index) -> Real:
         shift = finite_or_zero(_peak(x, a, insert(i, a, 0)))
         return log(_mass(x, a, insert(i, a, 0), shift)) + shift
 
-    return tensor(remove(x.shape, a), entry)
+    return tensor(remove(x.shape, a), element)
 
 
 @gradient(logsumexp)

@@ -69,25 +69,25 @@ def _over_row(fold: Callable[..., Real], x: Tensor, i: Index, value: Callable[[I
 
 @operator
 def causal_softmax(x: Tensor, ahead: Int) -> Tensor:
-    """The softmax of the entries that each row sees, and 0 for the others. Row r sees the columns up to r + ahead."""
+    """The softmax of the elements that each row sees, and 0 for the others. Row r sees the columns up to r + ahead."""
     require(x.rank >= 2, "x has two axes")
 
-    def entry(i: Index) -> Real:
+    def element(i: Index) -> Real:
         # A row that sees any column sees the first, so that can stand in for the others.
         peak = _over_row(max_over, x, i, lambda k: _seen(k, ahead, x[k], x[setd(i, x.rank - 1, 0)]))
         mass = _over_row(sum_over, x, i, lambda k: _seen(k, ahead, exp(x[k] - peak), 0))
         return _seen(i, ahead, exp(x[i] - peak) / mass, 0)
 
-    return tensor(x.shape, entry)
+    return tensor(x.shape, element)
 
 
 @gradient(causal_softmax)
 def causal_softmax_grad(dy: Tensor, x: Tensor, ahead: Int) -> Tensor:
-    """y · (dy - Σ dy · y) over the entries that a row sees, where y is their softmax."""
+    """y · (dy - Σ dy · y) over the elements that a row sees, where y is their softmax."""
     y = causal_softmax(x, ahead)
 
-    def entry(j: Index) -> Real:
+    def element(j: Index) -> Real:
         mean = _over_row(sum_over, x, j, lambda k: _seen(k, ahead, dy[k] * y[k], 0))
         return _seen(j, ahead, y[j] * (dy[j] - mean), 0)
 
-    return tensor(x.shape, entry)
+    return tensor(x.shape, element)

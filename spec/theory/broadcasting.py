@@ -85,7 +85,7 @@ def bc_index(a: Shape, i: Index) -> Index:
 
 
 def broadcasting(f: Callable[..., Real], *operands: Tensor) -> Tensor:
-    """f, entry by entry, of tensors that are broadcast together."""
+    """f, element by element, of tensors that are broadcast together."""
     shape = operands[0].shape
     for operand in operands[1:]:
         shape = bc_shape(shape, operand.shape)

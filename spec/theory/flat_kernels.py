@@ -1,4 +1,4 @@
-"""Kernels over flat buffers, which reach their entries through index maps."""
+"""Kernels over flat buffers, which reach their elements through index maps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,14 +32,14 @@ def zeros(n: Nat) -> Row:
 
 @definition
 def of_mat(x: Tensor) -> Row:
-    """The entries of a tensor in row-major order."""
+    """The elements of a tensor in row-major order."""
     return sequence(numel(x.shape), lambda j: x[unflatten(x.shape, j)])
 
 
 @definition
 def to_mat(data: Row, shape: Shape) -> Tensor:
     """A buffer read as a row-major tensor."""
-    require(data.len == numel(shape), "one cell for each entry")
+    require(data.len == numel(shape), "one cell for each element")
     return tensor(shape, lambda i: data[flatten(shape, i)])
 
 
@@ -91,7 +91,7 @@ def map2(f: Binary, x: Tensor, y: Tensor) -> Tensor:
 
 @definition
 def grad2(f: Slope, shape: Shape, dz: Tensor, x: Tensor, y: Tensor) -> Row:
-    """f(dz, x, y) at each entry of a broadcast, summed into a flat buffer of the given shape."""
+    """f(dz, x, y) at each element of a broadcast, summed into a flat buffer of the given shape."""
     require(dz.shape == bc_shape(x.shape, y.shape), "dz has the shape of the broadcast")
     require(stretches(shape, dz.shape), "the shape broadcasts to dz")
     maps = [applied(bmap(source, dz.shape)) for source in (shape, x.shape, y.shape)]

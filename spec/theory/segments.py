@@ -7,7 +7,7 @@ from opsem.spec.theory.shapes import setd
 
 
 def entries_of(vector: Indices) -> Index:
-    """Require rank 1, and give the entries as a sequence."""
+    """Require rank 1, and give the elements as a sequence."""
     (n,) = vector.dims(1)
     return sequence(n, lambda k: vector[k])
 

@@ -17,7 +17,7 @@ def rank(s: Shape) -> Int:
 
 @abstraction
 def numel(s: Shape) -> Int:
-    """The number of entries: the product of the sizes."""
+    """The number of elements: the product of the sizes."""
     return product_over(s.len, lambda k: s[k])
 
 
@@ -119,7 +119,7 @@ def inverse(p: Index) -> Index:
 
 @definition
 def compose(s: Index, p: Index) -> Index:
-    """The entries of s in the order that p lists."""
+    """The elements of s in the order that p lists."""
     require((0 <= p) & (p < s.len), "p lists positions of s")
     return sequence(p.len, lambda k: s[p[k]])
 
@@ -137,7 +137,7 @@ def axis_of(x: Tensor, axis: Int) -> Int:
 
 
 def nonempty_axis(x: Tensor, axis: Int) -> Int:
-    """The same, for an axis that must have an entry."""
+    """The same, for an axis that must have an element."""
     a = axis_of(x, axis)
     require(x.shape[a] >= 1, "the axis is not empty")
     return a

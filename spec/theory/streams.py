@@ -7,15 +7,15 @@ from opsem.spec.primitives import exp, maximum, recurse, require
 
 @abstraction
 def online_peak(row: Row, n: Nat) -> Real:
-    """The shift after n entries: the largest so far. It starts as the first entry."""
-    require((row.len >= 1) & (n <= row.len), "the row is not empty, and has that many entries")
+    """The shift after n elements: the largest so far. It starts as the first element."""
+    require((row.len >= 1) & (n <= row.len), "the row is not empty, and has that many elements")
     return recurse(n, row[0], lambda k, peak: maximum(peak, row[k]))
 
 
 @abstraction
 def online_mass(row: Row, n: Nat) -> Real:
-    """The denominator after n entries. Each step scales the old one to the new shift, and adds the new entry."""
-    require((row.len >= 1) & (n <= row.len), "the row is not empty, and has that many entries")
+    """The denominator after n elements. Each step scales the old one to the new shift, and adds the new element."""
+    require((row.len >= 1) & (n <= row.len), "the row is not empty, and has that many elements")
 
     def step(k: Nat, mass: Real) -> Real:
         old, new = online_peak(row, k), online_peak(row, k + 1)
@@ -26,15 +26,15 @@ def online_mass(row: Row, n: Nat) -> Real:
 
 @abstraction
 def welford_mean(row: Row, n: Nat) -> Real:
-    """The mean after n entries. Each entry moves it by its share of the difference."""
-    require(n <= row.len, "the row has that many entries")
+    """The mean after n elements. Each element moves it by its share of the difference."""
+    require(n <= row.len, "the row has that many elements")
     return recurse(n, 0.0, lambda k, mean: mean + (row[k] - mean) / (k + 1))
 
 
 @abstraction
 def welford_squares(row: Row, n: Nat) -> Real:
-    """The sum of squares after n entries. Each adds its difference from the old mean times that from the new."""
-    require(n <= row.len, "the row has that many entries")
+    """The sum of squares after n elements. Each adds its difference from the old mean times that from the new."""
+    require(n <= row.len, "the row has that many elements")
     return recurse(
         n, 0.0, lambda k, sofar: sofar + (row[k] - welford_mean(row, k)) * (row[k] - welford_mean(row, k + 1))
     )

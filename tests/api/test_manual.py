@@ -43,7 +43,7 @@ def cubical(x: Tensor) -> Tensor:
 
 @operator
 def last_if_any(x: Tensor) -> Tensor:
-    """It may have rank 0, so its index has no last entry to name."""
+    """It may have rank 0, so its index has no last element to name."""
     return tensor(x.shape, lambda i: where(x.rank >= 1, x[setd(i, x.rank - 1, 0)], 0))
 
 

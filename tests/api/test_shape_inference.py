@@ -69,7 +69,7 @@ def unproved(x: Tensor) -> Tensor:
         (["one_hot", "60,60,60,60", "d"], "60,60,60,60,d"),
         (["cross_entropy", "n,10", "n", "reduction=none", "ignore_index=-100"], "n"),
         (["add_grad", "n,m", "n,1", "m"], "n,1\nm"),
-        (["mv", "m,n", "k"], "m\nif k == n (one entry for each column)"),
+        (["mv", "m,n", "k"], "m\nif k == n (one element for each column)"),
     ],
 )
 def test_on_the_command_line(cli, arguments, expected):

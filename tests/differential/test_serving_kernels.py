@@ -94,7 +94,7 @@ def scaled(x, block, eps, greatest, fault):
     padding = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % block)]
     padded = np.pad(abs(x), padding, constant_values=fault == "tail padded with 1")
     peaks = padded.reshape(*x.shape[:-1], padded.shape[-1] // block, block)
-    peaks = peaks[..., : 8 if fault == "peak of 8 entries" else None].max(-1)
+    peaks = peaks[..., : 8 if fault == "peak of 8 elements" else None].max(-1)
     scales = np.maximum(peaks, 0 if fault == "no eps" else eps) / np.float32(greatest)
     return x / np.repeat(scales, block, -1)[..., : x.shape[-1]], scales
 
@@ -165,7 +165,7 @@ FAULTS = {
     "quantize_int8": {
         "truncates": lambda x, block: (abs(scaled(x, block, 1e-10, 127, None)[0]) % 1 > 0.5).any(),
         "tail padded with 1": lambda x, block: x.shape[-1] % block and abs(x).min() < 1,
-        "peak of 8 entries": lambda x, block: min(x.shape[-1], block) > 8,
+        "peak of 8 elements": lambda x, block: min(x.shape[-1], block) > 8,
         "no eps": lambda x, block: abs(x).min() < 1e-10,
     },
     "quantize_float8": {

@@ -61,7 +61,7 @@ def test_half_precision_says_which_bound_a_kernel_meets():
 def test_a_run_that_decided_nothing_is_not_a_pass():
     report = opsem.check(ops.tile, np.tile, max_size=0, ranks=[1], raise_exception=False)
     assert (report.status, report.ok, report.failures) == ("undecided", False, [])
-    with pytest.raises(AssertionError, match="no entry could be decided"):
+    with pytest.raises(AssertionError, match="no element could be decided"):
         opsem.check(ops.tile, np.tile, max_size=0, ranks=[1])
 
 

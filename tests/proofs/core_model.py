@@ -1,6 +1,6 @@
 """What simplified terms mean in the core, written apart from it: everything has a value, defined or not.
 
-Entries out of bounds are noise, so a rule that relies on them gives a false fact. A witness is found by search.
+Elements out of bounds are noise, so a rule that relies on them gives a false fact. A witness is found by search.
 """
 
 import itertools
@@ -95,10 +95,10 @@ def cast(term, value):
     return value - 2**bits if term.payload[0] == "i" and value >= 2 ** (bits - 1) else value
 
 
-def tensor(term, shape, entry):
+def tensor(term, shape, element):
     if any(bound.sort is not INT for bound in term.args[1].variables):
-        return Array(shape, entry)
-    return Array(shape, lambda i: entry(*map(i.at, range(shape.length))))
+        return Array(shape, element)
+    return Array(shape, lambda i: element(*map(i.at, range(shape.length))))
 
 
 PIECEWISE = {"abs": abs, "maximum": max, "minimum": min}
@@ -117,7 +117,7 @@ STRICT = {
     Kind.LE: lambda t, a, b: sign(a - b) <= 0,
     Kind.NOT: lambda t, a: operator.not_(a),
     Kind.LIST: lambda t, *entries: index(entries),
-    Kind.SEQ: lambda t, length, entry: Seq(length, entry),
+    Kind.SEQ: lambda t, length, element: Seq(length, element),
     Kind.LEN: lambda t, seq: seq.length,
     Kind.AT: lambda t, seq, k: seq.at(k),
     Kind.TENSOR: tensor,

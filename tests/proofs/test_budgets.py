@@ -120,7 +120,7 @@ def test_an_effort_has_a_name():
     with pytest.raises(ValueError, match="quick, standard, thorough"):
         opsem.prove(next(iter(library().values())), effort="all")
     result = CliRunner().invoke(main, ["prove", "tile", "--effort", "quick", "--json"])
-    assert [(entry["status"], entry["tested"] > 0) for entry in json.loads(result.output)["theorems"]] == [
+    assert [(element["status"], element["tested"] > 0) for element in json.loads(result.output)["theorems"]] == [
         ("proved", True)
     ]
 

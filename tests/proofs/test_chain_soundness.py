@@ -53,8 +53,8 @@ def right(made):
     return made
 
 
-def entrywise(like, entry):
-    return tensor(like.shape, entry)
+def entrywise(like, element):
+    return tensor(like.shape, element)
 
 
 @operator

@@ -119,13 +119,13 @@ def test_sympy_agrees_wherever_its_needs_are_met():
 
 @pytest.mark.parametrize("sort", ["integer", "truth", "smooth"])
 def test_numpy_agrees_wherever_the_term_is_defined(sort):
-    def entry(writer):
+    def element(writer):
         value = WRITERS[sort](writer)
         return where(value, 1, 0) if value.term.sort is BOOL else value
 
     compared = 0
     for seed in seeds(40):
-        made = written(seed, entry, operator)
+        made = written(seed, element, operator)
         (result,) = made.trace().results
         for values in inputs(made.trace(), seed, 3):
             x, s, t, a, b, p = values.values()

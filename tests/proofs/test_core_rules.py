@@ -157,11 +157,11 @@ def edges(w):
     """Tests of a position against the ends of its range, in a sum and in a sequence."""
     n = w.one_of(w.count, lambda: w.s.len)
 
-    def entry(k):
+    def element(k):
         side, end = w.random.choice([k, -k, 2 * k, n - k]), w.random.choice([0, n, -n]) + w.random.randint(-1, 1)
         return where(w.random.choice([side < end, side <= end, side == end, side > end]), 1, 2)
 
-    return sum_over(n, entry) + w.one_of(lambda: flatten(w.s, sequence(n, entry)), lambda: 0) * w.p
+    return sum_over(n, element) + w.one_of(lambda: flatten(w.s, sequence(n, element)), lambda: 0) * w.p
 
 
 def idle_divisors(w):
@@ -188,10 +188,10 @@ def cancelling_sums(w):
     n, u, term = w.count(), w.real(0), w.bound(lambda: where(w.truth(0), w.real(0), 0.0))
     whole = sum_over(n, term)
 
-    def entry(k):
+    def element(k):
         return Expr(apply(whole.term.args[1], k.term))
 
-    within, outside = sum_over(n, lambda k: entry(k) / whole), whole * (u / whole)
+    within, outside = sum_over(n, lambda k: element(k) / whole), whole * (u / whole)
     return w.random.choice([within, outside, log(exp(u) / whole)]) * w.random.choice([2.0, u])
 
 

@@ -35,7 +35,7 @@ def test_rewrite_rules_have_no_hints():
 def queries_after(names, hash_seed, directory):
     command = [sys.executable, "-c", "from opsem.cli import main; main()", "prove", "--json", "--smtlib", directory]
     run = subprocess.run([*command, *names], env=os.environ | {"PYTHONHASHSEED": hash_seed}, capture_output=True)
-    assert {entry["status"] for entry in json.loads(run.stdout)["theorems"]} == {"proved"}
+    assert {element["status"] for element in json.loads(run.stdout)["theorems"]} == {"proved"}
     return sorted(file.name for file in directory.iterdir())
 
 

@@ -1,4 +1,4 @@
-"""Each ONNX operator that the catalogue can express. A rule works out shapes and axes; only opsem touches entries."""
+"""Each ONNX operator that the catalogue can express. A rule works out shapes and axes; only opsem touches elements."""
 
 import math
 from functools import partial, reduce
@@ -85,7 +85,7 @@ def _slice(x, starts, stops, axes=None, steps=None):
 
 
 def _pad(x, pads, value=None, axes=None, mode="constant"):
-    need(mode == "constant", "padding that copies entries")
+    need(mode == "constant", "padding that copies elements")
     margins = np.zeros((2, x.ndim), int)
     margins[:, slice(None) if axes is None else axes] = pads.reshape(2, -1)
     padded = our.pad(x, *margins.clip(0).tolist(), [0] * x.ndim, 0 if value is None else value.item())

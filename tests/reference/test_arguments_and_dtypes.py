@@ -130,7 +130,7 @@ def test_results_share_no_memory():
         (ops.sum_axis, (X, True), "axis must be an integer"),
         (ops.sum_axis, (X, 1.0), "axis must be an integer"),
         (ops.tile, (X, 2), "reps must be a sequence of integers"),
-        (ops.tile, (X, (1, 2.0)), "each entry of reps must be an integer"),
+        (ops.tile, (X, (1, 2.0)), "each element of reps must be an integer"),
         (ops.add, (X, X.astype("float32")), "x holds float64 and y float32"),
         (ops.add, (np.int8([1]), [300]), "300, which does not fit int8"),
         (ops.add, (np.int8([1]), 0.5), "0.5, which does not fit int8"),

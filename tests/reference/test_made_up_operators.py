@@ -45,7 +45,7 @@ N = 20_000
 
 
 def within(megabytes, definition, *args):
-    """The result, which must not take more memory than this. A grid of N² entries would take 400 MB."""
+    """The result, which must not take more memory than this. A grid of N² elements would take 400 MB."""
     evaluate(definition, *args)
     tracemalloc.start()
     try:

@@ -1,4 +1,4 @@
-"""Seeded random operators against the exact interpreter: the same entries, or both find it undefined."""
+"""Seeded random operators against the exact interpreter: the same elements, or both find it undefined."""
 
 import os
 import random
@@ -29,7 +29,7 @@ from opsem.spec import (
 
 
 class Writer:
-    """Draws one entry of an operator on a matrix x, a vector y, a vector of integers z and an integer c."""
+    """Draws one element of an operator on a matrix x, a vector y, a vector of integers z and an integer c."""
 
     def __init__(self, seed, x, y, z, c):
         self.random, self.x, self.y, self.z, self.c = random.Random(seed), x, y, z, c
@@ -129,7 +129,7 @@ class Writer:
             lambda: recurse(steps(), self.real(scope, 0), lambda k, total: self.real([*scope, k], 0) - total),
             lambda: recurse(
                 steps(),
-                sequence(steps() + 1, lambda k: 1.0 * (k * k - scope[0])),  # exact skips the entries that go unread
+                sequence(steps() + 1, lambda k: 1.0 * (k * k - scope[0])),  # exact skips the elements that go unread
                 lambda _, row: sequence((row.len + 1) // 2, lambda k: row[2 * k] - row[row.len - 1]),
             )[0],
         )

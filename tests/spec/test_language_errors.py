@@ -50,7 +50,7 @@ BODIES = [
     (lambda x, s, n: x + "one", "a str has no meaning in a definition"),
     (lambda x, s, n: s[x[0]], "expected an Int, but `x[0]` is a Real"),
     (lambda x, s, n: sum_over(x, lambda i: 1), "expected a count or a shape to range over"),
-    (lambda x, s, n: tensor(s, lambda i: i), "each entry must be Bool or Int or Real"),
+    (lambda x, s, n: tensor(s, lambda i: i), "each element must be Bool or Int or Real"),
     (lambda x, s, n: (n > 0) + 1, "write where(condition, 1, 0)"),
     (lambda x, s, n: x[0] // 2, "and shifts take integers"),
     (lambda x, s, n: x + ops.flip(x, 0), "write ops.add(x, y)"),

@@ -24,7 +24,7 @@ def tile_grad(dy: Tensor, x: Tensor, reps: Shape) -> Tensor:
 def mv(w: Tensor, x: Tensor) -> Tensor:
     """The matrix w applied to the vector x."""
     m, n = w.dims(2)
-    require(x.shape == [n], "one entry for each column")
+    require(x.shape == [n], "one element for each column")
     return tensor([m], lambda i: sum_over([n], lambda k: w[i[0], k[0]] * x[k[0]]))
 
 @theorem
@@ -46,7 +46,7 @@ def test_they_run(own):
     np.testing.assert_array_equal(opsem.evaluate(own["tile"], x, (2, 3)), np.tile(x, (2, 3)))
     np.testing.assert_array_equal(opsem.evaluate(own["tile_grad"], np.tile(x, (2, 3)), x, (2, 3)), 6 * x)
     np.testing.assert_array_equal(opsem.evaluate(own["mv"], x, x[1]), x @ x[1])
-    with pytest.raises(opsem.SpecError, match="one entry for each column"):
+    with pytest.raises(opsem.SpecError, match="one element for each column"):
         opsem.evaluate(own["mv"], x, x[:, 0])
 
 
@@ -67,5 +67,5 @@ def test_a_gradient_inherits_requirements_and_a_theorem_does_not(own):
 
     assert own["tile"].gradient is own["tile_grad"]
     assert labels("tile_grad") == ["one count for each axis", "dy has the shape of tile's result"]
-    assert labels("mv") == ["w has rank 2", "one entry for each column"]
+    assert labels("mv") == ["w has rank 2", "one element for each column"]
     assert labels("tile_twice") == ["ranks agree"]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opsem.frontends.torch.rounding import by_name
-from opsem.frontends.torch.rules import entrywise, indexing, layers, norms, orders, reductions, views  # noqa: F401
+from opsem.frontends.torch.rules import elementwise, indexing, layers, norms, orders, reductions, views  # noqa: F401
 from opsem.frontends.torch.rules.values import RULES, Result, Unsupported
 
 _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})

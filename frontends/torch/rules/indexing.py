@@ -75,7 +75,7 @@ def require_distinct(x: Value, a: int, label: str) -> None:
 
 @dataclass(frozen=True)
 class _Arrivals:
-    """The updates of one entry: `value(t)` for each point t of a box at which `hits(t)`."""
+    """The updates of one element: `value(t)` for each point t of a box at which `hits(t)`."""
 
     box: Point
     hits: Callable[[Any], Number]
@@ -89,7 +89,7 @@ class _Arrivals:
 
 
 Combine = Callable[[Expr, _Arrivals], Number]
-"""Gives an entry from what it was and what arrives."""
+"""Gives an element from what it was and what arrives."""
 
 
 def _fill(old: Expr, new: _Arrivals) -> Number:
@@ -149,7 +149,7 @@ def _embedding_bag(
     if include_last_offset:
         require(offsets[[listed_offsets - 1]] == n, "the last offset is the number of rows")
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         bag, column = i
         end = where(bag + 1 < listed_offsets, offsets[[bag + 1]], n)
         members = _Arrivals(
@@ -159,7 +159,7 @@ def _embedding_bag(
         )
         return _reduce(("sum", "mean", "amax")[mode], False, converted(0, REAL), members)
 
-    return [out.of(entry).stored()]
+    return [out.of(element).stored()]
 
 
 @rule("index_select")
@@ -189,18 +189,18 @@ def _written(
 ) -> Value:
     """x after `update(i, t)` at each index i, for each point t of a box that `hits(i, t)`."""
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         arrivals = _Arrivals(box, lambda t: hits(i, listed(t, len(box))), lambda t: update(i, listed(t, len(box))))
         return combine(x[i], arrivals)
 
-    return Value(x.shape, entry).stored()
+    return Value(x.shape, element).stored()
 
 
 def _scattered(out: Result, x: Value, dim: int, index: Value, source: Any, combine: Combine) -> Value:
     a, updates = x.axis(dim), as_value(source).to(out.sort)
     _checked(out, index, x.shape[a])
     if combine is _set:
-        require_distinct(index, a, "no entry is written twice")
+        require_distinct(index, a, "no element is written twice")
 
     def hits(i: Point, t: Point) -> Number:
         inside = [
@@ -264,11 +264,11 @@ def _index(out: Result, x: Value, indices: list[Value | None]) -> Value:
     at = _Subscript(out, x, indices)
     end = at.start + len(at.box)
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         rest = iter([*i[: at.start], *i[end:]])
         return x[[at.indices[k][i[at.start : end]] if k in at.indices else next(rest) for k in range(x.rank)]]
 
-    return out.of(entry)
+    return out.of(element)
 
 
 @rule("index_put.default")
@@ -282,8 +282,8 @@ def _index_put(out: Result, x: Value, indices: list[Any], source: Value, accumul
     is_apart = any(index.sample.kind is Kind.VAR and same_shape(index.shape, at.box) for index in at.indices.values())
     if combine is _set and not is_apart:
         if len(at.box) != 1 or len(at.indices) != 1:
-            raise Unsupported("with several axes of indices, which may write an entry twice")
-        require_distinct(mask, 0, "no entry is written twice")
+            raise Unsupported("with several axes of indices, which may write an element twice")
+        require_distinct(mask, 0, "no element is written twice")
 
     rest = [size for k, size in enumerate(x.shape) if k not in at.indices]
     _require_sizes(source.shape, [*rest[: at.start], *at.box, *rest[at.start :]])

@@ -154,8 +154,8 @@ def _convolution(
         gaps = [place[k] + padding[k] - offset[k] * dilation[k] for k in range(n)]
         j = [gaps[k] // stride[k] for k in range(n)]
         lands = [c for k in range(n) for c in (0 <= gaps[k], gaps[k] % stride[k] == 0, j[k] < x.shape[2 + k])]
-        entry = x[[batch, group * taken + channel, *j]] * w[[group * taken + channel, own, *offset]]
-        return where(every([*map(tidy, lands)]), entry, 0)
+        element = x[[batch, group * taken + channel, *j]] * w[[group * taken + channel, own, *offset]]
+        return where(every([*map(tidy, lands)]), element, 0)
 
     if n == 2 and not is_transposed and same_shape([groups, *dilation], [1, 1, 1]):
         result = x.called(catalogue()["conv2d"], w, stride, padding, shape=out.shape)
@@ -170,10 +170,10 @@ def _convolution(
 def _pooled(fold: Fold, out: Result, x: Value, size: Point, stride: Point, dilation: Point) -> Value:
     n = len(size)
 
-    def entry(i: Point, t: Point) -> Number:
+    def element(i: Point, t: Point) -> Number:
         return x[[*i[:-n], *[i[k - n] * stride[k] + t[k] * dilation[k] for k in range(n)]]]
 
-    return out.of(lambda i: over(fold, size, partial(entry, i))).stored()
+    return out.of(lambda i: over(fold, size, partial(element, i))).stored()
 
 
 def _is_plain(x: Value, size: Point, padding: Point, ceil_mode: bool) -> bool:
@@ -215,7 +215,7 @@ def _avg_pool(
 
 
 def _adaptive(fold: Fold, n: int, out: Result, x: Value, *_: Any) -> Value:
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         axes = range(x.rank - n, x.rank)
         starts = [i[k] * x.shape[k] // out.shape[k] for k in axes]
         ends = [((i[k] + 1) * x.shape[k] + out.shape[k] - 1) // out.shape[k] for k in axes]
@@ -223,7 +223,7 @@ def _adaptive(fold: Fold, n: int, out: Result, x: Value, *_: Any) -> Value:
         value = over(fold, size, lambda t: x[[*i[:-n], *[start + k for start, k in zip(starts, t, strict=True)]]])
         return value / product(size) if fold is sum_over else value
 
-    return out.of(entry).stored()
+    return out.of(element).stored()
 
 
 for _n in (1, 2, 3):

@@ -28,7 +28,7 @@ from opsem.spec import (
 )
 from opsem.spec.terms import Kind
 
-RANKED = "the entries that are ranked differ"
+RANKED = "the elements that are ranked differ"
 
 
 def _order(x: Value, a: int, descending: bool, shape: Point) -> Value:
@@ -87,7 +87,7 @@ def _kth(out: Result, x: Value, k: Number, dim: int, keepdim: bool) -> list[Any]
 
 @rule("median.dim")
 def _median(out: Result, x: Value, dim: int, keepdim: bool) -> list[Any]:
-    """The lower of two middle entries, and NaN if there is one."""
+    """The lower of two middle elements, and NaN if there is one."""
     middle, top = _kth(out, x, (x.shape[dim] + 1) // 2, dim, keepdim)[0], reduction(max_over, out, x, dim)
     return [pointwise(lambda a, b: where(b != b, b, a), middle, top), None]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from opsem.frontends.torch.rules.entrywise import power
+from opsem.frontends.torch.rules.elementwise import power
 from opsem.frontends.torch.rules.values import (
     RULES,
     Number,
@@ -74,7 +74,7 @@ def folded(fold: Fold, x: Value, dims: Dims) -> Value:
     axes = _axes(x, dims)
     kept = [k for k in range(x.rank) if k not in axes]
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         def term(t: Point) -> Number:
             own = dict(zip([*kept, *axes], [*i, *t], strict=True))
             return x[[own[k] for k in range(x.rank)]]
@@ -82,7 +82,7 @@ def folded(fold: Fold, x: Value, dims: Dims) -> Value:
         return over(fold, [x.shape[k] for k in axes], term)
 
     shape = [1 if k in axes else size for k, size in enumerate(x.shape)]
-    return reshaped(Value([x.shape[k] for k in kept], entry).stored(), shape)
+    return reshaped(Value([x.shape[k] for k in kept], element).stored(), shape)
 
 
 def mean(x: Value, dims: Dims) -> Value:
@@ -114,7 +114,7 @@ def _mean(out: Result, x: Value, dims: Dims = None, keepdim: bool = False) -> Va
 def _binary_cross_entropy(out: Result, p: Value, target: Value, weight: Value | None, how: int) -> Value:
     """PyTorch's decomposition does not say that its kernel refuses what is not a probability."""
     for each in (p, target):
-        require((0 <= each.tensor) & (each.tensor <= 1), "each entry is a probability")
+        require((0 <= each.tensor) & (each.tensor <= 1), "each element is a probability")
     losses = pointwise(lambda a, t: (t - 1) * maximum(log(1 - a), -100) - t * maximum(log(a), -100), p, target)
     losses = losses if weight is None else pointwise(lambda a, w: a * w, losses, weight)
     if how == _UNREDUCED:

@@ -20,7 +20,7 @@ from opsem.spec.terms import Kind, Term, subterms, variable
 Number = Any
 """A Python number, or an Expr that is a scalar."""
 Point = list[Number]
-Entry = Callable[[Point], Number]
+Element = Callable[[Point], Number]
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -102,15 +102,15 @@ def listed(point: Expr, count: int) -> Point:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor. Its entry is written out in whatever reads it, unless it is `stored`."""
+    """A tensor. Its element is written out in whatever reads it, unless it is `stored`."""
 
     shape: Point
-    entry: Entry
+    element: Element
     whole: Expr | None = None
     reshapes: Value | None = None
-    """A value with the same row-major sequence of entries."""
+    """A value with the same row-major sequence of elements."""
     below: Number | None = None
-    """If its entries are positions on an axis, as those of a sort or an argmax are: the length of that axis."""
+    """If its elements are positions on an axis, as those of a sort or an argmax are: the length of that axis."""
 
     @staticmethod
     def of(whole: Expr, shape: Sequence[Number]) -> Value:
@@ -126,16 +126,16 @@ class Value:
     def __getitem__(self, point: Sequence[Number]) -> Expr:
         """A longer index broadcasts, as does an axis of size 1."""
         own = zip(self.shape, point[len(point) - self.rank :], strict=True)
-        return Expr(lift(self.entry([0 if same(size, 1) else tidy(k) for size, k in own])))
+        return Expr(lift(self.element([0 if same(size, 1) else tidy(k) for size, k in own])))
 
     @cached_property
     def sample(self) -> Term:
-        """The entry at an index that is not known."""
+        """The element at an index that is not known."""
         return self[[Expr(variable("k", INT)) for _ in self.shape]].term
 
     @property
     def is_uniform(self) -> bool:
-        """Whether the entry does not depend on its index."""
+        """Whether the element does not depend on its index."""
         return self.sample is self[[0] * self.rank].term
 
     @cached_property
@@ -149,7 +149,7 @@ class Value:
         return Value(self.shape, lambda i: change(self[i]))
 
     def to(self, sort: Sort) -> Value:
-        return self if self.sample.sort is sort else self.map(lambda entry: converted(entry, sort))
+        return self if self.sample.sort is sort else self.map(lambda element: converted(element, sort))
 
     def called(self, op: Callable[..., Expr], *more: Any, shape: Sequence[Number] | None = None, **named: Any) -> Value:
         """An operator of the catalogue, with this as its first argument."""
@@ -182,7 +182,7 @@ class Result:
     shapes: Sequence[Point]
     """Those of all its tensors."""
     signed: frozenset[Term]
-    """The integer tensors whose example has a negative entry."""
+    """The integer tensors whose example has a negative element."""
     example: Mapping[Term, int]
     """The size that each axis of the arguments was traced at."""
 
@@ -190,5 +190,5 @@ class Result:
     def sort(self) -> Sort:
         return sort_of(self.dtype)
 
-    def of(self, entry: Entry) -> Value:
-        return Value(self.shape, entry)
+    def of(self, element: Element) -> Value:
+        return Value(self.shape, element)

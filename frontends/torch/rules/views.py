@@ -1,4 +1,4 @@
-"""Rules for operations that move entries to places that the sizes decide. Reads stay affine wherever they can."""
+"""Rules for operations that move elements to places that the sizes decide. Reads stay affine wherever they can."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _generic(size: Number) -> int:
 
 
 def _groups(old: Point, new: Point) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same entries."""
+    """The shortest runs of axes that hold the same elements."""
     ours, theirs = ([*accumulate(map(_generic, shape), lambda a, b: a * b)] for shape in (old, new))
     cuts = {count: (ours.index(count) + 1, theirs.index(count) + 1) for count in ours if count in theirs}
     ends = [*[cut for count, cut in cuts.items() if count not in (0, ours[-1], theirs[-1])], (len(old), len(new))]
@@ -51,7 +51,7 @@ def reshaped(x: Value, shape: Point) -> Value:
     old, new = ([k for k, size in enumerate(each) if not same(size, 1)] for each in (source.shape, shape))
     groups = [(old[a], new[b]) for a, b in _groups([source.shape[k] for k in old], [shape[k] for k in new])]
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         j: Point = [0] * source.rank
         for axes, given in groups:
             position = sum(i[k] * product([shape[m] for m in given if m > k]) for k in given)
@@ -60,7 +60,7 @@ def reshaped(x: Value, shape: Point) -> Value:
                 j[k] = j[k] if k == axes[0] else j[k] % source.shape[k]
         return source[j]
 
-    return Value(shape, entry, reshapes=source)
+    return Value(shape, element, reshapes=source)
 
 
 @rule("view.default reshape _unsafe_view squeeze unsqueeze")
@@ -114,12 +114,12 @@ def _slice_scatter(out: Result, x: Value, part: Value, dim: int, start: Number, 
     a = x.axis(dim)
     first = _start(out, start, x.shape[a], part.shape[a])
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         k = (i[a] - first) // step
         inside = every([tidy(claim) for claim in (first <= i[a], k < part.shape[a], (i[a] - first) % step == 0)])
         return where(inside, part.to(out.sort)[with_axis(i, a, k)], x[i])
 
-    return part if same(part.shape[a], x.shape[a]) else out.of(entry)
+    return part if same(part.shape[a], x.shape[a]) else out.of(element)
 
 
 @rule("split_with_sizes")
@@ -137,12 +137,12 @@ def _cat(out: Result, parts: list[Value], dim: int) -> Value:
     a = dim % len(out.shape)
     parts = [part.to(out.sort) for part in parts if part.rank == len(out.shape)]
 
-    def entry(i: Point, rest: list[Value]) -> Number:
+    def element(i: Point, rest: list[Value]) -> Number:
         first, n = rest[0], rest[0].shape[a]
         is_first = tidy(i[a] < n) if rest[1:] else True
-        return first[i] if is_first is True else where(is_first, first[i], entry(with_axis(i, a, i[a] - n), rest[1:]))
+        return first[i] if is_first is True else where(is_first, first[i], element(with_axis(i, a, i[a] - n), rest[1:]))
 
-    return out.of(lambda i: entry(i, parts))
+    return out.of(lambda i: element(i, parts))
 
 
 @rule("flip")
@@ -159,11 +159,11 @@ def _repeat(out: Result, x: Value, counts: list[Number]) -> Value:
 
 @rule("diagonal")
 def _diagonal(out: Result, x: Value, offset: int, dim1: int, dim2: int) -> Value:
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         own, rest = {x.axis(dim1): i[-1] + max(-offset, 0), x.axis(dim2): i[-1] + max(offset, 0)}, iter(i)
         return x[[own[k] if k in own else next(rest) for k in range(x.rank)]]
 
-    return out.of(entry)
+    return out.of(element)
 
 
 @rule("unfold")
@@ -177,11 +177,11 @@ def padded(x: Value, before: Point, shape: Point, fill: Number) -> Value:
     starts = [0] * (x.rank - len(before)) + before
     moved = [k for k in range(x.rank) if not (same(starts[k], 0) and same(shape[k], x.shape[k]))]
 
-    def entry(i: Point) -> Number:
+    def element(i: Point) -> Number:
         j = [k - start for k, start in zip(i, starts, strict=True)]
         return where(every([tidy(claim) for k in moved for claim in (0 <= j[k], j[k] < x.shape[k])]), x[j], fill)
 
-    return Value(shape, entry) if moved else x
+    return Value(shape, element) if moved else x
 
 
 @rule("constant_pad_nd")

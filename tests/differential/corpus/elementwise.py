@@ -1,4 +1,4 @@
-"""Activations and other functions of one entry."""
+"""Activations and other functions of one element."""
 
 import math
 

@@ -99,7 +99,7 @@ def stepwise_silu_grad(dy, x):
 
 @operator
 def projected(a: Tensor, b: Tensor, v: Tensor) -> Tensor:
-    """One rounding of the sum moves every entry, and may well go the way that a cast would."""
+    """One rounding of the sum moves every element, and may well go the way that a cast would."""
     require((a.rank == 1) & (b.shape == a.shape) & (v.shape == a.shape))
     return ops.mul(ops.dot(a, b), v)
 

@@ -18,7 +18,7 @@ def one_pass(x):
 
 
 def shifted(x):
-    """One pass, about the first entry's neighbourhood."""
+    """One pass, about the first element's neighbourhood."""
     centre = mean(x[..., :32])
     return centre + mean(x - centre), mean((x - centre) ** 2) - mean(x - centre) ** 2
 

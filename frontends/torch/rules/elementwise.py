@@ -1,4 +1,4 @@
-"""Rules for functions of single entries, and for tensors that are made from nothing."""
+"""Rules for functions of single elements, and for tensors that are made from nothing."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _scaled(b: Expr, alpha: Number) -> Expr:
 
 def _bitwise(function: Callable[..., Number]) -> Callable[..., Value]:
     def in_the_results_sort(out: Result, *operands: Any) -> Value:
-        return pointwise(lambda *entries: function(*[converted(entry, out.sort) for entry in entries]), *operands)
+        return pointwise(lambda *entries: function(*[converted(element, out.sort) for element in entries]), *operands)
 
     return in_the_results_sort
 
@@ -104,11 +104,11 @@ def _numeric(function: Callable[..., Number]) -> Callable[..., Value]:
     """The operands are promoted to the result's sort, or for a comparison to the widest among them."""
 
     def promoted(out: Result, *operands: Any, **options: Any) -> Value:
-        def entry(*entries: Expr) -> Number:
+        def element(*entries: Expr) -> Number:
             sort = REAL if REAL in (out.sort, *[each.term.sort for each in entries]) else INT
             return function(*[converted(each, sort) for each in entries], **options)
 
-        return pointwise(entry, *operands)
+        return pointwise(element, *operands)
 
     return promoted
 

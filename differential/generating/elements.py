@@ -1,4 +1,4 @@
-"""Tensors whose entries are built to meet limits, totals, order and distinctness."""
+"""Tensors whose elements are built to meet limits, totals, order and distinctness."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ Evaluate = Callable[[Term], Any]
 """The value of a term over the sizes and the tensors that are already built."""
 
 _PADDED = 0.4
-"""The share of cases whose unused entries are just out of range, as -1 pads a table of indices."""
+"""The share of cases whose unused elements are just out of range, as -1 pads a table of indices."""
 
 
 @dataclass(frozen=True)
 class Limit:
     value: Term
-    """A scalar, or a tensor with a limit for each entry."""
+    """A scalar, or a tensor with a limit for each element."""
     is_lower: bool
     region: tuple[Term | None, ...] = ()
     """The coordinate on each axis, or None for the whole axis."""
@@ -38,7 +38,7 @@ class Limit:
 
 @dataclass
 class Rule:
-    """What is required of one tensor's entries."""
+    """What is required of one tensor's elements."""
 
     limits: list[Limit] = field(default_factory=list)
     totals: list[tuple[Limit, tuple[int, ...]]] = field(default_factory=list)
@@ -46,21 +46,21 @@ class Rule:
     exempt: list[Term] = field(default_factory=list)
     """Values that are let off the limits."""
     excluded: list[Term] = field(default_factory=list)
-    """Values that no entry may have."""
+    """Values that no element may have."""
     axis: int | None = None
-    """The axis along which entries are sorted, distinct, or both."""
+    """The axis along which elements are sorted, distinct, or both."""
     direction: int = 0
     """1 for ascending, -1 for descending, 0 for any order."""
     distinct: bool = False
     is_flat: bool = False
-    """Whether that holds of all its entries together, and not only along the axis."""
+    """Whether that holds of all its elements together, and not only along the axis."""
     floor: Term | None = None
     """A sorted vector, if this one has to rise at least as much at each step."""
     links: Term | None = None
     """If a vector is only sorted within segments: at each position, how often it is compared with the next."""
 
     unused: Term | None = None
-    """Which entries are let off the limits."""
+    """Which elements are let off the limits."""
 
     def range(self, shape: Shape, evaluate: Evaluate, low: Any, high: Any) -> tuple[Any, Any]:
         ends = [high, low]
