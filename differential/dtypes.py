@@ -34,6 +34,11 @@ def limits(dtype: DType) -> Any:
     return finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
 
 
+def peak(x: Array) -> float:
+    """The greatest finite magnitude, or 0."""
+    return float(np.max(np.abs(x), initial=0, where=np.isfinite(x)))
+
+
 @cache
 def is_half(dtype: object) -> bool:
     """For a dtype of NumPy or of PyTorch, or its name."""

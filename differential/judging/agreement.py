@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw
+from opsem.differential.dtypes import Array, is_float, peak
 from opsem.differential.generating.fills import OVERLAPPING
 from opsem.differential.judging.comparison import judge
 from opsem.differential.judging.oracle import Oracle
@@ -15,6 +16,9 @@ from opsem.differential.operators import ProbedOperator
 from opsem.differential.running.harness import Harness
 from opsem.differential.running.libraries import flattened
 from opsem.differential.running.outcomes import Outcome
+
+_AS_FAR = 2
+"""A gate that flips from 1 to -1 moves twice as far as one that stops halfway."""
 
 
 def agrees_with_reference(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
@@ -35,5 +39,14 @@ def agrees_with_reference(harness: Harness, case: Case, oracle: Oracle, outcome:
     if flaw.kind == "exception":  # the sizes are not valid after all, unless PyTorch only lacks the dtype
         return not their_flaw.message.startswith("NotImplementedError")
     each = zip(*map(flattened, (outcome.results, theirs.results, oracle.rounded)), strict=True)
-    mended = [np.where((a == b) | (np.isnan(a) & np.isnan(b)), right, a) for a, b, right in each]
+    mended = [np.where(_is_alike(a, b, right, case.is_ordinary), right, a) for a, b, right in each]
     return judge(oracle, mended if type(oracle.slots) is tuple else mended[0]).flaw is None
+
+
+def _is_alike(given: Array, theirs: Array, right: Array, is_ordinary: bool) -> Array:
+    """On extreme values saturated gates act as steps, and two runs of one network then err in other elements."""
+    is_same = (given == theirs) | (np.isnan(given) & np.isnan(theirs))
+    if is_ordinary or not is_float(right.dtype):
+        return np.asarray(is_same)
+    error, their_error = (np.abs(x.astype(np.float64) - right.astype(np.float64)) for x in (given, theirs))
+    return np.asarray(is_same | (error <= _AS_FAR * peak(their_error)))

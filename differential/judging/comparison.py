@@ -19,12 +19,18 @@ from opsem.differential.judging.simulated import ALL_RUNS, Simulated
 from opsem.differential.running.harness import Slot
 
 BY_SIMULATION = "within simulated rounding"
+_HASTY_RUNS = 8
 _BOUNDED_IN_DOUBT = 1 << 22
 """Up to this cost, a large result that two runs do not explain meets the bound, which is sharper on a short formula."""
 
 
-def judge(oracle: Oracle, results: Any, short_integers: bool = False, set_aside: Collection[str] = ()) -> Verdict:
-    """With `short_integers`, int32 stands for int64. The values of the results that are `set_aside` are not judged."""
+def judge(
+    oracle: Oracle, results: Any, short_integers: bool = False, set_aside: Collection[str] = (), is_hasty: bool = False
+) -> Verdict:
+    """With `short_integers`, int32 stands for int64. The values of the results that are `set_aside` are not judged.
+
+    If it `is_hasty`, a large case fails only where a few runs show that it must.
+    """
     arrays = {}
     for name, slot, given in _matched("out", oracle.slots, results):
         if flaw := _misfit(name, slot, given, short_integers):
@@ -35,7 +41,7 @@ def judge(oracle: Oracle, results: Any, short_integers: bool = False, set_aside:
             return Verdict()
         arrays |= {name: right for name, right in named(oracle, oracle.rounded).items() if name in set_aside}
     if oracle.is_large:
-        return compared(oracle, arrays)
+        return compared(oracle, arrays, _HASTY_RUNS if is_hasty else ALL_RUNS)
     raw = [array.tobytes() for array in arrays.values()]
     if oracle.last_judged and oracle.last_judged[0] == raw:
         oracle.last_judged[1].is_repeat = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opsem.differential.dtypes import Array, is_float, is_float8, limits
+from opsem.differential.dtypes import Array, is_float, is_float8, limits, peak
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.oracle import Oracle
 from opsem.reference.bounds.simulation import typical
@@ -78,11 +78,11 @@ class Outliers:
 
     def _is_allowed(self, given: Array, value: Array) -> Array:
         """The rules for what is not finite."""
-        oracle, greatest = self.oracle, float(limits(self.actual.dtype).max)
+        oracle, limit = self.oracle, float(limits(self.actual.dtype).max)
         allowed = (given == value) | (np.isnan(given) & (~np.isfinite(value) | oracle.may_spread_nan))
-        overflows = np.abs(value) * (1 + GAIN * oracle.bias) >= greatest
+        overflows = np.abs(value) * (1 + GAIN * oracle.bias) >= limit
         if is_float8(self.actual.dtype):  # some conversions saturate, and some give NaN
-            overflows &= np.abs(value) != greatest  # a value that was clamped to the limit stays there
+            overflows &= np.abs(value) != limit  # a value that was clamped to the limit stays there
             allowed |= overflows & np.isnan(given)
         allowed |= overflows & (given == np.copysign(np.inf, value))
         lost = np.isnan(value) & ~np.isnan(given)
@@ -99,8 +99,12 @@ class Outliers:
         moved = np.nan_to_num(moved, posinf=0)
         if self.oracle.is_large:
             moved = np.maximum(moved, self._nearby(deviations, centre))
-        greatest = self._amplified if gain > 1 else self._natural
-        np.maximum(greatest, moved, out=greatest)
+        so_far = self._amplified if gain > 1 else self._natural
+        np.maximum(so_far, moved, out=so_far)
+
+    def is_flipped_by(self, deviations: Array) -> bool:
+        """Whether some element has moved further than the greatest is from 0."""
+        return bool(peak(deviations) > peak(self.oracle.centres[self.k]) > 0)
 
     def note_kinks(self, marks: Array) -> None:
         self._jumps |= marks
@@ -110,10 +114,10 @@ class Outliers:
     def _nearby(self, deviations: Array, centre: Array) -> Array:
         """The errors round each element, scaled up where the element is greater than those round it."""
         if self.oracle.are_discrete[self.k]:
-            greatest = np.nan_to_num(np.abs(deviations)).max()
+            furthest = np.nan_to_num(np.abs(deviations)).max()
             if self.actual.dtype in _POSITIONS:  # how far a tie moves one row's index says nothing of another row
-                greatest = 0 if self.oracle.has_free_choices else min(greatest, 1)
-            return np.asarray(greatest)
+                furthest = 0 if self.oracle.has_free_choices else min(furthest, 1)
+            return np.asarray(furthest)
         chunks, which = np.unique(self.places // _CHUNK, return_inverse=True)
         noise, size = (
             np.array([typical(array.reshape(-1)[k * _CHUNK : (k + 1) * _CHUNK]) for k in chunks])[which]

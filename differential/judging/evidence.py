@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw, Verdict
-from opsem.differential.dtypes import Array, converted, is_float, limits
+from opsem.differential.dtypes import Array, converted, is_float, limits, peak
 from opsem.differential.judging.comparison import BY_SIMULATION, compared, named
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.typical import MARGIN, biased, share, sums
@@ -237,15 +237,13 @@ def _is_changed(oracle: Oracle, k: int, spoil: Callable[[Array], Array]) -> bool
     if oracle.is_exact or not is_float(right.dtype):
         return bool(((spoil(right) != right) & (right == right)).any())
     centre = oracle.centres[k]
-    change = np.abs(spoil(centre) - centre)
-    greatest = float(np.max(change, initial=0, where=np.isfinite(change)))
-    if greatest <= oracle.units.underflow / oracle.bias:
+    change = peak(spoil(centre) - centre)
+    if change <= oracle.units.underflow / oracle.bias:
         return False
-    largest = float(np.max(np.abs(centre), initial=0, where=np.isfinite(centre)))
-    if greatest <= min(MARGIN * oracle.bias, _COARSEST) * largest:  # the rows of a deep network may be that alike
+    if change <= min(MARGIN * oracle.bias, _COARSEST) * peak(centre):  # a deep network's rows may be that alike
         return False
     scale = max(oracle.case.magnitudes(), default=1.0)
-    return greatest > _NOTHING * scale or (oracle.case.is_ordinary and greatest > _float64_noise(oracle, k))
+    return change > _NOTHING * scale or (oracle.case.is_ordinary and change > _float64_noise(oracle, k))
 
 
 def _float64_noise(oracle: Oracle, k: int) -> float:

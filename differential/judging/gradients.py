@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from opsem.differential.cases import Flaw
-from opsem.differential.dtypes import Array
+from opsem.differential.dtypes import Array, peak
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.simulated import Simulated
 from opsem.differential.operators import cotangent_names
@@ -28,21 +28,17 @@ def _is_immoderate(x: Array) -> Array:
     return np.asarray(~(size <= _MODERATE) | ((size > 0) & (size < 1 / _MODERATE)))
 
 
-def _greatest(x: Array) -> float:
-    return float(np.max(np.abs(x), initial=0, where=np.isfinite(x)))
-
-
 def gross_flaw(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int) -> Flaw | None:
     """As when a backward pass forgets a clamp, or takes `exp` of a logit as it is."""
     case = oracle.case
     if case.holds(_is_immoderate):
         return None
-    returning = [_greatest(case.arguments[name]) for name in cotangent_names(case.op)]
+    returning = [peak(case.arguments[name]) for name in cotangent_names(case.op)]
     among = []
     for k, (actual, centre) in enumerate(zip(arrays.values(), oracle.centres, strict=True)):
-        gross, is_finite = _GROSS * max(_greatest(centre), *returning), np.isfinite(actual)
+        gross, is_finite = _GROSS * max(peak(centre), *returning), np.isfinite(actual)
         is_far = is_finite & (np.abs(actual.astype(np.float64) - centre) > gross)
-        if is_far.any() and any(_greatest(oracle.deviations(run)[k]) > _STEADY * gross for run in range(_RUNS)):
+        if is_far.any() and any(peak(oracle.deviations(run)[k]) > _STEADY * gross for run in range(_RUNS)):
             is_far = np.zeros_like(is_far)
         is_lost = ~is_finite & (oracle.format != "float16")
         among.append(np.asarray(np.isfinite(centre) & (is_far | is_lost)))

@@ -38,13 +38,15 @@ class Simulated:
             for k, each in enumerate(self.outliers)
         ]
         self._natural = self._amplified = self._shaken = 0
+        self._has_flipped = False
+        """Whether a run on extreme values has changed a sign, as when it crosses a saturated gate's step."""
 
     def flaw(self, most_runs: int = ALL_RUNS) -> Flaw | None:
         for count, leeway in _LEEWAY.items():
             if count > most_runs or self.is_explained:
                 break
             self._run(count, count if count > 2 else 0)
-            if leeway and self.oracle.may_jump and self._first_flaw(leeway):
+            if leeway and (self.oracle.may_jump or self._has_flipped) and self._first_flaw(leeway):
                 self._run(count, _BOUNDARY_RUNS)
             if leeway and (flaw := self._first_flaw(leeway)):
                 return flaw
@@ -67,6 +69,7 @@ class Simulated:
         while self._amplified < min(amplified, _BOUNDARY_RUNS) and any(each.left(None).any() for each in self.outliers):
             for outliers, moved in zip(self.outliers, self.oracle.deviations(self._amplified, GAIN), strict=True):
                 outliers.note(moved, GAIN)
+                self._has_flipped |= not self.oracle.case.is_ordinary and outliers.is_flipped_by(moved)
             self._amplified += 1
             self._shake(self._amplified)
         self._leave_out_jumps()

@@ -119,6 +119,8 @@ class Trials:
         self.last_case = LastCase(self.harness, settings, is_kept=not runner.is_isolated)
         self.set_aside: list[str] = []
         """The results that are known to be wrong in the case at hand. They must not hide a fault of another."""
+        self.is_hasty = False
+        """Whether a large case that only just fails may count as passing, as while a failure is shrunk."""
         self.repeats = 0
         """How many failures shrank to one that was known."""
 
@@ -160,7 +162,10 @@ class Trials:
             self.report.cannot_run(outcome.flaw.message)
             return Verdict(entries={"undecided": oracle.size})
         is_jax = self.settings.library == "jax"
-        verdict = Verdict(outcome.flaw) if outcome.flaw else judge(oracle, outcome.results, is_jax, self.set_aside)
+        if outcome.flaw:
+            verdict = Verdict(outcome.flaw)
+        else:
+            verdict = judge(oracle, outcome.results, is_jax, self.set_aside, self.is_hasty)
         return Verdict(outcome.emulated.explained(verdict.flaw)) if verdict.flaw and outcome.emulated else verdict
 
     def flaw_of(self, case: Case, primed: bool = False) -> Flaw | None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opsem.differential.dtypes import Array, is_float, is_half
+from opsem.differential.dtypes import Array, is_float, is_half, peak
 from opsem.differential.errors import UsageError
 from opsem.differential.probing.axes import NAMES_A_SIZE, Axes
 from opsem.differential.probing.description import Description
@@ -317,8 +317,7 @@ def _is_same_in(dtype: str, a: Array, b: Array) -> bool:
     """Within a step of the greatest element."""
     if not is_float(b.dtype):
         return np.array_equal(a, b)
-    largest = np.max(np.abs(b), initial=0, where=np.isfinite(b))
-    return np.allclose(a, b, 0, 2 * unit_roundoff(dtype if is_half(dtype) else "float32") * largest, equal_nan=True)
+    return np.allclose(a, b, 0, 2 * unit_roundoff(dtype if is_half(dtype) else "float32") * peak(b), equal_nan=True)
 
 
 def _at_most(low: Formula, high: Formula) -> Formula:

@@ -49,10 +49,11 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
     tries, own_share = _TRIES.get(kind, _USUAL_TRIES), _REFERENCE_SHARE * seconds if space.probed else seconds
     shrinker = Shrinker(space, found, failure.flaw, run, tries)
     try:
-        own_deadline = own_time() + own_share
+        own_deadline, trials.is_hasty = own_time() + own_share, space.probed is not None
         with contextlib.suppress(OutOfTries):
             shrinker.shrink("contiguous" in settings.layouts)
-        shrinker.tries, own_deadline = tries // 2, own_time() + own_share
+        own_deadline, trials.is_hasty = own_time() + own_share, False
+        shrinker.tries = tries // 2
         with contextlib.suppress(OutOfTries):
             failure.causes += causes(shrinker)
     finally:

@@ -7,6 +7,7 @@ import pytest
 
 import opsem
 from opsem.differential.errors import UsageError
+from opsem.differential.judging.agreement import _is_alike
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -394,3 +395,10 @@ def test_a_split_into_more_parts_than_memory_holds_is_refused():
     example = torch.randn(9, 2), torch.tensor([2, 3, 4])
     with pytest.raises(UsageError, match="more than 4,096 parts"):
         small_check(sums, sums, *example, effort="quick", shapes=[{"counts": (5000,)}])
+
+
+def test_where_the_reference_itself_errs_on_extreme_values_a_kernel_may_err_as_far_in_other_elements():
+    right, theirs = np.float32([1, 1, 1, 1]), np.float32([-1, 1, 1, 1])
+    given = np.float32([1, -1, 9, np.nan])
+    assert _is_alike(given, theirs, right, is_ordinary=False).tolist() == [True, True, False, False]
+    assert not _is_alike(given, theirs, right, is_ordinary=True).any()
