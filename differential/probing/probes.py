@@ -270,23 +270,43 @@ class Prober:
         """Make the base as small as the reference lets it be. Gives the last run, which may have failed."""
         run = Run(error="no smaller arguments like the example were found")
         for point in itertools.islice(self._smaller(), _MOST_SHRINKS):
-            least = min([size for axis, size in point.items() if size < self.given[axis]], default=math.inf)
-            for name, x in self.tensors.items():
-                corner = x[tuple(map(slice, self.shape(name, point)))] if name not in self._lengths else x
-                may_index = is_integers(x) and x.itemsize > 2 and corner.max() >= least
-                self.values[name] = np.where(corner > 0, 1 + corner % (int(least) - 1), corner) if may_index else corner
-            if run := self.accepted(self.arguments(point)):
-                self.base = point
+            if run := self._shrunk_to(point):
+                self._halve_together()
                 break
         return run
+
+    def _shrunk_to(self, point: Point) -> Run:
+        """It becomes the base, if the reference takes it."""
+        least = min([size for axis, size in point.items() if size < self.given[axis]], default=math.inf)
+        before, self.values = self.values, {}
+        for name, x in self.tensors.items():
+            corner = x[tuple(map(slice, self.shape(name, point)))] if name not in self._lengths else x
+            may_index = is_integers(x) and x.itemsize > 2 and corner.max() >= least
+            self.values[name] = np.where(corner > 0, 1 + corner % (int(least) - 1), corner) if may_index else corner
+        if run := self.accepted(self.arguments(point)):
+            self.base = point
+        else:
+            self.values = before
+        return run
+
+    def _halve_together(self) -> None:
+        """Axes in one place may be in proportion, as before and after a stride."""
+        for place in dict.fromkeys(map(self._place, self.given)):
+            axes = [axis for axis in self.given if place and self._place(axis) == place and self.given[axis] > 1]
+            while self.elements(self.base) > SMALL and min(map(self.base.__getitem__, axes), default=0) >= _SHORT[0]:
+                if not self._shrunk_to(self.base | {axis: self.base[axis] // 2 for axis in axes}):
+                    break
+
+    def _place(self, axis: Axis) -> int | None:
+        """Counted from the end, as broadcasting does."""
+        return None if axis.position is None else axis.position - self.tensors[axis.name].ndim
 
     def _smaller(self) -> Iterator[Point]:
         """The smallest first. Axes of one length change together, or else those that also have one place."""
         lengths = {size for axis, size in self.given.items() if axis.position is not None and size > _SHORT[0]}
 
         def group(axis: Axis) -> tuple[int, int | None]:
-            place = None if axis.position is None else axis.position - self.tensors[axis.name].ndim
-            return self.given[axis], place
+            return self.given[axis], self._place(axis)
 
         groups = [*dict.fromkeys(group(axis) for axis, size in self.given.items() if size in lengths)]
         choices = [dict.fromkeys([*[_halved(size, most) for most in _SHORT], size]) for size, _ in groups]

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from opsem.differential.cases import DEATHS, Case, Flaw
+from opsem.differential.cases import DEATHS, Case, Flaw, built
 from opsem.differential.generating.space import Space
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import oracle_for
 from opsem.differential.judging.trials import Trials, with_other_values
+from opsem.differential.judging.typical import sums
 from opsem.differential.reporting.causes import Cause, causes
 from opsem.differential.reporting.report import Failure
 from opsem.differential.reporting.shrinking import OutOfTries, Shrinker
@@ -21,6 +25,8 @@ from opsem.spec import SpecError
 
 _USUAL_TRIES, _TRIES = 900, {"crash": 24, "hang": 6}
 """For shrinking. A try that ends the worker costs a new one."""
+_FEWEST_SCALED, _ALIGNED = 3, 0.9995
+"""Errors at this cosine to a result are a scaling. Noise in three elements comes so close once in 4,000 times."""
 _REFERENCE_SHARE = 0.15
 """Of the time, for running a reference while the case shrinks, and again for the causes. A network's smallest case
 may take a second to judge, and its values are too many to read anyway."""
@@ -60,7 +66,33 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
         failure.case, failure.flaw = shrinker.case, shrinker.flaw
     has_matrices = any(each.multiplies_matrices for each in ([space.probed] if space.probed else space.traits))
     if has_matrices and (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard"):
-        failure.guesses.append('precision="tf32"')
+        failure.guesses += ['precision="tf32"'] * _may_be_tf32(found, trials)
+
+
+def _may_be_tf32(case: Case, trials: Trials) -> bool:
+    """A guess costs a whole check. TF32 has to explain this case, and it never scales a whole result up."""
+    if trials.runner.is_lost or case.origin is None:
+        return False
+    oracle = oracle_for(case, "tf32")
+    if trials.verdict(oracle, trials.call(case, oracle.request(case))).flaw:
+        return False
+    recipe = replace(case.origin.recipe, fill="normal", repeats=False)
+    seeds = range(1 if oracle.size >= _FEWEST_SCALED else _FEWEST_SCALED)
+    drawn = [built(case.op, case.origin.frame, case.origin.sizes, replace(recipe, seed=seed)) for seed in seeds]
+    with contextlib.suppress(SpecError):
+        oracles = [oracle_for(each, "tf32") for each in drawn if each]
+        return not _is_scaled_up([(each, trials.call(each.case, each.request(each.case))) for each in oracles])
+    return True
+
+
+def _is_scaled_up(calls: Sequence[tuple[Oracle, Outcome]]) -> bool:
+    squares = products = sizes = 0.0
+    for oracle, outcome in calls:
+        for actual, centre in zip(() if outcome.flaw else flattened(outcome.results), oracle.centres, strict=False):
+            if centre.size and np.shape(actual) == centre.shape:
+                own = sums(np.asarray(actual), centre, are_errors=False)
+                squares, products, sizes = squares + own.squares[0], products + own.products[0], sizes + own.sizes[0]
+    return products > _ALIGNED * math.sqrt(squares * sizes)
 
 
 def _how_to_repeat(failure: Failure, trials: Trials) -> tuple[bool, int]:

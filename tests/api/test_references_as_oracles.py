@@ -8,6 +8,7 @@ import pytest
 import opsem
 from opsem.differential.errors import UsageError
 from opsem.differential.judging.agreement import _is_alike
+from opsem.frontends.torch import from_example
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -402,3 +403,12 @@ def test_where_the_reference_itself_errs_on_extreme_values_a_kernel_may_err_as_f
     given = np.float32([1, -1, 9, np.nan])
     assert _is_alike(given, theirs, right, is_ordinary=False).tolist() == [True, True, False, False]
     assert not _is_alike(given, theirs, right, is_ordinary=True).any()
+
+
+def test_a_large_example_with_axes_in_proportion_is_probed_at_small_sizes():
+    def upsampled_sum(x, y):
+        return x.repeat_interleave(2, -1).repeat_interleave(2, -2).repeat_interleave(2, -3) + y
+
+    op = from_example(upsampled_sum, (torch.rand(4, 3, 16, 16, 16), torch.rand(4, 3, 32, 32, 32)), {})
+    prober = op.survey.prober
+    assert prober.elements(prober.base) < 2**16 and op.domain.count("== 2 * ") == 3

@@ -117,6 +117,7 @@ def test_tf32_is_offered_only_where_it_makes_the_kernel_pass():
 
     assert 'precision="tf32"' in advice(ops.matmul, lambda a, b: cut(a) @ cut(b), ranks=[2])
     assert "tf32" not in advice(ops.matmul, lambda a, b: cut(a) @ cut(b) * np.float32(1.05), ranks=[2])
+    assert "tf32" not in advice(ops.matmul, lambda a, b: a @ b * np.float32(1.0005), ranks=[2])
     assert "tf32" not in advice(ops.rms_norm, lambda x, weight, eps: rms_norm(cut(x), weight, eps))
 
 
