@@ -165,6 +165,8 @@ class Verdict:
     """On ordinary values: for each tensor of the result, the relative error that its elements share."""
     other_slopes: dict[str, Sequence[float]] = field(default_factory=dict)
     """The same for each other way in which the call may go."""
+    is_doubtful: bool = False
+    """Whether it has no flaw only for want of further runs."""
 
     def count(self, how: str, entries: int) -> None:
         self.entries[how] = self.entries.get(how, 0) + entries

@@ -19,7 +19,8 @@ from opsem.differential.judging.simulated import ALL_RUNS, Simulated
 from opsem.differential.running.harness import Slot
 
 BY_SIMULATION = "within simulated rounding"
-_HASTY_RUNS = 8
+_HASTY_COST, _HASTY_RUNS = 1 << 16, 8
+"""From this cost on, all the runs would take seconds for each case."""
 _BOUNDED_IN_DOUBT = 1 << 22
 """Up to this cost, a large result that two runs do not explain meets the bound, which is sharper on a short formula."""
 
@@ -29,7 +30,7 @@ def judge(
 ) -> Verdict:
     """With `short_integers`, int32 stands for int64. The values of the results that are `set_aside` are not judged.
 
-    If it `is_hasty`, a large case fails only where a few runs show that it must.
+    If it `is_hasty`, a costly case fails only where a few runs show that it must.
     """
     arrays = {}
     for name, slot, given in _matched("out", oracle.slots, results):
@@ -40,8 +41,10 @@ def judge(
         if arrays.keys() <= {*set_aside}:
             return Verdict()
         arrays |= {name: right for name, right in named(oracle, oracle.rounded).items() if name in set_aside}
+    if is_hasty and oracle.cost > _HASTY_COST:
+        return compared(oracle, arrays, _HASTY_RUNS)
     if oracle.is_large:
-        return compared(oracle, arrays, _HASTY_RUNS if is_hasty else ALL_RUNS)
+        return compared(oracle, arrays)
     raw = [array.tobytes() for array in arrays.values()]
     if oracle.last_judged and oracle.last_judged[0] == raw:
         oracle.last_judged[1].is_repeat = True
@@ -117,6 +120,7 @@ def _by_simulation(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int) 
     verdict = Verdict(simulated.flaw(most_runs), slopes=simulated.slopes())
     if verdict.flaw:
         return verdict
+    verdict.is_doubtful = most_runs < ALL_RUNS and not simulated.is_explained
     decided = sum(_decided(simulated, k, None) for k in range(len(arrays)))
     verdict.count(BY_SIMULATION, decided)
     verdict.count("undecided", oracle.size - decided)

@@ -120,7 +120,7 @@ class Trials:
         self.set_aside: list[str] = []
         """The results that are known to be wrong in the case at hand. They must not hide a fault of another."""
         self.is_hasty = False
-        """Whether a large case that only just fails may count as passing, as while a failure is shrunk."""
+        """Whether a costly case that only just fails may be left in doubt, as while a failure is looked into."""
         self.repeats = 0
         """How many failures shrank to one that was known."""
 
@@ -177,7 +177,8 @@ class Trials:
         case = replace(case, arguments=oracle.case.arguments)
         if primed:
             self.call(other := with_other_values(case), oracle.request(other))
-        flaw = self.verdict(oracle, outcome := self.call(case, oracle.request(case))).flaw
+        verdict = self.verdict(oracle, outcome := self.call(case, oracle.request(case)))
+        flaw = verdict.flaw or (Flaw("in doubt", "") if verdict.is_doubtful else None)
         return None if flaw and agrees_with_reference(self.harness, case, oracle, outcome, flaw) else flaw
 
     def unrefused(self, case: Case, breach: str) -> Flaw | None:

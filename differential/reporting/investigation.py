@@ -58,12 +58,11 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
         own_deadline, trials.is_hasty = own_time() + own_share, space.probed is not None
         with contextlib.suppress(OutOfTries):
             shrinker.shrink("contiguous" in settings.layouts)
-        own_deadline, trials.is_hasty = own_time() + own_share, False
-        shrinker.tries = tries // 2
+        shrinker.tries, own_deadline = tries // 2, own_time() + own_share
         with contextlib.suppress(OutOfTries):
             failure.causes += causes(shrinker)
     finally:
-        failure.case, failure.flaw = shrinker.case, shrinker.flaw
+        failure.case, failure.flaw, trials.is_hasty = shrinker.case, shrinker.flaw, False
     has_matrices = any(each.multiplies_matrices for each in ([space.probed] if space.probed else space.traits))
     if has_matrices and (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard"):
         failure.guesses += ['precision="tf32"'] * _may_be_tf32(found, trials)
