@@ -142,9 +142,10 @@ def simulated(simulation: Simulation, function: Any, args: list[Any], kwargs: di
 
 def _in_two_passes(name: str, given: Mapping[str, Any]) -> Any:
     """PyTorch's own way gives equal elements no variance at all, and never underflows."""
-    x, axes, correction = given["self"], given["dim"], given["correction"]
+    x, axes = given["self"], given.get("dim")
+    correction = given.get("correction", given.get("unbiased"))  # each overload has one of them
     mean = x.mean(axes, keepdim=True)
-    squares = ((x - mean) ** 2).sum(axes, keepdim=given["keepdim"])
+    squares = ((x - mean) ** 2).sum(axes, keepdim=given.get("keepdim", False))
     count = x.numel() // max(squares.numel(), 1)
     variance = squares / max(count - (1 if correction is None else correction), 0)
     spread = variance.sqrt() if "std" in name else variance

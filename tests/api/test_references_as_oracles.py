@@ -1,6 +1,7 @@
 """Kernels beside PyTorch references that no worst-case bound can judge."""
 
 import copy
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -412,3 +413,24 @@ def test_a_large_example_with_axes_in_proportion_is_probed_at_small_sizes():
     op = from_example(upsampled_sum, (torch.rand(4, 3, 16, 16, 16), torch.rand(4, 3, 32, 32, 32)), {})
     prober = op.survey.prober
     assert prober.elements(prober.base) < 2**16 and op.domain.count("== 2 * ") == 3
+
+
+@pytest.mark.parametrize(
+    ("operation", "others"),
+    [
+        ("native_layer_norm.default", [[8], None, None, 1e-5]),
+        ("native_group_norm.default", [None, None, 3, 4, 8, 2, 1e-5]),
+        ("var.default", []),
+        ("std.dim", [[1], False]),
+        ("var_mean.default", [False]),
+        ("std_mean.correction", [[1]]),
+    ],
+)
+def test_each_way_to_a_variance_is_simulated_with_small_errors(operation, others):
+    from opsem.frontends.torch.rounding import simulated
+    from opsem.reference.bounds.simulation import Simulation
+
+    function, args = attrgetter(operation)(torch.ops.aten), [torch.linspace(0, 9, 96).double().view(3, 4, 8), *others]
+    found, exact = simulated(Simulation("float32", "standard", 1), function, args, {}), function(*args)
+    for a, b in zip(*[each if isinstance(each, tuple) else [each] for each in (found, exact)], strict=True):
+        assert a.shape == b.shape and 0 < (a - b).abs().max() < 1e-4
