@@ -426,6 +426,7 @@ def test_a_large_example_with_axes_in_proportion_is_probed_at_small_sizes():
         ("std_mean.correction", [[1]]),
     ],
 )
+@np.errstate(all="ignore")  # as in a check
 def test_each_way_to_a_variance_is_simulated_with_small_errors(operation, others):
     from opsem.frontends.torch.rounding import simulated
     from opsem.reference.bounds.simulation import Simulation
