@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.conventions import PLAIN, Convention
-from opsem.differential.dtypes import Array, DType, converted, is_float
+from opsem.differential.dtypes import Array, DType, converted, is_float, peak
 from opsem.differential.generating.frames import Frame, Recipe
 from opsem.differential.generating.solver import Values
 from opsem.differential.operators import ProbedOperator
@@ -105,7 +105,7 @@ class Case:
 
     def magnitudes(self) -> list[float]:
         """The greatest finite one in each float tensor, and at least 1."""
-        return [float(np.abs(x[np.isfinite(x)]).max(initial=1)) for _, x in self.tensors() if is_float(x.dtype)]
+        return [max(peak(x), 1.0) for _, x in self.tensors() if is_float(x.dtype)]
 
     def holds(self, test: Callable[[Array], Any]) -> bool:
         """Whether some float element passes the test."""

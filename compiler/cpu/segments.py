@@ -29,20 +29,21 @@ def _trusted(body: Body) -> list[int]:
     return [k for k, operand in enumerate(body.operands) if operand.type and not operand.shift]
 
 
-def _small_kernel(outline: Outline, may_stray: bool) -> int:
+def _small_kernel(outline: Outline, trusted: Sequence[int]) -> int:
     """It serves every size and layout. LLVM adds a vectorised loop for when all the unknown steps are 1."""
     body, (inner, outer) = outline.body, outline.roles[:KERNEL_LOOPS]
     steps = tuple({"0": 0, "1": 1}.get(step) for step in inner.steps)
     loops = For(steps, inner.is_over, stops=inner.stops, hints=_HINTS), For((None,) * len(steps), outer.is_over)
-    checked = frozenset(range(len(steps))).difference([] if may_stray else _trusted(body))
+    checked = frozenset(range(len(steps))).difference(trusted)
     return kernels.loops(Variant(body, loops, checked, body.resumes or body.mode is Mode.FOLD))
 
 
 def _small_program(outlines: Sequence[Outline], arrays: Arrays, may_stray: bool) -> Callable[[bytes, Arrays], Any]:
-    addresses, units = [_small_kernel(outline, may_stray) for outline in outlines], []
-    for body, _, _ in outlines:
-        trusted = [] if may_stray else _trusted(body)
-        units += [operand.size if k in trusted else 0 for k, operand in enumerate(body.operands)]
+    addresses, units = [], []
+    for outline in outlines:
+        trusted = [] if may_stray else _trusted(outline.body)
+        addresses.append(_small_kernel(outline, trusted))
+        units += [operand.size if k in trusted else 0 for k, operand in enumerate(outline.body.operands)]
     known = map(counted, (addresses, [array.ndim for array in arrays], units))
     return partial(runtime.entry("run_small"), runtime.runner(), *known)
 

@@ -22,7 +22,7 @@ _AS_FAR = 2
 
 
 def agrees_with_reference(harness: Harness, case: Case, oracle: Oracle, outcome: Outcome, flaw: Flaw) -> bool:
-    """Whether the reference gives the very same value at each element that is wrong. A like fault is still a fault."""
+    """Whether the reference gives the very same value at each wrong element, or on extreme values errs about as far."""
     if not isinstance(case.op, ProbedOperator) or flaw.kind not in ("wrong value", "exception"):
         return False
     if (harness.library, oracle.precision) != ("torch", "standard") or OVERLAPPING in case.layouts.values():

@@ -60,7 +60,7 @@ def named(oracle: Oracle, arrays: list[Array]) -> dict[str, Array]:
 
 def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_RUNS) -> Verdict:
     """With fewer runs, an error that is close to the limit passes."""
-    oracle = oracle.following([*arrays.values()]) or oracle
+    oracle = oracle.following([*arrays.values()])
     formula = oracle.formula if isinstance(oracle, Expectation) else None
     if formula and (oracle.is_exact or not oracle.is_large):
         return _by_own_formula(formula, arrays, most_runs)

@@ -80,9 +80,9 @@ class Oracle(ABC):
         """If halves are only read and written: an oracle in float32, for the results that are not halves."""
         return None
 
-    def following(self, arrays: Sequence[Array]) -> Oracle | None:
+    def following(self, arrays: Sequence[Array]) -> Oracle:
         """The oracle for the choices that a kernel's results show, such as the order of ties."""
-        return None
+        return self
 
     def open_elements(self, k: int) -> Array | None:
         """The elements of result `k` that may be anything."""

@@ -207,7 +207,7 @@ class TorchOracle(ReferenceOracle):
             return True
         return mode.found.computes_in_half
 
-    def following(self, arrays: Sequence[Array]) -> Oracle | None:
+    def following(self, arrays: Sequence[Array]) -> Oracle:
         found = self
         if self._shown_ties:
             orders = {number: torch.asarray(arrays[k].astype(np.int64)) for number, k in self._shown_ties.items()}
