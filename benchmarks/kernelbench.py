@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-LONGEST = 90
+LONGEST = 120
 """The seconds after which a check is stopped."""
 KERNEL = """
 import runpy
@@ -45,6 +45,7 @@ def checked(problem, ending):
         return f"error ({done.stderr.strip()[-300:]})", *seconds
     (report,) = json.loads(done.stdout)["checks"]
     reasons = report["undecided"] + [failure["message"] for failure in report["failures"] if not ending]
+    reasons += ["made smaller"] * any("file's own sizes" in gap for gap in report["not_covered"])
     reasons += ["constant"] * any("does not depend" in line for line in report["domain"])
     return report["status"] + "".join(f" ({reason})" for reason in reasons), *seconds
 

@@ -18,6 +18,8 @@ class ImportedOperator(Operator, ABC):
     reference: Callable[..., Any]
     target: str | None = None
     """What the command line imported it from."""
+    file_gaps: Sequence[str] = ()
+    """What the command line had to leave out of that."""
     device: Any = None
     """Where the example or the weights are, unless that is the CPU."""
 
@@ -127,7 +129,7 @@ def probed_of(op: Operator) -> ProbedOperator | None:
 
 def gaps_of(op: Operator) -> list[str]:
     probed = probed_of(op)
-    return probed.gaps if probed else []
+    return [*probed.file_gaps, *probed.gaps] if probed else []
 
 
 def cotangent_names(op: Definition) -> list[str]:

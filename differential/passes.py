@@ -64,7 +64,7 @@ class Pass:
         """The failures and the decided elements of earlier passes."""
         self._tried: set[str | None] = set()
         self._met: set[str | None] = set()
-        self._deferred: dict[bool, tuple[Failure, Schedule]] = {}
+        self._deferred: dict[bool, tuple[Failure, Schedule, Outcome]] = {}
         """A failure on an empty tensor, and one on values that are not finite. They wait for any on ordinary input."""
         self._agreed = self._deaths = 0
         self._usual: Case | None = None
@@ -95,12 +95,12 @@ class Pass:
                 pace.start_part(left)
                 self._follow(schedule, schedule.rest(), is_needed=False)
         except KeyboardInterrupt:
-            self.report.failures += [failure for failure, _ in self._deferred.values()]
+            self.report.failures += [failure for failure, *_ in self._deferred.values()]
             raise
-        for failure, schedule in self._deferred.values():
+        for failure, schedule, outcome in self._deferred.values():
             if not self.trials.is_done and self._is_new(failure.case, failure.flaw):
                 self._set_aside(failure.case)
-                self._add(failure, schedule)
+                self._add(failure, schedule, outcome)
         self.trials.set_aside = []
         self._sum_up()
 
@@ -137,7 +137,7 @@ class Pass:
                 self.pace.took(job.case, outcome.seconds, job.seconds + time.perf_counter() - began)
             self.report.note(job.case, self.dtype, verdict, job.oracle.size)
             if verdict.flaw:
-                self._failed(schedule, job, verdict.flaw)
+                self._failed(schedule, job, outcome, verdict.flaw)
             else:
                 self._passed(schedule, job, outcome, verdict)
             del job, outcome, verdict  # they may be large
@@ -249,7 +249,7 @@ class Pass:
         if flaw is None:
             self._try_fused(job, outcome, verdict)
         elif not agrees_with_reference(self.trials.harness, job.case, job.oracle, outcome, flaw):
-            self._add(Failure(job.case, flaw, self.dtype, pooled=self._evidence.pooled), schedule)
+            self._add(Failure(job.case, flaw, self.dtype, pooled=self._evidence.pooled), schedule, outcome)
 
     def _try_fused(self, job: Job, outcome: Outcome, verdict: Verdict) -> None:
         """On the small cases, and for a long formula on a share of them: it doubles their cost."""
@@ -262,7 +262,7 @@ class Pass:
         if is_small and self.report.cases % (1 + formula.traits.operations // 12 * 2) == 0:
             self.report.fused = self.trials.verdict(oracle_for(case, "fused"), outcome).flaw is None
 
-    def _failed(self, schedule: Schedule, job: Job, flaw: Flaw) -> None:
+    def _failed(self, schedule: Schedule, job: Job, outcome: Outcome, flaw: Flaw) -> None:
         self._deaths += flaw.kind in DEATHS
         if flaw.kind == "exception" and any(re.search(pattern, flaw.message) for pattern in self._unsupported):
             self.report.is_supported = False
@@ -272,17 +272,17 @@ class Pass:
                 job.oracle.check_defined()
             failure = Failure(job.case, flaw, self.dtype)
             if job.case.is_degenerate and not self.trials.runner.is_lost:
-                self._deferred.setdefault(job.case.is_empty, (failure, schedule))
+                self._deferred.setdefault(job.case.is_empty, (failure, schedule, outcome))
             else:
-                self._add(failure, schedule)
+                self._add(failure, schedule, outcome)
 
-    def _add(self, failure: Failure, schedule: Schedule) -> None:
+    def _add(self, failure: Failure, schedule: Schedule, outcome: Outcome) -> None:
         trials, failures = self.trials, self.report.failures
         earlier = [(other.arguments(), other.message) for other in failures]
         failures.append(failure)
         try:
             if not failure.pooled:
-                investigate(failure, schedule.space, trials, self.pace.time_to_investigate())
+                investigate(failure, schedule.space, trials, self.pace.time_to_investigate(), outcome)
         finally:
             if (failure.arguments(), failure.message) in earlier:
                 trials.repeats += 1

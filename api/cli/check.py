@@ -159,7 +159,9 @@ def _checkers(targets: Sequence[str], given: dict[str, Any], runner: Runner) -> 
         if len(libraries) > 1:
             raise WrongCall(f"--library: a kernel takes the arrays of one library, not of {' and '.join(libraries)}")
         options |= {"library": libraries[0]} if libraries else {}
-        op, kernel = operator_named(targets[0], options, probes=True), Named(targets[1])
+        kernel = Named(targets[1])
+        runner.begin(id, kernel)  # a large module takes as long to construct as its reference
+        op = operator_named(targets[0], options, probes=True)
         if probed_of(op):  # it has taken these in
             options = {name: value for name, value in options.items() if name not in ("example", "also")}
         runner.ask(id, kernel)  # it is loaded on the way

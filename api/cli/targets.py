@@ -23,6 +23,10 @@ def paired(targets: Sequence[str], runner: Runner) -> Sequence[str]:
     if len(targets) == 2 and ".py" in targets[0] and ".py" in targets[1]:  # each may take seconds to import
         runner.begin(module_at, targets[1] if targets[1].endswith(".py") else targets[1].rpartition(":")[0])
     are_files = len(targets) in (1, 2) and all(target.endswith(".py") for target in targets)
+    if are_files and importlib.util.find_spec("torch"):
+        from opsem.frontends.torch import spare
+
+        spare.start()
     if are_files and hasattr(module_at(targets[0]), "Model"):
         targets = f"{targets[0]}:Model", f"{targets[-1]}:ModelNew"
     are_named = len(targets) == 2 and all(":" in target and not target.endswith(".py") for target in targets)
@@ -54,7 +58,7 @@ def _imported(found: Any, target: str, options: Mapping[str, Any], probes: bool)
         raise WrongCall(not_installed("torch", "torch"))
     with users_code():
         from opsem.frontends.torch import from_example, from_torch
-        from opsem.frontends.torch.files import constructed, example_args
+        from opsem.frontends.torch.files import constructed, example_args, gaps_of_file
 
         reference = constructed(found, home_of(target))
         given = example_args(reference, home_of(target), options)
@@ -63,7 +67,7 @@ def _imported(found: Any, target: str, options: Mapping[str, Any], probes: bool)
             operator = from_example(reference, given, options) if probes else from_torch(reference, given)
     except DefinitionError as error:  # it names the line itself
         raise LoadError(str(error)) from None
-    operator.target = target
+    operator.target, operator.file_gaps = target, gaps_of_file(home_of(target))
     return operator
 
 

@@ -113,11 +113,12 @@ class Core:
                 self.gaps.append(f"{dim} above {size:,}, which would cost too much")
 
     def again(self, need: str, example: Mapping[str, Any], most: float) -> Iterator[Step]:
-        """One of those with the other axes nearer to the example's. Norms over two elements amplify rounding."""
+        """One of those with the other axes nearer to the example's. Norms over few elements amplify rounding."""
         if need not in self._long:
             return
         dim, first, fills = self._long[need]
-        others = {other: min(size, _WIDE) for other, size in self.preferences_for(example).items() if other is not dim}
+        wished = {other: size for other, size in self.preferences_for(example).items() if other is not dim}
+        others = {other: min(max(size, ROOMY[-1]), _WIDE) for other, size in wished.items()}
         sizes = self._solved({dim: first[dim], **others}, BESIDE)
         is_fit = sizes is not None and sizes[dim] == first[dim] and self.frame.cost(sizes) <= most
         yield Step(self.frame, fills, sizes=sizes if is_fit else first, need=need)

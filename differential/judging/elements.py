@@ -13,8 +13,9 @@ GAIN = 6.0
 """An element may be off by this many times the greatest simulated error, or as much as a run with this gain is."""
 _JUMP = 8 * GAIN
 """An element that moves this much further in a run with a gain has crossed a boundary."""
-_SAVED_RUNS = 8
-"""The runs behind the bounds that a saved case gives, where no formula does."""
+_SAVED_RUNS, _SAVED_LARGE_RUNS = 8, 2
+"""The runs behind the bounds that a saved case gives, where no formula does. In a large case the typical error counts
+for each element."""
 _POSITIONS = np.int32, np.int64
 """The dtypes of results that may be indices."""
 _CHUNK = 1 << 14
@@ -168,6 +169,7 @@ def as_saved(oracle: Oracle) -> dict[str, list[Array]]:
         bounds = oracle.usual_bounds[1]
     else:
         bounds = [GAIN * (oracle.bias * np.abs(centre) + oracle.units.underflow) for centre in oracle.centres]
-        for number in range(_SAVED_RUNS):
-            bounds = [np.maximum(a, GAIN * np.abs(b)) for a, b in zip(bounds, oracle.deviations(number), strict=True)]
+        for number in range(_SAVED_LARGE_RUNS if oracle.is_large else _SAVED_RUNS):
+            for k, moved in enumerate(oracle.deviations(number)):
+                bounds[k] = np.maximum(bounds[k], GAIN * np.maximum(np.abs(moved), typical(moved) * oracle.is_large))
     return {"expected": oracle.rounded, "exact": oracle.values, "bounds": [*map(np.asarray, bounds)]}

@@ -44,6 +44,8 @@ class Oracle(ABC):
         self.is_gradient = isinstance(case.op, Gradient)
         self.last_judged: tuple[list[bytes], Verdict] | None = None
         """A kernel mostly gives the same bytes in every layout."""
+        self.before_run: Callable[[], None] = lambda: None
+        """It may raise an error, to end the judging of a costly case early."""
         self._deviations: dict[tuple[int, float], list[Array]] = {}
 
     @property
@@ -151,6 +153,7 @@ class Oracle(ABC):
         return kind(self.format or "float32", self.precision, number, case.is_ordinary, case.convention.on_gpu, gain)
 
     def _moved(self, simulation: Simulation) -> list[Array]:
+        self.before_run()
         try:
             found = self._centred(self.run(self.case, simulation))
         except Undefined:

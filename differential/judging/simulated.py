@@ -25,6 +25,8 @@ With these, a normal error of the simulated size fails about once in 10⁹ times
 ALL_RUNS = max(_LEEWAY)
 _BOUNDARY_RUNS = 32
 """The runs with a gain that an element gets to cross a boundary. One that is near it crosses in about half of them."""
+_COSTLY = 1 << 21
+"""From this cost on, runs take so long that a typical error is reported before any wrong element is known."""
 
 
 class Simulated:
@@ -45,12 +47,21 @@ class Simulated:
         for count, leeway in _LEEWAY.items():
             if count > most_runs or self.is_explained:
                 break
+            if leeway and self._is_smooth_and_costly:
+                self._run(count, 1)  # one run with a gain shows what may overflow, and others judge only elements
+                if flaw := self._first_flaw(leeway, by_elements=False):
+                    return flaw
             self._run(count, count if count > 2 else 0)
             if leeway and (self.oracle.may_jump or self._has_flipped) and self._first_flaw(leeway):
                 self._run(count, _BOUNDARY_RUNS)
             if leeway and (flaw := self._first_flaw(leeway)):
                 return flaw
         return None
+
+    @property
+    def _is_smooth_and_costly(self) -> bool:
+        oracle = self.oracle
+        return oracle.cost > _COSTLY and oracle.case.is_ordinary and not oracle.may_jump
 
     @property
     def is_explained(self) -> bool:
@@ -86,10 +97,10 @@ class Simulated:
             if typical:
                 typical.leave_out(jumps)
 
-    def _first_flaw(self, leeway: float) -> Flaw | None:
+    def _first_flaw(self, leeway: float, by_elements: bool = True) -> Flaw | None:
         for k, (name, actual) in enumerate(self.arrays.items()):
             outliers, typical, value = self.outliers[k], self.typical[k], self.oracle.values[k]
-            if (left := outliers.left(self.among[k], leeway)).any():
+            if by_elements and (left := outliers.left(self.among[k], leeway)).any():
                 first, count = int(np.argmax(left)), int(outliers.left(self.among[k]).sum())
                 return wrong_element(name, value, actual, outliers.places[first], count, outliers.allowed()[first])
             complaint = typical.complaint(name, leeway) if typical else None

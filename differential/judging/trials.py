@@ -150,7 +150,7 @@ class Trials:
         """The first that fails, of all the ways in which the call has gone."""
         first = self._verdict(oracle, outcome)
         for other in () if first.flaw else outcome.others:
-            is_same = not other.flaw and _bytes_of(other.results) == _bytes_of(outcome.results)
+            is_same = not other.flaw and bytes_of(other.results) == bytes_of(outcome.results)
             verdict = first if is_same else self._verdict(oracle, other)
             if verdict.flaw:
                 return verdict
@@ -168,13 +168,13 @@ class Trials:
             verdict = judge(oracle, outcome.results, is_jax, self.set_aside, self.is_hasty)
         return Verdict(outcome.emulated.explained(verdict.flaw)) if verdict.flaw and outcome.emulated else verdict
 
-    def flaw_of(self, case: Case, primed: bool = False) -> Flaw | None:
+    def flaw_of(self, case: Case, primed: bool, before_run: Callable[[], None]) -> Flaw | None:
         """If `primed`, after a call with other values, which shows a kernel that keeps state."""
         try:
             oracle = oracle_for(case, self.settings.precision)
         except SpecError:
             return Flaw("outside the domain", "")
-        case = replace(case, arguments=oracle.case.arguments)
+        case, oracle.before_run = replace(case, arguments=oracle.case.arguments), before_run
         if primed:
             self.call(other := with_other_values(case), oracle.request(other))
         verdict = self.verdict(oracle, outcome := self.call(case, oracle.request(case)))
@@ -190,7 +190,7 @@ class Trials:
         return Flaw("missing validation", f"the kernel raised no error, although these arguments break {broken}")
 
 
-def _bytes_of(results: Any) -> list[Any]:
+def bytes_of(results: Any) -> list[Any]:
     return [(part.shape, part.dtype, part.tobytes()) for part in map(np.asarray, flattened(results))]
 
 

@@ -8,8 +8,8 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import cached_property, reduce
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -102,11 +102,28 @@ def _describing(lengths: Array, kind: str) -> Array:
     return {"offsets": ends, "ends": ends[1:], "starts": ends[:-1]}.get(kind, lengths)
 
 
+class Deferred(Sequence[Array]):
+    """Results of which only the shapes are known, until one is asked for. They are NaN if the whole run then fails."""
+
+    def __init__(self, shapes: list[Shape], run: Callable[[], Run]) -> None:
+        self.shapes, self._run = shapes, run
+
+    @cached_property
+    def run(self) -> Run:
+        return self._run()
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, k: Any) -> Any:
+        return (self.run.results or [np.full(shape, np.nan) for shape in self.shapes])[k]
+
+
 @dataclass
 class Run:
     """It is true if the reference has taken the arguments."""
 
-    results: list[Array] | None = None
+    results: Sequence[Array] | None = None
     error: str = ""
     progress: tuple[float, ...] = ()
     """How far it got: its operations, and then its place in the code."""
@@ -121,6 +138,9 @@ class Run:
     def is_refused(self) -> bool:
         """Whether the reference has taken the arguments, and the kernel has not."""
         return self.progress == (math.inf,)
+
+    def in_full(self) -> Run:
+        return self.results.run if isinstance(self.results, Deferred) else self
 
     def starts_like(self, other: Run) -> bool:
         """Whether the other's results are the leading corners of ours."""
@@ -137,7 +157,7 @@ class Run:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [x.shape for x in self.results or ()]
+        return self.results.shapes if isinstance(self.results, Deferred) else [x.shape for x in self.results or ()]
 
     @property
     def has_nan(self) -> bool:
@@ -155,12 +175,17 @@ def is_integers(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "iu"
 
 
+class Attempt(Protocol):
+    def __call__(self, arguments: Mapping[str, Any], *, is_lazy: bool = False) -> Run:
+        """If it `is_lazy`, the results may be deferred, and an error that only their values cause is then missed."""
+
+
 class Prober:
     """`totals` has the total length for each ragged tensor, and `integers` names the Python ones that may vary."""
 
     def __init__(
         self,
-        attempt: Callable[[Mapping[str, Any]], Run],
+        attempt: Attempt,
         example: Mapping[str, Any],
         integers: Sequence[str],
         structures: dict[str, Structure],
@@ -252,7 +277,7 @@ class Prober:
         return len(run.shapes) != len(usual.shapes) or (is_emptied and not is_empty)
 
     def accepted(self, arguments: Mapping[str, Any]) -> Run:
-        run = self.attempt(arguments)
+        run = self.attempt(arguments, is_lazy=True)
         refusal = self.refusal(arguments) if run else None
         return run if refusal is None else Run(error=refusal, progress=(math.inf,))
 
@@ -326,7 +351,7 @@ class Prober:
         floats = {name: np.asarray(rng.uniform(0.1, 0.9, x.shape)) for name, x in own.items() if is_float(x.dtype)}
         self.values = own | floats
         self.forget()
-        if not self.run(self.base):
+        if not self.run(self.base).in_full():
             self.values = own
             self.forget()
             self.run(self.base)

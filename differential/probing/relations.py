@@ -178,9 +178,8 @@ class Relations:
         """Whether it met sizes that the claims did not foresee."""
         base, was = self.prober.base, len(self.bad)
         own, longest = base[axis], max(base[other] for other in self.free)
-        sizes = (
-            [own + 1, *_TRIALS, own // 2, 3 * own, longest + 1] if self.bad else [own + 1, *_TRIALS[::2], longest + 1]
-        )
+        far = 3 * own if self.prober.can_afford(self._with(base, axis, 3 * own)) else 2 * own
+        sizes = [own + 1, *_TRIALS, own // 2, far, longest + 1] if self.bad else [own + 1, *_TRIALS[::2], longest + 1]
         for size in [
             size for size in dict.fromkeys(sizes) if _TRIALS[0] <= size <= max(3 * own, 300) or size == own + 1
         ]:

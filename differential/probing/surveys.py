@@ -40,7 +40,7 @@ class Subject(Protocol):
 
     changed: Sequence[str]
 
-    def attempt(self, arguments: Mapping[str, Any]) -> Run: ...
+    def attempt(self, arguments: Mapping[str, Any], *, is_lazy: bool = False) -> Run: ...
 
     def settle(self, arguments: Mapping[str, Any]) -> None:
         """Find out what it writes to. Raises UsageError if it fails on these arguments, or is random."""
@@ -227,7 +227,7 @@ class Survey:
             run = prober.accepted(
                 flat | {name: flat[name].reshape(*[shape + flat[name].shape[1:]]) for name, _ in members}
             )
-            if run.mapped(np.ravel).is_like(prober.run(point).mapped(np.ravel)) and (count < 3 or 2 in ranks):
+            if run and run.mapped(np.ravel).is_like(prober.run(point).mapped(np.ravel)) and (count < 3 or 2 in ranks):
                 ranks.append(count)
         if len(ranks) > 1:
             domain.batch, domain.batch_ranks = batch, ranks
@@ -265,9 +265,16 @@ class Survey:
             powers = np.linalg.lstsq(np.array(ratios), np.array(growth))[0].round(1).clip(0) if longer else np.zeros(0)
             if key != STEPS or powers.any():
                 found[tuple(powers.tolist())] += work
+        # Where an axis could not be doubled, work is taken to grow as the arguments do.
+        guessed = [(axis, self._most_in_a_tensor(axis)) for axis in self.relations.free if axis not in longer]
         return [
-            (work, [pair for pair in zip(longer, powers, strict=True) if pair[1]]) for powers, work in found.items()
+            (work, [pair for pair in (*zip(longer, powers, strict=True), *guessed) if pair[1]])
+            for powers, work in found.items()
         ]
+
+    def _most_in_a_tensor(self, axis: Axis) -> float:
+        names = [name for name, position in self.axes.members(axis) if position is not None]
+        return max(Counter(names).values(), default=0)
 
     def cost(self, shapes: Mapping[str, Any]) -> float:
         """The elements that the reference computes, for these shapes of tensors and values of integers."""
@@ -282,9 +289,8 @@ class Survey:
 
     @cached_property
     def _measurable(self) -> dict[Axis, Axis]:
-        return {
-            axis: min(self.axes.members(axis), key=lambda each: each.position is None) for axis in self.relations.longer
-        }
+        axes = [*self.relations.longer, *self.relations.free]
+        return {axis: min(self.axes.members(axis), key=lambda each: each.position is None) for axis in axes}
 
     @cached_property
     def large_integers(self) -> dict[str, list[int]]:

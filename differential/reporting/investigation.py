@@ -14,7 +14,7 @@ from opsem.differential.cases import DEATHS, Case, Flaw, built
 from opsem.differential.generating.space import Space
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import oracle_for
-from opsem.differential.judging.trials import Trials, with_other_values
+from opsem.differential.judging.trials import Trials, bytes_of, with_other_values
 from opsem.differential.judging.typical import sums
 from opsem.differential.reporting.causes import Cause, causes
 from opsem.differential.reporting.report import Failure
@@ -32,8 +32,11 @@ _REFERENCE_SHARE = 0.15
 may take a second to judge, and its values are too many to read anyway."""
 
 
-def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) -> None:
-    """Make its case the simplest that is found, even if this is interrupted, and add its causes."""
+def investigate(failure: Failure, space: Space, trials: Trials, seconds: float, first: Outcome) -> None:
+    """Make its case the simplest that is found, even if this is interrupted, and add its causes.
+
+    `first` is the outcome that has failed.
+    """
     found, kind, settings = failure.case, failure.kind, trials.settings
     deadline = time.perf_counter() + seconds
     if trials.runner.is_lost:
@@ -42,12 +45,15 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
         return
     if kind == "hang":  # it has had its chance to be slow
         trials.runner.timeout = min(settings.timeout, 2.0)
-    primed, repeats = (False, 1) if kind in DEATHS else _how_to_repeat(failure, trials)
+    primed, repeats = (False, 1) if kind in DEATHS else _how_to_repeat(failure, trials, first)
 
-    def run(case: Case) -> Flaw | None:
+    def require_time() -> None:
         if time.perf_counter() > deadline or own_time() > own_deadline or trials.runner.is_lost:
             raise OutOfTries
-        return next(filter(None, (trials.flaw_of(case, primed) for _ in range(repeats))), None)
+
+    def run(case: Case) -> Flaw | None:
+        require_time()
+        return next(filter(None, (trials.flaw_of(case, primed, require_time) for _ in range(repeats))), None)
 
     def own_time() -> float:
         return time.perf_counter() - trials.report.kernel_seconds
@@ -65,23 +71,21 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float) 
         failure.case, failure.flaw, trials.is_hasty = shrinker.case, shrinker.flaw, False
     has_matrices = any(each.multiplies_matrices for each in ([space.probed] if space.probed else space.traits))
     if has_matrices and (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard"):
-        failure.guesses += ['precision="tf32"'] * _may_be_tf32(found, trials)
+        failure.guesses += ['precision="tf32"'] * _may_be_tf32(found, first, trials)
 
 
-def _may_be_tf32(case: Case, trials: Trials) -> bool:
+def _may_be_tf32(case: Case, outcome: Outcome, trials: Trials) -> bool:
     """A guess costs a whole check. TF32 has to explain this case, and it never scales a whole result up."""
     if trials.runner.is_lost or case.origin is None:
         return False
-    oracle = oracle_for(case, "tf32")
-    if trials.verdict(oracle, trials.call(case, oracle.request(case))).flaw:
-        return False
     recipe = replace(case.origin.recipe, fill="normal", repeats=False)
-    seeds = range(1 if oracle.size >= _FEWEST_SCALED else _FEWEST_SCALED)
+    seeds = range(1 if sum(map(np.size, flattened(outcome.results))) >= _FEWEST_SCALED else _FEWEST_SCALED)
     drawn = [built(case.op, case.origin.frame, case.origin.sizes, replace(recipe, seed=seed)) for seed in seeds]
     with contextlib.suppress(SpecError):
         oracles = [oracle_for(each, "tf32") for each in drawn if each]
-        return not _is_scaled_up([(each, trials.call(each.case, each.request(each.case))) for each in oracles])
-    return True
+        if _is_scaled_up([(each, trials.call(each.case, each.request(each.case))) for each in oracles]):
+            return False
+    return trials.verdict(oracle_for(case, "tf32"), outcome).flaw is None
 
 
 def _is_scaled_up(calls: Sequence[tuple[Oracle, Outcome]]) -> bool:
@@ -94,11 +98,12 @@ def _is_scaled_up(calls: Sequence[tuple[Oracle, Outcome]]) -> bool:
     return products > _ALIGNED * math.sqrt(squares * sizes)
 
 
-def _how_to_repeat(failure: Failure, trials: Trials) -> tuple[bool, int]:
+def _how_to_repeat(failure: Failure, trials: Trials, first: Outcome) -> tuple[bool, int]:
     """Whether a try needs a call with other values before it, and how often it is made. That may be a cause too."""
     oracle = oracle_for(failure.case, trials.settings.precision)
     outcome = trials.call(failure.case, oracle.request(failure.case))
-    if trials.verdict(oracle, outcome).flaw is None or failure.kind == "state kept":
+    is_same = not (first.flaw or outcome.flaw or first.others) and bytes_of(first.results) == bytes_of(outcome.results)
+    if failure.kind == "state kept" or not (is_same or trials.verdict(oracle, outcome).flaw):
         failure.causes.append(Cause("it does not fail every time: look for kept state, a race or unset memory"))
         return True, 3
     if failure.kind == "wrong value" and _ignores_values(oracle, outcome, trials):
@@ -111,9 +116,8 @@ def _ignores_values(oracle: Oracle, outcome: Outcome, trials: Trials) -> bool:
     case = with_other_values(oracle.case)
     try:
         other = oracle_for(case, oracle.precision)
-        outcomes = outcome, trials.call(case, other.request(case))
+        again = trials.call(case, other.request(case))
         right = [[part.tobytes() for part in each.rounded] for each in (oracle, other)]
     except SpecError:
         return False
-    given = [[np.asarray(part).tobytes() for part in flattened(each.results)] for each in outcomes]
-    return given[0] == given[1] and right[0] != right[1]
+    return bytes_of(outcome.results) == bytes_of(again.results) and right[0] != right[1]

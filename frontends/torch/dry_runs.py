@@ -3,43 +3,22 @@
 from __future__ import annotations
 
 import io
-import os
 import pickle
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import BrokenExecutor
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import cloudpickle
 import torch
 
-from opsem.differential.running.processes import Child
+from opsem.frontends.torch import spare
 from opsem.frontends.torch.calls import Form
 from opsem.frontends.torch.widening import Widening, handed
 
-_IDLE, _HUNG = 120.0, 120.0
-"""The seconds after which the process leaves with nothing to do, and after which a try has hung."""
+_HUNG = 120.0
+"""The seconds after which a try has hung."""
 _SENT_WHOLE = 1 << 12
 """The elements of a float tensor that is worth sending. Whether a reference ends its process depends on sizes."""
-_lock = threading.Lock()
-
-
-def _prepare() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the run that counts prints the same
-    os.dup2(1, 2)
-    torch.set_num_threads(1)
-
-
-@cache
-def _child() -> Child:
-    return Child(_prepare, idle=_IDLE)
-
-
-def start() -> None:
-    """It imports PyTorch while the reference is probed."""
-    with _lock:
-        _child().submit(bool)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -72,12 +51,7 @@ class DryRunner:
         """Whether the reference returns or raises for these."""
         sizes = tuple(getattr(value, "shape", value) for value in arguments.values())
         if self._sent is not None and sizes not in self._known:
-            with _lock:
-                try:
-                    _child().submit(_try, self._sent, arguments).result(_HUNG)
-                except (BrokenExecutor, TimeoutError):
-                    _child().shutdown()
-                    self._known[sizes] = False
+            self._known[sizes] = spare.survives(_HUNG, _try, self._sent, arguments)
         return self._known.setdefault(sizes, True)
 
 

@@ -15,6 +15,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from opsem.differential.running.memory import whole_memory
 from opsem.frontends.torch.calls import Form
@@ -27,6 +28,11 @@ from opsem.spec.errors import did_you_mean
 _SEED = 0
 _BYTES_A_WEIGHT = 32
 """Four copies in float32, between the two processes, and two in float64."""
+_FEW_WEIGHTS, _DIVISORS = 1 << 27, (2, 4, 8, 16)
+"""A module that has to be made smaller anyway is made small enough to be checked quickly."""
+_LARGE_SIZE, _ALIKE_SIZES = 1024, 16
+"""Sizes from this on, and within this factor of the greatest, shrink together and so keep their ratios."""
+_MADE_SMALLER: dict[ModuleType, str] = {}
 _FACTORIES = (torch.rand, torch.randn, torch.randint, torch.zeros, torch.ones, torch.full, torch.empty)
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
 
@@ -108,16 +114,20 @@ def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> l
     return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
 
 
+class _TooLarge(DefinitionError):
+    pass
+
+
 @contextmanager
-def _within_memory(name: str) -> Iterator[None]:
+def _within_memory(name: str, most: float) -> Iterator[None]:
     """The system would otherwise end the check without a word, after a minute. A weight takes none until it is set."""
     sizes: dict[int, int] = {}
     total_memory = whole_memory()
 
     def count(_layer: Any, _name: str, weight: torch.Tensor | None) -> None:
         sizes[id(weight)] = 0 if weight is None or is_lazy(weight) else weight.numel()
-        if (total := sum(sizes.values())) * _BYTES_A_WEIGHT > total_memory:
-            raise DefinitionError(
+        if (total := sum(sizes.values())) > min(most, total_memory / _BYTES_A_WEIGHT):
+            raise _TooLarge(
                 f"{name} has {total:,} weights or more, which take {total * _BYTES_A_WEIGHT / 1e9:.0f} GB to check, "
                 f"and there are {total_memory / 1e9:.0f}: make get_init_inputs() and get_inputs() smaller"
             )
@@ -126,7 +136,7 @@ def _within_memory(name: str) -> Iterator[None]:
         yield
 
 
-def constructed(found: Any, home: ModuleType) -> Any:
+def constructed(found: Any, home: ModuleType, most_weights: float = math.inf) -> Any:
     """A class of modules, with the arguments that `get_init_inputs` gives. Anything else is left as it is."""
     if not isinstance(found, type):
         return found
@@ -138,15 +148,45 @@ def constructed(found: Any, home: ModuleType) -> Any:
     except TypeError as error:
         advice = "get_init_inputs(), beside the reference, has to return its arguments"
         raise DefinitionError(f"{found.__name__} cannot be constructed ({error}): {advice}") from None
-    with _within_memory(found.__name__):
+    with _within_memory(found.__name__, most_weights):
         module = _seeded(lambda: found(*given))
     return module.eval() if any(isinstance(layer, _RANDOM_LAYERS) for layer in module.modules()) else module
+
+
+def _sizes_of(home: ModuleType) -> dict[str, Any]:
+    """The file's integers, and lists of them."""
+    public = {name: value for name, value in vars(home).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if {*map(type, tree_leaves(value))} == {int}}
+
+
+def _fitting(found: Any, home: ModuleType) -> Any:
+    """If the weights are too many for this machine, the file's greatest sizes are halved until they are few."""
+    try:
+        return constructed(found, home)
+    except _TooLarge as error:
+        refusal = str(error)  # the error itself would keep the weights
+    sizes = _sizes_of(home)
+    least = max(_LARGE_SIZE, max(tree_leaves(sizes), default=0) // _ALIKE_SIZES)
+    for divisor in _DIVISORS:
+        smaller = tree_map(lambda n, by=divisor: n // by if n >= least and n % by == 0 else n, sizes)
+        vars(home).update(smaller)
+        with suppress(_TooLarge):
+            module = constructed(found, home, _FEW_WEIGHTS)
+            changes = ", ".join(f"{name} = {value}" for name, value in smaller.items() if value != sizes[name])
+            _MADE_SMALLER[home] = f"the file's own sizes, whose weights are too many for the memory; tried {changes}"
+            return module
+    vars(home).update(sizes)
+    raise DefinitionError(refusal)
+
+
+def gaps_of_file(home: ModuleType) -> list[str]:
+    return [_MADE_SMALLER[home]] if home in _MADE_SMALLER else []
 
 
 @lru_cache(maxsize=1)
 def redrawn(reference: Any, home: ModuleType) -> tuple[Any, Weights | None]:
     """A reference whose kernel is a module, and so can be given other weights than those that it starts with."""
-    model = constructed(reference, home)
+    model = _fitting(reference, home)
     return model, Weights(model) if isinstance(model, torch.nn.Module) else None
 
 

@@ -16,7 +16,8 @@ from opsem.differential.probing.probes import Run
 from opsem.differential.probing.surveys import Survey
 from opsem.differential.running.layouts import LAYOUTS, corner_of
 from opsem.differential.running.libraries import laid_out
-from opsem.frontends.torch.references import WIDENS_INDICES, Reference
+from opsem.frontends.torch.counting import WIDENS_INDICES
+from opsem.frontends.torch.references import Reference
 from opsem.frontends.torch.widening import Wide, name_of_dtype
 
 _NARROW = (torch.int16, torch.int8, torch.uint8)
@@ -149,6 +150,5 @@ class HardCases:
                 given[name] = Wide(view, x.dtype) if isinstance(x, Wide) else view
             return given
 
-        return all(
-            self.reference.attempt(self._base, partial(strided, each)) for each in ("transposed", "permuted", "padded")
-        )
+        layouts = ("transposed", "permuted", "padded")
+        return all(self.reference.attempt(self._base, partial(strided, each), is_lazy=True) for each in layouts)

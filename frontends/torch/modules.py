@@ -18,7 +18,10 @@ def weight_name(path: str) -> str:
 
 def is_neutral(weight: torch.Tensor) -> bool:
     """A norm starts with weights of 1 and 0, at which a kernel that forgot them would pass."""
-    return weight.is_floating_point() and weight.numel() > 0 and bool((weight == 1).all() or (weight == 0).all())
+    if not weight.is_floating_point() or not weight.numel():
+        return False
+    first = weight[(0,) * weight.ndim].item()
+    return first in (0, 1) and bool((weight == first).all())
 
 
 def twins(weights: Mapping[str, torch.Tensor], kernel: Any) -> dict[str, str]:

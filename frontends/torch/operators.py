@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from opsem.differential.cases import Case
 from opsem.differential.generating.solver import formula
 from opsem.differential.operators import ImportedOperator
-from opsem.frontends.torch import dry_runs
+from opsem.frontends.torch import spare
 from opsem.frontends.torch.calls import Form, named
 from opsem.frontends.torch.comparison import Comparison
 from opsem.frontends.torch.probed import MOST_VARIED, Option, Probed, Weight, other_value, require_choices
@@ -89,7 +89,7 @@ class Imported(ImportedOperator):
         if isinstance(reference, type) or not callable(reference):
             raise DefinitionError(f"from_torch takes a function or a module that is constructed, not {reference!r:.60}")
         super().__init__(self._run)
-        dry_runs.start()
+        spare.start()
         self.reference, self.also, self._state = reference, also, State(reference)
         given = given if isinstance(given, list | tuple) else [given]
         places = [x.device for x in given if isinstance(x, torch.Tensor) and x.device.type not in ("cpu", "meta")]

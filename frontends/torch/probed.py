@@ -24,7 +24,7 @@ from opsem.differential.probing.switches import limiting_value, off_value, other
 from opsem.differential.probing.wording import Wording
 from opsem.differential.reporting.snippets import name_of as name_of_function
 from opsem.differential.running.libraries import Adapter
-from opsem.frontends.torch import dry_runs
+from opsem.frontends.torch import spare
 from opsem.frontends.torch.calls import Flattened, Form
 from opsem.frontends.torch.hard_cases import HardCases
 from opsem.frontends.torch.modules import Following, is_neutral
@@ -103,7 +103,7 @@ class Probed(ProbedOperator, HasReference):
         empties: bool = False,
     ) -> None:
         super().__init__(self._run)
-        dry_runs.start()
+        spare.start()
         require_choices(also, example, UsageError)
         self.reference, self.form, self.also, self._stated, self._empties = function, form, also, stated, empties
         self.name = name_of_function(function).replace("<lambda>", "reference")
@@ -429,8 +429,9 @@ _MAIN = ("float64", "float32", "float16", "bfloat16")
 
 def _dtypes(reference: Reference, arguments: Mapping[str, Any]) -> list[tuple[torch.dtype, str | None]]:
     """For each result, with its name if it stays as it is while the arguments take another."""
-    own, main = reference.attempt(arguments).dtypes, name_of_dtype(reference.dtype)
+    attempt = partial(reference.attempt, arguments, is_lazy=True)
+    own, main = attempt().dtypes, name_of_dtype(reference.dtype)
     others = (torch.float16 if reference.dtype is torch.bfloat16 else torch.bfloat16, torch.float64)
-    run = next(filter(None, (reference.attempt(arguments, dtype=other) for other in others)), None)
+    run = next(filter(None, (attempt(dtype=other) for other in others)), None)
     then = run.dtypes if run else [None if name == main else name for name in own]
     return [(getattr(torch, a), a if a == b else None) for a, b in zip(own, then, strict=True)]

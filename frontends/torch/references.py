@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,26 +13,22 @@ import torch
 
 from opsem.differential.dtypes import converted, dtype_named, is_half
 from opsem.differential.errors import UsageError
-from opsem.differential.probing.probes import Run
+from opsem.differential.probing.probes import Deferred, Run
 from opsem.differential.probing.surveys import STEPS
 from opsem.differential.running.blame import at_line, is_users
 from opsem.frontends.torch.calls import Form, results_in
+from opsem.frontends.torch.counting import Counting
 from opsem.frontends.torch.dry_runs import DryRunner
 from opsem.frontends.torch.rounding import Family, family_of, name_of
 from opsem.frontends.torch.state import State
-from opsem.frontends.torch.widening import Wide, Widening, as_array, handed, name_of_dtype, taken, tensors_in
+from opsem.frontends.torch.widening import Wide, Widening, as_array, handed, name_of_dtype, taken
 from opsem.reference.dtypes import Array
 from opsem.spec.primitives import FLOAT_DTYPES
 
 SMALL = 1 << 18
 """The most elements of an example that is run as it is."""
-WIDENS_INDICES = "a cast of narrow integers"
-"""Among a run's work, if it has one."""
-_MOST_STEPS = 200_000
-"""A probe with more operations has met a loop that a size or a value has made far too long."""
-_STEP, _PRODUCTS_AN_ELEMENT, _SHARING = 100, 64, 4
-"""In elements: what an operation costs by itself, and how many terms of a matrix product cost as much as one.
-About `_SHARING` operations cost as much as the generator reckons for one."""
+_STEP = 100
+"""What an operation costs by itself, in elements."""
 _WEIGHTS_AN_ELEMENT = 16
 """Even the smallest case reads every weight, and so many cost as much as one element."""
 _POLYNOMIAL = (Family.EXACT, Family.CAST, Family.ADDITION, Family.PRODUCT)
@@ -40,32 +36,6 @@ _POLYNOMIAL = (Family.EXACT, Family.CAST, Family.ADDITION, Family.PRODUCT)
 
 class Fatal(Exception):
     """The reference ends its process on these arguments."""
-
-
-class _Counting(Widening):  # type: ignore[no-untyped-call]
-    def __init__(self, weights: Mapping[int, torch.Tensor], example: torch.dtype, spoils_orders: bool) -> None:
-        super().__init__(weights, example)
-        self.work: Counter[str] = Counter()
-        self.steps, self.functions, self._spoils_orders = 0, Counter[Any](), spoils_orders
-
-    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-        if self.steps > _MOST_STEPS:
-            raise RuntimeError("it takes too many steps")
-        result, name = function(*args, **kwargs), name_of(function)
-        self.steps += 1
-        self.functions[function] += 1
-        made, given = tensors_in([result]), tensors_in(args)
-        if made and not function.is_view:
-            size = made[0].numel()
-            if "attention" in name:
-                size = math.prod(made[0].shape[:-1]) * given[1].shape[-2]
-            elif family_of(function) is Family.PRODUCT:
-                terms = math.prod(given[1].shape[1:]) if "convolution" in name else given[-2].shape[-1]
-                self.work[f"terms of {name}"] += size * terms // (_PRODUCTS_AN_ELEMENT * _SHARING)
-            self.work[f"{name} at rank {made[0].ndim}"] += size / _SHARING  # type: ignore[assignment]
-        if name == "_to_copy" and given[0].itemsize < 4 and not made[0].is_floating_point():
-            self.work[WIDENS_INDICES] += given[0].dtype is not torch.bool
-        return (result[0], result[1] * 0) if self._spoils_orders and name in ("sort", "topk") else result
 
 
 class Reference:
@@ -168,9 +138,15 @@ class Reference:
         change: Callable[[dict[str, Any]], Mapping[str, Any]] = dict,
         dtype: torch.dtype | None = None,
         spoils_orders: bool = False,
+        is_lazy: bool = False,
     ) -> Run:
-        """After a change to the tensors, and with `dtype` in place of the example's."""
-        mode = _Counting(weights := self.weights(), dtype or self.dtype, spoils_orders)
+        """After a change to the tensors, and with `dtype` in place of the example's.
+
+        If it `is_lazy`, a costly reference computes its values only once they are asked for.
+        """
+        in_full = partial(self.attempt, arguments, change, dtype, spoils_orders)
+        may_skip = is_lazy and all(each.is_floating_point for each in self.dtypes.values())  # no rule checks an index
+        mode = Counting(weights := self.weights(), dtype or self.dtype, spoils_orders, may_skip)
         dtypes = {name: dtype for name, own in self.dtypes.items() if dtype and own is self.dtype}
         others = {id(x): Wide(weights[id(x)], dtype) for x in self.state.tensors if dtype and x.dtype is self.dtype}
         try:
@@ -178,11 +154,16 @@ class Reference:
             given = change(self.tensors(arguments, dtypes))
             with torch.no_grad(), mode.running():
                 results = self.results(given, others)
-            found = [*map(taken, results)]
+            found: Sequence[Array] = [*map(taken, results)]
         except Exception as error:
+            if mode.has_skipped and not mode.has_misfit:
+                return in_full()
             frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
             text = f"{type(error).__name__}: {str(error).strip():.300}{at_line(frames)}"
             return Run(error=text, progress=(mode.steps, *[line for file, line in frames if is_users(file)][:1]))
+        if mode.needs_values:
+            return in_full()
+        found = Deferred([tuple(y.shape) for y in results], in_full) if mode.has_skipped else found
         self.functions = self.functions or mode.functions
         mode.work[STEPS] = _STEP * mode.steps
         mode.work["weights"] = sum(x.numel() for x in self.state.tensors) // _WEIGHTS_AN_ELEMENT

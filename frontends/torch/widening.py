@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsem.differential.running.libraries import library_named
+from opsem.frontends.torch.grouped import convolved, is_grouped
 from opsem.reference.dtypes import Array
 
 _MOST_PARTS = 4096
@@ -106,11 +107,11 @@ def _is_opaque(function: Any) -> bool:
     return is_random or function.namespace not in ("aten", "prims", "prim") or "_scaled_mm" in str(function)
 
 
-class _InOwnDtypes:
-    """An operation that takes and gives float64, but runs in the dtypes that it was called with."""
+class _StandIn:
+    """It passes for an operation, but computes the result in its own way."""
 
-    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
-        self.function, self._asked, self.dtypes = function, (list(args), kwargs), list[torch.dtype]()
+    def __init__(self, function: Any) -> None:
+        self.function = function
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.function, name)
@@ -120,6 +121,19 @@ class _InOwnDtypes:
 
     def __eq__(self, other: object) -> bool:
         return bool(getattr(other, "function", other) is self.function)
+
+
+class _Grouped(_StandIn):
+    def __call__(self, *args: Any) -> Any:
+        return convolved(*args)
+
+
+class _InOwnDtypes(_StandIn):
+    """An operation that takes and gives float64, but runs in the dtypes that it was called with."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
+        super().__init__(function)
+        self._asked, self.dtypes = (list(args), kwargs), list[torch.dtype]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         def narrowed(wide: Any, asked: Any) -> Any:
@@ -191,6 +205,8 @@ class Widening(TorchDispatchMode):
         if is_bit_cast or _is_opaque(function):
             result = self.call(own := _InOwnDtypes(function, args, kwargs), wide_args, wide_kwargs, dtype)
             dtype = [*own.dtypes, dtype][0]
+        elif is_grouped(function, wide_args):
+            result = self.call(_Grouped(function), wide_args, wide_kwargs, dtype)
         else:
             with _defaulting_to_float64(not floats):
                 result = self.call(function, wide_args, wide_kwargs, dtype)

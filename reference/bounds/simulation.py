@@ -33,6 +33,8 @@ _FINEST = 2.0**-51
 """A smaller relative error would vanish in float64."""
 _APART = 2.0**-44
 """Several hundred steps of float64, so that two random factors within it are seldom the same."""
+_ABSORBED = 2.0**58
+"""A value so many times as great as an error is not changed by it in float64, even with a gain."""
 _LEAST = 1e-280
 """It parts zeros, and is far below what any narrower float holds."""
 _HEADROOM = 4
@@ -190,8 +192,13 @@ class Simulation:
         scale = self.gain * _SPREAD * 2.0**-63
 
         def one_chunk(exact: Array) -> Array:
-            error = (exact.view(np.int64) * slope + phase) * scale
-            found: Array = exact * (error * relative + (1 + lean))
+            steps = exact.view(np.int64) * slope
+            steps += phase
+            error = steps.astype(FLOAT64)
+            error *= scale
+            found: Array = error * relative
+            found += 1 + lean
+            found *= exact
             if absolute:
                 found += error * absolute
             return self._in_range(found, error) if self.number or self.gain > 1 else found
@@ -199,9 +206,11 @@ class Simulation:
         return by_chunks(one_chunk, x)
 
     def _in_range(self, x: Array, error: Array) -> Array:
-        tiny = self.units.underflow
-        x = np.asarray(x - x.clip(-tiny, tiny) if self.is_odd else x + np.sign(x) * np.abs(error) * tiny)
-        return np.where(np.abs(x) > self._limit, x * np.inf, x) if self.gain > 1 else x
+        tiny, size = self.units.underflow, np.abs(x)
+        if ((size < tiny * _ABSORBED) & (size > 0)).any():
+            x = np.asarray(x - x.clip(-tiny, tiny) if self.is_odd else x + np.sign(x) * np.abs(error) * tiny)
+        is_beyond = self.gain > 1 and (size > self._limit).any()
+        return np.where(size > self._limit, x * np.inf, x) if is_beyond else x
 
     @cached_property
     def _limit(self) -> float:

@@ -375,6 +375,40 @@ def test_a_module_that_would_fill_the_memory_is_refused(cli, write, monkeypatch)
     assert result.exit_code == 2 and "weights or more" in result.stderr and "get_init_inputs()" in result.stderr
 
 
+HEAVY = """
+    import torch
+
+    batch, inputs, widths = 4, 1024, [2048]
+
+    class Model(torch.nn.Linear):
+        def __init__(self, inputs, widths):
+            super().__init__(inputs, widths[0])
+
+    class ModelNew(Model):
+        def forward(self, x):
+            return super().forward(x) - self.bias
+
+    def get_inputs():
+        return [torch.rand(batch, inputs)]
+
+    def get_init_inputs():
+        return [inputs, widths]
+"""
+
+
+def test_a_file_whose_weights_would_fill_the_memory_gets_smaller_sizes(write, monkeypatch, tmp_path):
+    from opsem.cli.targets import definition_named
+    from opsem.loading import object_at
+
+    monkeypatch.setattr("opsem.frontends.torch.files.whole_memory", lambda: 32e6)
+    monkeypatch.chdir(tmp_path)
+    write("wide.py", HEAVY)
+    op = definition_named("wide.py:ModelNew<-wide.py:Model", {}, probes=True)
+    report = opsem.check(op, object_at("wide.py:Model->wide.py:ModelNew"), raise_exception=False, max_failures=1)
+    assert report.failures[0].kind == "wrong value"
+    assert any(gap.endswith("tried inputs = 512, widths = [1024]") for gap in report.gaps)
+
+
 def test_a_reference_whose_file_never_names_torch(cli, write):
     write("inputs.py", "import torch\ndef get_inputs(): return [torch.randn(4, 8)]")
     write("mine.py", "from inputs import get_inputs\ndef f(x): return x.relu()\ndef g(x): return x.abs()")
