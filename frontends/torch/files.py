@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from opsem.differential.efforts import EFFORTS
 from opsem.differential.running.memory import whole_memory
 from opsem.frontends.torch.calls import Form
 from opsem.frontends.torch.modules import Following
@@ -28,7 +29,8 @@ from opsem.spec.errors import did_you_mean
 _SEED = 0
 _BYTES_A_WEIGHT = 32
 """Four copies in float32, between the two processes, and two in float64."""
-_FEW_WEIGHTS, _DIVISORS = 1 << 27, (2, 4, 8, 16)
+_LARGE_EXAMPLE = EFFORTS["standard"].example
+_FEW_WEIGHTS, _SMALL_EXAMPLE, _DIVISORS = 1 << 27, 1 << 23, (2, 4, 8, 16, 32, 64)
 """A module that has to be made smaller anyway is made small enough to be checked quickly."""
 _LARGE_SIZE, _ALIKE_SIZES = 1024, 16
 """Sizes from this on, and within this factor of the greatest, shrink together and so keep their ratios."""
@@ -159,24 +161,36 @@ def _sizes_of(home: ModuleType) -> dict[str, Any]:
     return {name: value for name, value in public.items() if {*map(type, tree_leaves(value))} == {int}}
 
 
+def _fixed_elements(home: ModuleType) -> int:
+    """Those of the example, if the constructor is given each of its sizes and so no smaller case may exist."""
+    given = {n for n in tree_leaves(_seeded(getattr(home, "get_init_inputs", list))) if type(n) is int}
+    if not given or not hasattr(home, "get_inputs"):
+        return 0
+    with suppress(Exception), _LargeOnMeta():
+        tensors = [x for x in tree_leaves(_seeded(home.get_inputs)) if isinstance(x, torch.Tensor)]
+        return sum(x.numel() for x in tensors if given.issuperset(x.shape))
+    return 0
+
+
 def _fitting(found: Any, home: ModuleType) -> Any:
-    """If the weights are too many for this machine, the file's greatest sizes are halved until they are few."""
-    try:
-        return constructed(found, home)
-    except _TooLarge as error:
-        refusal = str(error)  # the error itself would keep the weights
+    """If it is too large to be checked here, the file's greatest sizes are halved until it is small."""
+    if not isinstance(found, type) or _fixed_elements(home) <= _LARGE_EXAMPLE:
+        with suppress(_TooLarge):
+            return constructed(found, home)
     sizes = _sizes_of(home)
     least = max(_LARGE_SIZE, max(tree_leaves(sizes), default=0) // _ALIKE_SIZES)
     for divisor in _DIVISORS:
         smaller = tree_map(lambda n, by=divisor: n // by if n >= least and n % by == 0 else n, sizes)
         vars(home).update(smaller)
+        if _fixed_elements(home) > _SMALL_EXAMPLE:
+            continue
         with suppress(_TooLarge):
             module = constructed(found, home, _FEW_WEIGHTS)
             changes = ", ".join(f"{name} = {value}" for name, value in smaller.items() if value != sizes[name])
-            _MADE_SMALLER[home] = f"the file's own sizes, whose weights are too many for the memory; tried {changes}"
+            _MADE_SMALLER[home] = f"the file's own sizes, which are too large to check; tried {changes}"
             return module
     vars(home).update(sizes)
-    raise DefinitionError(refusal)
+    return constructed(found, home)
 
 
 def gaps_of_file(home: ModuleType) -> list[str]:
