@@ -1,7 +1,5 @@
 """The command line. Each verb is a module of this package, which is imported only when the verb is used."""
 
-import atexit
-import gc
 import importlib
 import os
 import sys
@@ -85,4 +83,3 @@ def main() -> None:
     """
     # PyTorch then takes huge pages, as NumPy does. Page faults would be a third of the time of a large reference.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    atexit.register(gc.freeze)  # Python's last collection takes 0.3 s once PyTorch is loaded

@@ -219,8 +219,9 @@ class Schedule:
     def gaps(self) -> Iterator[str]:
         """What it has had to leave out."""
         yield from self.builder.gaps()
-        if "_core" in vars(self):
-            yield from self._core.gaps
+        for dim, size in self._core.cut_short.items() if "_core" in vars(self) else ():
+            longest = max([size, *[sizes[dim] for frame, sizes in self._large if frame is self._core.frame]])
+            yield f"{dim} above {longest:,}, which would cost too much"
 
 
 def schedules(

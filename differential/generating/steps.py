@@ -62,7 +62,8 @@ class Core:
 
     def __init__(self, space: Space, frame: Frame, dtype: DType, random: Random) -> None:
         self.space, self.frame, self.dtype, self.random = space, frame, dtype, random
-        self.gaps: list[str] = []
+        self.cut_short: dict[Term, int] = {}
+        """The axes that could have been far longer but for the cost, with the length that each has got."""
         self._long: dict[str | None, tuple[Term, Values, Sequence[str]]] = {}
         """For each need, the axis that it is about, and the sizes and fills that it got."""
 
@@ -110,7 +111,7 @@ class Core:
         for dim, size in reached.items():
             possible = self._solved({dim: CORE_SIZES[-1]}, BESIDE) if size < CORE_SIZES[-1] // 2 else None
             if is_axis(dim) and possible and possible[dim] > 2 * size and not self.frame.gives_nothing(possible):
-                self.gaps.append(f"{dim} above {size:,}, which would cost too much")
+                self.cut_short[dim] = size
 
     def again(self, need: str, example: Mapping[str, Any], most: float) -> Iterator[Step]:
         """One of those with the other axes nearer to the example's. Norms over few elements amplify rounding."""

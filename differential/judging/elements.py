@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from opsem.differential.dtypes import Array, is_float, is_float8, limits, peak
@@ -99,7 +101,7 @@ class Outliers:
         self._is_open |= ~np.isfinite(moved) & ~np.isnan(centre)
         moved = np.nan_to_num(moved, posinf=0)
         if self.oracle.is_large:
-            moved = np.maximum(moved, self._nearby(deviations, centre))
+            moved = np.maximum(moved, self._nearby(deviations))
         so_far = self._amplified if gain > 1 else self._natural
         np.maximum(so_far, moved, out=so_far)
 
@@ -112,19 +114,27 @@ class Outliers:
         if len(self.places):  # any subgradient will do, but none is NaN
             self._is_open |= self._at(marks) & np.isfinite(self._error)
 
-    def _nearby(self, deviations: Array, centre: Array) -> Array:
+    def _nearby(self, deviations: Array) -> Array:
         """The errors round each element, scaled up where the element is greater than those round it."""
         if self.oracle.are_discrete[self.k]:
             furthest = np.nan_to_num(np.abs(deviations)).max()
             if self.actual.dtype in _POSITIONS:  # how far a tie moves one row's index says nothing of another row
                 furthest = 0 if self.oracle.has_free_choices else min(furthest, 1)
             return np.asarray(furthest)
-        chunks, which = np.unique(self.places // _CHUNK, return_inverse=True)
-        noise, size = (
-            np.array([typical(array.reshape(-1)[k * _CHUNK : (k + 1) * _CHUNK]) for k in chunks])[which]
-            for array in (deviations, self.oracle.centres[self.k])
-        )
-        return np.asarray(noise * np.fmax(1, np.nan_to_num(np.abs(centre) / size, posinf=0)))
+        return np.asarray(self._typical_round(deviations) * self._prominence)
+
+    @cached_property
+    def _prominence(self) -> Array:
+        centre = self.oracle.centres[self.k]
+        return np.asarray(np.fmax(1, np.nan_to_num(np.abs(self._at(centre)) / self._typical_round(centre), posinf=0)))
+
+    def _typical_round(self, array: Array) -> Array:
+        """That of each place's chunk. The places are in order."""
+        flat = array.reshape(-1)
+        starts = np.arange(0, len(flat) + _CHUNK, _CHUNK)
+        counts = np.diff(np.searchsorted(self.places, starts))
+        sizes = [typical(flat[start : start + _CHUNK]) for start in starts[:-1][counts > 0]]
+        return np.repeat(sizes, counts[counts > 0])
 
     def allowed(self, leeway: float = 1.0) -> Array:
         """An integer may take another value only if some run does. `leeway` allows for runs that are yet to come."""

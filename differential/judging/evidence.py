@@ -33,6 +33,8 @@ _FIRST_TRIES, _STRIDE, _LAST_TRY = 6, 8, 192
 """A way to spoil a result is tried on the first cases, and then on one in eight."""
 _GROWTH = 3
 """A resolution is measured again once a result has this many times the elements."""
+_LARGE_RESULT = 1 << 20
+"""With more elements, judging a spoilt result takes most of a second."""
 _GREATEST_FACTOR = 0.9
 """A result that is scaled down by more than this would vanish, or change its sign."""
 _ORACLE_NOISE = 1000
@@ -82,6 +84,12 @@ def _least(is_caught: Callable[[float], bool], low: float, high: float) -> float
         middle = math.sqrt(low * high)
         low, high = (low, middle) if both(middle) else (middle, high)
     return high
+
+
+def _first_of_few(is_caught: Callable[[float], bool], low: float, high: float) -> float:
+    """The same to within a factor of 4. In a large result an error costs far more to catch than to pass."""
+    errors = [low * 4**k for k in range(math.ceil(math.log(high / low, 4)))]
+    return next((error for error in (*errors, high) if is_caught(error) and is_caught(-error)), math.inf)
 
 
 class Evidence:
@@ -180,7 +188,8 @@ class Evidence:
             low, high = min(unit, oracle.bias) / 2, min(known, coarsest, _GREATEST_FACTOR)
 
             def least(runs: int) -> float:
-                return _least(lambda error: is_caught(lambda x: x * (1 + error), runs), low, high)
+                search, start = (_first_of_few, _SHARP * oracle.bias) if size > _LARGE_RESULT else (_least, low)
+                return search(lambda error: is_caught(lambda x: x * (1 + error), runs), start, high)
 
             rough = least(_FEW_RUNS) if oracle.is_costly else math.inf
             self._resolutions[name] = min(known, rough if rough < math.inf else least(_SPOILT_RUNS))

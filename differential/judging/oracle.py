@@ -20,6 +20,8 @@ from opsem.spec import Gradient
 
 _LARGE = 1 << 19
 """The elements of a tensor from which on a case is judged with as few runs, and as little memory, as will do."""
+_MOST_KEPT = 1 << 26
+"""The elements of a large result's simulated errors that are kept, which take half a gigabyte."""
 _BIAS_STEPS, _BIAS_FUNCTIONS = 2, 32
 """The bias that no simulation has to explain, in units of an operation and of a function.
 
@@ -172,7 +174,7 @@ class Oracle(ABC):
         if (number, gain) in self._deviations:
             return self._deviations[number, gain]
         found = self._moved(self._simulation(Simulation, number, gain))
-        if self.size <= _LARGE:  # a network may cost much and give little
+        if self.size <= _LARGE or self.size * (len(self._deviations) + 1) <= _MOST_KEPT:
             self._deviations[number, gain] = found
         return found
 

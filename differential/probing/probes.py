@@ -21,6 +21,8 @@ _MOST_ELEMENTS = 1 << 26
 """No probe is larger."""
 _MOST_WORK, _ANY_GROWTH = 1 << 23, 4
 """Nor does one compute more elements, which take a quarter of a second, unless it is at most 4 times the base."""
+_MOST_DRAWN = 1_000_003
+"""A larger probe repeats its random values. A prime keeps its rows apart."""
 _SHORT, _MOST_SHRINKS = (8, 64), 300
 """The lengths that a large example's axes are halved to, and how many mixtures of them are tried."""
 
@@ -237,7 +239,8 @@ class Prober:
         if shape == known.shape:
             return known
         corner = tuple(map(slice, map(min, shape, known.shape)))
-        made = np.asarray(np.random.default_rng(0).choice(known[corner].ravel(), shape))
+        drawn = np.random.default_rng(0).choice(known[corner].ravel(), min(math.prod(shape), _MOST_DRAWN))
+        made = np.resize(drawn, shape)
         made[corner] = known[corner]
         return made
 

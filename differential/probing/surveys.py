@@ -261,7 +261,8 @@ class Survey:
         ratios = [[math.log(max(point[axis], 1) / max(base[axis], 1)) for axis in longer] for point in longer.values()]
         found: Counter[tuple[float, ...]] = Counter()
         for key, work in (+self.usual.work).items():
-            growth = [math.log(max(self.prober.run(point).work[key], 1) / work) for point in longer.values()]
+            grown = [self.prober.run(point).work[key] for point in longer.values()]
+            growth = [math.log((each or work) / work) for each in grown]
             powers = np.linalg.lstsq(np.array(ratios), np.array(growth))[0].round(1).clip(0) if longer else np.zeros(0)
             if key != STEPS or powers.any():
                 found[tuple(powers.tolist())] += work

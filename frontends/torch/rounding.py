@@ -66,6 +66,11 @@ _TIMES_INPUT = ("gelu", "glu", "hardswish", "mish", "silu")
 """Activations that multiply such a formula by their input."""
 _LOPSIDED, _COSTLY_FACTOR = 16, 1 << 18
 """A factor with so many times the other's elements, and so many in all, costs far more to change than to multiply."""
+_LONGEST_CHAIN, _FEWEST_PARTS = 1 << 20, 256
+"""A longer sum in one float32 accumulator may be off by percents, so a right kernel splits it, as among a block's
+threads."""
+_IN_TURN = ("cum", "index", "scatter", "embedding", "_backward")
+"""Operations in which PyTorch itself may add one term after another."""
 _IN_STEPS = ("layer_norm", "group_norm", "_norm_backward", "softmax_backward_data")
 _SPREADS = ("var", "var_mean", "std", "std_mean")
 _LIKE = {"exp2": "exp", "pow": "exp", "sinh": "exp", "cosh": "exp", "log2": "log", "log10": "log", "erfc": "erf"}
@@ -263,6 +268,8 @@ class _Call:
     def other(self) -> Any:
         """Several steps, and perhaps a sum."""
         run, count = self.run, _terms(self.function, self.args, self.kwargs)
+        if count > _LONGEST_CHAIN and not any(word in self.name for word in _IN_TURN):
+            count //= _FEWEST_PARTS
         is_product = "attention" in self.name
         is_plain_sum = self.name in ("sum", "mean", "cumsum", "index_add", "scatter_add", "embedding_dense_backward")
 

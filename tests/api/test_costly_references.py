@@ -74,3 +74,25 @@ def test_a_failure_that_repeats_bit_for_bit_is_not_called_a_race():
     )
     (failure,) = report.failures
     assert failure.kind == "wrong value" and "every time" not in str(report)
+
+
+def test_a_sum_of_millions_of_terms_is_not_allowed_an_error_of_percents():
+    def mean_square(x):
+        return (x * x).mean()
+
+    def too_large(x):
+        return mean_square(x) * (1.002 if x.numel() > 1 << 20 else 1)
+
+    def by_blocks(x):
+        squares = torch.nn.functional.pad((x * x).flatten(), (0, -x.numel() % 256))
+        return torch.tensor(np.cumsum(np.append(np.float32(0), squares.view(-1, 256).sum(1)))[-1] / x.numel())
+
+    options = {"example": [torch.rand(2048, 2048)], "effort": "quick", "finite": True, "raise_exception": False}
+    failure = opsem.check(mean_square, too_large, max_failures=1, **options).failures[0]
+    assert failure.kind == "wrong value" and failure.case.arguments["x"].size > 1 << 20
+    assert opsem.check(mean_square, by_blocks, **options).ok
+
+
+def test_a_result_of_one_number_does_not_make_large_cases_seem_costly():
+    op = from_example(lambda x: (x * x).mean(), [torch.rand(8, 8)], {})
+    assert op.cost({"x": (2048, 2048)}) <= 2048 * 2048
