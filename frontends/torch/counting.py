@@ -49,6 +49,8 @@ class Counting(Widening):  # type: ignore[no-untyped-call]
         self.steps += 1
         self.functions[function] += 1
         made, given = tensors_in([result]), tensors_in(args)
+        if self.has_skipped and any(x.is_floating_point() for x in given) and "pool" not in name:
+            self._stop_if(any(not (x.is_floating_point() or x.is_complex()) for x in made))  # `tolist` is no operation
         if made and not function.is_view:
             size = made[0].numel()
             if "attention" in name:
@@ -65,15 +67,19 @@ class Counting(Widening):  # type: ignore[no-untyped-call]
         self.work[kind] += elements
         self._done += elements
 
+    def _stop_if(self, needs_values: bool) -> None:
+        if needs_values:
+            self.needs_values = True  # even if the reference catches the error
+            raise RuntimeError("it needs the values that were left out")
+
     def _result(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if not self._may_skip or self._done < _WORTH_SKIPPING:
             return function(*args, **kwargs)
-        if (reads_values := _reads_values(function, args)) and self.has_skipped:
-            self.needs_values = True  # even if the reference catches the error
-            raise RuntimeError("it needs the values that were left out")
+        reads_values = _reads_values(function, args)
+        self._stop_if(reads_values and self.has_skipped)
         is_costly = any(x.is_floating_point() and x.numel() > _COSTLY_OPERAND for x in tensors_in(args))
         only_views = function.is_view or torch.Tag.inplace_view in function.tags
-        if is_costly and not (only_views or reads_values or "out" in kwargs):
+        if is_costly and not (only_views or reads_values or "out" in kwargs or _has_lax_rule(function, args)):
             with suppress(Exception):  # the real operation then says what is wrong, or has no rule
                 blank = _on_meta(function, args, kwargs)
                 result = args[0] if function.overloadpacket.__name__.endswith("_") else mapped(_zeros, blank)
@@ -87,11 +93,20 @@ class Counting(Widening):  # type: ignore[no-untyped-call]
 
 
 def _is_misfit(function: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Between tensors. The numbers that a view is given may come from values."""
+    if len(tensors_in(args)) < 2:
+        return False
     try:
         _on_meta(function, args, kwargs)
     except Exception as error:
         return not isinstance(error, NotImplementedError)
     return False
+
+
+def _has_lax_rule(function: Any, args: list[Any]) -> bool:
+    """PyTorch's rules check neither indices nor the channels of a transposed convolution."""
+    is_transposed = name_of(function) == "convolution" and args[6]
+    return is_transposed or any(x.dtype is torch.int64 for x in tensors_in(args))
 
 
 def _reads_values(function: Any, args: list[Any]) -> bool:

@@ -34,7 +34,8 @@ _FEW_WEIGHTS, _SMALL_EXAMPLE, _DIVISORS = 1 << 27, 1 << 23, (2, 4, 8, 16, 32, 64
 """A module that has to be made smaller anyway is made small enough to be checked quickly."""
 _LARGE_SIZE, _ALIKE_SIZES = 1024, 16
 """Sizes from this on, and within this factor of the greatest, shrink together and so keep their ratios."""
-_MADE_SMALLER: dict[ModuleType, str] = {}
+_MADE_SMALLER: dict[ModuleType, dict[str, tuple[Any, Any]]] = {}
+"""For a file, the old and the new value of each size that was changed."""
 _FACTORIES = (torch.rand, torch.randn, torch.randint, torch.zeros, torch.ones, torch.full, torch.empty)
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
 
@@ -186,15 +187,15 @@ def _fitting(found: Any, home: ModuleType) -> Any:
             continue
         with suppress(_TooLarge):
             module = constructed(found, home, _FEW_WEIGHTS)
-            changes = ", ".join(f"{name} = {value}" for name, value in smaller.items() if value != sizes[name])
-            _MADE_SMALLER[home] = f"the file's own sizes, which are too large to check; tried {changes}"
+            _MADE_SMALLER[home] = {name: (old, smaller[name]) for name, old in sizes.items() if old != smaller[name]}
             return module
     vars(home).update(sizes)
     return constructed(found, home)
 
 
 def gaps_of_file(home: ModuleType) -> list[str]:
-    return [_MADE_SMALLER[home]] if home in _MADE_SMALLER else []
+    changes = ", ".join(f"{name} = {new}" for name, (_, new) in _MADE_SMALLER.get(home, {}).items())
+    return [f"the file's own sizes, which are too large to check; tried {changes}"] if changes else []
 
 
 @lru_cache(maxsize=1)
@@ -208,6 +209,9 @@ def redrawn(reference: Any, home: ModuleType) -> tuple[Any, Weights | None]:
 def like(reference: Any, kernel: Any, home: ModuleType) -> Any:
     """A kernel that is constructed from the same seed as its reference, and has its weights and its mode."""
     model, weights = redrawn(reference, home)
+    if own := inspect.getmodule(kernel):  # a kernel's file is often a copy of its reference's, with the same sizes
+        sizes, changes = _sizes_of(own), _MADE_SMALLER.get(home, {})
+        vars(own).update({name: new for name, (old, new) in changes.items() if sizes.get(name) == old})
     new = weights.given_to(lambda: constructed(kernel, home)) if weights else constructed(kernel, home)
     if not isinstance(new, torch.nn.Module):
         return new

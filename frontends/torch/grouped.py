@@ -18,6 +18,8 @@ def is_grouped(function: Any, args: Any) -> bool:
     x, weight, bias, stride, padding, dilation, is_transposed, _, groups = args
     if is_transposed or x.ndim != weight.ndim or not (x.numel() and weight.numel() and x.is_floating_point()):
         return False
+    if not (x.is_contiguous() and weight.is_contiguous()):  # the result's layout then follows theirs
+        return False
     if groups < _MANY_GROUPS * weight.shape[2:].numel() or x.shape[1] != groups * weight.shape[1]:
         return False
     if weight.shape[0] % groups or (bias is not None and bias.shape != weight.shape[:1]):

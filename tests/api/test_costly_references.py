@@ -35,6 +35,14 @@ def test_a_grouped_convolution_that_does_not_fit_is_left_to_pytorch(shape):
     assert not is_grouped(CONVOLUTION, args)
 
 
+def test_a_grouped_convolution_keeps_its_channels_last():
+    def reference(x, w):
+        return torch.conv2d(x.permute(0, 3, 1, 2), w, groups=32).permute(0, 2, 3, 1).view(-1, 32)
+
+    op = from_example(reference, [torch.rand(2, 4, 5, 32), torch.rand(32, 1, 2, 2)], {})
+    assert op.survey.usual.shapes == [(24, 32)]
+
+
 def pooled(x):
     return torch.nn.functional.max_pool2d(x.tanh().relu_(), 8).flatten(1) @ torch.ones(3 * 16, 2)
 
@@ -48,8 +56,25 @@ def factored(x, y):
     return torch.linalg.cholesky((x.tanh() ** 2).sum() * torch.eye(2)).sum() + x @ y
 
 
+def routed(x):
+    scores = x.tanh() @ torch.eye(11)[:, :2]
+    counts = torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1.0).sum(0).long().tolist()
+    return torch.cat(x.split(counts))
+
+
+def decoded(x):
+    return torch.nn.functional.conv_transpose1d(x.tanh(), torch.ones(5, 2, 3))
+
+
 @pytest.mark.parametrize(
-    ("reference", "shapes"), [(pooled, [(2, 3, 32, 32)]), (masked, [(9, 11)]), (factored, [(9, 11), (11, 5)])]
+    ("reference", "shapes"),
+    [
+        (pooled, [(2, 3, 32, 32)]),
+        (masked, [(9, 11)]),
+        (factored, [(9, 11), (11, 5)]),
+        (routed, [(9, 11)]),
+        (decoded, [(2, 5, 9)]),
+    ],
 )
 def test_leaving_out_costly_operations_changes_no_domain(reference, shapes, monkeypatch):
     torch.manual_seed(0)

@@ -403,10 +403,12 @@ def test_a_file_whose_weights_would_fill_the_memory_gets_smaller_sizes(write, mo
     monkeypatch.setattr("opsem.frontends.torch.files.whole_memory", lambda: 32e6)
     monkeypatch.chdir(tmp_path)
     write("wide.py", HEAVY)
-    op = definition_named("wide.py:ModelNew<-wide.py:Model", {}, probes=True)
-    report = opsem.check(op, object_at("wide.py:Model->wide.py:ModelNew"), raise_exception=False, max_failures=1)
+    write("copied.py", HEAVY)
+    op = definition_named("copied.py:ModelNew<-wide.py:Model", {}, probes=True)
+    report = opsem.check(op, object_at("wide.py:Model->copied.py:ModelNew"), raise_exception=False, max_failures=1)
     assert report.failures[0].kind == "wrong value"
     assert any(gap.endswith("tried inputs = 512, widths = [1024]") for gap in report.gaps)
+    assert object_at("copied.py:widths") == [1024]
 
 
 def test_a_reference_whose_file_never_names_torch(cli, write):
