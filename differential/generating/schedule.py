@@ -72,6 +72,9 @@ class Schedule:
     def again(self, need: str) -> Iterator[Batch]:
         """For what the first cases of a reference have left undecided."""
         probed = self.space.probed
+        if need == EXAMPLE_SHAPES:  # a large case has had values of either sign only, on which a logarithm is NaN
+            fills = self._among(["positive"])
+            return self._batches(Step(frame, fills, sizes=sizes, need=need) for frame, sizes in self._large)
         return self._batches(self._core.again(need, probed.example, self.effort.example) if probed else ())
 
     def hard(self) -> Iterator[Batch]:

@@ -103,6 +103,8 @@ class TorchOracle(ReferenceOracle):
         name = cotangent_names(case.op)[k]
         dy: Array = case.arguments[name]
         if dy.shape != shape:
+            if case.is_ordinary:  # the errors of a few values that repeat would add up
+                dy = np.asarray(np.random.default_rng(k).standard_normal(shape)).astype(dy.dtype)
             dy = self._fitted[name] = np.resize(dy if dy.size else np.ones(1, dy.dtype), shape)
         return dy
 

@@ -121,3 +121,11 @@ def test_a_sum_of_millions_of_terms_is_not_allowed_an_error_of_percents():
 def test_a_result_of_one_number_does_not_make_large_cases_seem_costly():
     op = from_example(lambda x: (x * x).mean(), [torch.rand(8, 8)], {})
     assert op.cost({"x": (2048, 2048)}) <= 2048 * 2048
+
+
+def test_a_large_example_gets_positive_values_where_others_decide_nothing():
+    def mean_log(x):
+        return x.log().mean()
+
+    report = opsem.check(mean_log, mean_log, example=[torch.rand(2100, 2100)], effort="quick")
+    assert "tried the example's shapes: x (2100, 2100)" in str(report)
