@@ -181,5 +181,6 @@ def as_saved(oracle: Oracle) -> dict[str, list[Array]]:
         bounds = [GAIN * (oracle.bias * np.abs(centre) + oracle.units.underflow) for centre in oracle.centres]
         for number in range(_SAVED_LARGE_RUNS if oracle.is_large else _SAVED_RUNS):
             for k, moved in enumerate(oracle.deviations(number)):
-                bounds[k] = np.maximum(bounds[k], GAIN * np.maximum(np.abs(moved), typical(moved) * oracle.is_large))
+                errors = np.maximum(np.abs(moved), typical(moved)) if oracle.is_large else np.abs(moved)
+                bounds[k] = np.maximum(bounds[k], GAIN * errors)
     return {"expected": oracle.rounded, "exact": oracle.values, "bounds": [*map(np.asarray, bounds)]}

@@ -117,6 +117,10 @@ def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> l
     return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
 
 
+def _init_args(home: ModuleType) -> Any:
+    return _seeded(getattr(home, "get_init_inputs", list))
+
+
 class _TooLarge(DefinitionError):
     pass
 
@@ -145,7 +149,7 @@ def constructed(found: Any, home: ModuleType, most_weights: float = math.inf) ->
         return found
     if not issubclass(found, torch.nn.Module):
         raise DefinitionError(f"{found.__name__} is a class, but not an nn.Module: name a function or a module")
-    given = _seeded(getattr(home, "get_init_inputs", list))
+    given = _init_args(home)
     try:
         inspect.signature(found).bind(*given)
     except TypeError as error:
@@ -164,7 +168,7 @@ def _sizes_of(home: ModuleType) -> dict[str, Any]:
 
 def _fixed_elements(home: ModuleType) -> int:
     """Those of the example, if the constructor is given each of its sizes and so no smaller case may exist."""
-    given = {n for n in tree_leaves(_seeded(getattr(home, "get_init_inputs", list))) if type(n) is int}
+    given = {n for n in tree_leaves(_init_args(home)) if type(n) is int}
     if not given or not hasattr(home, "get_inputs"):
         return 0
     with suppress(Exception), _LargeOnMeta():
