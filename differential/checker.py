@@ -90,6 +90,9 @@ class Checker:
                 self._check(self.op.gradient, autograd(self.op, self.kernel, settings.convention), floats)
             if advises and self.report.failures and not self._runner.is_lost:
                 self._advise(self.report.failures[0])
+        probed = probed_of(self.op)
+        if probed and probed.file_gaps and not self.report.failures:
+            self.report.undecided.append("the kernel was only run at smaller sizes than its file's")
         return self.report
 
     def replay(self, cases: list[Case]) -> Report:

@@ -409,6 +409,8 @@ def test_a_file_whose_weights_would_fill_the_memory_gets_smaller_sizes(write, mo
     assert report.failures[0].kind == "wrong value"
     assert any(gap.endswith("tried inputs = 512, widths = [1024]") for gap in report.gaps)
     assert object_at("copied.py:widths") == [1024]
+    right = opsem.check(op, op.reference, raise_exception=False, effort="quick")
+    assert right.status == "undecided" and "smaller sizes" in right.undecided[-1]
 
 
 def test_a_reference_whose_file_never_names_torch(cli, write):
