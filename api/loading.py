@@ -177,7 +177,7 @@ def home_of(target: str) -> ModuleType:
 
 def _of_pair(first: str, arrow: str, last: str) -> Any:
     """The reference alone does not need the kernel's file, which must never run in the process that judges."""
-    from opsem.frontends.torch.files import like, redrawn
+    from opsem.frontends.torch.constructing import like, redrawn
 
     with users_code():
         if arrow == "<-":

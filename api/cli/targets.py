@@ -58,7 +58,8 @@ def _imported(found: Any, target: str, options: Mapping[str, Any], probes: bool)
         raise WrongCall(not_installed("torch", "torch"))
     with users_code():
         from opsem.frontends.torch import from_example, from_torch
-        from opsem.frontends.torch.files import constructed, example_args, gaps_of_file
+        from opsem.frontends.torch.constructing import constructed, gaps_of_file
+        from opsem.frontends.torch.examples import example_args
 
         reference = constructed(found, home_of(target))
         given = example_args(reference, home_of(target), options)

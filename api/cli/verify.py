@@ -72,7 +72,8 @@ def command(targets: tuple[str, ...], junit: Path | None, as_json: bool, **given
 def _verified(targets: tuple[str, ...], given: dict[str, Any]) -> Verification:
     """This runs in the worker, so that the user's files cannot change the exit status."""
     imported("triton", "triton")
-    from opsem.frontends.torch.files import constructed, example_args
+    from opsem.frontends.torch.constructing import constructed
+    from opsem.frontends.torch.examples import example_args
 
     options = options_from(given)
     making: dict[str, Any] = {name: options.pop(name) for name in ("shapes", "fixed", "dtype_of") if name in options}

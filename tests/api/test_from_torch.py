@@ -369,7 +369,7 @@ def test_a_kernelbench_pair(cli, write):
 
 
 def test_a_module_that_would_fill_the_memory_is_refused(cli, write, monkeypatch):
-    monkeypatch.setattr("opsem.frontends.torch.files.whole_memory", lambda: 100)
+    monkeypatch.setattr("opsem.frontends.torch.constructing.whole_memory", lambda: 100)
     write("heavy.py", PAIR)
     result = cli("check", "heavy.py")
     assert result.exit_code == 2 and "weights or more" in result.stderr and "get_init_inputs()" in result.stderr
@@ -400,7 +400,7 @@ def test_a_file_whose_weights_would_fill_the_memory_gets_smaller_sizes(write, mo
     from opsem.cli.targets import definition_named
     from opsem.loading import object_at
 
-    monkeypatch.setattr("opsem.frontends.torch.files.whole_memory", lambda: 32e6)
+    monkeypatch.setattr("opsem.frontends.torch.constructing.whole_memory", lambda: 32e6)
     monkeypatch.chdir(tmp_path)
     write("wide.py", HEAVY)
     write("copied.py", HEAVY)

@@ -1,11 +1,10 @@
-"""References and kernels that the command line names: functions, modules, and pairs in KernelBench's style."""
+"""Modules that the command line names by their class, as KernelBench does, at sizes that can be checked."""
 
 from __future__ import annotations
 
-import ast
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from types import ModuleType
@@ -14,19 +13,15 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.running.memory import whole_memory
-from opsem.frontends.torch.calls import Form
+from opsem.frontends.torch.examples import drawn, seeded
 from opsem.frontends.torch.modules import Following
-from opsem.frontends.torch.references import SMALL
 from opsem.frontends.torch.weights import Weights
 from opsem.spec import DefinitionError
-from opsem.spec.errors import did_you_mean
 
-_SEED = 0
 _BYTES_A_WEIGHT = 32
 """Four copies in float32, between the two processes, and two in float64."""
 _LARGE_EXAMPLE = EFFORTS["standard"].example
@@ -36,89 +31,11 @@ _LARGE_SIZE, _ALIKE_SIZES = 1024, 16
 """Sizes from this on, and within this factor of the greatest, shrink together and so keep their ratios."""
 _MADE_SMALLER: dict[ModuleType, dict[str, tuple[Any, Any]]] = {}
 """For a file, the old and the new value of each size that was changed."""
-_FACTORIES = (torch.rand, torch.randn, torch.randint, torch.zeros, torch.ones, torch.full, torch.empty)
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.RReLU)
 
 
-def _seeded(make: Callable[[], Any]) -> Any:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(_SEED)
-        return make()
-
-
-class _LargeOnMeta(TorchFunctionMode):
-    """An example may be gigabytes. Its small tensors keep their values, which may be offsets or lengths."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in _FACTORIES and kwargs.get("device") is None:
-            blank = function(*args, **kwargs | {"device": "meta"})
-            if blank.numel() > SMALL:
-                return blank
-        return function(*args, **kwargs)
-
-
-def example_args(reference: Callable[..., Any], home: ModuleType, options: Mapping[str, Any]) -> Any:
-    """That of a saved case, the one that is named, the file's `get_inputs`, or else from the first of the shapes."""
-    if options.get("form"):
-        with suppress(ValueError, SyntaxError):  # it has a class of the user's, which only their example can make
-            return _as_saved(Form(*ast.literal_eval(options["form"])), options)
-    given = options.get("example", getattr(home, "get_inputs", None))
-    if given is None:
-        return _from_shapes(reference, options)
-    if not callable(given):
-        return given
-    with suppress(Exception), _LargeOnMeta():
-        return _seeded(given)
-    return _seeded(given)
-
-
-def _blank(shape: Sequence[int], dtype: str, is_small: bool = True) -> Any:
-    made = _seeded(lambda: torch.rand(shape, device="cpu" if is_small else "meta"))
-    return made.to(getattr(torch, dtype, torch.float32))
-
-
-def _as_saved(form: Form, saved: Mapping[str, Any]) -> Any:
-    tensors = {name: _blank(shape, saved["dtype_of"][name]) for name, shape in saved["shapes"][0].items()}
-    tensors |= {name: torch.tensor(values).to(tensors[name]) for name, values in saved["values"].items()}
-    args, keywords = form.filled({**saved["fixed"], **tensors})
-    return keywords or args
-
-
-def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> list[Any]:
-    function = reference.forward if isinstance(reference, torch.nn.Module) else reference
-    fixed, (shapes, *_) = options.get("fixed", {}), options.get("shapes", [{}])
-    try:
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    except ValueError:  # it is written in C
-        parameters = [inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(shapes) or 1)]
-    free = [p.name for p in parameters if p.name not in fixed]
-    shapes = shapes if isinstance(shapes, Mapping) else dict(zip(free, shapes, strict=False))
-    while parameters and parameters[-1].default is not inspect.Parameter.empty:
-        if parameters[-1].name in (*fixed, *shapes):
-            break
-        parameters.pop()
-    for name in shapes.keys() - {p.name for p in parameters}:
-        raise DefinitionError(f"--shape: the reference has no parameter {name!r}{did_you_mean(name, free)}")
-    shapes = shapes or dict.fromkeys(free[:1], (4, 8))
-    if missing := [p.name for p in parameters if p.default is p.empty and p.name not in (*fixed, *shapes)]:
-        typed = " ".join(f"{name}=4x8" for name in dict.fromkeys([free[0], missing[0]]))
-        raise DefinitionError(
-            f"there is no example for {', '.join(missing)}: define get_inputs() beside the reference, name one with "
-            f"--example, or give each tensor's shape and each other argument, "
-            f"as in --shape '{typed}' --fix eps=1e-5"
-        )
-
-    is_small = sum(map(math.prod, shapes.values())) <= SMALL
-
-    def example(name: str) -> Any:
-        return _blank(shapes[name], options.get("dtype_of", {}).get(name, "float32"), is_small)
-
-    return [example(p.name) if p.name in shapes else fixed.get(p.name, p.default) for p in parameters]
-
-
 def _init_args(home: ModuleType) -> Any:
-    return _seeded(getattr(home, "get_init_inputs", list))
+    return seeded(getattr(home, "get_init_inputs", list))
 
 
 class _TooLarge(DefinitionError):
@@ -156,7 +73,7 @@ def constructed(found: Any, home: ModuleType, most_weights: float = math.inf) ->
         advice = "get_init_inputs(), beside the reference, has to return its arguments"
         raise DefinitionError(f"{found.__name__} cannot be constructed ({error}): {advice}") from None
     with _within_memory(found.__name__, most_weights):
-        module = _seeded(lambda: found(*given))
+        module = seeded(lambda: found(*given))
     return module.eval() if any(isinstance(layer, _RANDOM_LAYERS) for layer in module.modules()) else module
 
 
@@ -171,10 +88,8 @@ def _fixed_elements(home: ModuleType) -> int:
     given = {n for n in tree_leaves(_init_args(home)) if type(n) is int}
     if not given or not hasattr(home, "get_inputs"):
         return 0
-    with suppress(Exception), _LargeOnMeta():
-        tensors = [x for x in tree_leaves(_seeded(home.get_inputs)) if isinstance(x, torch.Tensor)]
-        return sum(x.numel() for x in tensors if given.issuperset(x.shape))
-    return 0
+    tensors = [x for x in tree_leaves(drawn(home.get_inputs)) if isinstance(x, torch.Tensor)]
+    return sum(x.numel() for x in tensors if given.issuperset(x.shape))
 
 
 def _fitting(found: Any, home: ModuleType) -> Any:
