@@ -175,7 +175,11 @@ def scattered(builder: Builder, nest: Nest, start: Term | None = None, is_combin
         rest = Nest(rest.kind, tuple(keyed), (), folded(builder, inner))
     index = tuple(builder.value(found.get(axis, axis)) for axis in kept)
     fits = [inside(key, builder.length(axis)) for axis, key in zip(kept, index, strict=True) if axis in found]
-    value, guard = builder.value(rest.body), both(_guard(builder, rest), *fits)
+    value, tests = builder.value(rest.body), conjuncts(_guard(builder, rest))
+    if is_combined and not any(map(reads_data, index)):  # a branch on data would often be mispredicted
+        value = where(both(*filter(reads_data, tests)), value, _neutral(builder, nest))
+        tests = tuple(test for test in tests if not reads_data(test))
+    guard = both(*tests, *fits)
     target = builder.filled(kept, start or _neutral(builder, nest))
     axes = without(kept, found) + rest.axes
     builder.loop(Loop(Mode.UPDATE, axes, value, target, index, nest.kind if is_combined else None, guard=guard))

@@ -47,6 +47,13 @@ def _element(array: Array, *index: int) -> Any:
     return array.item(index) if all(0 <= k < size for k, size in zip(index, array.shape, strict=True)) else 0
 
 
+def _is_evident(claim: Term) -> bool:
+    """Whether it only says that sizes are not negative."""
+    if claim.kind is Kind.ALL:
+        return _is_evident(claim.args[1].body)
+    return claim.kind is Kind.LE and claim.args[0] is ZERO and is_size(claim.args[1])
+
+
 def _shape_alone(value: Any) -> Any:
     """A program takes no array on a GPU, and only needs its shape."""
     if type(value) is list:
@@ -122,7 +129,7 @@ class Statics:
             if part.kind is Kind.OR and contains(part, Kind.LAMBDA):
                 with self.block(f"if not {self.value(part.args[0])}"):
                     self.require(either(*part.args[1:]), reason)
-            elif not (part.kind is Kind.LE and part.args[0] is ZERO and is_size(part.args[1])):
+            elif not _is_evident(part):
                 self.decline_if(f"not {self.value(part)}", reason)
 
     def value(self, term: Term) -> str:
@@ -153,8 +160,10 @@ class Statics:
 
     def bits(self, term: Term, dtype: DType, is_compared: bool = False) -> str:
         """Those of a real in a dtype, as an integer."""
-        names = [VALUES if dtype == self.lowered.dtype else dtype.name, *["float64"] * is_compared]
-        return self.let(self._programmed([term] * len(names), names, partial(_bits, dtype)))
+        if (key := (term, dtype, is_compared)) not in self.names:
+            names = [VALUES if dtype == self.lowered.dtype else dtype.name, *["float64"] * is_compared]
+            self.names[key] = self.let(self._programmed([term] * len(names), names, partial(_bits, dtype)))
+        return self.names[key]
 
     def _programmed(self, terms: Terms, dtypes: Any = None, then: Any = lambda value: value) -> str:
         program = Program(list(terms[0].free), terms, dtypes)

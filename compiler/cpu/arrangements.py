@@ -86,7 +86,7 @@ def _transposition(nest: SizedNest, levels: Levels) -> Arrangement | None:
     sides = [next((level for level in levels if level.steps[operand] == 1), None) for operand in (TARGET, 1)]
     if not (sides[0] and sides[1]) or sides[0].steps[1] in (0, 1) or sides[0].extent <= MOST_UNROLLED:
         return None
-    shortest = min(_least_share(sides[0]), _least_share(sides[1]), 64 // nest.body.operands[TARGET].size, 16)
+    shortest = min(_least_share(sides[0]), _least_share(sides[1]), kernels.VECTOR_BYTES // nest.body.operands[TARGET].size, 16)
     if shortest < LEAST_SQUARE:
         return None
     kernel = kernels.transposition(nest.body, 1 << shortest.bit_length() - 1)
@@ -162,8 +162,10 @@ def _vectorised(loop: For, nest: SizedNest, level: Level, has_unrolled: bool) ->
     lanes = min(kernels.VECTOR_BYTES // np.dtype(body.kind).itemsize, 1 << _least_share(level).bit_length() - 1)
     if is_dense and body.mode is Mode.ASSIGN and share(level) <= _MEDIUM and lanes >= _LEAST_LANES:
         return loop._replace(block=lanes, hints=f"vectorize.width={lanes} interleave.count=1 unroll.disable")
-    if is_dense and loop.extent and not is_costly:  # LLVM would mask so short a loop
-        return loop._replace(hints="unroll.full")
+    if is_dense and loop.extent and not is_costly:  # LLVM would mask a loop that it knows to be so short
+        if not level.role.is_over:
+            return loop._replace(hints="unroll.full")
+        loop = loop._replace(extent=None)
     count = 1 if has_unrolled or share(level) < 128 else 2 if share(level) < 512 else 4
     return loop._replace(hints=f"interleave.count={count} unroll.disable")
 

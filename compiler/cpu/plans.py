@@ -106,7 +106,7 @@ class Tasks(Plan):
             is_map = nest.body.mode is Mode.ASSIGN and not is_copy(nest) and inner[0].extent > MOST_UNROLLED
             is_across = any(level.steps[operand] == 1 and level.extent > MOST_UNROLLED for level in moving)
             if (sides or (is_map and is_across)) and operand not in self.checked(nest):
-                moving.sort(key=lambda level: (level not in inner, abs(level.steps[TARGET])))
+                moving.sort(key=lambda level: (level not in inner, level.role.is_over, abs(level.steps[TARGET])))
                 yield self._copied(nest, operand, moving)
         yield nest
 

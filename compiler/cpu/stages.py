@@ -120,10 +120,13 @@ def _least_chunk(nest: SizedNest, level: Level, largest: int, cuts: Sequence[Cut
         chunks = {each: cut.chunk for cut in cuts for each in cut.row}
         others = [chunks.get(each, each.extent) for each in nest.levels if each.role.is_over and each is not level]
         least = -(-LEAST_TERMS // math.prod(others))
-    if (sides := matrices(nest, nest.levels)) and level in (sides.rows, sides.columns, sides.terms):
+    sides = matrices(nest, nest.levels)
+    if sides and level in (sides.rows, sides.columns, sides.terms):
         least = max(least, PRODUCT_SIDE * (8 if level is sides.terms else 1))
+    # Where a fold reads each element many times, no array is as large as the nest.
+    large = largest if sides or nest.volume * _VECTOR < largest else min(largest, max(nest.footprints))
     moves = zip(level.steps, nest.footprints, strict=True)
-    steps = [abs(step) for step, footprint in moves if step and footprint * _VECTOR >= largest]
+    steps = [abs(step) for step, footprint in moves if step and footprint * _VECTOR >= large]
     run = RUN * (4 if largest > 16 * RUN * RUN * LEAST_TASKS else 1)  # which still leaves enough square tasks
     return max(least, run // min(steps, default=run))
 
