@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from opsem.differential.dtypes import is_float
-from opsem.differential.probing.probes import RAGGED, Axis, Point, Prober, is_integers
+from opsem.differential.probing.probes import RAGGED, Axis, Formula, Point, Prober, is_integers
 
 NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len|^[A-Z]$")
 """A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
@@ -82,6 +82,9 @@ class Axes:
         self.ignored = {axis for axis in self.spare if self._is_ignored(axis)}
         self._tie_equal()
         self._tie_keys_to_values()
+        ragged = {name: each.kind for name, each in prober.structures.items() if each.kind in RAGGED}
+        self.unfit = {(name, kind) for name, kind in ragged.items() if not self._fits(name)}
+        """The guesses at packed sequences that are wrong. Nothing else here can then be trusted."""
         self.broadcasts = self._broadcasts() if widens else {}
         """For an axis of 1 that broadcasts, the axis that it may also be as long as."""
 
@@ -249,8 +252,22 @@ class Axes:
 
     def _tie_total(self, total: Axis) -> None:
         """Slices past the end raise no error, so the packed axes need not have grown with it."""
-        packed = self._packed(total)
+        packed, counting = self._packed(total), self.members(Axis(total.name, 0))
+        packed = [axis for axis in packed if axis not in counting] or packed
         self.tie([total, *([axis for axis in packed if axis not in self.mixing] or packed)])
+
+    def _fits(self, name: str) -> bool:
+        """Whether sequences have an axis to lie on. Sections of a width may fill a share of one, which is noted."""
+        prober, total = self.prober, Axis(name)
+        structure, members = prober.structures[name], self.members(total)
+        if any(axis.name in prober.tensors and axis.position is not None for axis in members):
+            return structure.kind == "offsets" or Axis(name, 0) not in members
+        for axis in self.growth.get(total) or ():
+            is_double = axis.position is not None and prober.base[axis] == 2 * prober.base[total]
+            if is_double and not prober.run(prober.base | {total: prober.base[total] - 1}):
+                structure.total = Formula(lambda width: width // 2, (axis,))
+                return True
+        return False
 
     def _broadcasts(self) -> dict[Axis, Axis]:
         """Not for the last axis, or a tensor with one long axis: those are a scale for each row or column."""

@@ -84,6 +84,7 @@ class Description:
                 require(size == leads[lead], "the sizes agree")
             leads.setdefault(lead, size)
         sizes = {axis: leads[lead] for axis, lead in self.leader.items() if lead in leads}
+        sizes |= {Axis(name): each.total.at(sizes) for name, each in self.structures.items() if each.total}
         for axis, size in leads.items():
             if axis in self.broadcasts:
                 require((size == 1) | (size == sizes[self.broadcasts[axis]]), "it broadcasts")

@@ -1,4 +1,4 @@
-"""What an integer tensor means: offsets, lengths, indices or plain numbers, and up to which size."""
+"""What an integer tensor means: lengths, indices or plain numbers, and up to which size."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,12 +22,9 @@ from opsem.differential.probing.probes import (
     Run,
     Structure,
     constant,
-    is_integers,
     lengths_in,
 )
 
-_NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
-_NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
 _NAMES_NATURALS = re.compile(r"pos|len|count|num|size|step|time|id[sx]|ind|tok|offs|mask|shift|^[nt]$")
 """No caller makes these negative, whatever the reference would give."""
 _NAMES_A_PERMUTATION = re.compile(r"perm|order|sort|shuffle")
@@ -45,58 +42,6 @@ _SENTINELS = (-1, -100)
 """The usual ones: of serving kernels, and of PyTorch's losses."""
 _TELLING = 4
 """An order among fewer elements may be chance."""
-
-
-def ragged(
-    example: Mapping[str, Any], numbers: Sequence[str], is_idle: Callable[[str, Any], bool]
-) -> tuple[dict[str, Structure], dict[str, int]]:
-    """The tensors that describe packed sequences, with their totals, and the Python integers that give the longest.
-
-    `is_idle` says whether another value of an argument is refused or has no effect.
-    """
-
-    def is_full(name: str) -> bool:
-        more = example[name].copy()
-        more[-1] += 1
-        return is_idle(name, more)
-
-    tensors = {name: x for name, x in example.items() if type(x) is np.ndarray}
-    vectors = {name: x.astype(np.int64) for name, x in tensors.items() if is_integers(x) and x.ndim == 1}
-    found, totals = {}, {}
-    for name, x in vectors.items():
-        shapes = [other.shape for key, other in tensors.items() if key != name]
-        # After an axis with an element for each sequence, they are padded and not packed.
-        packed = {size for shape in shapes for k, size in enumerate(shape) if len(x) == 1 or len(x) not in shape[:k]}
-        is_named, last = bool(_NAMES_OFFSETS.search(name)), int(x[-1])
-        is_sorted = bool((np.diff(x) >= 0).all()) and (is_named or bool((x != np.arange(len(x))).any()))
-        if x.min() < 0 or not x.any():
-            continue
-        if is_sorted and x[0] == 0 and any(last in shape for shape in shapes):
-            found[name], totals[name] = Structure("offsets"), last
-        elif is_sorted and last in packed and len(x) > 1 and (is_named or is_full(name)):
-            found[name], totals[name] = Structure("ends"), last
-        elif x.sum() in packed and len(x) > 1 and (_NAMES_COUNTS.search(name) or (x.sum() != len(x) and is_full(name))):
-            found[name], totals[name] = Structure("counts"), int(x.sum())
-        elif is_sorted and x[0] == 0 and is_named:
-            firsts = [shape[0] for shape in shapes if shape and shape[0] > last]
-            integral = [len(other) for other in vectors.values() if len(other) in firsts]
-            if firsts:
-                found[name], totals[name] = Structure("starts"), min(integral or firsts)
-    lengths = {name: lengths_in(vectors[name], found[name].kind, totals[name]) for name in found}
-    for first, name in itertools.combinations(sorted(found, key=lambda name: RAGGED.index(found[name].kind)), 2):
-        a, b = lengths[first], lengths[name]
-        may_be_longer = found[first].kind == found[name].kind == "offsets"
-        if len(a) == len(b) and not found[name].follows and (b >= a if may_be_longer else b == a).all():
-            found[name].follows, found[name].is_longer = first, bool((b > a).any())
-    longest = {name: int(lengths.get(name, x).max()) for name, x in vectors.items()}
-    sizes = {size for x in tensors.values() for size in x.shape}
-    for name in [name for name in numbers if "max" in name and (totals or example[name] not in sizes)]:
-        if fitting := [key for key in longest if longest[key] <= example[name] and "pos" not in name]:
-            closest = max(fitting, key=lambda key: (longest[key], key.rpartition("_")[2] in name.split("_")))
-            is_exact = example[name] == longest[closest] and "len" in name
-            if is_exact or is_idle(name, longest[closest] - 1):  # otherwise it cuts the sequences short
-                found[name] = Structure("longest", follows=closest)
-    return found, totals
 
 
 class Meaning:

@@ -88,6 +88,8 @@ class Structure:
     """The tensor whose sequences these are, or are no shorter than."""
     is_longer: bool = False
     """Whether they may be longer."""
+    total: Formula | None = None
+    """What sequences add up to, if that is only a share of an axis."""
 
 
 def lengths_in(array: Array, kind: str, total: int) -> Array:

@@ -15,9 +15,10 @@ from opsem.differential.dtypes import Array, is_float, is_half, peak
 from opsem.differential.errors import UsageError
 from opsem.differential.probing.axes import NAMES_A_SIZE, Axes
 from opsem.differential.probing.description import Description
-from opsem.differential.probing.integers import Meaning, ragged
+from opsem.differential.probing.integers import Meaning
 from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Prober, Run, Structure, is_integers
 from opsem.differential.probing.relations import Relations
+from opsem.differential.probing.sequences import ragged
 from opsem.reference.bounds.units import unit_roundoff
 from opsem.spec import Expr, minimum
 
@@ -65,8 +66,11 @@ class Survey:
         refusal: Refusal | None = None,
     ) -> None:
         self.subject, self.widens = subject, widens
-        self.prober = prober = _prober(subject, example, integers, refusal)
-        self.axes = axes = Axes(prober, widens)
+        unfit: set[tuple[str, str]] = set()
+        while (axes := Axes(_prober(subject, example, integers, refusal, unfit), widens)).unfit:
+            unfit |= axes.unfit
+        self.axes, self.prober = axes, axes.prober
+        prober = axes.prober
         self._free_longer_sequences()
         self.sorted = self._searched()
         unknown = [name for name in self._find_structures() if name not in stated]
@@ -77,7 +81,9 @@ class Survey:
         self.usual = prober.run(prober.base)
         if self.usual.is_refused:  # the check goes on in the reference's own domain
             raise UsageError(f"the kernel refuses values like the example's: {self.usual.error}")
-        self.relations = relations = Relations(axes, self._known(), axes.classes if unknown else ignored)
+        # The sections of a width each have a meaning of their own, as time, height and width do.
+        sections = [axes.leader[Axis(name, 0)] for name, each in prober.structures.items() if each.total]
+        self.relations = relations = Relations(axes, self._known(), axes.classes if unknown else ignored + sections)
         for axis in relations.free:
             if relations.least[axis] and self._may_be_empty(axis, empties) and relations.takes(axis, 0):
                 relations.least[axis] = 0
@@ -340,7 +346,13 @@ def _capped(most: Formula, cap: int) -> Formula:
     return Formula(capped, most.axes)
 
 
-def _prober(subject: Subject, example: Mapping[str, Any], integers: Sequence[str], refusal: Refusal | None) -> Prober:
+def _prober(
+    subject: Subject,
+    example: Mapping[str, Any],
+    integers: Sequence[str],
+    refusal: Refusal | None,
+    unfit: Collection[tuple[str, str]],
+) -> Prober:
     is_small = sum(x.size for x in example.values() if type(x) is np.ndarray) <= SMALL
     if is_small:
         subject.settle(example)
@@ -351,7 +363,7 @@ def _prober(subject: Subject, example: Mapping[str, Any], integers: Sequence[str
         run = subject.attempt({**example, name: value})
         return not run or run.is_like(subject.attempt(example))
 
-    prober = Prober(subject.attempt, example, integers, *ragged(example, integers, is_idle))
+    prober = Prober(subject.attempt, example, integers, *ragged(example, integers, is_idle, unfit))
     prober.refusal = refusal or prober.refusal
     if not (run := prober.run(prober.base) if is_small else prober.shrink()):
         raise UsageError(f"the reference fails on its example: {run.error}")
