@@ -1,67 +1,20 @@
-"""Which axes have to be equal. Each is made longer, with as few others as the reference needs to go on."""
+"""Which axes have to be equal. That follows from which others each needs in order to grow."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 from opsem.differential.dtypes import is_float
+from opsem.differential.probing.growth import grown, growth_of, use_spare_room
 from opsem.differential.probing.probes import RAGGED, Axis, Formula, Point, Prober, is_integers
 
 NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len|^[A-Z]$")
 """A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
-
-
-Partners = Mapping[Axis, Iterable[Axis]]
-"""For an axis, those that are known to be equal to it."""
-
-
-def _moves(prober: Prober, seed: Axis, target: int, changes: Point, partners: Partners | None) -> Iterator[Point]:
-    """What else might have to grow: axes of its length, and with `partners` others, in proportion or by as much."""
-    base, size = prober.base, prober.base[seed]
-    others = [axis for axis in base if axis not in changes]
-
-    def place(axis: Axis, from_end: bool) -> int | None:
-        return None if axis.position is None else axis.position - from_end * prober.tensors[axis.name].ndim
-
-    def subsets(axes: list[Axis], like: Axis) -> Iterator[Iterable[Axis]]:
-        yield from ([axis] for axis in axes)
-        yield from ([axis for axis in axes if place(axis, end) == place(like, end)] for end in (False, True))
-        yield axes
-
-    equal = [axis for axis in others if base[axis] == size]
-    for axes in (*subsets(equal, seed), *itertools.islice(itertools.combinations(equal, 2), 45)):
-        yield dict.fromkeys(axes, target)
-    if partners is None:
-        return
-    for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
-        group = [axis for axis in others if base[axis] == length]
-        for new in dict.fromkeys([length * target // (size or 1), length + target - size]):
-            for axes in subsets(group, group[0]):
-                yield {each: new for axis in axes for each in partners.get(axis, [axis])}
-
-
-def grown(prober: Prober, seed: Axis, target: int, partners: Partners | None) -> Point | None:
-    """The changes with which one axis can have this length. Each that is added gets the reference past an error."""
-    base, changes = prober.base, {seed: target}
-    run = prober.run(base | changes)
-    while not run:
-        best = None
-        for move in _moves(prober, seed, target, changes, partners):
-            further = prober.run(base | changes | move)
-            if further or further.progress > run.progress:
-                best = move, further
-                break
-            if best is None and further.progress == run.progress and further.error != run.error:
-                best = move, further  # one operation may have several operands to complain of
-        if best is None:
-            return None
-        changes, run = changes | best[0], best[1]
-    for axis in [*changes][1:]:
-        fewer = {other: size for other, size in changes.items() if other != axis}
-        changes = fewer if prober.run(base | fewer) else changes
-    return changes
+NAMES_SPLITS = re.compile(r"splits|split_?k|num_warps", re.IGNORECASE)
+"""One with such a name says how many share the work, which is a kernel's own affair."""
 
 
 class Axes:
@@ -70,10 +23,14 @@ class Axes:
     def __init__(self, prober: Prober, widens: bool) -> None:
         self.prober = prober
         self.leader = {axis: axis for axis in prober.base}
+        if widens:
+            use_spare_room(prober)
         self._lengthen_ones(widens)
         self._part_equal_offsets()
         base, usual = prober.base, prober.run(prober.base)
-        self.growth = self._growth()
+        self.growth = growth_of(prober)
+        self.products = self._match_indices()
+        """Claims that an integer tensor has an element for each place on two axes of another."""
         runs = {axis: prober.run(base | changes) for axis, changes in self.growth.items() if changes}
         self.mixing = {axis for axis, run in runs.items() if not run.starts_like(usual)}
         """Those whose further elements change the results of the others, as in a sum."""
@@ -88,21 +45,39 @@ class Axes:
         self.broadcasts = self._broadcasts() if widens else {}
         """For an axis of 1 that broadcasts, the axis that it may also be as long as."""
 
-    def _growth(self) -> dict[Axis, Point | None]:
-        """Equal axes are found first. Otherwise a reshape would let any axis make up for another."""
-        prober = self.prober
-        targets = {axis: max(2 * n, n + 2) for axis, n in prober.base.items() if n > 1 or axis.position is None}
-        found = {axis: grown(prober, axis, target, None) for axis, target in targets.items()}
-        partners = {
-            axis: [other for other in changes if axis in (found.get(other) or ())]
-            for axis, changes in found.items()
-            if changes
-        }
-        for axis in [axis for axis in found if found[axis] is None]:
-            found[axis] = grown(prober, axis, targets[axis], partners)
-        for axis in [axis for axis in found if found[axis] is None]:  # the search may only get there from another
-            found[axis] = next((changes for changes in found.values() if changes and axis in changes), None)
-        return found
+    def _match_indices(self) -> list[Formula]:
+        """A reshape to -1 takes twice the rows for as many indices, which no caller means. One more row shows it."""
+        prober, base, growth, products = self.prober, self.prober.base, self.growth, []
+        counts = [Axis(name, x.ndim - 1) for name, x in prober.tensors.items() if is_integers(x) and x.ndim]
+        leading = [
+            [Axis(name, k) for k in range(n)] for name, x in prober.tensors.items() for n in (1, 2) if n <= x.ndim
+        ]
+        for count, factors in itertools.product(counts, leading):
+            rows = factors[0]
+            if (
+                count.name == rows.name
+                or count.name in prober.structures
+                or not all(map(growth.get, [count, *factors]))
+            ):
+                continue
+            if any(point[count] != math.prod(point[axis] for axis in factors) for point in (base, prober.given)):
+                continue
+            own, theirs = growth[count] or {}, growth[rows] or {}
+            if count in theirs and rows in own:
+                continue
+            more = base | {axis: base[rows] + 1 for axis in theirs if axis in self.twins(rows)}
+            matched = more | {count: math.prod(more[axis] for axis in factors)}
+            if (
+                prober.run(matched)
+                and not prober.run(more | {count: base[count]})
+                and not prober.run(base | {count: matched[count]})
+            ):
+                growth[count] = {count: own[count]} | theirs
+                for axis in factors:
+                    growth[axis] = (growth[axis] or {}) | {count: own[count]}
+                if len(factors) > 1:
+                    products.append(Formula(lambda n, a, b: n == a * b, (count, *factors)))
+        return products
 
     def tie(self, axes: Iterable[Axis]) -> None:
         leaders = {self.leader[axis] for axis in axes}
@@ -146,7 +121,7 @@ class Axes:
         ones = [axis for axis in ones if not self._is_vector(axis.name)]
         for seed in ones if widens else [axis for axis in ones if axis == next(iter(prober.base))]:
             size = next(n for n in itertools.count(3, 2) if n not in prober.base.values())
-            changes = grown(prober, seed, size, {}) if prober.base[seed] == 1 else None
+            changes = grown(prober, prober.base, {seed: size}, {}) if prober.base[seed] == 1 else None
             if changes is None:
                 continue
             for other in ones:  # it would broadcast, which the example does not show
@@ -217,11 +192,10 @@ class Axes:
                 self.tie(other for other in twins if not self.growth.get(other) and prober.base[axis] > 1)
             if axis in vectors:
                 self.tie(other for other in twins if other in vectors)
-            is_number, sizes = axis.name not in prober.tensors, [each for each in twins if each.position is not None]
-            if axis in self.spare and not is_number:
-                self.tie(other for other in twins if other in self.spare and other.name in prober.tensors)
-            if sizes and (axis in self.ignored or (is_number and NAMES_A_SIZE.search(axis.name))):
-                self.tie([axis, *sizes] if prober.base[axis] > 1 else [])
+            if axis in self.spare and axis.name in prober.tensors:
+                self.tie(other for other in twins if self._are_spare_alike(axis, other))
+            if prober.base[axis] > 1:
+                self.tie([axis, *[other for other in twins if self._may_state(axis, other)]])
         for name, structure in prober.structures.items():
             if structure.kind in RAGGED:
                 self._tie_total(Axis(name))
@@ -231,13 +205,33 @@ class Axes:
             if structure.follows and name in prober.tensors:
                 self.tie([Axis(name, 0), Axis(structure.follows, 0)])
 
+    def _are_spare_alike(self, axis: Axis, other: Axis) -> bool:
+        """The rows of a table and its width are not, nor the scales of two different axes."""
+        if other not in self.spare or other.name not in self.prober.tensors:
+            return False
+        needs = [changes for seed, changes in self.growth.items() if changes and seed not in (axis, other)]
+        return axis.position == other.position or all((axis in each) == (other in each) for each in needs)
+
+    def _may_state(self, axis: Axis, size: Axis) -> bool:
+        """Whether a kernel may take it for this size, though the reference runs where they differ."""
+        if size.position is None:
+            return False
+        if axis in self.ignored:
+            return size in self.ignored or not NAMES_SPLITS.search(axis.name)
+        if axis.name in self.prober.tensors or not NAMES_A_SIZE.search(axis.name):
+            return False
+        is_unrelated = size in self.spare and axis not in self.spare
+        return not (is_unrelated or self._is_part(size, axis) or self._is_part(axis, size))
+
     def _is_part(self, part: Axis, whole: Axis) -> bool:
         """Whether a width is that of a slice, as in a partial rotary embedding. A loop's count is not."""
         prober = self.prober
         for name, position in (part, whole):
             x = prober.tensors.get(name)
-            if x is None or not is_float(x.dtype) or position != x.ndim - 1:
+            if x is not None and (not is_float(x.dtype) or position != x.ndim - 1):
                 return False
+        if whole not in (self.growth.get(part) or ()) or part in (self.growth.get(whole) or [part]):
+            return False
         is_loop = prober.run(prober.base | (self.growth[part] or {})).progress != prober.run(prober.base).progress
         return whole.position != 0 and whole not in self.spare and not is_loop
 

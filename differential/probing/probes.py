@@ -21,8 +21,6 @@ _MOST_ELEMENTS = 1 << 26
 """No probe is larger."""
 _MOST_WORK, _ANY_GROWTH = 1 << 23, 4
 """Nor does one compute more elements, which take a quarter of a second, unless it is at most 4 times the base."""
-_MOST_DRAWN = 1_000_003
-"""A larger probe repeats its random values. A prime keeps its rows apart."""
 _SHORT, _MOST_SHRINKS = (8, 64), 300
 """The lengths that a large example's axes are halved to, and how many mixtures of them are tried."""
 
@@ -164,6 +162,11 @@ class Run:
         return self.results.shapes if isinstance(self.results, Deferred) else [x.shape for x in self.results or ()]
 
     @property
+    def is_blank(self) -> bool:
+        """Whether it has nothing but zeros, as when sizes that do not fit leave an operand empty."""
+        return not any(x.any() for x in self.results or ())
+
+    @property
     def has_nan(self) -> bool:
         return any(np.isnan(x).any() for x in self.results or ())
 
@@ -236,13 +239,14 @@ class Prober:
             return _describing(self._sequences(name, point, has_empty), structure.kind)
         if structure and structure.most and structure.kind != "integers":
             most = structure.most.at(point)
-            steps = np.arange(math.prod(shape)).reshape(shape) * (structure.kind == "indices")
-            return np.asarray(most - steps % max(most + 1, 1))
+            places = np.arange(math.prod(shape)).reshape(shape) * (structure.kind == "indices")
+            return np.asarray(most - places % max(most + 1, 1))
         if shape == known.shape:
             return known
         corner = tuple(map(slice, map(min, shape, known.shape)))
-        drawn = np.random.default_rng(0).choice(known[corner].ravel(), min(math.prod(shape), _MOST_DRAWN))
-        made = np.resize(drawn, shape)
+        # An element depends on its index alone, so that probes of different sizes can be compared.
+        steps = [np.random.default_rng(k).integers(known.size, size=n) for k, n in enumerate(shape)]
+        made = np.take(known, reduce(np.add.outer, steps), mode="wrap")
         made[corner] = known[corner]
         return made
 

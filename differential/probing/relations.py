@@ -33,15 +33,16 @@ _USUAL_AXIS, _USUAL_INTEGER, _USUAL_GROWTH = 512, 128, 8
 """They are tried up to here, or to so many times the base. The work may grow as their square or cube."""
 
 
-def _claims(classes: Sequence[Axis], base: Point) -> Iterator[Formula]:
+def _claims(classes: Sequence[Axis], base: Point, given: Point) -> Iterator[Formula]:
     """Of those that explain as much, the first is taken, so the weakest come first."""
     for a, b in itertools.permutations(classes, 2):
         yield Formula(lambda x, y: x % y == 0, (a, b))
         yield from (Formula(lambda x, y, k=k: x <= y + k, (a, b)) for k in (1, 0, -1))
+        yield Formula(lambda x, y: 2 * x <= y, (a, b))
         yield Formula(lambda x, y, k=base[a] - base[b]: x == y + k, (a, b))
         if (ratio := -(-base[a] // max(base[b], 1))) > 1:
             yield Formula(lambda x, y, k=ratio: x == k * y, (a, b))
-            for k in dict.fromkeys([ratio, 1 << (ratio - 1).bit_length()]):
+            for k in dict.fromkeys([ratio, 1 << (ratio - 1).bit_length(), given[a] // max(given[b], 1) or 1]):
                 yield Formula(lambda x, y, k=k: y == (x + k - 1) // k, (a, b))
                 yield Formula(lambda x, y, k=k: y == x // k, (a, b))
     for a in classes:
@@ -79,7 +80,7 @@ class Relations:
         self._tight = [axis for axis in axes.classes if self._is_tight(axis)]
         free = [axis for axis in axes.classes if axis not in fixed and (base[axis] > 1 or axis in axes.growth)]
         self.free = [axis for axis in free if axis in self.longer or self._can_shrink(axis)]
-        self._candidates = [*_claims(self.free, base)]
+        self._candidates = [*_claims(self.free, base, self.prober.given)]
         self.claims: list[Formula] = []
         self.least: dict[Axis, int] = {}
         self.most: dict[Axis, int] = {}
@@ -87,7 +88,8 @@ class Relations:
             self._note(self._with(base, axis, point[axis]))
         self._explain()
         for turn in range(_ROUNDS):
-            if not [axis for axis in self.free if self._explore(axis, turn)]:
+            surprises = [axis for axis in self.free if self._explore(axis, turn)]
+            if not self._refute() and not surprises:
                 break
         for axis in self.free:
             self._loosen(axis)
@@ -157,10 +159,10 @@ class Relations:
         symbols = {axis: Expr(self._symbols[lead]) for axis, lead in self.axes.leader.items()}
         return [*conjuncts(simplify(claim.at(symbols).term))]
 
-    def solved(self, axis: Axis, size: int, is_literal: bool = False) -> Point | None:
-        """The base with this size as nearly as the claims allow. If `is_literal`, those of it alone do not count."""
+    def solved(self, axis: Axis, size: int, without: Sequence[Formula] = ()) -> Point | None:
+        """The base with this size, as nearly as the other claims allow."""
         base, symbols = self.prober.base, self._symbols
-        claims = [*self.known, *[claim for claim in self.claims if not (is_literal and claim.axes == (axis,))]]
+        claims = [*self.known, *[claim for claim in self.claims if claim not in without]]
         terms = [term for claim in claims for term in self._conjuncts(claim)]
         for other, symbol in symbols.items():
             least = min(size, 1) if other == axis else min(self.least.get(other, 1), base[other])
@@ -183,7 +185,7 @@ class Relations:
         for size in [
             size for size in dict.fromkeys(sizes) if _TRIALS[0] <= size <= max(3 * own, 300) or size == own + 1
         ]:
-            point = self.solved(axis, size, is_literal=turn == 0)
+            point = self.solved(axis, size, self._own(axis) if turn == 0 else ())
             if point is None or point in self.bad or point in self.good:
                 continue
             if not self._note(point) and axis in self.longer:
@@ -191,9 +193,32 @@ class Relations:
             self._explain()
         return len(self.bad) > was
 
+    def _own(self, axis: Axis) -> list[Formula]:
+        return [claim for claim in self.claims if claim.axes == (axis,)]
+
+    def _refute(self) -> bool:
+        """Exploring stays within the claims, so it cannot show that one is too narrow, as a multiple for a ceiling."""
+        was = len(self.good)
+        while (point := next(self._counterexamples(), None)) is not None:
+            self.good.append(point)
+            self._explain()
+        return len(self.good) > was
+
+    def _counterexamples(self) -> Iterator[Point]:
+        """Sizes that the reference takes, and that break just one claim."""
+        base = self.prober.base
+        for claim in self.claims:
+            for axis in claim.axes:
+                for size in (base[axis] - 1, base[axis] + 1, 2 * base[axis], _TRIALS[0]):
+                    point = self.solved(axis, size, [claim]) if size > 1 else None
+                    if point and not _holds(claim, point) and not self._run(point).is_blank:
+                        yield point
+
     def _repair(self, point: Point, axis: Axis) -> None:
         """Look for another size that lets it have this one, or it would seem to be at fault alone."""
         size, base = point[axis], self.prober.base
+        if self._tight and self._note(self._fitted(point, axis)):
+            return
         for other in [other for other in self.longer if other != axis]:
             sizes = [size, size + base[other] - base[axis], size * max(2, base[other] // max(base[axis], 1))]
             for new in dict.fromkeys(sizes):
@@ -201,6 +226,21 @@ class Relations:
                 if new > 1 and self.prober.can_afford(repaired) and self._run(repaired):
                     self._note(repaired)
                     return
+
+    def _fitted(self, point: Point, axis: Axis) -> Point:
+        """With each other axis that is set exactly as short as the reference lets it be."""
+        base, tight = self.prober.base, [each for each in self._tight if each != axis]
+        factor = max(-(-max(point[each], base[each]) // max(min(point[each], base[each]), 1)) for each in self.free)
+        for each in tight:
+            point = self._with(point, each, factor * base[each] + 1)
+        ample = self.prober.run(point)
+
+        def is_enough(each: Axis, size: int) -> bool:
+            return self.prober.run(self._with(point, each, size)).is_like(ample)
+
+        for each in tight if ample else ():
+            point = self._with(point, each, 1 + bisect.bisect(range(1, point[each]), False, key=partial(is_enough, each)))
+        return point
 
     def takes(self, axis: Axis, size: int) -> bool:
         point = self.solved(axis, size)
@@ -231,7 +271,7 @@ class Relations:
     def _admits(self, axis: Axis, size: int) -> bool:
         """As far as the claims of it alone go."""
         is_within = self.least[axis] <= size <= self.most.get(axis, size)
-        return is_within and all(_holds(claim, {axis: size}) for claim in self.claims if claim.axes == (axis,))
+        return is_within and all(_holds(claim, {axis: size}) for claim in self._own(axis))
 
     def _list(self, axis: Axis) -> None:
         """If the kernel takes usual sizes that the claims leave out, a list of those that it takes replaces them."""
@@ -240,7 +280,7 @@ class Relations:
             return
 
         def is_taken(size: int) -> bool:
-            point = self.solved(axis, size, is_literal=True) if axis in self.free else self._with(base, axis, size)
+            point = self.solved(axis, size, self._own(axis)) if axis in self.free else self._with(base, axis, size)
             return point is not None and point[axis] == size and self._note(point)
 
         is_integer = all(each.position is None for each in self.axes.members(axis))

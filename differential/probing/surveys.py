@@ -94,7 +94,7 @@ class Survey:
             leader=axes.leader,
             least=relations.least,
             most=relations.most,
-            relations=relations.claims,
+            relations=[*relations.claims, *axes.products],
             structures={} if unknown else prober.structures,
             has_empty=bool(empty) and (self.usual.has_nan or not empty.has_nan),
             broadcasts={} if unknown else axes.broadcasts,
@@ -170,7 +170,7 @@ class Survey:
 
     def _known(self) -> list[Formula]:
         """What the sizes need for the structures to exist."""
-        found = []
+        found = [*self.axes.products]
         for name, structure in self.prober.structures.items():
             most, of = structure.most, structure.follows
             if structure.kind == "lengths" and most and structure.least:

@@ -1,0 +1,116 @@
+"""Making an axis longer, with as few others as the reference needs to go on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from opsem.differential.probing.probes import Axis, Point, Prober
+
+Partners = Mapping[Axis, Iterable[Axis]]
+"""For an axis, those that are known to be equal to it."""
+
+
+def _moves(
+    prober: Prober, base: Point, seed: Axis, target: int, changes: Point, partners: Partners | None
+) -> Iterator[Point]:
+    """What else might have to grow: axes of its length, and with `partners` others, in proportion or by as much."""
+    size = base[seed]
+    others = [axis for axis in base if axis not in changes]
+
+    def place(axis: Axis, from_end: bool) -> int | None:
+        return None if axis.position is None else axis.position - from_end * prober.tensors[axis.name].ndim
+
+    def subsets(axes: list[Axis], like: Axis) -> Iterator[Iterable[Axis]]:
+        yield from ([axis] for axis in axes)
+        yield from ([axis for axis in axes if place(axis, end) == place(like, end)] for end in (False, True))
+        yield axes
+
+    equal = [axis for axis in others if base[axis] == size]
+    for axes in (*subsets(equal, seed), *itertools.islice(itertools.combinations(equal, 2), 45)):
+        yield dict.fromkeys(axes, target)
+    if partners is None:
+        return
+    for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
+        group = [axis for axis in others if base[axis] == length]
+        for new in dict.fromkeys([length * target // (size or 1), length + target - size]):
+            for axes in subsets(group, group[0]):
+                yield {each: new for axis in axes for each in partners.get(axis, [axis])}
+
+
+def grown(prober: Prober, base: Point, changes: Point, partners: Partners | None) -> Point | None:
+    """The changes with which the first of these can be made. Each that is added gets the reference past an error."""
+    seed, target = next(iter(changes.items()))
+    run = prober.run(base | changes)
+    while not run:
+        best = None
+        for move in _moves(prober, base, seed, target, changes, partners):
+            further = prober.run(base | changes | move)
+            if further or further.progress > run.progress:
+                best = move, further
+                break
+            if best is None and further.progress == run.progress and further.error != run.error:
+                best = move, further  # one operation may have several operands to complain of
+        if best is None:
+            return None
+        changes, run = changes | best[0], best[1]
+    for axis in [*changes][1:]:
+        fewer = {other: size for other, size in changes.items() if other != axis}
+        changes = fewer if prober.run(base | fewer) else changes
+    return changes
+
+
+def growth_of(prober: Prober) -> dict[Axis, Point | None]:
+    """Equal axes are found first. Otherwise a reshape would let any axis make up for another."""
+    base = prober.base
+    targets = {axis: max(2 * n, n + 2) for axis, n in base.items() if n > 1 or axis.position is None}
+    found = {axis: grown(prober, base, {axis: target}, None) for axis, target in targets.items()}
+    _part(prober, found)
+    partners = {
+        axis: [other for other in changes if axis in (found.get(other) or ())]
+        for axis, changes in found.items()
+        if changes
+    }
+    usual = prober.run(base)
+    for axis in [axis for axis in found if found[axis] is None]:
+        found[axis] = grown(prober, base, {axis: targets[axis]}, partners)
+        if found[axis] is None:  # several scales or tables may be too short at once, and a surplus does no harm
+            room = {each: n for each, n in targets.items() if prober.run(base | {each: n}).is_like(usual)}
+            found[axis] = grown(prober, base, {axis: targets[axis]} | room, partners) if room else None
+    for axis in [axis for axis in found if found[axis] is None]:  # the search may only get there from another
+        found[axis] = next((changes for changes in found.values() if changes and axis in changes), None)
+    _part(prober, found)
+    return found
+
+
+def _part(prober: Prober, found: dict[Axis, Point | None]) -> None:
+    """Where the search has taken another axis along, another way may do without it."""
+    for axis, other in itertools.permutations(found, 2):
+        changes, apart = found[axis] or {}, found[other] or {}
+        if other in changes and apart and axis not in apart and prober.base[other] == prober.base[axis]:
+            fewer = {each: size for each, size in changes.items() if each not in apart}
+            ways = [fewer, *[way for way in found.values() if way and axis in way and other not in way]]
+            found[axis] = next((way for way in ways if prober.run(prober.base | way)), changes)
+
+
+def use_spare_room(prober: Prober) -> None:
+    """Where one scale serves a whole block, a base within one block hides that. It then gets a second block."""
+    base, usual = prober.base, prober.run(prober.base)
+    axes = [axis for axis in base if axis.position is not None]
+    hiding = [axis for axis in axes if base[axis] == 1 or base != prober.given]
+    roomy = [axis for axis in hiding if all(prober.run(base | {axis: n}).is_like(usual) for n in (1, 2))]
+    roomy = [axis for axis in roomy if axis.name not in prober.structures]
+    start, found = base | dict.fromkeys(roomy, 2), Point()
+    for seed in [axis for axis in axes if roomy and axis not in roomy]:
+        moved = grown(prober, start, {seed: 2 * base[seed]}, None) if seed not in found else None
+        size = base[seed]
+        while moved and size <= prober.given[seed]:
+            size *= 2
+            longer = start | dict.fromkeys(moved, size)
+            if not (run := prober.run(longer)):
+                break
+            if needed := [axis for axis in roomy if not prober.run(longer | {axis: 1}).is_like(run)]:
+                found |= dict.fromkeys(moved, size) | dict.fromkeys(needed, 2)
+                break
+    if found and prober.run(base | found):
+        prober.rebase(base | found)
