@@ -29,8 +29,8 @@ class Axes:
         self._part_equal_offsets()
         base, usual = prober.base, prober.run(prober.base)
         self.growth = growth_of(prober)
-        self.products = self._match_indices()
-        """Claims that an integer tensor has an element for each place on two axes of another."""
+        self.claims = self._match_indices()
+        """How classes relate, where probing their sizes would not show it."""
         runs = {axis: prober.run(base | changes) for axis, changes in self.growth.items() if changes}
         self.mixing = {axis for axis, run in runs.items() if not run.starts_like(usual)}
         """Those whose further elements change the results of the others, as in a sum."""
@@ -39,6 +39,8 @@ class Axes:
         self.ignored = {axis for axis in self.spare if self._is_ignored(axis)}
         self._tie_equal()
         self._tie_keys_to_values()
+        for lead in self.classes if widens else ():
+            self._free_queries(lead)
         ragged = {name: each.kind for name, each in prober.structures.items() if each.kind in RAGGED}
         self.unfit = {(name, kind) for name, kind in ragged.items() if not self._fits(name)}
         """The guesses at packed sequences that are wrong. Nothing else here can then be trusted."""
@@ -168,7 +170,7 @@ class Axes:
         prober, (name, position) = self.prober, axis
         usual = prober.run(prober.base)
         if name not in prober.tensors:
-            small = prober.run(prober.base | {axis: 1 + (prober.base[axis] == 1)})
+            small = prober.changed(prober.base, {name: 1 + (prober.base[axis] == 1)})
             return not small or small.is_like(usual)
         is_spare = all(other in self.spare for other in prober.base if other.name == name)
         return (
@@ -262,6 +264,35 @@ class Axes:
                 structure.total = Formula(lambda width: width // 2, (axis,))
                 return True
         return False
+
+    def _free_queries(self, lead: Axis) -> None:
+        """One query may broadcast against keys that are otherwise as many. It then has one result, from them all.
+
+        An operand of 1 that is just repeated, as in a sum of two tensors, leaves the results as long as they were.
+        """
+        prober, members, size = self.prober, self.members(lead), self.prober.base[lead]
+        if len(members) < 2 or any(k is None or is_integers(prober.tensors[name]) for name, k in members):
+            return
+        ones = prober.base | dict.fromkeys(members, 1)
+        single = prober.run(ones)
+        if not single or single.shapes == prober.run(prober.base).shapes:
+            return
+
+        def stays_single(keys: Iterable[Axis]) -> bool:
+            run = prober.run(ones | dict.fromkeys(keys, size))
+            return run.shapes == single.shapes and not run.is_like(single)
+
+        ways = (grown(prober, ones, {seed: size}, None) for seed in members)
+        keys = next(([*way] for way in ways if way and way.keys() < {*members} and stays_single(way)), [])
+        for axis in members if keys else ():
+            if axis not in keys and stays_single([*keys, axis]):
+                keys.append(axis)
+        if keys:
+            queries = [axis for axis in members if axis not in keys]
+            self.leader |= {axis: axis for axis in members}
+            self.tie(keys)
+            self.tie(queries)
+            self.claims.append(Formula(lambda q, k: (q == 1) | (q == k), (queries[0], self.leader[keys[0]])))
 
     def _broadcasts(self) -> dict[Axis, Axis]:
         """Not for the last axis, or a tensor with one long axis: those are a scale for each row or column."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -125,6 +126,8 @@ class Description:
         else:
             claim = {"all": named.slots, "rows": named.expert_ids}.get(structure.distinct, named.indices)
             claim(x, most + 1, None if structure.is_sorted else structure.sentinel)
+            if structure.distinct == "all" and structure.sentinel is None and name not in self.batched:
+                named.stated(x, math.prod(x.shape[k] for k in range(self.ranks[name])) <= most + 1)
         if structure.is_sorted:
             named.stated(x, _is_sorted(x))
 

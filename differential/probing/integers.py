@@ -120,7 +120,14 @@ class Meaning:
                         [axis, *[each for each in axes.twins(axis) if each in involved and each not in formula.axes]]
                     )
                 return formula
-        return constant(limit) if not involved and (self.is_refused or self._selects_up_to(limit)) else None
+        for first, last in _last_blocks(involved, self.base, limit) if not self.is_refused else ():
+            if all(first.at(point) == value for point, value in measured):
+                return last
+        if involved or not (self.is_refused or self._selects_up_to(limit)):
+            return None
+        # Where two sizes set the same limit, as a padded axis and a table of its blocks do, neither moves it alone.
+        roomy = axes.longer(*[axis for axis in axes.spare if axes.longer(axis)])
+        return constant(limit) if roomy is None or self.limit(roomy, limit) == limit else None
 
     def _is_clamp(self, most: Formula) -> bool:
         """Whether it is only a Python integer at which the reference cuts lengths short, so that it expects longer."""
@@ -286,3 +293,12 @@ def _bounds(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[Formula]:
             return math.prod(sizes[:n], start=scale) - sum(sizes[n:]) - short
 
         yield Formula(bound, (*own, *less))
+
+
+def _last_blocks(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[tuple[Formula, Formula]]:
+    """The first and last length that end in the last block. A reference that counts blocks makes no difference."""
+    for count, size in itertools.permutations(axes, 2):
+        yield Formula(lambda n, k: (n - 1) * k + 1, (count, size)), Formula(lambda n, k: n * k, (count, size))
+    for count in axes:
+        k = (limit - 1) // max(base[count] - 1, 1)
+        yield Formula(lambda n, k=k: (n - 1) * k + 1, (count,)), Formula(lambda n, k=k: n * k, (count,))

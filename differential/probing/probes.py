@@ -213,6 +213,12 @@ class Prober:
         self.values = dict(self.tensors)
         self._runs: dict[Any, Run] = {}
 
+    def hold(self, names: Sequence[str]) -> None:
+        """These Python integers are no sizes after all, and keep their values."""
+        if names:
+            self.given = {axis: size for axis, size in self.given.items() if axis.name not in names}
+            self.rebase({axis: self.base[axis] for axis in self.given})
+
     def forget(self) -> None:
         self._runs.clear()
 

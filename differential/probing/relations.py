@@ -14,7 +14,7 @@ from random import Random
 
 from opsem.differential.generating.solver import Solver
 from opsem.differential.probing.axes import Axes
-from opsem.differential.probing.probes import Among, Axis, Formula, Point, Run
+from opsem.differential.probing.probes import RAGGED, Among, Axis, Formula, Point, Run
 from opsem.spec import Expr
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT
@@ -188,7 +188,7 @@ class Relations:
             point = self.solved(axis, size, self._own(axis) if turn == 0 else ())
             if point is None or point in self.bad or point in self.good:
                 continue
-            if not self._note(point) and axis in self.longer:
+            if not self._note(point) and self.axes.growth.get(axis):
                 self._repair(point, axis)
             self._explain()
         return len(self.bad) > was
@@ -239,12 +239,18 @@ class Relations:
             return self.prober.run(self._with(point, each, size)).is_like(ample)
 
         for each in tight if ample else ():
-            point = self._with(point, each, 1 + bisect.bisect(range(1, point[each]), False, key=partial(is_enough, each)))
+            point = self._with(
+                point, each, 1 + bisect.bisect(range(1, point[each]), False, key=partial(is_enough, each))
+            )
         return point
 
     def takes(self, axis: Axis, size: int) -> bool:
         point = self.solved(axis, size)
         run = self._run(point) if point and (size or point[axis] == 0) else Run()
+        if point and size and not run:  # it may only be too short for the longest of the packed sequences
+            for name in [name for name, each in self.prober.structures.items() if each.kind in RAGGED]:
+                point = self._with(point, Axis(name), point[Axis(name, 0)])
+            run = self._run(point) if point[axis] == size else run
         return bool(run) and (size > 0 or self.prober.run(self.prober.base).has_nan or not run.has_nan)
 
     def _loosen(self, axis: Axis) -> None:
@@ -290,9 +296,18 @@ class Relations:
             return
         untried = [size for size in _USUAL if size > most and self._admits(axis, size)]
         sizes = sorted({*filter(is_taken, usual), *untried, *[point[axis] for point in self.good]})
+        self._keep_among(axis, sizes)
+        self.longer.setdefault(axis, next(point for point in reversed(self.good) if point[axis] != base[axis]))
+
+    def offer(self, axis: Axis, sizes: Sequence[int]) -> None:
+        """A fixed size may also be any of these that is taken."""
+        taken = {size for size in sizes if self.prober.run(self._with(self.prober.base, axis, size))}
+        if taken - {self.prober.given[axis]}:
+            self._keep_among(axis, sorted({*taken, self.prober.given[axis]}))
+
+    def _keep_among(self, axis: Axis, sizes: Sequence[int]) -> None:
         self.claims = [*[claim for claim in self.claims if claim.axes != (axis,)], Formula(Among((*sizes,)), (axis,))]
         self.least[axis], self.most[axis] = sizes[0], sizes[-1]
-        self.longer.setdefault(axis, next(point for point in reversed(self.good) if point[axis] != base[axis]))
 
     def _limit_work(self, axis: Axis) -> None:
         usual = self.prober.run(self.prober.base).work.total()

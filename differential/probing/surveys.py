@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,9 +17,10 @@ from opsem.differential.errors import UsageError
 from opsem.differential.probing.axes import NAMES_A_SIZE, Axes
 from opsem.differential.probing.description import Description
 from opsem.differential.probing.integers import Meaning
-from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Prober, Run, Structure, is_integers
+from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Point, Prober, Run, Structure, is_integers
 from opsem.differential.probing.relations import Relations
 from opsem.differential.probing.sequences import ragged
+from opsem.differential.probing.switches import is_flag, tuning_values
 from opsem.reference.bounds.units import unit_roundoff
 from opsem.spec import Expr, minimum
 
@@ -87,6 +89,8 @@ class Survey:
         for axis in relations.free:
             if relations.least[axis] and self._may_be_empty(axis, empties) and relations.takes(axis, 0):
                 relations.least[axis] = 0
+        for axis in [axis for axis in ignored if axes.members(axis) == [axis] and axis.name in integers]:
+            relations.offer(axis, tuning_values(axis.name, prober.given[axis]))
         empty = prober.accepted(prober.arguments(prober.base, has_empty=True)) if prober.structures else self.usual
         self.description = Description(
             ranks={name: x.ndim for name, x in prober.tensors.items()},
@@ -94,7 +98,7 @@ class Survey:
             leader=axes.leader,
             least=relations.least,
             most=relations.most,
-            relations=[*relations.claims, *axes.products],
+            relations=[*relations.claims, *axes.claims],
             structures={} if unknown else prober.structures,
             has_empty=bool(empty) and (self.usual.has_nan or not empty.has_nan),
             broadcasts={} if unknown else axes.broadcasts,
@@ -170,7 +174,7 @@ class Survey:
 
     def _known(self) -> list[Formula]:
         """What the sizes need for the structures to exist."""
-        found = [*self.axes.products]
+        found = [*self.axes.claims]
         for name, structure in self.prober.structures.items():
             most, of = structure.most, structure.follows
             if structure.kind == "lengths" and most and structure.least:
@@ -189,7 +193,20 @@ class Survey:
             return False
         is_batch = axis == next(iter(self.prober.base)) and axis not in self.axes.mixing
         is_sum = axis in self.axes.mixing and not structures and self.subject.is_polynomial(self.usual)
-        return axis.position is not None and (empties or is_batch or is_sum)
+        if axis.position is None or not (empties or is_batch or is_sum):
+            return False
+        none, one = (self.relations.solved(axis, size) for size in (0, self.relations.least[axis]))
+        return none is not None and one is not None and self._is_empty_as_expected(none, one, is_sum)
+
+    def _is_empty_as_expected(self, none: Point, one: Point, is_sum: bool) -> bool:
+        """An axis of 0 shortens only the results that follow it, and no terms add up to as much as zeros do."""
+        prober = self.prober
+        empty, short = prober.run(none), prober.run(one)
+        emptied = [name for name in prober.tensors if 0 in prober.shape(name, none)]
+        if is_sum and one != prober.base and short.shapes == self.usual.shapes:
+            return empty.is_like(prober.changed(one, {name: 0 * prober.arguments(one)[name] for name in emptied}))
+        sizes = zip(*[itertools.chain(*run.shapes) for run in (empty, short, self.usual)], strict=False)
+        return one == prober.base or all(at_none == at_one or at_one != usual for at_none, at_one, usual in sizes)
 
     @cached_property
     def _wild(self) -> dict[str, Array]:
@@ -370,4 +387,5 @@ def _prober(
     if not is_small:
         subject.settle(prober.arguments(prober.base))
     prober.use_fractions()
+    prober.hold([name for name in integers if Axis(name) in prober.given and is_flag(prober, name)])
     return prober

@@ -1,11 +1,13 @@
-"""Python numbers with a value that switches something off, as `window=-1` and `softcap=0.0` do."""
+"""Python numbers that are no sizes: flags, tuning, and those with an off value such as `window=-1`."""
 
 from __future__ import annotations
 
+import re
 from functools import cache
 
 import numpy as np
 
+from opsem.differential.probing.axes import NAMES_SPLITS
 from opsem.differential.probing.probes import Prober, Run
 
 _LIMITS = (2, 4, 1)
@@ -14,6 +16,38 @@ _PAST_ANY = 4096
 """Longer than a sequence that is spread over several axes, as over pages."""
 _TINY = 1e-30
 """A formula gives the same here as at 0, unless it has a branch."""
+_NAMES_A_TILE = re.compile(r"(?i:^(block|tile|chunk)(_size)?(_[a-z]|_kv)?$)|^B[TMNKV]$")
+_TILES = (16, 64)
+"""A matrix product on a GPU may need the first, and run out of shared memory past the second."""
+_NO_FLAGS = (2, 3, 37)
+"""A size or a count gives other results at one of these than at 0 and 1."""
+
+
+def is_flag(prober: Prober, name: str) -> bool:
+    """Whether the reference only asks of an integer if it is set."""
+    if prober.example[name] not in (0, 1):
+        return False
+
+    def is_same(a: Run, b: Run) -> bool:
+        return a.work == b.work and a.is_like(b)
+
+    off, on = (prober.changed(prober.base, {name: value}) for value in (0, 1))
+    if not off or not on or off.shapes != on.shapes or is_same(off, on):
+        return False
+    others = (prober.changed(prober.base, {name: value}) for value in _NO_FLAGS)
+    return all(is_same(run, on) or is_same(run, off) for run in others)
+
+
+def tuning_values(name: str, given: int) -> list[int]:
+    """For an integer that the reference ignores. Unless its name says that it tunes, it may state some size."""
+    is_power = given & (given - 1) == 0  # which the kernel may need
+    if NAMES_SPLITS.search(name):
+        least, most = 1, max(2 * given, 8)
+    elif _NAMES_A_TILE.search(name) and is_power and given > 1:
+        least, most = min(given, _TILES[0]), max(given, _TILES[1])
+    else:
+        return []
+    return [n for n in range(least, most + 1) if not is_power or n & (n - 1) == 0]
 
 
 def off_value(given: int) -> int:

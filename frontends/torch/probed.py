@@ -122,18 +122,28 @@ class Probed(ProbedOperator, HasReference):
         self._surveys: dict[Any, tuple[Reference, Survey]] = {}
 
     @cached_property
-    def _integers(self) -> list[str]:
+    def _naturals(self) -> list[str]:
         """A negative one is no size: it names an axis, or stands for none."""
         sizes = [name for name, x in self.example.items() if type(x) is int and x >= 0 and name not in self.also]
         return [name for name in sizes if name not in self._axes]
 
     @cached_property
+    def _integers(self) -> list[str]:
+        """Those that vary as sizes do. The others are flags."""
+        prober = self.survey.prober
+        return [name for name in self._naturals if Axis(name) in prober.given or name in prober.structures]
+
+    @cached_property
     def _switches(self) -> dict[str, int]:
         """The integers of which a negative value stands for no limit, each with a value that sets one."""
         prober, known = self.survey.prober, {*self.also, *self._axes, *self.survey.prober.structures}
-        names = [name for name, x in self.example.items() if type(x) is int and name not in known]
+        names = [name for name, x in self.example.items() if type(x) is int and name not in (*known, *self._flags)]
         found = {name: limit for name in names if not self.is_strict and (limit := limiting_value(prober, name))}
         return dict([*found.items()][:MOST_VARIED])
+
+    @property
+    def _flags(self) -> list[str]:
+        return [name for name in self._naturals if name not in self._integers]
 
     @cached_property
     def _axes(self) -> dict[str, list[int]]:
@@ -152,12 +162,13 @@ class Probed(ProbedOperator, HasReference):
             reference.held, widens = self.weights, not self.is_strict
             example = {**self.example, **own}
             switched = [name for name in own if name in self._switches]
-            integers = [name for name in example if name in (*self._integers, *switched) and example[name] >= 0]
+            varied = [*(self._integers if own else self._naturals), *switched]
+            integers = [name for name in example if name in varied and example[name] >= 0]
             survey = partial(Survey, reference, example, integers, widens, self._empties, self._stated)
             try:
                 self._surveys[key] = reference, survey(self._refusal)
             except UsageError:
-                if not switched:
+                if not switched and own.keys().isdisjoint(self._flags if own else ()):
                     raise
                 self._surveys[key] = reference, survey(None)  # the kernel refuses these cases, which the report lists
         return self._surveys[key]
@@ -193,6 +204,9 @@ class Probed(ProbedOperator, HasReference):
         branches = [(name, other_branch(prober, name)) for name, value in free if type(value) is float]
         for name, other in [pair for pair in branches if pair[1] is not None][:MOST_VARIED]:
             choices[name].append(other)
+        for name in self._flags[:MOST_VARIED]:
+            if prober.accepted(prober.arguments(prober.base, {name: 1 - self.example[name]})):
+                choices[name].append(1 - self.example[name])
         choices |= {name: [] for name in self._integers}
         choices |= {name: [off_value(self.example[name])] for name in self._switches}
         for name, others in self._axes.items():
