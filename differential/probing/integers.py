@@ -301,4 +301,5 @@ def _last_blocks(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[tupl
         yield Formula(lambda n, k: (n - 1) * k + 1, (count, size)), Formula(lambda n, k: n * k, (count, size))
     for count in axes:
         k = (limit - 1) // max(base[count] - 1, 1)
-        yield Formula(lambda n, k=k: (n - 1) * k + 1, (count,)), Formula(lambda n, k=k: n * k, (count,))
+        if k > 1:
+            yield Formula(lambda n, k=k: (n - 1) * k + 1, (count,)), Formula(lambda n, k=k: n * k, (count,))

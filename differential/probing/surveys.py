@@ -309,12 +309,17 @@ class Survey:
                 more = len(size) - ranks[name]
                 size = math.prod(size[: 1 + more]) if position == 0 else size[position + more]
             sizes[axis] = max(abs(size), 1) / max(base[axis], 1)
-        return sum(work * math.prod([sizes[axis] ** k for axis, k in powers]) for work, powers in self._monomials)
+        return sum(
+            work * math.prod([sizes.get(axis, 1) ** k for axis, k in powers]) for work, powers in self._monomials
+        )
 
     @cached_property
     def _measurable(self) -> dict[Axis, Axis]:
         axes = [*self.relations.longer, *self.relations.free]
-        return {axis: min(self.axes.members(axis), key=lambda each: each.position is None) for axis in axes}
+        found = {axis: min(self.axes.members(axis), key=lambda each: each.position is None) for axis in axes}
+        return {
+            axis: own for axis, own in found.items() if own.position is not None or own.name not in self.prober.tensors
+        }
 
     @cached_property
     def large_integers(self) -> dict[str, list[int]]:
