@@ -15,6 +15,7 @@ NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len
 """A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
 NAMES_SPLITS = re.compile(r"splits|split_?k|num_warps", re.IGNORECASE)
 """One with such a name says how many share the work, which is a kernel's own affair."""
+_PRIMES = (37, 41)
 
 
 class Axes:
@@ -48,38 +49,44 @@ class Axes:
         """For an axis of 1 that broadcasts, the axis that it may also be as long as."""
 
     def _match_indices(self) -> list[Formula]:
-        """A reshape to -1 takes twice the rows for as many indices, which no caller means. One more row shows it."""
-        prober, base, growth, products = self.prober, self.prober.base, self.growth, []
-        counts = [Axis(name, x.ndim - 1) for name, x in prober.tensors.items() if is_integers(x) and x.ndim]
-        leading = [
-            [Axis(name, k) for k in range(n)] for name, x in prober.tensors.items() for n in (1, 2) if n <= x.ndim
-        ]
-        for count, factors in itertools.product(counts, leading):
-            rows = factors[0]
-            if (
-                count.name == rows.name
-                or count.name in prober.structures
-                or not all(map(growth.get, [count, *factors]))
-            ):
+        """A reshape to -1 takes twice the rows for as many indices, which no caller means. A prime count shows it."""
+        prober, base, products = self.prober, self.prober.base, []
+        prime = next(n for n in _PRIMES if n not in base.values() or n == _PRIMES[-1])
+        names = [name for name, x in prober.tensors.items() if is_integers(x) and name not in prober.structures]
+        for count in [Axis(name, prober.tensors[name].ndim - 1) for name in names]:
+            if not self.growth.get(count) or prober.run(base | {count: prime}):
                 continue
-            if any(point[count] != math.prod(point[axis] for axis in factors) for point in (base, prober.given)):
+            if rows := grown(prober, base, {count: prime}, None):
+                self._grow_together([axis for axis in rows if axis in self.twins(count)])
                 continue
-            own, theirs = growth[count] or {}, growth[rows] or {}
-            if count in theirs and rows in own:
-                continue
-            more = base | {axis: base[rows] + 1 for axis in theirs if axis in self.twins(rows)}
-            matched = more | {count: math.prod(more[axis] for axis in factors)}
-            if (
-                prober.run(matched)
-                and not prober.run(more | {count: base[count]})
-                and not prober.run(base | {count: matched[count]})
-            ):
-                growth[count] = {count: own[count]} | theirs
-                for axis in factors:
-                    growth[axis] = (growth[axis] or {}) | {count: own[count]}
-                if len(factors) > 1:
-                    products.append(Formula(lambda n, a, b: n == a * b, (count, *factors)))
+            for a, b in [(Axis(name, 0), Axis(name, 1)) for name in prober.tensors if name != count.name]:
+                product = Formula(lambda n, rows, columns: n == rows * columns, (count, a, b))
+                if not (self.growth.get(a) and self.growth.get(b) and product.at(base) and product.at(prober.given)):
+                    continue
+                more = base | dict.fromkeys(self.growth[a] or (), prime)
+                if prober.run(more | {count: prime * base[b]}) and not prober.run(more | {count: base[count]}):
+                    self.growth[count] = (self.growth[a] or {}) | {count: 2 * base[count]}
+                    for axis in (a, b):
+                        self.growth[axis] = (self.growth[axis] or {}) | {count: 2 * base[count]}
+                    products.append(product)
         return products
+
+    def _grow_together(self, twins: list[Axis]) -> None:
+        for axis in twins:
+            if changes := self.growth.get(axis):
+                self.growth[axis] = changes | dict.fromkeys(twins, changes[axis])
+
+    def _per_element(self) -> set[Axis]:
+        """Where each sequence has one element, as in decoding, the axes that follow the elements and not the count."""
+        prober, found = self.prober, set()
+        for name in [name for name, each in prober.structures.items() if each.kind in RAGGED]:
+            total = Axis(name)
+            if Axis(name, 0) in self.twins(total) and (changes := self.growth[total]):
+                point = prober.base | changes
+                for axis in self.spare.intersection(self._packed(total)):
+                    if axis in changes or not prober.run(point | {axis: changes[total]}).is_like(prober.run(point)):
+                        found.add(axis)
+        return found
 
     def tie(self, axes: Iterable[Axis]) -> None:
         leaders = {self.leader[axis] for axis in axes}
@@ -162,7 +169,8 @@ class Axes:
 
     def _packed(self, total: Axis) -> list[Axis]:
         """Of each other tensor, the first axis that is as long as the sequences together."""
-        axes = [axis for axis in self.twins(total) if axis.position is not None and axis.name != total.name]
+        axes = [axis for axis in self.twins(total) if axis.position is not None]
+        axes = [axis for axis in axes if axis.name not in self.prober.structures]
         return [*{axis.name: axis for axis in reversed(axes)}.values()]
 
     def _is_ignored(self, axis: Axis) -> bool:
@@ -182,7 +190,9 @@ class Axes:
     def _tie_equal(self) -> None:
         """A reference that only needs one axis to be no shorter than another has no use for the rest of it."""
         prober = self.prober
-        vectors = [Axis(name, 0) for name, x in prober.tensors.items() if is_integers(x) and x.ndim]
+        per_element = self._per_element()
+        self.spare -= per_element
+        vectors = {Axis(name, 0) for name, x in prober.tensors.items() if is_integers(x) and x.ndim} - per_element
         for axis, changes in self.growth.items():
             twins = self.twins(axis)
             for other in changes or ():
@@ -287,12 +297,20 @@ class Axes:
         for axis in members if keys else ():
             if axis not in keys and stays_single([*keys, axis]):
                 keys.append(axis)
-        if keys:
-            queries = [axis for axis in members if axis not in keys]
+        queries = [axis for axis in members if axis not in keys]
+        if keys and queries[0].position != prober.tensors[queries[0].name].ndim - 1:  # that would be a width
             self.leader |= {axis: axis for axis in members}
             self.tie(keys)
             self.tie(queries)
             self.claims.append(Formula(lambda q, k: (q == 1) | (q == k), (queries[0], self.leader[keys[0]])))
+
+    def limits_longest(self, name: str) -> bool:
+        """Whether a table has to be long enough for each one of these sequences, as one of positions does."""
+        prober, own = self.prober, [*self.members(Axis(name)), *self.members(Axis(name, 0))]
+        shortest = prober.base | dict.fromkeys(self.members(Axis(name)), prober.base[Axis(name, 0)])
+        tables = [axis for axis in self.classes if axis in self.spare and axis.position is not None and axis not in own]
+        cuts = [dict.fromkeys(self.members(axis), size) for axis in tables for size in (1, 2)]
+        return any(not prober.run(prober.base | cut) and prober.run(shortest | cut) for cut in cuts)
 
     def _broadcasts(self) -> dict[Axis, Axis]:
         """Not for the last axis, or a tensor with one long axis: those are a scale for each row or column."""

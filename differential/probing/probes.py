@@ -211,6 +211,8 @@ class Prober:
         self.base = dict(self.given)
         """The sizes that probes start from."""
         self.values = dict(self.tensors)
+        self.is_lopsided = False
+        """Whether the last sequence has all the elements, so that what fits it fits any of that total."""
         self._runs: dict[Any, Run] = {}
 
     def hold(self, names: Sequence[str]) -> None:
@@ -218,6 +220,14 @@ class Prober:
         if names:
             self.given = {axis: size for axis, size in self.given.items() if axis.name not in names}
             self.rebase({axis: self.base[axis] for axis in self.given})
+
+    def make_lopsided(self, name: str, packed: Sequence[Axis]) -> None:
+        """If the reference takes that, the base keeps only its longest sequence, and the others are empty."""
+        point = self.base | dict.fromkeys(packed, int(self._sequences(name, self.base, False).max()))
+        self.is_lopsided = True
+        self.is_lopsided = not self.accepted(self.arguments(point)).is_blank
+        if self.is_lopsided:
+            self.rebase(point)
 
     def forget(self) -> None:
         self._runs.clear()
@@ -230,11 +240,13 @@ class Prober:
 
     def _sequences(self, name: str, point: Point, has_empty: bool) -> Array:
         own, count, total = self._lengths[name].copy(), point[Axis(name, 0)], point[Axis(name)]
-        if count == len(own) and total >= own.sum():
+        if self.is_lopsided:
+            own = np.diff(np.arange(count + 1) // max(count, 1) * total)
+        elif count == len(own) and total >= own.sum():
             own[-1] += total - own.sum()
         else:
             own = np.diff(np.arange(count + 1) * total // max(count, 1))
-        if has_empty and count > 1:
+        if has_empty and count > 1 and not self.is_lopsided:
             own[:2] = 0, own[:2].sum()
         return own
 

@@ -14,7 +14,7 @@ from random import Random
 
 from opsem.differential.generating.solver import Solver
 from opsem.differential.probing.axes import Axes
-from opsem.differential.probing.probes import RAGGED, Among, Axis, Formula, Point, Run
+from opsem.differential.probing.probes import Among, Axis, Formula, Point, Run
 from opsem.spec import Expr
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT
@@ -77,6 +77,9 @@ class Relations:
         self.good, self.bad = [base, self.prober.given, *self.longer.values()], list[Point]()
         self._symbols = {axis: variable(str(axis), INT) for axis in axes.classes}
         self._conjuncts = cache(self._stated)
+        self._tables = [axis for axis in self.longer if axis in axes.spare and axis.position is not None]
+        self._tables = [axis for axis in self._tables if self.prober.run(self._with(base, axis, base[axis] + 1))]
+        """The axes on which a surplus does no harm."""
         self._tight = [axis for axis in axes.classes if self._is_tight(axis)]
         free = [axis for axis in axes.classes if axis not in fixed and (base[axis] > 1 or axis in axes.growth)]
         self.free = [axis for axis in free if axis in self.longer or self._can_shrink(axis)]
@@ -119,10 +122,17 @@ class Relations:
 
     def _run(self, point: Point) -> Run:
         run = self.prober.run(point)
+        roomier = point | {each: point[each] + 1 for axis in self._tables for each in self.axes.members(axis)}
+        if run and self._is_misfit(roomier):
+            return Run()  # a slice past the end had one row left, which was broadcast
         for axis in self._tight if run else ():
             if point[axis] > 1 and self.prober.run(self._with(point, axis, point[axis] - 1)).is_like(run):
                 return Run()
         return run
+
+    def _is_misfit(self, point: Point) -> bool:
+        run = self.prober.run(point)
+        return not run and not run.is_refused and self.prober.can_afford(point)
 
     def _note(self, point: Point) -> bool:
         if not self.prober.can_afford(point) or not all(_holds(claim, point) for claim in self.known):
@@ -136,7 +146,8 @@ class Relations:
 
     def _explain(self) -> None:
         self.good = [point for point in self.good if point is self.prober.given or self._run(point)]
-        self._candidates = [claim for claim in self._candidates if all(_holds(claim, point) for point in self.good)]
+        probed = [point for point in self.good if point is not self.prober.given or not self.prober.is_lopsided]
+        self._candidates = [claim for claim in self._candidates if all(_holds(claim, point) for point in probed)]
         lows = {axis: min(point[axis] for point in self.good) for axis in self.free}
         highs = {axis: max(point[axis] for point in self.good) for axis in self.free}
         floors = {Formula(partial(operator.le, n), (axis,)): (self.least, n) for axis, n in lows.items()}
@@ -247,10 +258,6 @@ class Relations:
     def takes(self, axis: Axis, size: int) -> bool:
         point = self.solved(axis, size)
         run = self._run(point) if point and (size or point[axis] == 0) else Run()
-        if point and size and not run:  # it may only be too short for the longest of the packed sequences
-            for name in [name for name, each in self.prober.structures.items() if each.kind in RAGGED]:
-                point = self._with(point, Axis(name), point[Axis(name, 0)])
-            run = self._run(point) if point[axis] == size else run
         return bool(run) and (size > 0 or self.prober.run(self.prober.base).has_nan or not run.has_nan)
 
     def _loosen(self, axis: Axis) -> None:
