@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import opsem.differential.structures as named
@@ -96,9 +98,24 @@ class Description:
                 if axis in self.most:
                     require(size <= self.most[axis], "the axis is short enough")
         for relation in self.relations:
-            require(relation.at(sizes), "the sizes fit")
+            if relation.at(self.example):
+                require(relation.at(sizes), "the sizes fit")
+            else:
+                self._state_longest(relation, arguments, sizes)
         self._state_values(arguments, sizes)
         return sizes
+
+    def _state_longest(self, relation: Formula, arguments: Mapping[str, Expr], sizes: Mapping[Axis, Expr]) -> None:
+        """The example's sequences each fit a table that their total does not. Only a total is built directly."""
+        (name,) = [name for name in self.structures if self._kind(name) in RAGGED]
+        totals = [axis for axis, lead in self.leader.items() if lead == self.leader[Axis(name)]]
+
+        def fits(k: Expr) -> Any:
+            return relation.at({**sizes, **dict.fromkeys(totals, self._length(name, k, arguments, sizes))})
+
+        is_example = reduce(operator.and_, [sizes[axis] == self.example[axis] for axis in relation.axes])
+        require(relation.at(sizes) | is_example, "the sizes fit")
+        named.stated(arguments[name], for_all(sizes[Axis(name, 0)], fits))
 
     def _state_values(self, arguments: Mapping[str, Expr], sizes: Mapping[Axis, Expr]) -> None:
         for name, (low, high) in self.ranges.items():
@@ -140,6 +157,12 @@ class Description:
             return where(k == 0, 0, x[[k - 1]])
         return x[[k]] if kind == "offsets" else where(k < x.shape[0], x[[k]], total)
 
+    def _length(self, name: str, k: Expr, arguments: Mapping[str, Expr], sizes: Mapping[Axis, Expr]) -> Expr:
+        x = arguments[name]
+        if self._kind(name) in ("counts", "lengths", "indices", "integers"):
+            return x[[k]]
+        return self._start(name, x, k + 1, sizes[Axis(name)]) - self._start(name, x, k, sizes[Axis(name)])
+
     def _state_following(self, name: str, arguments: Mapping[str, Expr], sizes: Mapping[Axis, Expr]) -> None:
         structure, x = self.structures[name], arguments[name]
         of = str(structure.follows)
@@ -149,11 +172,7 @@ class Description:
             return self._start(of, other, k, sizes[Axis(of)])
 
         def length(k: Expr) -> Expr:
-            return (
-                other[[k]]
-                if self._kind(of) in ("counts", "lengths", "indices", "integers")
-                else start(k + 1) - start(k)
-            )
+            return self._length(of, k, arguments, sizes)
 
         if kind == "longest":
             require((count >= 1) & (x == max_over(count, length)), f"{name} is the longest")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -102,7 +101,7 @@ class Survey:
             leader=axes.leader,
             least=relations.least,
             most=relations.most,
-            relations=[_or_at(claim, prober.given) for claim in (*relations.claims, *axes.claims)],
+            relations=[*relations.claims, *axes.claims],
             structures={} if unknown else prober.structures,
             has_empty=bool(empty) and (self.usual.has_nan or not empty.has_nan),
             broadcasts={} if unknown else axes.broadcasts,
@@ -362,16 +361,6 @@ def _is_same_in(dtype: str, a: Array, b: Array) -> bool:
 def _at_most(low: Formula, high: Formula) -> Formula:
     n = len(low.axes)
     return Formula(lambda *sizes: low.function(*sizes[:n]) <= high.function(*sizes[n:]), low.axes + high.axes)
-
-
-def _or_at(claim: Formula, example: Point) -> Formula:
-    """The example's sequences fit a table that their total does not."""
-
-    def widened(*sizes: Any) -> Any:
-        is_same = [size == example[axis] for size, axis in zip(sizes, claim.axes, strict=True)]
-        return claim.function(*sizes) | reduce(operator.and_, is_same)
-
-    return claim if claim.at(example) else Formula(widened, claim.axes)
 
 
 def _capped(most: Formula, cap: int) -> Formula:
