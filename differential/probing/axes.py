@@ -15,6 +15,7 @@ NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len
 NAMES_SPLITS = re.compile(r"splits|split_?k|num_warps", re.IGNORECASE)
 """One with such a name says how many share the work, which is a kernel's own affair."""
 _PRIMES = (37, 41)
+"""No usual count of heads makes up for so many rows."""
 
 
 class Axes:
@@ -50,9 +51,9 @@ class Axes:
     def _match_indices(self) -> list[Formula]:
         """A reshape to -1 takes twice the rows for as many indices, which no caller means. A prime count shows it."""
         prober, base, products = self.prober, self.prober.base, []
-        prime = next(n for n in _PRIMES if n not in base.values() or n == _PRIMES[-1])
         names = [name for name, x in prober.tensors.items() if is_integers(x) and name not in prober.structures]
         for count in [Axis(name, prober.tensors[name].ndim - 1) for name in names]:
+            prime = next(n for n in _PRIMES if n != base.get(count))
             if not self.growth.get(count) or prober.run(base | {count: prime}):
                 continue
             if rows := grown(prober, base, {count: prime}, None):

@@ -211,8 +211,9 @@ class Prober:
         self.base = dict(self.given)
         """The sizes that probes start from."""
         self.values = dict(self.tensors)
-        self.is_lopsided = False
-        """Whether the last sequence has all the elements, so that what fits it fits any of that total."""
+        self.longest: Point = {}
+        """If set, the last sequence has all the elements, so that what fits it fits any others of that total.
+        It has the length of the example's longest for each packed axis."""
         self._runs: dict[Any, Run] = {}
 
     def hold(self, names: Sequence[str]) -> None:
@@ -224,9 +225,10 @@ class Prober:
     def make_lopsided(self, name: str, packed: Sequence[Axis]) -> None:
         """If the reference takes that, the base keeps only its longest sequence, and the others are empty."""
         point = self.base | dict.fromkeys(packed, int(self._sequences(name, self.base, False).max()))
-        self.is_lopsided = True
-        self.is_lopsided = not self.accepted(self.arguments(point)).is_blank
-        if self.is_lopsided:
+        self.longest = dict.fromkeys(packed, int(self._lengths[name].max()))
+        if self.accepted(self.arguments(point)).is_blank:
+            self.longest = {}
+        else:
             self.rebase(point)
 
     def forget(self) -> None:
@@ -240,13 +242,13 @@ class Prober:
 
     def _sequences(self, name: str, point: Point, has_empty: bool) -> Array:
         own, count, total = self._lengths[name].copy(), point[Axis(name, 0)], point[Axis(name)]
-        if self.is_lopsided:
+        if self.longest:
             own = np.diff(np.arange(count + 1) // max(count, 1) * total)
         elif count == len(own) and total >= own.sum():
             own[-1] += total - own.sum()
         else:
             own = np.diff(np.arange(count + 1) * total // max(count, 1))
-        if has_empty and count > 1 and not self.is_lopsided:
+        if has_empty and count > 1 and not self.longest:
             own[:2] = 0, own[:2].sum()
         return own
 

@@ -146,7 +146,7 @@ class Relations:
 
     def _explain(self) -> None:
         self.good = [point for point in self.good if point is self.prober.given or self._run(point)]
-        probed = [point for point in self.good if point is not self.prober.given or not self.prober.is_lopsided]
+        probed = [point | self.prober.longest if point is self.prober.given else point for point in self.good]
         self._candidates = [claim for claim in self._candidates if all(_holds(claim, point) for point in probed)]
         lows = {axis: min(point[axis] for point in self.good) for axis in self.free}
         highs = {axis: max(point[axis] for point in self.good) for axis in self.free}

@@ -68,14 +68,8 @@ class Survey:
         refusal: Refusal | None = None,
     ) -> None:
         self.subject, self.widens = subject, widens
-        unfit: set[tuple[str, str]] = set()
-        while (axes := Axes(_prober(subject, example, integers, refusal, unfit), widens)).unfit:
-            unfit |= axes.unfit
+        self.axes = axes = _axes(partial(_prober, subject, example, integers, refusal), widens)
         self.prober = prober = axes.prober
-        packed = [name for name, each in prober.structures.items() if each.kind in RAGGED]
-        if len(packed) == 1 and axes.limits_longest(packed[0]):
-            prober.make_lopsided(packed[0], axes.members(Axis(packed[0])))
-        self.axes = axes = Axes(prober, widens) if prober.is_lopsided else axes
         self._free_longer_sequences()
         self.sorted = self._searched()
         unknown = [name for name in self._find_structures() if name not in stated]
@@ -369,6 +363,20 @@ def _capped(most: Formula, cap: int) -> Formula:
         return minimum(room, cap) if isinstance(room, Expr) else min(room, cap)
 
     return Formula(capped, most.axes)
+
+
+def _axes(prober_without: Callable[[Collection[tuple[str, str]]], Prober], widens: bool) -> Axes:
+    """It starts again without each guess at packed sequences that turns out wrong."""
+    unfit: set[tuple[str, str]] = set()
+    while True:
+        axes = Axes(prober := prober_without(unfit), widens)
+        packed = [name for name, each in prober.structures.items() if each.kind in RAGGED]
+        if len(packed) == 1 and axes.limits_longest(packed[0]):
+            prober.make_lopsided(packed[0], axes.members(Axis(packed[0])))
+            axes = Axes(prober, widens)
+        if not axes.unfit:
+            return axes
+        unfit |= axes.unfit
 
 
 def _prober(

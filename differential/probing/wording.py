@@ -45,7 +45,12 @@ class Wording:
         return f"{name}[{', '.join(sizes)}]"
 
     def claims(self) -> Iterator[str]:
-        for axis in self.free:
+        listed = [
+            each.axes[0]
+            for each in self.domain.relations
+            if isinstance(each.function, Among) and each.function is not POWERS
+        ]
+        for axis in [axis for axis in self.free if axis not in listed]:
             if self.domain.least[axis] > 1:
                 yield f"{self.sizes[axis]} >= {self.domain.least[axis]}"
             if axis in self.domain.most:

@@ -125,3 +125,146 @@ def rotary(x, cos):
 )
 def test_a_coincidence_is_no_requirement(reference, example, shown):
     assert shown in account(reference, *example)
+
+
+def paged(q, cache, indptr, pages, last_page_lens):
+    out = []
+    for b in range(len(q)):
+        own = cache[pages[indptr[b] : indptr[b + 1]]]
+        keys = own.flatten(0, 1)[: (len(own) - 1) * cache.shape[1] + int(last_page_lens[b])]
+        out.append((keys @ q[b]).softmax(0) @ keys)
+    return torch.stack(out)
+
+
+def ring(x, state, weight, cache_lens):
+    return (x + state[torch.arange(len(x)), :, cache_lens % state.shape[2]]) * weight
+
+
+def chunk_states(cache, states, table, lengths, chunk_size):
+    for b, n in enumerate(lengths.tolist()):
+        for c, start in enumerate(range(0, n, chunk_size)):
+            cache[table[b, c]] = states[b, min(start + chunk_size, n) - 1]
+
+
+def partitions(parts, lengths, size):
+    return torch.stack([parts[b, : -(-n // size)].sum() for b, n in enumerate(lengths.tolist())])
+
+
+def positioned(x, table, cu_seqlens):
+    return torch.cat([x[a:b] * table[: b - a] for a, b in pairwise(cu_seqlens.tolist())])
+
+
+def flat_rotary(positions, query, head_size, cache):
+    heads = query.view(positions.shape[-1], -1, head_size)
+    return torch.cat([heads[..., : cache.shape[1]] * cache[positions, None], heads[..., cache.shape[1] :]], -1)
+
+
+def sectioned(positions, cache, sections):
+    cos, _ = cache[positions].chunk(2, -1)
+    return torch.cat([part[k] for k, part in enumerate(cos.split(sections, -1))], -1)
+
+
+def unpermuted(rows, order, weights):
+    return (rows[order].view(*weights.shape, -1) * weights[..., None]).sum(1)
+
+
+def one_each(n):
+    return torch.ones(n, dtype=torch.int32)
+
+
+TABLE = torch.arange(12).view(3, 4)
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "lines"),
+    [
+        (
+            paged,
+            (randn(3, 4), randn(9, 1, 4), tensor([0, 2, 3, 7]), torch.arange(7), one_each(3)),
+            ["cache[c, d, b]", "last_page_lens: lengths from 0 to d\n"],
+        ),
+        (ring, (randn(3, 8), randn(3, 8, 6), randn(8), tensor([2, 5, 1])), ["cache_lens: integers from 0"]),
+        (lambda x, s, g: x * s[g], (randn(3, 16), randn(4), torch.arange(16) // 4), ["g: sorted indices below"]),
+        (
+            chunk_states,
+            (randn(20, 2), randn(3, 16, 2), TABLE, tensor([16, 8, 12]), 4),
+            ["with d <= chunk_size * e\n", "lengths: lengths from 0 to d\n", "table: distinct slots"],
+        ),
+        (partitions, (randn(3, 4), tensor([10, 50, 33]), 16), ["lengths from 0 to size * b\n"]),
+        (
+            positioned,
+            (randn(14, 2), randn(8, 2), tensor([0, 5, 11, 14])),
+            ["table[c, b], cu_seqlens[d + 1]) with a <= c\n"],
+        ),
+        (lambda x, table, at: x * table[at : at + len(x)], (randn(6), randn(32), 4), ["with a + at <= b\n"]),
+        (
+            attention,
+            (randn(3, 4), randn(9, 4), randn(9, 4), torch.arange(4), tensor([0, 2, 7, 9])),
+            ["q[a, b], k[c, b], v[c, b], cu_q[d + 1]"],
+        ),
+        (
+            flat_rotary,
+            (tensor([3, 9, 0]), randn(3, 32), 8, randn(20, 8)),
+            ["positions[a], query[a, b], head_size, cache[c, d])", "d <= head_size", "b % head_size == 0"],
+        ),
+        (
+            sectioned,
+            (TABLE, randn(20, 32), [4, 6, 6]),
+            ["positions[3, a], cache[b, c], sections[3]) with c == 2 * sec"],
+        ),
+        (unpermuted, (randn(12, 8), torch.arange(12).flip(0), randn(6, 2)), ["weights[d, e]) with c == d * e\n"]),
+    ],
+)
+def test_the_sizes_that_integers_need(reference, example, lines):
+    found = account(reference, *example)
+    assert all(line in found for line in lines), found
+
+
+def block_scaled(a, b, a_scales, b_scales):
+    b_scales = b_scales.repeat_interleave(32, 0)[: len(b)]
+    a = a * a_scales.repeat_interleave(32, 1)[:, : a.shape[1]]
+    return a @ (b * b_scales.repeat_interleave(32, 1)[:, : b.shape[1]]).T
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 6], ids=["one block", "two", "too large to probe as it is"])
+def test_a_last_block_may_be_short(blocks):
+    n = 32 * blocks
+    found = account(block_scaled, randn(n, n), randn(n, n), randn(n, blocks), randn(blocks, blocks))
+    assert "a[c, d], b[e, d], a_scales[c, f], b_scales[g, f]" in found
+    assert sorted(found.split("\n")[0].split(" with ")[1].split(", ")) == ["f == (d + 31) // 32", "g == (e + 31) // 32"]
+
+
+def alibi(q, k):
+    return (q @ k.T + torch.arange(len(k)) + torch.full((len(q), len(q)), -torch.inf).triu(1)).softmax(-1) @ k
+
+
+def test_one_query_is_tried_against_many_keys_but_no_operand_of_a_sum_is_made_1():
+    assert "(q[a, b], k[c, b]) with a == 1 or a == c\n" in account(alibi, randn(6, 4), randn(6, 4))
+    assert "(x[a..., b], y[a..., b])\n" in account(lambda x, y: x + y, randn(6, 4), randn(6, 4))
+    found = account(lambda q, k, bias: (q @ k.T + bias).softmax(-1) @ k.clone(), randn(6, 4), randn(6, 4), randn(6, 6))
+    assert "(q[a..., b], k[c, b], bias[a..., c])\n" in found
+
+
+def split(x, causal, num_splits, block_n, stride):
+    return x.cumsum(-1) if causal else x
+
+
+def test_flags_and_tuning_integers_vary_and_other_ignored_ones_stay():
+    found = account(split, randn(4, 6), 1, 4, 32, 24)
+    assert (
+        "causal=1 or 0, num_splits, block_n, stride=24) with num_splits in (1, 2, 4, 8), block_n in (16, 32, 64)"
+        in found
+    )
+    assert "causal=0 or 1" in account(split, randn(4, 6), 0, 4, 32, 24)
+    assert "(x[a, b], diagonal)" in account(lambda x, diagonal: x.triu(diagonal), randn(4, 6), 1)
+
+    def kernel(x, causal, num_splits, block_n, stride):
+        assert block_n > 16
+        return split(x, causal or num_splits == 1, num_splits, block_n, stride)
+
+    assert failing_arguments(split, kernel, randn(4, 6), 1, 4, 32, 24)[1:3] == (0, 1)
+
+
+def test_a_sum_has_no_terms_only_where_the_reference_makes_sense_of_that():
+    assert "varied: a, b, down to 0\n" in account(torch.nn.functional.linear, randn(2, 4), randn(3, 4), randn(3))
+    assert "varied: a, down to 0\n" in account(torch.conv1d, randn(2, 4, 9), randn(6, 4, 3), randn(6))
