@@ -136,8 +136,8 @@ def paged(q, cache, indptr, pages, last_page_lens):
     return torch.stack(out)
 
 
-def ring(x, state, weight, cache_lens):
-    return (x + state[torch.arange(len(x)), :, cache_lens % state.shape[2]]) * weight
+def decayed(x, weight, cache_lens):
+    return x * weight / (1 + cache_lens[:, None])
 
 
 def chunk_states(cache, states, table, lengths, chunk_size):
@@ -160,8 +160,8 @@ def flat_rotary(positions, query, head_size, cache):
 
 
 def sectioned(positions, cache, sections):
-    cos, _ = cache[positions].chunk(2, -1)
-    return torch.cat([part[k] for k, part in enumerate(cos.split(sections, -1))], -1)
+    cos, sin = cache[positions].chunk(2, -1)
+    return torch.cat([part[k] for k, part in enumerate((cos * sin).split(sections, -1))], -1)
 
 
 def unpermuted(rows, order, weights):
@@ -183,7 +183,7 @@ TABLE = torch.arange(12).view(3, 4)
             (randn(3, 4), randn(9, 1, 4), tensor([0, 2, 3, 7]), torch.arange(7), one_each(3)),
             ["cache[c, d, b]", "last_page_lens: lengths from 0 to d\n"],
         ),
-        (ring, (randn(3, 8), randn(3, 8, 6), randn(8), tensor([2, 5, 1])), ["cache_lens: integers from 0"]),
+        (decayed, (randn(3, 8), randn(8), tensor([2, 5, 1])), ["cache_lens: integers from 0"]),
         (lambda x, s, g: x * s[g], (randn(3, 16), randn(4), torch.arange(16) // 4), ["g: sorted indices below"]),
         (
             chunk_states,
@@ -196,7 +196,7 @@ TABLE = torch.arange(12).view(3, 4)
             (randn(14, 2), randn(8, 2), tensor([0, 5, 11, 14])),
             ["table[c, b], cu_seqlens[d + 1]) with a <= c\n"],
         ),
-        (lambda x, table, at: x * table[at : at + len(x)], (randn(6), randn(32), 4), ["with a + at <= b\n"]),
+        (lambda x, table, at: x * table[at : at + len(x)], (randn(6), randn(32), 4), ["with at + a <= b\n"]),
         (
             attention,
             (randn(3, 4), randn(9, 4), randn(9, 4), torch.arange(4), tensor([0, 2, 7, 9])),
@@ -241,7 +241,7 @@ def alibi(q, k):
 def test_one_query_is_tried_against_many_keys_but_no_operand_of_a_sum_is_made_1():
     assert "(q[a, b], k[c, b]) with a == 1 or a == c\n" in account(alibi, randn(6, 4), randn(6, 4))
     assert "(x[a..., b], y[a..., b])\n" in account(lambda x, y: x + y, randn(6, 4), randn(6, 4))
-    found = account(lambda q, k, bias: (q @ k.T + bias).softmax(-1) @ k.clone(), randn(6, 4), randn(6, 4), randn(6, 6))
+    found = account(lambda q, k, bias: (q @ k.T + bias).softmax(-1) @ k, randn(6, 4), randn(6, 4), randn(6, 6))
     assert "(q[a..., b], k[c, b], bias[a..., c])\n" in found
 
 
