@@ -6,6 +6,8 @@ import itertools
 import re
 from collections.abc import Iterable
 
+import numpy as np
+
 from opsem.differential.dtypes import is_float
 from opsem.differential.probing.growth import grown, growth_of, use_spare_room
 from opsem.differential.probing.probes import RAGGED, Axis, Formula, Point, Prober, is_integers
@@ -14,6 +16,7 @@ NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len
 """A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
 NAMES_SPLITS = re.compile(r"splits|split_?k|num_warps", re.IGNORECASE)
 """One with such a name says how many share the work, which is a kernel's own affair."""
+_NAMES_A_BLOCK = re.compile(r"(block|page)_size")
 _PRIMES = (37, 41)
 """No usual count of heads makes up for so many rows."""
 
@@ -232,7 +235,8 @@ class Axes:
             return size in self.ignored or not NAMES_SPLITS.search(axis.name)
         if axis.name in self.prober.tensors or not NAMES_A_SIZE.search(axis.name):
             return False
-        is_unrelated = size in self.spare and axis not in self.spare
+        is_width = self._is_last(size) and _NAMES_A_BLOCK.search(axis.name)
+        is_unrelated = axis not in self.spare and (size in self.spare or is_width)
         return not (is_unrelated or self._is_part(size, axis) or self._is_part(axis, size))
 
     def _is_part(self, part: Axis, whole: Axis) -> bool:
@@ -298,11 +302,23 @@ class Axes:
             if axis not in keys and stays_single([*keys, axis]):
                 keys.append(axis)
         queries = [axis for axis in members if axis not in keys]
-        if keys and queries[0].position != prober.tensors[queries[0].name].ndim - 1:  # that would be a width
+        if keys and not self._is_last(queries[0]) and self._places_keys(ones | dict.fromkeys(keys, size), keys):
             self.leader |= {axis: axis for axis in members}
             self.tie(keys)
             self.tie(queries)
             self.claims.append(Formula(lambda q, k: (q == 1) | (q == k), (queries[0], self.leader[keys[0]])))
+
+    def _is_last(self, axis: Axis) -> bool:
+        """That one is usually a width."""
+        return axis.position == self.prober.tensors[axis.name].ndim - 1
+
+    def _places_keys(self, point: Point, keys: list[Axis]) -> bool:
+        """Whether one query is meant: it has a branch, or the keys' order counts. A square mask just vanishes at 1."""
+        prober = self.prober
+        run, flipped = prober.run(point), prober.arguments(point)
+        for name, position in keys:
+            flipped[name] = np.flip(flipped[name], position)
+        return run.progress != prober.run(prober.base).progress or not prober.attempt(flipped).is_like(run)
 
     def limits_longest(self, name: str) -> bool:
         """Whether a table has to be long enough for each one of these sequences, as one of positions does."""

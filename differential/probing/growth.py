@@ -31,11 +31,14 @@ def _moves(
         yield dict.fromkeys(axes, target)
     if partners is None:
         return
+    moves = []
     for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
         group = [axis for axis in others if base[axis] == length]
         for new in dict.fromkeys([length * target // (size or 1), length + target - size]):
             for axes in subsets(group, group[0]):
-                yield {each: new for axis in axes for each in partners.get(axis, [axis])}
+                moves.append({each: new for axis in axes for each in partners.get(axis, [axis])})
+    # A caller adds blocks before making them larger.
+    yield from sorted(moves, key=lambda move: any(axis.name not in prober.tensors for axis in move))
 
 
 def grown(prober: Prober, base: Point, changes: Point, partners: Partners | None) -> Point | None:

@@ -234,12 +234,22 @@ def test_a_last_block_may_be_short(blocks):
     assert sorted(found.split("\n")[0].split(" with ")[1].split(", ")) == ["f == (d + 31) // 32", "g == (e + 31) // 32"]
 
 
+def test_a_mask_of_blocks_follows_each_of_its_axes():
+    def reference(q, k, mask, block_size):
+        return q @ k.T * mask.repeat_interleave(block_size, 0).repeat_interleave(block_size, 1)[: len(q), : len(k)]
+
+    found = account(reference, randn(32, 8), randn(32, 8), randn(4, 4), 8)
+    assert "(q[a, b], k[c, b], mask[d, e], block_size)" in found and found.count(" - 1) // block_size") == 2
+
+
 def alibi(q, k):
     return (q @ k.T + torch.arange(len(k)) + torch.full((len(q), len(q)), -torch.inf).triu(1)).softmax(-1) @ k
 
 
 def test_one_query_is_tried_against_many_keys_but_no_operand_of_a_sum_is_made_1():
     assert "(q[a, b], k[c, b]) with a == 1 or a == c\n" in account(alibi, randn(6, 4), randn(6, 4))
+    found = account(lambda q, k: (q @ k.T + torch.ones(len(q), len(q)).tril().log()).softmax(-1) @ k, *randn(2, 6, 4))
+    assert "(q[a, b], k[a, b])\n" in found
     assert "(x[a..., b], y[a..., b])\n" in account(lambda x, y: x + y, randn(6, 4), randn(6, 4))
     found = account(lambda q, k, bias: (q @ k.T + bias).softmax(-1) @ k, randn(6, 4), randn(6, 4), randn(6, 6))
     assert "(q[a..., b], k[c, b], bias[a..., c])\n" in found
