@@ -32,9 +32,14 @@ def _moves(
     if partners is None:
         return
     moves = []
+    # A count of heads may add to a width that holds others too, and twice over for keys and values.
+    widths = [base[axis] for axis in others if axis.name not in prober.tensors and seed.name not in prober.tensors]
+    steps = [1, *[times * width for width in widths for times in (1, 2)]]
     for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
         group = [axis for axis in others if base[axis] == length]
-        for new in dict.fromkeys([length * target // (size or 1), length + target - size]):
+        for new in dict.fromkeys(
+            [length * target // (size or 1), *[length + (target - size) * step for step in steps]]
+        ):
             for axes in subsets(group, group[0]):
                 moves.append({each: new for axis in axes for each in partners.get(axis, [axis])})
     # A caller adds blocks before making them larger.

@@ -58,6 +58,10 @@ def _claims(classes: Sequence[Axis], base: Point, given: Point) -> Iterator[Form
             yield Formula(lambda x, y, z, k=ratio: x == k * y * z, (a, b, c))
             yield Formula(lambda x, y, z: x == y + z, (a, b, c))
             yield Formula(lambda x, y, z: y + z <= x, (a, b, c))
+    integers = [axis for axis in classes if axis.position is None]
+    for a, (b, c), d, k in itertools.product(classes, itertools.permutations(integers, 2), classes, (1, 2)):
+        if len({a, b, c, d}) == 4:
+            yield Formula(lambda x, y, z, w, k=k: x == (y + k * z) * w, (a, b, c, d))
 
 
 def _holds(claim: Formula, point: Point) -> bool:

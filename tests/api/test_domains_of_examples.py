@@ -168,6 +168,10 @@ def unpermuted(rows, order, weights):
     return (rows[order].view(*weights.shape, -1) * weights[..., None]).sum(1)
 
 
+def fused(qkv, heads, kv_heads, head_dim):
+    return qkv.split([heads * head_dim, kv_heads * head_dim, kv_heads * head_dim], -1)
+
+
 def one_each(n):
     return torch.ones(n, dtype=torch.int32)
 
@@ -212,6 +216,7 @@ TABLE = torch.arange(12).view(3, 4)
             (TABLE, randn(20, 32), [4, 6, 6]),
             ["positions[3, a], cache[b, c], sections[3]) with c == 2 * sec"],
         ),
+        (fused, (randn(5, 96), 4, 4, 8), ["heads, kv_heads, head_dim)", "b == 2 * "]),
         (unpermuted, (randn(12, 8), torch.arange(12).flip(0), randn(6, 2)), ["weights[d, e]) with c == d * e\n"]),
     ],
 )
