@@ -57,11 +57,10 @@ class Axes:
         names = [name for name, x in prober.tensors.items() if is_integers(x) and name not in prober.structures]
         for count in [Axis(name, prober.tensors[name].ndim - 1) for name in names]:
             prime = next(n for n in _PRIMES if n != base.get(count))
-            if not self.growth.get(count) or prober.run(base | {count: prime}):
+            if not self.growth.get(count):
                 continue
-            if rows := grown(prober, base, {count: prime}, None):
-                self._grow_together([axis for axis in rows if axis in self.twins(count)])
-                continue
+            rows = grown(prober, base, {count: prime}, None) or ()
+            self._grow_together([axis for axis in rows if axis in self.twins(count)])
             for a, b in [(Axis(name, 0), Axis(name, 1)) for name in prober.tensors if name != count.name]:
                 product = Formula(lambda n, rows, columns: n == rows * columns, (count, a, b))
                 if not (self.growth.get(a) and self.growth.get(b) and product.at(base) and product.at(prober.given)):
@@ -85,11 +84,17 @@ class Axes:
         for name in [name for name, each in prober.structures.items() if each.kind in RAGGED]:
             total = Axis(name)
             if Axis(name, 0) in self.twins(total) and (changes := self.growth[total]):
-                point = prober.base | changes
-                for axis in self.spare.intersection(self._packed(total)):
-                    if axis in changes or not prober.run(point | {axis: changes[total]}).is_like(prober.run(point)):
-                        found.add(axis)
+                packed = self.spare.intersection(self._packed(total))
+                found |= {axis for axis in packed if axis in changes or self._holds_elements(axis, changes)}
         return found
+
+    def _holds_elements(self, axis: Axis, longer: Point) -> bool:
+        """Whether making it as long as a greater total matters, though a slice past its end raises no error."""
+        prober, size = self.prober, next(iter(longer.values()))
+        is_spare = prober.run(prober.base | {axis: size}).is_like(prober.run(prober.base))
+        return is_spare and not prober.run(prober.base | longer | {axis: size}).is_like(
+            prober.run(prober.base | longer)
+        )
 
     def tie(self, axes: Iterable[Axis]) -> None:
         leaders = {self.leader[axis] for axis in axes}
@@ -131,7 +136,8 @@ class Axes:
         prober = self.prober
         ones = [axis for axis, size in prober.base.items() if size == 1 and axis.position is not None]
         ones = [axis for axis in ones if not self._is_vector(axis.name)]
-        for seed in ones if widens else [axis for axis in ones if axis == next(iter(prober.base))]:
+        totals = [Axis(name) for name in prober.structures if prober.base.get(Axis(name)) == 1]
+        for seed in [*totals, *ones] if widens else [axis for axis in ones if axis == next(iter(prober.base))]:
             size = next(n for n in itertools.count(3, 2) if n not in prober.base.values())
             changes = grown(prober, prober.base, {seed: size}, {}) if prober.base[seed] == 1 else None
             if changes is None:
@@ -140,6 +146,8 @@ class Axes:
                 is_new = prober.base[other] == 1 and all(other.name != axis.name for axis in changes)
                 point = prober.base | changes | {other: size}
                 if is_new and prober.run(point) and not prober.run(point | {other: size + 2}):
+                    changes[other] = size
+                elif is_new and seed in totals and other.position == 0 and self._holds_elements(other, changes):
                     changes[other] = size
             self.tie(axis for axis in changes if prober.base[axis] == 1)
             prober.rebase(prober.base | changes)

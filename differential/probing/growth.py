@@ -122,3 +122,4 @@ def use_spare_room(prober: Prober) -> None:
                 break
     if found and prober.run(base | found):
         prober.rebase(base | found)
+        prober.use_fractions()  # or the second block would have the first one's scale

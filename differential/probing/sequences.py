@@ -35,9 +35,14 @@ def _guesses(name: str, x: Array, others: Sequence[Array], is_idle: IsIdle) -> I
     is_sorted = is_likely and bool((np.diff(x) >= 0).all())
     if is_sorted and x[0] == 0 and any(last in shape for shape in shapes):
         yield "offsets", last
-    if len(x) > 1 and is_sorted and last in packed and (is_named or is_full()):
+    if len(x) == 1:  # one number equals some size too easily, and any axis of 1 may count it
+        is_rows = any(other.shape[:1] == (last,) and not is_integers(other) for other in others)
+        if is_rows and (is_named or (_NAMES_COUNTS.search(name) and is_idle(name, x - 1))):
+            yield "ends" if is_named else "counts", last
+        return
+    if is_sorted and last in packed and (is_named or is_full()):
         yield "ends", last
-    if len(x) > 1 and total in packed:
+    if total in packed:
         is_counted = bool(_NAMES_COUNTS.search(name))
         if (is_counted and total not in padded) or ((is_counted or total != len(x)) and is_full()):
             yield "counts", total
@@ -46,7 +51,7 @@ def _guesses(name: str, x: Array, others: Sequence[Array], is_idle: IsIdle) -> I
         integral = [len(other) for other in others if is_integers(other) and other.ndim == 1 and len(other) in firsts]
         if firsts:
             yield "starts", min(integral or firsts)
-    if len(x) > 1 and any(shape[-1:] == (2 * total,) for shape in shapes) and is_full():
+    if any(shape[-1:] == (2 * total,) for shape in shapes) and is_full():
         yield "counts", total  # the sections of a width that is made of pairs
 
 

@@ -144,7 +144,11 @@ class Survey:
                 found[name] = structure
             else:
                 unknown.append(name)
+        before = dict(known)
         known |= found
+        if found and not prober.changed(prober.base, {}):  # each was found with the others' own values
+            prober.structures = before
+            return [*found, *unknown]
         for name, structure in found.items():
             self.axes.tie([Axis(name, 0), Axis(structure.follows, 0)] if structure.follows else [])
         return unknown

@@ -216,7 +216,7 @@ TABLE = torch.arange(12).view(3, 4)
             (TABLE, randn(20, 32), [4, 6, 6]),
             ["positions[3, a], cache[b, c], sections[3]) with c == 2 * sec"],
         ),
-        (fused, (randn(5, 96), 4, 4, 8), ["heads, kv_heads, head_dim)", "b == 2 * "]),
+        (fused, (randn(5, 96), 4, 4, 8), ["heads, kv_heads, head_dim)", "b == head_dim * heads + 2 * head_dim * kv_heads"]),
         (unpermuted, (randn(12, 8), torch.arange(12).flip(0), randn(6, 2)), ["weights[d, e]) with c == d * e\n"]),
     ],
 )
