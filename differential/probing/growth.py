@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from opsem.differential.probing.probes import Axis, Point, Prober
 
-Partners = Mapping[Axis, Iterable[Axis]]
-"""For an axis, those that are known to be equal to it."""
+Growth = dict[Axis, Point | None]
+"""For each axis, the changes with which it can be longer."""
 
 
 def _moves(
-    prober: Prober, base: Point, seed: Axis, target: int, changes: Point, partners: Partners | None
+    prober: Prober, base: Point, seed: Axis, target: int, changes: Point, known: Growth | None
 ) -> Iterator[Point]:
-    """What else might have to grow: axes of its length, and with `partners` others, in proportion or by as much."""
+    """What else might have to grow: axes of its length, and with what is `known` others, in proportion or by as much."""
     size = base[seed]
     others = [axis for axis in base if axis not in changes]
 
@@ -29,30 +29,35 @@ def _moves(
     equal = [axis for axis in others if base[axis] == size]
     for axes in (*subsets(equal, seed), *itertools.islice(itertools.combinations(equal, 2), 45)):
         yield dict.fromkeys(axes, target)
-    if partners is None:
+    if known is None:
         return
+    ways = {axis: way for axis, way in known.items() if way}
+    partners = {
+        axis: [each for each in way if base[each] == base[axis] and axis in ways.get(each, ())]
+        for axis, way in ways.items()
+    }
     moves = []
     # A count of heads may add to a width that holds others too, and twice over for keys and values.
     widths = [base[axis] for axis in others if axis.name not in prober.tensors and seed.name not in prober.tensors]
     steps = [1, *[times * width for width in widths for times in (1, 2)]]
     for length in dict.fromkeys(base[axis] for axis in others if base[axis] != size):
         group = [axis for axis in others if base[axis] == length]
-        for new in dict.fromkeys(
-            [length * target // (size or 1), *[length + (target - size) * step for step in steps]]
-        ):
+        sums = [length + (target - size) * step for step in steps]
+        for new in dict.fromkeys([length * target // (size or 1), *sums]):
             for axes in subsets(group, group[0]):
                 moves.append({each: new for axis in axes for each in partners.get(axis, [axis])})
     # A caller adds blocks before making them larger.
     yield from sorted(moves, key=lambda move: any(axis.name not in prober.tensors for axis in move))
+    yield from (way for way in ways.values() if way.keys().isdisjoint(changes))
 
 
-def grown(prober: Prober, base: Point, changes: Point, partners: Partners | None) -> Point | None:
+def grown(prober: Prober, base: Point, changes: Point, known: Growth | None) -> Point | None:
     """The changes with which the first of these can be made. Each that is added gets the reference past an error."""
     seed, target = next(iter(changes.items()))
     run = prober.run(base | changes)
     while not run:
         best = None
-        for move in _moves(prober, base, seed, target, changes, partners):
+        for move in _moves(prober, base, seed, target, changes, known):
             further = prober.run(base | changes | move)
             if further or further.progress > run.progress:
                 best = move, further
@@ -68,30 +73,26 @@ def grown(prober: Prober, base: Point, changes: Point, partners: Partners | None
     return changes
 
 
-def growth_of(prober: Prober) -> dict[Axis, Point | None]:
+def growth_of(prober: Prober) -> Growth:
     """Equal axes are found first. Otherwise a reshape would let any axis make up for another."""
     base = prober.base
     targets = {axis: max(2 * n, n + 2) for axis, n in base.items() if n > 1 or axis.position is None}
     found = {axis: grown(prober, base, {axis: target}, None) for axis, target in targets.items()}
     _part(prober, found)
-    partners = {
-        axis: [other for other in changes if axis in (found.get(other) or ())]
-        for axis, changes in found.items()
-        if changes
-    }
     usual = prober.run(base)
     for axis in [axis for axis in found if found[axis] is None]:
-        found[axis] = grown(prober, base, {axis: targets[axis]}, partners)
-        if found[axis] is None:  # several scales or tables may be too short at once, and a surplus does no harm
-            room = {each: n for each, n in targets.items() if prober.run(base | {each: n}).is_like(usual)}
-            found[axis] = grown(prober, base, {axis: targets[axis]} | room, partners) if room else None
+        found[axis] = grown(prober, base, {axis: targets[axis]}, found)
+    for axis in [axis for axis in found if found[axis] is None]:
+        # Several scales or tables may be too short at once, and a surplus does no harm.
+        room = {each: n for each, n in targets.items() if prober.run(base | {each: n}).is_like(usual)}
+        found[axis] = grown(prober, base, {axis: targets[axis]} | room, found)
     for axis in [axis for axis in found if found[axis] is None]:  # the search may only get there from another
         found[axis] = next((changes for changes in found.values() if changes and axis in changes), None)
     _part(prober, found)
     return found
 
 
-def _part(prober: Prober, found: dict[Axis, Point | None]) -> None:
+def _part(prober: Prober, found: Growth) -> None:
     """Where the search has taken another axis along, another way may do without it."""
     for axis, other in itertools.permutations(found, 2):
         changes, apart = found[axis] or {}, found[other] or {}
