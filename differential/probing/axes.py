@@ -221,7 +221,9 @@ class Axes:
                 self.tie([axis, *[other for other in twins if self._may_state(axis, other)]])
         for name, structure in prober.structures.items():
             if structure.kind in RAGGED:
-                self._tie_total(Axis(name))
+                structure.total = self._as_sections(Axis(name))
+                if structure.total is None:
+                    self._tie_total(Axis(name))
                 count = Axis(name, 0)
                 if len(self.growth.get(count) or ()) == 1:  # a `zip` stops at the shorter, with no error
                     self.tie([count, *[each for each in self.twins(count) if each in self.spare and not each.position]])
@@ -274,18 +276,21 @@ class Axes:
         packed = [axis for axis in packed if axis not in counting] or packed
         self.tie([total, *([axis for axis in packed if axis not in self.mixing] or packed)])
 
+    def _as_sections(self, total: Axis) -> Formula | None:
+        """The total, if the reference insists that it is half of a width, whatever else happens to be as long."""
+        prober, changes = self.prober, self.growth.get(total) or {}
+        axes = [axis for axis in changes if axis.position is not None]
+        if any(axis in self.twins(total) for axis in axes) or prober.run(prober.base | {total: prober.base[total] - 1}):
+            return None
+        widths = [axis for axis in axes if prober.base[axis] == 2 * prober.base[total]]
+        return Formula(lambda width: width // 2, (widths[0],)) if widths else None
+
     def _fits(self, name: str) -> bool:
-        """Whether sequences have an axis to lie on. Sections of a width may fill a share of one, which is noted."""
-        prober, total = self.prober, Axis(name)
-        structure, members = prober.structures[name], self.members(total)
-        if any(axis.name in prober.tensors and axis.position is not None for axis in members):
-            return structure.kind == "offsets" or Axis(name, 0) not in members
-        for axis in self.growth.get(total) or ():
-            is_double = axis.position is not None and prober.base[axis] == 2 * prober.base[total]
-            if is_double and not prober.run(prober.base | {total: prober.base[total] - 1}):
-                structure.total = Formula(lambda width: width // 2, (axis,))
-                return True
-        return False
+        """Whether sequences have an axis to lie on, other than the one that counts them."""
+        structure, members = self.prober.structures[name], self.members(Axis(name))
+        if all(axis.position is None for axis in members):
+            return structure.total is not None
+        return structure.kind == "offsets" or Axis(name, 0) not in members
 
     def _free_queries(self, lead: Axis) -> None:
         """One query may broadcast against keys that are otherwise as many. It then has one result, from them all.

@@ -46,8 +46,13 @@ def _moves(
         for new in dict.fromkeys([length * target // (size or 1), *sums]):
             for axes in subsets(group, group[0]):
                 moves.append({each: new for axis in axes for each in partners.get(axis, [axis])})
-    # A caller adds blocks before making them larger.
-    yield from sorted(moves, key=lambda move: any(axis.name not in prober.tensors for axis in move))
+
+    def is_unlikely(move: Point) -> tuple[bool, bool]:
+        """A caller adds blocks before making them larger, and makes up for a width with no further rows."""
+        adds_rows = seed.position != 0 and any(axis.position == 0 for axis in move)
+        return any(axis.name not in prober.tensors for axis in move), adds_rows
+
+    yield from sorted(moves, key=is_unlikely)
     yield from (way for way in ways.values() if way.keys().isdisjoint(changes))
 
 

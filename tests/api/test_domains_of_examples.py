@@ -213,10 +213,20 @@ TABLE = torch.arange(12).view(3, 4)
         ),
         (
             sectioned,
-            (TABLE, randn(20, 32), [4, 6, 6]),
+            (TABLE, randn(20, 8), [1, 2, 1]),
             ["positions[3, a], cache[b, c], sections[3]) with c == 2 * sec"],
         ),
-        (fused, (randn(5, 96), 4, 4, 8), ["heads, kv_heads, head_dim)", "b == head_dim * heads + 2 * head_dim * kv_heads"]),
+        (
+            fused,
+            (randn(5, 96), 4, 4, 8),
+            ["heads, kv_heads, head_dim)", "b == head_dim * heads + 2 * head_dim * kv_heads"],
+        ),
+        (
+            positioned,
+            (randn(1, 2), randn(8, 2), tensor([0, 1])),
+            ["cu_seqlens: the offsets of sequences that add up to a"],
+        ),
+        (lambda x, w, lens: x * w.repeat_interleave(lens), (randn(8), randn(1), tensor([8])), ["lens: the counts"]),
         (unpermuted, (randn(12, 8), torch.arange(12).flip(0), randn(6, 2)), ["weights[d, e]) with c == d * e\n"]),
     ],
 )
