@@ -14,7 +14,7 @@ Growth = dict[Axis, Point | None]
 def _moves(
     prober: Prober, base: Point, seed: Axis, target: int, changes: Point, known: Growth | None
 ) -> Iterator[Point]:
-    """What else might have to grow: axes of its length, and with what is `known` others, in proportion or by as much."""
+    """What else might have to grow: axes of its length, and given `known`, others in proportion or by as much."""
     size = base[seed]
     others = [axis for axis in base if axis not in changes]
 
