@@ -42,10 +42,11 @@ class _Stage(NamedTuple):
     def timed(self) -> list[tuple[float, Step]]:
         return [(self.start + k / len(self.steps) * self.span, step) for k, step in enumerate(self.steps)]
 
-    def thinned(self, factor: float, least: int | None = None) -> _Stage:
+    def thinned(self, factor: float, least: int = 0) -> _Stage:
         """With one step in `factor`, but no fewer than `least`."""
-        factor = min(factor, max(1, len(self.steps) / least)) if least else factor
-        return self._replace(steps=[self.steps[int(k * factor)] for k in range(math.ceil(len(self.steps) / factor))])
+        total = len(self.steps)
+        count = max(math.ceil(total / factor), min(least, total))
+        return self._replace(steps=[self.steps[k * total // count] for k in range(count)])
 
 
 _Dims = list[tuple[Frame, Term]]
