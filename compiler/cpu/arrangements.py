@@ -86,7 +86,9 @@ def _transposition(nest: SizedNest, levels: Levels) -> Arrangement | None:
     sides = [next((level for level in levels if level.steps[operand] == 1), None) for operand in (TARGET, 1)]
     if not (sides[0] and sides[1]) or sides[0].steps[1] in (0, 1) or sides[0].extent <= MOST_UNROLLED:
         return None
-    shortest = min(_least_share(sides[0]), _least_share(sides[1]), kernels.VECTOR_BYTES // nest.body.operands[TARGET].size, 16)
+    shortest = min(
+        _least_share(sides[0]), _least_share(sides[1]), kernels.VECTOR_BYTES // nest.body.operands[TARGET].size, 16
+    )
     if shortest < LEAST_SQUARE:
         return None
     kernel = kernels.transposition(nest.body, 1 << shortest.bit_length() - 1)

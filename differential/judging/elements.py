@@ -83,6 +83,8 @@ class Outliers:
         """The rules for what is not finite."""
         oracle, limit = self.oracle, float(limits(self.actual.dtype).max)
         allowed = (given == value) | (np.isnan(given) & (~np.isfinite(value) | oracle.may_spread_nan))
+        if (np.isnan(given) & ~allowed).any() and (reached := oracle.may_be_nan(self.k)) is not None:
+            allowed |= np.isnan(given) & self._at(reached)
         overflows = np.abs(value) * (1 + GAIN * oracle.bias) >= limit
         if is_float8(self.actual.dtype):  # some conversions saturate, and some give NaN
             overflows &= np.abs(value) != limit  # a value that was clamped to the limit stays there

@@ -74,6 +74,10 @@ class Oracle(ABC):
     def may_spread_nan(self) -> bool:
         """Whether a right kernel may give NaN in any element."""
 
+    def may_be_nan(self, k: int) -> Array | None:
+        """The elements of result `k` in which a right kernel may give NaN, though it may not in all."""
+        return None
+
     @property
     def has_free_choices(self) -> bool:
         """Whether an element that jumps may be anything: a gradient at a kink, or what depends on the order of ties."""

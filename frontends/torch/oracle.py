@@ -85,6 +85,7 @@ class TorchOracle(ReferenceOracle):
         weights = reference.weights(dtype, rounds=simulation is not None and simulation.is_odd)
         mode = Watching(weights, reference.dtype, simulation, self._orders, self._half)
         mode.blank, mode.heeds_ranges = blank, self._heeds_ranges
+        mode.keeps_ties = simulation is not None and self._found.jumps
         if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
             mode.follow([x for x in tensors.values() if isinstance(x, torch.Tensor)])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
@@ -145,13 +146,20 @@ class TorchOracle(ReferenceOracle):
 
     @property
     def has_free_choices(self) -> bool:
-        return self.is_gradient or bool(self._hidden_ties) or self._found.has_tied_peak
+        return self.is_gradient or bool(self._hidden_ties) or self._found.has_open_order
 
     @cached_property
     def may_spread_nan(self) -> bool:
         is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast"
         is_garbage = self._is_ragged and not self.is_gradient and not any(np.isnan(x).any() for x in self._values)
         return is_free and self.case.holds(lambda x: np.isinf(x) if is_garbage else ~np.isfinite(x))
+
+    def may_be_nan(self, k: int) -> Array | None:
+        return self._reached_by_infinities[k] if self._found.has_infinite_factor else None
+
+    @cached_property
+    def _reached_by_infinities(self) -> list[Array]:
+        return [np.isnan(x) for x in self.values_with(lambda x: np.where(np.isinf(x), np.nan, x))]
 
     @cached_property
     def _unwritten(self) -> list[Array]:

@@ -19,6 +19,7 @@ from opsem.differential.running.blame import at_line, is_users
 from opsem.frontends.torch.calls import Form, results_in
 from opsem.frontends.torch.counting import Counting
 from opsem.frontends.torch.dry_runs import DryRunner
+from opsem.frontends.torch.orders import SORTS
 from opsem.frontends.torch.rounding import Family, family_of, name_of
 from opsem.frontends.torch.state import State
 from opsem.frontends.torch.widening import Wide, Widening, as_array, handed, name_of_dtype, taken
@@ -202,7 +203,7 @@ class Reference:
                 "the reference is random, or keeps state: two calls with the same arguments give different results. "
                 "Call .eval() on a module with dropout, or make the random numbers an argument"
             )
-        sorts = any(name_of(function) in ("sort", "topk") for function in self.functions)
+        sorts = any(name_of(function) in SORTS for function in self.functions)
         self.uses_orders = sorts and not self.attempt(arguments, spoils_orders=True).is_like(run)
 
     def is_repeatable(self, arguments: Mapping[str, Any], first: Run) -> bool:

@@ -75,6 +75,8 @@ _IN_STEPS = ("layer_norm", "group_norm", "_norm_backward", "softmax_backward_dat
 _SPREADS = ("var", "var_mean", "std", "std_mean")
 _LIKE = {"exp2": "exp", "pow": "exp", "sinh": "exp", "cosh": "exp", "log2": "log", "log10": "log", "erfc": "erf"}
 """Functions that have the allowance of another."""
+_LOGARITHMS = ("logaddexp", "logaddexp2", "logit", "xlogy", "lgamma", "digamma")
+"""Their usual formulas take the logarithm of a rounded value, and so have only absolute accuracy near their zeros."""
 
 
 def name_of(function: Any) -> str:
@@ -211,6 +213,8 @@ class _Call:
         is_square = self.name == "pow" and not isinstance(self.args[1], torch.Tensor) and self.args[1] == 2
         if is_square:
             return self.scaling()
+        if self.name in _LOGARITHMS:
+            return _change(lambda x: run.function(x, "log"), self._with(run.addend))
         places = [k for k, value in enumerate(self.args) if self.name != "pow" or k == 0]
         return _change(lambda x: run.function(x, name), self._with(lambda x, _: run.argument(x, name), places))
 
@@ -256,12 +260,15 @@ class _Call:
         return _change(lambda x: run.total(x, count, True), result)
 
     def softmax(self) -> Any:
-        """A kernel may keep the logarithm of its sum, whose error a whole row then shares."""
+        """A kernel may keep the logarithm of its sum, whose error a whole row then shares, or each split of a row."""
         x, axes = self.args[:2]
         result = self.other()
         if self.run.number and self.name != "logsumexp" and x.numel():
             shift = torch.logsumexp(x, axes, keepdim=True).nan_to_num(0, 0, 0)
             error = _changed(lambda value: self.run.addend(value, 2), shift) - shift
+            if not self.run.is_ordinary and self.run.is_odd and x.ndim:
+                is_late = torch.ones_like(x).cumsum(axes) > x.shape[axes] / 2
+                error = torch.where(is_late, -error, error)
             result = result + error if self.name == "_log_softmax" else result * error.exp()
         return result
 

@@ -10,6 +10,18 @@ from typing import Any
 import torch
 
 from opsem.differential.dtypes import is_half
+from opsem.frontends.torch.exactness import TO_WHOLE, is_exact
+from opsem.frontends.torch.orders import (
+    COMPARISONS,
+    INEQUALITIES,
+    SORTS,
+    compared,
+    followed,
+    has_near_tie,
+    is_ranking,
+    most_equal,
+    unranked,
+)
 from opsem.frontends.torch.rounding import STEPS, Family, by_name, family_of, name_of, simulated
 from opsem.frontends.torch.widening import Widening, name_of_dtype, tensors_in
 from opsem.reference.bounds.simulation import Simulation
@@ -35,10 +47,12 @@ class Findings:
     jumps: bool = False
     computes_in_half: bool = False
     """A product of matrices counts if a kernel would have to round an operand for the tensor cores."""
-    has_tied_peak: bool = False
-    """Whether an argmax has met computed values that are equal, as they may be only by float64's own rounding."""
+    has_open_order: bool = False
+    """Whether a comparison has met a NaN, or a ranking computed values that are equal in the kernel's format."""
     spreads_nan: bool = False
     """Whether a NaN has met an operation in which right kernels let it reach other elements."""
+    has_infinite_factor: bool = False
+    """In a product of data, which a kernel may regroup so that it meets ∞ - ∞ or 0·∞."""
     coarsest: str | None = None
     """The coarsest of the narrower floats that the reference computes in."""
     ties: dict[int, Tie] = field(default_factory=dict)
@@ -65,7 +79,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         self._sorts, self._half, self._is_literal = 0, half, half is not None
         self.heeds_ranges = False
         """Whether what the reference computes in float32 must not overflow as a half would."""
-        self._follows_data = self._has_infinite_product = False
+        self.keeps_ties = False
+        """Whether operations that cannot round are left exact. That only matters before a jump."""
+        self._follows_data = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
         """Note which tensors depend on these, as some are not finite."""
@@ -102,17 +118,29 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
             self._note(function, args, kwargs, result, dtype)
         elif _only_writes(function, args):
             result = function(*args, **kwargs)
-        elif torch.Tag.pointwise in function.tags and name in _COMPARISONS:
-            result = function(*[float(simulation.constant(x)) if type(x) is float else x for x in args], **kwargs)
+        elif torch.Tag.pointwise in function.tags and name in COMPARISONS:
+            result = compared(simulation, function, args, kwargs)
         else:
             rounds_itself = self.rounds_to(dtype) and not is_narrower
             own = simulation if rounds_itself else self._rounding(simulation, args, dtype)
-            result = simulated(own, function, args, kwargs)
+            result = self._simulated(own, function, args, kwargs)
         if self._is_literal or self._follows_data:
             _pass_on(name, args, result)
         if is_narrower:
             self.found.coarsest = max(self.found.coarsest or "float32", name_of_dtype(dtype), key=unit_roundoff)
-        return self._ordered(function, args, kwargs, result) if name in ("sort", "topk") else result
+        return self._ordered(function, args, kwargs, result) if name in SORTS else result
+
+    def _simulated(self, simulation: Simulation, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not self.keeps_ties:
+            return simulated(simulation, function, args, kwargs)
+        if is_ranking(function) and simulation.gain > 1 and args[0].is_floating_point():
+            args = [unranked(simulation, args[0]), *args[1:]]
+        is_kept = family_of(function) is Family.EXACT or is_exact(simulation, function, args, kwargs, _is_exponent)
+        result = function(*args, **kwargs) if is_kept else simulated(simulation, function, args, kwargs)
+        if name_of(function) in TO_WHOLE or (is_kept and _is_exponent(args[0] if args else None)):
+            for x in tensors_in([result]):
+                _sources(x).add(_Source.WHOLE)
+        return result
 
     def _note(
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, dtype: torch.dtype
@@ -135,13 +163,12 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         elif has_floats:
             found.jumps |= is_step or is_cast or is_discrete
         found.jumps |= any(_Source.PLACES in _sources(x) for x in tensors_in(args) if x.dtype is torch.int64)
-        if found.rounds and has_floats and _is_argmax(function):
-            found.has_tied_peak |= _has_tied_peak(function, args, kwargs)
+        if found.rounds and has_floats and is_ranking(function):
+            found.has_open_order |= has_near_tie(function, args, kwargs, result, self._half or torch.float32)
         if self._follows_data:
+            found.has_open_order |= name_of(function) in INEQUALITIES and any(x.isnan().any() for x in tensors_in(args))
             found.spreads_nan |= _spreads_nan(name_of(function), tensors_in(args), result)
-            # Attention that is taken apart gives 0 for a row of scores that are all -inf, though no mask made them so.
-            self._has_infinite_product |= family is Family.PRODUCT and not made[0].isfinite().all()
-            found.spreads_nan |= self._has_infinite_product and name_of(function) == "_safe_softmax"
+            found.has_infinite_factor |= _has_infinite_factor(function, tensors_in(args))
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Equal elements may come in any order, unless the sort is stable."""
@@ -151,9 +178,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if given.get("stable") or not x.ndim or not values.numel():
             return result
         if number in self.orders:
-            return values, _followed(x, values, indices, axis, self.orders[number].reshape(indices.shape))
+            return values, followed(x, values, indices, axis, self.orders[number].reshape(indices.shape))
         descending = bool(given.get("descending", given.get("largest")))
-        if self.simulation is None and (most := _most_equal(x, values, axis)) > 1:
+        if self.simulation is None and (most := most_equal(x, values, axis)) > 1:
             self.found.ties[number] = Tie(indices, most)
         if self.simulation is None or self.simulation.gain == 1:
             return result
@@ -163,21 +190,26 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         return values, shuffled.gather(axis, order).narrow(axis, 0, indices.shape[axis])
 
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "logical_and", "logical_or", "logical_not")
-
-
 class _Source(Enum):
     """What a tensor may have been computed from."""
 
     DATA = auto()
     HALF = auto()
     PLACES = auto()
+    WHOLE = auto()
 
 
 def _sources(x: torch.Tensor) -> set[_Source]:
     """They are kept on its storage, which its views share."""
     found: set[_Source] = vars(x.untyped_storage()).setdefault("sources", set())
     return found
+
+
+def _is_exponent(x: Any) -> bool:
+    """Whether it has whole numbers by construction, and not by the chance of a case's values."""
+    if not isinstance(x, torch.Tensor):
+        return False
+    return not x.is_floating_point() or (_Source.WHOLE in _sources(x) and bool((x == x.round()).all()))
 
 
 def _pass_on(name: str, args: Sequence[Any], result: Any) -> None:
@@ -189,6 +221,13 @@ def _pass_on(name: str, args: Sequence[Any], result: Any) -> None:
 
 def _only_writes(function: Any, args: Sequence[Any]) -> bool:
     return name_of(function) == "index_put" and not (*args, False)[3]  # it does not accumulate
+
+
+def _has_infinite_factor(function: Any, given: Sequence[torch.Tensor]) -> bool:
+    if name_of(function) != "mul" and family_of(function) is not Family.PRODUCT:
+        return False
+    factors = [x for x in given[-2:] if x.is_floating_point() and _Source.DATA in _sources(x)]
+    return len(factors) == 2 and any(x.isinf().any() for x in factors)
 
 
 def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:
@@ -209,34 +248,3 @@ def _may_compute_in_half(function: Any, args: Sequence[Any], dtype: torch.dtype,
     if family is Family.PRODUCT and not is_half(dtype):
         return not all(torch.equal(x.to(half).double(), x) for x in tensors_in(args))
     return is_half(dtype) or "attention" in name_of(function)
-
-
-def _is_argmax(function: Any) -> bool:
-    return name_of(function) in ("argmax", "argmin") or str(function) in ("aten.max.dim", "aten.min.dim")
-
-
-def _has_tied_peak(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    x, axis = args[0] if "max" in name_of(function) else -args[0], by_name(function, args, kwargs)["dim"]
-    return bool(((x == x.amax(axis, keepdim=True)).sum(axis) > 1).any())
-
-
-def _comparable(x: torch.Tensor) -> torch.Tensor:
-    """With each NaN as one number that no other is, as a sort takes them for equal."""
-    return x.nan_to_num(torch.finfo(x.dtype).max, torch.inf, -torch.inf) if x.is_floating_point() else x.long()
-
-
-def _most_equal(x: torch.Tensor, chosen: torch.Tensor, axis: int) -> int:
-    """How many elements of its line the commonest of the chosen ones is equal to."""
-    lines, wanted = (_comparable(each).movedim(axis, -1).contiguous() for each in (x, chosen))
-    lines = lines.sort().values
-    return int((torch.searchsorted(lines, wanted, right=True) - torch.searchsorted(lines, wanted)).max())
-
-
-def _followed(
-    x: torch.Tensor, values: torch.Tensor, own: torch.Tensor, axis: int, theirs: torch.Tensor
-) -> torch.Tensor:
-    """Theirs in each line where they are distinct and give the right values."""
-    inside = theirs.clamp(0, x.shape[axis] - 1)
-    is_right = (inside == theirs) & (_comparable(x.gather(axis, inside)) == _comparable(values))
-    repeats = (inside.sort(axis).values.diff(dim=axis) == 0).any(axis, keepdim=True)
-    return torch.where(is_right.all(axis, keepdim=True) & ~repeats, inside, own)

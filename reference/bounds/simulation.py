@@ -96,6 +96,12 @@ class Simulation:
         rounded = np.asarray(x, FLOAT64).astype("float32" if self.precision == "fused" else self.format).astype(FLOAT64)
         return np.where(np.isfinite(rounded) & (rounded != 0), rounded, x)
 
+    def holds(self, x: Array) -> bool:
+        """Whether the format has these very numbers, and none of them may be flushed or is near overflow."""
+        size = np.abs(x, dtype=FLOAT64)
+        is_in_range = (size == 0) | ((size >= finfo(self.format).tiny) & (size <= self._limit))
+        return bool(is_in_range.all() and (size.astype(self.format) == size).all())
+
     def step(self, x: Any) -> Any:
         """The result of one operation."""
         return self.rounded(x, "step", self.units.operation)
@@ -159,10 +165,10 @@ class Simulation:
         whole = np.log(x) + peak
         return np.where(np.isfinite(whole), x * np.exp(self.addend(whole, 2) - whole), x) if self.number else x
 
-    def apart(self, x: Any) -> Any:
+    def apart(self, x: Any, unit: float = _APART) -> Any:
         """Factors next to 1 that differ where these arguments do, to part results that only rounding has made equal."""
         slope, phase = _grid(self.number, self.gain, "apart", _FINEST)
-        return 1 + (np.asarray(x, FLOAT64).view(np.int64) * slope + phase) * 2.0**-63 * _APART
+        return 1 + (np.asarray(x, FLOAT64).view(np.int64) * slope + phase) * 2.0**-63 * unit
 
     def ranked(self, x: Any, place: Any) -> Any:
         """A computed value in a ranking. Of two that are equal or NaN, a kernel may put either first."""
@@ -238,6 +244,9 @@ class Narrowing(Simulation):
 
     def constant(self, x: Any) -> Any:
         return x
+
+    def holds(self, x: Array) -> bool:
+        return False
 
     def running(self, x: Any, count: Any) -> Any:
         return x

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import opsem
+from opsem.differential.cases import Case
 from opsem.differential.errors import UsageError
 from opsem.differential.judging.agreement import _is_alike
+from opsem.differential.judging.comparison import judge
+from opsem.differential.judging.references import oracle_for
 from opsem.frontends.torch import from_example
 
 torch = pytest.importorskip("torch")
@@ -435,3 +438,56 @@ def test_each_way_to_a_variance_is_simulated_with_small_errors(operation, others
     found, exact = simulated(Simulation("float32", "standard", 1), function, args, {}), function(*args)
     for a, b in zip(*[each if isinstance(each, tuple) else [each] for each in (found, exact)], strict=True):
         assert a.shape == b.shape and 0 < (a - b).abs().max() < 1e-4
+
+
+def test_a_tie_after_a_scaling_by_a_power_of_two_has_to_round_as_the_reference_does():
+    def away_from_zero(x):
+        return x.sign() * (x.abs().double() + 0.5).floor()
+
+    def quantiser(rounded):
+        return lambda x: rounded((x.float() * 4).clamp(-100, 100)).to(torch.int8)
+
+    x, reference = torch.randn(4, 8).bfloat16(), quantiser(torch.round)
+    assert small_check(reference, lambda x: reference(x.float() / 0.5 / 2), x, effort="quick").ok
+    failure = small_check(reference, quantiser(away_from_zero), x, effort="quick").failures[0]
+    assert (failure.case.args[0].astype(float) * 4 % 1 == 0.5).any()
+
+
+def test_the_logarithm_of_a_sum_has_only_absolute_accuracy():
+    def merged(a, b):
+        peak = torch.maximum(a, b).nan_to_num(0, 0, 0)
+        return peak + ((a - peak).exp() + (b - peak).exp()).log()
+
+    pair = torch.randn(2, 4, 8)
+    assert small_check(torch.logaddexp, merged, *pair, effort="quick").ok
+    assert "inf" in why(small_check(torch.logaddexp, lambda a, b: (a.exp() + b.exp()).log(), *pair, effort="quick"))
+
+
+def test_a_comparison_with_nan_may_go_either_way_but_no_other():
+    def reference(x, least):
+        return torch.where(2 * x < least, 0, x.nan_to_num())
+
+    def swapped(keeps):
+        return lambda x, least: torch.where(keeps(2 * x, least), x.nan_to_num(), 0)
+
+    pair = torch.randn(2, 4, 8)
+    assert small_check(reference, swapped(torch.ge), *pair, effort="quick").ok
+    assert "but is 0" in why(small_check(reference, swapped(torch.gt), *pair, effort="quick"))
+
+
+def test_an_infinite_factor_may_give_nan_only_in_what_depends_on_it():
+    def reference(x, y):
+        return (x * y).tanh()
+
+    def in_two_parts(x, y):
+        high = y.bfloat16().float()
+        return (x * high + x * (y - high)).tanh()
+
+    def spreads(x, y):
+        return torch.where(x.isinf().any(), torch.nan, reference(x, y))
+
+    op = from_example(reference, tuple(torch.randn(2, 3)), {})
+    x, y = np.array([np.inf, 1, 2], np.float32), np.ones(3, np.float32)
+    oracle = oracle_for(Case(op, {"x": x, "y": y}, dtype=x.dtype), "standard")
+    assert not judge(oracle, in_two_parts(*map(torch.asarray, (x, y))).numpy()).flaw
+    assert "out[1] should be 0.76" in judge(oracle, spreads(*map(torch.asarray, (x, y))).numpy()).flaw.message
