@@ -11,6 +11,7 @@ from typing import Any
 
 import opsem.differential.structures as named
 from opsem.differential.probing.probes import RAGGED, Axis, Formula, Point, Structure
+from opsem.differential.probing.recurrences import Range
 from opsem.spec import Expr, for_all, max_over, require, sum_over, where
 
 
@@ -32,8 +33,8 @@ class Description:
     batch: Axis | None = None
     batch_ranks: Sequence[int] = (1,)
     """How many axes may stand for the first one of each tensor that has the batch."""
-    ranges: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
-    """For the floats that the reference takes only within these."""
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    """For the floats that the reference takes only within these, or beyond which it explodes."""
     ascending: Sequence[str] = ()
     """The floats that it searches."""
     kept: Sequence[str] = ()
@@ -119,8 +120,10 @@ class Description:
 
     def _state_values(self, arguments: Mapping[str, Expr], sizes: Mapping[Axis, Expr]) -> None:
         for name, (low, high) in self.ranges.items():
-            x = arguments[name]
-            require(x >= low if high is None else (x >= low) & (x <= high), f"the reference takes no other {name}")
+            if low is not None:
+                require(arguments[name] >= low, f"the reference takes no other {name}")
+            if high is not None:
+                require(arguments[name] <= high, f"the reference takes no other {name}")
         for name in self.ascending:
             named.stated(arguments[name], _is_sorted(arguments[name]))
         for name, structure in self.structures.items():

@@ -18,6 +18,7 @@ from opsem.differential.probing.axes import NAMES_A_SIZE, Axes
 from opsem.differential.probing.description import Description
 from opsem.differential.probing.integers import Meaning
 from opsem.differential.probing.probes import RAGGED, SMALL, Axis, Formula, Point, Prober, Run, Structure, is_integers
+from opsem.differential.probing.recurrences import stable_ranges, time_axes
 from opsem.differential.probing.relations import Relations
 from opsem.differential.probing.sequences import ragged
 from opsem.differential.probing.switches import is_flag, tuning_values
@@ -99,7 +100,7 @@ class Survey:
             structures={} if unknown else prober.structures,
             has_empty=bool(empty) and (self.usual.has_nan or not empty.has_nan),
             broadcasts={} if unknown else axes.broadcasts,
-            ranges=self._ranges(),
+            ranges={**self._ranges(), **stable_ranges(prober, relations.longer.values())},
             ascending=self.sorted,
             kept=[name for name, x in prober.tensors.items() if unknown and is_integers(x)],
         )
@@ -227,6 +228,12 @@ class Survey:
             first = next((k for k, each in enumerate(tries) if prober.changed(prober.base, {name: each})), 0)
             found |= {name: _RANGES[first - 1]} if first else {}
         return found
+
+    @cached_property
+    def time_axes(self) -> dict[str, int]:
+        longer, usual = self.relations.longer.items(), self.usual.work[STEPS]
+        loops = [axis for axis, point in longer if self.prober.run(point).work[STEPS] > usual]
+        return time_axes(self.prober, map(self.axes.members, loops))
 
     def _find_ranks(self) -> None:
         """Other axes may stand for the first, if the results are then the same numbers."""

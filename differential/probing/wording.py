@@ -72,7 +72,8 @@ class Wording:
             yield f"{', '.join(empty)}, down to 0"
         yield from (f"{name}: {self._structure(name)}" for name in domain.structures)
         for name, (low, high) in domain.ranges.items():
-            yield f"{name}: only from {low:g}" + (" up" if high is None else f" to {high:g}")
+            start = "up" if low is None else f"from {low:g}"
+            yield f"{name}: only {start} " + ("up" if high is None else f"to {high:g}")
         yield from (f"{name}: in ascending order" for name in domain.ascending)
 
     def _structure(self, name: str) -> str:

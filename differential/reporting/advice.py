@@ -16,8 +16,8 @@ _MOST_CHECKS = 6
 
 
 def _guesses(failure: Failure) -> Iterator[str]:
-    for text in (*[cause.narrowing for cause in failure.causes if cause.narrowing], *failure.guesses):
-        yield from text.split(" or ")
+    for cause in failure.causes:
+        yield from cause.narrowing.split(" or ") if cause.narrowing else ()
 
 
 def _name(guess: str) -> str:

@@ -70,8 +70,9 @@ def investigate(failure: Failure, space: Space, trials: Trials, seconds: float, 
     finally:
         failure.case, failure.flaw, trials.is_hasty = shrinker.case, shrinker.flaw, False
     has_matrices = any(each.multiplies_matrices for each in ([space.probed] if space.probed else space.traits))
-    if has_matrices and (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard"):
-        failure.guesses += ['precision="tf32"'] * _may_be_tf32(found, first, trials)
+    is_inexact = (kind, failure.dtype, settings.precision) == ("wrong value", "float32", "standard")
+    if has_matrices and is_inexact and _may_be_tf32(found, first, trials):
+        failure.causes.append(Cause("it is within the rounding of TF32, the default of tl.dot", 'precision="tf32"'))
 
 
 def _may_be_tf32(case: Case, outcome: Outcome, trials: Trials) -> bool:

@@ -24,8 +24,6 @@ class Failure:
     flaw: Flaw
     dtype: str
     causes: list[Cause] = field(default_factory=list)
-    guesses: list[str] = field(default_factory=list)
-    """Arguments of `check` that might let the kernel pass, beside those of its causes."""
     advice: list[str] = field(default_factory=list)
     """Arguments of `check` with which the kernel has passed."""
     call: str = ""

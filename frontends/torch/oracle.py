@@ -15,15 +15,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opsem.differential.cases import Case
 from opsem.differential.conventions import owners
-from opsem.differential.dtypes import Array, dtype_named, is_half
+from opsem.differential.dtypes import Array, dtype_named, is_float, is_half
 from opsem.differential.errors import Refused
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.formats import formats_of
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import ReferenceOracle
 from opsem.differential.operators import cotangent_names
+from opsem.differential.probing.probes import RAGGED
+from opsem.differential.probing.surveys import Survey
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.frontends.torch.references import Reference
+from opsem.frontends.torch.scans import Scan, regrouped
 from opsem.frontends.torch.watching import Findings, Watching
 from opsem.frontends.torch.widening import name_of_dtype
 from opsem.reference.bounds.simulation import Narrowing, Simulation
@@ -37,10 +40,7 @@ _LONG_LOOP = 300
 
 
 class TorchOracle(ReferenceOracle):
-    """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties.
-
-    `is_ragged` says that the case has lengths, past which there may be garbage.
-    """
+    """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties."""
 
     def __init__(
         self,
@@ -48,13 +48,13 @@ class TorchOracle(ReferenceOracle):
         precision: str,
         reference: Reference,
         bounding: Operator | None,
-        is_ragged: bool,
+        survey: Survey,
         orders: Mapping[int, torch.Tensor] | None = None,
         format: str | None = None,
     ) -> None:
         super().__init__(case, precision)
         self._reference, self._bounding, self._orders = reference, bounding, orders or {}
-        self._is_ragged, self._has_blanks, self._heeds_ranges = is_ragged, False, False
+        self._survey, self._has_blanks, self._heeds_ranges = survey, False, False
         trace = case.op.trace(case.op.variant(case.arguments))
         self._formats = formats = formats_of(trace, case.dtype or dtype_named("float32"), case.convention)
         self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
@@ -86,6 +86,8 @@ class TorchOracle(ReferenceOracle):
         mode = Watching(weights, reference.dtype, simulation, self._orders, self._half)
         mode.blank, mode.heeds_ranges = blank, self._heeds_ranges
         mode.keeps_ties = simulation is not None and self._found.jumps
+        if times := [tensors[name].shape[axis] for name, axis in self._survey.time_axes.items()]:
+            mode.scan = Scan(times[0])
         if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
             mode.follow([x for x in tensors.values() if isinstance(x, torch.Tensor)])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
@@ -94,6 +96,8 @@ class TorchOracle(ReferenceOracle):
             if not self.is_gradient:
                 values = reference.values(tensors, mode)
                 self._has_blanks |= mode.has_blanks
+                if simulation and mode.scan:
+                    values = [regrouped(simulation, x) for x in values]
                 return values, mode.found
             found = reference.gradients(tensors, self._inputs, lambda k, shape: self._cotangent(case, k, shape), mode)
         each = zip(self._inputs, found, strict=True)
@@ -151,15 +155,36 @@ class TorchOracle(ReferenceOracle):
     @cached_property
     def may_spread_nan(self) -> bool:
         is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast"
-        is_garbage = self._is_ragged and not self.is_gradient and not any(np.isnan(x).any() for x in self._values)
-        return is_free and self.case.holds(lambda x: np.isinf(x) if is_garbage else ~np.isfinite(x))
+        return (is_free and self.case.holds(self._may_leak)) or self._explodes
+
+    @property
+    def _explodes(self) -> bool:
+        """Whether a recurrence overflows on finite values. A scan by chunks then spoils earlier steps too."""
+        if not self._survey.time_axes or self.case.holds(lambda x: ~np.isfinite(x)):
+            return False
+        return not all((np.abs(x) < self.units.sum_limit).all() for x in self._values if is_float(x.dtype))
+
+    def _may_leak(self, x: Array) -> Array:
+        """Which of its elements are not finite, and are no garbage past the lengths of the sequences."""
+        is_ragged = any(each.kind in (*RAGGED, "lengths") for each in self._survey.description.structures.values())
+        is_garbage = is_ragged and not self.is_gradient and not any(np.isnan(y).any() for y in self._values)
+        return np.asarray(np.isinf(x) if is_garbage else ~np.isfinite(x))
 
     def may_be_nan(self, k: int) -> Array | None:
-        return self._reached_by_infinities[k] if self._found.has_infinite_factor else None
+        return self._reached[k] if self._found.has_infinite_factor or self._survey.time_axes else None
 
     @cached_property
-    def _reached_by_infinities(self) -> list[Array]:
-        return [np.isnan(x) for x in self.values_with(lambda x: np.where(np.isinf(x), np.nan, x))]
+    def _reached(self) -> list[Array]:
+        """By an infinity. A scan by chunks masks by position, so any step may also reach those before it."""
+
+        def marked(name: str, x: Array) -> Array:
+            if not is_float(x.dtype):
+                return x
+            axis = self._survey.time_axes.get(name)
+            marks = np.isinf(x) if axis is None else self._may_leak(x).any(axis, keepdims=True)
+            return np.where(marks, np.nan, x)
+
+        return [np.isnan(x) for x in self.run(self.case.with_tensors(marked), None)]
 
     @cached_property
     def _unwritten(self) -> list[Array]:
@@ -202,7 +227,7 @@ class TorchOracle(ReferenceOracle):
             return None
         if self._found.computes_in_half if self._half else self._would_compute_in_half():
             return None
-        return TorchOracle(self.case, self.precision, self._reference, None, self._is_ragged, self._orders, "float32")
+        return TorchOracle(self.case, self.precision, self._reference, None, self._survey, self._orders, "float32")
 
     def _would_compute_in_half(self) -> bool:
         """If the reference were given the dtypes of the case, which are not its example's."""
@@ -221,7 +246,7 @@ class TorchOracle(ReferenceOracle):
         found = self
         if self._shown_ties:
             orders = {number: torch.asarray(arrays[k].astype(np.int64)) for number, k in self._shown_ties.items()}
-            found = TorchOracle(self.case, self.precision, self._reference, None, self._is_ragged, orders)
+            found = TorchOracle(self.case, self.precision, self._reference, None, self._survey, orders)
         # A kernel may hold a value in float16 that the reference widens, but only if its overflow shows in a result.
         if self._half is torch.float16 and not self.case.is_ordinary and all(np.isfinite(x).all() for x in arrays):
             return found._heeding_ranges

@@ -18,7 +18,7 @@ from opsem.differential.errors import UsageError
 from opsem.differential.judging.references import HasReference
 from opsem.differential.operators import ProbedOperator
 from opsem.differential.probing.description import Description
-from opsem.differential.probing.probes import RAGGED, Axis, is_integers
+from opsem.differential.probing.probes import Axis, is_integers
 from opsem.differential.probing.surveys import Refusal, Survey
 from opsem.differential.probing.switches import limiting_value, off_value, other_branch
 from opsem.differential.probing.wording import Wording
@@ -272,8 +272,7 @@ class Probed(ProbedOperator, HasReference):
             p.name: case.arguments[p.name] for p in self.parameters if p.is_choice(case.arguments.get(p.name, self))
         }
         reference, survey = self._variant(options)
-        is_ragged = any(each.kind in (*RAGGED, "lengths") for each in survey.description.structures.values())
-        return TorchOracle(case, precision, reference, self._bounding(case), is_ragged)
+        return TorchOracle(case, precision, reference, self._bounding(case), survey)
 
     def within(self, refusal: Refusal) -> ProbedOperator | None:
         if self._refusal or self.is_strict:
@@ -311,6 +310,8 @@ class Probed(ProbedOperator, HasReference):
 
     @property
     def multiplies_matrices(self) -> bool:
+        if self.survey.time_axes:  # a scan by chunks does
+            return True
         return any(family_of(each) is Family.PRODUCT or "attention" in name_of(each) for each in self._first.functions)
 
     @cached_property

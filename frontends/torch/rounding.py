@@ -118,7 +118,8 @@ def _changed(change: Callable[[Array], Array], value: Any) -> Any:
     return mapped(changed, value)
 
 
-def _change(change: Callable[[Array], Array], result: Any) -> Any:
+def change_floats(change: Callable[[Array], Array], result: Any) -> Any:
+    """The same in place."""
     parts = [torch.view_as_real(x) if x.is_complex() else x for x in tensors_in([result])]
     for x in filter(_is_float, parts):
         by_chunks(change, x.numpy(), x.numpy())
@@ -177,7 +178,7 @@ class _Call:
         args = [*self.args]
         for k in range(len(args)) if places is None else places:
             is_written = k == 0 and self.function._schema.is_mutable
-            args[k] = (_change if is_written else _changed)(lambda x, k=k: change(x, k), args[k])  # type: ignore[misc]
+            args[k] = (change_floats if is_written else _changed)(lambda x, k=k: change(x, k), args[k])  # type: ignore[misc]
         return self.function(*args, **self.kwargs)
 
     def cast(self) -> Any:
@@ -189,10 +190,10 @@ class _Call:
             return self.function(*self.args, **self.kwargs)
         if self.name == "copy":  # other elements of what it writes to may have been rounded already
             return self._with(lambda x, _: self.run.stored(x), [1])
-        return _change(self.run.stored, self.function(*self.args, **self.kwargs))
+        return change_floats(self.run.stored, self.function(*self.args, **self.kwargs))
 
     def addition(self) -> Any:
-        return _change(
+        return change_floats(
             self.run.step, self._whole(self.run.adjoint) if self.run.is_backward else self._with(self.run.addend)
         )
 
@@ -204,9 +205,9 @@ class _Call:
         return self.function(*args, **self.kwargs)
 
     def scaling(self) -> Any:
-        return _change(
-            self.run.step, self._with(lambda x, _: self.run.factor(x), None if self.run.rounds_factors else ())
-        )
+        run = self.run
+        result = self._with(lambda x, _: run.factor(x), None if run.rounds_factors else ())
+        return change_floats(run.step, result)
 
     def function_of_one(self) -> Any:
         run, name = self.run, _LIKE.get(self.name, self.name)
@@ -214,9 +215,9 @@ class _Call:
         if is_square:
             return self.scaling()
         if self.name in _LOGARITHMS:
-            return _change(lambda x: run.function(x, "log"), self._with(run.addend))
+            return change_floats(lambda x: run.function(x, "log"), self._with(run.addend))
         places = [k for k, value in enumerate(self.args) if self.name != "pow" or k == 0]
-        return _change(lambda x: run.function(x, name), self._with(lambda x, _: run.argument(x, name), places))
+        return change_floats(lambda x: run.function(x, name), self._with(lambda x, _: run.argument(x, name), places))
 
     def activation(self) -> Any:
         run, (first, *others) = self.run, [x for x in self.args if _is_float(x)]
@@ -230,7 +231,7 @@ class _Call:
         out = tensors_in([result])[0]
         if out.shape == error.shape:
             out += torch.where(error.isfinite(), error, 0)
-        return _change(lambda value: run.function(value, "exp"), result)
+        return change_floats(lambda value: run.function(value, "exp"), result)
 
     def product(self) -> Any:
         """The first run errs only in the smaller factor. That is cheap, and as good unless its elements are equal."""
@@ -257,7 +258,7 @@ class _Call:
             result = self._with(operand, range(first, first + 2))
         else:
             result = self._with(for_both if run.number else operand, [noisy])
-        return _change(lambda x: run.total(x, count, True), result)
+        return change_floats(lambda x: run.total(x, count, True), result)
 
     def softmax(self) -> Any:
         """A kernel may keep the logarithm of its sum, whose error a whole row then shares, or each split of a row."""
@@ -277,7 +278,8 @@ class _Call:
         run, count = self.run, _terms(self.function, self.args, self.kwargs)
         if count > _LONGEST_CHAIN and not any(word in self.name for word in _IN_TURN):
             count //= _FEWEST_PARTS
-        is_product = "attention" in self.name
+        # A reference may spell a product of matrices as a broadcast product and its sum.
+        is_product = "attention" in self.name or (self.name == "sum" and run.precision == "tf32")
         is_plain_sum = self.name in ("sum", "mean", "cumsum", "index_add", "scatter_add", "embedding_dense_backward")
 
         def operand(x: Array, k: int) -> Array:
@@ -285,12 +287,12 @@ class _Call:
 
         result = self._with(operand)
         if "cum" in self.name:
-            _change(lambda x: run.running(x, count), result)
+            change_floats(lambda x: run.running(x, count), result)
         if is_plain_sum:
-            return _change(lambda x: run.total(x, count, False), result)
+            return change_floats(lambda x: run.total(x, count, is_product), result)
         if "log" in self.name or "entropy" in self.name:
-            _change(lambda x: run.function(x, "log"), result)
-        return _change(lambda x: run.total(run.function(x, "exp"), count, is_product), result)
+            change_floats(lambda x: run.function(x, "log"), result)
+        return change_floats(lambda x: run.total(run.function(x, "exp"), count, is_product), result)
 
 
 def _convolved(args: Sequence[Any], name: str) -> int:

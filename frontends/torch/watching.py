@@ -23,6 +23,7 @@ from opsem.frontends.torch.orders import (
     unranked,
 )
 from opsem.frontends.torch.rounding import STEPS, Family, by_name, family_of, name_of, simulated
+from opsem.frontends.torch.scans import Scan
 from opsem.frontends.torch.widening import Widening, name_of_dtype, tensors_in
 from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import unit_roundoff
@@ -81,6 +82,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         """Whether what the reference computes in float32 must not overflow as a half would."""
         self.keeps_ties = False
         """Whether operations that cannot round are left exact. That only matters before a jump."""
+        self.scan: Scan | None = None
+        """For a reference with a loop over time."""
         self._follows_data = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
@@ -124,6 +127,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
             rounds_itself = self.rounds_to(dtype) and not is_narrower
             own = simulation if rounds_itself else self._rounding(simulation, args, dtype)
             result = self._simulated(own, function, args, kwargs)
+            if self.scan:
+                result = self.scan.result(own, function, args, result)
         if self._is_literal or self._follows_data:
             _pass_on(name, args, result)
         if is_narrower:
@@ -131,6 +136,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         return self._ordered(function, args, kwargs, result) if name in SORTS else result
 
     def _simulated(self, simulation: Simulation, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self.scan:
+            args = self.scan.arguments(simulation, function, args)
         if not self.keeps_ties:
             return simulated(simulation, function, args, kwargs)
         if is_ranking(function) and simulation.gain > 1 and args[0].is_floating_point():

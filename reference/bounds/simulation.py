@@ -165,6 +165,14 @@ class Simulation:
         whole = np.log(x) + peak
         return np.where(np.isfinite(whole), x * np.exp(self.addend(whole, 2) - whole), x) if self.number else x
 
+    def decay(self, x: Any, running: float, turn: int) -> Any:
+        """The logarithm of a decay. A scan by chunks takes it as the difference of two running sums of this size."""
+        if self.gain > 1 and running > self.units.sum_limit:
+            raise Undefined
+        # The sums differ where the decays are equal, so these errors depend on the place.
+        errors = np.random.default_rng([self.number, turn]).uniform(-_SPREAD, _SPREAD, np.shape(x))
+        return x + errors * (self.gain * self.units.function * running)
+
     def apart(self, x: Any, unit: float = _APART) -> Any:
         """Factors next to 1 that differ where these arguments do, to part results that only rounding has made equal."""
         slope, phase = _grid(self.number, self.gain, "apart", _FINEST)

@@ -1,0 +1,83 @@
+"""Scans by chunks, beside references that go over time step by step."""
+
+import numpy as np
+import pytest
+
+from opsem.differential.cases import Case
+from opsem.differential.judging.comparison import judge
+from opsem.differential.judging.references import oracle_for
+from opsem.frontends.torch import from_example
+
+torch = pytest.importorskip("torch")
+
+
+def stepwise(x, dt, a):
+    state, states = torch.zeros_like(x[:, 0]), []
+    for t in range(x.shape[1]):
+        state = state * (dt[:, t] * a).exp() + dt[:, t] * x[:, t]
+        states.append(state)
+    return torch.stack(states, 1)
+
+
+def in_one_chunk(x, dt, a):
+    sums = (dt * a).cumsum(1)
+    weights = (sums[:, :, None] - sums[:, None]).tril().exp().tril()
+    return (weights @ (dt * x)[..., None])[..., 0]
+
+
+def varied(reference, *example):
+    return "\n".join(from_example(reference, example, {}).account())
+
+
+@pytest.fixture(scope="module")
+def op():
+    return from_example(stepwise, (torch.randn(2, 4), torch.rand(2, 4), -torch.rand(())), {})
+
+
+def flaw(op, kernel, x, dt, precision="standard"):
+    arguments = {"x": x.numpy(), "dt": dt.numpy(), "a": np.array(-1, np.float32)}
+    case = Case(op, arguments, dtype=np.dtype("float32"), is_ordinary=bool(x.isfinite().all()))
+    return judge(oracle_for(case, precision), kernel(x, dt, torch.tensor(-1.0)).numpy()).flaw
+
+
+def test_a_decay_and_its_step_size_keep_their_signs(op):
+    assert op.description.ranges == {"a": (None, 0), "dt": (0, None)}
+    assert "a: only up to 0" in "\n".join(op.account())
+
+
+def test_no_other_sign_of_an_example_narrows_the_domain():
+    assert "only" not in varied(lambda x, mask: (x + mask).softmax(-1), torch.rand(2, 4), -torch.rand(2, 4))
+    assert "only" not in varied(lambda x, y: (x.exp() * y).sum(-1), -torch.rand(2, 4), torch.rand(2, 4))
+    assert "only" not in varied(lambda x: x.cumprod(-1), torch.rand(2, 4))
+
+
+def test_a_loop_over_a_batch_is_none_over_time(op):
+    assert op.survey.time_axes == {"x": -1, "dt": -1}
+    by_rows = from_example(lambda x: torch.stack([row.cumsum(0) for row in x]), [torch.randn(3, 4)], {})
+    assert by_rows.survey.time_axes == {}
+
+
+def test_a_chunk_may_subtract_its_running_sums_but_not_keep_them_in_half_precision(op):
+    x, dt = torch.randn(8, 100, generator=torch.Generator().manual_seed(0)), torch.full((8, 100), 2.9)
+    assert flaw(op, in_one_chunk, x, dt) is None
+    in_half = flaw(op, lambda x, dt, a: in_one_chunk(x, dt.half().float(), a), x, dt / 8)
+    assert "where rounding explains" in in_half.message
+
+
+def test_a_nan_may_reach_earlier_steps_but_no_other_sequence(op):
+    x, dt = torch.ones(2, 4), torch.ones(2, 4)
+    x[0, 3] = torch.nan
+    assert flaw(op, in_one_chunk, x, dt) is None
+    assert "out[1, 0] should be 1.0, but is nan" in flaw(op, lambda *a: in_one_chunk(*a) + 0 * x.sum(), x, dt).message
+
+
+@pytest.mark.parametrize("reference", [stepwise, lambda x, dt, a: (x[:, :, None] * dt[:, None]).sum(1) * a])
+def test_tf32_covers_products_that_the_reference_spells_without_matrices(reference):
+    def truncated(x, dt, a):
+        return reference((x.view(torch.int32) & ~0x1FFF).view(torch.float32), dt, a)
+
+    x, dt = torch.rand(2, 4, 6, generator=torch.Generator().manual_seed(0))
+    own = from_example(reference, (x, dt, -torch.rand(())), {})
+    assert "where rounding explains" in flaw(own, truncated, x, dt).message
+    assert flaw(own, truncated, x, dt, "tf32") is None
+    assert "where rounding explains" in flaw(own, lambda *a: truncated(*a) * 1.02, x, dt, "tf32").message
