@@ -24,7 +24,7 @@ from opsem.frontends.torch.orders import (
 )
 from opsem.frontends.torch.rounding import STEPS, Family, by_name, family_of, name_of, simulated
 from opsem.frontends.torch.scans import Scan
-from opsem.frontends.torch.widening import Widening, name_of_dtype, tensors_in
+from opsem.frontends.torch.widening import VIEWS, Widening, name_of_dtype, tensors_in
 from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import unit_roundoff
 
@@ -114,6 +114,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         return simulation if format == simulation.format else simulation.in_format(format)
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        if function in VIEWS:
+            self.found.steps += 1
+            return function(*args, **kwargs)
         family, name, simulation = family_of(function), name_of(function), self.simulation
         is_narrower = family is not Family.EXACT and family is not Family.CAST and self.rounds_to(dtype)
         if simulation is None:

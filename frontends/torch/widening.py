@@ -21,6 +21,14 @@ from opsem.reference.dtypes import Array
 _MOST_PARTS = 4096
 """PyTorch gives each view of a `Wide` its own copy of the list of sizes. So many take 270 MB."""
 _BLANK = {getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided", "new_empty")}
+VIEWS = {
+    torch.ops.aten.select.int,
+    torch.ops.aten.slice.Tensor,
+    torch.ops.aten.unsqueeze.default,
+    torch.ops.aten.view.default,
+    torch.ops.aten.permute.default,
+}
+"""Most operations of a Python loop are these, and all else that is done for one would cost ten times as much."""
 
 
 class Wide(torch.Tensor):
@@ -193,6 +201,9 @@ class Widening(TorchDispatchMode):
         if body := _body(function):
             with self:
                 return body(*args, **kwargs)
+        if function in VIEWS and type(args[0]) is Wide:
+            dtype = args[0].dtype
+            return Wide(self.call(function, [args[0].wide, *args[1:]], kwargs, dtype), dtype)
         floats = [x for x in tensors_in((*args, *kwargs.values())) if x.is_floating_point()]
         named = [each for each in (*args, *kwargs.values()) if type(each) is torch.dtype and each.is_floating_point]
         written = kwargs.get("out", args[0] if function._schema.is_mutable else None)
