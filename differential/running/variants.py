@@ -48,12 +48,11 @@ class TritonCalls:
         might_launch = (self._has_asked or not self._has_worked) and self._tries < _MOST_TRIES
         if not (self._has_launched or (might_launch and _has_kernels())):
             return plain
-        self._tries += 1
         emulated: Outcome = pkgutil.resolve_name(_EMULATOR)(call)
         self._is_emulated = bool(emulated.emulated and emulated.emulated.kernels)
-        has_helped = (
-            plain.flaw is not None and emulated.flaw is None
-        )  # as where nothing is launched for an empty tensor
+        # It may get further and still run no kernel: the tensors are empty, or the kernel does not compile for them.
+        has_helped = plain.flaw is not None and (emulated.flaw is None or emulated.flaw.message != plain.flaw.message)
+        self._tries += not has_helped
         return emulated if self._is_emulated or self._has_launched or has_helped else plain
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils._triton
 from torch.overrides import TorchFunctionMode, redispatch_function
 from triton.runtime import driver
 
@@ -116,6 +117,7 @@ class OnCpu(TorchFunctionMode):
 
 _CALLING_BACK = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _STAND_INS = {name: _answering(getattr(torch.cuda, name), answer) for name, answer in _CUDA.items()}
+_HAS_TRITON = _answering(torch.utils._triton.has_triton, True)
 _IS_CUDA = property(lambda _: not is_called_by_torch())
 
 
@@ -124,6 +126,7 @@ def pretended_gpu() -> Iterator[None]:
     with (
         replaced(torch.cuda, _STAND_INS),
         replaced(torch.Tensor, {"is_cuda": _IS_CUDA}),
+        replaced(torch.utils._triton, {"has_triton": _HAS_TRITON}),
         replaced(driver, {"_active": _DRIVER}),
     ):
         yield

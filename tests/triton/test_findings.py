@@ -130,6 +130,12 @@ def test_a_fault_of_one_configuration_names_it():
     assert "with opsem.emulate(config=1):" in failure.snippet
 
 
+@pytest.mark.usefixtures("unshrunk")
+def test_a_tuned_kernel_that_does_not_compile_is_not_blamed_for_the_missing_gpu():
+    tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (12, 24)], key=["n"])(_double)
+    assert "must be a power of 2" in checked(doubled, launcher(None, tuned)).failures[0].message
+
+
 @pytest.mark.parametrize("restored", [[], ["x"]])
 def test_an_autotuner_must_restore_what_is_updated_in_place(restored):
     configs = [triton.Config({"BLOCK": 16}, num_warps=warps) for warps in (1, 2)]

@@ -281,6 +281,7 @@ def test_random_numbers_are_philox():
 
 def test_a_launcher_may_ask_about_its_gpu_forward_and_backward():
     def launcher(x):
+        assert torch.utils._triton.has_triton()
         assert x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
         with torch.cuda.device(x.device):
             steps = torch.cuda.get_device_properties(x.device).multi_processor_count
