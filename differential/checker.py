@@ -212,7 +212,9 @@ class Checker:
         end = time.perf_counter() + (allowed / 3 if is_slow else allowed)
 
         def check(settings: Settings) -> Report | None:
-            if (left := end - time.perf_counter()) <= 0 or self._runner.is_lost:
+            if (left := end - time.perf_counter()) <= 0:
+                raise TimeoutError
+            if self._runner.is_lost:
                 return None
             # Only a budget that the user gave may change which cases there are.
             seconds = left / 1.2 if self.settings.seconds or self.report.kernel_seconds > 1 or is_slow else None
@@ -226,9 +228,10 @@ class Checker:
             # The example is what the kernel is surely meant for.
             return None if again._excludes_example and not self._excludes_example else report
 
-        failure.advice = advice(failure, self.settings, check)
-        if failure.advice and self.asked is not None:
-            failure.call = whole_call(self.op.name, self.report.kernel, self.asked, failure.advice)
+        options, has_passed = advice(failure, self.settings, check)
+        failure.advice, failure.unconfirmed = (options, []) if has_passed else ([], options)
+        if options and self.asked is not None:
+            failure.call = whole_call(self.op.name, self.report.kernel, self.asked, options)
 
     def _validate(self, space: Space, trials: Trials, dtype: str) -> None:
         for cases in breaches(space, dtype_named(dtype), Random(self.settings.seed)):

@@ -1,4 +1,4 @@
-"""Options with which a kernel that has failed would pass. None is offered until a check has passed with it."""
+"""Options with which a kernel that has failed would pass. Each is tried in a check of its own."""
 
 from __future__ import annotations
 
@@ -33,9 +33,12 @@ def _with(settings: Settings, guesses: Mapping[str, str]) -> Settings:
     return replace(settings, **options)
 
 
-def advice(failure: Failure, settings: Settings, check: Callable[[Settings], Report | None]) -> list[str]:
-    """Where one option only leads to another failure, that one's is added. `check` gives None if it cannot tell."""
-    waiting = [{_name(guess): guess} for guess in _guesses(failure)]
+def advice(failure: Failure, settings: Settings, check: Callable[[Settings], Report | None]) -> tuple[list[str], bool]:
+    """With whether a check has passed with them. If none has, they are the first with which none has failed.
+
+    Where one option only leads to another failure, that one's is added. `check` gives None if they will not do.
+    """
+    waiting, unfinished = [{_name(guess): guess} for guess in _guesses(failure)], list[str]()
     for _ in range(_MOST_CHECKS):
         if not waiting:
             break
@@ -44,11 +47,17 @@ def advice(failure: Failure, settings: Settings, check: Callable[[Settings], Rep
             report = check(_with(settings, chosen))
         except (UsageError, DefinitionError):  # it leaves no arguments, say
             continue
-        if report is not None and report.ok:
-            return [*chosen.values()]
-        for further in report.failures[:1] if report is not None else ():
+        except TimeoutError:
+            return unfinished or [*chosen.values()], False
+        if report is None:
+            continue
+        if report.ok:
+            return [*chosen.values()], True
+        if not report.failures:
+            unfinished = unfinished or [*chosen.values()]
+        for further in report.failures[:1]:
             waiting += [chosen | {_name(guess): guess} for guess in _guesses(further) if _name(guess) not in chosen]
-    return []
+    return unfinished, False
 
 
 def whole_call(reference: str, kernel: str, asked: Mapping[str, Any], advised: Sequence[str]) -> str:

@@ -26,8 +26,10 @@ class Failure:
     causes: list[Cause] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     """Arguments of `check` with which the kernel has passed."""
+    unconfirmed: list[str] = field(default_factory=list)
+    """Failing those, arguments that cure this case, but with which no check has come to a verdict."""
     call: str = ""
-    """The whole check with those, to paste."""
+    """The whole check with either, to paste."""
     pooled: list[Case] = field(default_factory=list)
     """For a flaw that only shows over many cases: all of them."""
     snippet: str = ""
@@ -64,8 +66,13 @@ class Failure:
         lines += [textwrap.indent(line, "  ") for line in self.arguments()]
         if self.causes:
             lines += ["what it depends on:", *[f"  {cause.text}" for cause in self.causes]]
-        if self.advice:
-            lines.append(f"if the kernel is not meant for this, pass {', '.join(self.advice)}" + ":" * bool(self.call))
+        if self.advice or self.unconfirmed:
+            advised = (
+                f"pass {', '.join(self.advice)}"
+                if self.advice
+                else f"try {', '.join(self.unconfirmed)} (not checked to the end)"
+            )
+            lines.append(f"if the kernel is not meant for this, {advised}" + ":" * bool(self.call))
             lines += [textwrap.indent(self.call, "  ")] * bool(self.call)
         if self.snippet:
             lines += ["to reproduce it:", textwrap.indent(self.snippet, "  ")]

@@ -8,6 +8,7 @@ import pytest
 
 import opsem
 from opsem.differential import structures
+from opsem.differential.running.pacing import Pace
 from opsem.frontends.torch import from_example
 
 torch = pytest.importorskip("torch")
@@ -164,6 +165,14 @@ def test_a_loop_over_time_is_checked_at_other_lengths():
 
     failure = failure_of(reference, lambda x: torch.cat([part.cumsum(0) for part in x.split(8)]), randn(4, 3))
     assert len(failure.args[0]) == 9 and failure.advice == ["max_size=8"]
+
+
+def test_an_option_that_there_is_no_time_to_confirm_is_still_offered(monkeypatch):
+    seconds = iter([15.0, 0.0])  # for the causes, and for the advice
+    monkeypatch.setattr(Pace, "time_to_investigate", lambda self: next(seconds))
+    failure = failure_of(lambda x: x + 1, lambda x: (x + 1).double(), randn(4))
+    assert not failure.advice and 'try dtype_of={"out": "float64"} (not checked to the end):' in str(failure)
+    assert failure.call.endswith('dtype_of={"out": "float64"})')
 
 
 def test_nan_in_a_slot_that_nobody_should_read():
