@@ -39,6 +39,11 @@ _LONG_LOOP = 300
 """A run with so many more operations than a few times the example's has gone round a Python loop."""
 
 
+def _is_huge(x: Array) -> Array:
+    """Where its square overflows float32."""
+    return np.asarray(np.abs(x, dtype=np.float64) >= 2.0**64)
+
+
 class TorchOracle(ReferenceOracle):
     """`bounding` is the operator whose formula may bound single elements, and `orders` has a kernel's own for ties."""
 
@@ -88,7 +93,7 @@ class TorchOracle(ReferenceOracle):
         mode.keeps_ties = simulation is not None and self._found.jumps
         if times := [tensors[name].shape[axis] for name, axis in self._survey.time_axes.items()]:
             mode.scan = Scan(times[0])
-        if simulation is None and not case.is_ordinary and case.holds(lambda x: ~np.isfinite(x)):
+        if simulation is None and not case.is_ordinary and case.holds(lambda x: _is_huge(x) | np.isnan(x)):
             mode.follow([x for x in tensors.values() if isinstance(x, torch.Tensor)])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
         is_stepwise = simulation is not None and (simulation.number or isinstance(simulation, Narrowing))
@@ -171,18 +176,18 @@ class TorchOracle(ReferenceOracle):
         return np.asarray(np.isinf(x) if is_garbage else ~np.isfinite(x))
 
     def may_be_nan(self, k: int) -> Array | None:
-        return self._reached[k] if self._found.has_infinite_factor or self._survey.time_axes else None
+        return self._reached[k] if self._found.has_infinite_product or self._survey.time_axes else None
 
     @cached_property
     def _reached(self) -> list[Array]:
-        """By an infinity. A scan by chunks masks by position, so any step may also reach those before it."""
+        """By a huge factor. A scan by chunks masks by position, so any step may also reach those before it."""
 
         def marked(name: str, x: Array) -> Array:
             if not is_float(x.dtype):
                 return x
             axis = self._survey.time_axes.get(name)
-            marks = np.isinf(x) if axis is None else self._may_leak(x).any(axis, keepdims=True)
-            return np.where(marks, np.nan, x)
+            marks = _is_huge(x) & self._found.has_infinite_product
+            return np.where(marks if axis is None else (marks | self._may_leak(x)).any(axis, keepdims=True), np.nan, x)
 
         return [np.isnan(x) for x in self.run(self.case.with_tensors(marked), None)]
 

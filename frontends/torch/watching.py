@@ -52,8 +52,8 @@ class Findings:
     """Whether a comparison has met a NaN, or a ranking computed values that are equal in the kernel's format."""
     spreads_nan: bool = False
     """Whether a NaN has met an operation in which right kernels let it reach other elements."""
-    has_infinite_factor: bool = False
-    """In a product of data, which a kernel may regroup so that it meets ∞ - ∞ or 0·∞."""
+    has_infinite_product: bool = False
+    """A kernel may regroup it, and so meet ∞ - ∞ or 0·∞."""
     coarsest: str | None = None
     """The coarsest of the narrower floats that the reference computes in."""
     ties: dict[int, Tie] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         self._follows_data = False
 
     def follow(self, arguments: Sequence[torch.Tensor]) -> None:
-        """Note which tensors depend on these, as some are not finite."""
+        """Note which tensors depend on these, as some are huge or not finite."""
         self._follows_data = True
         for x in arguments:
             _sources(self._widened(x)).add(_Source.DATA)
@@ -178,7 +178,7 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if self._follows_data:
             found.has_open_order |= name_of(function) in INEQUALITIES and any(x.isnan().any() for x in tensors_in(args))
             found.spreads_nan |= _spreads_nan(name_of(function), tensors_in(args), result)
-            found.has_infinite_factor |= _has_infinite_factor(function, tensors_in(args))
+            found.has_infinite_product |= _has_infinite_product(function, tensors_in(args), result, dtype)
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Equal elements may come in any order, unless the sort is stable."""
@@ -233,11 +233,16 @@ def _only_writes(function: Any, args: Sequence[Any]) -> bool:
     return name_of(function) == "index_put" and not (*args, False)[3]  # it does not accumulate
 
 
-def _has_infinite_factor(function: Any, given: Sequence[torch.Tensor]) -> bool:
-    if name_of(function) != "mul" and family_of(function) is not Family.PRODUCT:
+def _has_infinite_product(function: Any, given: Sequence[torch.Tensor], result: Any, dtype: torch.dtype) -> bool:
+    """Of data with data: a factor is infinite, or the product is so in the dtype that it is accumulated in."""
+    name = name_of(function)
+    if name not in ("mul", "pow") and family_of(function) is not Family.PRODUCT:
         return False
     factors = [x for x in given[-2:] if x.is_floating_point() and _Source.DATA in _sources(x)]
-    return len(factors) == 2 and any(x.isinf().any() for x in factors)
+    if len(factors) < (1 if name == "pow" else 2):
+        return False
+    limit = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).max
+    return any((x.abs() > limit).any() for x in (*factors, *tensors_in([result])))
 
 
 def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:

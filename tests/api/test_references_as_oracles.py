@@ -491,3 +491,14 @@ def test_an_infinite_factor_may_give_nan_only_in_what_depends_on_it():
     oracle = oracle_for(Case(op, {"x": x, "y": y}, dtype=x.dtype), "standard")
     assert not judge(oracle, in_two_parts(*map(torch.asarray, (x, y))).numpy()).flaw
     assert "out[1] should be 0.76" in judge(oracle, spreads(*map(torch.asarray, (x, y))).numpy()).flaw.message
+
+
+def test_a_square_that_overflows_in_the_reference_may_give_nan_in_its_own_row():
+    def reference(x, w):
+        return (x * x.square().mean(-1, keepdim=True).rsqrt() * w).sum(-1)
+
+    op = from_example(reference, (torch.randn(3, 4), torch.randn(4)), {})
+    x, w = np.array([[0, 3e38], [1, 1]], np.float32), np.full(2, 2, np.float32)
+    oracle = oracle_for(Case(op, {"x": x, "w": w}, dtype=x.dtype), "standard")
+    assert not judge(oracle, np.array([np.nan, 4], np.float32)).flaw
+    assert "out[1] should be 4" in judge(oracle, np.full(2, np.nan, np.float32)).flaw.message
