@@ -85,6 +85,11 @@ class ProbedOperator(ImportedOperator):
     def layouts_for(self, fill: str) -> Mapping[str, str]:
         """For the tensors that are not contiguous even in the plain layout."""
 
+    @property
+    @abstractmethod
+    def contiguous(self) -> Sequence[str]:
+        """The tensors that keep the plain layout while others do not."""
+
     @abstractmethod
     def cost(self, shapes: Mapping[str, Any]) -> float:
         """In elements, for these shapes of tensors and values of integers."""

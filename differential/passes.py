@@ -163,6 +163,8 @@ class Pass:
         case, oracle = job.case, job.oracle
         if case.is_degenerate or not case.magnitudes() or not all(np.isfinite(x).all() for x in oracle.values):
             return False
+        if "broadcast" in case.layouts.values():  # other values would lose that layout, which it may be refusing
+            return False
         tame = case.with_floats(lambda x: np.linspace(*_TAME, x.size).reshape(x.shape))
         flaw = self.trials.call(tame, oracle.request(tame)).flaw
         return flaw is None or flaw.kind != "exception"

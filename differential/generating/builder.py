@@ -141,8 +141,9 @@ class CaseBuilder:
         names = [*dict.fromkeys(name for name, _ in case.tensors()), *[OUT] * self.settings.out]
         chosen = names if len(names) < 2 or self.random.random() < 0.5 else [self.random.choice(names)]
         written = (OUT, *case.convention.written) if layout == "broadcast" else ()
+        kept = (*written, *(self.space.probed.contiguous if self.space.probed else ()))
         layouts = {
-            name: layout if name in chosen and name not in written else own.get(name, self._plain) for name in names
+            name: layout if name in chosen and name not in kept else own.get(name, self._plain) for name in names
         }
         return replace(case, layouts={name: each for name, each in layouts.items() if each != "contiguous"})
 

@@ -145,9 +145,9 @@ class Axes:
             for other in ones:  # it would broadcast, which the example does not show
                 is_new = prober.base[other] == 1 and all(other.name != axis.name for axis in changes)
                 point = prober.base | changes | {other: size}
-                if is_new and prober.run(point) and not prober.run(point | {other: size + 2}):
-                    changes[other] = size
-                elif is_new and seed in totals and other.position == 0 and self._holds_elements(other, changes):
+                follows = is_new and prober.run(point) and not prober.run(point | {other: size + 2})
+                may_be_packed = is_new and seed in totals and other.position == 0
+                if follows or (may_be_packed and self._holds_elements(other, changes)):
                     changes[other] = size
             self.tie(axis for axis in changes if prober.base[axis] == 1)
             prober.rebase(prober.base | changes)

@@ -285,17 +285,28 @@ class Prober:
         """It also has to suit the kernel, and to give results where the base does."""
         key = tuple(point[axis] for axis in self.given)
         if key not in self._runs:
-            run = self.accepted(self.arguments(point)) if self.can_afford(point) else Run(error="it is too large")
+            if not self.can_afford(point):  # later runs may show that it can
+                return Run(error="it is too large")
+            run = self.accepted(self.arguments(point))
             is_lost = bool(run) and point != self.base and self._has_lost(run, point)
             self._runs[key] = Run(error="results are missing", progress=run.progress) if is_lost else run
         return self._runs[key]
 
     def can_afford(self, point: Point) -> bool:
-        """Work is taken to grow as the arguments do."""
-        usual = self._runs.get(tuple(self.base[axis] for axis in self.given), Run())
-        growth = self.elements(point) / max(self.elements(self.base), 1)
-        is_quick = growth <= _ANY_GROWTH or growth * usual.work.total() <= _MOST_WORK
-        return is_quick and self.elements(point) <= _MOST_ELEMENTS
+        """Work is taken to grow as the arguments do, from that of the base or of any run on the way."""
+        size, own = self.elements(point), [point[axis] for axis in self.given]
+
+        def is_quick(sizes: Sequence[int]) -> bool:
+            growth = size / max(self.elements(dict(zip(self.given, sizes, strict=True))), 1)
+            return growth * self._runs.get(tuple(sizes), Run()).work.total() <= _MOST_WORK
+
+        if size > _MOST_ELEMENTS:
+            return False
+        base = [self.base[axis] for axis in self.given]
+        if size <= _ANY_GROWTH * max(self.elements(self.base), 1) or is_quick(base):
+            return True
+        between = (sizes for sizes, run in self._runs.items() if run and all(map(_is_between, base, sizes, own)))
+        return any(map(is_quick, between))
 
     def _has_lost(self, run: Run, point: Point) -> bool:
         usual = self._runs.get(tuple(self.base[axis] for axis in self.given))
@@ -384,6 +395,10 @@ class Prober:
             self.values = own
             self.forget()
             self.run(self.base)
+
+
+def _is_between(first: int, size: int, last: int) -> bool:
+    return min(first, last) <= size <= max(first, last)
 
 
 def _halved(size: int, most: int) -> int:

@@ -10,6 +10,8 @@ from opsem.differential.dtypes import Array, is_float
 from opsem.differential.probing.probes import SMALL, Axis, Point, Prober
 
 Range = tuple[float | None, float | None]
+DECAY: Range = (None, 0.0)
+"""That of the logarithm of a decay."""
 
 _INSIDE, _OUTSIDE = 0.5, 4.0
 """The magnitudes of a decay or a gate that are compared."""
@@ -65,7 +67,7 @@ def stable_ranges(prober: Prober, longer: Collection[Point]) -> dict[str, Range]
         first = growth(prober.base)
         return first > _EXPLODED or (first > 1 and any(growth(point) > _COMPOUNDED * first for point in longer))
 
-    found: dict[str, Range] = {name: (None, 0.0) for name in negative if explodes(name, _OUTSIDE)}
+    found = {name: DECAY for name in negative if explodes(name, _OUTSIDE)}
     for name, x in samples.items() if found else ():
         if x.min() >= 0 and explodes(name, -_OUTSIDE):
             found[name] = 0.0, 1.0 if x.max() <= 1 and explodes(name, _OUTSIDE) else None

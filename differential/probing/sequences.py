@@ -80,7 +80,8 @@ def ragged(
     longest = {name: int(lengths.get(name, x).max()) for name, x in vectors.items()}
     sizes = {size for x in tensors.values() for size in x.shape}
     for name in [name for name in numbers if "max" in name and (totals or example[name] not in sizes)]:
-        if fitting := [key for key in longest if longest[key] <= example[name] and "pos" not in name]:
+        is_possible = "pos" not in name and (name, "longest") not in unfit
+        if fitting := [key for key in longest if longest[key] <= example[name] and is_possible]:
             closest = max(fitting, key=lambda key: (longest[key], key.rpartition("_")[2] in name.split("_")))
             is_exact = example[name] == longest[closest] and "len" in name
             if is_exact or is_idle(name, longest[closest] - 1):  # otherwise it cuts the sequences short

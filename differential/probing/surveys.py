@@ -235,6 +235,11 @@ class Survey:
         loops = [axis for axis, point in longer if self.prober.run(point).work[STEPS] > usual]
         return time_axes(self.prober, map(self.axes.members, loops))
 
+    @property
+    def scans_matrices(self) -> bool:
+        """Whether it has sums in a loop over time, which a scan by chunks turns into products of matrices."""
+        return bool(self.time_axes) and any(kind.startswith("sum ") for kind in self.usual.work)
+
     def _find_ranks(self) -> None:
         """Other axes may stand for the first, if the results are then the same numbers."""
         prober, domain, batch = self.prober, self.description, next(iter(self.prober.base), None)
@@ -410,6 +415,8 @@ def _prober(
     prober = Prober(subject.attempt, example, integers, *ragged(example, integers, is_idle, unfit))
     prober.refusal = refusal or prober.refusal
     if not (run := prober.run(prober.base) if is_small else prober.shrink()):
+        if guesses := {(name, each.kind) for name, each in prober.structures.items() if each.kind == "longest"}:
+            return _prober(subject, example, integers, refusal, {*unfit, *guesses})  # they have changed the example
         raise UsageError(f"the reference fails on its example: {run.error}")
     if not is_small:
         subject.settle(prober.arguments(prober.base))

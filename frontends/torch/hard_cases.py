@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -140,15 +140,20 @@ class HardCases:
         return [*map(name_of_dtype, found)]
 
     @cached_property
-    def takes_any_layout(self) -> bool:
-        """A reference that calls `view` on its argument does not, and then no kernel has to."""
+    def contiguous(self) -> list[str]:
+        """The arguments on which the reference calls `view`. It takes no other layout, and so no kernel has to."""
 
-        def strided(layout: str, given: dict[str, Any]) -> dict[str, Any]:
-            for name in self._tensors:
+        def strided(names: Collection[str], layout: str, given: dict[str, Any]) -> dict[str, Any]:
+            for name in names:
                 x = given[name]
                 view = laid_out((x.wide if isinstance(x, Wide) else x).numpy(), layout, "torch")
                 given[name] = Wide(view, x.dtype) if isinstance(x, Wide) else view
             return given
 
-        layouts = ("transposed", "permuted", "padded")
-        return all(self.reference.attempt(self._base, partial(strided, each), is_lazy=True) for each in layouts)
+        def takes_any(names: Collection[str]) -> bool:
+            changes = (partial(strided, names, layout) for layout in ("transposed", "permuted", "padded"))
+            return all(self.reference.attempt(self._base, change, is_lazy=True) for change in changes)
+
+        if takes_any(self._tensors):
+            return []
+        return [name for name in self._tensors if not takes_any([name])] or [*self._tensors]

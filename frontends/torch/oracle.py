@@ -23,6 +23,7 @@ from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import ReferenceOracle
 from opsem.differential.operators import cotangent_names
 from opsem.differential.probing.probes import RAGGED
+from opsem.differential.probing.recurrences import DECAY
 from opsem.differential.probing.surveys import Survey
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.frontends.torch.references import Reference
@@ -106,7 +107,12 @@ class TorchOracle(ReferenceOracle):
                 return values, mode.found
             found = reference.gradients(tensors, self._inputs, lambda k, shape: self._cotangent(case, k, shape), mode)
         each = zip(self._inputs, found, strict=True)
-        return [np.zeros(tensors[name].shape) if array is None else array for name, array in each], mode.found
+        values = [np.zeros(tensors[name].shape) if array is None else array for name, array in each]
+        for k, name in enumerate(self._inputs):
+            if simulation and mode.scan and self._survey.description.ranges.get(name) == DECAY:
+                products = [x * case.arguments[key] for key, x in zip(self._inputs, values, strict=True)]
+                values[k] = mode.scan.decay_gradient(simulation, values[k], products)
+        return values, mode.found
 
     def _cotangent(self, case: Case, k: int, shape: Any) -> Array:
         """At sizes that were not traced, a result may have another shape than the formula gives it."""
@@ -230,7 +236,9 @@ class TorchOracle(ReferenceOracle):
             return None
         if not is_half(self.format) or all(is_half(slot.dtype) for slot in slots_in(self.slots)):
             return None
-        if self._found.computes_in_half if self._half else self._would_compute_in_half():
+        if self._survey.scans_matrices or (
+            self._found.computes_in_half if self._half else self._would_compute_in_half()
+        ):
             return None
         return TorchOracle(self.case, self.precision, self._reference, None, self._survey, self._orders, "float32")
 

@@ -305,12 +305,17 @@ class Probed(ProbedOperator, HasReference):
         return {} if self.is_strict else self._hard.layouts(fill)
 
     @property
+    def contiguous(self) -> Sequence[str]:
+        viewed = self._hard.contiguous
+        return () if self.is_strict or len(viewed) == len(self._tensors) else viewed
+
+    @property
     def operations(self) -> int:
         return sum(family_of(function) is not Family.EXACT for function in self._first.functions.elements())
 
     @property
     def multiplies_matrices(self) -> bool:
-        if self.survey.time_axes:  # a scan by chunks does
+        if self.survey.scans_matrices:
             return True
         return any(family_of(each) is Family.PRODUCT or "attention" in name_of(each) for each in self._first.functions)
 
@@ -334,6 +339,7 @@ class Probed(ProbedOperator, HasReference):
         wording = Wording(self.description, self.example)
         varied = [self.domain, *wording.varied(), *([] if self.is_strict else self._hard.account())]
         fixed = [*wording.fixed(), *[p.name for p in self.parameters if p.type is None and len(p.choices) == 1]]
+        fixed += [f"the layout of {name}" for name in self.contiguous]
         fixed += ["the weights"] * bool(self._state.tensors)
         lines = [f"varied: {line}" for line in varied] + [f"not varied: {'; '.join(fixed)}"] * bool(fixed)
         return ["the reference's result does not depend on its inputs"] * self.survey.is_constant + lines
@@ -391,7 +397,7 @@ class Probed(ProbedOperator, HasReference):
     def usual_options(self, asked: Mapping[str, Any], is_gradient: bool) -> dict[str, Any]:
         reference, survey = self._first, self.survey
         usual: dict[str, Any] = {"dtypes": [name_of_dtype(reference.dtype)], "library": "torch"}
-        if not self._hard.takes_any_layout:
+        if self._hard.contiguous and not self.contiguous:
             usual["layouts"] = ["contiguous"]
         if self.device is not None and asked.get("library", "torch") == "torch":
             usual["device"] = str(self.device)

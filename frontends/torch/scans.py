@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,15 @@ class Scan:
         if not is_product or simulation.precision != "tf32":
             return result
         return change_floats(lambda x: simulation.total(simulation.summand(x, 1, True), 1, True), result)
+
+    def decay_gradient(self, simulation: Simulation, x: Array, products: list[Array]) -> Array:
+        """A kernel takes it as a running sum, of differences between these: each argument times its gradient."""
+        units, error = simulation.units, 0.0
+        for each in products:
+            terms = self._steps * each.size / max(x.size, 1)
+            # Products of several factors have long tails, but a half's unit of the greatest would hide every fault.
+            error = max(error, math.sqrt(terms) * max(units.operation * typical(each), units.function * peak(each)))
+        return np.asarray(simulation.rounded(x, "difference", 0.0, error))
 
 
 def regrouped(simulation: Simulation, values: Array) -> Array:

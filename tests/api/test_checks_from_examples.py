@@ -167,6 +167,24 @@ def test_a_loop_over_time_is_checked_at_other_lengths():
     assert len(failure.args[0]) == 9 and failure.advice == ["max_size=8"]
 
 
+@pytest.mark.usefixtures("unshrunk")
+def test_a_view_of_one_argument_leaves_the_layouts_of_the_others_free():
+    def reference(x, y):
+        return x.view(-1).view(x.shape) + y
+
+    failure = failure_of(reference, lambda x, y: x + y.as_strided(x.shape, x.stride()), (randn(4, 3), randn(4, 3)))
+    assert [*failure.case.layouts] == ["y"]
+
+
+def test_a_kernel_may_refuse_a_broadcast_tensor():
+    def kernel(x):
+        assert x.is_contiguous()
+        return x + x
+
+    report = checked(lambda x: 2 * x, kernel, randn(4, 3), layouts=["contiguous", "broadcast"], max_size=8)
+    assert report.ok and "broadcast: AssertionError" in str(report)
+
+
 def test_an_option_that_there_is_no_time_to_confirm_is_still_offered(monkeypatch):
     seconds = iter([15.0, 0.0])  # for the causes, and for the advice
     monkeypatch.setattr(Pace, "time_to_investigate", lambda self: next(seconds))

@@ -293,3 +293,19 @@ def test_flags_and_tuning_integers_vary_and_other_ignored_ones_stay():
 def test_a_sum_has_no_terms_only_where_the_reference_makes_sense_of_that():
     assert "varied: a, b, down to 0\n" in account(torch.nn.functional.linear, randn(2, 4), randn(3, 4), randn(3))
     assert "varied: a, down to 0\n" in account(torch.conv1d, randn(2, 4, 9), randn(6, 4, 3), randn(6))
+
+
+def test_a_scale_for_each_block_is_found_in_a_large_example():
+    def dequantised(x, s):
+        return x * s.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(x), : x.shape[1]]
+
+    assert "c == (a + 127) // 128, d == (b + 127) // 128" in account(
+        dequantised, torch.randn(512, 384), torch.rand(4, 3)
+    )
+
+
+def test_a_capacity_is_not_taken_for_the_longest_sequence():
+    def places(counts, max_len):
+        return torch.arange(max_len).narrow(0, 0, int(counts.sum()))
+
+    assert "the longest" not in account(places, torch.tensor([4, 2, 3]), 16)

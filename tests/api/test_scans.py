@@ -9,6 +9,7 @@ from opsem.differential.judging.references import oracle_for
 from opsem.frontends.torch import from_example
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a check does so itself
 
 
 def stepwise(x, dt, a):
@@ -81,3 +82,39 @@ def test_tf32_covers_products_that_the_reference_spells_without_matrices(referen
     assert "where rounding explains" in flaw(own, truncated, x, dt).message
     assert flaw(own, truncated, x, dt, "tf32") is None
     assert "where rounding explains" in flaw(own, lambda *a: truncated(*a) * 1.02, x, dt, "tf32").message
+
+
+def test_a_float32_state_beside_halves_may_come_from_tensor_cores():
+    def last_state(k, v):
+        state, read = 0, []
+        for t in range(len(k)):
+            state = state + k[t].float()[:, None] * v[t].float()
+            read.append(state.sum(0))
+        return torch.stack(read).bfloat16(), state
+
+    example = {"k": torch.randn(4, 3).bfloat16(), "v": torch.randn(4, 5).bfloat16()}
+    own = from_example(last_state, example, {})
+    oracle = oracle_for(Case(own, own.example, dtype=own.example["k"].dtype, is_ordinary=True), "standard")
+    read, state = oracle.rounded
+    assert judge(oracle, (read, state.astype(read.dtype).astype(state.dtype))).flaw is None
+    assert "out[1]" in judge(oracle, (read, state * np.float32(1.1))).flaw.message
+
+
+def test_the_gradient_of_a_decay_may_come_from_differences_of_the_others():
+    def reference(x, g):
+        state, states = 0, []
+        for t in range(len(x)):
+            states.append(state := state * g[t].exp() + x[t])
+        return torch.stack(states)
+
+    generator = torch.Generator().manual_seed(0)
+    dy, x, g = torch.randn(3, 12, 8, generator=generator)
+    own = from_example(reference, (x, -g.abs()), {})
+    arguments = dict(zip([p.name for p in own.gradient.parameters], [dy.numpy(), *own.example.values()], strict=True))
+    oracle = oracle_for(Case(own.gradient, arguments, dtype=np.dtype("float32"), is_ordinary=True), "standard")
+    dx, dg = oracle.rounded
+    differences = (dy * reference(x, -g.abs())).numpy() - dx * x.numpy()
+    by_differences = differences[::-1].cumsum(0)[::-1]
+    assert by_differences[0].any() and not dg[0].any()
+    assert judge(oracle, (dx, by_differences)).flaw is None
+    assert "out[1]" in judge(oracle, (dx, by_differences * np.float32(1.001))).flaw.message
