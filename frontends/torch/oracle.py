@@ -36,13 +36,10 @@ from opsem.spec import Operator, SpecError
 
 _MOST_EQUAL = 4
 """Runs in random orders find every element that depends on a tie of so few."""
+_HUGE = 2.0**64
+"""Its square overflows float32."""
 _LONG_LOOP = 300
 """A run with so many more operations than a few times the example's has gone round a Python loop."""
-
-
-def _is_huge(x: Array) -> Array:
-    """Where its square overflows float32."""
-    return np.asarray(np.abs(x, dtype=np.float64) >= 2.0**64)
 
 
 class TorchOracle(ReferenceOracle):
@@ -60,7 +57,8 @@ class TorchOracle(ReferenceOracle):
     ) -> None:
         super().__init__(case, precision)
         self._reference, self._bounding, self._orders = reference, bounding, orders or {}
-        self._survey, self._has_blanks, self._heeds_ranges = survey, False, False
+        self._survey = survey
+        self._has_blanks = self._heeds_ranges = self._spoils_products = False
         trace = case.op.trace(case.op.variant(case.arguments))
         self._formats = formats = formats_of(trace, case.dtype or dtype_named("float32"), case.convention)
         self._inputs = [str(owners(trace)[k]) for k in formats.kept] if self.is_gradient else []
@@ -90,11 +88,11 @@ class TorchOracle(ReferenceOracle):
         dtype = str(case.dtype) if case.dtype and self._formats.coarsest else None
         weights = reference.weights(dtype, rounds=simulation is not None and simulation.is_odd)
         mode = Watching(weights, reference.dtype, simulation, self._orders, self._half)
-        mode.blank, mode.heeds_ranges = blank, self._heeds_ranges
+        mode.blank, mode.heeds_ranges, mode.spoils_products = blank, self._heeds_ranges, self._spoils_products
         mode.keeps_ties = simulation is not None and self._found.jumps
         if times := [tensors[name].shape[axis] for name, axis in self._survey.time_axes.items()]:
             mode.scan = Scan(times[0])
-        if simulation is None and not case.is_ordinary and case.holds(lambda x: _is_huge(x) | np.isnan(x)):
+        if simulation is None and not case.is_ordinary and case.holds(lambda x: ~(np.abs(x, dtype=np.float64) < _HUGE)):
             mode.follow([x for x in tensors.values() if isinstance(x, torch.Tensor)])
         # Step by step, attention shows where a kernel may round inside it, but takes the memory of all its scores.
         is_stepwise = simulation is not None and (simulation.number or isinstance(simulation, Narrowing))
@@ -186,16 +184,15 @@ class TorchOracle(ReferenceOracle):
 
     @cached_property
     def _reached(self) -> list[Array]:
-        """By a huge factor. A scan by chunks masks by position, so any step may also reach those before it."""
+        """By an infinite product. A scan by chunks masks by position, so any step may also reach those before it."""
 
         def marked(name: str, x: Array) -> Array:
-            if not is_float(x.dtype):
-                return x
             axis = self._survey.time_axes.get(name)
-            marks = _is_huge(x) & self._found.has_infinite_product
-            return np.where(marks if axis is None else (marks | self._may_leak(x)).any(axis, keepdims=True), np.nan, x)
+            return x if axis is None else np.where(self._may_leak(x).any(axis, keepdims=True), np.nan, x)
 
-        return [np.isnan(x) for x in self.run(self.case.with_tensors(marked), None)]
+        made = copy.copy(self)
+        made._spoils_products = True
+        return [np.isnan(x) for x in made.run(self.case.with_tensors(marked), None)]
 
     @cached_property
     def _unwritten(self) -> list[Array]:

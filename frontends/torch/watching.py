@@ -82,6 +82,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         """Whether what the reference computes in float32 must not overflow as a half would."""
         self.keeps_ties = False
         """Whether operations that cannot round are left exact. That only matters before a jump."""
+        self.spoils_products = False
+        """Whether an infinite product becomes NaN, to show what depends on it."""
         self.scan: Scan | None = None
         """For a reference with a loop over time."""
         self._follows_data = False
@@ -178,7 +180,11 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if self._follows_data:
             found.has_open_order |= name_of(function) in INEQUALITIES and any(x.isnan().any() for x in tensors_in(args))
             found.spreads_nan |= _spreads_nan(name_of(function), tensors_in(args), result)
-            found.has_infinite_product |= _has_infinite_product(function, tensors_in(args), result, dtype)
+            infinite = _infinite_products(function, tensors_in(args), result, dtype)
+            if infinite is not None and infinite.any():
+                found.has_infinite_product = True
+                if self.spoils_products:
+                    result.masked_fill_(infinite, torch.nan)
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Equal elements may come in any order, unless the sort is stable."""
@@ -233,16 +239,14 @@ def _only_writes(function: Any, args: Sequence[Any]) -> bool:
     return name_of(function) == "index_put" and not (*args, False)[3]  # it does not accumulate
 
 
-def _has_infinite_product(function: Any, given: Sequence[torch.Tensor], result: Any, dtype: torch.dtype) -> bool:
-    """Of data with data: a factor is infinite, or the product is so in the dtype that it is accumulated in."""
+def _infinite_products(function: Any, given: Sequence[torch.Tensor], result: Any, dtype: torch.dtype) -> Any:
+    """For a product of data with data, the elements that are infinite in the dtype that it is accumulated in."""
     name = name_of(function)
-    if name not in ("mul", "pow") and family_of(function) is not Family.PRODUCT:
-        return False
+    is_product = name in ("mul", "pow") or family_of(function) is Family.PRODUCT
     factors = [x for x in given[-2:] if x.is_floating_point() and _Source.DATA in _sources(x)]
-    if len(factors) < (1 if name == "pow" else 2):
-        return False
-    limit = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).max
-    return any((x.abs() > limit).any() for x in (*factors, *tensors_in([result])))
+    if not is_product or len(factors) < (1 if name == "pow" else 2) or not isinstance(result, torch.Tensor):
+        return None
+    return result.abs() > torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).max
 
 
 def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:

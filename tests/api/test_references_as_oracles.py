@@ -502,3 +502,13 @@ def test_a_square_that_overflows_in_the_reference_may_give_nan_in_its_own_row():
     oracle = oracle_for(Case(op, {"x": x, "w": w}, dtype=x.dtype), "standard")
     assert not judge(oracle, np.array([np.nan, 4], np.float32)).flaw
     assert "out[1] should be 4" in judge(oracle, np.full(2, np.nan, np.float32)).flaw.message
+
+
+def test_an_infinite_product_excuses_no_nan_that_another_infinity_leads_to():
+    def reference(x, y, z):
+        return (x * y).tanh() + z.exp()
+
+    op = from_example(reference, tuple(torch.randn(3, 3)), {})
+    x, y, z = np.array([[np.inf, 0], [1, 1], [0, -np.inf]], np.float32)
+    oracle = oracle_for(Case(op, {"x": x, "y": y, "z": z}, dtype=x.dtype), "standard")
+    assert "out[1] should be 0" in judge(oracle, np.full(2, np.nan, np.float32)).flaw.message
