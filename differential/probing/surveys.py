@@ -100,7 +100,7 @@ class Survey:
             structures={} if unknown else prober.structures,
             has_empty=bool(empty) and (self.usual.has_nan or not empty.has_nan),
             broadcasts={} if unknown else axes.broadcasts,
-            ranges={**self._ranges(), **stable_ranges(prober, relations.longer.values())},
+            ranges={**self._ranges(), **(stable_ranges(prober, relations.longer.values()) if widens else {})},
             ascending=self.sorted,
             kept=[name for name, x in prober.tensors.items() if unknown and is_integers(x)],
         )
