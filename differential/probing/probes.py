@@ -21,6 +21,8 @@ _MOST_ELEMENTS = 1 << 26
 """No probe is larger."""
 _MOST_WORK, _ANY_GROWTH = 1 << 23, 4
 """Nor does one compute more elements, which take a quarter of a second, unless it is at most 4 times the base."""
+_MOST_DRAWN = 1 << 14
+"""A larger probe draws its values from so many, which stay in the cache."""
 _SHORT, _MOST_SHRINKS = (8, 64), 300
 """The lengths that a large example's axes are halved to, and how many mixtures of them are tried."""
 
@@ -265,8 +267,9 @@ class Prober:
             return known
         corner = tuple(map(slice, map(min, shape, known.shape)))
         # An element depends on its index alone, so that probes of different sizes can be compared.
-        steps = [np.random.default_rng(k).integers(known.size, size=n) for k, n in enumerate(shape)]
-        made = np.take(known, reduce(np.add.outer, steps), mode="wrap")
+        pool = known.flat[:_MOST_DRAWN]
+        steps = [np.random.default_rng(k).integers(len(pool), size=n) for k, n in enumerate(shape)]
+        made = np.tile(pool, len(shape))[reduce(np.add.outer, steps)]
         made[corner] = known[corner]
         return made
 
