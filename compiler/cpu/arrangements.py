@@ -159,7 +159,11 @@ def _vectorised(loop: For, nest: SizedNest, level: Level, has_unrolled: bool) ->
     moving = {k for k, step in enumerate(level.steps) if step}
     is_dense &= all(moving.isdisjoint(nest.body.depends_on(each.shift)) for each in nest.body.operands)
     body, is_costly = nest.body, nest.body.cost >= _COSTLY
-    if is_dense and kernels.HAS_MASKS and share(level) <= (2 * SHORT if is_costly else SHORT):
+    if abs(level.steps[TARGET]) > 1 and not (has_unrolled or is_costly):  # a scatter is slower than single stores
+        return loop._replace(hints="vectorize.width=1 interleave.count=1 unroll.count=4")
+    # Totals that are stored under a mask stay in memory, where each turn waits for the last one's.
+    has_totals = body.mode is Mode.FOLD and not level.role.is_over and level.extent < SHORT and not is_costly
+    if is_dense and kernels.HAS_MASKS and not has_totals and share(level) <= (2 * SHORT if is_costly else SHORT):
         return loop._replace(hints=_MASKED)
     lanes = min(kernels.VECTOR_BYTES // np.dtype(body.kind).itemsize, 1 << _least_share(level).bit_length() - 1)
     if is_dense and body.mode is Mode.ASSIGN and share(level) <= _MEDIUM and lanes >= _LEAST_LANES:
