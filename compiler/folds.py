@@ -7,7 +7,7 @@ from dataclasses import replace as changed
 from functools import partial
 from itertools import takewhile
 
-from opsem.compiler import keys, searches
+from opsem.compiler import keys, lists, searches
 from opsem.compiler.builder import Builder, constants_cast, has_state
 from opsem.compiler.pieces import mapped, shortened
 from opsem.compiler.shorthands import (
@@ -17,10 +17,12 @@ from opsem.compiler.shorthands import (
     both,
     equal,
     extent,
+    floordiv,
     greatest,
     least,
     less,
     negated,
+    resized,
     static_steps,
     times,
     volume,
@@ -32,12 +34,14 @@ from opsem.reference import patterns
 from opsem.reference.dtypes import FLOATS
 from opsem.reference.patterns import Nest, axes_in, both_ways, conjuncts, in_order, read, slack
 from opsem.spec.polynomials import polynomial
-from opsem.spec.simplify import build, inside, minus, op, replace
+from opsem.spec.simplify import build, inside, minus, op, replace, rewrite
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, const
 
 _MOST_SCANS = 512
 """A search that passes over its keys more often than this is slower than the sort that `evaluate` would use."""
+_LONG_SPAN = const(1 << 21)
+"""So many products take longer than a plan for a span's own sizes does."""
 
 
 def opened(builder: Builder, fold: Term) -> Nest:
@@ -48,7 +52,18 @@ def opened(builder: Builder, fold: Term) -> Nest:
 def folded(builder: Builder, nest: Nest) -> Term:
     if not nest.axes:
         return _guarded(builder, nest, builder.value(nest.body))
-    rules = _plain_count, keys.counted, _running, _claim, _scatter, _below, keys.joined, _intervals, _contraction
+    rules = (
+        _plain_count,
+        keys.counted,
+        _running,
+        _claim,
+        _scatter,
+        _below,
+        keys.joined,
+        _intervals,
+        _contraction,
+        _grouped,
+    )
     for rule in rules:
         if found := rule(builder, nest):
             return found
@@ -230,6 +245,32 @@ def _contraction(builder: Builder, nest: Nest) -> Term | None:
     target = builder.buffer(map(extent, index), REAL)
     builder.loop(Loop(Mode.FOLD, index + nest.axes, value, target, index, Kind.SUM, nest.axes))
     return _guarded(builder, nest, read(target, index))
+
+
+def _grouped(builder: Builder, nest: Nest) -> Term | None:
+    """A product in which an integer that rises along the rows picks a matrix. Long spans are one product each."""
+    kept, factors = _kept(nest), patterns.contraction(nest)
+    if not factors or nest.guards or builder.is_nested or builder.work not in FLOATS:
+        return None
+    picks = [part.args[1].args[0] for part in factors if part.kind is Kind.READ and part.args[1].args]
+    which = next((each for each in picks if each.kind is Kind.SUM and len(axes_in(each)) == 1), None)
+    if which is None or not axes_in(which) <= {*kept}:
+        return None
+    (axis,), axes = axes_in(which), kept + nest.axes
+    found = lists.spans(builder, which, axis, axes, floordiv(builder.size(volume(axes)), _LONG_SPAN))
+    if found is None:
+        return None
+    (position, *ends), turn = found, builder.symbol("span")
+    count, target = extent(position), builder.buffer(map(extent, kept), REAL)
+    whole = Loop(Mode.FOLD, axes, builder.value(nest.body), target, kept, Kind.SUM, nest.axes)
+    builder.loop(shortened(whole, axis, where(less(ZERO, count), ZERO, builder.length(axis))))
+    begin, end = (replace(term, {position: turn}) for term in ends)
+    step = resized(axis, minus(end, begin))
+    within = partial(replace, values={axis: add(begin, step)})
+    with builder.each(turn, count, target):
+        product = folded(builder, changed(nest, body=within(rewrite(nest.body, {which: turn}))))
+        builder.loop(mapped(Loop(Mode.ASSIGN, kept, product, target, kept), within, axis, step))
+    return read(target, kept)
 
 
 def _factor(builder: Builder, factor: Term, axes: Axes, mask: Term, other_mask: Term) -> Term:

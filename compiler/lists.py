@@ -101,8 +101,13 @@ def result(builder: Builder, parts: Term, dtype: DType) -> Result:
         return Result(builder.filled(own, renamed(value, axes, own), dtype), shape, Packing.PIECES)
 
 
-def _spans(builder: Builder, which: Term, axis: Term, beside: Terms) -> tuple[Term, Term, Term] | None:
-    """If an integer rises along an axis: an axis for its values, and where each of them begins and ends."""
+def spans(
+    builder: Builder, which: Term, axis: Term, beside: Terms, most: Term | None = None
+) -> tuple[Term, Term, Term] | None:
+    """If an integer rises along an axis: an axis for its values, and where each of them begins and ends.
+
+    Where there would be more than `most` spans, there are none.
+    """
     total = builder.length(axis)
     if which.kind is Kind.FLOORDIV and which.args[0] is axis and is_static(period := which.args[1]):
         builder.assume(either(less(ZERO, period), at_most(total, ZERO)), "a divisor is not positive")
@@ -116,9 +121,12 @@ def _spans(builder: Builder, which: Term, axis: Term, beside: Terms) -> tuple[Te
         return None
     count = builder.length(point)
     table = builder.fetched(builder.table([point], builder.value(end), is_own=True))
-    rises = over(Kind.ALL, minus(count, ONE), lambda k: at_most(read(table, [k]), read(table, [add(k, ONE)])))
+    number = add(greatest(count, ZERO), ONE)
+    if most is not None:
+        number = where(at_most(number, most), number, ZERO)
+    rises = over(Kind.ALL, minus(number, const(2)), lambda k: at_most(read(table, [k]), read(table, [add(k, ONE)])))
     builder.assume(rises, "the ends of segments are out of order")
-    position = new_axis(add(greatest(count, ZERO), ONE), beside)
+    position = new_axis(number, beside)
     begin = where(less(ZERO, position), greatest(read(table, [minus(position, ONE)]), ZERO), ZERO)
     return position, begin, where(less(position, count), least(read(table, [position]), total), total)
 
@@ -130,7 +138,7 @@ def joined(builder: Builder, axes: Axes, body: Term, dtype: DType) -> Result | N
     if len(chosen) != 1 or len(axes_in(*chosen)) != 1:
         return None
     (which,), (axis,) = chosen, axes_in(*chosen)
-    found = _spans(builder, which, axis, axes)
+    found = spans(builder, which, axis, axes)
     if found is None:
         return None
     position, begin, end = found

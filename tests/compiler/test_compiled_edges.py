@@ -188,3 +188,12 @@ def test_an_index_is_compared_exactly():
         return tensor(x.shape, lambda i: where(x[i] == i[0] + 2**24, 1.0, 0.0))
 
     agrees(at_place, np.float32([2**24, 2**24]))
+
+
+@pytest.mark.parametrize("sizes", [[0, 500, 0, 201, 0], [3, 0, 1, 0, 2]])
+def test_long_groups_of_rows_are_multiplied_one_by_one_and_short_ones_together(sizes):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, shape).astype("float32") for shape in [(sum(sizes), 150), (5, 150, 130)])
+    kernel = opsem.compile(ops.grouped_matmul)
+    assert_array_equal(kernel(x, w, sizes), np.einsum("tk,tkn->tn", x, w.repeat(sizes, 0)))
+    assert kernel.why_not(x, w, sizes) is None
