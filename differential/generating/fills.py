@@ -129,11 +129,14 @@ def _beacons(b: Blank) -> Array:
 
 
 def _masked(b: Blank) -> Array:
-    values = b.normal()
     if b.rng.random() < 0.5:
-        return np.where(b.rng.random(b.shape) < 0.4, -np.inf, values)
-    # All but the last few, so that a whole first block is masked.
-    return b.marked(values, np.arange(max(1, b.length - b.pick(0, 1, 1, 2))), -np.inf)
+        return np.where(b.rng.random(b.shape) < 0.4, -np.inf, b.normal())
+    return _masked_start(b, b.pick(0, 1, 1, 2))
+
+
+def _masked_start(b: Blank, left: int = 2) -> Array:
+    """All but the last few, so that a whole first block is masked."""
+    return b.marked(b.normal(), np.arange(max(1, b.length - left)), -np.inf)
 
 
 def _ramp(b: Blank, first: float, last: float) -> Array:
@@ -238,6 +241,10 @@ class Fill:
 
 UNREAD, OVERLAPPING, HUGE_INTEGERS, EXTREMES = "unread", "overlapping", "huge integers", "extremes"
 """Only references get these, and complete the first three themselves."""
+SLOW_DECAY = "slow decay"
+"""A reference completes this one too."""
+MASKED_START = "masked start"
+"""As under left padding. A mask of booleans starts with a long run of each value in turn."""
 
 FILLS: dict[str, Fill] = {
     "normal": Fill(_rescaled(_normal), kinds="fi", is_ordinary=True),
@@ -280,6 +287,7 @@ FILLS: dict[str, Fill] = {
     "near the limit": Fill(lambda b: b.rng.uniform(-1, 1, b.shape) * float(limits(b.dtype).max), _normal),
     "zeros": Fill(lambda b: b.among(0.0, -0.0), _normal),
     "masked": Fill(_masked, _normal, is_finite=False),
+    MASKED_START: Fill(_masked_start, _normal, is_finite=False, is_reserved=True),
     "infinities": Fill(lambda b: b.among(np.inf, -np.inf, 0.0, -0.0, 1, -2), is_finite=False),
     **{
         f"{value} {place}": Fill(_one(value, place), _normal, is_finite=False)
@@ -292,6 +300,7 @@ FILLS: dict[str, Fill] = {
     EXTREMES: Fill(_extremes, _normal, is_finite=False, is_reserved=True),
     UNREAD: Fill(_normal, is_finite=False, is_reserved=True),
     **dict.fromkeys((OVERLAPPING, HUGE_INTEGERS), Fill(_normal, is_reserved=True)),
+    SLOW_DECAY: Fill(_positive, is_ordinary=True, is_reserved=True),
     "any bits": Fill(_any_bits, kinds="fi", is_finite=False),
     "specials": Fill(_specials, is_finite=False),
     "limits": Fill(_integer_limits, kinds="i"),
@@ -320,6 +329,8 @@ def filled(fill: str, blank: Blank, leads: bool, dtype: DType | None = None) -> 
         return mark_vast(np.zeros(blank.shape, blank.dtype))
     if fill == "vast":
         return filled("counting", blank, leads)
+    if blank.dtype.kind == "b" and fill == MASKED_START:
+        return np.asarray(np.isfinite(_masked_start(blank)) ^ bool(blank.turn % 2))
     if blank.dtype.kind == "b":
         return np.asarray(blank.rng.random(blank.shape) < _TRUE_SHARE.get(fill, 0.5))
     found = FILLS[fill if ("f" if is_float(blank.dtype) else "i") in FILLS[fill].kinds else "normal"]

@@ -18,7 +18,7 @@ from opsem.differential.dtypes import Array, DType, Shape, converted, is_float
 from opsem.differential.generating.costs import Cost
 from opsem.differential.generating.domain import Variant, unnarrowed
 from opsem.differential.generating.elements import Evaluate, evaluator
-from opsem.differential.generating.fills import FILLS, Blank, filled
+from opsem.differential.generating.fills import FILLS, MASKED_START, Blank, filled
 from opsem.differential.generating.rules import Rules
 from opsem.differential.generating.solver import Solver, Values, formula, leaves
 from opsem.differential.operators import cotangent_names, parameter_name, probed_of
@@ -256,6 +256,8 @@ class Frame:
             rule, dtype = self.rules.of[slot], self.dtype(slot, recipe)
             if slot.sort.element is INT:
                 array = rule.drawn(shape, dtype, evaluate, rng, recipe.style, slot not in self._sizing)
+            elif slot.sort.element is BOOL and recipe.fill == MASKED_START:
+                array = filled(MASKED_START, Blank(rng, shape, dtype, 0, recipe.turn), True)
             elif slot.sort.element is BOOL:
                 array = np.asarray(rng.random(shape) < (rng.integers(2) if recipe.style == "equal" else 0.5))
             else:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from opsem.differential.dtypes import DType, is_half
 from opsem.differential.efforts import Effort
+from opsem.differential.generating.fills import MASKED_START, SLOW_DECAY
 from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.generating.steps import BESIDE, ROOMY, Step
+from opsem.spec.sorts import BOOL
 from opsem.spec.terms import Kind, Term
 
 _DISTINCT = (2, 3, 4, 5, 6, 7)
@@ -90,7 +92,12 @@ class Stages:
         ]
         for k, (size, count) in enumerate(self.effort.long):
             stages.append(_Stage(0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)).thinned(thinning))
-        return [*stages, _Stage(0.05, 0.7, self._without_cancellation(major)), _Stage(0.05, 0.7, self._in_half(major))]
+        particular = self._without_cancellation(major), self._in_half(major), self._masked_starts(major)
+        if SLOW_DECAY in self.fills:
+            stages.append(
+                _Stage(0.0, 0.02, [Step(frame, [SLOW_DECAY], {dim: 601}, (2, 3), 20_000) for frame, dim in major])
+            )
+        return [*stages, *[_Stage(0.05, 0.7, steps) for steps in particular]]
 
     @cached_property
     def dims(self) -> tuple[_Dims, _Dims]:
@@ -220,6 +227,18 @@ class Stages:
             shapes = [{*map(step.frame.solver.leader.get, step.frame.sizes[slot])} for slot in step.frame.values]
             leads = [k for k, sizes in enumerate(shapes) if sizes & step.focus.keys()]
             steps += [replace(step, fills=["beacons"], lead=lead) for lead in leads]
+        return steps
+
+    def _masked_starts(self, major: _Dims) -> list[Step]:
+        """A running maximum is still -inf after the first block, however long that is."""
+        if not (self.space.traits[0].reuses_folds and "masked" in self.fills):
+            return []
+        steps, size = [], 4201 if self.effort.rounds > 2 else 301
+        for frame, dim in major:
+            turns = 1 + any(slot.sort.element is BOOL for slot in frame.tensors)
+            for lead, slot in enumerate(frame.values):
+                if dim in map(frame.solver.leader.get, frame.sizes[slot][-1:]) and slot not in frame.cotangents:
+                    steps.append(Step(frame, [MASKED_START] * turns, {dim: size}, BESIDE, 10 * size + 1500, lead))
         return steps
 
     def _in_half(self, major: _Dims) -> list[Step]:

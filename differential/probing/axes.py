@@ -12,7 +12,7 @@ from opsem.differential.dtypes import is_float
 from opsem.differential.probing.growth import grown, growth_of, use_spare_room
 from opsem.differential.probing.probes import RAGGED, Axis, Formula, Point, Prober, is_integers
 
-NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_|(block|page|batch|hidden)_size|len|^[A-Z]$")
+NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_(?!items|valid|non_)|(block|page|batch|hidden)_size|len|^[A-Z]$")
 """A Python integer with such a name is no coincidence if it equals an axis, even where the reference runs without."""
 NAMES_SPLITS = re.compile(r"splits|split_?k|num_warps", re.IGNORECASE)
 """One with such a name says how many share the work, which is a kernel's own affair."""

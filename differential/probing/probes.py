@@ -301,15 +301,22 @@ class Prober:
 
         def is_quick(sizes: Sequence[int]) -> bool:
             growth = size / max(self.elements(dict(zip(self.given, sizes, strict=True))), 1)
-            return growth * self._runs.get(tuple(sizes), Run()).work.total() <= _MOST_WORK
+            return growth * self._work(sizes).total() <= _MOST_WORK
 
         if size > _MOST_ELEMENTS:
             return False
         base = [self.base[axis] for axis in self.given]
-        if size <= _ANY_GROWTH * max(self.elements(self.base), 1) or is_quick(base):
+        if size <= _ANY_GROWTH * max(self.elements(self.base), 1):
             return True
+        # Each element of a filter meets each one of the image.
+        each = [math.prod(self.shape(x, point)) / max(math.prod(self.shape(x, self.base)), 1) for x in self.tensors]
+        if self._work(base)["terms of convolution"] * math.prod(sorted(each)[-2:]) > _MOST_WORK:
+            return False
         between = (sizes for sizes, run in self._runs.items() if run and all(map(_is_between, base, sizes, own)))
-        return any(map(is_quick, between))
+        return is_quick(base) or any(map(is_quick, between))
+
+    def _work(self, sizes: Sequence[int]) -> Counter[str]:
+        return self._runs.get(tuple(sizes), Run()).work
 
     def _has_lost(self, run: Run, point: Point) -> bool:
         usual = self._runs.get(tuple(self.base[axis] for axis in self.given))

@@ -23,6 +23,21 @@ _NO_FLAGS = (2, 3, 37)
 """A size or a count gives other results at one of these than at 0 and 1."""
 
 
+class _Truth:
+    """It stands for 0 or 1 in a test, but is no number."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, int):
+            raise TypeError("it is compared with what is no constant")
+        return other == self.value
+
+
 def is_flag(prober: Prober, name: str) -> bool:
     """Whether the reference only asks of an integer if it is set."""
     if prober.example[name] not in (0, 1):
@@ -33,6 +48,8 @@ def is_flag(prober: Prober, name: str) -> bool:
 
     off, on = (prober.changed(prober.base, {name: value}) for value in (0, 1))
     if not off or not on or off.shapes != on.shapes or is_same(off, on):
+        return False
+    if not all(is_same(prober.changed(prober.base, {name: _Truth(k)}), run) for k, run in enumerate((off, on))):
         return False
     others = (prober.changed(prober.base, {name: value}) for value in _NO_FLAGS)
     return all(is_same(run, on) or is_same(run, off) for run in others)

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from opsem.differential.dtypes import is_float
-from opsem.differential.generating.fills import HUGE_INTEGERS, OVERLAPPING, UNREAD
+from opsem.differential.generating.fills import HUGE_INTEGERS, OVERLAPPING, SLOW_DECAY, UNREAD
 from opsem.differential.probing.probes import Run
+from opsem.differential.probing.recurrences import DECAY
 from opsem.differential.probing.surveys import Survey
 from opsem.differential.running.layouts import LAYOUTS, corner_of
 from opsem.differential.running.libraries import laid_out
@@ -20,6 +21,8 @@ from opsem.frontends.torch.counting import WIDENS_INDICES
 from opsem.frontends.torch.references import Reference
 from opsem.frontends.torch.widening import Wide, name_of_dtype
 
+_MEMORY = 512
+"""The steps over which a slow decay keeps a state. At the usual rates a lost or rounded one is soon forgotten."""
 _NARROW = (torch.int16, torch.int8, torch.uint8)
 """They are only tried where the reference converts its indices, and so expects them."""
 
@@ -32,6 +35,7 @@ class HardCases:
         selecting = [name for name in tensors if name in structures and structures[name].kind != "integers"]
         self.indices = [name for name in selecting if tensors[name].dtype is tensors[selecting[0]].dtype]
         """The tensors that take the index dtype of a case."""
+        self._decays = [name for name, ends in survey.description.ranges.items() if ends == DECAY]
         bounds = [axis for name in selecting for end in [structures[name].most] if end for axis in end.axes]
         read = {member.name for axis in bounds for member in survey.axes.members(axis)}
         self._read_in_part = [name for name, x in tensors.items() if name in read and x.is_floating_point()]
@@ -43,6 +47,7 @@ class HardCases:
             UNREAD: self._read_in_part and has_returned,
             OVERLAPPING: self._operand,
             HUGE_INTEGERS: self.survey.large_integers,
+            SLOW_DECAY: self._decays,
         }
         return [fill for fill, is_wanted in wanted.items() if is_wanted]
 
@@ -58,6 +63,11 @@ class HardCases:
     def completed(self, arguments: dict[str, Any], fill: str) -> dict[str, Any]:
         if fill == UNREAD:
             return self._poisoned(arguments)
+        if fill == SLOW_DECAY:
+            slow = {
+                name: np.asarray(x / _MEMORY, x.dtype) for name in self._decays if (x := arguments[name]) is not None
+            }
+            return arguments | slow
         if fill == OVERLAPPING and self._operand:
             corner = corner_of(arguments[self.reference.changed[0]], arguments[self._operand].shape)
             return arguments if corner is None else arguments | {self._operand: np.array(corner)}

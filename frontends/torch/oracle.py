@@ -22,12 +22,12 @@ from opsem.differential.judging.formats import formats_of
 from opsem.differential.judging.oracle import Oracle
 from opsem.differential.judging.references import ReferenceOracle
 from opsem.differential.operators import cotangent_names
-from opsem.differential.probing.probes import RAGGED
+from opsem.differential.probing.probes import RAGGED, lengths_in
 from opsem.differential.probing.recurrences import DECAY
 from opsem.differential.probing.surveys import Survey
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.frontends.torch.references import Reference
-from opsem.frontends.torch.scans import Scan, regrouped
+from opsem.frontends.torch.scans import Scan, regrouped, whole_sequences, with_operands_rounded
 from opsem.frontends.torch.watching import Findings, Watching
 from opsem.frontends.torch.widening import name_of_dtype
 from opsem.reference.bounds.simulation import Narrowing, Simulation
@@ -84,6 +84,8 @@ class TorchOracle(ReferenceOracle):
         self.slots = tuple(slots) if trace.is_tuple and (len(slots) != 1 or len(trace.results) == 1) else slots[0]
 
     def _run(self, case: Case, simulation: Simulation | None, blank: int = 0) -> tuple[list[Array], Findings]:
+        if simulation and self._survey.scans_matrices and simulation.format != self._formats.coarsest:
+            case = with_operands_rounded(case, self._survey.time_axes, simulation)
         reference, tensors = self._reference, self._reference.tensors(case.arguments)
         dtype = str(case.dtype) if case.dtype and self._formats.coarsest else None
         weights = reference.weights(dtype, rounds=simulation is not None and simulation.is_odd)
@@ -188,11 +190,21 @@ class TorchOracle(ReferenceOracle):
 
         def marked(name: str, x: Array) -> Array:
             axis = self._survey.time_axes.get(name)
-            return x if axis is None else np.where(self._may_leak(x).any(axis, keepdims=True), np.nan, x)
+            if axis is None:
+                return x
+            return np.where(whole_sequences(self._may_leak(x), axis, self._lengths(x.shape[axis])), np.nan, x)
 
         made = copy.copy(self)
         made._spoils_products = True
         return [np.isnan(x) for x in made.run(self.case.with_tensors(marked), None)]
+
+    def _lengths(self, total: int) -> Array:
+        """Of the sequences that are packed on an axis of this size."""
+        structures = self._survey.description.structures.items()
+        found = (
+            lengths_in(self.case.arguments[name], each.kind, total) for name, each in structures if each.kind in RAGGED
+        )
+        return next((each for each in found if each.sum() == total), np.array([total]))
 
     @cached_property
     def _unwritten(self) -> list[Array]:
@@ -233,11 +245,11 @@ class TorchOracle(ReferenceOracle):
             return None
         if not is_half(self.format) or all(is_half(slot.dtype) for slot in slots_in(self.slots)):
             return None
-        if self._survey.scans_matrices or (
-            self._found.computes_in_half if self._half else self._would_compute_in_half()
-        ):
+        if self._found.computes_in_half if self._half else self._would_compute_in_half():
             return None
-        return TorchOracle(self.case, self.precision, self._reference, None, self._survey, self._orders, "float32")
+        made = TorchOracle(self.case, self.precision, self._reference, None, self._survey, self._orders, "float32")
+        made.before_run = self.before_run
+        return made
 
     def _would_compute_in_half(self) -> bool:
         """If the reference were given the dtypes of the case, which are not its example's."""

@@ -1,31 +1,16 @@
-"""Where right kernels differ on an order: in ties, between values that are nearly equal, and beside a NaN."""
+"""Where right kernels differ on an order: in ties, and between values that are nearly equal."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from random import Random
 from typing import Any
 
 import torch
 
 from opsem.frontends.torch.rounding import by_name, name_of
-from opsem.frontends.torch.widening import tensors_in
 from opsem.reference.bounds.simulation import Simulation
 
 SORTS = ("sort", "topk")
-INEQUALITIES = ("lt", "le", "gt", "ge")
-COMPARISONS = (*INEQUALITIES, "eq", "ne", "isnan", "isinf", "logical_and", "logical_or", "logical_not")
-
-
-def compared(simulation: Simulation, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Where one kernel tests `a < b`, another tests `a >= b` and swaps the branches. With a NaN they differ."""
-    result = function(*[float(simulation.constant(x)) if type(x) is float else x for x in args], **kwargs)
-    if simulation.gain > 1 and name_of(function) in INEQUALITIES and result.dtype is torch.bool:
-        coin = Random(f"{simulation.number} {result.shape} {function}").random()
-        if coin < 0.5 or not simulation.number:
-            for x in tensors_in(args):
-                result |= x.isnan()
-    return result
 
 
 def is_ranking(function: Any) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 
-from opsem.differential.dtypes import Array, is_float, peak
+from opsem.differential.cases import Case
+from opsem.differential.dtypes import Array, is_float, is_half, peak
 from opsem.frontends.torch.rounding import change_floats
 from opsem.reference.bounds.simulation import Simulation, typical
 
@@ -58,3 +60,20 @@ def regrouped(simulation: Simulation, values: Array) -> Array:
     sizes = np.abs(values[np.isfinite(values)])
     usual = float(np.quantile(sizes, _USUAL)) if sizes.size else 0.0
     return np.asarray(simulation.rounded(values, "trace", 0.0, simulation.units.function * usual))
+
+
+def with_operands_rounded(case: Case, steps: Collection[str], simulation: Simulation) -> Case:
+    """Tensor cores take the scaled `steps` as halves again, though they add up the state in float32."""
+
+    def rounded(name: str, x: Array) -> Array:
+        return simulation.in_format(x.dtype.name).step(x) if name in steps and is_half(x.dtype) else x
+
+    return case.with_tensors(rounded)
+
+
+def whole_sequences(marks: Array, axis: int, lengths: Array) -> Array:
+    """Every step of each sequence in which some step is marked."""
+    lengths = lengths[lengths > 0]
+    return (
+        np.logical_or.reduceat(marks, lengths.cumsum() - lengths, axis).repeat(lengths, axis) if marks.size else marks
+    )

@@ -12,10 +12,7 @@ import torch
 from opsem.differential.dtypes import is_half
 from opsem.frontends.torch.exactness import TO_WHOLE, is_exact
 from opsem.frontends.torch.orders import (
-    COMPARISONS,
-    INEQUALITIES,
     SORTS,
-    compared,
     followed,
     has_near_tie,
     is_ranking,
@@ -49,7 +46,7 @@ class Findings:
     computes_in_half: bool = False
     """A product of matrices counts if a kernel would have to round an operand for the tensor cores."""
     has_open_order: bool = False
-    """Whether a comparison has met a NaN, or a ranking computed values that are equal in the kernel's format."""
+    """Whether a ranking has met computed values that are equal in the kernel's format."""
     spreads_nan: bool = False
     """Whether a NaN has met an operation in which right kernels let it reach other elements."""
     has_infinite_product: bool = False
@@ -126,8 +123,8 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
             self._note(function, args, kwargs, result, dtype)
         elif _only_writes(function, args):
             result = function(*args, **kwargs)
-        elif torch.Tag.pointwise in function.tags and name in COMPARISONS:
-            result = compared(simulation, function, args, kwargs)
+        elif torch.Tag.pointwise in function.tags and name in _COMPARISONS:
+            result = function(*[float(simulation.constant(x)) if type(x) is float else x for x in args], **kwargs)
         else:
             rounds_itself = self.rounds_to(dtype) and not is_narrower
             own = simulation if rounds_itself else self._rounding(simulation, args, dtype)
@@ -178,7 +175,6 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if found.rounds and has_floats and is_ranking(function):
             found.has_open_order |= has_near_tie(function, args, kwargs, result, self._half or torch.float32)
         if self._follows_data:
-            found.has_open_order |= name_of(function) in INEQUALITIES and any(x.isnan().any() for x in tensors_in(args))
             found.spreads_nan |= _spreads_nan(name_of(function), tensors_in(args), result)
             infinite = _infinite_products(function, tensors_in(args), result, dtype)
             if infinite is not None and infinite.any():
@@ -204,6 +200,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         shuffled = torch.rand(x.shape, generator=random).argsort(axis)
         order = x.gather(axis, shuffled).argsort(dim=axis, descending=descending, stable=True)
         return values, shuffled.gather(axis, order).narrow(axis, 0, indices.shape[axis])
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "logical_and", "logical_or", "logical_not")
 
 
 class _Source(Enum):
@@ -241,12 +240,14 @@ def _only_writes(function: Any, args: Sequence[Any]) -> bool:
 
 def _infinite_products(function: Any, given: Sequence[torch.Tensor], result: Any, dtype: torch.dtype) -> Any:
     """For a product of data with data, the elements that are infinite in the dtype that it is accumulated in."""
-    name = name_of(function)
-    is_product = name in ("mul", "pow") or family_of(function) is Family.PRODUCT
+    name, is_summed = name_of(function), family_of(function) is Family.PRODUCT
     factors = [x for x in given[-2:] if x.is_floating_point() and _Source.DATA in _sources(x)]
-    if not is_product or len(factors) < (1 if name == "pow" else 2) or not isinstance(result, torch.Tensor):
+    if not (is_summed or name in ("mul", "pow")) or len(factors) < (1 if name == "pow" else 2):
         return None
-    return result.abs() > torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).max
+    if not isinstance(result, torch.Tensor) or name.startswith(("add", "badd")):
+        return None  # what is added may be a mask
+    is_beyond = result.abs() > torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).max
+    return is_beyond if is_summed else is_beyond & result.isfinite()  # a masked logit that is scaled stays masked
 
 
 def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:

@@ -309,3 +309,10 @@ def test_a_capacity_is_not_taken_for_the_longest_sequence():
         return torch.arange(max_len).narrow(0, 0, int(counts.sum()))
 
     assert "the longest" not in account(places, torch.tensor([4, 2, 3]), 16)
+
+
+def test_an_integer_that_is_compared_with_labels_is_no_flag():
+    def kept(x, labels, ignore_index):
+        return x * (labels != ignore_index)
+
+    assert "ignore_index)" in account(kept, torch.randn(4), torch.tensor([0, 5, 7, 0]), 0)

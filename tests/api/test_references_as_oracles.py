@@ -463,52 +463,55 @@ def test_the_logarithm_of_a_sum_has_only_absolute_accuracy():
     assert "inf" in why(small_check(torch.logaddexp, lambda a, b: (a.exp() + b.exp()).log(), *pair, effort="quick"))
 
 
-def test_a_comparison_with_nan_may_go_either_way_but_no_other():
-    def reference(x, least):
-        return torch.where(2 * x < least, 0, x.nan_to_num())
+def test_a_comparison_that_guards_against_nan_has_to():
+    def are_finite(x):
+        return (x.abs() < torch.inf).all(-1)
 
-    def swapped(keeps):
-        return lambda x, least: torch.where(keeps(2 * x, least), x.nan_to_num(), 0)
-
-    pair = torch.randn(2, 4, 8)
-    assert small_check(reference, swapped(torch.ge), *pair, effort="quick").ok
-    assert "but is 0" in why(small_check(reference, swapped(torch.gt), *pair, effort="quick"))
+    report = small_check(are_finite, lambda x: ~(x.abs() >= torch.inf).any(-1), torch.randn(4, 8), effort="quick")
+    assert "should be False" in why(report)
 
 
-def test_an_infinite_factor_may_give_nan_only_in_what_depends_on_it():
-    def reference(x, y):
-        return (x * y).tanh()
+def flaw_of(reference, result, **arguments):
+    arguments = {name: np.array(x, np.float32) for name, x in arguments.items()}
+    op = from_example(reference, [torch.randn([3] * x.ndim) for x in arguments.values()], {})
+    oracle = oracle_for(Case(op, arguments, dtype=np.dtype("float32")), "standard")
+    return judge(oracle, np.array(result, np.float32)).flaw
 
-    def in_two_parts(x, y):
-        high = y.bfloat16().float()
-        return (x * high + x * (y - high)).tanh()
 
-    def spreads(x, y):
-        return torch.where(x.isinf().any(), torch.nan, reference(x, y))
+def test_an_infinite_product_of_matrices_may_give_nan_only_in_what_depends_on_it():
+    def reference(x, y, z):
+        return (x @ y).tanh() + z.exp()
 
-    op = from_example(reference, tuple(torch.randn(2, 3)), {})
-    x, y = np.array([np.inf, 1, 2], np.float32), np.ones(3, np.float32)
-    oracle = oracle_for(Case(op, {"x": x, "y": y}, dtype=x.dtype), "standard")
-    assert not judge(oracle, in_two_parts(*map(torch.asarray, (x, y))).numpy()).flaw
-    assert "out[1] should be 0.76" in judge(oracle, spreads(*map(torch.asarray, (x, y))).numpy()).flaw.message
+    given = {"x": [[np.inf], [0]], "y": [[1]], "z": [[0], [-np.inf]]}
+    assert flaw_of(reference, [[np.nan], [0]], **given) is None
+    assert "out[1, 0] should be 0" in flaw_of(reference, [[np.nan], [np.nan]], **given).message
+
+
+def test_a_masked_logit_that_is_scaled_excuses_no_nan():
+    flaw = flaw_of(lambda x, scale: (x * scale).softmax(-1), [np.nan] * 2, x=[-np.inf, 0], scale=[2, 2])
+    assert "out[0] should be 0" in flaw.message
+
+
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_a_whole_first_block_is_masked(is_boolean):
+    def reference(x, mask):
+        return (x.masked_fill(mask, -torch.inf) if is_boolean else x + mask).softmax(-1)
+
+    def online(x, mask):
+        is_hidden = mask if is_boolean else mask == -torch.inf
+        return reference(x, mask).masked_fill(is_hidden[:, :256].all(-1, keepdim=True) & (x.shape[1] > 256), torch.nan)
+
+    x, mask = torch.randn(2, 4, 8)
+    report = small_check(
+        reference, online, x, mask > 1 if is_boolean else mask, effort="quick", ranks=[2], max_size=400
+    )
+    assert "but is nan" in why(report)
 
 
 def test_a_square_that_overflows_in_the_reference_may_give_nan_in_its_own_row():
     def reference(x, w):
         return (x * x.square().mean(-1, keepdim=True).rsqrt() * w).sum(-1)
 
-    op = from_example(reference, (torch.randn(3, 4), torch.randn(4)), {})
-    x, w = np.array([[0, 3e38], [1, 1]], np.float32), np.full(2, 2, np.float32)
-    oracle = oracle_for(Case(op, {"x": x, "w": w}, dtype=x.dtype), "standard")
-    assert not judge(oracle, np.array([np.nan, 4], np.float32)).flaw
-    assert "out[1] should be 4" in judge(oracle, np.full(2, np.nan, np.float32)).flaw.message
-
-
-def test_an_infinite_product_excuses_no_nan_that_another_infinity_leads_to():
-    def reference(x, y, z):
-        return (x * y).tanh() + z.exp()
-
-    op = from_example(reference, tuple(torch.randn(3, 3)), {})
-    x, y, z = np.array([[np.inf, 0], [1, 1], [0, -np.inf]], np.float32)
-    oracle = oracle_for(Case(op, {"x": x, "y": y, "z": z}, dtype=x.dtype), "standard")
-    assert "out[1] should be 0" in judge(oracle, np.full(2, np.nan, np.float32)).flaw.message
+    given = {"x": [[0, 3e38], [1, 1]], "w": [2, 2]}
+    assert flaw_of(reference, [np.nan, 4], **given) is None
+    assert "out[1] should be 4" in flaw_of(reference, [np.nan] * 2, **given).message

@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 
 from opsem.differential.cases import Case
+from opsem.differential.generating.fills import SLOW_DECAY
 from opsem.differential.judging.comparison import judge
 from opsem.differential.judging.references import oracle_for
 from opsem.frontends.torch import from_example
 
 torch = pytest.importorskip("torch")
+
+from opsem.frontends.torch.scans import whole_sequences  # noqa: E402
+from opsem.frontends.torch.widening import as_array  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a check does so itself
 
 
@@ -84,20 +89,31 @@ def test_tf32_covers_products_that_the_reference_spells_without_matrices(referen
     assert "where rounding explains" in flaw(own, lambda *a: truncated(*a) * 1.02, x, dt, "tf32").message
 
 
-def test_a_float32_state_beside_halves_may_come_from_tensor_cores():
-    def last_state(k, v):
+def test_a_float32_state_beside_halves_may_have_rounded_operands_but_has_to_add_them_in_float32():
+    def scan(k, v, kept=torch.float32):
         state, read = 0, []
         for t in range(len(k)):
-            state = state + k[t].float()[:, None] * v[t].float()
+            state = (state + k[t].float()[:, None] * v[t].float()).to(kept)
             read.append(state.sum(0))
-        return torch.stack(read).bfloat16(), state
+        return torch.stack(read).bfloat16(), state.float()
 
-    example = {"k": torch.randn(4, 3).bfloat16(), "v": torch.randn(4, 5).bfloat16()}
-    own = from_example(last_state, example, {})
-    oracle = oracle_for(Case(own, own.example, dtype=own.example["k"].dtype, is_ordinary=True), "standard")
-    read, state = oracle.rounded
-    assert judge(oracle, (read, state.astype(read.dtype).astype(state.dtype))).flaw is None
-    assert "out[1]" in judge(oracle, (read, state * np.float32(1.1))).flaw.message
+    own = from_example(lambda k, v: scan(k, v), (torch.randn(4, 3).bfloat16(), torch.randn(4, 5).bfloat16()), {})
+    k, v = torch.rand(2, 100, 4, generator=torch.Generator().manual_seed(0)).bfloat16()
+    case = Case(own, {"k": as_array(k), "v": as_array(v)}, dtype=own.example["k"].dtype, is_ordinary=True)
+    oracle = oracle_for(case, "standard")
+    scaled = (1.3 * k).float().T @ v.float() / 1.3
+    assert judge(oracle, (oracle.rounded[0], scaled.numpy())).flaw is None
+    assert "out[1]" in judge(oracle, (oracle.rounded[0], scan(k, v, torch.bfloat16)[1].numpy())).flaw.message
+
+
+def test_a_nan_may_not_reach_another_packed_sequence():
+    marks = np.array([[0, 0, 1, 0, 0]], bool)
+    assert whole_sequences(marks, -1, np.array([1, 0, 2, 2])).tolist() == [[False, True, True, False, False]]
+
+
+def test_a_decay_is_also_tried_near_zero(op):
+    slow = op.completed({"x": np.ones(2), "dt": np.ones(2), "a": np.array(-1.0)}, SLOW_DECAY)
+    assert -0.01 < slow["a"] < 0 and slow["dt"].tolist() == [1, 1]
 
 
 def test_the_gradient_of_a_decay_may_come_from_differences_of_the_others():
