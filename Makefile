@@ -1,7 +1,8 @@
-# `make demo` and `make test` need only Python 3.11 or newer. Each keeps its own virtual environment.
+# `make demo` and `make test` need only Python 3.14 or newer. Each keeps its own virtual environment.
 
-PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
-	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+# 3.14 comes first, since the extras cuda and onnxruntime have no build for 3.15.
+PYTHON ?= $(shell for python in python3.14 python3 python3.15 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null && echo $$python && break; done)
 SOURCES = api compiler differential frontends manual proofs reference spec
 PYTEST_ARGS ?= -q -n auto --maxprocesses 4
 
@@ -21,10 +22,8 @@ demo: .venv-demo/published .venv-demo/installed
 	@echo; echo "== Two published kernels: one has a fault, and the other is proved"
 	.venv-demo/bin/python examples/published_kernels.py
 
-# PyTorch first and pinned, so that nothing pulls in another build of it.
 .venv-demo/published: .venv-demo/bin/pip
-	.venv-demo/bin/python -m pip install --quiet torch==2.13.0
-	.venv-demo/bin/python -m pip install --quiet --no-deps liger-kernel==0.8.5 packaging
+	.venv-demo/bin/python -m pip install --quiet --no-deps liger-kernel==0.8.7 packaging
 	touch $@
 
 test: .venv-test/installed
@@ -51,7 +50,7 @@ clean:
 	rm -rf .venv-all .venv-demo .venv-site .venv-test build site opsem.egg-info
 
 .venv-%/bin/pip:
-	@test -n "$(PYTHON)" || { echo "opsem needs Python 3.11 or newer: install it, or set PYTHON." >&2; exit 1; }
+	@test -n "$(PYTHON)" || { echo "opsem needs Python 3.14 or newer: install it, or set PYTHON." >&2; exit 1; }
 	$(PYTHON) -m venv .venv-$*
 
 # A strict editable install is a tree of links under build/, so it is redone when the list of files changes.

@@ -1,7 +1,5 @@
 """`opsem.check`, and checks of kernels that are known by name: a library's own, or one from the command line."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast

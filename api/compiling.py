@@ -1,7 +1,5 @@
 """`opsem.compile`, which sends each call to the back end that its arrays need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from importlib.util import find_spec

@@ -88,7 +88,7 @@ def _file(path: Path) -> ModuleType:
     name = ".".join(parts)
     try:
         found = importlib.util.find_spec(name)
-    except (ModuleNotFoundError, ValueError):
+    except ModuleNotFoundError, ValueError:
         found = None
     if found is None or found.origin is None or Path(found.origin).resolve() != path:
         name = f"_file_{crc32(bytes(path)):08x}"  # its own name is taken, as by operator.py, or is not a name

@@ -1,7 +1,5 @@
 """pytest: a table from operator to kernel, as generated tests. Loading the plugin imports nothing heavy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

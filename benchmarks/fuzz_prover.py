@@ -92,7 +92,7 @@ def tried(seed: int) -> Result:
     claim = claim_of(seed)
     try:
         definition = defined(claim)
-    except (DefinitionError, ArithmeticError):
+    except DefinitionError, ArithmeticError:
         return Result(seed, claim.kind, "ill-formed")
     started = time.process_time()
     try:

@@ -96,6 +96,6 @@ def hypothesis_finds(op, kernel, dtype, number, shrink=True, reference=None, exa
 
     try:
         test()
-    except (AssertionError, ExceptionGroup):
+    except AssertionError, ExceptionGroup:
         return True
     return False

@@ -361,7 +361,7 @@ ARGUMENTS = {
 
 def box(start, stop, step=None):
     """An index that slices every axis. The ellipsis keeps a tensor of rank 0 a tensor."""
-    return (*map(slice, start, stop, step or [1] * len(start)), ...)
+    return (*map(slice, start, stop, step or [1] * len(start), strict=True), ...)
 
 
 def ends(start, size):

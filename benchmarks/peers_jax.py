@@ -84,7 +84,7 @@ def batch_bucket_one_hot(x, lengths, boundaries):
         buckets = (own.searchsorted(values) + own.searchsorted(values, "right")) // 2
         return nn.one_hot(buckets, len(own) + 1, dtype=x.dtype)
 
-    return jnp.concatenate([*map(column, x.T, lax.split(boundaries, lengths.tolist()))], 1)
+    return jnp.concatenate([*map(column, x.T, lax.split(boundaries, lengths.tolist()), strict=True)], 1)
 
 
 def segment_one_hot(lengths, indices, depth):

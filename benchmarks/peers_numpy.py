@@ -371,7 +371,7 @@ def paged_attention(q, k_cache, v_cache, table, lengths):
 
 
 def grouped_matmul(x, w, sizes):
-    return np.concatenate([*map(np.matmul, np.split(x, sizes.cumsum()[:-1]), w)])
+    return np.concatenate([*map(np.matmul, np.split(x, sizes.cumsum()[:-1]), w, strict=True)])
 
 
 def grouped_matmul_grad(dy, x, w, sizes):

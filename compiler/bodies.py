@@ -4,8 +4,6 @@ A body sees memory through *operands*. Each is an offset that moves by a fixed s
 by itself as a counter. Operand 0 is the target. Static scalars come as 64-bit *words*.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from typing import Any, NamedTuple

@@ -1,14 +1,12 @@
 """Collects steps, and decides which scalars get a buffer of their own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace as changed
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -55,8 +53,6 @@ from opsem.spec import sorts
 from opsem.spec.simplify import build, inside, lam, length, minus, op, replace, rewrite
 from opsem.spec.sorts import BOOL, INT, REAL, tensor_of
 from opsem.spec.terms import ONE, TRUE, ZERO, Kind, Term, const, subterms, variable
-
-T = TypeVar("T")
 
 _PLAIN_FUNCTIONS = ("abs", "maximum", "minimum", "finite_or_zero", "rounded", "bit_and")
 _WORTH_HOISTING = 4
@@ -134,7 +130,7 @@ class Builder:
         """The same scalar, with no binder that the host cannot run."""
         raise NotImplementedError
 
-    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def remembered[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = compute()
         found: T = self._known[key]
@@ -346,5 +342,5 @@ class Builder:
         return Result(self.filled(axes, value, dtype), sizes, packing)
 
 
-Update = Callable[[Builder, Loop], Loop]
+type Update = Callable[[Builder, Loop], Loop]
 """How a target runs an UPDATE: it may add steps, and gives the last one."""

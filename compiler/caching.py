@@ -1,7 +1,5 @@
 """Numba's cache on disk, for generated source. It is safe to share between processes and versions, or to delete."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

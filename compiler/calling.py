@@ -1,7 +1,5 @@
 """From the arguments of a call to the host function that serves it."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +13,8 @@ from opsem.spec import SpecError
 from opsem.spec.nesting import recursing
 from opsem.spec.terms import Term
 
-Args = tuple[Any, ...]
-Options = dict[str, Any]
+type Args = tuple[Any, ...]
+type Options = dict[str, Any]
 
 DECLINED = NotCompiled, SpecError, ArithmeticError, MemoryError, ValueError, struct.error
 """The reference then knows the error, or else the result. The last four come from a size that is far too large,

@@ -1,7 +1,5 @@
 """The steps for a sum, product, maximum or ∀, by the first pattern that fits it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace as changed
 from functools import partial

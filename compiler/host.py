@@ -3,8 +3,6 @@
 One serves every call with the same ranks and dtypes. It raises NotCompiled for a call that is left to `evaluate`.
 """
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections import Counter

@@ -1,7 +1,5 @@
 """The steps for folds that look for equal keys: a counting sort, or a table with a cell for each key."""
 
-from __future__ import annotations
-
 from opsem.compiler.builder import Builder
 from opsem.compiler.searches import Bisection, search
 from opsem.compiler.shorthands import (
@@ -39,7 +37,7 @@ class _Cells:
 
     def __init__(self, builder: Builder, grouping: Grouping, wanted: Terms) -> None:
         self.builder, self.axes = builder, grouping.axes
-        ranges = [*map(self._range, grouping.keys, wanted)]
+        ranges = [*map(self._range, grouping.keys, wanted, strict=True)]
         self.lows, self.sizes = [low for low, _ in ranges], [size for _, size in ranges]
         self.count = times(*self.sizes)
         points = add(volume(grouping.axes), volume(axes_in(*wanted)))
@@ -61,7 +59,7 @@ class _Cells:
 
     def of(self, keys: Terms) -> tuple[Term, Term]:
         """Whether some keys have a cell, and its number."""
-        digits = [*map(minus, map(self.builder.value, keys), self.lows)]
+        digits = [*map(minus, map(self.builder.value, keys), self.lows, strict=True)]
         pairs = zip(digits, self.sizes, strict=True)
         fits = both(*[inside(k, n) for k, n in pairs if k.kind is not Kind.MOD or k.args[1] is not n])
         return self.builder.ranges.pruned(fits), row_major(digits, self.sizes)

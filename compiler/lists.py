@@ -1,7 +1,5 @@
 """The steps for lists of tensors, as arguments and as results."""
 
-from __future__ import annotations
-
 from dataclasses import replace as changed
 from functools import partial
 
@@ -96,7 +94,7 @@ def result(builder: Builder, parts: Term, dtype: DType) -> Result:
 
     turn = builder.symbol("part")
     value, *shape = (_on_host(builder, term, position, turn) for term in (value, *sizes))
-    own = tuple(map(resized, axes, shape))
+    own = tuple(map(resized, axes, shape, strict=True))
     with builder.each(turn, length(parts)):
         return Result(builder.filled(own, renamed(value, axes, own), dtype), shape, Packing.PIECES)
 

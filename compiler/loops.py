@@ -4,8 +4,6 @@ A back end's kernel defines what these lines use: for each operand `array3`, its
 for each loop `extent0` and `step0_3`, unless they are known; and each `word0`. The lines set `failed`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """From a definition at fixed ranks and dtypes to steps. Every fold gets a buffer over the axes that it depends on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import lru_cache, partial
 

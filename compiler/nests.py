@@ -4,8 +4,6 @@ A record is a header, each operand's array and first offset, the body's words, a
 outwards, its extent and each operand's step. Offsets and steps count an array's `word_size`.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -25,8 +23,8 @@ HEADER = 5
 """The numbers of operands, words, levels, levels that the kernel runs itself, and cuts."""
 BYTE = np.dtype(np.uint8)
 
-Ints = Sequence[int]
-Arrays = tuple[Any, ...]
+type Ints = Sequence[int]
+type Arrays = tuple[Any, ...]
 
 
 class Role(NamedTuple):
@@ -58,7 +56,7 @@ class Level:
     """Then the other words of that cut."""
 
 
-Levels = Sequence[Level]
+type Levels = Sequence[Level]
 
 
 @dataclass(eq=False)

@@ -1,7 +1,5 @@
 """Cutting a nest into boxes, inside each of which a test of one axis is decided and a division of one is affine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from dataclasses import replace as changed

@@ -5,8 +5,6 @@ are added and multiplied as uint64, whose name here is U. Beside `scope`, a targ
 the conversions of float16, `times` and the real functions for each width, and `reordered_SUM`, `_PRODUCT` and `_MAX`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

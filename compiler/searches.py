@@ -1,7 +1,5 @@
 """A count of the keys below or above a value, as a binary search in the calls that find the keys sorted."""
 
-from __future__ import annotations
-
 from functools import reduce
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Short names for the terms that every part of the compiler builds."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Static terms as lines of plain Python, whose integers are exact. What is rare is left to the reference's programs."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterator

@@ -13,8 +13,6 @@ A back end must keep three promises, and hand the call to `evaluate` when it can
 - Reals are computed in `Builder.work`, which wraps if it is an integer dtype. What is only moved keeps its bits.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -24,8 +22,8 @@ from opsem.reference.patterns import axes_in
 from opsem.spec.sorts import INDEX
 from opsem.spec.terms import TRUE, Kind, Term
 
-Terms = Sequence[Term]
-Axes = tuple[Term, ...]
+type Terms = Sequence[Term]
+type Axes = tuple[Term, ...]
 
 
 class NotCompiled(Exception):
@@ -147,7 +145,7 @@ class Repeat:
     settles: bool
 
 
-Step = Loop | Sort | Constant | Powers | Fetch | Assume | Each | Repeat
+type Step = Loop | Sort | Constant | Powers | Fetch | Assume | Each | Repeat
 
 
 class Packing(Enum):

@@ -1,7 +1,5 @@
 """Testing a kernel against an operator's definition."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any

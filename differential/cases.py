@@ -1,7 +1,5 @@
 """One call of a kernel: its arguments, how they lie in memory, and what can be wrong with the answer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

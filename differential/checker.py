@@ -1,7 +1,5 @@
 """One check from start to end: a pass for each dtype and for the gradient, and then advice on what has failed."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

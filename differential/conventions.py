@@ -1,8 +1,5 @@
 """How a kernel is really called: a dtype for each tensor, results left in arguments, arguments that the user builds."""
 
-from __future__ import annotations
-
-import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +15,7 @@ from opsem.differential.running.libraries import Autograd, laid_out, library_nam
 from opsem.reference.dtypes import VALUES, dtype_name, result_dtypes, scalar_sort
 from opsem.spec import Gradient, Operator
 from opsem.spec.adjoints import differentiable_inputs, holds_reals
+from opsem.spec.parameters import signature_of
 from opsem.spec.primitives import FLOAT8_DTYPES
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import INT, REAL
@@ -81,7 +79,7 @@ class Convention:
 
     @cached_property
     def _takes(self) -> dict[str | None, list[str]]:
-        return {name: list(inspect.signature(builder).parameters) for name, builder in self.build.items()}
+        return {name: list(signature_of(builder).parameters) for name, builder in self.build.items()}
 
     def built(self, drawn: dict[str, Any]) -> dict[str, Any]:
         """With what the user's functions make of the arguments that were drawn. Each sees the work of those before."""
@@ -164,7 +162,7 @@ def _require_fit(given: Convention, called: Operator, widest: Operator) -> None:
     known_names(widest, "build", filter(None, given.build))
     known_names(called, "inplace", filter(None, given.inplace))
     for builder in given.build.values():
-        parameters = inspect.signature(builder).parameters.values()
+        parameters = signature_of(builder).parameters.values()
         known_names(widest, "build", [p.name for p in parameters if p.default is p.empty])
     if len(given.inplace) > count:
         raise UsageError(f"inplace: it names one argument for each result, and {called.name} has {count}")

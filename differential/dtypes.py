@@ -1,7 +1,5 @@
 """The dtypes that kernels take, by name, and conversions to them."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 
@@ -13,9 +11,9 @@ from opsem.reference.bounds.units import finfo
 from opsem.reference.runtime.numbers import narrow
 from opsem.spec.primitives import FLOAT8_DTYPES
 
-Array = NDArray[Any]
-Shape = tuple[int, ...]
-DType = np.dtype[Any]
+type Array = NDArray[Any]
+type Shape = tuple[int, ...]
+type DType = np.dtype[Any]
 
 
 FLOAT8 = FLOAT8_DTYPES

@@ -1,7 +1,5 @@
 """How much a check tries at each effort."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The tester's cases for a program in another language, and the tester's verdict on what that program wrote."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections import defaultdict

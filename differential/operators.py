@@ -1,7 +1,5 @@
 """What the tester asks of an operator beside its term."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The cases of one operator in one dtype: each is run and judged, and each failure is looked into."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Cases on disk: a JSON index with a format version, and the tensors beside it in safetensors."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -136,7 +134,7 @@ def _fault(file: Path) -> str | None:
                 return f"starts {key} at byte {start:,} of its data, but the tensors before it end at {reached:,}"
             if (reached := end) > have:
                 return f"is cut off in {key}, which should end at byte {end:,} of its data: there are {have:,}"
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except ValueError, TypeError, KeyError, AttributeError:
         return None
     return f"has {have - reached:,} bytes after its last tensor" if have > reached else None
 

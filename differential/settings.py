@@ -1,7 +1,5 @@
 """Everything that a user can say about a check. docs/check-options.md describes each field."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace

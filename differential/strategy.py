@@ -1,7 +1,5 @@
 """The tester's generator as a Hypothesis strategy."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Names for the structure of an integer tensor. In `requires=`, one replaces what was guessed for that tensor."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from opsem.spec import Expr, for_all, require, sum_over

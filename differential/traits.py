@@ -1,7 +1,5 @@
 """What an operator's term says about how its kernels are to be judged."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

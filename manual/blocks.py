@@ -1,7 +1,5 @@
 """The parts of a page, laid out as plain text or as Markdown. All their text stays text."""
 
-from __future__ import annotations
-
 import html
 import re
 import textwrap
@@ -11,9 +9,9 @@ from itertools import pairwise
 
 from opsem.spec import Definition
 
-Target = Definition | str
+type Target = Definition | str
 """What a link leads to: a definition, or the name of an operator or of a part of the index."""
-Addresses = Mapping[Target, str]
+type Addresses = Mapping[Target, str]
 """Where each target is, as seen from a page. A link to any other is plain text."""
 
 
@@ -23,7 +21,7 @@ class Link:
     target: Target
 
 
-Text = str | Link | Sequence[str | Link]
+type Text = str | Link | Sequence[str | Link]
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Folded:
     blocks: Sequence[Block]
 
 
-Block = Heading | str | Sentence | Lines | Table | Picture | Folded
+type Block = Heading | str | Sentence | Lines | Table | Picture | Folded
 
 
 def code(lines: Iterable[str], title: str = "", language: str = "text") -> Lines:

@@ -3,8 +3,6 @@
 A cost is a sum of products of extents, in which no product that another covers is kept.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

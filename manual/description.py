@@ -1,7 +1,5 @@
 """What the manual says of a definition. The terminal, JSON and the pages all give this one description."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 from zlib import crc32
 
-Changes = dict[Path, bytes | None]
+type Changes = dict[Path, bytes | None]
 """The new content of each file that is out of date, and None for each that should go."""
 
 _STAMP = re.compile(rb"(.*)\n<!-- Written by `opsem docs` from (\S+)\. Do not edit\. \w+ -->\n", re.DOTALL)
@@ -54,7 +54,7 @@ def site_changes(folder: Path, files: Mapping[str, bytes], source: str) -> Chang
     """A file that already has its new content counts as ours, so a run that was cut short can be repeated."""
     try:
         earlier = dict(json.loads(_held(folder / _LIST) or "{}").get("files", {}))
-    except (ValueError, AttributeError, TypeError):
+    except ValueError, AttributeError, TypeError:
         earlier = {}
     wanted = {folder / name: content for name, content in files.items()}
     names = {*files, *[name for name in earlier if (folder / name).resolve().is_relative_to(folder.resolve())]}

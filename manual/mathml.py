@@ -4,8 +4,6 @@ Browsers break no line inside MathML. So each piece that fits a phone is MathML,
 signs, or laid out as boxes that wrap: see site.css.
 """
 
-from __future__ import annotations
-
 import html
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby, pairwise

@@ -1,7 +1,5 @@
 """What an operator's page says, in the order in which a porter needs it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """SVG pictures: the cells of an example, and sums as trees. They need no script."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from itertools import count

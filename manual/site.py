@@ -1,7 +1,5 @@
 """The manual as a site, built by Sphinx. It needs no server and no network."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,7 +26,7 @@ from opsem.manual.blocks import (
 )
 from opsem.spec.display.typesetting import Formula
 
-Pages = Mapping[str, Sequence[Block]]
+type Pages = Mapping[str, Sequence[Block]]
 
 _SETTINGS = {
     "extensions": ["myst_parser"],

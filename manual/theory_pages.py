@@ -1,7 +1,5 @@
 """The pages of the theory: every definition and theorem that has no page of its own, with links to what uses it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache

@@ -1,7 +1,5 @@
 """A small call of an operator that shows what it does, and which input cells feed which output cells in it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,7 +22,7 @@ from opsem.spec.display.statements import result_names
 from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Term
 
-Cell = tuple[str, tuple[int, ...]]
+type Cell = tuple[str, tuple[int, ...]]
 """A tensor's label, and an index."""
 
 _TRIES, _FRAMES, _MOST_CELLS = 240, 8, 300

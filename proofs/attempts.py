@@ -1,7 +1,5 @@
 """Runs the tactic on each definition once, and hands it the theorems that it may rest on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Theorems that a program states as terms, where a user would write a `@theorem`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter

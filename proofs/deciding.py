@@ -1,7 +1,5 @@
 """The order of work on one choice of a definition's options: test, prove, and if that fails look harder for a fault."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """`prove`, and the export of the queries that a proof rests on."""
 
-from __future__ import annotations
-
 import gc
 import re
 import time

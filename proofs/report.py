@@ -1,7 +1,5 @@
 """What `prove` returns, and how it reads."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field

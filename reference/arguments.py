@@ -1,7 +1,5 @@
 """What a caller passed, as the values that programs take. Anything of the wrong type is refused here."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import reprlib

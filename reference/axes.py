@@ -4,8 +4,6 @@ An `Axis` is a variable that knows its extent. An opened term means the same whe
 share one value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Why a predicate is false of some values, in words."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any

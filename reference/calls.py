@@ -1,7 +1,5 @@
 """A definition applied to values."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -67,7 +65,7 @@ class Call:
         program = self.plan.factored if self.dtype in FLOATS else self.plan.results
         try:
             results = self.run(program)
-        except (NotFinite, TooLarge):  # a rearranged term may need a table that the written one does not
+        except NotFinite, TooLarge:  # a rearranged term may need a table that the written one does not
             if program.terms == self.plan.results.terms:
                 raise
             results = self.run(self.plan.results)

@@ -3,8 +3,6 @@
 Each part of a term is computed once for each point of the axes that it mentions.
 """
 
-from __future__ import annotations
-
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,7 +13,7 @@ from opsem.reference.ranges import ceiling
 from opsem.spec.simplify import at, call, length, op, rewrite
 from opsem.spec.terms import FOLDS, ONE, Kind, Term, variable
 
-Grid = frozenset[Term]
+type Grid = frozenset[Term]
 
 
 class Work(Enum):

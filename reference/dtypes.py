@@ -1,7 +1,5 @@
 """Which dtypes a term takes and gives, read off the term."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import lru_cache
@@ -19,8 +17,8 @@ from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, subterms
 from opsem.spec.traces import Trace
 
-Array = np.ndarray[Any, Any]
-DType = np.dtype[Any]
+type Array = np.ndarray[Any, Any]
+type DType = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32, FLOAT64, INT64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")

@@ -4,8 +4,6 @@ A factor that leaves a sum changes the sum only by rounding, unless something is
 marked `FINITE`, and if a marked value turns out not to be, the terms are run as they were written.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce

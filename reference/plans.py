@@ -1,7 +1,5 @@
 """The programs of a definition at fixed ranks. Each is made when it is first needed, and kept."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 

@@ -1,7 +1,5 @@
 """Ranked terms as a function of NumPy values."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Cheaper ways to decide a ∀: miniscoping, and a test of the ends of each range before its elements."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count

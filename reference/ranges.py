@@ -4,8 +4,6 @@ When in doubt it knows nothing. The evaluator, the compiler, the tester, shape i
 and the prover's core never does. It loads no library.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import gcd

@@ -1,7 +1,5 @@
 """From the arguments of a call to a trace, a value for each of its variables, and their ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Which results and inputs of an operator a gradient relates, and the order in which weights flow back."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 from opsem.spec.simplify import simplify

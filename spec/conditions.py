@@ -3,8 +3,6 @@
 The prover makes these its goals, and the evaluator checks them, so both mean the same by "defined".
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -66,7 +64,7 @@ def conditions(term: Term, is_sound: Callable[[Term], bool] = lambda _: False) -
     return Collector(RULES, is_sound).of(term)
 
 
-Own = Iterator[tuple[Topic, Callable[[], str], Expr]]
+type Own = Iterator[tuple[Topic, Callable[[], str], Expr]]
 
 
 class Collector:

@@ -1,7 +1,5 @@
 """`@definition`: a Python function that becomes terms by being run once on symbols."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
@@ -17,7 +15,7 @@ from opsem.spec.sorts import REAL, Sort
 from opsem.spec.terms import Kind, Term, make, substitute, variable
 from opsem.spec.traces import Recorder, Requirement, Trace, current_recorder, record, recording
 
-Variant = tuple[Any, ...]
+type Variant = tuple[Any, ...]
 """For each parameter, its Sort or else the Python value that was chosen for it."""
 
 

@@ -1,7 +1,5 @@
 """`Expr`: the symbolic value that a definition holds, with Python's operators and their sort checks."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
@@ -67,7 +65,7 @@ class Expr:
         sort = self.term.sort
         if not sort.is_function or len(arguments) != len(sort.parts) - 1:
             raise DefinitionError(f"{describe(self.term)}, so it cannot take {len(arguments)} arguments")
-        return Expr(node(Kind.APPLY, self.term, *map(lift, arguments, sort.parts)))
+        return Expr(node(Kind.APPLY, self.term, *map(lift, arguments, sort.parts[:-1], strict=True)))
 
     def __add__(self, other: Any) -> Expr:
         return arithmetic(Kind.ADD, self, other)

@@ -1,7 +1,5 @@
 """Operators, and their gradients: written with `@gradient`, or derived from the term. Each refers to the other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property

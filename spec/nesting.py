@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
 from threading import RLock
-from typing import ParamSpec, TypeVar
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.terms import Kind, Term, subterms
@@ -14,9 +13,6 @@ _CALL = 5
 """The levels that a call adds to its arguments: about what they gain when it is unfolded."""
 _FRAMES = 8_000
 """Python's usual 1,000 end at a chain of some 30 operators. At 12,000, a runaway recursion overflows the C stack."""
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class _Room:
@@ -44,7 +40,7 @@ class _Room:
 _room = _Room()
 
 
-def recursing(function: Callable[P, T]) -> Callable[P, T]:
+def recursing[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """For each function through which users reach an interpretation of terms: it runs with room for the deepest."""
 
     @wraps(function)

@@ -1,13 +1,12 @@
 """The annotations of a definition's parameters, and what each one means."""
 
-from __future__ import annotations
-
 import inspect
 import types
 import typing
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAliasType
 
 from opsem.spec.errors import DefinitionError
 from opsem.spec.expr import Expr, binder
@@ -54,7 +53,19 @@ Tensors = Annotated[Expr, Type("Tensors", seq_of(tensor_of(REAL)))]
 _PYTHON_TYPES: dict[Any, Any] = {int: Int, float: Real}
 
 
+def _alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, or the annotation itself, with what each `type` statement's name stands for."""
+    if isinstance(annotation, TypeAliasType):
+        return _alternatives(annotation.__value__)
+    if isinstance(annotation, types.UnionType):
+        return [part for member in annotation.__args__ for part in _alternatives(member)]
+    return [annotation]
+
+
 def type_of(annotation: Any) -> Type | None:
+    annotation, *others = _alternatives(annotation)
+    if others:
+        return None
     annotation = _PYTHON_TYPES.get(annotation, annotation) if isinstance(annotation, type) else annotation
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated and isinstance(parts[1], Type):
@@ -86,6 +97,11 @@ class Parameter:
         return any(type(value) is type(choice) and value == choice for choice in self.choices)
 
 
+def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+    """Of a user's function, whose annotations may use names that are imported only for a type checker."""
+    return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF)
+
+
 def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
     try:
         signature = inspect.signature(function, eval_str=True)
@@ -97,12 +113,10 @@ def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
 def _parameter(owner: str, given: inspect.Parameter) -> Parameter:
     if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
         raise DefinitionError(f"{owner} takes *{given.name}: a definition names each of its parameters")
-    annotation = given.annotation
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     choices: list[Any] = [None] if given.default is None else []
     symbolic = []
-    for part in typing.get_args(annotation) if is_union else [annotation]:
-        if part is types.NoneType:
+    for part in _alternatives(given.annotation):
+        if part in (None, types.NoneType):
             choices.append(None)
         elif part is bool:
             choices += [False, True]

@@ -1,7 +1,5 @@
 """Integer terms as polynomials, so that equal sums and products are the same term."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -10,8 +8,8 @@ from operator import attrgetter
 from opsem.spec.sorts import INT
 from opsem.spec.terms import ZERO, Kind, Term, const, make
 
-Monomial = tuple[Term, ...]
-Polynomial = Mapping[Monomial, int]
+type Monomial = tuple[Term, ...]
+type Polynomial = Mapping[Monomial, int]
 
 # A product of sums is left as it is past this size: the element count of a padded shape has 2^rank terms.
 _MOST_TERMS = 64

@@ -1,7 +1,5 @@
 """The words that definitions are written in, beyond Python's operators."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -13,7 +11,7 @@ from opsem.spec.sorts import BOOL, INDEX, INT, REAL
 from opsem.spec.terms import Kind, make, node
 from opsem.spec.traces import Requirement, record, top_recorder
 
-Body = Callable[[Expr], Any]
+type Body = Callable[[Expr], Any]
 
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 FLOAT8_DTYPES = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "float8_e4m3fnuz": 240.0, "float8_e5m2fnuz": 57344.0}

@@ -5,8 +5,6 @@ an index, and each fold ranges over a count. The sizes of the arguments are stil
 AT(SHAPE(x), a number) for a tensor, and AT(s, a number) for a shape.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -18,7 +16,7 @@ from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import Kind, Term, const, make, subterms
 from opsem.spec.traces import Requirement, Trace
 
-Layout = tuple[Any, ...]
+type Layout = tuple[Any, ...]
 """For each of a trace's variables: the rank of a tensor or of a list's tensors, the length of a shape, or None.
 
 One that `picks_axes` has its value instead: an int, or a tuple of ints. A function has a LAMBDA term, or None.

@@ -1,7 +1,5 @@
 """Reverse-mode differentiation of terms. Nothing here is trusted: the result is proved like any gradient."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce

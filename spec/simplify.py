@@ -6,8 +6,6 @@ arithmetic of reals, so every rule also holds for floats. Rules forget where a t
 `conditions` first. Here x // 0 is 0, x % 0 is x, and a list is 0 past its ends.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 import re

@@ -1,7 +1,5 @@
 """Sorts: the types of terms. There is one object for each, so they compare with `is`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 

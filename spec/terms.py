@@ -4,8 +4,6 @@ A bound variable is named by its level: one more than the highest level that is 
 So terms that differ only in the names of bound variables are the same object.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from threading import RLock
@@ -128,7 +126,7 @@ def make(kind: Kind, sort: Sort, args: tuple[Term, ...] = (), payload: Any = Non
     return term
 
 
-Builder = Callable[[Kind, Sort, tuple[Term, ...], Any], Term]
+type Builder = Callable[[Kind, Sort, tuple[Term, ...], Any], Term]
 
 
 def variable(name: str, sort: Sort) -> Term:

@@ -1,7 +1,5 @@
 """`@theorem`, and the words for steps of a proof."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """What running a definition on symbols leaves behind, and the recorder that collects it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -4,8 +4,6 @@ Work is counted in operations, not read from a clock, so a result does not depen
 operation is weighted so that a unit is about a microsecond.
 """
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterator

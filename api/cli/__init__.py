@@ -60,7 +60,7 @@ class _Verbs(click.Group):
             return recursing(super().invoke)(ctx)
         except LoadError as error:
             raise WrongCall(str(error)) from None
-        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+        except click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError:
             raise
         except (OSError, MemoryError, RecursionError) as error:
             raise WrongCall(_beyond_us(error)) from None

@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import click
 
@@ -18,8 +17,6 @@ from opsem.manual.description import Description, describe
 from opsem.manual.operator_page import operator_page
 from opsem.spec import Claim, Definition, DefinitionError, Operator
 from opsem.spec.errors import not_installed
-
-_Item = TypeVar("_Item")
 
 
 @click.command("docs")
@@ -93,7 +90,7 @@ def _require_writable(out: Path) -> None:
         raise WrongCall(f"cannot write to {out}: {nearest} is not a folder that you may write in. Choose another --out")
 
 
-def _in_turn(named: Mapping[str, _Item], doing: str) -> Iterator[tuple[str, _Item]]:
+def _in_turn[T](named: Mapping[str, T], doing: str) -> Iterator[tuple[str, T]]:
     """The items, under a progress bar."""
     with progress(len(named), doing) as show:
         for done, (name, item) in enumerate(named.items()):

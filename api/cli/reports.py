@@ -1,7 +1,5 @@
 """The files of `--junit` and `--html`. They replace no input, and never show an earlier run in place of this one."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from opsem.differential.errors import Unloadable
 from opsem.differential.runs.results import Result
 from opsem.loading import LoadError
 
-Table = Callable[[Sequence[Result]], bytes]
+type Table = Callable[[Sequence[Result]], bytes]
 
 
 class ReportFiles:

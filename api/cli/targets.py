@@ -1,7 +1,5 @@
 """From the words of a command to the definitions that they name: built in, a user's own, or imported from PyTorch."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Mapping, Sequence
 from types import ModuleType

@@ -32,7 +32,7 @@ def _value(text: str) -> Any:
         return _shape(text)
     try:
         return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return float(text) if text in ("inf", "+inf", "-inf") else text
 
 

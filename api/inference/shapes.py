@@ -1,7 +1,5 @@
 """The shape of a result from the shapes of the arguments, on numbers or symbols."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -235,7 +233,7 @@ class _Call:
 
         try:
             return const(exact(term, {}))
-        except (Undecided, Undefined):
+        except Undecided, Undefined:
             return term
 
     def _evidence(self, demand: Term, mentioned: frozenset[Term]) -> str:

@@ -1,7 +1,5 @@
 """Caffe2's workspace: named blobs, and its operators over opsem's definitions. docs/workspace.md has the rules."""
 
-from __future__ import annotations
-
 import inspect
 import reprlib
 from collections import Counter

@@ -1,7 +1,5 @@
 """Tensors on an accelerator. PyTorch holds their bytes, so no dtype is converted and every bit is kept."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +17,7 @@ class OnDevice:
     shape: tuple[int, ...]
 
 
-Blob = Array | OnDevice
+type Blob = Array | OnDevice
 
 
 def device_of(blob: Blob | str | bytes) -> str:

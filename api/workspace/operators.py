@@ -3,8 +3,6 @@
 A function's positional parameters are the operator's inputs, and its keyword parameters the attributes.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 import numbers

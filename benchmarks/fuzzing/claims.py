@@ -3,8 +3,6 @@
 Nothing relies on which is which: `oracle` judges each.
 """
 
-from __future__ import annotations
-
 import random
 import re
 from dataclasses import dataclass, replace

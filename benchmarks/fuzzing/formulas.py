@@ -1,13 +1,11 @@
 """Random formulas of the whole language, as source text. Each real comes with its slope by the element x[j]."""
 
-from __future__ import annotations
-
 import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 ZERO = "0.0"
 SIZES = ("n", "w")
@@ -27,8 +25,6 @@ _SLOPES = {
 }
 _CALLED = ("exp", "log", "sqrt", "tanh", "sin")
 """Those that are also operators on whole tensors."""
-
-T = TypeVar("T")
 
 
 class Real(NamedTuple):
@@ -72,7 +68,7 @@ class Writer:
         self.numbers = count()
         self.top = Scope(((),) * (rank or 1))
 
-    def one_of(self, *makers: Callable[[], T]) -> T:
+    def one_of[T](self, *makers: Callable[[], T]) -> T:
         return self.draw.choice(makers)()
 
     def name(self, stem: str) -> str:
@@ -188,7 +184,7 @@ class Writer:
         if self.rank != 1:
             return self._arithmetic(scope, depth)
         k, other = self.integer(scope, depth + 1), self.operand(scope, 0)
-        return Real(*map(choice, [f"(0 <= {k}) & ({k} < n)"] * 2, self._read(f"({k},)"), other))
+        return Real(*map(choice, [f"(0 <= {k}) & ({k} < n)"] * 2, self._read(f"({k},)"), other, strict=True))
 
     def _arithmetic(self, scope: Scope, depth: int) -> Real:
         a, b = self.real(scope, depth), self.operand(scope, depth)
@@ -214,7 +210,11 @@ class Writer:
         return _applied(name, a)
 
     def _choice(self, scope: Scope, depth: int) -> Real:
-        return Real(*map(choice, [self.truth(scope, depth)] * 2, self.real(scope, depth), self.operand(scope, depth)))
+        return Real(
+            *map(
+                choice, [self.truth(scope, depth)] * 2, self.real(scope, depth), self.operand(scope, depth), strict=True
+            )
+        )
 
     def _extreme(self, scope: Scope, depth: int) -> Real:
         (name, wins), a = self.draw.choice([("maximum", ">="), ("minimum", "<=")]), self.real(scope, depth)

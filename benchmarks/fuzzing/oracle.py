@@ -1,7 +1,5 @@
 """Runs a claim's source text on long floats, with IEEE's infinities and NaN. It shares no code with opsem."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import operator
@@ -69,7 +67,7 @@ def _sum(a: Any, b: Any) -> Any:
 
 def _holds(relation: Callable[[Any, Any], bool], a: Any, b: Any) -> bool:
     if isinstance(a, tuple):
-        return all(map(relation, a, b if isinstance(b, tuple) else itertools.repeat(b)))
+        return all(map(relation, a, b if isinstance(b, tuple) else itertools.repeat(b), strict=False))
     if mp.isnan(a) or mp.isnan(b):
         return False
     return bool(relation(_sum(a, -b), 0) if mp.isfinite(a) and mp.isfinite(b) else relation(a, b))
@@ -255,7 +253,7 @@ def _gradient_judged(claim: Claim, values: Values, result: Array, run: Run) -> s
     scattered = [{j: draw.randint(-9, 9) for j in x.elements} for _ in range(3)]
     for direction in (*[{j: 1} for j in x.elements], *scattered):
         linear = [sum(by * slopes[j][k] for j, by in direction.items()) for k in range(len(result.elements))]
-        if not all(all(map(agree, quotients(direction, step), linear)) for step in (_STEP, -_STEP)):
+        if not all(all(map(agree, quotients(direction, step), linear, strict=True)) for step in (_STEP, -_STEP)):
             return "kink"
     derivative = {j: mp.fdot(dy.elements.values(), slopes[j]) for j in x.elements}
     return "right" if all(agree(gradient[j], derivative[j]) for j in x.elements) else "wrong"

@@ -4,8 +4,6 @@ LLVM vectorises one loop. It is best along memory, and long. So short levels tha
 with their extents and steps written into the kernel, and LLVM then loads whole vectors and shuffles them apart.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A compiled operator on NumPy's arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +38,7 @@ def _key_part(parameter: Parameter, name: str, picks_axes: bool) -> str:
 def _is_same(given: Any, value: Any) -> bool:
     """Whether an argument needed no conversion, and no other with its key will."""
     if type(given) in (list, tuple):
-        return type(given) is type(value) and all(map(_is_same, given, value))
+        return type(given) is type(value) and all(map(_is_same, given, value, strict=True))
     return given is value and type(given) in (np.ndarray, int, float, bool)
 
 

@@ -3,8 +3,6 @@
 They keep within the allowances of docs/rounding.md. Their series are worked out when a kernel first needs one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache

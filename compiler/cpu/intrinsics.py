@@ -1,7 +1,5 @@
 """The few operations that Numba lacks, each as some LLVM instructions."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any

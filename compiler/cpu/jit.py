@@ -1,7 +1,5 @@
 """From source to machine code for this processor."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 import re

@@ -1,7 +1,5 @@
 """The source of a kernel, which runs the inner levels of one record. runtime.py says what its arguments are."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache, partial

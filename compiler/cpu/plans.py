@@ -1,7 +1,5 @@
 """The plan for large nests at known sizes: their stages as programs, whose tasks the threads share."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -6,8 +6,6 @@ After a record's levels come its *cuts*, each of which gives a task one chunk of
 divisor and the modulus that get the chunk's number from the task's, and each operand's step from one chunk to the next.
 """
 
-from __future__ import annotations
-
 import inspect
 import struct
 from functools import cache, partial

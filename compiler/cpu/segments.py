@@ -1,7 +1,5 @@
 """The CPU as a target. A small segment runs as the host wrote it, and a large one by a plan."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

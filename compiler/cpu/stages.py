@@ -5,8 +5,6 @@ A task takes a block of the rows through all of the nests, and so finds in the c
 No cut depends on the number of threads, and so no result does.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,7 +25,7 @@ PRODUCT_SIDE = 96
 """The fewest rows and columns of a product in a task, so that each element that it loads is used often."""
 _VECTOR = 16
 
-Row = tuple[Level, ...]
+type Row = tuple[Level, ...]
 """One axis, as a level of each of a stage's nests."""
 
 
@@ -88,7 +86,7 @@ def _joined(stage: Stage, nest: SizedNest) -> Stage | None:
     """The stage with one more nest, if that leaves it enough tasks. Equal extents alone do not make a row."""
     rows, free = [], list(nest.levels)
     for row in stage.rows:
-        known = set().union(*map(_moves, stage.nests, row))
+        known = set().union(*map(_moves, stage.nests, row, strict=True))
         twins = [level for level in free if level.extent == row[0].extent]
         twin = max(twins, key=lambda level: len(known & _moves(nest, level)), default=None)
         if twin and (known & _moves(nest, twin) or nest.volume == stage.nests[-1].volume):

@@ -1,7 +1,5 @@
 """Who may use Numba's threads, and how many."""
 
-from __future__ import annotations
-
 import os
 import threading
 

@@ -1,7 +1,5 @@
 """A compiled operator on arrays that live on a GPU. The host sees their shapes, and no element unless it declines."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Memory on a GPU: as Numba's arrays or PyTorch's, each with its own allocator and stream."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """From source to kernels that run: on a GPU, or else on Numba's simulator."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import operator

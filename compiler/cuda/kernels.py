@@ -1,7 +1,5 @@
 """A nest as one launch. Each point of the levels that are kept has a thread, which loops over the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any

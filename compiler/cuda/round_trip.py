@@ -1,7 +1,5 @@
 """A kernel for the GPU as one on NumPy's arrays, which the tester can check."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

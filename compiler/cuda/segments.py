@@ -3,8 +3,6 @@
 Nothing is atomic, and the splits depend on the sizes and strides alone. So a result is the same on every run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial

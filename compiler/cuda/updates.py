@@ -1,7 +1,5 @@
 """A scatter as a sort and a fold. Atomic additions would come in a different order on each run."""
 
-from __future__ import annotations
-
 from opsem.compiler.builder import Builder
 from opsem.compiler.keys import bucket_size, key_count, member, sorted_by
 from opsem.compiler.shorthands import (

@@ -1,7 +1,5 @@
 """From a step to its cases: the sizes that it leaves open, the values, and the memory layouts."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator

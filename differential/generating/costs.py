@@ -1,7 +1,5 @@
 """Roughly how many elements the reference touches for given sizes, so that a case can be held to a budget."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

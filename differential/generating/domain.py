@@ -1,8 +1,5 @@
 """The part of an operator's domain that a kernel claims, as further requirements."""
 
-from __future__ import annotations
-
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +13,7 @@ from opsem.differential.operators import probed_of
 from opsem.spec import DefinitionError, Expr, Operator, sequence, tensor
 from opsem.spec.conditions import Topic, conditions
 from opsem.spec.expr import lift
-from opsem.spec.parameters import Parameter
+from opsem.spec.parameters import Parameter, signature_of
 from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INDEX, Sort
 from opsem.spec.terms import Kind, Term, contains, make, substitute, variable
@@ -214,7 +211,7 @@ def _matching(given: Expr, pattern: Any) -> Iterator[Expr]:
 
 def _predicate(trace: Trace, requires: Callable[..., Any], recorded: list[Requirement]) -> Iterator[Expr]:
     symbols = {**{symbol.payload: Expr(symbol) for symbol in trace.variables}, **trace.options}
-    names = list(inspect.signature(requires).parameters)
+    names = list(signature_of(requires).parameters)
     assert isinstance(trace.definition, Operator)
     known_names(trace.definition, "requires", names)
     with recording(Recorder(trace, recorded)):

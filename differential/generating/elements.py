@@ -1,7 +1,5 @@
 """Tensors whose elements are built to meet limits, totals, order and distinctness."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +15,7 @@ from opsem.differential.generating.solver import Values, formula, leaves
 from opsem.reference.program import Program
 from opsem.spec.terms import ZERO, Term
 
-Evaluate = Callable[[Term], Any]
+type Evaluate = Callable[[Term], Any]
 """The value of a term over the sizes and the tensors that are already built."""
 
 _PADDED = 0.4

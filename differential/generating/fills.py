@@ -1,7 +1,5 @@
 """The values that tensors are filled with. Each fill is aimed at a kind of fault, and none knows an operator."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,7 +59,7 @@ class Blank:
         return np.unique(np.append(self.rng.choice(anywhere, min(n // 3, 12)) % n, [0, n - 1]))
 
 
-Filler = Callable[[Blank], Array]
+type Filler = Callable[[Blank], Array]
 
 
 def _normal(b: Blank) -> Array:

@@ -3,8 +3,6 @@
 A slot is a variable of the operator's trace: an argument, or an item of one that is a list.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

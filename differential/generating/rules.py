@@ -1,7 +1,5 @@
 """Reading a `Rule` for each tensor off the requirements on elements. For any other, the solver takes over."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Which cases a check runs, and in what order: the core first, then a few of every kind, and small before large."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Z3, for the constraints that do not solve directly. The translation is the prover's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

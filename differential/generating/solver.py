@@ -3,8 +3,6 @@
 An unknown whose preference fails tries the values at which its comparisons flip. Z3 does what that misses.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,8 +14,8 @@ from opsem.reference.ranges import equal_sizes
 from opsem.spec.sorts import BOOL, INT, REAL
 from opsem.spec.terms import Kind, Term, subterms
 
-Values = dict[Term, Any]
-Formula = Callable[[Mapping[Term, Any]], Any]
+type Values = dict[Term, Any]
+type Formula = Callable[[Mapping[Term, Any]], Any]
 
 _STEPS = 300
 _COMPARISONS = (Kind.EQ, Kind.LT, Kind.LE)

@@ -1,7 +1,5 @@
 """The frames of an operator within a domain, and sizes for them that keep to a budget."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Mapping, Sequence

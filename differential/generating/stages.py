@@ -1,7 +1,5 @@
 """The bulk of a check's steps, by kind: ranks, edges, values, sizes round powers of two, long axes and blocks."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a schedule is made of, and the steps that every check needs before it may pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

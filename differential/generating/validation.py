@@ -1,7 +1,5 @@
 """Arguments that break one requirement, made by changing one thing in valid ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random

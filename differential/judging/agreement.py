@@ -3,8 +3,6 @@
 That does not reach to its backward pass, which the user did not write.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from opsem.differential.cases import Case, Flaw

@@ -1,7 +1,5 @@
 """A kernel's results beside a formula: by bits, by exact probes, or each element within its worst-case bound."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import cache

@@ -1,7 +1,5 @@
 """Whether a kernel's results are right: their structure, and then their values, by each judge that applies."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 

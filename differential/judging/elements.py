@@ -1,7 +1,5 @@
 """Single elements of a result, beside the errors that simulated kernels make in them."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

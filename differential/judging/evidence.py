@@ -2,8 +2,6 @@
 would have caught a wrong kernel.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence

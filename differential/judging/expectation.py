@@ -1,7 +1,5 @@
 """What the definition says of one case: the shapes and dtypes of its results, their values and their bounds."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -141,9 +139,9 @@ class Expectation(Oracle):
         usual = usual._replace(result=0.0) if self._formats.is_mixed else usual
         values, found = self.bounded(usual, self.traits.has_kinks)
         for tighter in on_integers(usual) if self.is_probe else ():
-            found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1]))
+            found = list(map(np.fmin, found, self.bounded(tighter, self.traits.has_kinks)[1], strict=True))
         if self._formats.is_mixed:
-            found = list(map(after_rounding, values, found, [slot.dtype for slot in slots_in(self.slots)]))
+            found = list(map(after_rounding, values, found, [slot.dtype for slot in slots_in(self.slots)], strict=True))
         return values, found
 
     @cached_property
@@ -183,7 +181,7 @@ class Expectation(Oracle):
         name, dy = next(iter(self.case.arguments.items()))
         if self.traits.is_gradient and type(dy) is np.ndarray and not self.extra_arguments and not (dy == 1).all():
             at_one = Expectation(replace(self.case, arguments={**self.case.arguments, name: np.ones_like(dy)}))
-            found = [*map(np.logical_or, found, at_one.may_overflow)]
+            found = [*map(np.logical_or, found, at_one.may_overflow, strict=True)]
         return found
 
     @cached_property

@@ -1,7 +1,5 @@
 """Saying which element of a result is wrong."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from opsem.differential.cases import Flaw

@@ -1,7 +1,5 @@
 """The dtypes of one call, and the format that its kernel may compute in."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A backward pass on hard values. Its formula may cancel quite unlike autograd's, so only gross errors count."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

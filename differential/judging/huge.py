@@ -1,7 +1,5 @@
 """Cases of more than 2³¹ elements. Their tensors are nearly all untouched zeros, and only some elements are judged."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

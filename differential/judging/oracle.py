@@ -1,7 +1,5 @@
 """What is known of the right results of one case: their values, and how far rounding moves them."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Which oracle a case gets: its operator's term, or the reference that the operator was imported from."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 from opsem.differential.cases import Case

@@ -4,8 +4,6 @@ A result passes as soon as the runs explain it, which takes none or one for most
 that no further run would.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

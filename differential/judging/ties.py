@@ -1,7 +1,5 @@
 """A gradient at a tie, where each element may be any subgradient but their total is fixed."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from opsem.differential.cases import Flaw

@@ -1,8 +1,5 @@
 """Calls of one kernel, each counted in the report and judged."""
 
-from __future__ import annotations
-
-import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -34,6 +31,7 @@ from opsem.spec import Gradient, Operator, SpecError
 from opsem.spec.errors import TooLarge
 from opsem.spec.gradients import DerivedGradient
 from opsem.spec.operators import is_listed
+from opsem.spec.parameters import signature_of
 from opsem.spec.sorts import INT, tensor_of
 
 
@@ -197,7 +195,7 @@ def bytes_of(results: Any) -> list[Any]:
 def _require_signature(kernel: Callable[..., Any], name: str, positional: list[str], keywords: list[str]) -> None:
     function = kernel.function if isinstance(kernel, NamedKernel) else kernel
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*positional, **dict.fromkeys(keywords))
+        signature_of(function, follow_wrapped=False).bind(*positional, **dict.fromkeys(keywords))
     except ValueError:
         pass  # compiled code need not have a signature
     except TypeError as error:

@@ -1,7 +1,5 @@
 """Errors over many elements: their root mean square and their bias, in a result and in each of its rows and blocks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

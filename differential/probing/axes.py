@@ -1,7 +1,5 @@
 """Which axes have to be equal. That follows from which others each needs in order to grow."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A reference's domain as plain data, and that data as requirements in the language."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Mapping, Sequence

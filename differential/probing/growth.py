@@ -1,13 +1,11 @@
 """Making an axis longer, with as few others as the reference needs to go on."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator
 
 from opsem.differential.probing.probes import Axis, Point, Prober
 
-Growth = dict[Axis, Point | None]
+type Growth = dict[Axis, Point | None]
 """For each axis, the changes with which it can be longer."""
 
 
@@ -114,7 +112,8 @@ def use_spare_room(prober: Prober) -> None:
     hiding = [axis for axis in axes if base[axis] == 1 or base != prober.given]
     roomy = [axis for axis in hiding if all(prober.run(base | {axis: n}).is_like(usual) for n in (1, 2))]
     roomy = [axis for axis in roomy if axis.name not in prober.structures]
-    start, found = base | dict.fromkeys(roomy, 2), Point()
+    start = base | dict.fromkeys(roomy, 2)
+    found: Point = {}
     for seed in [axis for axis in axes if roomy and axis not in roomy]:
         moved = grown(prober, start, {seed: 2 * base[seed]}, None) if seed not in found else None
         size = base[seed]

@@ -1,7 +1,5 @@
 """What an integer tensor means: lengths, indices or plain numbers, and up to which size."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

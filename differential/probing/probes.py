@@ -1,7 +1,5 @@
 """Running a reference at other sizes than its example's."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
@@ -40,7 +38,7 @@ class Axis(NamedTuple):
         return self.name if self.position is None else f"{self.name}.shape[{self.position}]"
 
 
-Point = dict[Axis, int]
+type Point = dict[Axis, int]
 
 
 class Formula(NamedTuple):
@@ -265,7 +263,7 @@ class Prober:
             return np.asarray(most - places % max(most + 1, 1))
         if shape == known.shape:
             return known
-        corner = tuple(map(slice, map(min, shape, known.shape)))
+        corner = tuple(map(slice, map(min, shape, known.shape, strict=False)))
         # An element depends on its index alone, so that probes of different sizes can be compared.
         pool = known.flat[:_MOST_DRAWN]
         steps = [np.random.default_rng(k).integers(len(pool), size=n) for k, n in enumerate(shape)]
@@ -312,7 +310,9 @@ class Prober:
         each = [math.prod(self.shape(x, point)) / max(math.prod(self.shape(x, self.base)), 1) for x in self.tensors]
         if self._work(base)["terms of convolution"] * math.prod(sorted(each)[-2:]) > _MOST_WORK:
             return False
-        between = (sizes for sizes, run in self._runs.items() if run and all(map(_is_between, base, sizes, own)))
+        between = (
+            sizes for sizes, run in self._runs.items() if run and all(map(_is_between, base, sizes, own, strict=True))
+        )
         return is_quick(base) or any(map(is_quick, between))
 
     def _work(self, sizes: Sequence[int]) -> Counter[str]:

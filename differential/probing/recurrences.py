@@ -1,7 +1,5 @@
 """Which axis a reference takes for time, and the values within which its state does not explode."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
@@ -9,7 +7,7 @@ import numpy as np
 from opsem.differential.dtypes import Array, is_float
 from opsem.differential.probing.probes import SMALL, Axis, Point, Prober
 
-Range = tuple[float | None, float | None]
+type Range = tuple[float | None, float | None]
 DECAY: Range = (None, 0.0)
 """That of the logarithm of a decay."""
 

@@ -3,8 +3,6 @@
 What they miss costs cases and no more, as the reference is run on each case anyway.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Guesses at which integer tensors describe sequences that are packed end to end, mostly from the example alone."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,7 +13,7 @@ from opsem.differential.probing.probes import RAGGED, Structure, is_integers, le
 _NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
 _NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
 
-IsIdle = Callable[[str, Any], bool]
+type IsIdle = Callable[[str, Any], bool]
 """Whether another value of an argument is refused or has no effect."""
 
 

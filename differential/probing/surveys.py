@@ -1,7 +1,5 @@
 """All that probing finds out about a reference: its domain, the shapes of its results, and what a case costs."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math
@@ -36,7 +34,7 @@ _LARGE_INTEGERS = (2**24 + 1, 2**31 + 1, 2**53 + 1)
 _WELL_PAST = 4096
 """An integer that is this much greater shows whether the work depends on it."""
 
-Refusal = Callable[[Mapping[str, Any]], str | None]
+type Refusal = Callable[[Mapping[str, Any]], str | None]
 
 
 class Subject(Protocol):

@@ -1,7 +1,5 @@
 """Python numbers that are no sizes: flags, tuning, and those with an off value such as `window=-1`."""
 
-from __future__ import annotations
-
 import re
 from functools import cache
 

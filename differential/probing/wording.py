@@ -1,7 +1,5 @@
 """A domain in plain words, for a report."""
 
-from __future__ import annotations
-
 import itertools
 import string
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Options with which a kernel that has failed would pass. Each is tried in a check of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,7 +43,7 @@ def advice(failure: Failure, settings: Settings, check: Callable[[Settings], Rep
         chosen = waiting.pop(0)
         try:
             report = check(_with(settings, chosen))
-        except (UsageError, DefinitionError):  # it leaves no arguments, say
+        except UsageError, DefinitionError:  # it leaves no arguments, say
             continue
         except TimeoutError:
             return unfinished or [*chosen.values()], False

@@ -1,7 +1,5 @@
 """What a shrunk failure depends on, found by changing one thing at a time, and the argument that would narrow it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """What is done with a failure once it is found: it is run again, shrunk, and varied to see what it depends on."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """What a check found and what it covered, as an object, as text and as JSON."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections import Counter

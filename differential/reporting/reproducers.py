@@ -1,7 +1,5 @@
 """What lets a failure be run again: its folder on disk, and its snippet."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -98,7 +96,7 @@ class LastCase:
                 _replace(self._files[1], safetensors.numpy.save(tensors))
             entry = f'{{"arguments": {self._encoded}, "layouts": {json.dumps(case.layouts)}}}'
             _replace(self._files[0], f'{self._header(case)}, "cases": [{entry}]}}\n'.encode())
-        except (OSError, TypeError):  # a folder that cannot be written to, or an argument that JSON lacks
+        except OSError, TypeError:  # a folder that cannot be written to, or an argument that JSON lacks
             self.close()
             self._parent = None
 

@@ -1,7 +1,5 @@
 """From a case that fails to the simplest one that fails in the same way: layouts, sizes, ranks, then values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from random import Random

@@ -1,7 +1,5 @@
 """A failing case as Python that can be pasted and run, and the names by which its code can be found again."""
 
-from __future__ import annotations
-
 import os
 import sys
 import sysconfig

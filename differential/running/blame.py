@@ -1,7 +1,5 @@
 """The line of the user's own code that an error comes from."""
 
-from __future__ import annotations
-
 import dis
 import os
 import re

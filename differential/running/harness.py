@@ -1,7 +1,5 @@
 """Calling a kernel once, and watching what it does to memory."""
 
-from __future__ import annotations
-
 import math
 import operator
 import time

@@ -1,7 +1,5 @@
 """Where kernels run: in this process, or in a worker whose crash or hang is only a finding."""
 
-from __future__ import annotations
-
 import faulthandler
 import pickle
 import re
@@ -15,7 +13,7 @@ from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 
@@ -28,8 +26,7 @@ from opsem.differential.running.outcomes import Outcome
 from opsem.differential.running.pickling import pickled
 from opsem.differential.running.processes import Child, ending
 
-T = TypeVar("T")
-Jobs = Iterator[tuple[T, Request]]
+type Jobs[T] = Iterator[tuple[T, Request]]
 
 _MOST_CALLS, _MOST_ENTRIES = 96, 1 << 19
 """In one batch."""
@@ -58,7 +55,7 @@ class Runner:
         self.harness, self.timeout = harness, timeout
         harness.prepare()
 
-    def ask(self, function: Callable[..., T], *args: Any) -> T:
+    def ask[T](self, function: Callable[..., T], *args: Any) -> T:
         """Call a function where the kernel runs."""
         return function(*args)
 
@@ -70,7 +67,7 @@ class Runner:
         self.is_lost |= outcome.is_fatal
         return outcome
 
-    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool], seconds: float) -> Iterator[tuple[T, Outcome]]:
+    def each[T](self, jobs: Jobs[T], is_wanted: Callable[[T], bool], seconds: float) -> Iterator[tuple[T, Outcome]]:
         """At most about `seconds` of calls are made before their outcomes are asked for."""
         return ((job, self.one(request)) for job, request in jobs if is_wanted(job))
 
@@ -100,7 +97,7 @@ class Worker(Runner):
         self._harness = _sent(harness)
         self.ask(_load, self._harness)
 
-    def ask(self, function: Callable[..., T], *args: Any) -> T:
+    def ask[T](self, function: Callable[..., T], *args: Any) -> T:
         self._wait()
         try:
             answer: T = self._child.submit(_answer, _sent((function, args))).result()
@@ -177,7 +174,7 @@ class Worker(Runner):
     def one(self, request: Request) -> Outcome:
         return self._outcomes(self._start([request]))[0]
 
-    def each(self, jobs: Jobs[T], is_wanted: Callable[[T], bool], seconds: float) -> Iterator[tuple[T, Outcome]]:
+    def each[T](self, jobs: Jobs[T], is_wanted: Callable[[T], bool], seconds: float) -> Iterator[tuple[T, Outcome]]:
         again: deque[tuple[T, Request]] = deque()
 
         def taken(most: int) -> list[tuple[T, Request]]:

@@ -1,7 +1,5 @@
 """Tensors laid out in memory in awkward but valid ways, between guard cells."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Handing arrays to a kernel in its own library's type, with their layout kept, and taking its results back."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import sys

@@ -10,7 +10,7 @@ def _of_container(name: str) -> float:
     """A container may have less than its machine."""
     try:
         return float(Path(f"/sys/fs/cgroup/memory.{name}").read_text())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return math.inf if name == "max" else 0.0
 
 

@@ -1,7 +1,5 @@
 """Kernels that are known by name."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache, cached_property

@@ -1,7 +1,5 @@
 """What one call of a kernel gave."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """A check's time: what compiling takes is not counted, each pass gets a share, and no one call may take much of it."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Hashable

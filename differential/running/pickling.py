@@ -1,11 +1,10 @@
 """Sending a kernel to another process, with any definitions that it uses."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import io
 import sys
+from annotationlib import Format, get_annotations
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +35,7 @@ def _jit(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         """Terms compare by identity, so a definition that a kernel uses is made again from its function."""
         triton = sys.modules.get("triton.runtime.jit")
@@ -44,6 +43,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_triton and not thing.fn.__module__.startswith("triton."):  # it holds locks, and what it has compiled
             given = getattr(thing, "kwargs", vars(thing))
             return _jit, (thing.fn, {name: given[name] for name in _JIT_OPTIONS if given.get(name)})
+        if inspect.isfunction(thing) and thing.__annotate__:
+            return self._annotated(thing)
         if isinstance(thing, Sort):
             return _sort, (thing.name, *thing.parts)
         if isinstance(thing, Term):
@@ -56,7 +57,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return type(thing), (thing.of,) if thing.function is thing.of.function else (thing.of, thing.function)
         return type(thing), (thing.function, thing.opaque)
 
+    def _annotated(self, function: Any) -> Any:
+        """cloudpickle evaluates annotations, which may use names that are imported only for a type checker."""
+        try:
+            return super().reducer_override(function)
+        except NameError:
+            annotate, function.__annotations__ = function.__annotate__, get_annotations(function, format=Format.STRING)
+            reduced = super().reducer_override(function)
+            function.__annotate__ = annotate
+            return reduced
+
 
 def pickled(thing: Any) -> bytes:
-    _Pickler(stream := io.BytesIO()).dump(thing)
+    Pickler(stream := io.BytesIO()).dump(thing)
     return stream.getvalue()

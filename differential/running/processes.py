@@ -1,7 +1,5 @@
 """The one process pool: for isolated kernels, `--jobs`, a cluster's workers and the library's proofs."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal
@@ -13,12 +11,9 @@ from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import suppress
 from multiprocessing import current_process
 from multiprocessing.util import Finalize
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import psutil
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _NO_RECYCLING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 """loky would take a library's import or a large case for a leak, and start the process anew."""
@@ -48,7 +43,7 @@ class Child(Executor):
         if idle is not None:  # at its end, a process of `multiprocessing` would wait that long for this one
             Finalize(None, self.shutdown, exitpriority=100)
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit[**P, T](self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         import loky
 
         if self._pool is None:

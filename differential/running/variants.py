@@ -1,7 +1,5 @@
 """Calling a launcher of Triton kernels where there is no GPU: once for each way in which the call might go on one."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import pkgutil
@@ -12,7 +10,7 @@ from unittest import mock
 
 from opsem.differential.running.outcomes import Outcome
 
-Call = Callable[[Callable[[Callable[[], Any]], Any]], Outcome]
+type Call = Callable[[Callable[[Callable[[], Any]], Any]], Outcome]
 """Makes one call on fresh arguments. It is given a function that runs the kernel, and can watch it."""
 
 _EMULATOR = "opsem.frontends.triton.checking:outcomes"

@@ -3,8 +3,6 @@
 A check needs an interpreter to itself, and must see today's files, which a Dask worker that lives on would not.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import socket

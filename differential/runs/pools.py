@@ -1,7 +1,5 @@
 """Checks on other processes or machines. Threads and a Dask cluster are both an `Executor`, given the same task."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import pickle

@@ -1,7 +1,5 @@
 """What is kept of a check, as plain data, and the journal from which an interrupted run resumes."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

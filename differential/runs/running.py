@@ -1,7 +1,5 @@
 """A run from start to end. Each check has its own seed, so what it finds does not depend on where it runs."""
 
-from __future__ import annotations
-
 import os
 import sys
 import uuid
@@ -41,7 +39,7 @@ class Run:
                 self.done[number] = Result.of(checker.report, checker.settings.dtypes[0])
         return [result for _, result in sorted(self.done.items())]
 
-    def steps(self, jobs: int, scheduler: str | None, resumes: bool) -> Generator[int, None, None]:
+    def steps(self, jobs: int, scheduler: str | None, resumes: bool) -> Generator[int]:
         """Fill `done`, and yield the number of each check as it ends."""
         if len(self.checkers) == 1 and not scheduler:  # there is nothing to split or to store
             self.done[0] = self._here(0)

@@ -1,7 +1,5 @@
 """What a verdict rests on, so that it is never reused, or mixed with others, after any of that has changed."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """The results of a run as JUnit XML, and as a page with a table of operators against libraries and dtypes."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

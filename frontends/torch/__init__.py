@@ -1,8 +1,5 @@
 """Operators from the PyTorch references that users already have."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +7,7 @@ from opsem.differential.errors import UsageError
 from opsem.differential.operators import ImportedOperator, ProbedOperator
 from opsem.differential.running.libraries import imported
 from opsem.spec.nesting import recursing
+from opsem.spec.parameters import signature_of
 
 
 @recursing
@@ -46,7 +44,7 @@ def from_example(
     requires, build, state = options.get("requires"), options.get("build") or {}, State(reference)
     form, leaves = taken_apart(reference, example)
     stated = [
-        *(inspect.signature(requires).parameters if callable(requires) else ()),
+        *(signature_of(requires).parameters if callable(requires) else ()),
         *(leaves if callable(build) else build),
     ]
     made = Probed(reference, form, leaves, options.get("also") or {}, state, stated, options.get("min_size") == 0)

@@ -1,10 +1,7 @@
 """Arguments and results of any form, as the flat lists of tensors and plain values that the tester deals in."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
-import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +14,7 @@ import torch
 
 from opsem.differential.errors import UsageError
 from opsem.differential.running.libraries import Adapter
+from opsem.spec.parameters import signature_of
 
 
 def _mapped(change: Callable[[str, Any], Any], value: Any, path: str, is_leaf: Callable[[Any], bool]) -> Any:
@@ -30,7 +28,7 @@ def _mapped(change: Callable[[str, Any], Any], value: Any, path: str, is_leaf: C
     if isinstance(value, Mapping):
         return {key: inner(key, part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        parts = [*map(inner, getattr(value, "_fields", range(len(value))), value)]
+        parts = [*map(inner, getattr(value, "_fields", range(len(value))), value, strict=True)]
         return type(value)(*parts) if hasattr(value, "_fields") else parts if type(value) is list else tuple(parts)
     if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
         made = copy.copy(value)
@@ -54,7 +52,7 @@ def named(function: Callable[..., Any], values: Sequence[Any], keywords: Mapping
     """The positional arguments by name. A function written in C, or one that takes *args, gets x, x1, x2."""
     names: list[str] = []
     with suppress(ValueError):
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        signature = signature_of(function.forward if isinstance(function, torch.nn.Module) else function)
         signature.bind(*values, **keywords)
         names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     names += [f"x{k or ''}" for k in range(len(names), len(values))]

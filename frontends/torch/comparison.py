@@ -4,8 +4,6 @@ Export assumes that no size is 0 or 1, and much else that only its strides need.
 cases that kernels get wrong, so each assumption is broken, and dropped if the two still agree.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from random import Random

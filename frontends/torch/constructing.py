@@ -1,7 +1,5 @@
 """Modules that the command line names by their class, as KernelBench does, at sizes that can be checked."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Iterator
@@ -21,6 +19,7 @@ from opsem.frontends.torch.examples import drawn, seeded
 from opsem.frontends.torch.modules import Following
 from opsem.frontends.torch.weights import Weights
 from opsem.spec import DefinitionError
+from opsem.spec.parameters import signature_of
 
 _BYTES_A_WEIGHT = 32
 """Four copies in float32, between the two processes, and two in float64."""
@@ -68,7 +67,7 @@ def constructed(found: Any, home: ModuleType, most_weights: float = math.inf) ->
         raise DefinitionError(f"{found.__name__} is a class, but not an nn.Module: name a function or a module")
     given = _init_args(home)
     try:
-        inspect.signature(found).bind(*given)
+        signature_of(found).bind(*given)
     except TypeError as error:
         advice = "get_init_inputs(), beside the reference, has to return its arguments"
         raise DefinitionError(f"{found.__name__} cannot be constructed ({error}): {advice}") from None

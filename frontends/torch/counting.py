@@ -1,7 +1,5 @@
 """A run of a reference that counts its work, and may leave out costly operations where only shapes are wanted."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping

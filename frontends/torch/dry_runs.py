@@ -1,16 +1,14 @@
 """Trying a reference in another process first, on sizes that its author never thought of and that may end a process."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
-import cloudpickle
 import torch
 
+from opsem.differential.running.pickling import Pickler
 from opsem.frontends.torch import spare
 from opsem.frontends.torch.calls import Form
 from opsem.frontends.torch.widening import Widening, handed
@@ -21,7 +19,7 @@ _SENT_WHOLE = 1 << 12
 """The elements of a float tensor that is worth sending. Whether a reference ends its process depends on sizes."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if not isinstance(thing, torch.Tensor):
             return super().reducer_override(thing)

@@ -1,7 +1,5 @@
 """Operations in which no right kernel rounds. After them a tie is still a tie, and the rule that settles it counts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

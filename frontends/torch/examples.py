@@ -1,7 +1,5 @@
 """The example that the command line names, or that a file or a saved case gives."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import math
@@ -17,6 +15,7 @@ from opsem.frontends.torch.calls import Form
 from opsem.frontends.torch.references import SMALL
 from opsem.spec import DefinitionError
 from opsem.spec.errors import did_you_mean
+from opsem.spec.parameters import signature_of
 
 _SEED = 0
 _FACTORIES = (torch.rand, torch.randn, torch.randint, torch.zeros, torch.ones, torch.full, torch.empty)
@@ -74,7 +73,7 @@ def _from_shapes(reference: Callable[..., Any], options: Mapping[str, Any]) -> l
     function = reference.forward if isinstance(reference, torch.nn.Module) else reference
     fixed, (shapes, *_) = options.get("fixed", {}), options.get("shapes", [{}])
     try:
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        parameters = [p for p in signature_of(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     except ValueError:  # it is written in C
         parameters = [inspect.Parameter(f"x{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(len(shapes) or 1)]
     free = [p.name for p in parameters if p.name not in fixed]

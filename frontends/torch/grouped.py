@@ -1,7 +1,5 @@
 """A convolution with many groups in float64, for which PyTorch on the CPU takes one group at a time."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

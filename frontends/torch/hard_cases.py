@@ -1,7 +1,5 @@
 """Cases that only the reference can vouch for: NaN where it reads nothing, operands that overlap, huge integers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial

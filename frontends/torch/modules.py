@@ -1,7 +1,5 @@
 """Calling a module in another dtype than its own, and without changing it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from itertools import product

@@ -1,7 +1,5 @@
 """An imported operator: one translation for each choice of the arguments that are not tensors."""
 
-from __future__ import annotations
-
 import string
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

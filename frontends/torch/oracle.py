@@ -1,7 +1,5 @@
 """The oracle of a PyTorch reference is the reference itself, in float64."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -260,7 +258,7 @@ class TorchOracle(ReferenceOracle):
         mode = Watching({}, half, None, {}, half)
         try:
             reference.values(reference.tensors(self.case.arguments, dtypes), mode)
-        except (RuntimeError, TypeError, ValueError, AssertionError):  # it is written for one dtype
+        except RuntimeError, TypeError, ValueError, AssertionError:  # it is written for one dtype
             return True
         return mode.found.computes_in_half
 

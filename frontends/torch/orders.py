@@ -1,7 +1,5 @@
 """Where right kernels differ on an order: in ties, and between values that are nearly equal."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A PyTorch reference as an operator for checks. Probing gives its domain, and it is its own oracle."""
 
-from __future__ import annotations
-
 import copy
 import math
 import operator

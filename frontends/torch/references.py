@@ -1,7 +1,5 @@
 """A user's PyTorch function or module, ready to be run in float64."""
 
-from __future__ import annotations
-
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Where a kernel may round in each ATen operation. One that is not listed here rounds its operands and its result."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto

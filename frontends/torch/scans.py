@@ -1,7 +1,5 @@
 """A reference goes over time step by step. A kernel may scan it by chunks, which errs in ways of its own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from typing import Any

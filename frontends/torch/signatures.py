@@ -1,7 +1,5 @@
 """The parameters and results of an operator, from the dtypes of a reference's tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from opsem.frontends.torch.rules.values import Value, sort_of

@@ -1,7 +1,5 @@
 """Export's symbolic sizes, and what it assumed of them, as terms."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
@@ -69,7 +67,7 @@ class Sizes:
         given = {axis: size.node for axis, size in axes.items() if isinstance(size, torch.SymInt)}
         self.environment = next((node.shape_env for node in given.values()), None)
         self.symbols = {node.expr: Expr(axis) for axis, node in reversed(given.items()) if node.expr.is_Symbol}
-        self.example = {node.expr: node.hint for node in given.values() if node.expr.is_Symbol}
+        self.example: dict[Any, Any] = {node.expr: node.hint for node in given.values() if node.expr.is_Symbol}
         self.traced = {self.symbols[symbol].term: size for symbol, size in self.example.items()}
 
     def of(self, size: Any) -> Number:
@@ -100,4 +98,4 @@ class Sizes:
             for side in claim.args
         )
         is_alike = [factor.subs(self.example) for factor in a] == [factor.subs(self.example) for factor in b]
-        return [*map(sympy.Eq, a, b)] if is_alike else [claim]
+        return [*map(sympy.Eq, a, b, strict=True)] if is_alike else [claim]

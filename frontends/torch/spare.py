@@ -1,7 +1,5 @@
 """A process with PyTorch, for calls that may end it. This file does not import PyTorch, so both can load it at once."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable
@@ -40,7 +38,7 @@ def survives(seconds: float, function: Callable[..., None], *args: Any) -> bool:
     with _lock:
         try:
             _child().submit(function, *args).result(seconds)
-        except (BrokenExecutor, TimeoutError):
+        except BrokenExecutor, TimeoutError:
             _child().shutdown()
             return False
     return True

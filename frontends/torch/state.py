@@ -1,7 +1,5 @@
 """The tensors that a reference holds, as they were at the import and on the CPU."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping

@@ -1,7 +1,5 @@
 """A reference as a graph of the ATen operations that have rules, by PyTorch's export and decompositions."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import math

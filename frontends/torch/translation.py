@@ -1,7 +1,5 @@
 """A traced graph as an operator of its tensors, which does not yet say what its sizes have to meet."""
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 import re

@@ -1,7 +1,5 @@
 """A run of a reference that notes what it meets on the way, and rounds as a simulated kernel does."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Giving a kernel's module the weights of its reference, none of which are all ones or all zeros."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Running PyTorch code in float64 on the CPU, while the code itself sees the dtypes that it was written for."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A check's call of a launcher, emulated in every way that it may go: each configuration, and each order of atomics."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Stand-ins for a GPU, so that a launcher runs unmodified on CPU tensors. They answer as a small H100 would."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping

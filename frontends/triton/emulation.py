@@ -1,7 +1,5 @@
 """One call of a launcher on CPU tensors, with its kernels run on NumPy."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import sys
@@ -69,7 +67,7 @@ class Emulation(Launches):
         sizes = [operator.index(size) for size in three_axes(grid, bound.arguments)]
         if min(sizes) <= 0:
             return
-        if any(map(operator.gt, sizes, GRID_LIMITS)):
+        if any(map(operator.gt, sizes, GRID_LIMITS, strict=True)):
             where = lowered.location
             raise Finding(
                 "launch", f"{kernel.name} (at {where}) has the grid {tuple(sizes)}, and CUDA allows {GRID_LIMITS}"

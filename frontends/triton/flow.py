@@ -1,7 +1,5 @@
 """What a kernel's values are computed from, through its loops, branches and calls."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Triton's IR as plain objects, read from MLIR's generic text, in which every operation is written the same way."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Catching the launches of a launcher, and choosing among an autotuner's configurations in its place."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

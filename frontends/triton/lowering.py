@@ -3,8 +3,6 @@
 These are the only calls into that compiler, whose interface is not stable. They are written for Triton 3.9.
 """
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping

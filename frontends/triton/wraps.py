@@ -1,7 +1,5 @@
 """Offsets that wrap at shapes too large to allocate. The tensors get no memory, and one program runs alone."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import operator
@@ -22,7 +20,7 @@ from opsem.frontends.triton.launches import GRID_LIMITS, Launches, Variant, thre
 from opsem.frontends.triton.lowering import lowerer_of
 from opsem.frontends.triton.running.dry import run_dry
 
-Shapes = Mapping[str, tuple[int, ...]]
+type Shapes = Mapping[str, tuple[int, ...]]
 
 _PAST_INT32 = 3 << 30
 """An int32 offset into so many elements has wrapped."""
@@ -70,7 +68,7 @@ class _OneProgram(Launches):
         lowerer = lowerer_of(function)
         bound = lowerer.bind(args, keywords)
         sizes = three_axes(grid, bound.arguments)
-        if all(map(operator.le, sizes, GRID_LIMITS)):
+        if all(map(operator.le, sizes, GRID_LIMITS, strict=True)):
             program = self._wrap.program or [size - 1 for size in sizes]
             most = _ACCESSES_TO_CONFIRM if self._wrap.program else _ACCESSES_TO_SEARCH
             try:

@@ -1,7 +1,5 @@
 """What a gradient must equal: the derivative of Σ dy·out, element by element."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cache, partial
 

@@ -1,7 +1,5 @@
 """Real functions: which increase, and what SymPy is asked, namely their slopes and the identities between them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from functools import cache, reduce

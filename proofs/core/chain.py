@@ -4,8 +4,6 @@ Weights flow back from tensor to tensor. Where the gradient under proof names a 
 shown equal there, and its name is carried on. So each goal is about one step, however deep the composition.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,7 +22,7 @@ from opsem.spec.traces import Trace, body_of
 
 VALUES = tensor_of(REAL)
 
-Smooth = Callable[[Trace], tuple[Trace, Sequence[Term]] | None]
+type Smooth = Callable[[Trace], tuple[Trace, Sequence[Term]] | None]
 """For an operator with one result: a gradient that is proved with no kink left out, and what its law assumes."""
 
 

@@ -1,7 +1,5 @@
 """The partial derivative of a term by one element of a tensor. It shares no code with `spec.reverse_mode`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from opsem.proofs.core.calculus import SMOOTH, slope
@@ -62,7 +60,11 @@ class Derivative:
         if kind in (Kind.VAR, Kind.AT, Kind.READ) and root(term).kind is Kind.VAR:
             if root(term) is not self.source:
                 return _ZERO
-            return _ONE if self.place is None else _where(conjunction(map(equal, place_of(term), self.place)), _ONE)
+            return (
+                _ONE
+                if self.place is None
+                else _where(conjunction(map(equal, place_of(term), self.place, strict=True)), _ONE)
+            )
         if kind is Kind.ADD:
             return total(d(arg) for arg in args if d(arg) is not _ZERO)
         if kind is Kind.NEG:

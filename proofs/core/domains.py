@@ -3,8 +3,6 @@
 Facts give x / 0 a value, and floats give it another. So nothing that a proof states may depend on which.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
@@ -18,7 +16,7 @@ from opsem.spec.sorts import INT
 from opsem.spec.terms import Kind, Term, apply, bind, conjuncts, node, variable
 from opsem.spec.traces import body_of
 
-Rules = Mapping[Kind, Callable[..., Own]]
+type Rules = Mapping[Kind, Callable[..., Own]]
 
 
 def anywhere(is_wanted: Callable[[Term], bool]) -> Callable[[Term], bool]:

@@ -4,8 +4,6 @@ Proofs, `evaluate` and compiled kernels all agree with this wherever it gives a 
 branch or an argument is only computed if it is used, so one element of a huge tensor is cheap.
 """
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math
@@ -25,7 +23,7 @@ from opsem.spec.work import spend
 
 __all__ = ["Formula", "Interpreter", "Lazy", "Undecided", "Undefined", "exact", "listed", "points", "size"]
 
-Extent = int | tuple[int, ...]
+type Extent = int | tuple[int, ...]
 
 _STEP_WORK = 5
 _LONG, _MOST_LIKELY = 1_000, 256
@@ -43,7 +41,7 @@ class Lazy:
         if isinstance(self.extent, int):
             is_inside = 0 <= point < self.extent
         else:
-            is_inside = len(point) == len(self.extent) and all(map(_is_below, point, self.extent))
+            is_inside = len(point) == len(self.extent) and all(map(_is_below, point, self.extent, strict=True))
         if not is_inside:
             raise Undefined(f"{point} is outside {self.extent}")
         return self.element(point)

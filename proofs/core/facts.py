@@ -5,8 +5,6 @@ x // 0 and x / 0 are 0, and so is an empty maximum. The indices of a shape are 0
 function that is a variable sees only the elements of a sequence that are in bounds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import InitVar, dataclass
 from functools import lru_cache
@@ -228,7 +226,7 @@ def alike(a: Term, b: Term) -> Term:
         return op(Kind.AND, equal(domain, other), over(Kind.ALL, domain, lambda k: equal(call(f, k), call(g, k))))
     insist(a.kind in (Kind.READ, Kind.APPLY) and a.args[0] is b.args[0], "these do not apply one function")
     insist(root(a).kind is Kind.VAR, "only a variable is known to ignore what is out of bounds")
-    return conjunction(map(equal, a.args[1:], b.args[1:]))
+    return conjunction(map(equal, a.args[1:], b.args[1:], strict=True))
 
 
 def root(term: Term) -> Term:

@@ -4,8 +4,6 @@ Each number becomes a real value and two conditions: that it is +∞, and that i
 wherever the term is defined (`INDETERMINATE`) and keeps within the limits of the translation (`LIMITS`).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import lru_cache, reduce

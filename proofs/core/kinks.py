@@ -7,8 +7,6 @@ and `Derivative` gives the derivative. The functions of the language are analyti
 Each claim here follows from there being no kink. To assume it therefore leaves out no region.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
@@ -28,7 +26,7 @@ from opsem.spec.terms import FALSE, TRUE, Kind, Term, const, outside_binders
 _ZERO = const(0.0)
 _ZERO_KEEPING = ("abs", "sqrt", "tanh", "erf", *IDENTITIES)
 
-IsFlat = Callable[[Term], Term]
+type IsFlat = Callable[[Term], Term]
 """For a real, something that holds if it is constant nearby."""
 
 

@@ -1,7 +1,5 @@
 """The lines of a proof's obligations: what each assumes or asks, and the library that they may draw on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Exact arithmetic on integers, fractions, the two infinities, and intervals round the values of real functions."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
@@ -57,7 +55,7 @@ class Enclosure:
         return float(self.interval.mid)
 
 
-Number = int | Fraction | float | Enclosure
+type Number = int | Fraction | float | Enclosure
 """A float is an infinity."""
 
 

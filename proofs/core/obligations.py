@@ -1,7 +1,5 @@
 """What it means to prove a definition: the things assumed and the things to show, in order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """A gradient against difference quotients of its operator, at one input. It shares nothing with `derivatives`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +13,9 @@ from opsem.proofs.core.exact import Interpreter, Lazy, points, size
 from opsem.proofs.core.numbers import PRECISION, Arithmetic, Enclosure, NoValue, TooLarge, Undecided, Undefined
 from opsem.spec.terms import Term
 
-Place = tuple[Any, ...]
+type Place = tuple[Any, ...]
 """Which of some tensors or lists of tensors, and then the way to one element of it."""
-Direction = Mapping[Place, int]
+type Direction = Mapping[Place, int]
 
 _STEP_BITS, _AGREEING_BITS = 96, 64
 """Where numbers are near 1 the step is 2⁻⁹⁶, and a quotient that is within 2⁻⁶⁴ of a slope agrees with it."""
@@ -146,7 +144,7 @@ class Quotients:
         return self.run.arithmetic.sign(gap, self.apply("/", size, Fraction(2**_AGREEING_BITS))) < 0
 
     def _insist_equal(self, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
-        if not all(map(self.agree, ours, theirs)):
+        if not all(map(self.agree, ours, theirs, strict=True)):
             raise Kink
 
     def _two_sided(self, direction: Direction) -> list[Any]:

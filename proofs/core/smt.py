@@ -4,8 +4,6 @@ Whatever is not arithmetic or logic (a read, a sum, a ∀) becomes an uninterpre
 inside it. That forgets its meaning, so `unsat` holds of the real thing. Facts put back what is needed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """The rules of finite sums: multiplying out, changing the variables of summation, and cancelling."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set

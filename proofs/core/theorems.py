@@ -1,7 +1,5 @@
 """Theorems: definitions whose obligations have all been shown, and the facts that they give."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 
@@ -49,10 +47,10 @@ class Stuck(Exception):
         return self.line.label
 
 
-Tactic = Callable[[tuple[Term, ...], Term, bool], Fact | None]
+type Tactic = Callable[[tuple[Term, ...], Term, bool], Fact | None]
 """From hypotheses, a goal, and whether that goal is only a guess."""
 
-Preference = Callable[[tuple[Term, ...], Term], bool]
+type Preference = Callable[[tuple[Term, ...], Term], bool]
 """Whether to try a goal as it is written before it is multiplied out."""
 
 

@@ -3,8 +3,6 @@
 Anyone may propose an input. It counts if it meets the definition's own requirements.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,7 +40,7 @@ from opsem.spec.terms import Kind, Term, conjuncts, contains, substitute, subter
 from opsem.spec.theorems import Claim
 from opsem.spec.traces import Trace
 
-Example = Mapping[Term, Any]
+type Example = Mapping[Term, Any]
 """An exact value for each variable."""
 
 DEFINED = "it is defined"
@@ -123,7 +121,7 @@ class Trials:
                 fault = self._tested(example, run, in_full)
         except Undefined as error:
             fault = Fault(example, DEFINED, str(error), likely=likely)
-        except (TooLarge, RecursionError):
+        except TooLarge, RecursionError:
             self.too_large += 1
         except Undecided:
             pass
@@ -208,7 +206,7 @@ class Trials:
                 return Fault(example, ADJOINT, f"the gradient to {given} has its shape", fits)
         try:
             return self._differences(example, run, inputs, outputs)
-        except (NoValue, Kink):
+        except NoValue, Kink:
             self._obstacles.add("not smooth")
             # There is no derivative to compare with, but reads must still be in bounds.
             for term in (*outputs, *self.trace.results):

@@ -1,7 +1,5 @@
 """The one place where a status is decided. Each but "unknown" needs both a test on numbers and its own evidence."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass
 from typing import Literal
@@ -15,7 +13,7 @@ from opsem.spec.definitions import Definition
 from opsem.spec.terms import FALSE, conjuncts
 from opsem.spec.traces import Trace
 
-Status = Literal["proved", "refuted", "vacuous", "unknown"]
+type Status = Literal["proved", "refuted", "vacuous", "unknown"]
 _WORST_FIRST = ("refuted", "unknown", "vacuous", "proved")
 
 

@@ -1,7 +1,5 @@
 """An argument on its way from a symbol to a value: it gets a rank, then sizes, then elements."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
@@ -63,7 +61,7 @@ def place_of(cell: Term) -> tuple[Term, tuple[Term, ...]]:
     return (cell.args[0], cell.args[1:]) if cell.args else (cell, ())
 
 
-Fill = Callable[[Term, Sort, Sequence[Any], int], Any]
+type Fill = Callable[[Term, Sort, Sequence[Any], int], Any]
 """The value of an element, from the whole that holds it, its sort, its place there and its row-major position."""
 
 

@@ -1,7 +1,5 @@
 """Z3's models of ground claims, smallest first. Nothing found here is believed until it has been replayed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -18,7 +16,7 @@ _TERM_WORK = 60
 """Of making or reading one term through Z3's Python interface."""
 _BRIEF_SHARE = 8
 
-Wish = tuple[Term, Any, Any]
+type Wish = tuple[Term, Any, Any]
 """A soft constraint: an unknown, with the least and the greatest value that is wanted of it. Either may be None."""
 
 

@@ -1,7 +1,5 @@
 """Small inputs to test a definition on, drawn from its requirements alone, and the shrinking of one that fails."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The search for the smallest input that breaks one goal: Z3 proposes ranks, then sizes, each smallest first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice

@@ -1,7 +1,5 @@
 """The inputs that meet some hypotheses, as Z3 sees them. Nothing found here is believed until it has been run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 
@@ -183,7 +181,7 @@ class Box:
             done: dict[Term, Term] = {}
             parts = [*self.space.hypotheses, node(Kind.NOT, self.space.claim)]
             claims = [_unrolled(_at(part, self.sized), done) for part in parts]
-        except (Undecided, RecursionError):
+        except Undecided, RecursionError:
             return None
         closed = [part for part in outside_binders(*claims) if part.sort.is_scalar]
         cells = {cell: place_of(cell) for cell in closed if cell.kind in (Kind.VAR, Kind.READ, Kind.AT, Kind.APPLY)}

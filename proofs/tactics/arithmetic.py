@@ -1,7 +1,5 @@
 """Products of unknown integers. Z3 is unreliable on these, so linear facts about them are supplied."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import combinations

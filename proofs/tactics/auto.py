@@ -1,7 +1,5 @@
 """The tactic that every goal is given: take it apart, and try the cheap means first."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,5 @@
 """An inequality between products of integers, by putting a bound in the place of one factor after another."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache
 

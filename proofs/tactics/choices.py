@@ -1,7 +1,5 @@
 """Choices between integers that the hypotheses make idle, such as broadcasting leaves in an index."""
 
-from __future__ import annotations
-
 from opsem.proofs.tactics.plans import Hypotheses, Plan
 from opsem.proofs.tactics.rewriting import Equation, Rewriter, equation
 from opsem.spec.sorts import INT

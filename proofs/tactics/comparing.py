@@ -1,7 +1,5 @@
 """Comparisons of reals: clear the divisors, compare sums term by term, and use the order of increasing functions."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace

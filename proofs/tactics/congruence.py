@@ -1,7 +1,5 @@
 """Two sides that are built alike, and differ only in how they spell indices, are compared part by part."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 

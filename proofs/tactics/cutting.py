@@ -1,7 +1,5 @@
 """Counts and positions of shapes that share a part: cut the shapes where they differ."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from opsem.proofs.core.facts import Fact, equal, pruned

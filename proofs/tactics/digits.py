@@ -3,8 +3,6 @@
 A quotient is then read off the digits, and is proved by showing that what it leaves is in range.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +22,7 @@ _MOST_SPLITS = 4
 """For one division."""
 _UNIT: Polynomial = {(): 1}
 
-Radix = tuple[Monomial, int]
+type Radix = tuple[Monomial, int]
 """A product of sizes, and a positive number that multiplies it."""
 
 

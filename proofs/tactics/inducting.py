@@ -1,7 +1,5 @@
 """Induction on the number of terms, where that is a size and not a parameter."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from opsem.proofs.core.facts import (

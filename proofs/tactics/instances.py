@@ -1,7 +1,5 @@
 """Finds the points at which to try a ∀: those that make a read in its body a read that is already there."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -10,7 +8,7 @@ from opsem.spec.simplify import call, op, point_of
 from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import Kind, Term, subterms, variable
 
-Slot = tuple[object, ...]
+type Slot = tuple[object, ...]
 """A place where an argument stands: the positions of one sequence, one axis of one tensor, and so on."""
 
 

@@ -1,7 +1,5 @@
 """Guesses which point of some loops makes two terms read the same elements."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, permutations, product

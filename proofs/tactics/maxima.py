@@ -1,7 +1,5 @@
 """Comparisons of maxima: take the term that reaches one, and find its like under the other."""
 
-from __future__ import annotations
-
 from opsem.proofs.core.facts import conjunction, extreme, fails_at_witness, for_all_elim, is_empty, witness
 from opsem.proofs.core.sums import SumLoop
 from opsem.proofs.tactics.matching import pairings, points

@@ -1,7 +1,5 @@
 """Sums that an abstraction keeps folded, spelt out where the proof asks for it or where they are summed again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from opsem.proofs.core.facts import alike, congruence, rewriting, unfolded, unfolding

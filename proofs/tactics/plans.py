@@ -1,7 +1,5 @@
 """What every tactic works with: plans, guesses, and the lemmas at hand."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -12,13 +10,13 @@ from opsem.spec.simplify import build, op, rewrite
 from opsem.spec.terms import Kind, Term
 from opsem.spec.traces import Trace
 
-Plan = tuple[list[Term], list[Fact]]
+type Plan = tuple[list[Term], list[Fact]]
 """Smaller goals, and the facts by which they give the goal."""
 
-Hypotheses = tuple[Term, ...]
-Prove = Callable[[Hypotheses, Term], Fact | None]
+type Hypotheses = tuple[Term, ...]
+type Prove = Callable[[Hypotheses, Term], Fact | None]
 
-Guess = Callable[[Term], Fact | None]
+type Guess = Callable[[Term], Fact | None]
 """Tries briefly to prove a claim from the hypotheses at hand."""
 
 

@@ -3,8 +3,6 @@
 Each step is an instance of a theorem in `theorems/loops.py`.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import reduce

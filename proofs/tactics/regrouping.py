@@ -1,7 +1,5 @@
 """A reshape that splits, merges, adds or drops a few axes, at any rank, is arithmetic on just those axes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from opsem.proofs.core.facts import Fact, alike, congruence, conjunction, equal, pruned, rewriting

@@ -1,7 +1,5 @@
 """Applies a rule to each part of a goal, innermost first, with the ranges and guards round that part as hypotheses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ class Equation(NamedTuple):
     """That the old term equals the new."""
 
 
-Rule = Callable[[Hypotheses, Term], Equation | None]
+type Rule = Callable[[Hypotheses, Term], Equation | None]
 
 
 def assuming(hypotheses: Hypotheses, claim: Term) -> Hypotheses:

@@ -1,7 +1,5 @@
 """Gathers, round by round, the facts that the terms of a goal call for."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache

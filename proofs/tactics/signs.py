@@ -1,7 +1,5 @@
 """The sign of a real from its form, as of the divisor of a softmax or of what a norm takes the root of."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from opsem.proofs.core.facts import for_all_elim, sum_sign

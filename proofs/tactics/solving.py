@@ -1,7 +1,5 @@
 """Guesses the value of an unknown integer or index from equations, by undoing what was done to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as change
@@ -18,7 +16,7 @@ from opsem.spec.theory.shapes import flatten, inverse, unflatten
 _AXIS = variable("axis", INT)
 """The position that an equation between sequences speaks of."""
 
-Unknowns = Mapping[Term, Term | None]
+type Unknowns = Mapping[Term, Term | None]
 """Each variable with the count or shape that it lies in, where there is one."""
 
 

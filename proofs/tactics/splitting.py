@@ -1,7 +1,5 @@
 """Ways to trade a goal for simpler ones."""
 
-from __future__ import annotations
-
 from opsem.proofs.core.facts import Fact, alike, congruence, decide, root
 from opsem.proofs.tactics.plans import Guess, Hypotheses, Plan, Prove, rewritten
 from opsem.proofs.tactics.rewriting import assuming

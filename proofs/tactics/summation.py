@@ -1,7 +1,5 @@
 """Equations between sums: multiply out, bring matching sums onto the same loops, and compare their terms."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace as change
@@ -29,7 +27,7 @@ from opsem.spec.terms import (
     variable,
 )
 
-Prove = Callable[[Term, bool], Fact | None]
+type Prove = Callable[[Term, bool], Fact | None]
 """Proves a goal from the hypotheses at hand. The flag says that it is a guess, and so worth little effort."""
 
 

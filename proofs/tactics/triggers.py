@@ -1,7 +1,5 @@
 """Matches the calls that trigger a lemma against those in a goal."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import permutations
@@ -10,7 +8,7 @@ from opsem.proofs.core.facts import normal
 from opsem.spec.simplify import at, length, sequence
 from opsem.spec.terms import Kind, Term, subterms
 
-Values = dict[Term, Term]
+type Values = dict[Term, Term]
 
 
 @lru_cache(maxsize=1 << 14)

@@ -22,10 +22,10 @@ from opsem.spec import (
 )
 from opsem.spec.terms import ZERO
 
-Reals = Callable[[Int], Real]
-Integers = Callable[[Int], Int]
+type Reals = Callable[[Int], Real]
+type Integers = Callable[[Int], Int]
 _FIRST = Expr(ZERO)
-Tiles = Callable[[Int, Int], Real]
+type Tiles = Callable[[Int, Int], Real]
 
 
 def _accumulates(state: Reals, term: Reals, n: Nat) -> Bool:

@@ -3,8 +3,6 @@
 A bound of NaN leaves an element undecided. An infinite bound says only that the element is finite.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from copy import copy
@@ -215,7 +213,7 @@ class _Analysis:
         from_data = [forms.reads_tensors(factor) for factor in factors]
         if sum(from_data) == 1 < len(factors):  # scaling leaves a mask of -inf as it is
             sizes = [finite_part(size) if data else size for size, data in zip(sizes, from_data, strict=True)]
-        highs = list(map(plus, sizes, errors))
+        highs = list(map(plus, sizes, errors, strict=True))
         inherited = [summed(times(*sizes[:k], error, *highs[k + 1 :])) for k, error in enumerate(errors)]
         top = summed(times(*highs))
         computed = sum(error is not NONE for error in errors) + len(factors) - 2 if len(factors) > 1 else 0

@@ -1,14 +1,12 @@
 """Reading the form of a term, where a rule of the bound depends on it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from opsem.spec.simplify import call
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FOLDS, Kind, Term, const, contains
 
-Layer = tuple[Term, Term | None]
+type Layer = tuple[Term, Term | None]
 """The count and the variable of a sum, or a guard and None."""
 
 

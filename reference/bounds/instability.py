@@ -1,7 +1,5 @@
 """Whether rounding, or a kink, could change a boolean, an integer or an index. The answer is a term too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from opsem.reference.bounds.forms import is_peak, opened

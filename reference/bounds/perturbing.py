@@ -3,8 +3,6 @@
 A call goes round the factors of a sum of products and inside its guards, so that the evaluator finds the same patterns.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache

@@ -1,7 +1,5 @@
 """The bound of a recursion, which is carried along with its state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from opsem.spec.simplify import at, call, length, op, replace, sequence

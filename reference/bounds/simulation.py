@@ -4,8 +4,6 @@ The error is a sawtooth of the value, as that of real rounding is, on a grid tha
 values stay equal, close ones err alike, and a run needs no random numbers for its elements.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Building the terms of a bound, in which an error that is known to be 0 drops out."""
 
-from __future__ import annotations
-
 import math
 from functools import reduce
 

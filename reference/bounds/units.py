@@ -1,11 +1,9 @@
 """What a right kernel may lose to rounding, by dtype and by precision. Bounds and simulations both read it here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ml_dtypes
 
@@ -13,7 +11,6 @@ from opsem.spec.primitives import FLOAT_DTYPES
 from opsem.spec.sorts import REAL
 from opsem.spec.terms import Term, variable
 
-T = TypeVar("T")
 finfo: Callable[[Any], Any] = ml_dtypes.finfo
 
 PRECISIONS = ("standard", "fused", "tf32", "fast", *FLOAT_DTYPES)
@@ -54,7 +51,7 @@ TRUNCATION = 1 / 2
 """Tensor cores truncate their accumulator every 8 or 16 products. This is the share of its unit lost for each."""
 
 
-class Units(NamedTuple, Generic[T]):
+class Units[T](NamedTuple):
     operation: T
     """The relative error of rounding one operation's result."""
     function: T

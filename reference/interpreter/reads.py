@@ -1,7 +1,5 @@
 """Reading a tensor, a sequence or a list of tensors. An element keeps the dtype in which it is stored."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

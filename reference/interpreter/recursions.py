@@ -1,7 +1,5 @@
 """A recursion is one loop over its steps. Its state is a tensor along the axes that it depends on."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -64,7 +62,7 @@ def _states(scope: Scope, loop: _Iteration, steps: int, stops_early: bool = True
         yield turn
         if number < steps:
             previous, held = held, turn.each(loop.following)
-            if stops_early and loop.may_settle and all(map(same_bits, previous, held)):
+            if stops_early and loop.may_settle and all(map(same_bits, previous, held, strict=True)):
                 return
 
 

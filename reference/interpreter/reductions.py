@@ -1,7 +1,5 @@
 """A sum, product, maximum or ∀, by one rule for each form that `patterns.classify` gives."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -88,7 +86,7 @@ def _matrix_product(scope: Scope, whole: Nest, form: forms.MatrixProduct) -> Any
         if (total := _in_pieces(scope, whole, _grid(factor, mask, *whole.axes), MATRIX)) is not None:
             return total
     monoid, (left, right) = _monoid(scope, whole), scope.each(form.masks)
-    a, b = map(monoid.masked, (left, right), scope.each(form.factors))
+    a, b = map(monoid.masked, (left, right), scope.each(form.factors), strict=True)
     # A product that is masked out counts as 0 even if its other factor is not finite.
     if monoid.dtype and (left is True or is_finite(b)) and (right is True or is_finite(a)):
         return matrix_product(a, b, scope.extents(whole.axes))

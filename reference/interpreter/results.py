@@ -1,7 +1,5 @@
 """From a term to what the caller gets: a Python scalar, a tuple, a new array, or a list of these."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

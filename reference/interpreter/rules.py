@@ -1,7 +1,5 @@
 """The value of each kind of term on the grid."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable

@@ -1,11 +1,9 @@
 """The values that one run has computed, so that each is computed once and let go after its last use."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +14,6 @@ from opsem.reference.patterns import nest
 from opsem.spec.sorts import INT
 from opsem.spec.terms import FOLDS, Kind, Term
 
-T = TypeVar("T")
 EXACT = np.dtype(object)
 _LARGE = 1 << 13
 """A temporary with more elements is let go after its last use. Smaller ones are not worth counting."""
@@ -82,7 +79,7 @@ class Scope(dict[Any, Any]):
     def each(self, terms: Iterable[Term]) -> list[Any]:
         return list(map(self.__getitem__, terms))
 
-    def shared(self, make: Callable[..., T], terms: Sequence[Term], **options: Any) -> T:
+    def shared[T](self, make: Callable[..., T], terms: Sequence[Term], **options: Any) -> T:
         """`make` of the values of some terms, once for all the turns in which these are the same."""
         if self.outer is not None and all(_variables(term).isdisjoint(self.given) for term in terms):
             return self.outer.shared(make, terms, **options)

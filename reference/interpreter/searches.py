@@ -1,7 +1,5 @@
 """The reductions that sort their points by key, and count or pick among them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, NamedTuple
 

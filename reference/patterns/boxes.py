@@ -1,7 +1,5 @@
 """Conditions that confine single axes to evenly spaced points, so that a branch need only run there."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 Each is found in a `Nest`, however its guards were spelt. None assumes that the data is in order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations

@@ -1,7 +1,5 @@
 """Folds taken together, and the forms of them that NumPy or a loop can run fast: running, ragged, scatter, product."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The one classifier of reductions: the form in which a nest takes the least order of time and memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import lru_cache
 

@@ -1,7 +1,5 @@
 """The error function, which NumPy lacks. SciPy would be a large dependency for it alone."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Points sorted by their keys, once, to answer any number of counts and look-ups."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any
 

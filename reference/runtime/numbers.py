@@ -1,7 +1,5 @@
 """Element by element: rounding and exact integers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reductions on the grid: plain, running, scattered, and as matrix products."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from functools import lru_cache
@@ -13,8 +11,8 @@ from opsem.reference.dtypes import INT64, Array, DType
 from opsem.reference.runtime.numbers import LIMIT, clipped, integers, magnitude, narrow
 from opsem.reference.runtime.tensors import Extents, counting, room, spread
 
-Shape = tuple[int, ...]
-Keys = Mapping[int, tuple[Any, int]]
+type Shape = tuple[int, ...]
+type Keys = Mapping[int, tuple[Any, int]]
 """For each of some dimensions, a coordinate along it and its extent."""
 
 

@@ -1,7 +1,5 @@
 """From tensors onto the grid, and back."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +12,7 @@ from opsem.reference.dtypes import INT64, Array, DType
 from opsem.reference.runtime.numbers import LIMIT, clipped
 from opsem.spec.errors import TooLarge
 
-Extents = Mapping[int, int]
+type Extents = Mapping[int, int]
 """The extent of the grid along each of some dimensions."""
 
 _ARRAY_BYTES = 160

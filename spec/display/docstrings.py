@@ -3,8 +3,6 @@
 A section that does not fit the definition is not read, and stays in the prose.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass, field
@@ -68,5 +66,5 @@ def _arguments(definition: Definition, source: str) -> dict[str, Any] | None:
             return None
         named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
         return dict(definition.signature.bind(*map(ast.literal_eval, call.args), **named).arguments)
-    except (SyntaxError, ValueError, TypeError):
+    except SyntaxError, ValueError, TypeError:
         return None

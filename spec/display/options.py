@@ -35,7 +35,7 @@ def _either(test: Term, first: Choice, second: Choice) -> Choice | None:
     def visit(a: Term, b: Term) -> Term:
         if a is not b and (a, b) not in done:
             if a.args and (a.kind, a.sort, a.payload, len(a.args)) == (b.kind, b.sort, b.payload, len(b.args)):
-                done[a, b] = with_args(a, tuple(map(visit, a.args, b.args)))
+                done[a, b] = with_args(a, tuple(map(visit, a.args, b.args, strict=True)))
             elif a.sort is b.sort and a.sort.is_scalar and not (a.level or b.level):
                 done[a, b] = node(Kind.WHERE, test, a, b)
                 numbers.add(done[a, b])
@@ -48,7 +48,7 @@ def _either(test: Term, first: Choice, second: Choice) -> Choice | None:
     try:
         pairs = zip(first.requirements, second.requirements, strict=True)
         requirements = [replace(a, condition=visit(a.condition, b.condition)) for a, b in pairs]
-        results = list(map(visit, first.results, second.results))
+        results = list(map(visit, first.results, second.results, strict=True))
     except LookupError:
         return None
     return replace(first, requirements=requirements, results=results) if len(numbers) <= 1 else None

@@ -3,8 +3,6 @@
 Operators bind as Python's do. `⇒` binds more loosely than `or`, and a binder reaches as far right as it can.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, count
 
@@ -13,9 +11,9 @@ from opsem.spec.sorts import BOOL, INDEX, INT
 from opsem.spec.terms import ZERO, Kind, Term, apply, const, node, variable, zero_of
 
 BINDER, OR, AND, NOT, COMPARE, FOLD, ADD, MUL, SIGN, POWER, ATOM = range(11)
-Text = tuple[str, int]
+type Text = tuple[str, int]
 """A formula, and how tightly it holds together."""
-Rules = Mapping[Kind, Callable[..., Text]]
+type Rules = Mapping[Kind, Callable[..., Text]]
 _MOST_PRINTED = 5_000
 """A shared part is printed wherever it is used, so a small term can have a formula of astronomical length."""
 

@@ -13,7 +13,7 @@ from opsem.spec.sorts import INDEX, INT
 from opsem.spec.terms import ONE, ZERO, Kind, Term, conjuncts, const, make, node, subterms
 from opsem.spec.theory.shapes import append
 
-Parts = list[Term]
+type Parts = list[Term]
 MOST_SPELT = 8
 """The elements of a sequence that are written one by one."""
 

@@ -1,7 +1,5 @@
 """A definition as the formulas that a reader is shown."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache

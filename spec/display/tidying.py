@@ -203,7 +203,7 @@ def _equal(term: Term, a: Term, b: Term) -> Term | None:
         sorts = [part.sort for part in left]
         # With two runs, equal sequences could be cut at different places.
         if sorts == [part.sort for part in right] and INT in sorts and sorts.count(INDEX) <= 1:
-            return _connective(node(Kind.AND, TRUE), *map(_equation, left, right))
+            return _connective(node(Kind.AND, TRUE), *map(_equation, left, right, strict=True))
     return None
 
 

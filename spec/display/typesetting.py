@@ -4,8 +4,6 @@ For the second, the printer writes `\\frac{a}{b}` and its kin, which are then re
 the site's MathML are both spelt from that tree.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +31,7 @@ class Layout:
         return inside or self.form in ("frac", "fold", "cases")
 
 
-Row = Sequence[str | Layout]
+type Row = Sequence[str | Layout]
 """A string is a word, a number or a sign."""
 
 

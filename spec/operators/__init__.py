@@ -4,15 +4,12 @@ import importlib
 import pkgutil
 from functools import cache
 from types import ModuleType
-from typing import TypeVar
 
 from opsem.spec.definitions import Definition
 from opsem.spec.gradients import Operator
 
-D = TypeVar("D", bound=Definition)
 
-
-def defined_in(module: ModuleType, kind: type[D]) -> dict[str, D]:
+def defined_in[D: Definition](module: ModuleType, kind: type[D]) -> dict[str, D]:
     """The public definitions that a module makes itself, in order, by the names it gives them."""
     return {
         name: value
@@ -21,7 +18,7 @@ def defined_in(module: ModuleType, kind: type[D]) -> dict[str, D]:
     }
 
 
-def defined_under(package: str, kind: type[D]) -> dict[str, D]:
+def defined_under[D: Definition](package: str, kind: type[D]) -> dict[str, D]:
     """The same for every module of a package."""
     files = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
     modules = [importlib.import_module(file.name) for file in files]

@@ -22,7 +22,7 @@ from opsem.spec.operators.softmax import softmax
 from opsem.spec.theory.batches import bmm, causal_softmax, repeat_each, transposed
 from opsem.spec.theory.broadcasting import bc_index
 
-Alignment = Literal["start", "end"]
+type Alignment = Literal["start", "end"]
 
 
 def _require_matching(q: Tensor, k: Tensor, v: Tensor, own: int) -> None:

@@ -10,9 +10,9 @@ from opsem.spec.theory.broadcasting import bc_shape, broadcasting, stretches
 from opsem.spec.theory.index_maps import bmap, imap
 from opsem.spec.theory.shapes import flatten, numel, unflatten
 
-Map = Callable[[Int], Int]
-Binary = Callable[[Real, Real], Real]
-Slope = Callable[[Real, Real, Real], Real]
+type Map = Callable[[Int], Int]
+type Binary = Callable[[Real, Real], Real]
+type Slope = Callable[[Real, Real, Real], Real]
 
 
 def applied(m: Any) -> Map:

@@ -9,8 +9,8 @@ from opsem.spec.primitives import require, sequence, sum_over, where
 from opsem.spec.theory.broadcasting import stretches
 from opsem.spec.theory.shapes import at1, inner, unflatten
 
-Axes = tuple[Shape, Index]
-IMap = tuple[Int, Shape, Index]
+type Axes = tuple[Shape, Index]
+type IMap = tuple[Int, Shape, Index]
 
 
 @definition

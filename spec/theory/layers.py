@@ -13,10 +13,10 @@ from opsem.spec.operators.linear import mtv, mv, outer
 from opsem.spec.parameters import Int, Real, Row, Tensor
 from opsem.spec.primitives import maximum, minimum, sequence, sum_over, tensor, where
 
-Backward = Callable[[Any], tuple[Any, list[Tensor]]]
-Layer = Callable[[Any], tuple[Any, Backward]]
-Forward = Callable[[Row], Row]
-Back = Callable[[Row, Row], Row]
+type Backward = Callable[[Any], tuple[Any, list[Tensor]]]
+type Layer = Callable[[Any], tuple[Any, Backward]]
+type Forward = Callable[[Row], Row]
+type Back = Callable[[Row, Row], Row]
 """From the output's gradient and the saved input to the input's gradient."""
 
 

@@ -10,7 +10,7 @@ from opsem.spec.definitions import abstraction, definition
 from opsem.spec.parameters import Int, Nat, Real, Row
 from opsem.spec.primitives import maximum, recurse, require, sequence, where
 
-Addition = Callable[[Real, Real], Real]
+type Addition = Callable[[Real, Real], Real]
 
 
 @abstraction

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ import opsem
 from opsem.differential import structures
 from opsem.differential.running.pacing import Pace
 from opsem.frontends.torch import from_example
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 torch = pytest.importorskip("torch")
 F, randn = torch.nn.functional, torch.randn
@@ -292,3 +296,15 @@ def test_a_table_of_references_as_tests(request):
     made(*right.values, request)
     with pytest.raises(AssertionError, match="wrong value"):
         made(*wrong.values, request)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_annotations_may_use_names_that_only_a_type_checker_imports(isolate):
+    def doubled(x: Tensor) -> Tensor:
+        return 2 * x
+
+    def tripled(x: Tensor) -> Tensor:
+        return 3 * x
+
+    assert failure_of(doubled, tripled, (randn(3, 4),), isolate=isolate).kind == "wrong value"
+    assert tripled.__annotate__ is not None

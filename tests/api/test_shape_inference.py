@@ -143,7 +143,7 @@ def window_shape(x, start, size):
 def slice_shape(x, start, stop, step):
     if any(not a <= b <= n for n, a, b in zip(x, start, stop, strict=True)):
         raise ValueError
-    return np.empty(x)[tuple(map(slice, start, stop, step))].shape
+    return np.empty(x)[tuple(map(slice, start, stop, step, strict=True))].shape
 
 
 @pytest.mark.parametrize(

@@ -438,7 +438,7 @@ CASES = {
     "window": (lambda x, start, size: x[box(start, size)], windowed),
     "place": (place, lambda d: ((w := windowed(d))[0], d.array(w[2]), w[1])),
     "concat": (lambda x, y, axis: torch.cat([x, y], axis), concatenated),
-    "strided_slice": (lambda x, *bounds: x[tuple(map(slice, *bounds))], sliced),
+    "strided_slice": (lambda x, *bounds: x[tuple(map(slice, *bounds, strict=True))], sliced),
     "pad": (pad, lambda d: (x := d.array(d.shape()), small(d, x), small(d, x), small(d, x), 1.5)),
 }
 

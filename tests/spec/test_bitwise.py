@@ -21,7 +21,7 @@ X, Y = np.random.default_rng(0).integers(-(2**40), 2**40, (2, 200)) >> np.arange
 
 
 def test_the_reference():
-    assert opsem.evaluate(all_mixed, X, Y).tolist() == [*map(mixed, X.tolist(), Y.tolist())]
+    assert opsem.evaluate(all_mixed, X, Y).tolist() == [*map(mixed, X.tolist(), Y.tolist(), strict=True)]
 
 
 def test_a_compiled_kernel():

@@ -89,7 +89,7 @@ def test_a_wrong_body(body, message):
 
 
 def test_wrong_parameters():
-    def unknown(x: "Tenser"): ...  # noqa: F821
+    def unknown(x: Tenser): ...  # noqa: F821
 
     def of_tensors(f: Callable[[Tensor], Tensor]): ...
 

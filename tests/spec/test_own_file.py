@@ -1,11 +1,14 @@
 """An operator, a gradient and a theorem, written in a user's own file, are the equals of built-in ones."""
 
 import runpy
+from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import pytest
 
 import opsem
+from opsem.spec import Real, Tensor, maximum, minimum, operator, tensor
 
 SOURCE = '''
 from opsem.spec import Bool, Indices, Int, Shape, Tensor, gradient, operator, require, sum_over, tensor, theorem, where
@@ -69,3 +72,18 @@ def test_a_gradient_inherits_requirements_and_a_theorem_does_not(own):
     assert labels("tile_grad") == ["one count for each axis", "dy has the shape of tile's result"]
     assert labels("mv") == ["w has rank 2", "one element for each column"]
     assert labels("tile_twice") == ["ranks agree"]
+
+
+def test_annotations_may_be_named_by_type_statements():
+    type Side = Literal["low", "high"]
+    type Limit = Real | None
+    type Map = Callable[[Real], Real]
+
+    @operator
+    def clipped(x: Tensor, f: Map, side: Side, limit: Limit) -> Tensor:
+        clip = maximum if side == "low" else minimum
+        return tensor(x.shape, lambda i: f(x[i]) if limit is None else clip(f(x[i]), limit))
+
+    x = np.array([-2.0, 3.0])
+    assert opsem.evaluate(clipped, x, lambda v: -v, "low", 0.0).tolist() == [2, 0]
+    assert opsem.evaluate(clipped, x, lambda v: -v, "high", None).tolist() == [2, -3]

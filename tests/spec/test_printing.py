@@ -59,7 +59,7 @@ def test_brackets_are_right():
                 try:
                     expected = exact(term, values)
                     found = eval(text, {**words, **{symbol.payload: value for symbol, value in values.items()}})
-                except (Undefined, ZeroDivisionError):
+                except Undefined, ZeroDivisionError:
                     continue
                 assert found == expected, text
                 compared += 1

@@ -65,7 +65,7 @@ def padded_sum(a, b):
 
 
 def prefix_dot(a, b):
-    return sum(map(operator.mul, a, b))
+    return sum(map(operator.mul, a, b, strict=True))
 
 
 def written(g, x, m, combine):
@@ -268,7 +268,7 @@ CASES = {
 
 def same(found, wanted):
     if isinstance(wanted, tuple):
-        return isinstance(found, tuple) and len(found) == len(wanted) and all(map(same, found, wanted))
+        return isinstance(found, tuple) and len(found) == len(wanted) and all(map(same, found, wanted, strict=True))
     if isinstance(wanted, list):
         return same(tuple(found), tuple(wanted))
     return wanted == found if isinstance(wanted, type(near(0)) | type(near(TALL))) else np.array_equal(found, wanted)

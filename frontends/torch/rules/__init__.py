@@ -1,7 +1,5 @@
 """What each ATen operation means in the term language. Read values.py first; each other file has a family of rules."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

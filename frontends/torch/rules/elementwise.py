@@ -1,7 +1,5 @@
 """Rules for functions of single elements, and for tensors that are made from nothing."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

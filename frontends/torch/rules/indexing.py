@@ -1,7 +1,5 @@
 """Rules for reading and writing at places that a tensor of integers lists. They say which integers are valid."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,7 +86,7 @@ class _Arrivals:
         return fold(self.box, lambda t: where(self.hits(t), self.value(t), neutral))
 
 
-Combine = Callable[[Expr, _Arrivals], Number]
+type Combine = Callable[[Expr, _Arrivals], Number]
 """Gives an element from what it was and what arrives."""
 
 

@@ -1,7 +1,5 @@
 """Rules for products of matrices, attention, convolutions and pools."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial, reduce

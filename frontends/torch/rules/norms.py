@@ -1,7 +1,5 @@
 """Rules for the normalising layers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

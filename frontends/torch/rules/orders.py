@@ -1,7 +1,5 @@
 """Rules for sorting, and for what is picked from a sorted axis."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

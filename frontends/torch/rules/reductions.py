@@ -1,7 +1,5 @@
 """Rules for sums, maxima and their kin along axes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -42,8 +40,8 @@ from opsem.spec import (
 from opsem.spec.operators import catalogue
 from opsem.spec.sorts import BOOL, INT, REAL
 
-Fold = Callable[[Any, Callable[[Expr], Any]], Number]
-Dims = int | Sequence[int] | None
+type Fold = Callable[[Any, Callable[[Expr], Any]], Number]
+type Dims = int | Sequence[int] | None
 _UNREDUCED, _MEAN = 0, 1
 """How ATen numbers the reductions of a loss."""
 

@@ -1,12 +1,10 @@
 """What a node of a traced graph stands for, and the table of rules that say so. Every rank is a number here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -19,9 +17,8 @@ from opsem.spec.terms import Kind, Term, subterms, variable
 
 Number = Any
 """A Python number, or an Expr that is a scalar."""
-Point = list[Number]
-Element = Callable[[Point], Number]
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+type Point = list[Number]
+type Element = Callable[[Point], Number]
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By the name of an ATen operation, or of one overload. A rule takes a Result, and then the operation's arguments."""
@@ -31,7 +28,7 @@ class Unsupported(Exception):
     """A rule does not cover these arguments. The text ends the sentence "... is not supported"."""
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule[Rule: Callable[..., Any]](names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
@@ -60,7 +57,7 @@ def same(a: Number, b: Number) -> bool:
 
 
 def same_shape(a: Sequence[Number], b: Sequence[Number]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return len(a) == len(b) and all(map(same, a, b, strict=True))
 
 
 def product(sizes: Sequence[Number]) -> Number:

@@ -1,7 +1,5 @@
 """Rules for operations that move elements to places that the sizes decide. Reads stay affine wherever they can."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

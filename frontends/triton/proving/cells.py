@@ -1,7 +1,5 @@
 """Which element of a tensor an access touches, and the claims about two accesses that touch the same one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,7 +77,10 @@ def _guesses(offset: Term, view: View) -> Iterator[tuple[Cell, Term]]:
     for grouping in _groupings(view):
         coordinates = index_for(offset, grouping.strides)
         is_there = equal(offset, offset_of(coordinates, grouping.strides))
-        yield Cell(grouping, coordinates), conjunction([is_there, *map(inside, coordinates, grouping.sizes)])
+        yield (
+            Cell(grouping, coordinates),
+            conjunction([is_there, *map(inside, coordinates, grouping.sizes, strict=True)]),
+        )
 
 
 def located(offset: Term, view: View, facts: Sequence[Term], prover: Prover) -> Cell | None:
@@ -159,7 +160,7 @@ class Touch:
 
     def reaches(self, index: Sequence[Term]) -> Term:
         """That it does touch the element with those variables."""
-        is_there = map(equal, self.place.coordinates, self.place.grouping.merged(index))
+        is_there = map(equal, self.place.coordinates, self.place.grouping.merged(index), strict=True)
         return replace(conjunction([*self.facts, *is_there]), self.writer_of(index))
 
     @cached_property

@@ -1,7 +1,5 @@
 """Functions that stand for a kernel's values. What one means is worked out only if the goal `value` needs it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 

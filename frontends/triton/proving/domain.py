@@ -1,8 +1,5 @@
 """The calls that a proof speaks of: the example's ranks and dtypes, at every size that the reference takes."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +14,13 @@ from opsem.frontends.triton.proving.symbols import applied, at_least, function_n
 from opsem.frontends.triton.proving.wrappers import OUT
 from opsem.spec import Expr, Operator, tensor
 from opsem.spec.expr import lift
+from opsem.spec.parameters import signature_of
 from opsem.spec.simplify import entries, op, replace, rewrite, simplify
 from opsem.spec.sorts import BOOL, INT
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Kind, Term, conjuncts, const
 from opsem.spec.traces import Recorder, Trace, recording
 
-Sizes = Mapping[Term, int]
+type Sizes = Mapping[Term, int]
 """A value for each unknown."""
 
 
@@ -143,7 +141,7 @@ class CallDomain:
             yield from self._asked(narrowing.requires)
 
     def _asked(self, requires: Callable[..., Any]) -> Iterator[Term]:
-        names = [*inspect.signature(requires).parameters]
+        names = [*signature_of(requires).parameters]
         for name in [name for name in names if name not in self.example]:
             raise UsageError(f"requires: there is no parameter {name!r}; there are {', '.join(self.example)}")
         trace = Trace(Operator(requires), {}, ())

@@ -1,7 +1,5 @@
 """The elementwise operations as terms: integers without bounds, and floats as the reals that they stand for."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -22,7 +20,7 @@ from opsem.spec.simplify import simplify
 from opsem.spec.sorts import BOOL, INT, REAL, Sort
 from opsem.spec.terms import Kind, Term, const, node, subterms
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 """Of `Expr`s."""
 
 _LN2 = log(2.0)

@@ -1,7 +1,5 @@
 """What a launcher does on one of its paths, with terms for its sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,7 +75,7 @@ class Launched:
                 yield from (part for part in tree_leaves(self.arguments[parameter.name]) if isinstance(part, Term))
 
 
-Event = Operation | Launched
+type Event = Operation | Launched
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,5 @@
 """From what the user gives as an example to the arguments of each proof, by name."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
@@ -14,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 from opsem.differential.errors import UsageError
 from opsem.differential.settings import Settings
 from opsem.spec import Operator
+from opsem.spec.parameters import signature_of
 
-Example = dict[str, Any]
+type Example = dict[str, Any]
 
 
 def named(example: Any, source: Callable[..., Any], settings: Settings) -> Example:
@@ -73,7 +71,7 @@ def _names(source: Callable[..., Any], count: int) -> list[str]:
         return [parameter.name for parameter in source.parameters if not parameter.keyword_only]
     names = []
     with suppress(ValueError):
-        parameters = inspect.signature(source.forward if isinstance(source, torch.nn.Module) else source).parameters
+        parameters = signature_of(source.forward if isinstance(source, torch.nn.Module) else source).parameters
         names = [each.name for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return names + [f"x{k or ''}" for k in range(len(names), count)]
 

@@ -4,8 +4,6 @@ Integers are exact, as they are while nothing wraps. Each int32 whose value is u
 What is not needed to follow an address, or is not modelled, becomes a function of its own that nothing is known of.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -103,7 +101,7 @@ class Execution:
         self._grid = grid
         self.ids = [ZERO if size is ONE else symbol(f"program_id({axis})") for axis, size in enumerate(grid)]
         programs = tuple(own for own in self.ids if own is not ZERO)
-        self._block(function.body(), arguments, Context(programs).given(*map(inside, self.ids, grid)))
+        self._block(function.body(), arguments, Context(programs).given(*map(inside, self.ids, grid, strict=True)))
 
     def _block(self, block: Block, arguments: Sequence[TermTile], scope: Context) -> Sequence[TermTile]:
         self._values.update(zip(block.arguments, arguments, strict=True))

@@ -1,7 +1,5 @@
 """The five goals, and the reasons why each is not proved."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 Nothing here is trusted: each answer is a guess, which a theorem has to confirm.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The claims of one launch, and what it leaves in the tensors that it writes to."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import cache, partial
 from itertools import combinations_with_replacement

@@ -1,7 +1,5 @@
 """The five goals on one path of a launcher, as claims. A goal is proved when all of its claims are, on every path."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The smallest shapes that can be found at which an int32 wraps. They are too large to run, but one program is not."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Every path of a launcher: Z3 proposes sizes that no path so far is for, until the prover shows that none are left."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import math

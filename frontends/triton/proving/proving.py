@@ -1,7 +1,5 @@
 """Putting claims to the prover. The paths of a launcher mostly need the same ones, so each is proved once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +20,7 @@ BRIEF, USUAL, LONG = 60_000, 1_000_000, 6_000_000
 _GLANCE = 20_000
 """Z3's steps, in a first look for a counterexample."""
 
-Theorems = dict[tuple[tuple[Term, ...], Term], Theorem | float]
+type Theorems = dict[tuple[tuple[Term, ...], Term], Theorem | float]
 """By hypotheses and conclusion: the theorem, or the work with which none was found."""
 
 

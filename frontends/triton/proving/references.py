@@ -1,7 +1,5 @@
 """What a launcher is held to: an operator, a PyTorch function or nothing. It gives terms, and results on numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

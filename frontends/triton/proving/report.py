@@ -1,7 +1,5 @@
 """What `verify` found, as an object, as text and as JSON."""
 
-from __future__ import annotations
-
 import textwrap
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Runs of the launcher on NumPy. Each refutation is one, and each proof is compared with some."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Inputs to run a launcher on, and the search for the smallest on which it fails. Nothing here is trusted."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """A refutation on disk, as a saved case that holds all it needs but the launcher."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """A claim about values made plainer before the prover gets it. Each step rests on a theorem of its own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """What each storage of a launcher holds, from one event to the next."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +22,7 @@ from opsem.spec.simplify import replace as substituted
 from opsem.spec.terms import FALSE, ONE, TRUE, ZERO, Term
 from opsem.spec.traces import Recorder, Trace, recording
 
-Index = Sequence[Term]
+type Index = Sequence[Term]
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _FILLS = {"zero": 0, "zeros": 0, "ones": 1}
@@ -56,7 +54,7 @@ class Contents:
 def any_index(view: View) -> tuple[list[Term], list[Term]]:
     """Variables for an index, and the facts that it is one of the view's."""
     index = [ZERO if size is ONE else symbol(f"i{axis}") for axis, size in enumerate(view.sizes)]
-    return index, [*map(inside, index, view.sizes)]
+    return index, [*map(inside, index, view.sizes, strict=True)]
 
 
 def at_index(term: Term, generic: Index, index: Index) -> Term:
@@ -137,7 +135,7 @@ def _computed(operation: Operation, storages: Mapping[int, Contents], prover: Pr
         with recording(Recorder(trace, trace.requirements)):
             value = applied_rule(rule, operation.function, out, *tree_map(given, (operation.args, operation.options)))
             term = simplify(value.to(sort)[[*map(Expr, index)]].term)
-    except (values.Unsupported, KeyError):
+    except values.Unsupported, KeyError:
         raise refusal from None
     is_exact = results[0].dtype.itemsize >= (2 if results[0].dtype.is_floating_point else 4) or plain == "clone"
     if not is_exact or not prover.shows((), conjunction(simplify(r.condition) for r in trace.requirements)):

@@ -1,7 +1,5 @@
 """Variables that are the same whenever their names are, so that a claim which comes up again is the same term."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import cache
 

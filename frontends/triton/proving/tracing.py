@@ -1,7 +1,5 @@
 """One run of the unmodified launcher on tensors whose sizes are symbols: what it does, and for which sizes."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import sys
@@ -188,7 +186,7 @@ class Tracer(Launches):
             self._symbols[made] = Expr(unknown)
             self._made[unknown] = self._environment.create_symintnode(made, hint=hint, source=source)
             if least is not None:
-                torch._check(self._made[unknown] >= least)  # type: ignore[no-untyped-call]
+                torch._check(self._made[unknown] >= least)
         return self._made[unknown]
 
     def _input(self, name: str) -> Any:
@@ -300,7 +298,10 @@ class Tracer(Launches):
 
 def _as_number(value: Any) -> Any:
     """The path is then for this value alone."""
-    return type(value.node.hint)(value) if isinstance(value, _SYMBOLIC) else value
+    if not isinstance(value, _SYMBOLIC):
+        return value
+    plain: Any = type(value.node.hint)
+    return plain(value)
 
 
 def _as_passed(value: Any) -> Any:

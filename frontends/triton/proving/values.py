@@ -1,7 +1,5 @@
 """The goal `value` on one path: each element that the launcher leaves is the reference's, over the reals."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from opsem.frontends.triton.findings import Unsupported
@@ -41,7 +39,7 @@ def require_values(obligations: Obligations, domain: CallDomain, reference: Spec
 
 def _require_equal(obligations: Obligations, view: View, wanted: Term, what: str, same: Mapping[Term, Term]) -> None:
     prover, shape = obligations.prover, shape_of(wanted)
-    is_alike = conjunction(map(equal, view.sizes, shape)) if len(shape) == len(view.sizes) else FALSE
+    is_alike = conjunction(map(equal, view.sizes, shape, strict=True)) if len(shape) == len(view.sizes) else FALSE
     obligations.claim("value", (), is_alike, f"{what} has the reference's shape")
     if not obligations.progress.is_open("value"):
         return

@@ -1,7 +1,5 @@
 """`verify`: its options, and a proof for each dtype and direction."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence

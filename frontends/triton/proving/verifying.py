@@ -1,7 +1,5 @@
 """The order of work: follow the launcher's paths, run it on samples, prove what no run has refuted, and look again."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Other ways to call a launcher, each as a launcher of its own: its backward pass, and with a buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

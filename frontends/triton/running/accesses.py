@@ -1,7 +1,5 @@
 """Loads, stores and atomics of one launch, each checked before it is made."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 

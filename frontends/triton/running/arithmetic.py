@@ -1,7 +1,5 @@
 """Elementwise operations, as functions of arrays. Where the IR leaves a choice, NVIDIA's is taken."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable
@@ -13,7 +11,7 @@ from opsem.frontends.triton.ir import Op
 from opsem.frontends.triton.running.libdevice import FUNCTIONS, high_product, library_function, to_integer
 from opsem.frontends.triton.running.tiles import UNSIGNED, Array, DType, dtype_of, unsigned, widened
 
-Function = Callable[..., Array]
+type Function = Callable[..., Array]
 
 
 def _quotient(a: Array, b: Array) -> Array:

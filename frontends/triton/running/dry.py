@@ -1,7 +1,5 @@
 """One program of a launch with no memory behind it, to see whether its offsets wrap."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import count
 from typing import Any

@@ -1,7 +1,5 @@
 """A kernel's IR made ready to run: a step for each operation, and the launch that takes its programs through them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial

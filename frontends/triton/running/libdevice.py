@@ -1,7 +1,5 @@
 """CUDA's libdevice, by the names of its functions. Each is as exact as NumPy's or PyTorch's, even a "fast" one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Container
 from functools import reduce
@@ -12,7 +10,7 @@ import torch
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.running.tiles import Array, DType, unsigned
 
-Function = Callable[..., Array]
+type Function = Callable[..., Array]
 
 
 def to_integer(whole: Array, dtype: DType) -> Array:
@@ -38,7 +36,7 @@ def _special(name: str) -> Function:
 
 def _rounded_away(x: Array) -> Array:
     whole = np.trunc(x)
-    return whole + np.copysign(np.abs(x - whole) >= 0.5, x)  # type: ignore[no-any-return]
+    return whole + np.copysign(np.abs(x - whole) >= 0.5, x)
 
 
 def _norm(*arrays: Array) -> Array:

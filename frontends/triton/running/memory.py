@@ -1,7 +1,5 @@
 """The memory of PyTorch's tensors as a kernel sees it, and which of it has never been given a value."""
 
-from __future__ import annotations
-
 import ctypes
 from functools import cached_property
 from typing import Any

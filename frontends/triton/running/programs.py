@@ -1,7 +1,5 @@
 """Programs run in batches, in step with each other. Where they part ways, the batch is split and joined again."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +12,9 @@ from opsem.frontends.triton.running.accesses import Launch
 from opsem.frontends.triton.running.shaping import whole
 from opsem.frontends.triton.running.tiles import Array, Tile, jointly, unsigned
 
-Step = Callable[..., Any]
+type Step = Callable[..., Any]
 """From a batch and the operands, to a tile for the one result or a sequence of them."""
-Plan = dict[Block, list[tuple[Op, Step, list[Value]]]]
+type Plan = dict[Block, list[tuple[Op, Step, list[Value]]]]
 """Each operation of each block, with its step and the values that nothing needs after it."""
 
 _MOST_POLLS = 200

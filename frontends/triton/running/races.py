@@ -1,7 +1,5 @@
 """Which programs of one launch have touched each cell of a storage, to find two that nothing orders."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

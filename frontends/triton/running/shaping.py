@@ -1,7 +1,5 @@
 """The operations that move values between the lanes of one program, and matrix products."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import ml_dtypes
@@ -11,7 +9,7 @@ from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.ir import Op
 from opsem.frontends.triton.running.tiles import Array, Tile, dtype_of, jointly, spread, undefined_in, unsigned, widened
 
-Rule = Callable[..., Tile | Sequence[Tile]]
+type Rule = Callable[..., Tile | Sequence[Tile]]
 """From the operation and its operands."""
 
 

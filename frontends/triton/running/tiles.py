@@ -1,7 +1,5 @@
 """The value of a variable in a batch of programs, and the formats of its elements."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -12,8 +10,8 @@ import numpy as np
 from opsem.frontends.triton.findings import Unsupported
 from opsem.frontends.triton.ir import Type
 
-Array = np.ndarray[Any, Any]
-DType = np.dtype[Any]
+type Array = np.ndarray[Any, Any]
+type DType = np.dtype[Any]
 
 _DTYPES: dict[str, type[np.generic]] = {
     "i1": np.bool_,
@@ -88,7 +86,7 @@ def jointly(move: Callable[..., Array], tiles: Sequence[Tile]) -> Tile:
         return Tile(data)
     marks = [np.zeros(1, np.uint8) if tile.undefined is None else tile.undefined for tile in tiles]
     shapes = [np.broadcast_shapes(tile.data.shape, mark.shape) for tile, mark in zip(tiles, marks, strict=True)]
-    return Tile(data, move(*map(spread, marks, shapes)))
+    return Tile(data, move(*map(spread, marks, shapes, strict=True)))
 
 
 def select(condition: Tile, first: Tile, second: Tile) -> Tile:
