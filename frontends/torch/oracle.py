@@ -188,8 +188,9 @@ class TorchOracle(ReferenceOracle):
 
         def marked(name: str, x: Array) -> Array:
             axis = self._survey.time_axes.get(name)
-            if axis is None:
-                return x
+            if axis is None:  # an infinite decay of all steps leaves NaN in the differences of its running sums
+                is_decay = self._survey.description.ranges.get(name) == DECAY
+                return np.where(np.isinf(x), np.nan, x) if is_decay else x
             return np.where(whole_sequences(self._may_leak(x), axis, self._lengths(x.shape[axis])), np.nan, x)
 
         made = copy.copy(self)

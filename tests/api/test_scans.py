@@ -40,10 +40,10 @@ def op():
     return from_example(stepwise, (torch.randn(2, 4), torch.rand(2, 4), -torch.rand(())), {})
 
 
-def flaw(op, kernel, x, dt, precision="standard"):
-    arguments = {"x": x.numpy(), "dt": dt.numpy(), "a": np.array(-1, np.float32)}
-    case = Case(op, arguments, dtype=np.dtype("float32"), is_ordinary=bool(x.isfinite().all()))
-    return judge(oracle_for(case, precision), kernel(x, dt, torch.tensor(-1.0)).numpy()).flaw
+def flaw(op, kernel, x, dt, precision="standard", a=-1.0):
+    arguments = {"x": x.numpy(), "dt": dt.numpy(), "a": np.array(a, np.float32)}
+    case = Case(op, arguments, dtype=np.dtype("float32"), is_ordinary=bool((x * a).isfinite().all()))
+    return judge(oracle_for(case, precision), kernel(x, dt, torch.tensor(a)).numpy()).flaw
 
 
 def test_a_decay_and_its_step_size_keep_their_signs(op):
@@ -75,6 +75,12 @@ def test_a_nan_may_reach_earlier_steps_but_no_other_sequence(op):
     x[0, 3] = torch.nan
     assert flaw(op, in_one_chunk, x, dt) is None
     assert "out[1, 0] should be 1.0, but is nan" in flaw(op, lambda *a: in_one_chunk(*a) + 0 * x.sum(), x, dt).message
+
+
+def test_an_infinite_decay_may_give_nan_but_no_wrong_number(op):
+    x, dt = torch.ones(2, 2, 4)
+    assert flaw(op, in_one_chunk, x, dt, a=-np.inf) is None
+    assert "should be 1.0, but is 0.0" in flaw(op, lambda x, dt, a: 0 * x, x, dt, a=-np.inf).message
 
 
 @pytest.mark.parametrize("reference", [stepwise, lambda x, dt, a: (x[:, :, None] * dt[:, None]).sum(1) * a])
