@@ -93,7 +93,8 @@ class Mutant:
     def install(self):
         tree = copy.deepcopy(self.tree, {id(self.old): self.new})
         module = compile(ast.fix_missing_locations(ast.Module([tree], [])), "<mutant>", "exec")
-        (self.function.__code__,) = [code for code in module.co_consts if isinstance(code, CodeType)]
+        codes = {code.co_name: code for code in module.co_consts if isinstance(code, CodeType)}
+        self.function.__code__ = codes[tree.name]
         for dependent in dependents(self.function):
             dependent._traces.clear()
 

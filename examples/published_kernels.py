@@ -1,6 +1,6 @@
 """Two of Liger's Triton kernels, unmodified: one has a fault, and the other is proved. It needs no GPU.
 
-pip install --no-deps liger-kernel==0.8.5 packaging
+pip install --no-deps liger-kernel==0.8.7 packaging
 python examples/published_kernels.py
 """
 

@@ -190,6 +190,11 @@ def _one(value: float, place: str) -> Filler:
     return fill
 
 
+def _scattered_nan(b: Blank) -> Array:
+    """So few that some results read none, and so many that some lie just past what those read."""
+    return np.where(b.rng.random(b.shape) < (0.1, 0.03, 0.25)[b.turn % 3], np.nan, b.normal())
+
+
 def _offset(b: Blank) -> Array:
     return b.normal(1, 2.0 ** (limits(b.dtype).nmant * b.pick(0.45, 0.55, 0.6)))
 
@@ -243,6 +248,7 @@ SLOW_DECAY = "slow decay"
 """A reference completes this one too."""
 MASKED_START = "masked start"
 """As under left padding. A mask of booleans starts with a long run of each value in turn."""
+SCATTERED_NAN = "scattered nan"
 
 FILLS: dict[str, Fill] = {
     "normal": Fill(_rescaled(_normal), kinds="fi", is_ordinary=True),
@@ -295,6 +301,7 @@ FILLS: dict[str, Fill] = {
     "several nan": Fill(
         lambda b: b.marked(b.normal(), b.edges()[1:], np.nan), lambda b: b.among(0, 0, 1), is_finite=False
     ),
+    SCATTERED_NAN: Fill(_scattered_nan, _normal, is_finite=False, is_reserved=True),
     EXTREMES: Fill(_extremes, _normal, is_finite=False, is_reserved=True),
     UNREAD: Fill(_normal, is_finite=False, is_reserved=True),
     **dict.fromkeys((OVERLAPPING, HUGE_INTEGERS), Fill(_normal, is_reserved=True)),

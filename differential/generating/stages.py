@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from opsem.differential.dtypes import DType, is_half
 from opsem.differential.efforts import Effort
-from opsem.differential.generating.fills import MASKED_START, SLOW_DECAY
+from opsem.differential.generating.fills import MASKED_START, SCATTERED_NAN, SLOW_DECAY
 from opsem.differential.generating.frames import Frame, is_axis
 from opsem.differential.generating.space import SMALL, Space
 from opsem.differential.generating.steps import BESIDE, ROOMY, Step
-from opsem.spec.sorts import BOOL
+from opsem.spec.sorts import BOOL, INT
 from opsem.spec.terms import Kind, Term
 
 _DISTINCT = (2, 3, 4, 5, 6, 7)
@@ -90,7 +90,7 @@ class Stages:
         ]
         for k, (size, count) in enumerate(self.effort.long):
             stages.append(_Stage(0.1 + 0.15 * k, 0.7, self._long(major, minor, size, count)).thinned(thinning))
-        particular = self._without_cancellation(major), self._in_half(major), self._masked_starts(major)
+        particular = self._without_cancellation(major), self._in_half(major), self._masked_starts(major), self._unread()
         if SLOW_DECAY in self.fills:
             stages.append(
                 _Stage(0.0, 0.02, [Step(frame, [SLOW_DECAY], {dim: 601}, (2, 3), 20_000) for frame, dim in major])
@@ -238,6 +238,15 @@ class Stages:
                 if dim in map(frame.solver.leader.get, frame.sizes[slot][-1:]) and slot not in frame.cotangents:
                     steps.append(Step(frame, [MASKED_START] * turns, {dim: size}, BESIDE, 10 * size + 1500, lead))
         return steps
+
+    def _unread(self) -> list[Step]:
+        """Where indices or lengths select the terms of a sum, a kernel may weigh the others by 0, and get NaN."""
+        frame = self.space.typical[0]
+        selects = any(slot.sort.element is INT for slot in frame.tensors)
+        if self.space.probed or not (selects and self.space.traits[0].folds and "nan inside" in self.fills):
+            return []
+        leads = [lead for lead, slot in enumerate(frame.values) if slot not in frame.cotangents]
+        return [Step(frame, [SCATTERED_NAN] * 3, pool=ROOMY, budget=6000, lead=lead) for lead in leads * 2]
 
     def _in_half(self, major: _Dims) -> list[Step]:
         """Flat rows, on which a variance in one pass may be negative."""

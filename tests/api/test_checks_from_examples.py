@@ -224,7 +224,12 @@ def test_a_sentinel_that_the_example_lacks_and_a_structure_that_is_named():
 
 
 def test_an_operand_that_is_a_view_of_the_destination():
-    failure = failure_of(lambda x, y: x.copy_(x - y), lambda x, y: x.sub_(y), (randn(4, 6), randn(4, 1)))
+    def by_columns(x, y):
+        for column, operand in zip(x.unbind(-1), y.expand_as(x).unbind(-1), strict=True):
+            column.sub_(operand)
+        return x
+
+    failure = failure_of(lambda x, y: x.copy_(x - y), by_columns, (randn(4, 6), randn(4, 1)))
     assert failure.causes[0].text == "passes when y is no view of x"
 
 

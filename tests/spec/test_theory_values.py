@@ -65,7 +65,7 @@ def padded_sum(a, b):
 
 
 def prefix_dot(a, b):
-    return sum(map(operator.mul, a, b, strict=True))
+    return sum(map(operator.mul, a, b, strict=False))
 
 
 def written(g, x, m, combine):
