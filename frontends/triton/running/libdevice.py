@@ -36,7 +36,7 @@ def _special(name: str) -> Function:
 
 def _rounded_away(x: Array) -> Array:
     whole = np.trunc(x)
-    return whole + np.copysign(np.abs(x - whole) >= 0.5, x)
+    return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x))
 
 
 def _norm(*arrays: Array) -> Array:
