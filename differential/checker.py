@@ -33,6 +33,7 @@ from opsem.differential.reporting.reproducers import keep
 from opsem.differential.reporting.snippets import name_of
 from opsem.differential.running.isolation import Runner, Worker
 from opsem.differential.running.libraries import Autograd
+from opsem.differential.running.memory import OUT_OF_MEMORY
 from opsem.differential.running.pacing import Pace
 from opsem.differential.settings import Settings
 from opsem.spec import Operator, SpecError
@@ -254,7 +255,7 @@ class Checker:
         for spots in huge.huge_cases(space, dtype_named(dtype), settings.precision, Random(settings.seed)):
             verdict = trials.verdict(spots, self._runner.one(spots.request(spots.case)))
             self.report.cases += 1
-            if verdict.flaw and huge.OUT_OF_MEMORY.search(verdict.flaw.message):
+            if verdict.flaw and OUT_OF_MEMORY.search(verdict.flaw.message):
                 gap = gap and "the kernel ran out of memory"
                 continue
             self.report.note(spots.case, dtype, verdict, math.prod(spots.whole.shape))

@@ -1,6 +1,5 @@
 """Cases of more than 2³¹ elements. Their tensors are nearly all untouched zeros, and only some elements are judged."""
 
-import contextlib
 import itertools
 import math
 import re
@@ -25,25 +24,11 @@ from opsem.differential.running.blame import described
 from opsem.differential.running.harness import Harness, Request, Slot, slots_in
 from opsem.differential.running.layouts import Placed
 from opsem.differential.running.libraries import flattened, library_named
-from opsem.differential.running.memory import free_memory
+from opsem.differential.running.memory import free_memory, within_free_memory
 from opsem.differential.running.outcomes import Outcome
 from opsem.spec.sorts import REAL
 
 LIMIT = 2**31
-OUT_OF_MEMORY = re.compile(r"MemoryError|[Oo]ut of memory|can't allocate|RESOURCE_EXHAUSTED|bad_alloc|SIGKILL")
-
-
-@contextlib.contextmanager
-def _rationed() -> Iterator[None]:
-    """A kernel that wants more memory than there is gets an error, and the machine lives."""
-    process = psutil.Process()
-    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
-    ration = process.memory_info().data + int(0.7 * free_memory())
-    process.rlimit(psutil.RLIMIT_DATA, (ration if soft < 0 else min(soft, ration), hard))
-    try:
-        yield
-    finally:
-        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
 
 
 @dataclass
@@ -60,7 +45,7 @@ class Sampler(Harness):
             elif type(value) is np.ndarray:
                 placed[name] = Placed(value, "contiguous", 0, name in self.indices)
         try:
-            with _rationed(), library.calling([*placed.values()]):
+            with within_free_memory(), library.calling([*placed.values()]):
                 given = {**request.arguments, **{name: library.handed(each) for name, each in placed.items()}}
                 options = {name: given.pop(name) for name in self.keywords & given.keys()}
                 result = library.taken(flattened(self.kernel(*given.values(), **options))[0])

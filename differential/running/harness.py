@@ -4,6 +4,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,11 +18,14 @@ from opsem.differential.generating.fills import OVERLAPPING
 from opsem.differential.running.blame import described, is_refusal
 from opsem.differential.running.layouts import Placed, corner_of, poison
 from opsem.differential.running.libraries import Library, collected, flattened, library_named
+from opsem.differential.running.memory import OUT_OF_MEMORY, within_free_memory
 from opsem.differential.running.outcomes import Outcome
 from opsem.differential.running.variants import TritonCalls
 
 _AROUND_RESULT = 0x3C
 """An ordinary number in every float format, so that adding to a guard cell changes it."""
+_LONG_AXIS = 1 << 14
+"""A right kernel that keeps a square of such an axis, as of attention's scores, may not have the memory for it."""
 
 
 class Slot(NamedTuple):
@@ -83,9 +87,11 @@ class Harness:
             options = {name.rstrip("="): v for name, v in given.items() if name in self.keywords or name == OUT}
             for slot in dict.fromkeys(slots_in(request.results)[:4]):
                 library.dirty(math.prod(slot.shape) * slot.dtype.itemsize, poison(slot.dtype))
+            is_long = any(size >= _LONG_AXIS for _, each in placed for size in each.shape)
             began = time.perf_counter()
             try:
-                returned = run(partial(self.kernel, *args, **options))
+                with within_free_memory() if is_long and self.device in (None, "cpu") else nullcontext():
+                    returned = run(partial(self.kernel, *args, **options))
                 returned = given[OUT] if self.out else self._results(returned, given, request.results)
                 results = _taken(library, returned)  # a library that runs ahead reports its errors here
                 seconds = time.perf_counter() - began
@@ -95,7 +101,9 @@ class Harness:
                 raise
             except BaseException as error:
                 if library.is_alive():
-                    flaw: Flaw | None = Flaw("exception", described(error), is_refusal=is_refusal(error))
+                    message = described(error)
+                    is_too_large = is_long and bool(OUT_OF_MEMORY.search(message))
+                    flaw: Flaw | None = Flaw("exception", message, is_refusal=is_too_large or is_refusal(error))
                     return Outcome(flaw=flaw, seconds=time.perf_counter() - began)
                 return Outcome(flaw=Flaw("crash", f"the device was lost to {described(error)}"), is_fatal=True)
         changed = [name for name, items in lists.items() if [*map(id, given[name])] != items]

@@ -16,14 +16,19 @@ from opsem.differential.errors import UsageError
 from opsem.differential.running.libraries import Adapter
 from opsem.spec.parameters import signature_of
 
+_NAMES_ONE_FOR_EACH_AXIS = re.compile(
+    r"(^|_)((?<!split_)size|shape|block|tile|strides?|pad|padding|dilation|window|dims?|axes|axis|perm|shifts|reps)$"
+)
+"""A list with such a name, as `block_size=[128, 128]`, stands for a tuple of numbers that each have their own part."""
 
-def _mapped(change: Callable[[str, Any], Any], value: Any, path: str, is_leaf: Callable[[Any], bool]) -> Any:
+
+def _mapped(change: Callable[[str, Any], Any], value: Any, path: str, is_leaf: Callable[[str, Any], bool]) -> Any:
     """Each leaf is given with a name that says where it is."""
 
     def inner(key: Any, part: Any) -> Any:
         return _mapped(change, part, f"{path}_{key}", is_leaf)
 
-    if is_leaf(value):
+    if is_leaf(path, value):
         return change(path, value)
     if isinstance(value, Mapping):
         return {key: inner(key, part) for key, part in value.items()}
@@ -43,9 +48,10 @@ def _is_vector(value: Any) -> bool:
     return type(value) is list and len(value) > 1 and all(type(item) is int and item >= 0 for item in value)
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_leaf(path: str, value: Any) -> bool:
     plain = torch.Tensor | np.ndarray | np.generic | int | float | str | torch.dtype
-    return value is None or isinstance(value, plain) or _is_vector(value)
+    is_vector = _is_vector(value) and not _NAMES_ONE_FOR_EACH_AXIS.search(path)
+    return value is None or isinstance(value, plain) or is_vector
 
 
 def named(function: Callable[..., Any], values: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +92,9 @@ class Form:
         return not (self.keywords or self.kinds) and all(type(part) is str for part in self.args)
 
     def _filled(self, value_of: Callable[[str], Any]) -> Any:
-        return _mapped(lambda _, name: value_of(name), (self.args, self.keywords), "", lambda part: type(part) is str)
+        return _mapped(
+            lambda _, name: value_of(name), (self.args, self.keywords), "", lambda _, part: type(part) is str
+        )
 
     def filled(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, keywords = self._filled(lambda name: _REBUILT.get(self.kinds.get(name, ""), lambda x: x)(values[name]))

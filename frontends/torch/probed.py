@@ -3,6 +3,7 @@
 import copy
 import math
 import operator
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -41,6 +42,7 @@ from opsem.spec.traces import Recorder, Trace, recording
 MOST_VARIED = 3
 """Each flag or float that is varied doubles the variants."""
 _AXIS_NAMES = ("dim", "axis")
+_NAMES_ONE_OF_SEVERAL_AXES = re.compile(r"(dims?|axis|axes|perm)_?\d")
 _SAVED_WHOLE = 256
 """The most integers of an example's tensor that a saved case lists. No more are needed to run the reference."""
 
@@ -145,11 +147,17 @@ class Probed(ProbedOperator, HasReference):
 
     @cached_property
     def _axes(self) -> dict[str, list[int]]:
-        """For an integer that names an axis of the first tensor: its other spelling, and the first two and the last."""
+        """For an integer that names an axis of the first tensor: its other spelling, and the first two and the last.
+
+        Of several, only the first changes, so that no two are ever the same.
+        """
         rank = next(iter(self._tensors.values())).ndim
-        given = {name: x for name, x in self.example.items() if name in _AXIS_NAMES and name not in self.also}
-        axes = {name: x for name, x in given.items() if type(x) is int and -rank <= x < rank}
-        return {name: [x + rank if x < 0 else x - rank, 0, min(1, rank - 1), -1] for name, x in axes.items()}
+        given = {name: x for name, x in self.example.items() if type(x) is int and -rank <= x < rank}
+        spelt = {name: x + rank if x < 0 else x - rank for name, x in given.items() if name not in self.also}
+        found = {name: [spelt[name], 0, min(1, rank - 1), -1] for name in spelt if name in _AXIS_NAMES}
+        several = [name for name in spelt if _NAMES_ONE_OF_SEVERAL_AXES.fullmatch(name)]
+        unused = sorted({*range(rank)} - {given[name] % rank for name in several})
+        return found | {name: [] if k else [spelt[name], *unused[:1]] for k, name in enumerate(several)}
 
     def _surveyed(self, options: Mapping[str, Any]) -> tuple[Reference, Survey]:
         """Flags and floats share one survey. Any other choice may change the domain."""

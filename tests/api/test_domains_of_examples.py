@@ -316,3 +316,25 @@ def test_an_integer_that_is_compared_with_labels_is_no_flag():
         return x * (labels != ignore_index)
 
     assert "ignore_index)" in account(kept, torch.randn(4), torch.tensor([0, 5, 7, 0]), 0)
+
+
+def test_a_list_of_block_sizes_varies_item_by_item():
+    def dequantized(w, scales, block_size):
+        rows, columns = block_size
+        return w * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(w), : w.shape[1]]
+
+    def square(w, scales, block_size):
+        assert type(block_size) is list
+        rows, columns = (torch.arange(n) // block_size[0] for n in w.shape)
+        return w * scales[rows][:, columns.clamp(max=scales.shape[1] - 1)]
+
+    _, _, rows, columns = failing_arguments(dequantized, square, randn(8, 8), randn(2, 2), [4, 4])
+    assert rows != columns
+
+
+def test_several_axes_are_no_sizes():
+    def total(x, dims):
+        return x.sum(dims)
+
+    assert "total(x[a, b, c], dims_0=1 or -2 or 0, dims_1=2)" in account(total, randn(2, 6, 8), [1, 2])
+    assert failing_arguments(total, lambda x, dims: x.sum(dims) * (dims[0] > 0), randn(2, 6, 8), (1, 2))[1] <= 0

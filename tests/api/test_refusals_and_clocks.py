@@ -2,10 +2,12 @@
 
 import time
 
+import psutil
 import pytest
 
 import opsem
 from opsem.differential.running.blame import is_refusal
+from opsem.differential.running.memory import free_memory
 
 torch = pytest.importorskip("torch")
 
@@ -146,3 +148,20 @@ def test_a_kernel_may_limit_lengths():
 
     report = checked(pooled, kernel, torch.randn(3, 8), torch.tensor([2, 7, 5]), max_size=40)
     assert report.ok and "lengths from 0 to minimum(b, 7)" in str(report)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only there is memory rationed")
+def test_a_kernel_that_wants_too_much_memory_for_a_long_axis_gets_an_error():
+    def greedy(x):
+        if x.shape[-1] >= 1 << 14:
+            torch.empty(int(0.9 * free_memory()), dtype=torch.uint8)  # Linux would grant it
+        return x.relu()
+
+    report = checked(torch.relu, greedy, torch.randn(8), effort="standard", ranks=[1])
+    assert report.ok and "can't allocate memory" in report.refusals()[0]
+    assert psutil.Process().rlimit(psutil.RLIMIT_DATA)[0] == psutil.RLIM_INFINITY
+
+
+def test_too_much_memory_for_a_short_axis_is_a_fault():
+    report = checked(torch.relu, lambda x: x.relu() if len(x) != 1 else torch.empty(1 << 50), torch.randn(8))
+    assert "can't allocate memory" in report.failures[0].message
