@@ -25,7 +25,7 @@ from opsem.differential.probing.probes import (
 
 _NAMES_NATURALS = re.compile(r"pos|len|count|num|size|step|time|id[sx]|ind|tok|offs|mask|shift|^[nt]$")
 """No caller makes these negative, whatever the reference would give."""
-_NAMES_TOTALS = re.compile(r"cu_|cum|indptr")
+NAMES_TOTALS = re.compile(r"cu_|cum|indptr")
 _NAMES_A_PERMUTATION = re.compile(r"perm|order|sort|shuffle")
 _NAMES_EXPERTS = re.compile(r"expert|top_?k|rout|select")
 _NAMES_SEGMENTS = re.compile(r"sort|seg|seq|batch|group|row")
@@ -250,7 +250,7 @@ class Meaning:
         if not (self.at(int(self.known.max())) or self.at(0)):
             return None
         is_rising = self.example.ndim == 1 and low == 0 < high and (np.diff(self.example) >= 0).all()
-        if is_rising and _NAMES_TOTALS.search(self.name):
+        if is_rising and NAMES_TOTALS.search(self.name):
             return None  # offsets with no axis to lie on, which other numbers would not stand for
         fills_its_bits = high & (high + 1) == 0 and low in (0, -high - 1, -high) and 0 < high < 256
         is_field = fills_its_bits and (low, high) != (0, info.max) and self.example.size >= _TELLING * (high + 1) // 2

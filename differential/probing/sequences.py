@@ -10,6 +10,8 @@ import numpy as np
 from opsem.differential.dtypes import Array
 from opsem.differential.probing.probes import RAGGED, Structure, is_integers, lengths_in
 
+DIFFERENCES = "_diff"
+"""It ends the name of lengths that stand for offsets."""
 _NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
 _NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
 
@@ -27,7 +29,7 @@ def _guesses(name: str, x: Array, others: Sequence[Array], is_idle: IsIdle) -> I
     # After an axis with an element for each sequence, they are padded and not packed.
     padded = {size for shape in shapes for k, size in enumerate(shape) if len(x) in shape[:k]}
     packed = {size for shape in shapes for k, size in enumerate(shape) if len(x) not in shape[:k]}
-    is_named = bool(_NAMES_OFFSETS.search(name))
+    is_named = bool(_NAMES_OFFSETS.search(name)) and not name.endswith(DIFFERENCES)
     # Sorted ids also rise from 0, but as offsets they would leave most sequences empty.
     is_likely = is_named or (2 * last >= len(x) and bool((x != np.arange(len(x))).any()))
     is_sorted = is_likely and bool((np.diff(x) >= 0).all())

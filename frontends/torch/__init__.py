@@ -5,6 +5,7 @@ from typing import Any
 
 from opsem.differential.errors import UsageError
 from opsem.differential.operators import ImportedOperator, ProbedOperator
+from opsem.differential.probing.integers import NAMES_TOTALS
 from opsem.differential.running.libraries import imported
 from opsem.spec.nesting import recursing
 from opsem.spec.parameters import signature_of
@@ -42,12 +43,22 @@ def from_example(
     if isinstance(reference, type) or not callable(reference):
         raise UsageError(f"the reference must be a function, or a module that is constructed, not {reference!r:.60}")
     requires, build, state = options.get("requires"), options.get("build") or {}, State(reference)
-    form, leaves = taken_apart(reference, example)
-    stated = [
-        *(signature_of(requires).parameters if callable(requires) else ()),
-        *(leaves if callable(build) else build),
-    ]
-    made = Probed(reference, form, leaves, options.get("also") or {}, state, stated, options.get("min_size") == 0)
+    stated = [*(signature_of(requires).parameters if callable(requires) else ()), *(() if callable(build) else build)]
+    named = [*stated, *[name for key in ("fixed", "dtype_of") for name in options.get(key) or ()]]
+
+    def probed(by_lengths: Sequence[str] = ()) -> Probed:
+        form, leaves = taken_apart(reference, example, named, by_lengths)
+        seen_to, empties = [*leaves] if callable(build) else stated, options.get("min_size") == 0
+        return Probed(reference, form, leaves, options.get("also") or {}, state, seen_to, empties)
+
+    made = probed()
+    # Offsets that fit no axis, as those of keys in a paged cache, may still have lengths that fit one.
+    offsets = [name for name in made.example if NAMES_TOTALS.search(name) and name not in named]
+    if unfit := [
+        name for name in offsets if name in made.description.kept and name not in made.survey.prober.structures
+    ]:
+        other = probed(unfit)
+        made = made if other.description.kept else other
     if options.get("gradients"):
         shared = twins(state.parameters, kernel)
         made.weights = {weight_name(theirs): state.parameters[own] for own, theirs in shared.items()}

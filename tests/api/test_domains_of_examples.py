@@ -338,3 +338,19 @@ def test_several_axes_are_no_sizes():
 
     assert "total(x[a, b, c], dims_0=1 or -2 or 0, dims_1=2)" in account(total, randn(2, 6, 8), [1, 2])
     assert failing_arguments(total, lambda x, dims: x.sum(dims) * (dims[0] > 0), randn(2, 6, 8), (1, 2))[1] <= 0
+
+
+def gathered(cache, table, cu_seqlens):
+    return torch.cat([cache[pages].flatten(0, 1)[:n] for pages, n in zip(table, cu_seqlens.diff(), strict=True)])
+
+
+def loses_full_pages(cache, table, cu_seqlens):
+    is_full = cu_seqlens.diff() % cache.shape[1] == 0
+    return gathered(cache, table, cu_seqlens) * ~is_full.repeat_interleave(cu_seqlens.diff())[:, None]
+
+
+def test_offsets_that_fit_no_axis_vary_as_their_lengths():
+    example = randn(10, 4, 8), tensor([[1, 5, 7], [2, 0, 3]]), tensor([0, 7, 17])
+    assert "cu_seqlens_diff: lengths from 0 to e * b" in account(gathered, *example)
+    cache, _, lengths = failing_arguments(gathered, loses_full_pages, *example)
+    assert cache.shape[1] in lengths
