@@ -360,6 +360,12 @@ def _ends(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:
     return np.where(chance < 0.5, near, np.where(chance < 0.65, low, _uniform(rng, shape, low, high)))
 
 
+def _rare(rng: Generator, shape: Shape, low: Any, high: Any) -> Array:
+    """The least, but for about three in each line: one expert gets most tokens, or long runs have no boundary."""
+    is_other = rng.random(shape) < min(0.25, 3 / max((1, *shape[-1:])))
+    return np.where(is_other, _uniform(rng, shape, np.minimum(low + 1, high), high), low)
+
+
 def _in_turn(shape: Shape, low: Any, high: Any) -> Array:
     return np.asarray(np.arange(math.prod(shape)).reshape(shape) % (high - low + 1))
 
@@ -373,5 +379,6 @@ INDEX_STYLES: dict[str, Callable[[Generator, Shape, Any, Any], Array]] = {
     "ascending": lambda rng, shape, low, high: low + _in_turn(shape, low, high),
     "shuffled": lambda rng, shape, low, high: np.minimum(low + rng.permuted(_in_turn(shape, low, high)[None])[0], high),
     "descending": lambda rng, shape, low, high: high - _in_turn(shape, low, high),
+    "rare": _rare,
 }
 """Integers between two limits, each a number or an array."""

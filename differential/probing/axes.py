@@ -224,7 +224,8 @@ class Axes:
                     self._tie_total(Axis(name))
                 count = Axis(name, 0)
                 if len(self.growth.get(count) or ()) == 1:  # a `zip` stops at the shorter, with no error
-                    self.tie([count, *[each for each in self.twins(count) if each in self.spare and not each.position]])
+                    items = [each for each in self.twins(count) if each in self.spare and not each.position]
+                    self.tie([count, *[each for each in items if not self._is_table(each)]])
             if structure.follows and name in prober.tensors:
                 self.tie([Axis(name, 0), Axis(structure.follows, 0)])
 
@@ -232,8 +233,22 @@ class Axes:
         """The rows of a table and its width are not, nor the scales of two different axes."""
         if other not in self.spare or other.name not in self.prober.tensors:
             return False
+        if self._is_table(axis) != self._is_table(other):
+            return False
         needs = [changes for seed, changes in self.growth.items() if changes and seed not in (axis, other)]
         return axis.position == other.position or all((axis in each) == (other in each) for each in needs)
+
+    def _is_table(self, axis: Axis) -> bool:
+        """Whether rows of floats are looked up, where other first axes of their length are gone through together."""
+        prober = self.prober
+        if axis.position != 0 or axis in self.ignored or not is_float(prober.tensors[axis.name].dtype):
+            return False
+        firsts = [each for each in self.twins(axis) if each.position == 0]
+        firsts = [each for each in firsts if each in self.spare or each.name in prober.structures]
+        point = prober.base | dict.fromkeys(firsts, 2 * prober.base[axis])
+        run = prober.run(point)
+        is_longer = bool(run) and not run.is_like(prober.run(prober.base))
+        return is_longer and run.is_like(prober.run(point | {axis: prober.base[axis]}))
 
     def _may_state(self, axis: Axis, size: Axis) -> bool:
         """Whether a kernel may take it for this size, though the reference runs where they differ."""

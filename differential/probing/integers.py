@@ -26,6 +26,8 @@ from opsem.differential.probing.probes import (
 _NAMES_NATURALS = re.compile(r"pos|len|count|num|size|step|time|id[sx]|ind|tok|offs|mask|shift|^[nt]$")
 """No caller makes these negative, whatever the reference would give."""
 NAMES_TOTALS = re.compile(r"cu_|cum|indptr")
+_NAMES_A_BOUND = re.compile(r"len(s|gths?)?$|(^|_)(starts?|ends?|k[se])$")
+"""A slice takes negative ones, but nobody means them."""
 _NAMES_A_PERMUTATION = re.compile(r"perm|order|sort|shuffle")
 _NAMES_EXPERTS = re.compile(r"expert|top_?k|rout|select")
 _NAMES_SEGMENTS = re.compile(r"sort|seg|seq|batch|group|row")
@@ -216,7 +218,8 @@ class Meaning:
 
         own = [*np.unique(self.example[self.example < 0]).tolist()]
         given = [value for value in self.prober.example.values() if type(value) is int and value < 0]
-        for value in [*own, *given, *_SENTINELS[not widens :]] if self.example.dtype.kind == "i" else ():
+        usual = () if _NAMES_A_BOUND.search(self.name) else _SENTINELS[not widens :]
+        for value in [*own, *given, *usual] if self.example.dtype.kind == "i" else ():
             run, beyond = self.at(value), self.at(value - 1)
             is_none = not beyond or wraps(value - 1) or (run.is_like(beyond) and not run.has_nan)
             filled = self.prober.arguments(self.base, {self.name: np.full(self.known.shape, value)})

@@ -11,7 +11,7 @@ from opsem.differential.dtypes import Array
 from opsem.differential.probing.probes import RAGGED, Structure, is_integers, lengths_in
 
 DIFFERENCES = "_diff"
-"""It ends the name of lengths that stand for offsets."""
+"""It ends the name of steps that stand for offsets or ids."""
 _NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
 _NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
 

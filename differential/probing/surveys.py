@@ -31,6 +31,8 @@ _RANGES = ((0.0, None), (0.0, 1.0))
 """Those that a reference may insist on, as for a probability."""
 _LARGE_INTEGERS = (2**24 + 1, 2**31 + 1, 2**53 + 1)
 """Past what float32, int32 and float64 hold."""
+_MOST_FIELDS = 8
+"""As the corners of a box, or queries, keys and values."""
 _WELL_PAST = 4096
 """An integer that is this much greater shows whether the work depends on it."""
 
@@ -87,6 +89,7 @@ class Survey:
                 relations.least[axis] = 0
         for axis in [axis for axis in ignored if axes.members(axis) == [axis] and axis.name in integers]:
             relations.offer(axis, tuning_values(axis.name, prober.given[axis]))
+        self._keep_fields()
         empty = prober.accepted(prober.arguments(prober.base, has_empty=True)) if prober.structures else self.usual
         self.description = Description(
             ranks={name: x.ndim for name, x in prober.tensors.items()},
@@ -114,6 +117,15 @@ class Survey:
                 run = prober.run(prober.base | total) if Axis(name) not in total else Run()
                 if run and (usual.has_nan or not run.has_nan):
                     structure.follows, structure.is_longer = None, False
+
+    def _keep_fields(self) -> None:
+        """A short axis whose entries are each taken by number, as in `kv[:, 0]` and `kv[:, 1]`, has no use for more."""
+        relations, structures = self.relations, self.prober.structures.values()
+        formulas = [*relations.claims, *[end for each in structures for end in (each.most, each.least) if end]]
+        related = {self.axes.leader[axis] for formula in formulas for axis in formula.axes}
+        for axis in self.axes.spare.intersection(relations.free) - related:
+            if axis.position is not None and 1 < relations.least[axis] == self.prober.given[axis] <= _MOST_FIELDS:
+                relations.most[axis] = relations.least[axis]
 
     def _searched(self) -> list[str]:
         searches = any("searchsorted" in name or "bucketize" in name for name in self.prober.run(self.prober.base).work)

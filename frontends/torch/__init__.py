@@ -5,7 +5,6 @@ from typing import Any
 
 from opsem.differential.errors import UsageError
 from opsem.differential.operators import ImportedOperator, ProbedOperator
-from opsem.differential.probing.integers import NAMES_TOTALS
 from opsem.differential.running.libraries import imported
 from opsem.spec.nesting import recursing
 from opsem.spec.parameters import signature_of
@@ -35,10 +34,11 @@ def from_example(
     same parameters, those become arguments too.
     """
     imported("torch", "torch")
-    from opsem.frontends.torch.calls import taken_apart
+    from opsem.frontends.torch.calls import Form, taken_apart
     from opsem.frontends.torch.modules import twins, weight_name
     from opsem.frontends.torch.probed import Probed
     from opsem.frontends.torch.state import State
+    from opsem.frontends.torch.steps import are_steps_meant, is_unbounded, steps_of
 
     if isinstance(reference, type) or not callable(reference):
         raise UsageError(f"the reference must be a function, or a module that is constructed, not {reference!r:.60}")
@@ -46,21 +46,20 @@ def from_example(
     stated = [*(signature_of(requires).parameters if callable(requires) else ()), *(() if callable(build) else build)]
     named = [*stated, *[name for key in ("fixed", "dtype_of") for name in options.get(key) or ()]]
 
-    def probed(by_lengths: Sequence[str] = ()) -> Probed:
-        form, leaves = taken_apart(reference, example, named, by_lengths)
-        seen_to, empties = [*leaves] if callable(build) else stated, options.get("min_size") == 0
-        return Probed(reference, form, leaves, options.get("also") or {}, state, seen_to, empties)
+    form, leaves = taken_apart(reference, example, named)
 
-    made = probed()
-    # Offsets that fit no axis, as those of keys in a paged cache, may still have lengths that fit one.
-    offsets = [name for name in made.example if NAMES_TOTALS.search(name) and name not in named]
-    if unfit := [
-        name for name in offsets if name in made.description.kept and name not in made.survey.prober.structures
-    ]:
-        other = probed(unfit)
-        made = made if other.description.kept else other
-    if options.get("gradients"):
-        shared = twins(state.parameters, kernel)
-        made.weights = {weight_name(theirs): state.parameters[own] for own, theirs in shared.items()}
-        made.unchecked = [name for name in state.trained if name not in shared]
+    def probed(form: Form, leaves: Mapping[str, Any]) -> Probed:
+        seen_to, empties = [*leaves] if callable(build) else stated, options.get("min_size") == 0
+        made = Probed(reference, form, leaves, options.get("also") or {}, state, seen_to, empties)
+        if options.get("gradients"):
+            shared = twins(state.parameters, kernel)
+            made.weights = {weight_name(theirs): state.parameters[own] for own, theirs in shared.items()}
+            made.unchecked = [name for name in state.trained if name not in shared]
+        return made
+
+    made = probed(form, leaves)
+    rising = [name for name, x in leaves.items() if name not in named and not callable(build) and steps_of(name, x)]
+    if unbounded := [name for name in rising if is_unbounded(made.survey, name)]:
+        other = probed(*taken_apart(reference, example, named, unbounded))
+        return other if are_steps_meant(other.survey, unbounded) else made
     return made

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from opsem.differential.errors import UsageError
 from opsem.differential.probing.sequences import DIFFERENCES
 from opsem.differential.running.libraries import Adapter
+from opsem.frontends.torch.steps import SUMMED, steps_of
 from opsem.spec.parameters import signature_of
 
 _NAMES_ONE_FOR_EACH_AXIS = re.compile(
@@ -51,11 +51,6 @@ def _is_vector(value: Any) -> bool:
     return type(value) is list and len(value) > 1 and all(type(item) is int and item >= 0 for item in value)
 
 
-def _is_offsets(x: Any) -> bool:
-    is_integers = isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) and not x.is_meta
-    return is_integers and x.ndim == 1 and len(x) > 1 and bool(x[0] == 0 and (x.diff() >= 0).all())
-
-
 def _is_leaf(whole: Collection[str], path: str, value: Any) -> bool:
     plain = torch.Tensor | np.ndarray | np.generic | int | float | str | torch.dtype
     is_vector = _is_vector(value) and (path in whole or not _NAMES_ONE_FOR_EACH_AXIS.search(path))
@@ -75,7 +70,7 @@ def named(function: Callable[..., Any], values: Sequence[Any], keywords: Mapping
 
 _REBUILT: dict[str, Callable[[Any], Any]] = {
     "list": lambda x: x.tolist(),
-    "offsets": lambda x: torch.tensor([0, *accumulate(x.tolist())], dtype=x.dtype, device=x.device),
+    **SUMMED,
     "dtype": lambda name: getattr(torch, name),
     "complex": lambda x: torch.view_as_complex(x.clone(memory_format=torch.contiguous_format)),
 }
@@ -88,7 +83,7 @@ class Form:
     args: tuple[Any, ...]
     keywords: Mapping[str, Any] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)
-    """For those that stand for a "list" of integers, a "dtype", a "complex" tensor, or "offsets" by their steps."""
+    """For those that stand for a "list" of integers, a "dtype", a "complex" tensor, "offsets" or "ids"."""
 
     @property
     def names(self) -> list[str]:
@@ -111,11 +106,11 @@ class Form:
 
 
 def taken_apart(
-    function: Callable[..., Any], example: Any, named_in_options: Collection[str], by_lengths: Collection[str] = ()
+    function: Callable[..., Any], example: Any, named_in_options: Collection[str], by_steps: Collection[str] = ()
 ) -> tuple[Form, dict[str, Any]]:
     """An example is a tuple of arguments, a dict of them by keyword, or one tensor.
 
-    Offsets that are named in `by_lengths` give way to the lengths of their sequences.
+    Offsets and ids of segments that are named in `by_steps` give way to their differences.
     """
     is_leaf = partial(_is_leaf, named_in_options)
     keywords = example if isinstance(example, Mapping) else {}
@@ -131,9 +126,9 @@ def taken_apart(
             value = torch.as_tensor(value) if value.ndim else value.item()
         if _is_vector(value):
             kinds[name], value = "list", torch.tensor(value)
-        elif (name in by_lengths or name + DIFFERENCES in named_in_options) and _is_offsets(value):
+        elif (name in by_steps or name + DIFFERENCES in named_in_options) and (steps := steps_of(name, value)):
             name += DIFFERENCES
-            kinds[name], value = "offsets", value.diff()
+            kinds[name], value = steps
         elif isinstance(value, torch.dtype):
             kinds[name], value = "dtype", str(value).removeprefix("torch.")
         elif isinstance(value, torch.Tensor) and value.is_complex():

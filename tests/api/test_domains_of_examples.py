@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import opsem
@@ -20,8 +21,8 @@ def account(reference, *example):
     return "\n".join(from_example(reference, example, {}).account()) + "\n"
 
 
-def failing_arguments(reference, kernel, *example):
-    options = {"effort": "quick", "max_size": 12, "layouts": ["contiguous"], "max_failures": 1, "save": None}
+def failing_arguments(reference, kernel, *example, max_size=12):
+    options = {"effort": "quick", "max_size": max_size, "layouts": ["contiguous"], "max_failures": 1, "save": None}
     report = opsem.check(reference, kernel, example=example, raise_exception=False, **options)
     assert report.status == "failed" and report.failures[0].kind == "wrong value", report
     return report.failures[0].args
@@ -354,3 +355,36 @@ def test_offsets_that_fit_no_axis_vary_as_their_lengths():
     assert "cu_seqlens_diff: lengths from 0 to e * b" in account(gathered, *example)
     cache, _, lengths = failing_arguments(gathered, loses_full_pages, *example)
     assert cache.shape[1] in lengths
+
+
+def test_ids_of_segments_go_on_rising():
+    def totals(x, seq_idx):
+        return ((seq_idx[:, None] == seq_idx).tril() * x).sum(-1)
+
+    def looks_back_by_4(x, seq_idx):
+        assert (seq_idx.diff() >= 0).all()
+        return ((seq_idx[:, None] == seq_idx).tril().triu(-4 if seq_idx[-1:].sum() > 1 else -len(x)) * x).sum(-1)
+
+    example = randn(8), tensor([0, 0, 0, 1, 1, 2, 2, 2])
+    assert "seq_idx_diff: integers from 0 to 1" in account(totals, *example)
+    _, steps = failing_arguments(totals, looks_back_by_4, *example, max_size=40)
+    assert steps.sum() > 1 and np.bincount(steps.cumsum()).max() > 5
+
+
+def test_a_table_is_not_tied_to_the_sequences_that_choose_from_it():
+    def adapted(x, w, counts, adapters):
+        return torch.cat([part @ w[k] for part, k in zip(x.split(counts.tolist()), adapters, strict=False)])
+
+    found = account(adapted, randn(10, 5), randn(3, 5, 4), tensor([3, 5, 2]), tensor([2, 0, 0]))
+    assert "w[c, b, d], counts[e], adapters[e]" in found
+
+
+def test_fields_that_are_taken_by_number_stay_as_many():
+    assert "kv[a, 2, b]" in account(lambda kv: kv[:, 0] * kv[:, 1], randn(5, 2, 8))
+
+
+def test_bounds_of_slices_get_no_sentinel():
+    def heads(x, row_starts):
+        return torch.stack([row[start:].sum() for row, start in zip(x, row_starts, strict=True)])
+
+    assert "or -1" not in account(heads, randn(3, 8), tensor([2, 0, 5]))
