@@ -380,5 +380,7 @@ INDEX_STYLES: dict[str, Callable[[Generator, Shape, Any, Any], Array]] = {
     "shuffled": lambda rng, shape, low, high: np.minimum(low + rng.permuted(_in_turn(shape, low, high)[None])[0], high),
     "descending": lambda rng, shape, low, high: high - _in_turn(shape, low, high),
     "rare": _rare,
+    # Where any number will do, only small ones meet each other, or the sizes that they are compared with.
+    "small": lambda rng, shape, low, high: np.asarray(np.clip(rng.integers(-2, 12, shape), low, high)),
 }
 """Integers between two limits, each a number or an array."""

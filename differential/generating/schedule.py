@@ -27,7 +27,7 @@ _CHEAP = 1 << 22
 """A case that costs more is not repeated without need."""
 _STAND_IN = 8
 """Shapes that only stand for the example's prove less, so they may cost only this fraction as much."""
-_HARD_STEPS = 8
+_HARD_STEPS = 9
 """Enough for each style of indices to come round."""
 _LONG_SIZES = (8203, 65551)
 """Past the largest usual block, and past 16 bits. The first also shows how a kernel's time grows."""

@@ -57,8 +57,8 @@ class Axes:
             prime = next(n for n in _PRIMES if n != base.get(count))
             if not self.growth.get(count):
                 continue
-            rows = grown(prober, base, {count: prime}, None) or ()
-            self._grow_together([axis for axis in rows if axis in self.twins(count)])
+            twins = [axis for axis in grown(prober, base, {count: prime}, None) or () if axis in self.twins(count)]
+            self._grow_together([axis for axis in twins if self._may_count_rows(axis)])
             for a, b in [(Axis(name, 0), Axis(name, 1)) for name in prober.tensors if name != count.name]:
                 product = Formula(lambda n, rows, columns: n == rows * columns, (count, a, b))
                 if not (self.growth.get(a) and self.growth.get(b) and product.at(base) and product.at(prober.given)):
@@ -70,6 +70,13 @@ class Axes:
                         self.growth[axis] = (self.growth[axis] or {}) | {count: 2 * base[count]}
                     products.append(product)
         return products
+
+    def _may_count_rows(self, axis: Axis) -> bool:
+        """A Python integer does not, nor the last axis of a matrix of floats."""
+        x = self.prober.tensors.get(axis.name)
+        return (
+            x is not None and axis.position is not None and not (is_float(x.dtype) and 0 < axis.position == x.ndim - 1)
+        )
 
     def _grow_together(self, twins: list[Axis]) -> None:
         for axis in twins:

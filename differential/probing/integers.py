@@ -162,6 +162,7 @@ class Meaning:
 
     def bounded(self, most: Formula, written: Collection[str], widens: bool) -> Structure:
         prober, values = self.prober, self.example[self.example >= 0]
+        most = most if self.is_refused else _reaching(most, int(self.example.max()), prober.given)
         if _is_length(most):
             return self._lengths(most)
         found = Structure("indices", most, sentinel=self._sentinel(most.at(self.base), widens))
@@ -219,6 +220,8 @@ class Meaning:
         own = [*np.unique(self.example[self.example < 0]).tolist()]
         given = [value for value in self.prober.example.values() if type(value) is int and value < 0]
         usual = () if _NAMES_A_BOUND.search(self.name) else _SENTINELS[not widens :]
+        if len(own) == 1 and self._is_padding(own[0], limit):
+            return int(own[0])
         for value in [*own, *given, *usual] if self.example.dtype.kind == "i" else ():
             run, beyond = self.at(value), self.at(value - 1)
             is_none = not beyond or wraps(value - 1) or (run.is_like(beyond) and not run.has_nan)
@@ -226,6 +229,15 @@ class Meaning:
             if run and not wraps(value) and is_none and self.prober.refusal(filled) is None:
                 return int(value)
         return None
+
+    def _is_padding(self, value: int, limit: int) -> bool:
+        """Among the example's other indices. With nothing but padding, an attention has no key and gives NaN."""
+        prober, usual = self.prober, self.prober.run(self.base)
+        before, wrapped = (
+            prober.changed(self.base, {self.name: np.where(self.known == value, other, self.known)})
+            for other in (value - 1, limit + 1 + value)
+        )
+        return before.is_like(usual) and not wrapped.is_like(usual) and not usual.has_nan
 
     def _order_matters(self, indices: Array, position: int = 0) -> bool:
         prober, peers = self.prober, self.axes.members(Axis(self.name, position))
@@ -266,7 +278,8 @@ class Meaning:
         elif self.is_refused:
             least, most = low, high
         elif any(x.dtype.kind == "f" for x in run.results or ()):
-            most = min(max(_MODEST, -low, high), info.max)
+            most = max(_MODEST, -low, high)
+            most = info.max if most > info.max // 2 else most  # packed fields may have any bits
             least = max(-most - 1, lowest) if self._is_signed() else 0
         elif self._is_signed():
             return Structure("integers", least=constant(lowest) if lowest > info.min else None)
@@ -286,6 +299,16 @@ class Meaning:
 def _is_length(most: Formula) -> bool:
     """Lengths reach their size, and indices stop short of it."""
     return bool(most.axes) and most.function(*[0] * len(most.axes)) == 0
+
+
+def _reaching(most: Formula, greatest: int, given: Point) -> Formula:
+    """Greater values make no difference to the reference. If its example has some, a kernel has to cope with them."""
+    if greatest <= most.at(given) or not most.axes:
+        return most
+    short = int(not _is_length(most))
+    size = most.at(given) + short
+    times = 1 if greatest == size else 1 + math.ceil(greatest / max(size, 1))
+    return Formula(lambda *sizes: times * (most.function(*sizes) + short), most.axes)
 
 
 def _bounds(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[Formula]:

@@ -22,6 +22,8 @@ _TRIALS = (5, 6, 37)
 """Beside the neighbours of its own size. Below 5, a part of an axis may be 1 and so broadcast by accident."""
 _ROUNDS = 6
 """Each may double a modulus."""
+_PACKINGS = (2, 4, 8)
+"""The values in one element, as of int4 in a byte or a word, where each block of values has a scale."""
 _CEILINGS, _MOST_WORK = (37, 131, 1031), 1 << 24
 """An integer that sizes the results, as a padding does, stops at one of these before it costs that much."""
 POWERS = Among(tuple(1 << k for k in range(17)))
@@ -50,6 +52,7 @@ def _claims(classes: Sequence[Axis], base: Point, given: Point) -> Iterator[Form
         yield Formula(POWERS, (a,))
     for a, b, c in itertools.permutations(classes, 3):
         yield Formula(lambda x, y, z: x == (y + z - 1) // z, (a, b, c))
+        yield from (Formula(lambda x, y, z, k=k: x == (k * y + z - 1) // z, (a, b, c)) for k in _PACKINGS)
         yield Formula(lambda x, y, z: x <= y * z, (a, b, c))
         if classes.index(b) < classes.index(c):
             ratio = base[a] // max(base[b] * base[c], 1)

@@ -14,6 +14,7 @@ DIFFERENCES = "_diff"
 """It ends the name of steps that stand for offsets or ids."""
 _NAMES_OFFSETS = re.compile(r"cu_|cum|offs|ptr|start|loc|end|bound")
 _NAMES_COUNTS = re.compile(r"size|count|split|per_|len")
+_NAMES_INDICES = re.compile(r"index|indices|idx|(^|_)ids?$|pos|table|slot|map")
 
 type IsIdle = Callable[[str, Any], bool]
 """Whether another value of an argument is refused or has no effect."""
@@ -23,7 +24,7 @@ def _guesses(name: str, x: Array, others: Sequence[Array], is_idle: IsIdle) -> I
     """What a vector may hold, and the total length, the likeliest first."""
 
     def is_full() -> bool:
-        return is_idle(name, np.append(x[:-1], x[-1] + 1))
+        return not _NAMES_INDICES.search(name) and is_idle(name, np.append(x[:-1], x[-1] + 1))
 
     shapes, last, total = [other.shape for other in others], int(x[-1]), int(x.sum())
     # After an axis with an element for each sequence, they are padded and not packed.

@@ -124,7 +124,10 @@ class Survey:
         formulas = [*relations.claims, *[end for each in structures for end in (each.most, each.least) if end]]
         related = {self.axes.leader[axis] for formula in formulas for axis in formula.axes}
         for axis in self.axes.spare.intersection(relations.free) - related:
-            if axis.position is not None and 1 < relations.least[axis] == self.prober.given[axis] <= _MOST_FIELDS:
+            if axis.position is None or not relations.least[axis] == self.prober.given[axis] <= _MOST_FIELDS:
+                continue
+            # A first or last axis of 1 may be that of a table, of which small sizes only reach one row.
+            if relations.least[axis] > 1 or 0 < axis.position < self.prober.tensors[axis.name].ndim - 1:
                 relations.most[axis] = relations.least[axis]
 
     def _searched(self) -> list[str]:

@@ -388,3 +388,44 @@ def test_bounds_of_slices_get_no_sentinel():
         return torch.stack([row[start:].sum() for row, start in zip(x, row_starts, strict=True)])
 
     assert "or -1" not in account(heads, randn(3, 8), tensor([2, 0, 5]))
+
+
+def test_padding_is_a_sentinel_though_a_row_of_it_gives_nan():
+    def sparse_attention(q, kv, indices):
+        keys = kv[indices.clamp(min=0), 0]
+        return (keys @ q[..., None]).squeeze(-1).masked_fill(indices < 0, -torch.inf).softmax(-1)[:, None] @ keys
+
+    found = account(sparse_attention, randn(2, 4), randn(9, 1, 4), tensor([[3, 7, -1], [0, 8, 4]]))
+    assert "indices: indices below c, or -1" in found and "kv[c, 1, b]" in found
+
+
+def test_lengths_go_past_a_clamp_if_the_example_does():
+    def recent(cache, steps):
+        return (cache * (torch.arange(cache.shape[1]) < steps[:, None])).sum(-1)
+
+    assert "steps: lengths from 0 to 3 * b" in account(recent, randn(2, 16), tensor([21, 7]))
+    assert "steps: lengths from 0 to b" in account(recent, randn(2, 16), tensor([11, 7]))
+
+
+def test_indices_that_add_up_to_a_size_are_no_counts():
+    assert "row_indices: indices below a" in account(
+        lambda table, row_indices: table[row_indices], randn(2, 3), tensor([0, 1, 0, 0, 1])
+    )
+
+
+def test_packed_values_have_a_scale_for_each_block():
+    def dequantized(packed, absmax, blocksize):
+        values = torch.stack([packed >> 4, packed & 15], 1).flatten()
+        return values * absmax.repeat_interleave(blocksize)[: len(values)]
+
+    found = account(dequantized, torch.randint(256, (128,), dtype=torch.uint8), randn(8), 32)
+    assert "b == (blocksize + 2 * a - 1) // blocksize" in found
+
+
+def test_free_integers_meet_the_sizes_that_they_are_compared_with():
+    def is_local(x, target, first, slack=0):
+        return x * ((target >= first) & (target < first + len(x) + slack))
+
+    example = randn(6), tensor([3, 45, 31, 59, 0, 33]), 30
+    x, target, first = failing_arguments(is_local, lambda *args: is_local(*args, slack=1), *example)
+    assert first + len(x) in target
