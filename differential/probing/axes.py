@@ -15,6 +15,7 @@ NAMES_A_SIZE = re.compile(r"dim|head|^n(um)?_(?!items|valid|non_)|(block|page|ba
 NAMES_SPLITS = re.compile(r"splits|split_?k|num_warps", re.IGNORECASE)
 """One with such a name says how many share the work, which is a kernel's own affair."""
 _NAMES_A_BLOCK = re.compile(r"(block|page)_size")
+_NAMES_NO_BATCH = re.compile(r"group|head")
 _PRIMES = (37, 41)
 """No usual count of heads makes up for so many rows."""
 
@@ -265,8 +266,9 @@ class Axes:
             return size in self.ignored or not NAMES_SPLITS.search(axis.name)
         if axis.name in self.prober.tensors or not NAMES_A_SIZE.search(axis.name):
             return False
-        is_width = self._is_last(size) and _NAMES_A_BLOCK.search(axis.name)
-        is_unrelated = axis not in self.spare and (size in self.spare or is_width)
+        is_width = self.is_last(size) and _NAMES_A_BLOCK.search(axis.name)
+        is_batch = size == next(iter(self.prober.base)) and _NAMES_NO_BATCH.search(axis.name)
+        is_unrelated = axis not in self.spare and (size in self.spare or is_width or is_batch)
         return not (is_unrelated or self._is_part(size, axis) or self._is_part(axis, size))
 
     def _is_part(self, part: Axis, whole: Axis) -> bool:
@@ -281,14 +283,21 @@ class Axes:
         is_loop = prober.run(prober.base | (self.growth[part] or {})).progress != prober.run(prober.base).progress
         return whole.position != 0 and whole not in self.spare and not is_loop
 
+    def _are_keys_and_values(self, names: tuple[str, str]) -> bool:
+        (keys, values), (x, y) = map(str.lower, names), map(self.prober.tensors.__getitem__, names)
+        renamed = keys.replace("key", "value"), keys.replace("k", "v", 1)
+        return values in renamed and keys != values and x.shape == y.shape and x.ndim > 0
+
     def _tie_keys_to_values(self) -> None:
         """No caller gives them other heads, pages or lengths. Their last axes do differ in some models."""
-        tensors = self.prober.tensors
-        for (first, x), (second, y) in itertools.permutations(tensors.items(), 2):
-            renamed = first.lower().replace("key", "value"), first.lower().replace("k", "v", 1)
-            if second.lower() in renamed and first.lower() != second.lower() and x.shape == y.shape:
-                for pair in ([Axis(first, k), Axis(second, k)] for k in range(x.ndim - 1)):
-                    self.tie(pair if pair[1] in self.twins(pair[0]) else [])
+        prober = self.prober
+        for first, second in filter(self._are_keys_and_values, itertools.permutations(prober.tensors, 2)):
+            x = prober.tensors[first]
+            # Wider values give wider results, unless a reshape to -1 has taken them for more rows.
+            wider = self.growth.get(Axis(second, x.ndim - 1))
+            is_absorbed = bool(wider and prober.run(prober.base | wider).shapes == prober.run(prober.base).shapes)
+            for pair in ([Axis(first, k), Axis(second, k)] for k in range(x.ndim - 1 + is_absorbed)):
+                self.tie(pair if pair[1] in self.twins(pair[0]) else [])
 
     def _tie_total(self, total: Axis) -> None:
         """Slices past the end raise no error, so the packed axes need not have grown with it."""
@@ -335,13 +344,15 @@ class Axes:
             if axis not in keys and stays_single([*keys, axis]):
                 keys.append(axis)
         queries = [axis for axis in members if axis not in keys]
-        if keys and not self._is_last(queries[0]) and self._places_keys(ones | dict.fromkeys(keys, size), keys):
+        if any(self._are_keys_and_values((a.name, b.name)) for a in queries for b in keys):
+            return
+        if keys and not self.is_last(queries[0]) and self._places_keys(ones | dict.fromkeys(keys, size), keys):
             self.leader |= {axis: axis for axis in members}
             self.tie(keys)
             self.tie(queries)
             self.claims.append(Formula(lambda q, k: (q == 1) | (q == k), (queries[0], self.leader[keys[0]])))
 
-    def _is_last(self, axis: Axis) -> bool:
+    def is_last(self, axis: Axis) -> bool:
         """That one is usually a width."""
         return axis.position == self.prober.tensors[axis.name].ndim - 1
 

@@ -146,6 +146,8 @@ class Description:
             claim(x, most + 1, None if structure.is_sorted else structure.sentinel)
             if structure.distinct == "all" and structure.sentinel is None and name not in self.batched:
                 named.stated(x, math.prod(x.shape[k] for k in range(self.ranks[name])) <= most + 1)
+            if structure.distinct == "rows" and structure.sentinel is None:
+                named.stated(x, x.shape[1] <= most + 1)
         if structure.is_sorted:
             named.stated(x, _is_sorted(x))
 

@@ -34,6 +34,8 @@ _NAMES_SEGMENTS = re.compile(r"sort|seg|seq|batch|group|row")
 _ACCUMULATES = re.compile(r"(scatter|index)_(add|reduce)")
 _CHANCE = 0.01
 """Indices that would be sorted so rarely in a random order are meant to be."""
+_EVEN_CHANCE = 0.5
+"""Random rows from a large table are more often distinct than not, which then shows nothing."""
 _FAR = 1 << 20
 """A value that is taken up to here has no limit. It is past any vocabulary."""
 _MODEST = 1 << 15
@@ -121,9 +123,9 @@ class Meaning:
                         [axis, *[each for each in axes.twins(axis) if each in involved and each not in formula.axes]]
                     )
                 return formula
-        for first, last in _last_blocks(involved, self.base, limit) if not self.is_refused else ():
-            if all(first.at(point) == value for point, value in measured):
-                return last
+        for seen, meant in [*_last_blocks(involved, self.base, limit), *_windows(involved)] * (not self.is_refused):
+            if all(seen.at(point) == value for point, value in measured):
+                return meant
         if involved or not (self.is_refused or self._selects_up_to(limit)):
             return None
         # Where two sizes set the same limit, as a padded axis and a table of its blocks do, neither moves it alone.
@@ -152,7 +154,7 @@ class Meaning:
             caches = {axis.name for axis in members}
             inner = [axis for axis in axes.classes if all(each.name in caches for each in axes.members(axis))]
             if (own := [axis for axis in inner if axis in axes.mixing]) and Axis(name, 1) in axes.spare:
-                page = max(own, key=given.__getitem__)
+                page = max(own, key=lambda axis: (not all(map(axes.is_last, axes.members(axis))), given[axis]))
                 axes.tie(axis for axis in own if axis in axes.twins(page))
                 found.append(Formula(lambda a, b: a * b, (Axis(name, 1), page)))
         spare = axes.spare.difference(axes.ignored, *pages.values())
@@ -190,7 +192,9 @@ class Meaning:
             return False
         tables = {each.name for axis in most.axes for each in axes.members(axis)}
         is_shared = tables.isdisjoint(each.name for each in axes.members(Axis(self.name, 0)))
-        if _NAMES_EXPERTS.search(self.name) or (repeats and is_shared):
+        count, width = rows.shape
+        log_chance = count * sum(math.log1p(-k / max(most.at(self.prober.given) + 1, width)) for k in range(width))
+        if _NAMES_EXPERTS.search(self.name) or (repeats and is_shared and log_chance < math.log(_EVEN_CHANCE)):
             return True
         return self._order_matters(self.known * 0, 1) and not self._order_matters(self._distinct(most), 1)
 
@@ -331,3 +335,12 @@ def _last_blocks(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[tupl
         k = (limit - 1) // max(base[count] - 1, 1)
         if k > 1:
             yield Formula(lambda n, k=k: (n - 1) * k + 1, (count,)), Formula(lambda n, k=k: n * k, (count,))
+
+
+def _windows(axes: Sequence[Axis]) -> Iterator[tuple[Formula, Formula]]:
+    """The length at which a sliding window has left the room that there is, and that room."""
+    sizes, integers = [axis for axis in axes if axis.position is not None], [a for a in axes if a.position is None]
+    factors = [*itertools.combinations(sizes, 1), *itertools.combinations(sizes, 2)]
+    for own, window, more in itertools.product(factors, integers, (-1, 0, 1)):
+        room = Formula(lambda *each: math.prod(each), own)
+        yield Formula(lambda w, *each, more=more: math.prod(each) + w + more, (window, *own)), room

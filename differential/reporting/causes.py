@@ -86,7 +86,10 @@ def _passes_when_small(shrinker: Shrinker, frame: Frame, **recipe: str) -> bool:
 def _example_sizes(shrinker: Shrinker, op: ProbedOperator) -> Iterator[Cause]:
     domain, origin, case = op.description, shrinker.origin, shrinker.case
     frame, slots = origin.frame, {slot.payload: slot for slot in (*origin.frame.tensors, *origin.frame.scalars)}
-    if domain.batch and case.arguments[name := domain.batch.name].ndim != domain.ranks[name]:
+    # With another choice of options, the ranks may vary where the example's do not.
+    other_ranks = [name for name, x in case.tensors() if domain.ranks.get(name, x.ndim) != x.ndim]
+    if other_ranks:
+        name = other_ranks[0]
         usual = [
             each
             for each in shrinker.space.frames

@@ -52,12 +52,17 @@ def described(error: BaseException) -> str:
     while True:
         frames += [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
         if cause.__cause__ is None or len(frames) > 1000:
-            return f"{type(error).__name__}: {str(error).strip():.600}{at_line(frames)}"
+            # Triton's compiler quotes the kernel's source, and leaves its reason to the cause.
+            shown = cause if type(error).__name__ == "CompilationError" else error
+            text = getattr(shown, "error_message", None) or str(shown).strip()
+            return f"{type(error).__name__}: {text:.600}{at_line(frames)}"
         cause = cause.__cause__
 
 
 _MISHAP = re.compile(r"error|fail|illegal|memory|status", re.IGNORECASE)
 """A launcher raises RuntimeError both to decline a size and to pass on what went wrong on its device."""
+_DECLINED_BY_TRITON = ("CompileTimeAssertionFailure", "OutOfResources")
+_TOO_LARGE_A_BLOCK = "exceeds triton maximum tensor numel"
 _SHAPE = re.compile(r"\w*shape|sizes?|strides?|dims")
 
 
@@ -81,7 +86,7 @@ def _is_deliberate(place: TracebackType) -> bool:
 
 def is_refusal(error: BaseException) -> bool:
     """Whether the kernel's own code has declined its arguments, and no library has stumbled over them."""
-    if type(error).__name__ == "CompileTimeAssertionFailure":
+    if type(error).__name__ in _DECLINED_BY_TRITON or _TOO_LARGE_A_BLOCK in str(error):
         return True
     cause = _cause(error)
     if cause is not None and not isinstance(cause, KeyError):  # that is a size missing from a table of kernels

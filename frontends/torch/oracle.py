@@ -163,7 +163,8 @@ class TorchOracle(ReferenceOracle):
 
     @cached_property
     def may_spread_nan(self) -> bool:
-        is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast"
+        # A scale that is applied after a sum of no terms meets its 0.
+        is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast" or self.case.is_empty
         return (is_free and self.case.holds(self._may_leak)) or self._explodes
 
     @property
