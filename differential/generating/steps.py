@@ -30,6 +30,8 @@ _COMB_COST, _COMB_CASES = 1 << 22, 512
 """The most elements, and the most cases, that go to the terms of one sum."""
 _SLIGHT = 2.0**-12
 """A parameter that is added to the mean of so few terms, as eps is, must not drown them."""
+_LEAST_BLOCK = 8
+"""An axis that cannot be shorter than this is taken to come in blocks."""
 _WIDE = 96
 """With every axis about this long, a result has enough elements to show the direction of its errors."""
 
@@ -155,9 +157,16 @@ class Core:
     def wide(self, budget: int) -> Iterator[Step]:
         """Many rows and many columns at once."""
         last = {self.frame.solver.leader[dim] for slot in self.frame.tensors for dim in self.frame.sizes[slot][-2:]}
-        sizes = self.nearest({dim: _WIDE for dim in self.frame.dims if dim in last}, budget)
+        wanted = [dim for dim in self.frame.dims if dim in last]
+        sizes = self.nearest(dict.fromkeys(wanted, _WIDE), budget)
         if sizes is not None:
             yield Step(self.frame, ["normal", "normal"], sizes=sizes)
+        # An axis that comes in blocks gets an odd count of them, since kernels take two or four at a time.
+        least = self._solved(dict.fromkeys(wanted, 1), BESIDE) or {}
+        blocks = {dim: size for dim in wanted if (size := least.get(dim, 1)) >= _LEAST_BLOCK}
+        odd = {dim: size * max(3, _WIDE // size | 1) for dim, size in blocks.items()}
+        if odd and (sizes := self.nearest(odd | {dim: _WIDE for dim in wanted if dim not in odd}, _COMB_COST)):
+            yield Step(self.frame, ["normal"], sizes=sizes)
 
     def long_sums(self, is_brief: bool) -> Iterator[Step]:
         """Each axis that is summed over, at a usual length and just past it."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opsem.differential.cases import Flaw, Verdict
-from opsem.differential.dtypes import Array, is_float, is_half
+from opsem.differential.dtypes import Array, is_float
 from opsem.differential.judging.bounded import bounded
 from opsem.differential.judging.expectation import Expectation
 from opsem.differential.judging.flaws import first_wrong
@@ -70,9 +70,10 @@ def compared(oracle: Oracle, arrays: Mapping[str, Array], most_runs: int = ALL_R
         return bounded(formula, arrays)[0]  # it knows better what right kernels make of extreme values
     if verdict.entries and verdict.entries.get("undecided", 0) <= found.entries.get("undecided", 0):
         found.entries = verdict.entries
-    if not found.flaw and not oracle.is_exact and (finer := oracle.finer):
-        each = zip(arrays.items(), finer.values, strict=True)
-        wide = {name: right if is_half(x.dtype) else x for (name, x), right in each}
+    if not found.flaw and not oracle.is_exact and oracle.finer:
+        finer, coarse = oracle.finer
+        each = zip(arrays.items(), finer.values, coarse, strict=True)
+        wide = {name: right if is_coarse else x for (name, x), right, is_coarse in each}
         found.flaw = _by_simulation(finer, wide, most_runs).flaw
     found.worst = verdict.worst
     return found

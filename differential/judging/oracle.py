@@ -82,8 +82,8 @@ class Oracle(ABC):
         return self.is_gradient
 
     @property
-    def finer(self) -> Oracle | None:
-        """If halves are only read and written: an oracle in float32, for the results that are not halves."""
+    def finer(self) -> tuple[Oracle, list[bool]] | None:
+        """An oracle in float32, if some result owes nothing to half precision. For each result, whether it does."""
         return None
 
     def following(self, arrays: Sequence[Array]) -> Oracle:

@@ -251,7 +251,7 @@ class Survey:
     @property
     def scans_matrices(self) -> bool:
         """Whether it has sums in a loop over time, which a scan by chunks turns into products of matrices."""
-        return bool(self.time_axes) and any(kind.startswith("sum ") for kind in self.usual.work)
+        return bool(self.time_axes) and any(kind.startswith(("sum ", "terms of ")) for kind in self.usual.work)
 
     def _find_ranks(self) -> None:
         """Other axes may stand for the first, if the results are then the same numbers."""

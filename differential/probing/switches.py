@@ -26,6 +26,7 @@ class _Truth:
 
     def __init__(self, value: int) -> None:
         self.value = value
+        self.compared: set[int] = set()
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -33,6 +34,7 @@ class _Truth:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, int):
             raise TypeError("it is compared with what is no constant")
+        self.compared.add(int(other))
         return other == self.value
 
 
@@ -51,6 +53,14 @@ def is_flag(prober: Prober, name: str) -> bool:
         return False
     others = (prober.changed(prober.base, {name: value}) for value in _NO_FLAGS)
     return all(is_same(run, on) or is_same(run, off) for run in others)
+
+
+def modes(prober: Prober, name: str) -> list[int]:
+    """The other values of a flag: 0 or 1, and each constant that the reference compares it with."""
+    truths = [_Truth(0), _Truth(1)]
+    for truth in truths:
+        prober.changed(prober.base, {name: truth})
+    return sorted({0, 1}.union(*[truth.compared for truth in truths]) - {prober.example[name]})
 
 
 def tuning_values(name: str, given: int) -> list[int]:

@@ -4,9 +4,9 @@ import importlib
 import inspect
 import io
 import sys
-from annotationlib import Format, get_annotations
+from annotationlib import Format, ForwardRef, call_evaluate_function, get_annotations
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAliasType
 
 import cloudpickle
 
@@ -45,6 +45,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _jit, (thing.fn, {name: given[name] for name in _JIT_OPTIONS if given.get(name)})
         if inspect.isfunction(thing) and thing.__annotate__:
             return self._annotated(thing)
+        if isinstance(thing, ForwardRef):  # it holds all the globals of its module
+            return ForwardRef, (thing.__forward_arg__,)
+        if isinstance(thing, TypeAliasType) and thing.__module__ == "__main__":  # the other process has another
+            return TypeAliasType, (thing.__name__, call_evaluate_function(thing.evaluate_value, Format.FORWARDREF))
         if isinstance(thing, Sort):
             return _sort, (thing.name, *thing.parts)
         if isinstance(thing, Term):

@@ -1,7 +1,8 @@
 """The oracle of a PyTorch reference is the reference itself, in float64."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +26,7 @@ from opsem.differential.probing.recurrences import DECAY
 from opsem.differential.probing.surveys import Survey
 from opsem.differential.running.harness import Slot, slots_in
 from opsem.frontends.torch.references import Reference
-from opsem.frontends.torch.scans import Scan, regrouped, whole_sequences, with_operands_rounded
+from opsem.frontends.torch.scans import Scan, later_steps, regrouped, whole_sequences, with_operands_rounded
 from opsem.frontends.torch.watching import Findings, Watching
 from opsem.frontends.torch.widening import name_of_dtype
 from opsem.reference.bounds.simulation import Narrowing, Simulation
@@ -36,6 +37,7 @@ _MOST_EQUAL = 4
 """Runs in random orders find every element that depends on a tie of so few."""
 _HUGE = 2.0**64
 """Its square overflows float32."""
+_LEAST_FLOAT32 = float(np.finfo(np.float32).min)
 _LONG_LOOP = 300
 """A run with so many more operations than a few times the example's has gone round a Python loop."""
 
@@ -163,16 +165,22 @@ class TorchOracle(ReferenceOracle):
 
     @cached_property
     def may_spread_nan(self) -> bool:
+        found = self._found
+        is_masking = found.spreads_nan and (found.masks_infinity or self.case.holds(lambda x: ~(x < np.inf)))
         # A scale that is applied after a sum of no terms meets its 0.
-        is_free = self._found.spreads_nan or self.is_gradient or self.precision == "fast" or self.case.is_empty
+        is_free = is_masking or self.is_gradient or self.precision == "fast" or self.case.is_empty
         return (is_free and self.case.holds(self._may_leak)) or self._explodes
 
     @property
     def _explodes(self) -> bool:
-        """Whether a recurrence overflows on finite values. A scan by chunks then spoils earlier steps too."""
+        """Whether a recurrence overflows on finite values. A scan by chunks then spoils earlier steps too.
+
+        The least float and -inf are no sign of that: they stand for states that cannot be reached.
+        """
         if not self._survey.time_axes or self.case.holds(lambda x: ~np.isfinite(x)):
             return False
-        return not all((np.abs(x) < self.units.sum_limit).all() for x in self._values if is_float(x.dtype))
+        floats = [x[~np.isneginf(x) & ~np.isclose(x, _LEAST_FLOAT32)] for x in self._values if is_float(x.dtype)]
+        return any((np.abs(x) >= self.units.sum_limit).any() for x in floats)
 
     def _may_leak(self, x: Array) -> Array:
         """Which of its elements are not finite, and are no garbage past the lengths of the sequences."""
@@ -186,17 +194,25 @@ class TorchOracle(ReferenceOracle):
     @cached_property
     def _reached(self) -> list[Array]:
         """By an infinite product. A scan by chunks masks by position, so any step may also reach those before it."""
+        spoiling = copy.copy(self)
+        spoiling._spoils_products = True
+        found = spoiling._nan_from(whole_sequences)
+        if self._found.has_infinite_gate or not self._survey.time_axes:  # a chunk subtracts running sums of decays
+            return found
+        later, by_products = self._nan_from(later_steps), spoiling._nan_from(lambda marks, *_: marks & False)
+        return [(a & ~b) | c for a, b, c in zip(found, later, by_products, strict=True)]
+
+    def _nan_from(self, steps: Callable[[Array, int, Array], Array]) -> list[Array]:
+        """The results that these steps reach. They are chosen by those that are not finite, and by the sequences."""
 
         def marked(name: str, x: Array) -> Array:
             axis = self._survey.time_axes.get(name)
             if axis is None:  # an infinite decay of all steps leaves NaN in the differences of its running sums
                 is_decay = self._survey.description.ranges.get(name) == DECAY
                 return np.where(np.isinf(x), np.nan, x) if is_decay else x
-            return np.where(whole_sequences(self._may_leak(x), axis, self._lengths(x.shape[axis])), np.nan, x)
+            return np.where(steps(self._may_leak(x), axis, self._lengths(x.shape[axis])), np.nan, x)
 
-        made = copy.copy(self)
-        made._spoils_products = True
-        return [np.isnan(x) for x in made.run(self.case.with_tensors(marked), None)]
+        return [np.isnan(x) for x in self.run(self.case.with_tensors(marked), None)]
 
     def _lengths(self, total: int) -> Array:
         """Of the sequences that are packed on an axis of this size."""
@@ -240,29 +256,31 @@ class TorchOracle(ReferenceOracle):
         return hidden if self._reference.uses_orders else []
 
     @cached_property
-    def finer(self) -> Oracle | None:
+    def finer(self) -> tuple[Oracle, list[bool]] | None:
         if self.is_gradient or self.precision not in ("standard", "fused", "fast") or not self.case.is_ordinary:
             return None
-        if not is_half(self.format) or all(is_half(slot.dtype) for slot in slots_in(self.slots)):
+        halves = [is_half(slot.dtype) for slot in slots_in(self.slots)]
+        if not is_half(self.format) or all(halves):
             return None
-        if self._found.computes_in_half if self._half else self._would_compute_in_half():
+        from_halves = self._found.from_halves if self._half else self._would_come_from_halves()
+        if not from_halves or all(coarse := [*map(operator.or_, halves, from_halves, strict=True)]):
             return None
         made = TorchOracle(self.case, self.precision, self._reference, None, self._survey, self._orders, "float32")
         made.before_run = self.before_run
-        return made
+        return made, coarse
 
-    def _would_compute_in_half(self) -> bool:
+    def _would_come_from_halves(self) -> Sequence[bool] | None:
         """If the reference were given the dtypes of the case, which are not its example's."""
         reference, half = self._reference, getattr(torch, str(self.format))
         if reference.state.tensors:  # they would have to change their dtypes too
-            return True
+            return None
         dtypes = {name: getattr(torch, x.dtype.name) for name, x in self.case.tensors() if x.dtype.kind not in "iu"}
         mode = Watching({}, half, None, {}, half)
         try:
             reference.values(reference.tensors(self.case.arguments, dtypes), mode)
         except RuntimeError, TypeError, ValueError, AssertionError:  # it is written for one dtype
-            return True
-        return mode.found.computes_in_half
+            return None
+        return mode.found.from_halves
 
     def following(self, arrays: Sequence[Array]) -> Oracle:
         found = self

@@ -19,7 +19,7 @@ from opsem.differential.operators import ProbedOperator
 from opsem.differential.probing.description import Description
 from opsem.differential.probing.probes import Axis, is_integers
 from opsem.differential.probing.surveys import Refusal, Survey
-from opsem.differential.probing.switches import limiting_value, off_value, other_branch
+from opsem.differential.probing.switches import limiting_value, modes, off_value, other_branch
 from opsem.differential.probing.wording import Wording
 from opsem.differential.reporting.snippets import name_of as name_of_function
 from opsem.differential.running.libraries import Adapter
@@ -200,6 +200,10 @@ class Probed(ProbedOperator, HasReference):
         choices = {name: [] if name in self._tensors else [value] for name, value in self.example.items()}
         choices |= {name: [*choices[name], *values] for name, values in self.also.items()}
         prober, usual = self.survey.prober, self.survey.usual
+
+        def taken(name: str, values: Sequence[int]) -> list[int]:
+            return [x for x in values if prober.accepted(prober.arguments(prober.base, {name: x}))]
+
         free = [(k, v) for k, v in self.example.items() if type(v) in (bool, float) and k not in self.also]
         for name, value in free[:MOST_VARIED]:
             other = other_value(value) if value or type(value) is bool else 0.25
@@ -211,12 +215,11 @@ class Probed(ProbedOperator, HasReference):
         for name, other in [pair for pair in branches if pair[1] is not None][:MOST_VARIED]:
             choices[name].append(other)
         for name in self._flags[:MOST_VARIED]:
-            if prober.accepted(prober.arguments(prober.base, {name: 1 - self.example[name]})):
-                choices[name].append(1 - self.example[name])
+            choices[name] += taken(name, modes(prober, name))
         choices |= {name: [] for name in self._integers}
         choices |= {name: [off_value(self.example[name])] for name in self._switches}
         for name, others in self._axes.items():
-            choices[name] += [x for x in others if prober.accepted(prober.arguments(prober.base, {name: x}))]
+            choices[name] += taken(name, others)
         return choices
 
     @cached_property

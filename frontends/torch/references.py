@@ -106,8 +106,10 @@ class Reference:
         return [*results_in(self._returned(own, others)), *[own[name] for name in self.left]]
 
     def values(self, given: Mapping[str, Any], mode: Widening | None = None) -> list[Array]:
-        with torch.no_grad(), (mode or self.plain()).running():
+        mode = mode or self.plain()
+        with torch.no_grad(), mode.running():
             results = self.results(given)
+        mode.returned(results)
         return [*map(taken, results)]
 
     def gradients(

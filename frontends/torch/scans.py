@@ -75,3 +75,9 @@ def whole_sequences(marks: Array, axis: int, lengths: Array) -> Array:
     return (
         np.logical_or.reduceat(marks, lengths.cumsum() - lengths, axis).repeat(lengths, axis) if marks.size else marks
     )
+
+
+def later_steps(marks: Array, axis: int, lengths: Array) -> Array:
+    """The marked steps, and those after them in their sequences."""
+    sequences = np.split(marks, lengths.cumsum()[:-1], axis)
+    return np.concatenate([np.logical_or.accumulate(each, axis) for each in sequences], axis)

@@ -23,6 +23,7 @@ from opsem.frontends.torch.widening import VIEWS, Widening, name_of_dtype, tenso
 from opsem.reference.bounds.simulation import Simulation
 from opsem.reference.bounds.units import unit_roundoff
 
+_MASKS = ("where", "masked_fill")
 _MASKED_OUT = -1e4
 """A score that is set this low is meant to get no weight."""
 
@@ -41,12 +42,19 @@ class Findings:
     steps: int = 0
     rounds: bool = False
     jumps: bool = False
-    computes_in_half: bool = False
-    """A product of matrices counts if a kernel would have to round an operand for the tensor cores."""
+    from_halves: Sequence[bool] = ()
+    """For each result, whether it depends on what is computed in half precision.
+
+    A product of matrices counts if a kernel would have to round an operand for the tensor cores.
+    """
     has_open_order: bool = False
     """Whether a ranking has met computed values that are equal in the kernel's format."""
     spreads_nan: bool = False
     """Whether a NaN has met an operation in which right kernels let it reach other elements."""
+    masks_infinity: bool = False
+    """Whether -inf may have become NaN, or have met such an operation otherwise than as a masked score."""
+    has_infinite_gate: bool = False
+    """Whether a function of one argument has met an infinity, as a decay that resets its state does."""
     has_infinite_product: bool = False
     """A kernel may regroup it, and so meet ∞ - ∞ or 0·∞."""
     coarsest: str | None = None
@@ -91,6 +99,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
 
     def turn_back(self) -> None:
         self.simulation = self.simulation and replace(self.simulation, is_backward=True)
+
+    def returned(self, results: Sequence[torch.Tensor]) -> None:
+        self.found.from_halves = [_Source.HALF_ARITHMETIC in _sources(self._widened(y)) for y in results]
 
     def _widened(self, value: Any) -> Any:
         wide = super()._widened(value)
@@ -159,8 +170,9 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
             any(x.is_floating_point() or x.is_complex() for x in made or tensors_in(args[:1])) and not is_move
         )
         found.rounds |= gives_floats and family is not Family.EXACT
-        if self._half and gives_floats and not found.computes_in_half:
-            found.computes_in_half = _may_compute_in_half(function, args, dtype, self._half)
+        if self._half and gives_floats and _may_compute_in_half(function, args, dtype, self._half):
+            for x in made or tensors_in(args[:1]):
+                _sources(x).add(_Source.HALF_ARITHMETIC)
         is_step = name_of(function) in STEPS or kwargs.get("rounding_mode") is not None
         is_cast = family is Family.CAST and self.rounds_to(dtype)
         has_floats = any(x.is_floating_point() for x in tensors_in(args))
@@ -173,12 +185,23 @@ class Watching(Widening):  # type: ignore[no-untyped-call]
         if found.rounds and has_floats and is_ranking(function):
             found.has_open_order |= has_near_tie(function, args, kwargs, result, self._half or torch.float32)
         if self._follows_data:
-            found.spreads_nan |= _spreads_nan(name_of(function), tensors_in(args), result)
-            infinite = _infinite_products(function, tensors_in(args), result, dtype)
-            if infinite is not None and infinite.any():
-                found.has_infinite_product = True
-                if self.spoils_products:
-                    result.masked_fill_(infinite, torch.nan)
+            self._note_extremes(function, tensors_in(args), result, dtype)
+
+    def _note_extremes(self, function: Any, given: Sequence[torch.Tensor], result: Any, dtype: torch.dtype) -> None:
+        found, family, name = self.found, family_of(function), name_of(function)
+        data = [x for x in given if x.is_floating_point() and _Source.DATA in _sources(x)]
+        if _spreads_nan(name, given, result):
+            found.spreads_nan = True
+            found.masks_infinity |= name not in _MASKS or not all((x < torch.inf).all() for x in data)
+        if family is Family.PRODUCT or (name == "mul" and len(data) > 1):
+            found.masks_infinity |= any(x.isneginf().any() for x in given[-2:])
+        if family in (Family.FUNCTION, Family.ACTIVATION) and len(data) == 1:
+            found.has_infinite_gate |= any(x.isinf().any() for x in (data[0], *tensors_in([result])))
+        infinite = _infinite_products(function, given, result, dtype)
+        if infinite is not None and infinite.any():
+            found.has_infinite_product = True
+            if self.spoils_products:
+                result.masked_fill_(infinite, torch.nan)
 
     def _ordered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
         """Equal elements may come in any order, unless the sort is stable."""
@@ -208,6 +231,7 @@ class _Source(Enum):
 
     DATA = auto()
     HALF = auto()
+    HALF_ARITHMETIC = auto()
     PLACES = auto()
     WHOLE = auto()
 
@@ -253,7 +277,7 @@ def _spreads_nan(name: str, given: Sequence[torch.Tensor], result: Any) -> bool:
     if "attention" in name or name == "convolution":
         floats = [x for x in given if x.is_floating_point()]
         return not all(x.isfinite().all() for x in floats[:3])
-    if name not in ("where", "masked_fill"):
+    if name not in _MASKS:
         return False
     mask = given[0] if name == "where" else given[1]
     return _Source.DATA not in _sources(mask) and result.is_floating_point() and bool((result <= _MASKED_OUT).any())
@@ -263,6 +287,8 @@ def _may_compute_in_half(function: Any, args: Sequence[Any], dtype: torch.dtype,
     family = family_of(function)
     if family in (Family.EXACT, Family.CAST):
         return False
+    if any(_Source.HALF_ARITHMETIC in _sources(x) for x in tensors_in(args)):
+        return True
     if family is Family.PRODUCT and not is_half(dtype):
         return not all(torch.equal(x.to(half).double(), x) for x in tensors_in(args))
     return is_half(dtype) or "attention" in name_of(function)

@@ -178,6 +178,9 @@ class Widening(TorchDispatchMode):
     def turn_back(self) -> None:
         """What follows is the backward pass."""
 
+    def returned(self, results: Sequence[torch.Tensor]) -> None:
+        """The forward pass has given these."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the wrapper that this asks for costs more than a small operation

@@ -1,5 +1,7 @@
 """`opsem.check(reference, kernel, example=...)`. benchmarks/reported.py has more faults, from public bug reports."""
 
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -313,3 +315,24 @@ def test_annotations_may_use_names_that_only_a_type_checker_imports(isolate):
 
     assert failure_of(doubled, tripled, (randn(3, 4),), isolate=isolate).kind == "wrong value"
     assert tripled.__annotate__ is not None
+
+
+def test_a_script_with_an_alias_and_a_dataclass_reaches_a_worker(tmp_path):
+    script = """if True:
+        import dataclasses, threading, torch, opsem
+
+        unrelated = threading.Lock()
+        type Matrix = torch.Tensor
+
+        @dataclasses.dataclass
+        class Meta:
+            w: OnlyForTypeCheckers
+
+        def scaled(x: Matrix, meta):
+            return x * meta.w
+
+        example = torch.randn(3), Meta(torch.randn(3))
+        opsem.check(scaled, scaled, example=example, isolate=True, effort="quick", max_size=3, ranks=[1])
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

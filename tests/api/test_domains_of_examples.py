@@ -429,3 +429,35 @@ def test_free_integers_meet_the_sizes_that_they_are_compared_with():
     example = randn(6), tensor([3, 45, 31, 59, 0, 33]), 30
     x, target, first = failing_arguments(is_local, lambda *args: is_local(*args, slack=1), *example)
     assert first + len(x) in target
+
+
+def test_a_flag_gets_each_constant_that_it_is_compared_with():
+    def clipped(x, bits):
+        return x if bits == 0 else x.clamp(-8, 7) if bits == 4 else x.sign()
+
+    assert "bits=0 or 1 or 4" in account(clipped, randn(4, 8), 0)
+
+
+def test_a_sliding_window_leaves_lengths_within_their_pages():
+    def recent(k_cache, v_cache, table, lengths, window):
+        width = k_cache.shape[2]
+        rows = [
+            [cache[pages].reshape(-1, width)[max(0, n - window) : n] for cache in (k_cache, v_cache)]
+            for pages, n in zip(table, lengths.tolist(), strict=True)
+        ]
+        return torch.stack([k.sum(-1) @ v[: len(k)] for k, v in rows])
+
+    found = account(recent, randn(7, 4, 8), randn(7, 4, 8), tensor([[1, 5, 6], [2, 0, 3]]), tensor([7, 10]), 5)
+    assert "v_cache[a, b, c]" in found and "lengths: lengths from 0 to e * b" in found
+
+
+def test_random_rows_from_a_large_table_are_not_taken_to_be_distinct():
+    positions = tensor([[3, 90, 41], [90, 7, 66]])
+    assert "positions: indices below a" in account(lambda table, positions: table[positions], randn(99, 4), positions)
+
+
+def test_a_failure_at_a_rank_that_only_another_axis_allows_is_explained():
+    x, dim = failing_arguments(
+        lambda x, dim: x.cumsum(dim), lambda x, dim: x.cumsum(dim) * (x.ndim > 1), randn(3, 4), 1
+    )
+    assert x.ndim == 1 and dim in (0, -1)

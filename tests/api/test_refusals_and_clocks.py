@@ -165,3 +165,12 @@ def test_a_kernel_that_wants_too_much_memory_for_a_long_axis_gets_an_error():
 def test_too_much_memory_for_a_short_axis_is_a_fault():
     report = checked(torch.relu, lambda x: x.relu() if len(x) != 1 else torch.empty(1 << 50), torch.randn(8))
     assert "can't allocate memory" in report.failures[0].message
+
+
+def test_an_axis_of_blocks_gets_an_odd_count_beside_another_long_axis():
+    def in_pairs(x):
+        assert x.shape[1] % 64 == 0 and x.shape[1]
+        return x.sum(1) if len(x) <= 64 else x[:, : max(64, x.shape[1] // 128 * 128)].sum(1)
+
+    (x,) = checked(lambda x: x.sum(1), in_pairs, torch.randn(4, 128), ranks=[2], max_failures=1).failures[0].args
+    assert len(x) > 64 and x.shape[1] % 128 == 64

@@ -1,5 +1,7 @@
 """Scans by chunks, beside references that go over time step by step."""
 
+from itertools import accumulate
+
 import numpy as np
 import pytest
 
@@ -95,12 +97,13 @@ def test_tf32_covers_products_that_the_reference_spells_without_matrices(referen
     assert "where rounding explains" in flaw(own, lambda *a: truncated(*a) * 1.02, x, dt, "tf32").message
 
 
-def test_a_float32_state_beside_halves_may_have_rounded_operands_but_has_to_add_them_in_float32():
+@pytest.mark.parametrize("reading", [lambda k, state: state.sum(0), lambda k, state: k.float() @ state.float()])
+def test_a_float32_state_beside_halves_may_have_rounded_operands_but_has_to_add_them_in_float32(reading):
     def scan(k, v, kept=torch.float32):
         state, read = 0, []
         for t in range(len(k)):
             state = (state + k[t].float()[:, None] * v[t].float()).to(kept)
-            read.append(state.sum(0))
+            read.append(reading(k[t], state))
         return torch.stack(read).bfloat16(), state.float()
 
     own = from_example(lambda k, v: scan(k, v), (torch.randn(4, 3).bfloat16(), torch.randn(4, 5).bfloat16()), {})
@@ -140,3 +143,47 @@ def test_the_gradient_of_a_decay_may_come_from_differences_of_the_others():
     assert by_differences[0].any() and not dg[0].any()
     assert judge(oracle, (dx, by_differences)).flaw is None
     assert "out[1]" in judge(oracle, (dx, by_differences * np.float32(1.001))).flaw.message
+
+
+def verdict_on(reference, kernel, example, *args):
+    """At one input, which need not be ordinary."""
+    own = from_example(reference, example, {})
+    case = Case(own, dict(zip(own.example, map(as_array, args), strict=True)), dtype=np.dtype("float32"))
+    return judge(oracle_for(case, "standard"), kernel(*args).numpy())
+
+
+def unguarded_logaddexp(a, b):
+    top = torch.maximum(a, b)
+    return top + ((a - top).exp() + (b - top).exp()).log()
+
+
+def test_states_that_cannot_be_reached_are_no_overflow():
+    def lattice(x, add=torch.logaddexp):
+        is_first = torch.arange(x.shape[1]) == 0
+        rows = [x[0].masked_fill(~is_first, -torch.inf)]
+        for step in x[1:]:
+            rows.append(add(rows[-1], rows[-1].roll(1).masked_fill(is_first, -torch.inf)) + step)
+        return torch.stack(rows)
+
+    x = torch.ones(4, 3)
+    verdict = verdict_on(lambda x: lattice(x), lambda x: lattice(x, unguarded_logaddexp), [x], x)
+    assert "out[2, 2] should be 3.0, but is nan" in verdict.flaw.message
+
+
+def test_a_masked_step_excuses_no_nan_in_later_ones():
+    def running(x, add=torch.logaddexp):
+        return torch.stack([*accumulate(x, add)])
+
+    x = torch.tensor([-torch.inf, -torch.inf, 0, 1])
+    verdict = verdict_on(lambda x: running(x), lambda x: running(x, unguarded_logaddexp), [torch.randn(5)], x)
+    assert "out[2] should be 0.0, but is nan" in verdict.flaw.message
+
+
+def test_a_causal_mask_excuses_no_nan_from_an_added_padding_mask():
+    def weights(scores, bias):
+        return (scores + bias).masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).softmax(-1)
+
+    args = torch.ones(3, 3), torch.tensor([-torch.inf, 0, 0])
+    example = torch.randn(4, 4), torch.randn(4)
+    assert verdict_on(weights, weights, example, *args).flaw is None
+    assert "but is nan" in verdict_on(weights, lambda s, b: weights(s, b) + 0 * b[0], example, *args).flaw.message

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from opsem.differential.running.blame import described, is_refusal
+
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
 
@@ -235,6 +237,12 @@ def test_an_offset_that_wraps():
         _copy[(1, 3)](x, torch.empty(3, dtype=torch.int8), 1, x.stride(0))
     assert caught.value.kind == "overflow"
     assert f"program (0, 2, 0) of _copy, an int32 offset wraps from {2**31} to {-(2**31)}" in str(caught.value)
+
+
+def test_a_block_that_is_too_large_for_triton_is_a_refusal():
+    with opsem.emulate(), pytest.raises(triton.CompilationError) as caught:
+        _double[(1,)](torch.zeros(1), torch.zeros(1), 1, BLOCK=1 << 21)
+    assert is_refusal(caught.value) and described(caught.value).startswith("CompilationError: numel (2097152) exceeds")
 
 
 def test_a_grid_that_cuda_refuses():
