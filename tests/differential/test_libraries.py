@@ -23,7 +23,7 @@ def reports(library, *only, **options):
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_every_binding_passes_in_float32(library):
-    found = reports(library, effort="quick", max_size=40)
+    found = reports(library, effort="quick", max_size=40, layouts=["contiguous", "transposed"])
     assert len(found) > 20
     for report in [report for report in found if not report.ok]:  # PyTorch's attention gives 0 for a NaN in a query
         assert library == "torch" and report.operator.endswith("attention"), report
