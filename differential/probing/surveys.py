@@ -248,6 +248,11 @@ class Survey:
         loops = [axis for axis, point in longer if self.prober.run(point).work[STEPS] > usual]
         return time_axes(self.prober, map(self.axes.members, loops))
 
+    @cached_property
+    def has_infinite_steps(self) -> bool:
+        """Whether the example has them, as a gate that resets the state does."""
+        return any(np.isinf(self.prober.tensors[name].flat[:SMALL]).any() for name in self.time_axes)
+
     @property
     def scans_matrices(self) -> bool:
         """Whether it has sums in a loop over time, which a scan by chunks turns into products of matrices."""

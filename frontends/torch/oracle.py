@@ -197,7 +197,8 @@ class TorchOracle(ReferenceOracle):
         spoiling = copy.copy(self)
         spoiling._spoils_products = True
         found = spoiling._nan_from(whole_sequences)
-        if self._found.has_infinite_gate or not self._survey.time_axes:  # a chunk subtracts running sums of decays
+        # A chunk subtracts running sums of decays, unless the example shows that infinite ones are meant.
+        if (self._found.has_infinite_gate and not self._survey.has_infinite_steps) or not self._survey.time_axes:
             return found
         later, by_products = self._nan_from(later_steps), spoiling._nan_from(lambda marks, *_: marks & False)
         return [(a & ~b) | c for a, b, c in zip(found, later, by_products, strict=True)]

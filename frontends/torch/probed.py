@@ -348,6 +348,8 @@ class Probed(ProbedOperator, HasReference):
         wording = Wording(self.description, self.example)
         varied = [self.domain, *wording.varied(), *([] if self.is_strict else self._hard.account())]
         fixed = [*wording.fixed(), *[p.name for p in self.parameters if p.type is None and len(p.choices) == 1]]
+        if "the ranks" in fixed and any(self._variant(trace.options)[1].description.batch for trace in self.traces()):
+            fixed[fixed.index("the ranks")] = "the ranks, with the example's options"
         fixed += [f"the layout of {name}" for name in self.contiguous]
         fixed += ["the weights"] * bool(self._state.tensors)
         lines = [f"varied: {line}" for line in varied] + [f"not varied: {'; '.join(fixed)}"] * bool(fixed)

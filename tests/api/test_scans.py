@@ -187,3 +187,16 @@ def test_a_causal_mask_excuses_no_nan_from_an_added_padding_mask():
     example = torch.randn(4, 4), torch.randn(4)
     assert verdict_on(weights, weights, example, *args).flaw is None
     assert "but is nan" in verdict_on(weights, lambda s, b: weights(s, b) + 0 * b[0], example, *args).flaw.message
+
+
+def test_an_infinite_gate_excuses_nan_unless_the_example_has_one():
+    def gated(x, g):
+        state = 0
+        return torch.stack([state := state * g[t].exp() + x[t] for t in range(len(x))])
+
+    def chunked(x, g):
+        return (g.cumsum(0)[:, None] - g.cumsum(0)).tril().exp().tril() @ x
+
+    x, resetting = torch.ones(4), torch.tensor([-1, -torch.inf, -1, -1])
+    assert verdict_on(gated, chunked, (x, -torch.rand(4)), x, resetting).flaw is None
+    assert "but is nan" in verdict_on(gated, chunked, (x, resetting), x, resetting).flaw.message
