@@ -41,6 +41,8 @@ class Axes:
         """Those whose further elements are not used."""
         self.ignored = {axis for axis in self.spare if self._is_ignored(axis)}
         self._tie_equal()
+        for axis in [axis for axis in self.classes if axis in self.spare and axis.position is not None]:
+            self.tie([axis, *[other for other in self.twins(axis) if self._cuts_short(axis, other)]])
         self._tie_keys_to_values()
         for lead in self.classes if widens else ():
             self._free_queries(lead)
@@ -244,7 +246,16 @@ class Axes:
         if self._is_table(axis) != self._is_table(other):
             return False
         needs = [changes for seed, changes in self.growth.items() if changes and seed not in (axis, other)]
+        if axis.name == other.name and not any(axis in each for each in needs):  # as a cache's pages and their size
+            return False
         return axis.position == other.position or all((axis in each) == (other in each) for each in needs)
+
+    def _cuts_short(self, axis: Axis, other: Axis) -> bool:
+        """Whether the other only gets its due if this one grows too, as scores for more experts than have weights."""
+        if other not in self.mixing or other.position is None or self.leader[axis] == self.leader[other]:
+            return False
+        alone, both = self.longer(other), self.longer(other, axis)
+        return bool(alone and both and not self.prober.run(both).is_like(self.prober.run(alone)))
 
     def _is_table(self, axis: Axis) -> bool:
         """Whether rows of floats are looked up, where other first axes of their length are gone through together."""
@@ -292,11 +303,7 @@ class Axes:
         """No caller gives them other heads, pages or lengths. Their last axes do differ in some models."""
         prober = self.prober
         for first, second in filter(self._are_keys_and_values, itertools.permutations(prober.tensors, 2)):
-            x = prober.tensors[first]
-            # Wider values give wider results, unless a reshape to -1 has taken them for more rows.
-            wider = self.growth.get(Axis(second, x.ndim - 1))
-            is_absorbed = bool(wider and prober.run(prober.base | wider).shapes == prober.run(prober.base).shapes)
-            for pair in ([Axis(first, k), Axis(second, k)] for k in range(x.ndim - 1 + is_absorbed)):
+            for pair in ([Axis(first, k), Axis(second, k)] for k in range(prober.tensors[first].ndim - 1)):
                 self.tie(pair if pair[1] in self.twins(pair[0]) else [])
 
     def _tie_total(self, total: Axis) -> None:

@@ -1,9 +1,9 @@
 """Making an axis longer, with as few others as the reference needs to go on."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from opsem.differential.probing.probes import Axis, Point, Prober
+from opsem.differential.probing.probes import KEPT_AXES, Axis, Point, Prober
 
 type Growth = dict[Axis, Point | None]
 """For each axis, the changes with which it can be longer."""
@@ -70,10 +70,31 @@ def grown(prober: Prober, base: Point, changes: Point, known: Growth | None) -> 
         if best is None:
             return None
         changes, run = changes | best[0], best[1]
+    changes = _fewest(changes, lambda fewer: bool(prober.run(base | fewer)))
+    return _past_reshapes(prober, base, changes)
+
+
+def _fewest(changes: Point, suffice: Callable[[Point], bool]) -> Point:
     for axis in [*changes][1:]:
         fewer = {other: size for other, size in changes.items() if other != axis}
-        changes = fewer if prober.run(base | fewer) else changes
+        changes = fewer if suffice(fewer) else changes
     return changes
+
+
+def _past_reshapes(prober: Prober, base: Point, changes: Point) -> Point:
+    """`cache.view(-1, heads, width)` takes a wider cache for a longer one, which no caller means."""
+    (seed, target), usual = next(iter(changes.items())), prober.run(base).work[KEPT_AXES]
+
+    def keeps_axes(others: Point) -> bool:
+        run = prober.run(base | others)
+        return bool(run) and run.work[KEPT_AXES] >= usual
+
+    if seed.position is None or keeps_axes(changes):
+        return changes
+    equal = [axis for axis in base if axis.position is not None and base[axis] == base[seed]]
+    alike = [axis for axis in equal if prober.place(axis) == prober.place(seed)]
+    ways = (changes | dict.fromkeys(axes, target) for axes in (alike, equal))
+    return next((_fewest(way, keeps_axes) for way in ways if keeps_axes(way)), changes)
 
 
 def growth_of(prober: Prober) -> Growth:

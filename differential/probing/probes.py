@@ -15,6 +15,8 @@ from opsem.differential.dtypes import Array, Shape, is_float
 
 SMALL = 1 << 16
 """The most elements of an example that is probed as it is."""
+KEPT_AXES = "kept axes"
+"""Among a run's work: how many last axes have kept their sizes where a reshape has merged the first ones."""
 _MOST_ELEMENTS = 1 << 26
 """No probe is larger."""
 _MOST_WORK, _ANY_GROWTH = 1 << 23, 4
@@ -366,13 +368,13 @@ class Prober:
 
     def _halve_together(self) -> None:
         """Axes in one place may be in proportion, as before and after a stride."""
-        for place in dict.fromkeys(map(self._place, self.given)):
-            axes = [axis for axis in self.given if place and self._place(axis) == place and self.given[axis] > 1]
+        for place in dict.fromkeys(map(self.place, self.given)):
+            axes = [axis for axis in self.given if place and self.place(axis) == place and self.given[axis] > 1]
             while self.elements(self.base) > SMALL and min(map(self.base.__getitem__, axes), default=0) >= _SHORT[0]:
                 if not self._shrunk_to(self.base | {axis: self.base[axis] // 2 for axis in axes}):
                     break
 
-    def _place(self, axis: Axis) -> int | None:
+    def place(self, axis: Axis) -> int | None:
         """Counted from the end, as broadcasting does."""
         return None if axis.position is None else axis.position - self.tensors[axis.name].ndim
 
@@ -381,7 +383,7 @@ class Prober:
         lengths = {size for axis, size in self.given.items() if axis.position is not None and size > _SHORT[0]}
 
         def group(axis: Axis) -> tuple[int, int | None]:
-            return self.given[axis], self._place(axis)
+            return self.given[axis], self.place(axis)
 
         groups = [*dict.fromkeys(group(axis) for axis, size in self.given.items() if size in lengths)]
         choices = [dict.fromkeys([*[_halved(size, most) for most in _SHORT], size]) for size, _ in groups]

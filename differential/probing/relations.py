@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from random import Random
+from typing import Any
 
 from opsem.differential.generating.solver import Solver
 from opsem.differential.probing.axes import Axes
@@ -33,10 +34,14 @@ _USUAL_AXIS, _USUAL_INTEGER, _USUAL_GROWTH = 512, 128, 8
 """They are tried up to here, or to so many times the base. The work may grow as their square or cube."""
 
 
+def _is_multiple(size: Any, of: Any) -> Any:
+    return size % of == 0
+
+
 def _claims(classes: Sequence[Axis], base: Point, given: Point) -> Iterator[Formula]:
     """Of those that explain as much, the first is taken, so the weakest come first."""
     for a, b in itertools.permutations(classes, 2):
-        yield Formula(lambda x, y: x % y == 0, (a, b))
+        yield Formula(_is_multiple, (a, b))
         yield from (Formula(lambda x, y, k=k: x <= y + k, (a, b)) for k in (1, 0, -1))
         yield Formula(lambda x, y: 2 * x <= y, (a, b))
         yield Formula(lambda x, y, k=base[a] - base[b]: x == y + k, (a, b))
@@ -63,6 +68,9 @@ def _claims(classes: Sequence[Axis], base: Point, given: Point) -> Iterator[Form
     for a, (b, c), d, k in itertools.product(classes, itertools.permutations(integers, 2), classes, (1, 2)):
         if len({a, b, c, d}) == 4:
             yield Formula(lambda x, y, z, w, k=k: x == (y + k * z) * w, (a, b, c, d))
+    for a, parts, d in itertools.product(classes, itertools.combinations(integers, 3), classes):
+        if len({a, *parts, d}) == 5:
+            yield Formula(lambda x, q, k, v, width: x == (q + k + v) * width, (a, *parts, d))
 
 
 def _holds(claim: Formula, point: Point) -> bool:
@@ -106,6 +114,18 @@ class Relations:
                 self.least[axis] = self.most[axis] = self.prober.given[axis]
         for axis in axes.classes:
             self._list(axis)
+        self.claims += self._equal_groups()
+
+    def _equal_groups(self) -> list[Formula]:
+        """Tensors of one shape that are each repeated over the same heads have as many groups, as Mamba's B and C."""
+        divisors = [claim.axes for claim in self.claims if claim.function is _is_multiple]
+
+        def places(axis: Axis) -> set[Any]:
+            members = [each for each in self.axes.members(axis) if each.position is not None]
+            return {(self.prober.tensors[name].shape, position) for name, position in members}
+
+        pairs = [(a, b) for (x, a), (y, b) in itertools.combinations(divisors, 2) if x == y]
+        return [Formula(operator.eq, (a, b)) for a, b in pairs if places(a) & places(b)]
 
     def _with(self, point: Point, axis: Axis, size: int) -> Point:
         return point | dict.fromkeys(self.axes.members(axis), size)

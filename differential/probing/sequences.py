@@ -26,6 +26,12 @@ def _guesses(name: str, x: Array, others: Sequence[Array], is_idle: IsIdle) -> I
     def is_full() -> bool:
         return not _NAMES_INDICES.search(name) and is_idle(name, np.append(x[:-1], x[-1] + 1))
 
+    def can_trade() -> bool:
+        """Whether the last may grow at another's cost. An index at the end of its table may not."""
+        moved = np.append(x[:-1], x[-1] + 1)
+        moved[x[:-1].argmax()] -= 1
+        return bool(moved.min() < 0) or not is_idle(name, moved)
+
     shapes, last, total = [other.shape for other in others], int(x[-1]), int(x.sum())
     # After an axis with an element for each sequence, they are padded and not packed.
     padded = {size for shape in shapes for k, size in enumerate(shape) if len(x) in shape[:k]}
@@ -45,7 +51,7 @@ def _guesses(name: str, x: Array, others: Sequence[Array], is_idle: IsIdle) -> I
         yield "ends", last
     if total in packed:
         is_counted = bool(_NAMES_COUNTS.search(name))
-        if (is_counted and total not in padded) or ((is_counted or total != len(x)) and is_full()):
+        if (is_counted and total not in padded) or ((is_counted or (total != len(x) and can_trade())) and is_full()):
             yield "counts", total
     if is_sorted and x[0] == 0 and is_named:
         firsts = [shape[0] for shape in shapes if shape and shape[0] > last]

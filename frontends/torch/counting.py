@@ -1,14 +1,17 @@
 """A run of a reference that counts its work, and may leave out costly operations where only shapes are wanted."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 
+from opsem.differential.probing.probes import KEPT_AXES
 from opsem.frontends.torch.rounding import Family, family_of, name_of
 from opsem.frontends.torch.widening import Widening, mapped, name_of_dtype, tensors_in
 
@@ -57,6 +60,9 @@ class Counting(Widening):  # type: ignore[no-untyped-call]
                 terms = math.prod(given[1].shape[1:]) if "convolution" in name else given[-2].shape[-1]
                 self._count(f"terms of {name}", size * terms // (_PRODUCTS_AN_ELEMENT * _SHARING))
             self._count(f"{name} at rank {made[0].ndim}", size / _SHARING)
+        if name in ("view", "_unsafe_view") and made[0].ndim < given[0].ndim:
+            alike = map(operator.eq, made[0].shape[:0:-1], given[0].shape[::-1], strict=False)
+            self.work[KEPT_AXES] += sum(takewhile(bool, alike))
         if name == "_to_copy" and given[0].itemsize < 4 and not made[0].is_floating_point():
             self.work[WIDENS_INDICES] += given[0].dtype is not torch.bool
         return (result[0], result[1] * 0) if self._spoils_orders and name in ("sort", "topk") else result

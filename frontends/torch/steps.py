@@ -24,7 +24,7 @@ SUMMED: dict[str, Callable[[Any], Any]] = {
 def steps_of(name: str, x: Any) -> tuple[str, torch.Tensor] | None:
     """Their kind and their differences, if they are offsets, or the ids of segments along the last axis."""
     is_integers = isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) and not x.is_meta
-    if not (is_integers and x.ndim and x.shape[-1] > 1) or x[..., 0].any() or (x.diff() < 0).any():
+    if not (is_integers and x.ndim and x.shape[-1] > 1) or x[..., 0].any() or not x.any() or (x.diff() < 0).any():
         return None
     if _NAMES_IDS.search(name):
         return ("ids", x.diff(prepend=x[..., :1])) if x.diff().unique().tolist() == [0, 1] else None

@@ -461,3 +461,36 @@ def test_a_failure_at_a_rank_that_only_another_axis_allows_is_explained():
         lambda x, dim: x.cumsum(dim), lambda x, dim: x.cumsum(dim) * (x.ndim > 1), randn(3, 4), 1
     )
     assert x.ndim == 1 and dim in (0, -1)
+
+
+def test_a_reshape_does_not_take_a_wider_cache_for_a_longer_one():
+    def scores(q, cache, pages):
+        return (cache[pages].view(-1, q.shape[0])[:3] @ q).sum()
+
+    assert "scores(q[a], cache[b, c, a], pages[d])" in account(scores, randn(8), randn(5, 5, 8), tensor([1, 4]))
+
+
+def test_there_are_as_many_scores_as_experts():
+    def routed(x, w, scores):
+        best = scores.argmax(-1)
+        return sum((best == e)[:, None] * (x @ w[e]) for e in range(len(w)))
+
+    assert "w[c, b, d], scores[a, c]" in account(routed, randn(9, 5), randn(4, 5, 3), randn(9, 4))
+
+
+def test_tensors_of_one_shape_have_as_many_groups():
+    def read(state, b, c):
+        b, c = (x.repeat_interleave(len(state) // len(x), 0) for x in (b, c))
+        return (state + b) * c
+
+    assert "with a % e == 0, a % f == 0, e == f" in account(read, randn(6, 5), randn(2, 5), randn(2, 5))
+
+
+def test_a_fused_projection_may_have_three_counts_of_heads():
+    def parts(qkv, heads_q, heads_k, heads_v, weight):
+        width = len(weight)
+        q, k, v = qkv.unflatten(1, (-1, width)).split([heads_q, heads_k, heads_v], 1)
+        return q * weight, k * weight, v
+
+    found = account(parts, randn(3, 40), 4, 2, 2, randn(5))
+    assert "b == " in found and "not varied: the ranks\n" in found and ">=" not in found
