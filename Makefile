@@ -4,7 +4,7 @@
 PYTHON ?= $(shell for python in python3.14 python3 python3.15 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null && echo $$python && break; done)
 SOURCES = api compiler differential frontends manual proofs reference spec
-PYTEST_ARGS ?= -q -n auto --maxprocesses 4
+PYTEST_ARGS ?= -q -n auto --maxprocesses 4 --dist worksteal
 
 extras-demo = [triton]
 extras-test = [test]

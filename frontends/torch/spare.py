@@ -1,5 +1,6 @@
 """A process with PyTorch, for calls that may end it. This file does not import PyTorch, so both can load it at once."""
 
+import atexit
 import os
 import threading
 from collections.abc import Callable
@@ -20,6 +21,7 @@ def _prepare() -> None:
     import torch
 
     torch.set_num_threads(1)
+    atexit.register(os._exit, 0)  # unloading PyTorch takes a second, for which the user would wait
 
 
 @cache

@@ -435,7 +435,7 @@ def test_each_example_passes_and_catches_its_fault(file):
     example = runpy.run_path(str(file))
     options = {"effort": "quick", "max_size": 100, "save": None, "raise_exception": False}
     assert example["check"](example["kernel"], **options).ok
-    assert example["check"](example["faulty"], **options).status == "failed"
+    assert example["check"](example["faulty"], max_failures=1, **options).status == "failed"
 
 
 def test_the_manual_lists_the_supported_operations():

@@ -108,6 +108,7 @@ def test_a_crash_is_a_finding_and_the_run_goes_on():
     assert "wrong value" in failures
 
 
+@pytest.mark.usefixtures("unshrunk")
 def test_a_hang_is_a_finding():
     limit = 2
 

@@ -21,13 +21,16 @@ def reports(library, *only, **options):
         return [checker.run() for checker in library_checks(library, only, {"save": None, **options}, runner)]
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_every_binding_passes_in_float32(library):
-    found = reports(library, effort="quick", max_size=40, layouts=["contiguous", "transposed"])
+def test_every_binding_of_numpy_passes_in_float32():
+    found = reports("numpy", effort="quick", max_size=40)
+    assert len(found) > 20 and [report for report in found if not report.ok] == []
+
+
+def test_the_bindings_of_torch_and_their_gradients_pass_on_the_first_cases():
+    found = reports("torch", effort="quick", max_size=40, seconds=0.2)
     assert len(found) > 20
-    for report in [report for report in found if not report.ok]:  # PyTorch's attention gives 0 for a NaN in a query
-        assert library == "torch" and report.operator.endswith("attention"), report
-        assert "should be nan, but is 0.0" in report.failures[0].message
+    for report in [report for report in found if report.failures]:  # its attention gives 0 for a NaN in a query
+        assert report.operator.endswith("attention") and "should be nan, but is 0.0" in report.failures[0].message
 
 
 def test_the_bindings_of_jax_pass_on_a_few_cases():

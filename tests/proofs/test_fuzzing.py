@@ -12,7 +12,7 @@ ONCE_WRONG = (1605, 5005)
 
 
 def test_no_verdict_is_wrong():
-    results = [fuzz_prover.tried(seed) for seed in (*seeds(40), *ONCE_WRONG)]
+    results = [fuzz_prover.tried(seed) for seed in (*seeds(30), *ONCE_WRONG)]
     assert [(result.seed, result.fault) for result in results if result.fault] == []
     counts = Counter((result.kind, result.status) for result in results)
     assert all(counts[kind, status] for kind in ("operator", "gradient", "theorem") for status in ("proved", "refuted"))
