@@ -1,6 +1,6 @@
-"""Launchers of liger-kernel 0.8.7, each with a PyTorch reference and an example. The references are model-written.
+"""Launchers of liger-kernel 0.8.5, each with a PyTorch reference and an example. The references are model-written.
 
-pip install --no-deps liger-kernel==0.8.7
+pip install --no-deps liger-kernel==0.8.5
 """
 
 from collections.abc import Callable
