@@ -182,6 +182,7 @@ def norm():
     return opsem.from_torch(rms_norm, (randn(4, 4), randn(4), 0.25))
 
 
+@pytest.mark.slow
 def test_an_import_is_an_ordinary_operator(norm):
     assert repr(norm) == "<operator rms_norm(x[a, b], weight[b], eps=0.25 or 0.125)>"
     assert checked(norm, rms_norm, ["float32", "float16", "bfloat16"], gradients=True).ok
@@ -265,6 +266,7 @@ def test_an_argument_that_is_changed_is_a_result():
     assert checked(op, lambda x, residual: (x + residual).relu()).failures[0].flaw.result == "out[1]"
 
 
+@pytest.mark.slow
 def test_a_module_keeps_its_weights_and_is_left_as_it_was():
     module = nn.Sequential(nn.Conv1d(2, 64, 3, groups=2), nn.BatchNorm1d(64))
     op = opsem.from_torch(module, randn(2, 2, 5))
@@ -360,6 +362,7 @@ PAIR = """
 """
 
 
+@pytest.mark.slow
 def test_a_kernelbench_pair(cli, write):
     write("pair.py", PAIR)
     assert cli("check", "pair.py", "--effort", "quick", "--dtype", "bfloat16").exit_code == 0
@@ -420,6 +423,7 @@ def test_a_reference_whose_file_never_names_torch(cli, write):
     assert result.exit_code == 1 and "wrong value" in result.output
 
 
+@pytest.mark.slow
 def test_functions_on_the_command_line(cli, write):
     write("mine.py", "import torch\ndef f(x, w, eps): return x * w + eps\ndef g(x, w, eps): return x * w[:9] + eps")
     result = cli("check", "mine.py:f", "mine.py:g")
@@ -431,6 +435,7 @@ def test_functions_on_the_command_line(cli, write):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/torch_kernels/*.py")), ids=lambda file: file.stem)
 @pytest.mark.usefixtures("unshrunk")
+@pytest.mark.slow
 def test_each_example_passes_and_catches_its_fault(file):
     example = runpy.run_path(str(file))
     options = {"effort": "quick", "max_size": 100, "save": None, "raise_exception": False}

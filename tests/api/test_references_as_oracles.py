@@ -42,6 +42,7 @@ def mlp():
 
 @pytest.mark.usefixtures("unshrunk")
 @pytest.mark.parametrize("dtype", LEAST_BIAS)
+@pytest.mark.slow
 def test_a_deep_network_is_judged(mlp, dtype):
     module, op = copy.deepcopy(mlp[0]).to(getattr(torch, dtype)), mlp[1]
     fused = check(op, lambda x: mlp[0](x.float()).to(x.dtype), dtype)

@@ -32,6 +32,7 @@ def reference(x):
 """
 
 
+@pytest.mark.slow
 def test_a_refutation_has_reports_and_replays(cli, write):
     write("kernels.py", KERNELS)
     result = cli("verify", "kernels.py:reference", "kernels.py:careless", "--shape", "9", "--json", "--junit", "r.xml")

@@ -18,6 +18,7 @@ def python(*arguments, is_simulated=False, **variables):
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_on_the_simulator_and_compile_to_ptx(tmp_path):
     done = python(*CHECKS, is_simulated=True, KERNELS_FILE=str(tmp_path / "kernels"))
     assert done.returncode == 0, done.stdout[-5000:]

@@ -21,6 +21,7 @@ def rows_of(folder, *options):
     return json.loads((folder / "rows.json").read_text())["rows"]
 
 
+@pytest.mark.slow
 def test_every_operator_has_arguments_and_peers_that_agree_with_it(tmp_path):
     rows = rows_of(tmp_path, "--peer", "numpy", "torch", "--once")
     assert {row["name"] for row in rows} == set(ops.__all__)

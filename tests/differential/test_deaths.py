@@ -46,12 +46,14 @@ print([failure.kind for failure in opsem.check(ops.exp, kernel, isolate={}, **op
 
 
 @pytest.mark.parametrize("isolate, kinds", [(True, ["crash", "wrong value"]), (False, ["crash"])])
+@pytest.mark.slow
 def test_a_lost_device_is_a_finding_and_a_new_worker_goes_on(isolate, kinds):
     pytest.importorskip("torch")
     done = run(LOSES_THE_DEVICE.format(isolate))
     assert done.stdout.strip() == str(kinds), done.stderr
 
 
+@pytest.mark.slow
 def test_a_reference_that_ends_its_process_on_an_empty_tensor_kills_nothing():
     pytest.importorskip("torch")
     done = run("""
@@ -67,6 +69,7 @@ print(opsem.check(opsem.from_torch(reference, torch.randn(4, 8)), torch.sin, lib
     assert done.stdout.strip() == "passed", done.stderr
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_of_a_script_can_be_isolated():
     pytest.importorskip("torch")
     if not find_spec("triton"):

@@ -26,6 +26,7 @@ def test_every_binding_of_numpy_passes_in_float32():
     assert len(found) > 20 and [report for report in found if not report.ok] == []
 
 
+@pytest.mark.slow
 def test_the_bindings_of_torch_and_their_gradients_pass_on_the_first_cases():
     found = reports("torch", effort="quick", max_size=40, seconds=0.2)
     assert len(found) > 20
@@ -33,6 +34,7 @@ def test_the_bindings_of_torch_and_their_gradients_pass_on_the_first_cases():
         assert report.operator.endswith("attention") and "should be nan, but is 0.0" in report.failures[0].message
 
 
+@pytest.mark.slow
 def test_the_bindings_of_jax_pass_on_a_few_cases():
     found = reports("jax", effort="quick", seconds=1e-9)
     assert len(found) > 20 and [report for report in found if report.failures] == []

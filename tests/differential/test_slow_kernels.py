@@ -58,6 +58,7 @@ def test_compiling_is_not_charged_to_the_budget():
     assert pace.spent < 50
 
 
+@pytest.mark.slow
 def test_the_triton_example_in_tritons_interpreter():
     """In a process of its own, as Triton reads TRITON_INTERPRET when it is first imported."""
     pytest.importorskip("torch")

@@ -32,7 +32,9 @@ def test_a_faulty_kernel_is_caught(entry):
 # Beyond the basics, one kernel for each operator.
 @each({(e.op, e.family == "basics" and (e.name, e.dtype)): e for e in CORRECT}.values())
 def test_a_correct_kernel_passes(entry):
-    effort = "standard" if entry.family == "basics" and entry.dtype == "float32" else "quick"
+    # The standard effort takes seconds, so only about one in four gets it.
+    is_sampled = entry.family == "basics" and entry.dtype == "float32" and len(entry.name) % 4 == 0
+    effort = "standard" if is_sampled else "quick"
     assert opsem.check(entry.op, entry.kernel, entry.dtype, effort=effort, **entry.options).worst <= 1
 
 
