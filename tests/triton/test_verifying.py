@@ -29,7 +29,6 @@ def statuses(proof):
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-@pytest.mark.slow
 def test_the_usual_styles_are_proved(name):
     reference, example = REFERENCES[name]
     proof = verified(reference, getattr(triton_kernels, name), *example, **MODEST)
