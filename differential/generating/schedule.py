@@ -10,6 +10,7 @@ from opsem.differential.cases import Case
 from opsem.differential.dtypes import DType, converted, dtype_named
 from opsem.differential.efforts import EFFORTS
 from opsem.differential.generating.builder import Batch, CaseBuilder
+from opsem.differential.generating.fills import INDEX_STYLES
 from opsem.differential.generating.frames import Frame, Recipe, is_axis
 from opsem.differential.generating.solver import Values
 from opsem.differential.generating.space import Space
@@ -27,7 +28,7 @@ _CHEAP = 1 << 22
 """A case that costs more is not repeated without need."""
 _STAND_IN = 8
 """Shapes that only stand for the example's prove less, so they may cost only this fraction as much."""
-_HARD_STEPS = 9
+_HARD_STEPS = 1 + len(INDEX_STYLES)
 """Enough for each style of indices to come round."""
 _LONG_SIZES = (8203, 65551)
 """Past the largest usual block, and past 16 bits. The first also shows how a kernel's time grows."""

@@ -76,10 +76,10 @@ class Axes:
 
     def _may_count_rows(self, axis: Axis) -> bool:
         """A Python integer does not, nor the last axis of a matrix of floats."""
-        x = self.prober.tensors.get(axis.name)
-        return (
-            x is not None and axis.position is not None and not (is_float(x.dtype) and 0 < axis.position == x.ndim - 1)
-        )
+        if axis.position is None:
+            return False
+        is_width = axis.position > 0 and self.is_last(axis)
+        return not (is_width and is_float(self.prober.tensors[axis.name].dtype))
 
     def _grow_together(self, twins: list[Axis]) -> None:
         for axis in twins:

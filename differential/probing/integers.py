@@ -315,10 +315,14 @@ def _reaching(most: Formula, greatest: int, given: Point) -> Formula:
     return Formula(lambda *sizes: times * (most.function(*sizes) + short), most.axes)
 
 
+def _factors(axes: Sequence[Axis]) -> list[tuple[Axis, ...]]:
+    """Each size alone, and each pair."""
+    return [*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)]
+
+
 def _bounds(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[Formula]:
     """A size or a product of two, times a constant, less another size, and less 1 for an index."""
-    factors = [*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)]
-    for less, own, short in itertools.product([(), *itertools.combinations(axes, 1)], factors, (0, 1)):
+    for less, own, short in itertools.product([(), *itertools.combinations(axes, 1)], _factors(axes), (0, 1)):
         scale = (limit + short + sum(base[axis] for axis in less)) // max(1, math.prod(base[axis] for axis in own))
 
         def bound(*sizes: Any, n: int = len(own), scale: int = scale, short: int = short) -> Any:
@@ -339,8 +343,8 @@ def _last_blocks(axes: Sequence[Axis], base: Point, limit: int) -> Iterator[tupl
 
 def _windows(axes: Sequence[Axis]) -> Iterator[tuple[Formula, Formula]]:
     """The length at which a sliding window has left the room that there is, and that room."""
-    sizes, integers = [axis for axis in axes if axis.position is not None], [a for a in axes if a.position is None]
-    factors = [*itertools.combinations(sizes, 1), *itertools.combinations(sizes, 2)]
-    for own, window, more in itertools.product(factors, integers, (-1, 0, 1)):
+    sizes = [axis for axis in axes if axis.position is not None]
+    integers = [axis for axis in axes if axis.position is None]
+    for own, window, more in itertools.product(_factors(sizes), integers, (-1, 0, 1)):
         room = Formula(lambda *each: math.prod(each), own)
         yield Formula(lambda w, *each, more=more: math.prod(each) + w + more, (window, *own)), room
